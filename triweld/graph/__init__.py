@@ -1,0 +1,1 @@
+"""The IR: sizes, types, ops, programs, and the passes that know nothing of kernels."""

@@ -1,0 +1,127 @@
+"""Checking what a caller passes to a program, and finding the sizes and the device in it."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from triweld.graph import sizes as algebra
+from triweld.graph.errors import DTypeError, ShapeError, TriweldError, unknown
+from triweld.graph.nodes import Input, Node
+from triweld.graph.ops.creation import number_tensor
+from triweld.graph.ops.group import body_of
+from triweld.graph.passes.cleanup import dce, decompose
+from triweld.graph.program import Program
+from triweld.graph.types import as_dtype
+
+
+def by_name(
+    inputs: Sequence[Input], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    names = [value.name for value in inputs]
+    if len(args) > len(names):
+        raise TriweldError(f"{len(args)} inputs were given, but the inputs are {names}")
+    given = dict(zip(names, args))
+    for name in kwargs:
+        if name not in names:
+            raise unknown("input", name, names)
+        if name in given:
+            raise TriweldError(f"the input {name!r} was given both by position and by name")
+    return given | dict(kwargs)
+
+
+def as_argument(value: Input, given: Any) -> Any:
+    """A tensor of the input's dtype and rank, or a number for a weak input."""
+    if isinstance(given, np.ndarray | np.generic):
+        as_dtype(given.dtype)
+        given = torch.from_numpy(np.require(given, requirements=["C", "W"]))
+    if isinstance(given, numbers.Real) and value.rank == 0:
+        if isinstance(given, float) and not value.dtype.is_floating_point:
+            raise DTypeError(f"the input {value.name!r} is {value.type}, but was given {given}")
+        given = number_tensor(given, value.dtype)
+    if not isinstance(given, torch.Tensor) or given.layout != torch.strided:
+        kind = given.layout if isinstance(given, torch.Tensor) else type(given).__name__
+        raise TriweldError(f"the input {value.name!r} needs a dense tensor or an array, not {kind}")
+    if given.dtype != value.dtype:
+        raise DTypeError(
+            f"the input {value.name!r} is {value.type}, but was given {given.dtype}",
+            hint=f"convert it to {value.dtype}",
+        )
+    if given.ndim != value.rank:
+        raise _wrong_shape(value, given, {})
+    return given.item() if value.weak else given.detach().resolve_neg()
+
+
+def find_sizes(inputs: Sequence[Input], arguments: Sequence[Any]) -> dict[str, int]:
+    tensors = [(value, x) for value, x in zip(inputs, arguments, strict=True) if not value.weak]
+    sizes: dict[str, int] = {}
+    for value, x in tensors:
+        for size, length in zip(value.shape, x.shape):
+            if (
+                not isinstance(size, int)
+                and (atom := algebra.as_atom(size))
+                and atom.kind == "symbol"
+            ):
+                sizes.setdefault(atom.name, length)
+    for value, x in tensors:
+        if tuple(algebra.substitute(size, sizes) for size in value.shape) != x.shape:
+            raise _wrong_shape(value, x, sizes)
+    return sizes
+
+
+def find_device(inputs: Sequence[Input], arguments: Sequence[Any]) -> torch.device | None:
+    """The one device of the tensors. As in torch, a 0-d tensor on the CPU goes with any."""
+    devices = {
+        x.device: value.name
+        for value, x in zip(inputs, arguments, strict=True)
+        if not value.weak and (x.ndim or not x.is_cpu)
+    }
+    if len(devices) > 1:
+        listing = ", ".join(f"{name!r} on {device}" for device, name in devices.items())
+        hint = "move them to one device; program.to(device) moves the parameters"
+        raise TriweldError(f"the inputs are on different devices: {listing}", hint=hint)
+    return next(iter(devices), None)
+
+
+class SizeConditions:
+    """What a program's ops ask of its symbolic sizes, such as that a window fits."""
+
+    def __init__(self, program: Program) -> None:
+        self.symbols = program.symbols
+        self.conditions: dict[algebra.Size, Node] = {}
+        for node in _all_nodes(dce(decompose(program))) if self.symbols else ():
+            required = node.op.requires(*node.operands, **node.attrs) if node.op.requires else ()
+            for size in (*required, *(size for value in node.results for size in value.shape)):
+                if not algebra.at_most(0, size):
+                    self.conditions.setdefault(size, node)
+
+    def check(self, sizes: Mapping[str, int]) -> None:
+        if missing := sorted(self.symbols - sizes.keys()):
+            raise ShapeError(f"no input has the size {missing[0]!r} as an axis, so it has no value")
+        for size, node in self.conditions.items():
+            if algebra.evaluate(size, sizes) < 0:
+                where = f" at {node.origin.line}" if node.origin and node.origin.line else ""
+                name = node.origin.op if node.origin else node.op.name
+                raise ShapeError(f"{name}{where} needs {size} >= 0, but {_listed(size, sizes)}")
+
+
+def _all_nodes(program: Program) -> Iterator[Node]:
+    for node in program:
+        yield from body_of(node) or [node]
+
+
+def _listed(size: algebra.Size, sizes: Mapping[str, int]) -> str:
+    names = sorted(algebra.symbols_of([size]) & sizes.keys())
+    return ", ".join(f"{name} is {sizes[name]}" for name in names)
+
+
+def _wrong_shape(value: Input, given: torch.Tensor, sizes: Mapping[str, int]) -> ShapeError:
+    known = _listed(sum(value.shape), sizes)
+    return ShapeError(
+        f"the input {value.name!r} is {value.type}{f' where {known}' if known else ''}, "
+        f"but was given the shape {list(given.shape)}"
+    )

@@ -1,0 +1,91 @@
+"""Every mistake that Triweld reports is a TriweldError, and says whose line made it."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import inspect
+import linecache
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+PACKAGE_FOLDER = f"{Path(__file__).parent.parent}{os.sep}"
+
+
+class SourceLine(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{Path(self.file).name}:{self.number}"
+
+    @property
+    def code(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
+
+
+def calling_line() -> SourceLine | None:
+    """The innermost line on the stack that is not Triweld's own."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        frame = frame.f_back
+    return None if frame is None else SourceLine(frame.f_code.co_filename, frame.f_lineno)
+
+
+class TriweldError(Exception):
+    """The rule that was broken, then the line, the values seen and a way out where known."""
+
+    def __init__(self, message: str, *, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+        self.line: SourceLine | None = None
+        self.seen: list[str] = []
+
+    def __str__(self) -> str:
+        parts = [self.message]
+        if self.line is not None:
+            parts.append(f"  {self.line}   {self.line.code}".rstrip())
+        parts += [f"    {seen}" for seen in self.seen]
+        if self.hint is not None:
+            parts.append(f"  hint: {self.hint}")
+        return "\n".join(parts)
+
+
+class ShapeError(TriweldError):
+    """Sizes or axes that do not fit."""
+
+
+class DTypeError(TriweldError):
+    """An element type that an op does not take."""
+
+
+class ParseError(TriweldError):
+    """Text that is not a program."""
+
+
+def blaming_the_caller(function: Callable[P, R]) -> Callable[P, R]:
+    """Add the line that called Triweld to the errors of a public function."""
+
+    @functools.wraps(function)
+    def public(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return function(*args, **kwargs)
+        except TriweldError as error:
+            error.line = error.line or calling_line()
+            raise
+
+    return public
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> TriweldError:
+    """An error for a misspelt name, with the names that exist."""
+    names = sorted(known)
+    close = difflib.get_close_matches(str(name), names, 1)
+    listing = f"; known: {', '.join(names) or 'none'}" if len(names) <= 40 else ""
+    hint = f"did you mean {close[0]!r}?" if close else None
+    return TriweldError(f"unknown {kind} {name!r}{listing}", hint=hint)

@@ -1,0 +1,1 @@
+"""Every op that Triweld defines. `triweld.ops` gathers them under their names."""

@@ -1,0 +1,69 @@
+"""A call of any torch operator that takes and gives tensors, by name."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from triweld.graph.errors import TriweldError
+from triweld.graph.nodes import Node, Op, Value
+from triweld.graph.types import TensorType
+
+
+class Slot:
+    """Where an operand goes among a call's arguments."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+    def __repr__(self) -> str:
+        return f"operand({self.position})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Slot) and other.position == self.position
+
+    def __hash__(self) -> int:
+        return self.position
+
+
+@functools.cache
+def _operator(target: str) -> Any:
+    try:
+        return functools.reduce(getattr, target.split("."), torch.ops)
+    except AttributeError:
+        raise TriweldError(f"torch has no operator {target!r}") from None
+
+
+def _call_types(
+    *operands: Value, target: str, args: Any, kwargs: Any, results: Any
+) -> list[TensorType]:
+    """`results` holds (position among the flattened results, dtype, shape, strides)."""
+    _operator(target)
+    return [TensorType(dtype, shape) for _, dtype, shape, _ in results]
+
+
+def _call(*operands: Any, target: str, args: Any, kwargs: Any, results: Any) -> list[torch.Tensor]:
+    args, kwargs = tree_map_only(Slot, lambda slot: operands[slot.position], (args, kwargs))
+    returned = tree_leaves(_operator(target)(*args, **kwargs))
+    return [returned[position] for position, *_ in results]
+
+
+# Indexed by (is a planned library call, draws random numbers).
+CALLS = {
+    (library, effect): Op(
+        ("library_call" if library else "fallback") + "_with_effect" * effect,
+        infer=_call_types,
+        reference=_call,
+        library=library,
+        effect=effect,
+    )
+    for library in (False, True)
+    for effect in (False, True)
+}
+
+
+def display_name(node: Node) -> str:
+    return node.attrs["target"] if node.op in CALLS.values() else node.op.name

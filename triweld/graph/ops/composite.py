@@ -1,0 +1,53 @@
+"""Composites: ops defined once, as a function of other ops."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from triweld.graph.nodes import Op, Value, promoted_dtype
+from triweld.graph.ops.pointwise import converted, widen
+from triweld.graph.types import HALF_FLOATS
+
+
+class Composite(Op):
+    """Without a `gradient` the definition is differentiated; without a `reference`, evaluated.
+
+    If `promote`, float operands get their common dtype, 16-bit ones compute in fp32, and float
+    results are rounded once. Otherwise the definition sees to dtypes itself.
+    """
+
+    def __init__(self, name: str, define: Callable[..., Any], promote: bool, **rules: Any) -> None:
+        @functools.wraps(define)
+        def infer(*operands: Value, **attrs: Any) -> Any:
+            return [value.type for value in self.expand(operands, attrs)]
+
+        self.define, self.promote = define, promote
+        self.has_reference = rules.setdefault("reference", None) is not None
+        super().__init__(name, infer=infer, **rules)
+        self.__doc__ = define.__doc__
+
+    def expand(self, operands: Sequence[Value], attrs: dict[str, Any]) -> list[Value]:
+        dtype = promoted_dtype(operands) if self.promote and operands else None
+        if dtype in HALF_FLOATS:
+            operands = [_widened_operand(value, dtype) for value in operands]
+        results = self.define(*operands, **attrs)
+        results = [results] if isinstance(results, Value) else list(results)
+        if dtype in HALF_FLOATS:
+            return [converted(v, dtype) if v.dtype.is_floating_point else v for v in results]
+        return results
+
+
+def _widened_operand(value: Value, dtype: torch.dtype) -> Value:
+    is_float_tensor = value.dtype.is_floating_point and not value.weak
+    return widen(converted(value, dtype)) if is_float_tensor else value
+
+
+def composite(
+    name: str | None = None, *, promote: bool = True, **rules: Any
+) -> Callable[[Callable[..., Any]], Composite]:
+    """Make a function of values an op. Its keyword-only parameters are the op's attributes."""
+    return lambda define: Composite(name or define.__name__, define, promote, **rules)

@@ -1,0 +1,44 @@
+"""Gradient ops of ops with several operands, for backward passes written out by hand."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from triweld.graph.autodiff import checked_upstream, operand_gradients
+from triweld.graph.nodes import Op, Value
+from triweld.graph.ops import library, matmul, norms, pointwise, pooling
+from triweld.graph.ops.composite import Composite, composite
+from triweld.graph.ops.creation import filled_like
+
+
+def _gradient_op(forward: Op) -> Composite:
+    """An op of the forward's operands and `dout` that gives each tensor operand's gradient."""
+
+    def define(*operands: Value, **attrs: Any) -> list[Value]:
+        *primals, dout = operands
+        node = forward.apply(*primals, **attrs)
+        upstream = [checked_upstream(node.result, dout), *[None] * (len(node.results) - 1)]
+        return [
+            filled_like(x, 0) if gradient is None else gradient
+            for x, gradient in zip(primals, operand_gradients(node, upstream), strict=True)
+            if not x.weak
+        ]
+
+    return Composite(f"{forward.name}_grad", define, promote=False)
+
+
+add_grad = _gradient_op(pointwise.add)
+subtract_grad = _gradient_op(pointwise.subtract)
+multiply_grad = _gradient_op(pointwise.multiply)
+divide_grad = _gradient_op(pointwise.divide)
+matmul_grad = _gradient_op(matmul.matmul)
+conv2d_grad = _gradient_op(library.conv2d)
+pool2d_grad = _gradient_op(pooling.pool2d)
+layer_norm_grad = _gradient_op(norms.layer_norm)
+
+
+@composite(promote=False)
+def batch_norm_grad(x: Value, scale: Value, dout: Value, **attrs: Any) -> list[Value | None]:
+    """In training, the gradients depend on neither the bias nor the running statistics."""
+    node = norms.batch_norm.apply(x, scale, scale, scale, scale, **attrs)
+    return operand_gradients(node, [checked_upstream(node.result, dout), None, None])[:3]

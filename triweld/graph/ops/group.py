@@ -1,0 +1,34 @@
+"""A fusion group: an op that holds the sub-program of one kernel."""
+
+from __future__ import annotations
+
+from triweld.graph.errors import TriweldError
+from triweld.graph.nodes import Node, Op, Value
+from triweld.graph.program import Program
+from triweld.graph.types import TensorType
+
+
+def _group_type(*operands: Value, body: Program) -> list[TensorType]:
+    given, expected = ([str(value.type) for value in side] for side in (operands, body.inputs))
+    if given != expected:
+        raise TriweldError(f"a group takes {', '.join(expected)} but is given {', '.join(given)}")
+    body.verify()
+    return [value.type for value in body.outputs]
+
+
+def _evaluated_in_place(*operands: object, body: Program) -> None:
+    raise TriweldError("a group is evaluated through `evaluate`")
+
+
+group = Op("group", infer=_group_type, reference=_evaluated_in_place)
+# A group that writes to an input has to be kept, and kept in order.
+writing_group = Op("writing_group", infer=_group_type, reference=_evaluated_in_place, effect=True)
+
+
+def make_group(body: Program, operands: list[Value]) -> Node:
+    op = writing_group if any(node.op.effect for node in body) else group
+    return Node(op, operands, {"body": body}, (value.type for value in body.outputs))
+
+
+def body_of(node: Node) -> Program | None:
+    return node.attrs["body"] if node.op in (group, writing_group) else None

@@ -1,0 +1,93 @@
+"""Primitives that read or write at computed positions.
+
+Each takes one index tensor for every axis of `x`, and those broadcast together. An axis that is
+simply walked gets an `iota`, which codegen turns back into index arithmetic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from triweld.graph.errors import DTypeError, ShapeError, TriweldError
+from triweld.graph.indexing import Shape, broadcast_shapes
+from triweld.graph.nodes import Op, Value
+from triweld.graph.ops.creation import filled_like
+from triweld.graph.ops.pointwise import converted, widen
+from triweld.graph.types import TensorType
+
+ATOMIC_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+
+
+def _index_shape(x: Value, indices: Sequence[Value]) -> Shape:
+    if len(indices) != x.rank:
+        raise ShapeError(f"{x.type} needs {x.rank} indices, not {len(indices)}")
+    for index in indices:
+        if index.dtype not in (torch.int32, torch.int64) or index.weak:
+            raise DTypeError(f"an index is a tensor of int32 or int64, not {index.type}")
+    return broadcast_shapes(*(index.shape for index in indices))
+
+
+def _take_type(x: Value, *indices: Value, wrap: bool = False) -> TensorType:
+    return TensorType(x.dtype, _index_shape(x, indices))
+
+
+def _put_type(
+    x: Value, updates: Value, *indices: Value, add: bool = False, wrap: bool = False
+) -> TensorType:
+    if updates.dtype != x.dtype or (add and x.dtype not in ATOMIC_DTYPES):
+        raise DTypeError(f"cannot {'add' if add else 'write'} {updates.type} into {x.type}")
+    if broadcast_shapes(updates.shape, _index_shape(x, indices)) != updates.shape:
+        raise ShapeError(f"the indices do not broadcast to the updates, {updates.type}")
+    return x.type
+
+
+def _checked(
+    x: torch.Tensor, indices: Sequence[torch.Tensor], wrap: bool
+) -> tuple[torch.Tensor, ...]:
+    indices = torch.broadcast_tensors(*indices) if indices else ()
+    for size, index in zip(x.shape, indices, strict=True):
+        outside = index[(index >= size) | (index < -size * wrap)] if x.is_cpu else []
+        if len(outside):
+            raise TriweldError(
+                f"index {int(outside[0])} is out of range for an axis of size {size}"
+            )
+    return tuple(indices)
+
+
+def _put(
+    x: torch.Tensor, updates: torch.Tensor, *indices: torch.Tensor, add: bool, wrap: bool
+) -> torch.Tensor:
+    spread = [index.expand(updates.shape) for index in indices]
+    return x.index_put(_checked(x, spread, wrap), updates, accumulate=add)
+
+
+def _put_gradient(
+    dy: Value, y: Value, x: Value, updates: Value, *indices: Value, add: bool, wrap: bool
+) -> list[Value | None]:
+    by_x = dy if add else put(dy, filled_like(updates, 0), *indices, wrap=wrap)
+    by_updates = take(dy, *indices, wrap=wrap) + filled_like(updates, 0)
+    return [by_x, by_updates, *[None] * len(indices)]
+
+
+def put_add(x: Value, updates: Value, *indices: Value, wrap: bool = False) -> Value:
+    """Add `updates` at `indices`, in a dtype that has atomic adds, and round once."""
+    dtype = widen(x).dtype if widen(x).dtype in ATOMIC_DTYPES else torch.int32
+    total = put(converted(x, dtype), converted(updates, dtype), *indices, add=True, wrap=wrap)
+    return converted(total, x.dtype)
+
+
+# With `wrap`, a negative index counts from the end; otherwise it is out of range.
+take = Op(
+    "take",
+    infer=_take_type,
+    reference=lambda x, *indices, wrap: x[_checked(x, indices, wrap)].clone(),
+    gradient=lambda dy, y, x, *indices, wrap: [
+        put_add(filled_like(x, 0), dy, *indices, wrap=wrap),
+        *[None] * len(indices),
+    ],
+)
+put = Op("put", infer=_put_type, reference=_put, gradient=_put_gradient)
+# The same, run by torch, for when the order in which repeated indices land has to be fixed.
+ordered_put = Op("ordered_put", infer=_put_type, reference=_put, library=True)

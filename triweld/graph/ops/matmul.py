@@ -1,0 +1,146 @@
+"""The matrix product: `alpha * x @ y` over broadcast batch axes, rounded once to `dtype`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from triweld.graph.errors import DTypeError, ShapeError
+from triweld.graph.indexing import Axes, Index, Shape, broadcast_index, broadcast_shapes
+from triweld.graph.nodes import Node, Op, Read, Value, as_number
+from triweld.graph.ops.pointwise import converted
+from triweld.graph.ops.reductions import reduce_sum
+from triweld.graph.ops.views import reshaped, transpose
+from triweld.graph.sizes import Size, product
+from triweld.graph.types import TensorType, as_dtype, widened
+
+
+def swapped(sizes: Shape, swap: bool = True) -> Shape:
+    return (*sizes[:-2], sizes[-1], sizes[-2]) if swap else sizes
+
+
+def last_two_swapped(rank: int) -> Axes:
+    return (*range(rank - 2), rank - 1, rank - 2)
+
+
+def contracted_size(node: Node) -> Size:
+    return swapped(node.operands[0].shape, node.attrs["transpose_x"])[-1]
+
+
+def matmul_reads(node: Node, at: Index, k: Size) -> tuple[Read, Read]:
+    """The two factors of the `k`-th term of the result's element `at`."""
+    x, y = node.operands
+    left = swapped((*at[:-1], k), node.attrs["transpose_x"])
+    right = swapped((*at[:-2], k, at[-1]), node.attrs["transpose_y"])
+    return Read(x, broadcast_index(left, x.shape)), Read(y, broadcast_index(right, y.shape))
+
+
+def _infer(
+    x: Value,
+    y: Value,
+    *,
+    transpose_x: bool = False,
+    transpose_y: bool = False,
+    alpha: float = 1.0,
+    dtype: torch.dtype | None = None,
+) -> TensorType:
+    if min(x.rank, y.rank) < 2:
+        raise ShapeError(f"matmul needs matrices, not {x.type} and {y.type}")
+    if x.dtype != y.dtype or not x.dtype.is_floating_point:
+        raise DTypeError(f"matmul needs one float dtype, not {x.type} and {y.type}")
+    left, right = swapped(x.shape, transpose_x), swapped(y.shape, transpose_y)
+    if left[-1] != right[-2]:
+        hint = f"the second operand fits with transpose_y={not transpose_y}"
+        raise ShapeError(
+            f"matmul cannot contract {left[-1]} with {right[-2]}",
+            hint=hint if left[-1] == right[-1] else None,
+        )
+    batch = broadcast_shapes(left[:-2], right[:-2])
+    return TensorType(dtype or x.dtype, (*batch, left[-2], right[-1]))
+
+
+def _normalize(x: Value, y: Value, **attrs: Any) -> dict[str, Any]:
+    dtype = as_dtype(attrs["dtype"] or x.dtype)
+    return {
+        "transpose_x": bool(attrs["transpose_x"]),
+        "transpose_y": bool(attrs["transpose_y"]),
+        "alpha": float(as_number(attrs["alpha"])),  # type: ignore[arg-type]
+        "dtype": None if dtype == x.dtype else dtype,
+    }
+
+
+def _reference(x: torch.Tensor, y: torch.Tensor, **attrs: Any) -> torch.Tensor:
+    x, y = x.mT if attrs["transpose_x"] else x, y.mT if attrs["transpose_y"] else y
+    if attrs["alpha"] == 1 and attrs["dtype"] is None:
+        return x @ y
+    wide = widened(x.dtype)
+    return (x.to(wide) @ y.to(wide) * attrs["alpha"]).to(attrs["dtype"] or x.dtype)
+
+
+def _factor_gradient(
+    like: Value, a: Value, transpose_a: bool, b: Value, transpose_b: bool, alpha: float
+) -> Value:
+    """`a @ b`, summed over the batch axes that `like` lacks."""
+    if a.shape[:-2] == b.shape[:-2] and product(like.shape[:-2]) == 1 and a.rank > 2:
+        # The batch joins the contraction: one GEMM, and no sum after it.
+        a, b = _stacked(a, not transpose_a), _stacked(b, transpose_b)
+        return reshaped(matmul(a, b, transpose_x=True, alpha=alpha), like.shape)
+    is_summed = broadcast_shapes(a.shape[:-2], b.shape[:-2]) != like.shape[:-2]
+    dtype = widened(a.dtype) if is_summed else None
+    return matmul(a, b, transpose_x=transpose_a, transpose_y=transpose_b, alpha=alpha, dtype=dtype)
+
+
+def _stacked(x: Value, swap: bool) -> Value:
+    x = transpose(x, order=last_two_swapped(x.rank)) if swap else x
+    return reshaped(x, (product(x.shape[:-1]), x.shape[-1]))
+
+
+def matmul_gradients(
+    dy: Value, x: Value, y: Value, *, transpose_x: bool, transpose_y: bool, alpha: float, **_: Any
+) -> tuple[Value, Value]:
+    dy = converted(dy, x.dtype)
+    for_x = (y, transpose_y, dy, True) if transpose_x else (dy, False, y, not transpose_y)
+    for_y = (dy, True, x, transpose_x) if transpose_y else (x, not transpose_x, dy, False)
+    return _factor_gradient(x, *for_x, alpha), _factor_gradient(y, *for_y, alpha)
+
+
+matmul = Op(
+    "matmul",
+    infer=_infer,
+    normalize=_normalize,
+    reference=_reference,
+    gradient=lambda dy, result, x, y, **attrs: matmul_gradients(dy, x, y, **attrs),
+)
+
+
+def general_matmul(
+    x: Value, y: Value, transpose_x: bool = False, transpose_y: bool = False, alpha: float = 1.0
+) -> Value:
+    """torch's `matmul`, which also takes vectors and integers."""
+    left = reshaped(x, (1, *x.shape)) if x.rank == 1 else x
+    right = reshaped(y, (*y.shape, 1)) if y.rank == 1 else y
+    transposes = {
+        "transpose_x": transpose_x and x.rank > 1,
+        "transpose_y": transpose_y and y.rank > 1,
+    }
+    if x.dtype == y.dtype and not x.dtype.is_floating_point and x.dtype != torch.bool:
+        result = _integer_matmul(left, right, alpha, **transposes)
+    else:
+        result = matmul(left, right, alpha=alpha, **transposes)
+    *batch, rows, columns = result.shape
+    return reshaped(result, (*batch, *[rows] * (x.rank > 1), *[columns] * (y.rank > 1)))
+
+
+def _integer_matmul(
+    x: Value, y: Value, alpha: float, transpose_x: bool, transpose_y: bool
+) -> Value:
+    """Tensor cores have no wide integers, so this is a product and a sum."""
+    as_floats = (converted(value, torch.float32) for value in (x, y))
+    _infer(*as_floats, transpose_x=transpose_x, transpose_y=transpose_y)
+    if alpha != 1:
+        raise DTypeError(f"matmul of integers takes no alpha, but got {alpha}")
+    x = transpose(x, order=last_two_swapped(x.rank)) if transpose_x else x
+    y = transpose(y, order=last_two_swapped(y.rank)) if transpose_y else y
+    terms = reshaped(x, (*x.shape, 1)) * reshaped(y, (*y.shape[:-2], 1, *y.shape[-2:]))
+    return converted(reduce_sum(terms, axes=-2), x.dtype)

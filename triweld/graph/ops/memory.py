@@ -1,0 +1,93 @@
+"""The only ops that speak of storage: buffers, aliases, writes to inputs, and parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from triweld.graph.errors import ShapeError, TriweldError
+from triweld.graph.indexing import Index, Shape, dense_strides, same_layout
+from triweld.graph.nodes import Node, Op, Read, Value
+from triweld.graph.ops.views import View
+from triweld.graph.sizes import Size
+from triweld.graph.types import TensorType
+
+
+def with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """`x` if it has these strides, and otherwise a copy that has."""
+    if x.stride() == strides or x.numel() == 0 or same_layout(x.shape, x.stride(), tuple(strides)):
+        return x
+    return _copy(x, strides=strides)
+
+
+def _copy(x: torch.Tensor, *, strides: Sequence[int]) -> torch.Tensor:
+    buffer = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
+    once = tuple(slice(None) if stride else slice(1) for stride in strides)
+    buffer[once] = x[once]
+    return buffer
+
+
+def _alias(
+    x: torch.Tensor, *, shape: Sequence[int], strides: Sequence[int], offset: int, of: Sequence[int]
+) -> torch.Tensor:
+    x = with_strides(x, of)
+    return x.as_strided(shape, strides, int(x.storage_offset()) + offset)
+
+
+def _alias_type(x: Value, *, shape: Shape, strides: Shape, offset: Size, of: Shape) -> TensorType:
+    return TensorType(x.dtype, shape)
+
+
+def _materialize_type(x: Value, *, strides: Shape | None = None) -> TensorType:
+    if strides is not None and len(strides) != x.rank:
+        raise ShapeError(f"{x.type} needs {x.rank} strides, not {list(strides)}")
+    return x.type
+
+
+def _write_type(target: Value, value: Value) -> TensorType:
+    if target.node is not None or target.type != value.type:
+        raise TriweldError(f"write needs an input and a value of its type: {target!r}, {value!r}")
+    return target.type
+
+
+def _parameter_type(*, name: str, shape: Shape, dtype: torch.dtype) -> TensorType:
+    return TensorType(dtype, shape)
+
+
+def _handled_by_the_caller(*operands: object, **attrs: object) -> None:
+    raise TriweldError("parameters are read and set through `evaluate` and `compile`")
+
+
+class Copy(View):
+    """The identity on its last operand, with a say in where the result is stored."""
+
+    def __init__(self, name: str, **rules: object) -> None:
+        super().__init__(name, source=_same_index, destination=_same_index, **rules)
+
+    def reads(self, node: Node, at: Index) -> list[Read]:
+        return [Read(node.operands[-1], at)]
+
+
+def _same_index(at: Index, *operands: Value, **attrs: object) -> Index:
+    return at
+
+
+# A buffer of its own with these strides. Equal ones are never merged: each is someone's memory.
+materialize = Copy(
+    "materialize",
+    infer=_materialize_type,
+    normalize=lambda x, *, strides: {"strides": tuple(strides or dense_strides(x.shape))},
+    reference=_copy,
+    gradient=lambda dy, y, x, *, strides: dy,
+)
+# Overwrites an input. Writes come last in a program, so every read sees the old contents.
+write = Copy("write", infer=_write_type, reference=torch.Tensor.copy_, effect=True)
+# The storage of `x`, laid out with the strides `of`, under another shape. It costs no launch.
+alias = Op("alias", infer=_alias_type, reference=_alias, library=True)
+
+# A read sees the value from before the run; a set takes effect when the run ends.
+get_parameter = Op("get_parameter", infer=_parameter_type, reference=_handled_by_the_caller)
+set_parameter = Op(
+    "set_parameter", infer=lambda x, *, name: [], reference=_handled_by_the_caller, effect=True
+)

@@ -1,0 +1,145 @@
+"""Pooling, as a reduction over sliding windows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from triweld.graph.errors import ShapeError, unknown
+from triweld.graph.nodes import Number, Value
+from triweld.graph.ops.composite import composite
+from triweld.graph.ops.creation import fill_constant
+from triweld.graph.ops.norms import channel_axis
+from triweld.graph.ops.pointwise import equal, select
+from triweld.graph.ops.reductions import positions, reduce_max, reduce_sum
+from triweld.graph.ops.shaping import pad
+from triweld.graph.ops.statistics import argmax
+from triweld.graph.ops.views import narrow, reshaped, windows
+from triweld.graph.sizes import Size, ceil_divide, larger, smaller
+from triweld.graph.types import is_integer
+
+
+def as_pair(name: str, amounts: Any, least: int) -> tuple[int, int]:
+    pair = tuple(amounts) if isinstance(amounts, Sequence) else (amounts, amounts)
+    if len(pair) != 2 or not all(is_integer(amount) and amount >= least for amount in pair):
+        raise ShapeError(f"{name} is one or two integers of at least {least}, not {amounts!r}")
+    return int(pair[0]), int(pair[1])
+
+
+class Sliding:
+    """A window that slides over consecutive axes, starting at `first_axis`."""
+
+    def __init__(
+        self,
+        first_axis: int,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        paddings: Sequence[int],
+        dilations: Sequence[int] | None = None,
+        ceil_mode: bool = False,
+    ) -> None:
+        self.sizes, self.strides, self.paddings = sizes, strides, paddings
+        self.dilations = dilations or [1] * len(sizes)
+        self.axes = range(first_axis, first_axis + len(sizes))
+        self.ceil_mode = ceil_mode
+        self.window_axes = tuple(range(-len(sizes), 0))
+
+    def over(self, x: Value, outside: Number, beyond: Number | None = None) -> Value:
+        """Each window on new last axes. `ceil_mode` may reach `beyond` the padding."""
+        for k, axis in enumerate(self.axes):
+            size, step, edge = self.sizes[k], self.strides[k], self.paddings[k]
+            span, length = self.dilations[k] * (size - 1) + 1, x.shape[axis]
+            x = _pad_axis(x, axis, edge, edge, outside)
+            if self.ceil_mode:
+                # The last window may hang over the end, but has to start before the padding.
+                last = smaller(ceil_divide(x.shape[axis] - span, step), (length + edge - 1) // step)
+                overhang = larger(last * step + span - x.shape[axis], 0)
+                x = _pad_axis(x, axis, 0, overhang, outside if beyond is None else beyond)
+            x = windows(x, axis=axis, size=size, step=step, dilation=self.dilations[k])
+            x = narrow(x, axis=axis, start=0, length=last + 1) if self.ceil_mode else x
+        return x
+
+    def maximum(self, x: Value) -> tuple[Value, Value]:
+        """Each window's maximum, and its first position within the flattened pooled axes."""
+        patches = self.over(x, reduce_max.identity(x.dtype))
+        peak = reduce_max(patches, axes=self.window_axes)
+        within = argmax(patches, axes=self.window_axes)
+        position: Any = 0
+        for k, axis in enumerate(self.axes):
+            tap = within // math.prod(self.sizes[k + 1 :]) % self.sizes[k]
+            start = positions(peak, axis) * self.strides[k] - self.paddings[k]
+            # A window of nothing but the lowest value ties with the padding; torch skips that.
+            place = start + tap * self.dilations[k]
+            position = position * x.shape[axis] + select(
+                place < 0, place % self.dilations[k], place
+            )
+        return peak, position
+
+    def average(self, x: Value, count_padding: bool, divisor: int | None = None) -> Value:
+        total = reduce_sum(self.over(x, 0), axes=self.window_axes)
+        if divisor or not (self.ceil_mode or (any(self.paddings) and not count_padding)):
+            return total / (divisor or math.prod(self.sizes))
+        plane = tuple(size if axis in self.axes else 1 for axis, size in enumerate(x.shape))
+        ones = fill_constant(shape=plane, value=1, dtype=x.dtype)
+        counted = self.over(ones, int(count_padding), beyond=0)
+        return total / reduce_sum(counted, axes=self.window_axes)
+
+
+def _pad_axis(x: Value, axis: int, before: Size, after: Size, value: Number) -> Value:
+    paddings = [0, 0] * axis + [before, after] + [0, 0] * (x.rank - axis - 1)
+    return pad(x, paddings=paddings, value=value) if (before, after) != (0, 0) else x
+
+
+def _normalize(
+    x: Value, *, kernel_size: Any, strides: Any, paddings: Any, **_: Any
+) -> dict[str, Any]:
+    return {
+        "kernel_size": as_pair("kernel_size", kernel_size, 1),
+        "strides": as_pair("strides", kernel_size if strides is None else strides, 1),
+        "paddings": as_pair("paddings", paddings, 0),
+    }
+
+
+def _sliding(x: Value, data_format: str, kernel_size: Any, **attrs: Any) -> Sliding:
+    if x.rank != 4 or any(2 * edge > size for edge, size in zip(attrs["paddings"], kernel_size)):
+        raise ShapeError(f"pool2d needs four axes and padding of at most half a window: {x.type}")
+    first_axis = 2 if channel_axis(x, data_format) == 1 else 1
+    return Sliding(first_axis, kernel_size, **attrs)
+
+
+@composite(normalize=_normalize)
+def pool2d(
+    x: Value,
+    *,
+    pooling_type: str,
+    kernel_size: Any,
+    strides: Any = None,
+    paddings: Any = 0,
+    ceil_mode: bool = False,
+    exclusive: bool = True,
+    data_format: str = "NCHW",
+) -> Value:
+    """An `exclusive` average does not count the padding."""
+    sliding = _sliding(
+        x, data_format, kernel_size, strides=strides, paddings=paddings, ceil_mode=ceil_mode
+    )
+    if pooling_type == "avg":
+        return sliding.average(x, count_padding=not exclusive)
+    if pooling_type != "max":
+        raise unknown("pooling_type", pooling_type, ["avg", "max"])
+    return first_maximum(sliding.over(x, reduce_max.identity(x.dtype)))
+
+
+def _first_maximum_gradient(dy: Value, y: Value, patches: Value) -> Value:
+    place = positions(patches, patches.rank - 2) * patches.shape[-1] + positions(
+        patches, patches.rank - 1
+    )
+    winner = argmax(patches, axes=(-2, -1), keepdim=True)
+    return select(equal(place, winner), reshaped(dy, winner.shape), 0.0)
+
+
+@composite(promote=False, gradient=_first_maximum_gradient)
+def first_maximum(patches: Value) -> Value:
+    """The maximum over the last two axes. As in torch's pooling, a tie's gradient is not shared."""
+    return reduce_max(patches, axes=(-2, -1))

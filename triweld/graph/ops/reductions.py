@@ -1,0 +1,145 @@
+"""Primitives that combine elements along axes. Floats accumulate in at least fp32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from triweld.graph.errors import ShapeError
+from triweld.graph.indexing import Axes, Shape, other_axes, picked
+from triweld.graph.nodes import Op, Value
+from triweld.graph.ops.creation import iota
+from triweld.graph.ops.pointwise import (
+    Pointwise,
+    add,
+    converted,
+    equal,
+    maximum,
+    minimum,
+    multiply,
+    not_equal,
+    select,
+    widen,
+)
+from triweld.graph.ops.views import along, expanded, flip, reshaped
+from triweld.graph.types import TensorType
+
+
+class Fold(Op):
+    """What reductions and scans share: they apply `combine` over and over."""
+
+    def __init__(self, name: str, combine: Pointwise, **rules: Any) -> None:
+        super().__init__(name, **rules)
+        self.combine = combine
+
+    def result_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        is_count = self.combine in (add, multiply) and not dtype.is_floating_point
+        return torch.int64 if is_count else dtype
+
+    def identity(self, dtype: torch.dtype) -> int | float:
+        if self.combine in (add, multiply):
+            return int(self.combine is multiply)
+        if dtype.is_floating_point:
+            return -math.inf if self.combine is maximum else math.inf
+        low, high = (
+            (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        )
+        return low if self.combine is maximum else high
+
+
+class Reduce(Fold):
+    def __init__(
+        self, name: str, combine: Pointwise, last_axis: Callable[..., Any], gradient: Any
+    ) -> None:
+        def reference(x: torch.Tensor, *, axes: Axes, keepdim: bool) -> torch.Tensor:
+            kept = other_axes(x.ndim, axes)
+            rows = x.permute(*kept, *axes) if axes else x
+            rows = rows.reshape(*rows.shape[: len(kept)], math.prod(rows.shape[len(kept) :]))
+            shape: Any = reduced_shape(x.shape, axes, keepdim)
+            return last_axis(rows, -1).reshape(shape)
+
+        def kept_gradient(dy: Value, y: Value, x: Value, *, axes: Axes, keepdim: bool) -> Value:
+            kept = reduced_shape(x.shape, axes, True)
+            return gradient(reshaped(dy, kept), reshaped(y, kept), x, axes)
+
+        super().__init__(
+            name, combine, infer=self._infer, reference=reference, gradient=kept_gradient
+        )
+        if combine in (maximum, minimum):
+            self.requires = lambda x, *, axes, keepdim: [x.shape[axis] - 1 for axis in axes]
+
+    def _infer(self, x: Value, *, axes: Axes | None = None, keepdim: bool = False) -> TensorType:
+        assert axes is not None
+        if self.combine in (maximum, minimum) and 0 in picked(x.shape, axes):
+            raise ShapeError(f"{self.name} of no elements: axes {list(axes)} of {x.type}")
+        return TensorType(self.result_dtype(x.dtype), reduced_shape(x.shape, axes, keepdim))
+
+
+class Scan(Fold):
+    def __init__(self, name: str, combine: Pointwise, gradient: Any) -> None:
+        super().__init__(
+            name,
+            combine,
+            infer=lambda x, *, axis: TensorType(self.result_dtype(x.dtype), x.shape),
+            reference=lambda x, *, axis: getattr(torch, name)(x, axis),
+            gradient=gradient,
+        )
+
+
+def reduced_shape(shape: Shape, axes: Axes, keepdim: bool) -> Shape:
+    if keepdim:
+        return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    return picked(shape, other_axes(len(shape), axes))
+
+
+def positions(x: Value, axis: int) -> Value:
+    """Each element's index along `axis`, ready to broadcast against `x`."""
+    return along(iota(size=x.shape[axis]), axis, x.rank)
+
+
+def _extremum_gradient(dy: Value, y: Value, x: Value, axes: Axes) -> Value:
+    hits = converted(equal(x, y), widen(dy).dtype)
+    return widen(dy) / reduce_sum(hits, axes=axes, keepdim=True) * hits
+
+
+def _product_gradient(dy: Value, y: Value, x: Value, axes: Axes) -> Value:
+    """The product of the others. Zeros are kept out of the division, yet stay differentiable."""
+    x = widen(x)
+    is_zero = equal(x, 0)
+    safe, zeros = select(is_zero, 1.0, x), select(is_zero, x, 0.0)
+    others = reduce_prod(safe, axes=axes, keepdim=True) / safe
+    other_zeros = reduce_sum(is_zero, axes=axes, keepdim=True) - converted(is_zero, torch.int64)
+    only_other_zero = reduce_sum(zeros, axes=axes, keepdim=True) - zeros
+    factor = select(equal(other_zeros, 0), 1.0, select(equal(other_zeros, 1), only_other_zero, 0.0))
+    return widen(dy) * others * factor
+
+
+def _sum_from_the_end(x: Value, axis: int) -> Value:
+    return flip(cumsum(flip(x, axes=axis), axis=axis), axes=axis)
+
+
+def _cumprod_gradient(dy: Value, y: Value, x: Value, *, axis: int) -> Value:
+    x, dy = widen(x), widen(dy)
+    zeros_so_far = cumsum(equal(x, 0), axis=axis)
+    is_first_zero = equal(x, 0) & equal(zeros_so_far, 1)
+    before = _sum_from_the_end(dy * cumprod(x, axis=axis), axis) / select(not_equal(x, 0), x, 1.0)
+    at_zero = _sum_from_the_end(dy * cumprod(select(is_first_zero, 1.0, x), axis=axis), axis)
+    return select(equal(zeros_so_far, 0), before, select(is_first_zero, at_zero, 0.0))
+
+
+reduce_sum = Reduce("reduce_sum", add, torch.sum, lambda dy, y, x, axes: expanded(dy, x.shape))
+reduce_prod = Reduce("reduce_prod", multiply, torch.prod, _product_gradient)
+reduce_max = Reduce("reduce_max", maximum, torch.amax, _extremum_gradient)
+reduce_min = Reduce("reduce_min", minimum, torch.amin, _extremum_gradient)
+cumsum = Scan("cumsum", add, lambda dy, y, x, *, axis: _sum_from_the_end(dy, axis))
+cumprod = Scan("cumprod", multiply, _cumprod_gradient)
+
+
+def sum_to(x: Value, shape: Shape) -> Value:
+    """Undo a broadcast by summing."""
+    padded = (1,) * (x.rank - len(shape)) + shape
+    axes = [axis for axis, size in enumerate(padded) if size != x.shape[axis]]
+    return reshaped(reduce_sum(x, axes=axes) if axes else x, shape)

@@ -1,0 +1,119 @@
+"""Composites over reductions. Variance takes two passes, so a large mean costs no accuracy."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from triweld.graph.indexing import Axes, picked
+from triweld.graph.nodes import Literal, Value
+from triweld.graph.ops import pointwise as p
+from triweld.graph.ops.activations import require_float
+from triweld.graph.ops.arithmetic import as_float, is_inf, is_nan
+from triweld.graph.ops.composite import Composite, composite
+from triweld.graph.ops.creation import filled_like, iota
+from triweld.graph.ops.reductions import Reduce, reduce_max, reduce_min, reduce_sum, reduced_shape
+from triweld.graph.ops.views import reshaped
+from triweld.graph.sizes import product
+
+
+@composite(promote=False, reference=torch.Tensor.clone, gradient=lambda dy, y, x: None)
+def stop_gradient(x: Value) -> Value:
+    return x
+
+
+def count(x: Value, axes: Axes) -> Literal:
+    return Literal(product(picked(x.shape, axes)))
+
+
+def average(x: Value, axes: Axes, keepdim: bool = True) -> Value:
+    return reduce_sum(x, axes=axes, keepdim=keepdim) / count(x, axes)
+
+
+@composite()
+def reduce_mean(x: Value, *, axes: Any = None, keepdim: bool = False) -> Value:
+    require_float("reduce_mean", x)
+    return average(x, axes, keepdim)
+
+
+@composite()
+def reduce_var(
+    x: Value, *, axes: Any = None, keepdim: bool = False, correction: float = 1
+) -> Value:
+    require_float("reduce_var", x)
+    centred = x - average(x, axes)
+    freedom = p.maximum(p.cast(count(x, axes), dtype=x.dtype) - correction, 0)
+    return reduce_sum(centred * centred, axes=axes, keepdim=keepdim) / freedom
+
+
+@composite(promote=False)
+def reduce_any(x: Value, *, axes: Any = None, keepdim: bool = False) -> Value:
+    return reduce_sum(p.converted(x, torch.bool), axes=axes, keepdim=keepdim) > 0
+
+
+@composite(promote=False)
+def reduce_all(x: Value, *, axes: Any = None, keepdim: bool = False) -> Value:
+    return ~reduce_any(~p.converted(x, torch.bool), axes=axes, keepdim=keepdim)
+
+
+def _position_of(name: str, extremum: Reduce) -> Composite:
+    def define(x: Value, *, axes: Any = None, keepdim: bool = False) -> Value:
+        """The first position, counted flat over `axes`, of the extreme value or of a NaN."""
+        sizes = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
+        position = reshaped(iota(size=product(sizes)), sizes)
+        is_hit = p.equal(x, extremum(x, axes=axes, keepdim=True)) | is_nan(x)
+        return reduce_min(p.select(is_hit, position, count(x, axes)), axes=axes, keepdim=keepdim)
+
+    return Composite(name, define, promote=False)
+
+
+argmax = _position_of("argmax", reduce_max)
+argmin = _position_of("argmin", reduce_min)
+
+
+def _peak(x: Value, axes: Axes) -> Value:
+    """What is subtracted before `exp`. The result does not depend on it, so it has no gradient."""
+    if 0 in picked(x.shape, axes):
+        return filled_like(reduce_sum(x, axes=axes, keepdim=True), -math.inf)
+    return stop_gradient(reduce_max(x, axes=axes, keepdim=True))
+
+
+@composite()
+def logsumexp(x: Value, *, axes: Any = None, keepdim: bool = False) -> Value:
+    x = as_float(x)
+    peak = _peak(x, axes)
+    peak = p.select(is_inf(peak), 0.0, peak)
+    total = p.log(reduce_sum(p.exp(x - peak), axes=axes, keepdim=True)) + peak
+    return reshaped(total, reduced_shape(x.shape, axes, keepdim))
+
+
+@composite()
+def softmax_grad(y: Value, dout: Value, *, axis: int = -1) -> Value:
+    return y * (dout - reduce_sum(dout * y, axes=axis, keepdim=True))
+
+
+@composite(
+    reference=lambda x, *, axis: torch.softmax(x, axis),
+    gradient=lambda dy, y, x, *, axis: softmax_grad(y, dy, axis=axis),
+)
+def softmax(x: Value, *, axis: int = -1) -> Value:
+    require_float("softmax", x)
+    weights = p.exp(x - _peak(x, (axis,)))
+    return weights * (1 / reduce_sum(weights, axes=axis, keepdim=True))
+
+
+@composite()
+def log_softmax_grad(y: Value, dout: Value, *, axis: int = -1) -> Value:
+    return dout - p.exp(y) * reduce_sum(dout, axes=axis, keepdim=True)
+
+
+@composite(
+    reference=lambda x, *, axis: torch.log_softmax(x, axis),
+    gradient=lambda dy, y, x, *, axis: log_softmax_grad(y, dy, axis=axis),
+)
+def log_softmax(x: Value, *, axis: int = -1) -> Value:
+    require_float("log_softmax", x)
+    shifted = x - _peak(x, (axis,))
+    return shifted - p.log(reduce_sum(p.exp(shifted), axes=axis, keepdim=True))

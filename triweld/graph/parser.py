@@ -1,0 +1,248 @@
+"""Reading the text form. It is Python syntax, read with `ast` and never executed."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import math
+import operator
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from triweld.graph import sizes
+from triweld.graph.errors import ParseError, TriweldError
+from triweld.graph.nodes import Input, Literal, Node, Origin, Value, as_number, find_op
+from triweld.graph.ops.calls import Slot
+from triweld.graph.ops.group import make_group
+from triweld.graph.program import Program, collect, extract, find_cycle
+from triweld.graph.types import DTYPE_NAMES, TensorType, as_dtype, as_shape, as_size
+
+_WORDS = {"inf": math.inf, "nan": math.nan} | {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_ARITHMETIC: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "size": as_size,
+    "min": sizes.smaller,
+    "max": sizes.larger,
+    "operand": Slot,
+    "device": torch.device,
+    "tensor": lambda type, items: torch.tensor(items, dtype=type.dtype).reshape(type.shape),
+}
+
+
+def parse(text: str, parameters: Mapping[str, torch.Tensor] | None = None) -> Program:
+    """The program that `text` describes. The text holds no parameter values; give them here."""
+    if not isinstance(text, str):
+        raise ParseError(f"parse takes text, not {type(text).__name__}")
+    text = textwrap.dedent(text.removeprefix("\ufeff").replace("\r\n", "\n"))
+    try:
+        statements = ast.parse(text).body
+    except SyntaxError as error:
+        raise _located(error.msg, text, error.lineno or 1, (error.offset or 1) - 1) from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise ParseError(f"this text is not a program: {error}") from None
+    return _Parser(text).program(statements).replace(parameters=parameters)
+
+
+def _located(message: str, text: str, line: int, column: int) -> ParseError:
+    error = ParseError(f"line {line}, column {column + 1}: {message}")
+    shown = [*text.split("\n"), ""][line - 1].replace("\t", " ")
+    error.seen = [shown, " " * column + "^"]
+    return error
+
+
+class _Parser:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.values: dict[str, Value] = {}
+        self.inputs: list[Input] = []
+        self.statements: list[ast.stmt] = []
+        self.placed: dict[Node, None] = {}
+
+    def program(self, statements: list[ast.stmt]) -> Program:
+        name = "program"
+        if len(statements) == 1 and isinstance(function := statements[0], ast.FunctionDef):
+            name, statements = self._header(function), function.body
+        self.statements = statements
+        match statements:
+            case [*body, ast.Return(value=ast.expr() as returned)]:
+                nodes = self._block(body)
+            case _:
+                raise ParseError("a program ends with `return` and its outputs")
+        with self._at(returned):
+            outputs = self._defined(returned)
+            single = not isinstance(returned, ast.Tuple | ast.List)
+            program = Program(name, self.inputs, outputs, nodes, single=single)
+            program.verify(set(nodes))
+        return program
+
+    @contextlib.contextmanager
+    def _at(self, syntax: ast.expr | ast.stmt | ast.arg) -> Iterator[None]:
+        """Whatever goes wrong in here is the fault of this piece of text."""
+        try:
+            yield
+        except ParseError:
+            raise
+        except Exception as error:
+            message = error.message if isinstance(error, TriweldError) else repr(error)
+            located = _located(message, self.text, syntax.lineno, syntax.col_offset)
+            located.hint = getattr(error, "hint", None)
+            raise located from error
+
+    def _header(self, function: ast.FunctionDef) -> str:
+        for argument in function.args.args:
+            with self._at(argument):
+                self._declare(argument.arg, argument.annotation)
+        match function.decorator_list:
+            case [ast.Call(func=ast.Name(id="named"), args=[ast.Constant(value=str() as name)])]:
+                return name
+        return function.name
+
+    def _declare(self, identifier: str, annotation: ast.expr | None) -> None:
+        name, role = identifier, ""
+        match annotation:
+            case ast.Subscript(ast.Name("named"), ast.Tuple([inner, ast.Constant(str() as given)])):
+                annotation, name = inner, given
+        match annotation:
+            case ast.Subscript(ast.Name("const" | "number" as word), inner):
+                annotation, role = inner, word
+        type = None if annotation is None else self._attr(annotation)
+        if not isinstance(type, TensorType):
+            raise TriweldError(f"the input {identifier} needs a type such as f32[2, 3]")
+        self.inputs.append(Input(name, type, const=role == "const", weak=role == "number"))
+        self._bind(identifier, self.inputs[-1])
+
+    def _bind(self, name: str, value: Value) -> None:
+        if name in self.values or name in _WORDS:
+            raise TriweldError(f"the name {name} is already taken")
+        self.values[name] = value
+
+    def _block(self, statements: list[ast.stmt]) -> list[Node]:
+        """The nodes of these statements, nested calls included."""
+        return [node for s in statements for node in collect(self._statement(s), self.placed)]
+
+    def _statement(self, statement: ast.stmt) -> list[Node]:
+        with self._at(statement):
+            match statement:
+                case ast.AnnAssign(target=ast.Name(id=name), annotation=annotation, value=None):
+                    self._declare(name, annotation)
+                    return []
+                case ast.AnnAssign(target=target, annotation=annotation, value=ast.Call() as call):
+                    node = self._assign(_items(target), call)
+                    if node.result.type != self._attr(annotation):
+                        raise TriweldError(
+                            f"this is {node.result.type}, not {ast.unparse(annotation)}"
+                        )
+                    return [node]
+                case ast.Assign(targets=[targets], value=ast.Call() as call):
+                    return [self._assign(_items(targets), call)]
+                case ast.Expr(value=ast.Call() as call):
+                    return [self._node(call)]
+                case ast.With(items=[ast.withitem(ast.Name(id="group"), None)], body=body):
+                    return [self._group(body)]
+            raise TriweldError("expected an input, `name = op(...)` or `with group:`")
+
+    def _assign(self, targets: list[ast.expr], call: ast.Call) -> Node:
+        node = self._node(call)
+        if len(targets) != len(node.results) or not all(isinstance(t, ast.Name) for t in targets):
+            raise TriweldError(f"{node.op.name} needs {len(node.results)} name(s) for its results")
+        for target, value in zip(targets, node.results):
+            self._bind(ast.unparse(target), value)
+        return node
+
+    def _group(self, statements: list[ast.stmt]) -> Node:
+        match statements:
+            case [*body, ast.Expr(value=ast.Yield(value=ast.expr() as yielded))]:
+                outer, known = self.values, len(self.values)
+                nodes = self._block(body)
+            case _:
+                raise TriweldError("a group ends with `yield` and its outputs")
+        outputs, names = self._defined(yielded), [ast.unparse(item) for item in _items(yielded)]
+        inner = [outer.popitem()[0] for _ in range(len(outer) - known)]
+        if not set(names) <= set(inner):
+            raise TriweldError("a group yields names that it defines")
+        node = make_group(*extract("group", nodes, outputs))
+        outer.update(zip(names, node.results))
+        return node
+
+    def _node(self, call: ast.Call) -> Node:
+        with self._at(call):
+            op = find_op(ast.unparse(call.func))
+            attrs = {str(keyword.arg): self._attr(keyword.value) for keyword in call.keywords}
+            node = op.apply(*map(self._operand, call.args), **attrs)
+        node.origin = Origin(op.name)
+        return node
+
+    def _defined(self, syntax: ast.expr) -> list[Value]:
+        values = list(map(self._operand, _items(syntax)))
+        if any(value.weak for value in values):
+            raise TriweldError("an output is a tensor, not a number")
+        return values
+
+    def _operand(self, syntax: ast.expr) -> Value:
+        with self._at(syntax):
+            if isinstance(syntax, ast.Name) and syntax.id not in _WORDS:
+                if syntax.id not in self.values:
+                    raise TriweldError(self._why_undefined(syntax.id))
+                return self.values[syntax.id]
+            if isinstance(syntax, ast.Call) and ast.unparse(syntax.func) != "size":
+                return self._node(syntax).result
+            if isinstance(syntax, ast.BinOp):
+                raise TriweldError("write arithmetic as ops, such as add(x, y)")
+            return Literal(as_number(self._attr(syntax)))
+
+    def _why_undefined(self, name: str) -> str:
+        needs = {
+            target.id: [used.id for used in _names(statement.value)]
+            for top in self.statements
+            for statement in ast.walk(top)
+            if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None
+            for target in _names(statement)
+            if isinstance(target.ctx, ast.Store)
+        }
+        if cycle := find_cycle(needs):
+            return f"a cycle: {' needs '.join([*cycle, cycle[0]])}"
+        is_elsewhere = " yet, or only inside a group" * (name in needs)
+        return f"{name} is not defined{is_elsewhere}"
+
+    def _attr(self, syntax: ast.expr) -> Any:
+        match syntax:
+            case ast.Constant(value=value):
+                return value
+            case ast.Name(id=name):
+                return _WORDS[name] if name in _WORDS else sizes.symbol(name)
+            case ast.Tuple(elts=items) | ast.List(elts=items):
+                return (tuple if isinstance(syntax, ast.Tuple) else list)(map(self._attr, items))
+            case ast.Dict(keys=keys, values=items):
+                return {self._attr(k): self._attr(item) for k, item in zip(keys, items) if k}
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                return -self._attr(operand)
+            case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
+                return _ARITHMETIC[type(op)](as_size(self._attr(left)), as_size(self._attr(right)))
+            case ast.Subscript(value=ast.Name(id=dtype), slice=shape):
+                return TensorType(as_dtype(dtype), as_shape(list(map(self._attr, _items(shape)))))
+            case ast.Call(func=ast.Name(id=name), args=items) if name in _FUNCTIONS:
+                return _FUNCTIONS[name](*map(self._attr, items))
+            case ast.Attribute(value=ast.Name(id="torch"), attr=name) if isinstance(
+                vars(torch).get(name), torch.dtype | torch.layout | torch.memory_format
+            ):
+                return getattr(torch, name)
+        raise _located(
+            "expected a number, size, type or tuple", self.text, syntax.lineno, syntax.col_offset
+        )
+
+
+def _items(syntax: ast.expr) -> list[ast.expr]:
+    return syntax.elts if isinstance(syntax, ast.Tuple | ast.List) else [syntax]
+
+
+def _names(syntax: ast.AST) -> list[ast.Name]:
+    return [name for name in ast.walk(syntax) if isinstance(name, ast.Name)]

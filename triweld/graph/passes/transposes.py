@@ -1,0 +1,109 @@
+"""Folding transposes, batch broadcasts and scales into the matmuls next to them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from triweld.graph.indexing import Axes, broadcast_shapes
+from triweld.graph.nodes import Literal, Value
+from triweld.graph.ops.arithmetic import scale
+from triweld.graph.ops.matmul import last_two_swapped, matmul
+from triweld.graph.ops.pointwise import divide, multiply
+from triweld.graph.ops.views import broadcast_to, transpose
+from triweld.graph.passes.rewriting import Capture, Pattern, RuleSet
+
+X, Y, ORDER, FACTOR = map(Capture, ("x", "y", "order", "factor"))
+PRODUCT = Pattern(matmul, X, Y, only_use=True, name="product")
+
+fold_transposes = RuleSet("fold_transposes", built_in=True)
+
+
+def _attrs(product: Value) -> dict[str, Any]:
+    assert product.node is not None
+    return product.node.attrs
+
+
+def _swaps_last_two(order: Axes) -> bool:
+    return len(order) >= 2 and order == last_two_swapped(len(order))
+
+
+@fold_transposes.rule(Pattern(matmul, Pattern(transpose, X, order=ORDER), Y), where=_swaps_last_two)
+def fold_left_transpose(root: Value, x: Value, y: Value) -> Value:
+    return matmul(x, y, **_attrs(root) | {"transpose_x": not _attrs(root)["transpose_x"]})
+
+
+@fold_transposes.rule(Pattern(matmul, X, Pattern(transpose, Y, order=ORDER)), where=_swaps_last_two)
+def fold_right_transpose(root: Value, x: Value, y: Value) -> Value:
+    return matmul(x, y, **_attrs(root) | {"transpose_y": not _attrs(root)["transpose_y"]})
+
+
+@fold_transposes.rule(Pattern(transpose, PRODUCT, order=ORDER), where=_swaps_last_two)
+def fold_result_transpose(product: Value, x: Value, y: Value) -> Value:
+    attrs = _attrs(product)
+    flags = {"transpose_x": not attrs["transpose_y"], "transpose_y": not attrs["transpose_x"]}
+    return matmul(y, x, **attrs | flags)
+
+
+@fold_transposes.rule(
+    Pattern(matmul, Pattern(broadcast_to, X), Y), Pattern(matmul, X, Pattern(broadcast_to, Y))
+)
+def fold_batch_broadcast(root: Value, x: Value, y: Value) -> Value | None:
+    assert root.node is not None
+    keeps_matrices = [v.shape[-2:] for v in root.node.operands] == [x.shape[-2:], y.shape[-2:]]
+    if not keeps_matrices or broadcast_shapes(x.shape[:-2], y.shape[:-2]) != root.shape[:-2]:
+        return None
+    return matmul(x, y, **_attrs(root))
+
+
+def _scalings(of: Any, **options: Any) -> list[Pattern]:
+    return [
+        Pattern(multiply, of, FACTOR, **options),
+        Pattern(divide, of, FACTOR, **options),
+        Pattern(scale, of, scale=FACTOR, bias=0.0, **options),
+    ]
+
+
+def _multiplier(scaled: Value, factor: Any) -> float | None:
+    """The finite number that `scaled` multiplies by, if dividing by `factor` is the same."""
+    number = factor.number if isinstance(factor, Literal) else factor
+    if not isinstance(number, int | float) or not math.isfinite(number) or number == 0:
+        return None
+    if scaled.made_by(divide):
+        return 1 / number if _only_moves_exponent(number, scaled.dtype) else None
+    return number
+
+
+def _only_moves_exponent(factor: float, dtype: torch.dtype) -> bool:
+    """fp16 is left out: its narrow range makes even a power of two overflow or round."""
+    return (
+        dtype != torch.float16
+        and abs(math.frexp(factor)[0]) == 0.5
+        and 2**-32 < abs(factor) < 2**32
+    )
+
+
+@fold_transposes.rule(*_scalings(PRODUCT))
+def fold_result_scale(root: Value, product: Value, x: Value, y: Value, factor: Any) -> Value | None:
+    alpha, multiplier = _attrs(product)["alpha"], _multiplier(root, factor)
+    if multiplier is None:
+        return None
+    is_unrounded = alpha == 1 and product.dtype in (torch.float32, torch.float64)
+    if not is_unrounded and not _only_moves_exponent(multiplier, product.dtype):
+        return None
+    return matmul(x, y, **_attrs(product) | {"alpha": alpha * multiplier})
+
+
+@fold_transposes.rule(
+    *(Pattern(matmul, scaling, Y) for scaling in _scalings(X, name="scaled")),
+    *(Pattern(matmul, X, scaling) for scaling in _scalings(Y, name="scaled")),
+)
+def fold_operand_scale(root: Value, x: Value, y: Value, scaled: Value, factor: Any) -> Value | None:
+    multiplier = _multiplier(scaled, factor)
+    if multiplier is None or not x.dtype == y.dtype == scaled.dtype:
+        return None
+    if not _only_moves_exponent(multiplier, scaled.dtype):
+        return None
+    return matmul(x, y, **_attrs(root) | {"alpha": _attrs(root)["alpha"] * multiplier})

@@ -1,0 +1,250 @@
+"""A program: inputs, nodes in an order that defines before use, and outputs.
+
+Programs never change. Passes build new ones, which share the nodes that they left alone.
+Only this module touches networkx.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import networkx as nx
+import torch
+from torch.utils._pytree import tree_leaves
+
+from triweld.graph.errors import TriweldError
+from triweld.graph.nodes import Input, Literal, Node, Origin, Value
+from triweld.graph.sizes import Expr, symbols_of
+
+T = TypeVar("T", bound=Hashable)
+
+
+class Program:
+    """A typed dataflow graph. `len` counts its ops; `single` means that a run gives one tensor."""
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Iterable[Input],
+        outputs: Iterable[Value],
+        nodes: Iterable[Node] = (),
+        parameters: Mapping[str, torch.Tensor] | None = None,
+        single: bool = False,
+    ) -> None:
+        """Nodes that `nodes` or `outputs` depend on are collected, so they need not be listed."""
+        self.name, self.single = name, single
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self.parameters = dict(parameters or {})
+        ordered: dict[Node, None] = {}
+        collect([*nodes, *producers(self.outputs)], ordered)
+        self.nodes = tuple(ordered)
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.nodes)
+
+    def __str__(self) -> str:
+        from triweld.graph.printer import format_program  # noqa: PLC0415  (it imports this module)
+
+        return format_program(self)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    @functools.cached_property
+    def graph(self) -> nx.DiGraph[Node | Input]:
+        """A frozen networkx graph of the inputs and nodes, with an edge to each user."""
+        graph: nx.DiGraph[Node | Input] = nx.DiGraph()
+        graph.add_nodes_from([*self.inputs, *self.nodes])
+        graph.add_edges_from(
+            (source, node)
+            for node in self.nodes
+            for value in node.operands
+            if (source := value if isinstance(value, Input) else value.node) is not None
+        )
+        return nx.freeze(graph)
+
+    @functools.cached_property
+    def symbols(self) -> frozenset[str]:
+        """The names of all sizes that are known only at run time."""
+        sizes = [size for value in self.inputs for size in value.shape]
+        return symbols_of(sizes).union(*map(node_symbols, self.nodes))
+
+    def users(self, value: Value) -> list[Node]:
+        source = value if isinstance(value, Input) else value.node
+        following: Any = self.graph.successors(source) if source is not None else ()
+        return [node for node in following if any(value is operand for operand in node.operands)]
+
+    def live_nodes(self) -> set[Node]:
+        """The nodes that an output or an effect depends on."""
+        live = {*producers(self.outputs), *(node for node in self.nodes if node.op.effect)}
+        for node in reversed(self.nodes):
+            if node in live:
+                live.update(producers(node.operands))
+        return live
+
+    def replace(self, **changes: Any) -> Program:
+        fields = ("name", "inputs", "outputs", "nodes", "parameters", "single")
+        return Program(**{field: getattr(self, field) for field in fields} | changes)
+
+    def keeping(self, nodes: set[Node]) -> Program:
+        kept = [node for node in self.nodes if node in nodes]
+        return self if len(kept) == len(self) else self.replace(nodes=kept)
+
+    def to(self, device: torch.device | str) -> Program:
+        """The same program with its parameters on `device`."""
+        return self.replace(parameters={k: v.to(device) for k, v in self.parameters.items()})
+
+    def rebuild(self, visit: Callable[[Node], Value | Sequence[Value] | None]) -> Program:
+        """A program in which each node gives way to what `visit` returns; None keeps it.
+
+        `visit` sees nodes in order, with their operands already replaced. A node that loses its
+        last user goes too; one that had none stays for `dce`.
+        """
+        replaced: dict[Value, Value] = {}
+        ordered: dict[Node, None] = {}
+        live, unused = self.live_nodes(), []
+        for old in self.nodes:
+            node = old.with_operands([replaced.get(value, value) for value in old.operands])
+            new = visit(node)
+            values = node.results if new is None else (new,) if isinstance(new, Value) else new
+            check_replacement(node, values)
+            replaced.update((a, b) for a, b in zip(old.results, values) if a is not b)
+            roots = [node] if new is None else producers(values)
+            collect(roots, ordered, node.origin)
+            unused += roots if old not in live else []
+        if tuple(ordered) == self.nodes and not replaced:
+            return self
+        outputs = [replaced.get(value, value) for value in self.outputs]
+        needed = {*producers(outputs), *unused, *(node for node in ordered if node.op.effect)}
+        for node in reversed(ordered):
+            if node in needed:
+                needed.update(producers(node.operands))
+        return self.replace(outputs=outputs, nodes=[node for node in ordered if node in needed])
+
+    def subprogram(self, nodes: Iterable[Node]) -> Program:
+        """The given nodes alone. Values from elsewhere become inputs, values used elsewhere or
+        nowhere become outputs."""
+        chosen = set(nodes)
+        if not chosen <= set(self.nodes):
+            raise TriweldError(f"some of these ops are not in the program {self.name!r}")
+        ordered = [node for node in self.nodes if node in chosen]
+        returned = set(self.outputs)
+        outputs = [
+            value
+            for node in ordered
+            for value in node.results
+            if value in returned or not (users := self.users(value)) or not chosen >= set(users)
+        ]
+        return extract(self.name, ordered, outputs)[0].replace(parameters=self.parameters)
+
+    def verify(self, trusted: set[Node] | None = None) -> None:
+        """Raise unless the program is well formed. Checked nodes are added to `trusted`."""
+        trusted = set() if trusted is None else trusted
+        names = [value.name for value in self.inputs]
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise TriweldError(f"two inputs are named {twice!r}")
+        defined: set[Value] = set(self.inputs)
+        for node in self.nodes:
+            _check_defined(node.operands, defined, node.op.name)
+            if node not in trusted:
+                check_replacement(node, node.op.apply(*node.operands, **node.attrs).results)
+                trusted.add(node)
+            defined.update(node.results)
+        _check_defined(self.outputs, defined, "the result")
+
+
+def producers(values: Iterable[Value]) -> list[Node]:
+    return [value.node for value in values if value.node is not None]
+
+
+def node_symbols(node: Node) -> frozenset[str]:
+    sizes = [value.number for value in node.operands if isinstance(value, Literal)]
+    sizes += [size for value in node.results for size in value.shape]
+    attrs = tree_leaves(node.attrs) if node.attrs else []
+    nested = [attr.symbols for attr in attrs + sizes if isinstance(attr, Expr | Program)]
+    return frozenset().union(*nested)
+
+
+def collect(
+    roots: Iterable[Node], ordered: dict[Node, None], origin: Origin | None = None
+) -> list[Node]:
+    """Append to `ordered` the roots and all they depend on, operands first. Gives what is new."""
+    added: list[Node] = []
+    for root in roots:
+        path = {} if root in ordered else {root: iter(root.operands)}
+        while path:
+            node = next(reversed(path))
+            value = next(path[node], None)
+            if value is None:
+                path.popitem()
+                ordered[node] = None
+                node.origin = node.origin or origin
+                added.append(node)
+            elif value.node in path:
+                cycle = list(path)[list(path).index(value.node) :]
+                raise TriweldError(f"a cycle: {' needs '.join(n.op.name for n in cycle * 2)} ...")
+            elif value.node is not None and value.node not in ordered:
+                path[value.node] = iter(value.node.operands)
+    return added
+
+
+def extract(
+    name: str, nodes: Sequence[Node], outputs: Sequence[Value]
+) -> tuple[Program, list[Value]]:
+    """A copy of `nodes` as a program of its own, and the outside values that its inputs are."""
+    inner: dict[Value, Value] = {}
+    free: dict[Value, Input] = {}
+
+    def inside(value: Value) -> Value:
+        if value not in inner and not isinstance(value, Literal):
+            inner[value] = free[value] = Input(f"in{len(free)}", value.type, weak=value.weak)
+        return inner.get(value, value)
+
+    copies = []
+    for node in nodes:
+        copies.append(node.with_operands([inside(value) for value in node.operands]))
+        inner.update(zip(node.results, copies[-1].results))
+    results = [inside(value) for value in outputs]
+    return Program(name, free.values(), results, copies), list(free)
+
+
+def inline(program: Program, arguments: Sequence[Value]) -> list[Value]:
+    """The outputs of `program`, computed from `arguments` in place of its inputs."""
+    values: dict[Value, Value] = dict(zip(program.inputs, arguments, strict=True))
+    for node in program.nodes:
+        copy = node.with_operands([values.get(value, value) for value in node.operands])
+        values.update(zip(node.results, copy.results))
+    return [values.get(value, value) for value in program.outputs]
+
+
+def topological_order(needs: Mapping[T, Iterable[T]], priority: Callable[[T], Any]) -> list[T]:
+    """Each key after those it needs, and otherwise by rising priority."""
+    graph: nx.DiGraph[T] = nx.DiGraph()
+    graph.add_nodes_from(needs)
+    graph.add_edges_from((need, key) for key, needed in needs.items() for need in needed)
+    return list(nx.lexicographical_topological_sort(graph, key=priority))
+
+
+def find_cycle(needs: Mapping[T, Iterable[T]]) -> list[T]:
+    """Keys that need each other in a ring, or nothing."""
+    graph: nx.DiGraph[T] = nx.DiGraph([(key, need) for key in needs for need in needs[key]])
+    return next(iter(nx.simple_cycles(graph)), [])
+
+
+def check_replacement(node: Node, values: Sequence[Value]) -> None:
+    before = [(value.type, value.weak) for value in node.results]
+    if before != [(value.type, value.weak) for value in values]:
+        old, new = (", ".join(map(repr, group)) for group in (node.results, values))
+        raise TriweldError(f"{old} cannot become {new}: the type differs")
+
+
+def _check_defined(values: Iterable[Value], defined: set[Value], user: str) -> None:
+    for value in values:
+        if value not in defined and not isinstance(value, Literal):
+            raise TriweldError(f"{user} uses {value!r}, which belongs to another program")

@@ -1,0 +1,124 @@
+"""Tensor types, and the checks that turn what users type into dtypes, shapes and axes."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from triweld.graph.errors import DTypeError, ShapeError
+from triweld.graph.indexing import Axes, Shape
+from triweld.graph.sizes import Expr, Size, product, symbol
+
+DTYPE_NAMES = {
+    torch.bool: "bool",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+}
+HALF_FLOATS = (torch.float16, torch.bfloat16)
+
+_SPELLINGS = {name: dtype for dtype, name in DTYPE_NAMES.items()} | {
+    str(dtype).removeprefix("torch."): dtype for dtype in DTYPE_NAMES
+}
+
+
+class TensorType(NamedTuple):
+    dtype: torch.dtype
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{DTYPE_NAMES[self.dtype]}[{', '.join(map(str, self.shape))}]"
+
+    @property
+    def numel(self) -> Size:
+        return product(self.shape)
+
+
+def Float(bits: int = 32) -> torch.dtype:
+    return as_dtype(f"float{bits}")
+
+
+def BFloat16() -> torch.dtype:
+    return torch.bfloat16
+
+
+def Int(bits: int = 32) -> torch.dtype:
+    return as_dtype(f"int{bits}")
+
+
+def UInt(bits: int = 8) -> torch.dtype:
+    return as_dtype(f"uint{bits}")
+
+
+def Bool() -> torch.dtype:
+    return torch.bool
+
+
+def as_dtype(spec: Any) -> torch.dtype:
+    """A torch dtype from a torch or NumPy dtype, or a name such as "float32" or "f32"."""
+    is_numpy = isinstance(spec, type) and issubclass(spec, np.generic)
+    name = np.dtype(spec).name if is_numpy else str(spec).removeprefix("torch.")
+    if name not in _SPELLINGS:
+        known = ", ".join(name for name in _SPELLINGS if name not in DTYPE_NAMES.values())
+        raise DTypeError(f"{spec!r} is not a supported dtype; use one of bool, {known}")
+    return _SPELLINGS[name]
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that arithmetic on `dtype` is done in."""
+    return torch.float32 if dtype in HALF_FLOATS else dtype
+
+
+def is_integer(number: object) -> bool:
+    return isinstance(number, numbers.Integral) and not isinstance(number, bool)
+
+
+def as_size(size: Any) -> Size:
+    if isinstance(size, str) and size:
+        return symbol(size)
+    if not isinstance(size, Expr) and not is_integer(size):
+        raise ShapeError(f"a size is an integer or a name, not {size!r}")
+    return size if isinstance(size, Expr) else int(size)
+
+
+def as_sizes(sizes: Any) -> Shape:
+    if isinstance(sizes, str) or not isinstance(sizes, Sequence | np.ndarray):
+        raise ShapeError(f"expected a sequence of sizes, not {sizes!r}")
+    return tuple(map(as_size, sizes))
+
+
+def as_shape(sizes: Any) -> Shape:
+    shape = as_sizes(sizes)
+    if any(isinstance(size, int) and size < 0 for size in shape):
+        hint = 'give a size that varies a name, as in ("batch", 8)'
+        raise ShapeError(f"the shape {list(shape)} has a negative size", hint=hint)
+    return shape
+
+
+def as_axis(axis: Any, rank: int) -> int:
+    if not is_integer(axis):
+        raise ShapeError(f"an axis is an integer, not {axis!r}")
+    if not -rank <= axis < rank:
+        raise ShapeError(f"axis {axis} is out of range for a value with {rank} axes")
+    return int(axis) % rank
+
+
+def as_axes(axes: Any, rank: int) -> Axes:
+    """Distinct axes in the order given. None is all of them."""
+    if axes is None:
+        return tuple(range(rank))
+    given = axes if isinstance(axes, Sequence) and not isinstance(axes, str) else [axes]
+    result = tuple(as_axis(axis, rank) for axis in given)
+    if len(set(result)) != len(result):
+        raise ShapeError(f"the axes {list(given)} name an axis twice")
+    return result
