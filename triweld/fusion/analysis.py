@@ -1,0 +1,80 @@
+"""Working out a group's loops from its sub-program alone, so that any group can be compiled."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from triweld.fusion.layout import is_elementwise, is_fusible
+from triweld.fusion.nest import Nest, Place
+from triweld.graph.errors import TriweldError
+from triweld.graph.indexing import Axes
+from triweld.graph.nodes import Value
+from triweld.graph.ops.lookup import put
+from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.memory import write
+from triweld.graph.program import Program
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """A group's loops, the place of each output, and the places at which each input is read."""
+
+    nest: Nest
+    stores: dict[Value, Place]
+    loads: dict[Value, list[Place]]
+
+
+def analyse(body: Program, memory_order: Callable[[Value], Axes]) -> Analysis:
+    nest = _place_forward(body)
+    uses: dict[Value, dict[Place, None]] = defaultdict(dict)
+    stores: dict[Value, Place] = {}
+    outputs = set(body.outputs)
+    for node in reversed(body.nodes):
+        value = node.result
+        if value in outputs:
+            seen_once = (place for place in uses[value] if place.loops is not None)
+            shared = (
+                p
+                for other, p in stores.items()
+                if other.shape == value.shape and other.made_by(put) is None
+            )
+            shape = node.operands[1].shape if node.op is put else value.shape
+            place = (
+                nest.places.get(value)
+                or next(seen_once, None)
+                or next(shared, None)
+                or nest.walk(shape, None if node.op is put else memory_order(value))
+            )
+            if place is None:
+                raise _not_one_kernel(f"{value.type} does not fit its loops")
+            stores[value] = place
+            uses[value][place] = None
+        for place in uses.pop(value, ()):
+            for operand, read in nest.reads(node, place):
+                uses[operand][read] = None
+    if len(stores) < len(outputs):
+        raise _not_one_kernel("it gives back one of its inputs")
+    return Analysis(nest, stores, {value: list(uses[value]) for value in body.inputs})
+
+
+def _place_forward(body: Program) -> Nest:
+    for node in body:
+        if not is_fusible(node) and node.op is not write:
+            raise _not_one_kernel(f"a kernel cannot hold {node.op.name}")
+    anchors = [node for node in body if not is_elementwise(node) and node.op is not write]
+    if not anchors:
+        last = next(node.result for node in reversed(body.nodes) if node.result in body.outputs)
+        return Nest("pointwise", x=last.type.numel)
+    first = next((node for node in anchors if node.op is matmul), anchors[0])
+    nest = Nest.around(first)
+    for node in body:
+        must_fit = node in anchors or any(x in nest.places or x.made_by(put) for x in node.operands)
+        if node is not first and must_fit and not nest.admit(node):
+            raise _not_one_kernel(f"{node.op.name} does not fit the loops of {first.op.name}")
+    return nest
+
+
+def _not_one_kernel(reason: str) -> TriweldError:
+    return TriweldError(f"this group cannot be one kernel: {reason}")

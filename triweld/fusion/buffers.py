@@ -1,0 +1,113 @@
+"""Before grouping: say with `materialize` which values have to be in memory, and each just once."""
+
+from __future__ import annotations
+
+from triweld.fusion.layout import is_fusible, strides_of
+from triweld.fusion.nest import Nest
+from triweld.graph.indexing import offset_of, same_layout
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.creation import constant, fill_constant, iota
+from triweld.graph.ops.lookup import put
+from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.memory import alias, get_parameter, materialize, write
+from triweld.graph.ops.views import broadcast_to, is_plain_view, look_through_views
+from triweld.graph.program import Program
+from triweld.graph.sizes import atoms_of
+
+
+def plan_buffers(program: Program) -> Program:
+    """Afterwards no plain view has to be stored, and each put owns the buffer that it changes."""
+    program = program.rebuild(_buffer_written_value)
+    return _buffer_operands(_share_buffers(program))
+
+
+def _buffer_written_value(node: Node) -> Value | None:
+    return write(node.operands[0], materialize(node.operands[1])) if node.op is write else None
+
+
+def _share_buffers(program: Program) -> Program:
+    """Let the readers of a value read its first buffer, so that it is not stored twice."""
+    first: dict[Value, Node] = {}
+    for node in program:
+        if node.op is materialize:
+            first.setdefault(node.operands[0], node)
+    originals = iter(program.nodes)
+    absorbed: set[Node] = set()
+
+    def redirect(node: Node) -> list[Value] | None:
+        original = next(originals)
+        if original in absorbed:
+            return list(node.operands)
+        results = list(node.results)
+        for position, value in enumerate(original.results):
+            if (buffer := first.get(value)) is None or node.op in _NOT_WORTH_LOADING:
+                continue
+            strides = buffer.attrs["strides"]
+            if node.op is put and 0 not in strides:
+                base = materialize(node.operands[0], strides=strides)
+                results[position] = put(base, *node.operands[1:], **node.attrs)
+            elif is_fusible(node):
+                results[position] = materialize(results[position], strides=strides)
+            elif not same_layout(value.shape, strides_of(value), strides):
+                continue
+            absorbed.add(buffer)
+        return None if all(a is b for a, b in zip(results, node.results)) else results
+
+    return program.rebuild(redirect)
+
+
+_NOT_WORTH_LOADING = (
+    fill_constant,
+    iota,
+    broadcast_to,
+    constant,
+    alias,
+    get_parameter,
+    materialize,
+)
+
+
+def _buffer_operands(program: Program) -> Program:
+    buffers: dict[Value, Value] = {}
+    originals, returned = iter(program.nodes), set(program.outputs)
+
+    def in_memory(value: Value) -> Value:
+        if is_plain_view(value) and value not in buffers:
+            buffers[value] = materialize(value)
+        return buffers.get(value, value)
+
+    def visit(node: Node) -> tuple[Value, ...] | None:
+        original, operands = next(originals), list(node.operands)
+        if node.op is matmul:
+            operands = [in_memory(x) if is_scattered else x for x, is_scattered in _factors(node)]
+        elif node.op is put:
+            base = original.operands[0]
+            if not base.made_by(materialize) or len(program.users(base)) > 1 or base in returned:
+                operands[0] = materialize(operands[0])
+        elif not is_fusible(node):
+            operands = list(map(in_memory, operands))
+            if node.op is alias:
+                operands[0] = _laid_out(operands[0], node)
+        changed = node.with_operands(operands)
+        return None if changed is node else changed.results
+
+    program = program.rebuild(visit)
+    return program.replace(outputs=list(map(in_memory, program.outputs)))
+
+
+def _laid_out(base: Value, view: Node) -> Value:
+    is_ready = base.node is None or same_layout(base.shape, strides_of(base), view.attrs["of"])
+    return base if is_ready else materialize(base, strides=view.attrs["of"])
+
+
+def _factors(node: Node) -> list[tuple[Value, bool]]:
+    """Each factor, and whether a kernel computes it and could spare the K loop a division."""
+    nest, factors = Nest.around(node), []
+    for value, place in nest.reads(node, nest.places[node.result]):
+        base, at = look_through_views(value, place.at)
+        offset = offset_of(at, strides_of(base))
+        is_divided = any(
+            atom.kind != "variable" and "k" in atom.variables for atom in atoms_of(offset)
+        )
+        factors.append((value, is_divided and base.node is not None and is_fusible(base.node)))
+    return factors

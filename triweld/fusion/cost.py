@@ -1,0 +1,68 @@
+"""The cost model: estimated seconds on a target, for choosing between storing and recomputing."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from triweld.fusion.target import DEFAULT_TARGET, Target
+from triweld.graph import sizes
+from triweld.graph.indexing import Axes, Shape
+from triweld.graph.nodes import Value
+from triweld.graph.sizes import Size
+
+UNKNOWN_SIZE = 256
+
+
+class Recipe(NamedTuple):
+    """A way to get a value again: load `sources`, then do `work` instructions an element."""
+
+    sources: frozenset[Value]
+    work: int = 0
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """`hints` holds a likely value for each symbolic size."""
+
+    target: Target = DEFAULT_TARGET
+    hints: Mapping[str, int] = field(default_factory=dict)
+
+    def guess(self, size: Size) -> int:
+        if isinstance(size, int):
+            return size
+        return sizes.evaluate(
+            size, {name: self.hints.get(name, UNKNOWN_SIZE) for name in size.symbols}
+        )
+
+    def bytes(self, value: Value) -> int:
+        return self.guess(value.type.numel) * value.dtype.itemsize
+
+    def memory_order(self, strides: Shape) -> Axes:
+        """The axes from outermost to innermost."""
+        return tuple(sorted(range(len(strides)), key=lambda axis: -self.guess(strides[axis])))
+
+    def source_bytes(self, value: Value, sources: Iterable[Value]) -> int:
+        """What computing `value` reads; a slice or a gather touches no more than it gives."""
+        numel = self.guess(value.type.numel)
+        return sum(min(self.bytes(source), numel * source.dtype.itemsize) for source in sources)
+
+    def prefers_storing(
+        self,
+        value: Value,
+        recipe: Recipe,
+        evaluations: Collection[int],
+        stored: Collection[Value],
+        needs_launch: bool,
+    ) -> bool:
+        """Whether to store `value` for readers that would evaluate it so many times each."""
+        read = self.source_bytes(value, recipe.sources)
+        written = sum(self.bytes(source) for source in recipe.sources if source not in stored)
+        recomputing = (read * len(evaluations) + written) / self.target.bandwidth
+        recomputing += recipe.work * sum(evaluations) / self.target.scalar_rate
+        storing = self.bytes(value) * (1 + len(evaluations)) / self.target.bandwidth
+        if needs_launch:
+            storing += self.target.launch_seconds + (read + written) / self.target.bandwidth
+            storing += recipe.work * self.guess(value.type.numel) / self.target.scalar_rate
+        return storing <= recomputing

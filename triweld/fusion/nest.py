@@ -1,0 +1,248 @@
+"""A kernel's loops, and where in them each value lives.
+
+A value's `Place` gives its index in terms of the loop variables, one element for each iteration.
+The result of a reduction or a matmul exists only at its place, so an op can join the kernel only
+if it reads such values exactly there. Everything else can be computed at any index.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Literal, NamedTuple
+
+from triweld.graph.indexing import (
+    Axes,
+    Index,
+    Shape,
+    broadcast_index,
+    flatten,
+    inverse_order,
+    other_axes,
+    picked,
+    unflatten,
+)
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.creation import random
+from triweld.graph.ops.lookup import put, take
+from triweld.graph.ops.matmul import contracted_size, matmul, matmul_reads
+from triweld.graph.ops.pointwise import Pointwise
+from triweld.graph.ops.reductions import Fold, Scan, reduce_sum
+from triweld.graph.ops.views import View, broadcast_to, look_through_views
+from triweld.graph.sizes import Size, product, variable
+
+Kind = Literal["pointwise", "reduction", "matmul", "scatter"]
+
+
+class Place(NamedTuple):
+    """An index. If it visits each element exactly once, `loops` are those that it takes."""
+
+    at: Index
+    loops: frozenset[str] | None = None
+    conditions: frozenset[Size] = frozenset()
+
+
+class Nest:
+    """Loops: `x`; `x` over rows and `r` within one; or a matmul's `b`, `m`, `n` around `k`."""
+
+    def __init__(self, kind: Kind, **extents: Size) -> None:
+        self.kind, self.extents = kind, extents
+        self.everywhere = frozenset(extents) - {"k"}
+        self.places: dict[Value, Place] = {}
+        self.fold_reads: dict[Node, Index] = {}
+        self.product: Node | None = None
+        self.operand_sums: dict[Node, int] = {}  # sums over `k` of the left (0) or right (1) factor
+
+    @staticmethod
+    def around(node: Node) -> Nest:
+        """The loops that a matmul, a fold or a put needs, with the node placed in them."""
+        if node.op is put:
+            return Nest("scatter", x=node.operands[1].type.numel)
+        if node.op is not matmul:
+            nest = Nest("reduction", **dict(zip("xr", fold_extents(node))))
+            nest.admit(node)
+            return nest
+        *batch, rows, columns = node.result.shape
+        # With one right operand for the whole batch, the batch is just more rows.
+        is_stacked = product(node.operands[1].shape[:-2]) == 1 and not node.attrs["transpose_x"]
+        outer, inner = ((), (*batch, rows)) if is_stacked else (tuple(batch), (rows,))
+        nest = Nest(
+            "matmul", b=product(outer), m=product(inner), n=columns, k=contracted_size(node)
+        )
+        at = (*nest.index("b", outer), *nest.index("m", inner), *nest.index("n", (columns,)))
+        nest.product, nest.places[node.result] = node, Place(at, nest.everywhere)
+        return nest
+
+    def loop(self, name: str) -> Size:
+        return variable(name, self.extents[name])
+
+    def index(self, name: str, shape: Shape) -> Index:
+        return unflatten(self.loop(name), shape)
+
+    def walk(self, shape: Shape, order: Axes | None = None) -> Place | None:
+        """A place for any value of `shape`, with its axes visited in `order`, if one fits."""
+        order = tuple(range(len(shape))) if order is None else order
+        for loops in (self.everywhere, {"x"}):
+            names = [name for name in self.extents if name in loops]
+            extents = tuple(self.extents[name] for name in names)
+            if names and product(extents) == product(shape):
+                flat = flatten(
+                    tuple(self.index(n, (e,))[0] for n, e in zip(names, extents)), extents
+                )
+                at = picked(unflatten(flat, picked(shape, order)), inverse_order(order))
+                return Place(at, frozenset(names))
+        return None
+
+    def admit(self, node: Node) -> bool:
+        """Give `node` a place if it can have one."""
+        if isinstance(node.op, Fold):
+            place = self._operand_sum_place(node) if self.product else self._fold_place(node)
+        else:
+            place = self._elementwise_place(node)
+        if place is not None:
+            self.places[node.result] = place
+        return place is not None
+
+    def reads(self, node: Node, place: Place) -> list[tuple[Value, Place]]:
+        """Where `node` reads its operands when it is computed at `place`."""
+        op, (at, loops, conditions) = node.op, place
+
+        def spread(value: Value, shape: Shape) -> tuple[Value, Place]:
+            is_once = value.type.numel == product(shape)
+            index = broadcast_index(at, value.shape)
+            return value, Place(index, loops if is_once else None, conditions)
+
+        if isinstance(op, Pointwise) or op in (broadcast_to, random):
+            return [spread(value, node.result.shape) for value in node.operands]
+        if isinstance(op, View):
+            return [
+                (value, Place(index, op.destination and loops, conditions.union(guards)))
+                for value, index, guards in op.reads(node, at)
+            ]
+        if isinstance(op, Fold):
+            is_once = self.product is None
+            return [
+                (
+                    node.operands[0],
+                    Place(self.fold_reads[node], self.everywhere if is_once else None),
+                )
+            ]
+        if op is matmul:
+            return [(read.value, Place(read.at)) for read in matmul_reads(node, at, self.loop("k"))]
+        if op is take:
+            x, *indices = node.operands
+            label = f"{id(node)}:{hash(place)}"
+            loaded = tuple(variable(f"{label}:{axis}", size) for axis, size in enumerate(x.shape))
+            return [
+                (x, Place(loaded, None, conditions)),
+                *(spread(i, node.result.shape) for i in indices),
+            ]
+        return [spread(value, node.operands[1].shape) for value in node.operands[1:]]
+
+    def _elementwise_place(self, node: Node) -> Place | None:
+        placed = [value for value in node.operands if value in self.places]
+        op = node.op
+        if not placed or not isinstance(op, Pointwise | View):
+            return None
+        if isinstance(op, View) and op.destination is not None:
+            at, loops, _ = self.places[placed[-1]]
+            return Place(op.destination(at, *node.operands, **node.attrs), loops)
+        if isinstance(op, View) and op is not broadcast_to:
+            return None
+        widest = max(placed, key=lambda value: len(self.places[value].loops or ()))
+        place = self._broadcast_place(widest, node.result.shape)
+        if place is None:
+            return None
+        is_aligned = all(
+            self.is_at(value, broadcast_index(place.at, value.shape)) for value in placed
+        )
+        return place if is_aligned else None
+
+    def is_at(self, value: Value, at: Index) -> bool:
+        own = self.places[value].at
+        return own == at or flatten(own, value.shape) == flatten(at, value.shape)
+
+    def _broadcast_place(self, value: Value, shape: Shape) -> Place | None:
+        padding = len(shape) - value.rank
+        at, loops = (0,) * padding + self.places[value].at, self.places[value].loops
+        grown = [k for k, size in enumerate((1,) * padding + value.shape) if size != shape[k]]
+        if not grown:
+            return Place(at, loops)
+        if loops != {"x"} or product(picked(shape, grown)) != self.extents.get("r"):
+            return None
+        along_row = dict(zip(grown, self.index("r", picked(shape, grown))))
+        return Place(tuple(along_row.get(k, i) for k, i in enumerate(at)), self.everywhere)
+
+    def _fold_place(self, node: Node) -> Place | None:
+        (x,), axes = node.operands, fold_axes(node)
+        if self.kind != "reduction" or fold_extents(node) != (self.extents["x"], self.extents["r"]):
+            return None
+        at = _fold_index(node, self.loop("x"), self.loop("r"))
+        if x in self.places:
+            folded = picked(x.shape, axes)
+            at, loops, _ = self.places[x]
+            follows_row = picked(at, axes) == self.index("r", folded)
+            if loops != self.everywhere or not follows_row:
+                return None
+        self.fold_reads[node] = at
+        if isinstance(node.op, Scan):
+            return Place(at, self.everywhere)
+        return Place(_reduced_index(node, at), frozenset("x"))
+
+    def _operand_sum_place(self, node: Node) -> Place | None:
+        assert self.product is not None
+        keys = factor_keys(self.product)
+        if (key := summand_key(node)) is None or key not in keys:
+            return None
+        side = self.operand_sums[node] = keys.index(key)
+        at = self.fold_reads[node] = _fold_index(node, self.loop("mn"[side]), self.loop("k"))
+        return Place(_reduced_index(node, at), frozenset("mn"[side]))
+
+
+def fold_axes(node: Node) -> Axes:
+    return node.attrs["axes"] if "axes" in node.attrs else (node.attrs["axis"],)
+
+
+def fold_extents(node: Node) -> tuple[Size, Size]:
+    """The number of rows, and the length of each."""
+    shape, axes = node.operands[0].shape, fold_axes(node)
+    return product(picked(shape, other_axes(len(shape), axes))), product(picked(shape, axes))
+
+
+def summand_key(node: Node) -> Hashable | None:
+    """Equal to one of `factor_keys` if `node` sums that factor over the contracted axis."""
+    if node.op is not reduce_sum:
+        return None
+    rows, length = fold_extents(node)
+    at = _fold_index(node, variable("j", rows), variable("k", length))
+    return _element_key(node.operands[0], at, rows, length)
+
+
+def factor_keys(node: Node) -> list[Hashable]:
+    *batch, rows, columns = node.result.shape
+    if product(batch) != 1 or 0 in (rows, columns):
+        return []
+    length = contracted_size(node)
+    (i,), (j,), (k,) = (
+        unflatten(variable(n, e), (e,)) for n, e in zip("jjk", (rows, columns, length))
+    )
+    left, right = matmul_reads(node, (*[0] * len(batch), i, j), k)
+    return [_element_key(*left[:2], rows, length), _element_key(*right[:2], columns, length)]
+
+
+def _element_key(value: Value, at: Index, *extents: Size) -> Hashable:
+    base, index = look_through_views(value, at)
+    return base, flatten(index, base.shape), extents
+
+
+def _fold_index(node: Node, row: Size, position: Size) -> Index:
+    shape, axes = node.operands[0].shape, fold_axes(node)
+    kept = other_axes(len(shape), axes)
+    parts = unflatten(row, picked(shape, kept)) + unflatten(position, picked(shape, axes))
+    return picked(parts, inverse_order(kept + axes))
+
+
+def _reduced_index(node: Node, at: Index) -> Index:
+    axes = node.attrs["axes"]
+    if node.attrs["keepdim"]:
+        return tuple(0 if axis in axes else i for axis, i in enumerate(at))
+    return picked(at, other_axes(len(at), axes))

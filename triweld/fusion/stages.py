@@ -1,0 +1,144 @@
+"""The forward sweep of grouping: each matmul, fold and put takes in the ops that follow it.
+
+Stages are ranked, and a stage only ever depends on lower ranks, so no grouping makes a cycle and
+none needs a search. A stage that nothing depends on yet may still be moved to a higher rank.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+from triweld.fusion.layout import computes, is_elementwise, is_fusible
+from triweld.fusion.nest import Nest, factor_keys, fold_axes, summand_key
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.reductions import Fold
+from triweld.graph.ops.views import view_base
+from triweld.graph.program import Program
+
+MOST_OPS_IN_A_KERNEL = 512
+MOST_TRACKED = 8  # bounds the sets below, and with them the time for each node
+
+
+@dataclass(eq=False)
+class Stage:
+    """One launch: a kernel if it has a nest, and otherwise one op that the host runs."""
+
+    nest: Nest | None
+    rank: tuple[int, ...]
+    position: int
+    is_needed: bool = False
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+
+class Stages:
+    """`home` has the stage of each value that has a place; the rest are still loose."""
+
+    def __init__(self, program: Program, fuse: bool) -> None:
+        self.fuse = fuse
+        self.home: dict[Value, Stage] = {}
+        self.of_anchor: dict[Node, Stage] = {}
+        self.after: dict[Value, frozenset[Stage]] = {}
+        self._roots: dict[Value, frozenset[Value]] = {}
+        self._folds_reading: dict[Hashable, Stage] = {}
+        self._positions = {node: position for position, node in enumerate(program)}
+        self._products = {
+            key: node
+            for node in reversed(program.nodes)
+            if node.op is matmul
+            for key in factor_keys(node)
+        }
+        for node in program:
+            self._add(node)
+
+    def latest_before(self, value: Value) -> tuple[int, ...]:
+        return max((stage.rank for stage in self.after.get(value, ())), default=(-1,))
+
+    def _add(self, node: Node) -> None:
+        stage = self.of_anchor.get(node) or self._join(node)
+        if stage is None and not is_elementwise(node):
+            stage = self._open(node, node.operands)
+        if stage is None:
+            needs = self._needs(node.operands)
+            if len(needs) > MOST_TRACKED:
+                _fix_ranks(needs)
+                needs = frozenset([max(needs, key=lambda stage: stage.rank)])
+            self.after[node.result] = needs
+            roots = self._roots_of(node)
+            self._roots[node.result] = (
+                roots if len(roots) <= MOST_TRACKED else frozenset(node.results)
+            )
+            return
+        for value in node.results:
+            self.home[value], self.after[value] = stage, frozenset([stage])
+        if not is_elementwise(node):
+            self.of_anchor[node] = stage
+        if isinstance(node.op, Fold):
+            self._folds_reading.update(dict.fromkeys(self._fold_keys(node), stage))
+
+    def _open(self, node: Node, operands: Iterable[Value], position: int | None = None) -> Stage:
+        position = self._positions[node] if position is None else position
+        _fix_ranks(self._needs(operands))
+        return Stage(Nest.around(node) if is_fusible(node) else None, (position,), position)
+
+    def _join(self, node: Node) -> Stage | None:
+        if not (is_elementwise(node) or isinstance(node.op, Fold)):
+            return None
+        if computes(node) and not self.fuse:
+            return None
+        candidates = {self.home[value] for value in node.operands if value in self.home}
+        if isinstance(node.op, Fold):
+            if (stage := self._join_product(node)) is not None:
+                return stage
+            candidates.update(filter(None, map(self._folds_reading.get, self._fold_keys(node))))
+        for stage in sorted(candidates, key=lambda stage: stage.rank, reverse=True):
+            needs = self._needs(x for x in node.operands if self.home.get(x) is not stage)
+            is_late = any(other.rank >= stage.rank for other in needs)
+            nest = stage.nest
+            if (
+                nest is None
+                or nest.kind == "scatter"
+                or stage in needs
+                or (is_late and stage.is_needed)
+            ):
+                continue
+            is_foreign_fold = isinstance(node.op, Fold) and nest.kind == "matmul"
+            if len(nest.places) < MOST_OPS_IN_A_KERNEL and not is_foreign_fold and nest.admit(node):
+                _fix_ranks(needs)
+                stage.rank = (self._positions[node],) if is_late else stage.rank
+                return stage
+        return None
+
+    def _join_product(self, node: Node) -> Stage | None:
+        """A sum of a matmul's factor rides in that matmul, which is moved up if it has to be."""
+        product = self._products.get(summand_key(node))
+        if product is None:
+            return None
+        if product not in self.of_anchor:
+            position, bases = self._positions[node], list(map(view_base, product.operands))
+            if any(
+                base.node is not None and self._positions[base.node] >= position for base in bases
+            ):
+                return None
+            self.of_anchor[product] = self._open(product, bases, position)
+        stage = self.of_anchor[product]
+        return stage if stage.nest is not None and stage.nest.admit(node) else None
+
+    def _needs(self, values: Iterable[Value]) -> frozenset[Stage]:
+        return frozenset().union(*(self.after.get(value, ()) for value in values))
+
+    def _roots_of(self, node: Node) -> frozenset[Value]:
+        """The inputs and placed values that a loose node is made from."""
+        operands = (value for value in node.operands if not value.weak)
+        return frozenset().union(*(self._roots.get(value, (value,)) for value in operands))
+
+    def _fold_keys(self, node: Node) -> list[Hashable]:
+        """Folds over the same axes that read the same data can share a kernel."""
+        return [(root, node.operands[0].shape, fold_axes(node)) for root in self._roots_of(node)]
+
+
+def _fix_ranks(stages: Iterable[Stage]) -> None:
+    for stage in stages:
+        stage.is_needed = True

@@ -1,0 +1,117 @@
+"""Tile sizes, warps and pipeline depth, chosen from shapes and the target. Nothing is timed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from triweld.fusion.target import Target
+
+LONGEST_ROW_IN_REGISTERS = 8192
+
+# (rows, columns, depth, warps, stages), with the depth for 16-bit elements.
+_TENSOR_CORE_TILES = (
+    (128, 256, 64, 8, 4),
+    (128, 128, 64, 8, 4),
+    (128, 64, 64, 4, 4),
+    (64, 128, 64, 4, 4),
+    (64, 64, 64, 4, 5),
+    (64, 32, 128, 4, 5),
+    (32, 64, 64, 4, 5),
+    (16, 64, 128, 4, 5),
+    (16, 32, 128, 2, 5),
+)
+_SCALAR_CORE_TILES = (
+    (128, 64, 32, 8, 3),
+    (64, 64, 32, 4, 3),
+    (32, 64, 64, 4, 3),
+    (32, 32, 64, 4, 3),
+    (16, 32, 64, 4, 3),
+)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    blocks: Mapping[str, int]
+    warps: int
+    stages: int = 1
+
+
+def power_of_two_above(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def pointwise_tiles(numel: int, tensors: int, target: Target) -> Tiles:
+    """Eight elements a thread fill a 16-byte access; fewer if the chip or the registers ask."""
+    block = _shrunk_to_fill(1024 if tensors <= 8 else 512, numel, 128, target)
+    return Tiles({"x": min(block, max(power_of_two_above(numel), 32))}, _warps(block, 4, most=4))
+
+
+def reduction_tiles(rows: int, length: int, along_rows: bool, target: Target) -> Tiles:
+    """`along_rows` says that a row's elements are adjacent in memory, rather than the rows."""
+    columns = power_of_two_above(length)
+    if along_rows:
+        columns = columns if columns <= LONGEST_ROW_IN_REGISTERS else 4096
+        block = _shrunk_to_fill(max(2048 // columns, 1), rows, 1, target)
+    else:
+        block = _shrunk_to_fill(max(2048 // columns, 64), rows, 16, target)
+    block = min(block, power_of_two_above(rows))
+    columns = columns if along_rows else min(columns, 4096 // block)
+    return Tiles({"x": block, "r": columns}, _warps(block * columns, 16, most=16))
+
+
+def matmul_tiles(
+    extents: Mapping[str, int],
+    itemsize: int,
+    uses_tensor_cores: bool,
+    is_light: bool,
+    is_aligned: bool,
+    target: Target,
+) -> Tiles:
+    """The candidate with the least estimated time that fits the registers and shared memory.
+
+    The largest tile leaves registers only for an epilogue that `is_light`. Operands that are not
+    aligned are loaded element by element, which takes a pointer for each.
+    """
+    candidates = []
+    for rows, columns, depth, warps, stages in (
+        _TENSOR_CORE_TILES if uses_tensor_cores else _SCALAR_CORE_TILES
+    ):
+        per_thread = rows * columns * (2 if itemsize == 8 else 1) // (32 * warps)
+        if per_thread > (
+            32 if not is_aligned or not uses_tensor_cores else 128 if is_light else 64
+        ):
+            continue
+        depth = depth * 2 // itemsize if is_aligned else min(depth * 2 // itemsize, 32)
+        depth = max(min(depth, power_of_two_above(extents["k"])), 16)
+        stages = min(stages, target.shared_bytes // ((rows + columns) * depth * itemsize))
+        if stages >= 3:
+            candidates.append(Tiles({"m": rows, "n": columns, "k": depth}, warps, stages))
+    rate = target.matrix_rate * 2 / itemsize if uses_tensor_cores else target.scalar_rate * 2
+    return min(
+        candidates, key=lambda tiles: _matmul_seconds(tiles, extents, itemsize, rate, target)
+    )
+
+
+def _matmul_seconds(
+    tiles: Tiles, extents: Mapping[str, int], itemsize: int, rate: float, target: Target
+) -> float:
+    rows, columns = tiles.blocks["m"], tiles.blocks["n"]
+    programs = extents["b"] * -(-extents["m"] // rows) * -(-extents["n"] // columns)
+    waves = -(-programs // target.multiprocessors)
+    # Below 64 rows, Hopper falls back from `wgmma` to the older, slower instruction.
+    arithmetic = 2 * rows * columns * extents["k"] / (rate if rows >= 64 else rate / 2)
+    # Tiles of the factors mostly come from L2, and their loads overlap the arithmetic in part.
+    loads = (rows + columns) * extents["k"] * itemsize / (8 * target.bandwidth)
+    stores = rows * columns * itemsize / target.bandwidth
+    return waves * (arithmetic + loads + stores) * target.multiprocessors
+
+
+def _shrunk_to_fill(block: int, extent: int, least: int, target: Target) -> int:
+    while block > least and extent < 2 * target.multiprocessors * block:
+        block //= 2
+    return block
+
+
+def _warps(elements: int, per_thread: int, most: int) -> int:
+    return max(1, min(most, elements // (32 * per_thread)))
