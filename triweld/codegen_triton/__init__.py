@@ -1,0 +1,1 @@
+"""A group becomes Triton source, and a grouped program becomes a host function."""

@@ -1,0 +1,22 @@
+"""Source of the few device functions that a spelling may call. A kernel holds those it uses."""
+
+HELPERS = {
+    "uniform": """\
+@triton.jit
+def uniform(seed, element, stream):
+    low, high = element.to(tl.uint32), (element >> 32).to(tl.uint32)
+    bits = tl.philox(seed, low, high, low * 0 + stream, low * 0)[0]
+    return (bits >> 8).to(tl.float32) * 5.9604644775390625e-08  # 2 ** -24
+""",
+    "integer_power": """\
+@triton.jit
+def integer_power(base, exponent):
+    base, exponent = tl.broadcast(base, exponent)
+    is_fraction = (exponent < 0) & (tl.abs(base) != 1)
+    result = base * 0 + 1
+    for _ in range(exponent.dtype.primitive_bitwidth):
+        result = tl.where((exponent & 1) != 0, result * base, result)
+        base, exponent = base * base, exponent >> 1
+    return tl.where(is_fraction, result * 0, result)
+""",
+}

@@ -1,0 +1,84 @@
+"""A scheduled group as one Triton function, with all that it takes to launch it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from triweld.codegen_triton.body import Emitter
+from triweld.codegen_triton.loops import emit_pointwise, emit_reduction
+from triweld.codegen_triton.matmul import emit_matmul
+from triweld.codegen_triton.writer import Writer, block_name
+from triweld.fusion.layout import overwritten
+from triweld.fusion.schedule import Schedule
+from triweld.graph.nodes import Origin, Value
+from triweld.graph.program import Program
+from triweld.graph.sizes import Atom, Size, ceil_divide, larger, product
+
+IMPORTS = (
+    "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+)
+_EMITTERS = {
+    "pointwise": emit_pointwise,
+    "scatter": emit_pointwise,
+    "reduction": emit_reduction,
+    "matmul": emit_matmul,
+}
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    """Equal for groups that can share a kernel."""
+
+    parameters: tuple[str, ...]
+    lines: tuple[str, ...]
+    helpers: tuple[str, ...]
+
+    def function(self, name: str) -> str:
+        body = "".join(f"    {line}\n" for line in self.lines)
+        return f"@triton.jit\ndef {name}({', '.join(self.parameters)}):\n{body}"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The arguments are `tensors` (inputs, then new outputs), `sizes`, and then `blocks`."""
+
+    schedule: Schedule
+    code: KernelCode
+    tensors: tuple[Value, ...]
+    sizes: tuple[Atom, ...]
+    blocks: dict[str, int]
+    options: dict[str, Any]
+    programs: Size
+
+
+def generate_kernel(schedule: Schedule) -> Kernel:
+    body, nest, tiles = schedule.body, schedule.analysis.nest, schedule.tiles
+    fresh = [value for value in body.outputs if overwritten(value) is None]
+    pointers: dict[Value, str] = {value: f"in{k}" for k, value in enumerate(body.inputs)}
+    pointers |= {value: f"out{k}" for k, value in enumerate(fresh)}
+    tensors, names = tuple(pointers), list(pointers.values())
+    pointers |= {
+        v: pointers[earlier] for v in body.outputs if (earlier := overwritten(v)) is not None
+    }
+    writer = Writer(schedule)
+    _EMITTERS[nest.kind](Emitter(writer, pointers))
+    blocks = {block_name(loop): block for loop, block in tiles.blocks.items()}
+    parameters = (*names, *writer.sizes.values(), *(f"{name}: tl.constexpr" for name in blocks))
+    # A fused multiply-add would skip one of eager's roundings, and eager keeps subnormals.
+    options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+    options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+    if writer.has_checks:
+        options |= {"debug": True, "sanitize_overflow": False}
+    counts = [
+        ceil_divide(nest.extents[loop], tiles.blocks.get(loop, 1))
+        for loop in sorted(nest.everywhere - {"r"})
+    ]
+    programs = product(larger(count, 1) if nest.operand_sums else count for count in counts)
+    code = KernelCode(parameters, tuple(writer.lines), tuple(writer.helpers.values()))
+    return Kernel(schedule, code, tensors, tuple(writer.sizes), blocks, options, programs)
+
+
+def origins(body: Program) -> list[Origin]:
+    """The user's ops that a group holds, in order."""
+    return list(dict.fromkeys(node.origin for node in body if node.origin is not None))

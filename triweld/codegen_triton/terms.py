@@ -1,0 +1,70 @@
+"""Terms: pieces of Triton source with a dtype. They hold their true dtype, 16-bit ones too."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from triweld.graph.ops.creation import number_tensor
+from triweld.graph.types import HALF_FLOATS, widened
+
+
+class Term(NamedTuple):
+    """`code` binds as tightly as a name. It varies over `loops`, which gives its block shape."""
+
+    code: str
+    dtype: torch.dtype
+    loops: frozenset[str] = frozenset()
+    number: float | None = None  # of a constant
+
+
+def triton_type(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch.", "tl.")
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Triton's one-bit sum is an exclusive or, where torch's saturates."""
+    return torch.int32 if dtype == torch.bool else widened(dtype)
+
+
+def constant(number: float, dtype: torch.dtype) -> Term:
+    number = number_tensor(number, dtype).item()
+    text = repr(number + 0) if math.isfinite(number) else f'float("{number}")'
+    code = f"tl.full([], {text}, {triton_type(widened(dtype))})"
+    if _is_negative_zero(number):
+        code = f"({code} * -1.0)"  # Triton drops the sign of a constant zero
+    if dtype in HALF_FLOATS:
+        code += f".to({triton_type(dtype)})"
+    return Term(code, dtype, number=number)
+
+
+def bare(term: Term) -> str:
+    """The term beside a tensor of its dtype, where a plain number means the same."""
+    number = term.number
+    if number is None or term.dtype not in (torch.float32, torch.int32, torch.int64):
+        return term.code
+    if _is_negative_zero(number) or not (number == 0 or 1e-30 < abs(number) < 2**31):
+        return term.code
+    return repr(number)
+
+
+def convert(term: Term, dtype: torch.dtype) -> Term:
+    """Round or wrap as torch does: 16-bit floats by way of fp32, narrow integers of int64."""
+    if term.dtype == dtype:
+        return term
+    if term.number is not None:
+        return constant(term.number, dtype)
+    is_half = term.dtype in HALF_FLOATS or dtype in HALF_FLOATS
+    if is_half and torch.float32 not in (term.dtype, dtype):
+        return convert(convert(term, torch.float32), dtype)
+    if dtype == torch.bool:
+        return Term(f"({term.code} != 0)", dtype, term.loops)
+    if term.dtype.is_floating_point and not dtype.is_floating_point and dtype.itemsize < 4:
+        term = convert(term, torch.int64)
+    return Term(f"{term.code}.to({triton_type(dtype)})", dtype, term.loops)
+
+
+def _is_negative_zero(number: float) -> bool:
+    return number == 0 and math.copysign(1, number) < 0

@@ -1,0 +1,150 @@
+"""The text of one kernel as it grows: its parameters, loop variables, masks and memory accesses.
+
+A statement that does not vary with the open loop is written in front of that loop.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from triweld.codegen_triton.terms import Term
+from triweld.fusion.schedule import Schedule
+from triweld.graph.names import Namer
+from triweld.graph.sizes import Atom, Size, render
+
+# For each loop variable: the loop that it counts, and its axis in a block.
+VARIABLES = {
+    "x": ("x", 0),
+    "r": ("r", 1),
+    "m": ("m", 0),
+    "n": ("n", 1),
+    "k_left": ("k", 1),
+    "k_right": ("k", 0),
+}
+
+
+class Writer:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.extents = schedule, schedule.analysis.nest.extents
+        self.index_dtype = torch.int64 if schedule.is_wide else torch.int32
+        self.namer = Namer()
+        self.lines: list[str] = []
+        self.sizes: dict[Atom, str] = {}  # what the host passes
+        self.helpers: dict[str, str] = {}
+        self.has_checks = False
+        self.loaded_indices: dict[str, frozenset[str]] = {}
+        self.memo: dict[Hashable, Term] = {}
+        self._inner_lines: list[str] = []
+        self._inner_loops: frozenset[str] = frozenset()
+
+    def write(self, line: str, loops: frozenset[str] = frozenset()) -> None:
+        (self._inner_lines if loops & self._inner_loops else self.lines).append(line)
+
+    def assign(self, code: str, dtype: torch.dtype, loops: frozenset[str], stem: str = "t") -> Term:
+        """A name for `code`, which has no side effect."""
+        if code not in self.memo:
+            self.memo[code] = Term(self.namer.numbered(stem), dtype, loops)
+            self.write(f"{self.memo[code].code} = {code}", loops)
+        return self.memo[code]
+
+    def start_variable(self, name: str, first: str) -> None:
+        """Define a loop variable as one block of indices from `first` on, and its mask."""
+        loop, axis = VARIABLES[name]
+        steps = f"tl.arange(0, {block_name(loop)})" + ".to(tl.int64)" * self.schedule.is_wide
+        steps += ("[:, None]", "[None, :]")[axis] if len(self.extents) > 1 else ""
+        self.write(f"{name} = {f'{first} + ' if first else ''}{steps}", frozenset([name]))
+        if loop in self.schedule.masked:
+            self.write(
+                f"{name}_mask = {name} < {self.index(self.extents[loop]).code}", frozenset([name])
+            )
+
+    @contextlib.contextmanager
+    def loop(self, loop: str) -> Iterator[None]:
+        """Statements written in here repeat for each block of the loop."""
+        names = [name for name, (counted, _) in VARIABLES.items() if counted == loop]
+        end = self.index(self.extents[loop]).code
+        end = f"tl.cast({end}, tl.int64)" if self.schedule.is_wide else end
+        self._inner_loops = frozenset(names)
+        for name in names:
+            self.start_variable(name, "start")
+        yield
+        self.lines.append(f"for start in range(0, {end}, {block_name(loop)}):")
+        self.lines += [f"    {line}" for line in self._inner_lines]
+        self.memo = {
+            key: term for key, term in self.memo.items() if not term.loops & self._inner_loops
+        }
+        self._inner_lines, self._inner_loops = [], frozenset()
+
+    def index(self, size: Size) -> Term:
+        """Integer arithmetic. Unlike other terms, its code may need parentheses."""
+        names: Any = () if isinstance(size, int) else size.variables
+        loops = frozenset().union(*(self.loaded_indices.get(name, [name]) for name in names))
+        return Term(render(size, self._spell), self.index_dtype, loops)
+
+    def condition(self, size: Size) -> Term:
+        """Whether `size` is at least zero."""
+        term = self.index(size)
+        return self.assign(f"{term.code} >= 0", torch.bool, term.loops, "inside")
+
+    def loop_masks(self, loops: Iterable[str]) -> list[Term]:
+        return [
+            Term(f"{name}_mask", torch.bool, frozenset([name]))
+            for name in VARIABLES
+            if name in loops and VARIABLES[name][0] in self.schedule.masked
+        ]
+
+    def active(self, loops: frozenset[str], guards: Sequence[Term] = ()) -> Term | None:
+        """The lanes that count for something that varies over `loops`; None if all do."""
+        masks = [*self.loop_masks(loops | loops_of(guards)), *guards]
+        return self.all_of(masks) if masks else None
+
+    def all_of(self, masks: Sequence[Term]) -> Term:
+        if len(masks) == 1:
+            return masks[0]
+        return self.assign(" & ".join(m.code for m in masks), torch.bool, loops_of(masks), "mask")
+
+    def block_shape(self, loops: Iterable[str]) -> str:
+        sizes = ["1"] * min(len(self.extents), 2)
+        for loop, axis in (VARIABLES[name] for name in loops if name in VARIABLES):
+            sizes[axis] = block_name(loop)
+        return f"[{', '.join(sizes)}]"
+
+    def spread(self, term: Term, loops: frozenset[str]) -> Term:
+        """`term` with a lane for each iteration of `loops`."""
+        if loops & VARIABLES.keys() <= term.loops:
+            return term
+        loops |= term.loops
+        return Term(f"tl.broadcast_to({term.code}, {self.block_shape(loops)})", term.dtype, loops)
+
+    def address(self, pointer: str, offset: Size, loops: frozenset[str]) -> Term:
+        """The pointers at `offset`, with a lane for each iteration of `loops`."""
+        term = self.index(offset)
+        moved = f"{pointer} + {term.code}" if term.code.isalnum() else f"{pointer} + ({term.code})"
+        return self.spread(term._replace(code=pointer if offset == 0 else moved), loops)
+
+    def _spell(self, atom: Atom) -> str | None:
+        if atom.kind == "variable":
+            return atom.name
+        if not atom.variables:
+            # The host works these out: its division floors, and Triton learns their alignment.
+            if atom not in self.sizes:
+                self.sizes[atom] = self.namer.like(f"size_{atom.name or len(self.sizes)}")
+            name = self.sizes[atom]
+            return f"tl.cast({name}, tl.int64)" if self.schedule.is_wide else name
+        terms = [self.index(arg) for arg in atom.args]
+        code = f" {atom.kind} ".join(
+            t.code if t.code.replace("_", "").isalnum() else f"({t.code})" for t in terms
+        )
+        return self.assign(code, self.index_dtype, loops_of(terms), "i").code
+
+
+def block_name(loop: str) -> str:
+    return f"{loop.upper()}_BLOCK"
+
+
+def loops_of(terms: Iterable[Term]) -> frozenset[str]:
+    return frozenset().union(*(term.loops for term in terms))

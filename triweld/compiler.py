@@ -1,0 +1,195 @@
+"""The whole pipeline, and its options."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from triweld.fusion.layout import is_fusible
+from triweld.fusion.target import Target, find_target, target_of
+from triweld.graph.arguments import as_argument, find_device, find_sizes
+from triweld.graph.errors import TriweldError, blaming_the_caller, unknown
+from triweld.graph.interface import Call, Interface
+from triweld.graph.nodes import Node
+from triweld.graph.ops.calls import display_name
+from triweld.graph.ops.group import body_of
+from triweld.graph.ops.memory import materialize, write
+from triweld.graph.passes.folding import split_constant_work
+from triweld.graph.passes.manager import Pass, PassManager, PassRecord, find_pass
+from triweld.graph.program import Program
+from triweld.runtime.executable import Executable
+
+SIMPLIFY = (
+    "simplify",
+    "decompose",
+    "dce",
+    "remove_identity",
+    "simplify",
+    "fold_constants",
+    "cse",
+    "fold_transposes",
+    "cse",
+)
+GROUP = ("order_scatters", "cluster")
+MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Described in docs/torch-compile.md."""
+
+    fallback: str = "allow"
+    fuse: bool = True
+    level: int = 2
+    passes: Sequence[str | Pass] = ()
+    target: str | Target | None = None
+    device: str | torch.device | None = None
+    gpu_tiles: bool = False
+    debug: bool = False
+    mode: str = "default"
+
+    @staticmethod
+    def of(given: Mapping[str, Any]) -> Options:
+        known = [field.name for field in dataclasses.fields(Options)]
+        for name in given.keys() - known:
+            raise unknown("option", name, known)
+        options = Options(**given)
+        choices: dict[str, Sequence[Any]] = {
+            "fallback": ("allow", "error"),
+            "mode": MODES,
+            "level": (0, 1, 2, 3),
+        }
+        for name, allowed in (
+            choices | dict.fromkeys(("fuse", "gpu_tiles", "debug"), (False, True))
+        ).items():
+            if getattr(options, name) not in allowed:
+                raise unknown(f"value for {name}:", getattr(options, name), map(str, allowed))
+        passes = [options.passes] if isinstance(options.passes, str | Pass) else options.passes
+        return dataclasses.replace(options, passes=tuple(map(find_pass, passes)))
+
+    def __post_init__(self) -> None:
+        if self.target is not None:
+            find_target(self.target)
+
+    def target_for(self, device: torch.device) -> Target:
+        return target_of(device) if self.target is None else find_target(self.target)
+
+
+class Pipeline:
+    """Runs the passes under one set of options, and keeps what each did."""
+
+    def __init__(self, options: Options, keep_records: bool = False) -> None:
+        self.options, self.keep_records = options, keep_records
+        self.records: list[PassRecord] = []
+
+    def simplify(self, program: Program) -> Program:
+        program = self._run([*self.options.passes, *SIMPLIFY], program)
+        for node in filter(is_fallback, program):
+            self.allow_fallback(display_name(node), node.origin and node.origin.line)
+        return program
+
+    def group(self, program: Program, sizes: Mapping[str, int], device: torch.device) -> Executable:
+        """`sizes` are hints: the result runs at any."""
+        options, target = self.options, self.options.target_for(device)
+        grouped = self._run(GROUP, program, target=target, hints=sizes, fuse=options.fuse)
+        return Executable(grouped, None if options.target is None else target, options.gpu_tiles)
+
+    def allow_fallback(self, name: str, line: object) -> None:
+        if self.options.fallback == "error":
+            where = f" at {line}" if line else ""
+            hint = 'with fallback="allow" it runs in eager, and the rest is still fused'
+            raise TriweldError(f"Triweld has no kernel for {name}{where}", hint=hint)
+
+    def _run(self, passes: Sequence[str | Pass], program: Program, **settings: Any) -> Program:
+        debug, level = self.options.debug, self.options.level
+        manager = PassManager(
+            passes, level=level, print_after=debug, file=sys.stderr, settings=settings
+        )
+        program = manager.run(program)
+        self.records += manager.records if self.keep_records else []
+        return program
+
+
+def is_fallback(node: Node) -> bool:
+    return not (is_fusible(node) or node.op.library or node.op is write or body_of(node))
+
+
+class CompiledProgram:
+    """Call it with the program's inputs, by position or by name."""
+
+    def __init__(self, program: Program, pipeline: Pipeline) -> None:
+        self.program, self.pipeline = program, pipeline
+        self.interface = Interface(program, pipeline.options.device)
+        once, self._each_run = split_constant_work(pipeline.simplify(self.interface.core))
+        self._once = once.replace(outputs=map(materialize, once.outputs))
+        self._executables: dict[bool, tuple[Executable, Executable]] = {}
+        self._bound: dict[str, Any] = {}
+        self._cached: dict[torch.device, list[torch.Tensor]] = {}
+
+    @blaming_the_caller
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self.interface.bind(args, kwargs, self._bound)
+        once, each_run = self.executables(call.sizes, call.device)
+        self._keep_constants(call)
+        if call.device not in self._cached:
+            constants = [x for value, x in zip(self.program.inputs, call.arguments) if value.const]
+            self._cached[call.device] = (
+                once(constants, call.sizes, call.device) if self._once.outputs else []
+            )
+        results = each_run([*call.arguments, *self._cached[call.device]], call.sizes, call.device)
+        return self.interface.finish(results, call)
+
+    @blaming_the_caller
+    def bind(self, /, **values: Any) -> None:
+        """Replace constant inputs. The work that depends on them is repeated at the next call."""
+        inputs = {value.name: value for value in self.program.inputs if value.const}
+        for name in values.keys() - inputs.keys():
+            raise unknown("constant input", name, inputs)
+        bound = self._bound | {
+            name: _own(as_argument(inputs[name], x)) for name, x in values.items()
+        }
+        for check in (find_sizes, find_device):
+            check([inputs[name] for name in bound], list(bound.values()))
+        self._bound, self._cached = bound, {}
+
+    def executables(
+        self, sizes: Mapping[str, int], device: torch.device
+    ) -> tuple[Executable, Executable]:
+        """The work that runs once, and that of each run. The first call's sizes guide grouping."""
+        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        if is_deterministic not in self._executables:
+            group = functools.partial(self.pipeline.group, sizes=sizes, device=device)
+            self._executables[is_deterministic] = group(self._once), group(self._each_run)
+        return self._executables[is_deterministic]
+
+    def _keep_constants(self, call: Call) -> None:
+        """A constant input is copied when it is first given, and that copy is what runs."""
+        for position, value in enumerate(self.program.inputs):
+            if not value.const:
+                continue
+            given = call.arguments[position]
+            if value.name not in self._bound:
+                self._bound[value.name] = _own(given)
+            kept = call.arguments[position] = self._bound[value.name].to(call.device)
+            if kept.shape != given.shape:
+                raise TriweldError(
+                    f"the constant input {value.name!r} had the shape {list(kept.shape)}, "
+                    f"and is now given {list(given.shape)}",
+                    hint="replace it with the compiled program's bind method",
+                )
+
+
+def _own(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+@blaming_the_caller
+def compile(program: Program, **options: Any) -> CompiledProgram:
+    """Compile a program to Triton kernels. The options are those of `Options`."""
+    return CompiledProgram(program, Pipeline(Options.of(options)))

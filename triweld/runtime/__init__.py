@@ -1,0 +1,1 @@
+"""Loading and running generated modules: compiled on a GPU, interpreted on a CPU."""

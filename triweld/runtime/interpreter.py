@@ -1,0 +1,195 @@
+"""Running a kernel on CPU tensors with Triton's interpreter, in a process that also compiles.
+
+The interpreter patches `triton.language` for the whole process, so a launch holds `LOCK` and undoes
+every patch. The further patches here make it compute what a GPU computes (bf16, NaN in min and
+max, libdevice) and check each memory access. This module and `binary` alone use Triton's private
+names.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+import threading
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter as stock
+
+from triweld.graph.errors import TriweldError
+
+LOCK = threading.RLock()
+_BUILDER = stock.interpreter_builder
+_TORCH_NAMES = {"rint": "round"}
+
+
+class InterpretedKernel:
+    """Launched like a Triton kernel: `kernel[grid](*arguments, **blocks_and_options)`."""
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
+        sources = (
+            item.src
+            for item in kernel.fn.__globals__.values()
+            if isinstance(item, triton.JITFunction)
+        )
+        self.math_functions = set(re.findall(r"libdevice\.(\w+)\(", "".join(sources)))
+
+    def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
+        return functools.partial(self._launch, grid[0])
+
+    def _launch(self, programs: int, *arguments: Any, **keywords: Any) -> None:
+        blocks = {name: keywords[name] for name in self.kernel.arg_names if name in keywords}
+        with LOCK, np.errstate(all="ignore"):
+            scope = stock._patch_lang(
+                types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+            )
+            try:
+                _act_like_a_gpu(scope.set_attr, self.math_functions)
+                _check_accesses(scope.set_attr, self.kernel.__name__, arguments)
+                function = _rewritten(self.kernel.fn)
+                handles = list(map(_as_argument, arguments))
+                _BUILDER.set_grid_dim(programs, 1, 1)
+                for program in range(programs):
+                    _BUILDER.set_grid_idx(program, 0, 0)
+                    function(*handles, **blocks)
+            finally:
+                scope.restore()
+
+
+@functools.lru_cache(maxsize=4096)
+def _rewritten(function: Callable[..., Any]) -> Any:
+    """Keyed by the plain function: hashing a `JITFunction` fails while `tl` is patched."""
+    return stock.FunctionRewriter(function).rewrite_ast()
+
+
+def _as_argument(argument: Any) -> Any:
+    if isinstance(argument, torch.Tensor):
+        return stock._implicit_cvt(argument)
+    numpy_type, type = (
+        (np.int32, tl.int32) if -(2**31) <= argument < 2**31 else (np.int64, tl.int64)
+    )
+    return tl.tensor(stock.TensorHandle(np.array([argument], numpy_type), type), type)
+
+
+def _act_like_a_gpu(patch: Callable[[Any, str, Any], None], math_functions: set[str]) -> None:
+    # Functions such as `tl.sum` were made compilable at import; here they have to be interpreted.
+    patch(
+        triton.JITFunction, "__call__", lambda f, *args, **kwargs: _rewritten(f.fn)(*args, **kwargs)
+    )
+    patch(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+    patch(tl, "device_assert", _device_assert)
+    patch(_BUILDER, "options", dataclasses.replace(_BUILDER.options, sanitize_overflow=False))
+    patch(_BUILDER, "cast_impl", functools.partial(_cast, _BUILDER.cast_impl))
+    patch(_BUILDER, "create_fp_to_fp", lambda x, type, rounding: _BUILDER.cast_impl(x, type))
+    patch(_BUILDER, "binary_op", functools.partial(_binary, _BUILDER.binary_op))
+    patch(_BUILDER, "create_dot", _dot)
+    patch(_BUILDER, "create_idiv", lambda a, b: _BUILDER.binary_op(a, b, _truncated_quotient))
+    patch(stock.ReduceOps, "generic_reduce", _reduce_by_halves)
+    patch(stock.ScanOps, "generic_scan", _scan_by_doubling)
+    for name in math_functions:
+        patch(libdevice, name, functools.partial(_math_function, name))
+
+
+def _to_torch(handle: Any) -> torch.Tensor:
+    tensor = torch.from_numpy(np.array(handle.data))
+    return tensor.view(torch.bfloat16) if handle.dtype == tl.bfloat16 else tensor
+
+
+def _widened(handle: Any) -> Any:
+    is_half = handle.dtype in (tl.bfloat16, tl.float16)
+    return stock.TensorHandle(_to_torch(handle).float().numpy(), tl.float32) if is_half else handle
+
+
+def _cast(stock_cast: Callable[..., Any], handle: Any, type: Any) -> Any:
+    """The stock cast to bf16 truncates; a GPU rounds to nearest."""
+    if type.scalar != tl.bfloat16:
+        return stock_cast(_widened(handle), type)
+    return stock.TensorHandle(_to_torch(handle).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _binary(stock_binary: Callable[..., Any], a: Any, b: Any, operation: Any) -> Any:
+    assert a.dtype != tl.bfloat16, "the interpreter would compute on the raw bits of bf16"
+    result = stock_binary(a, b, operation)
+    return stock.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
+def _truncated_quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (a - np.fmod(a, b)) // b
+
+
+def _dot(a: Any, b: Any, total: Any, *precision: Any) -> Any:
+    product = _to_torch(_widened(a)) @ _to_torch(_widened(b))
+    return stock.TensorHandle(product.numpy() + total.data, total.dtype)
+
+
+def _math_function(name: str, *operands: Any) -> Any:
+    function = getattr(torch, _TORCH_NAMES.get(name, name), None) or getattr(torch.special, name)
+    result = function(*(_to_torch(operand.handle) for operand in operands)).numpy()
+    is_block = any(operand.type.is_block() for operand in operands)
+    dtype = operands[0].dtype
+    type = tl.block_type(dtype, list(result.shape)) if is_block else dtype
+    return tl.tensor(stock.TensorHandle(result, dtype), type)
+
+
+def _device_assert(condition: Any, message: str) -> None:
+    if not condition.handle.data.all():
+        raise TriweldError(message)
+
+
+def _combine(fold: Any, dtype: Any, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return fold.combine_fn(fold.to_tensor(a, dtype), fold.to_tensor(b, dtype)).handle.data
+
+
+def _reduce_by_halves(fold: Any, tiles: Sequence[Any]) -> list[Any]:
+    """The stock version calls the combining function once for every element."""
+    (tile,) = tiles
+    data = tile.handle.data
+    while data.shape[fold.axis] > 1:
+        data = _combine(fold, tile.dtype, *np.split(data, 2, fold.axis))
+    return [fold.to_tensor(data if fold.keep_dims else data.squeeze(fold.axis), tile.dtype)]
+
+
+def _scan_by_doubling(fold: Any, tiles: Sequence[Any]) -> list[Any]:
+    (tile,) = tiles
+    data = np.moveaxis(tile.handle.data, fold.axis, 0)
+    for level in range(len(data).bit_length() - 1):
+        shift = 1 << level
+        combined = _combine(fold, tile.dtype, data, np.roll(data, -shift, 0))
+        data = np.concatenate([data[:shift], combined[:-shift]])
+    return [fold.to_tensor(np.moveaxis(data, 0, fold.axis), tile.dtype)]
+
+
+def _check_accesses(
+    patch: Callable[[Any, str, Any], None], name: str, arguments: Sequence[Any]
+) -> None:
+    """A stray access would read a neighbour's memory unnoticed, or crash the process."""
+    spans = [_span(x) for x in arguments if isinstance(x, torch.Tensor) and x.numel()]
+
+    def check(pointers: Any, mask: Any) -> None:
+        addresses = pointers.data if mask.data.all() else pointers.data[mask.data]
+        if addresses.size:
+            low, high = int(addresses.min()), int(addresses.max())
+            if not any(first <= low and high <= last for first, last in spans):
+                raise TriweldError(f"the kernel {name} reaches outside its tensors: a Triweld bug")
+
+    for method, mask_position in (("masked_load", 1), ("masked_store", 2), ("atomic_rmw", 3)):
+        access = getattr(_BUILDER, f"create_{method}")
+
+        def checked(*args: Any, access: Any = access, mask_position: int = mask_position) -> Any:
+            check(args[mask_position == 3], args[mask_position])
+            return access(*args)
+
+        patch(_BUILDER, f"create_{method}", checked)
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size()
