@@ -1,0 +1,60 @@
+"""What the tests share. Everything runs on CUDA where there is one."""
+
+import torch
+
+import triweld as tw
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+# (rtol, atol): a few units in the last place, for values near 1.
+TOLERANCES = {
+    torch.float64: (1e-10, 1e-10),
+    torch.float32: (2e-5, 2e-5),
+    torch.float16: (2e-3, 2e-3),
+    torch.bfloat16: (1.6e-2, 1.6e-2),
+}
+
+
+def sample(*shape, dtype=torch.float32, grad=False):
+    """Random values of any dtype, on the test device."""
+    if dtype.is_floating_point:
+        return torch.randn(shape).to(DEVICE, dtype).requires_grad_(grad)
+    low, high = {torch.bool: (0, 2), torch.uint8: (0, 100)}.get(dtype, (-100, 100))
+    return torch.randint(low, high, shape).to(DEVICE, dtype)
+
+
+def assert_same(got, want, **options):
+    """Equal in structure, dtype and shape, and close in value. A NaN matches only a NaN."""
+    if isinstance(want, list | tuple):
+        assert len(got) == len(want)
+        for one, other in zip(got, want):
+            assert_same(one, other, **options)
+        return
+    rtol, atol = TOLERANCES.get(getattr(want, "dtype", None), (0, 0))
+    torch.testing.assert_close(
+        got, want, **{"rtol": rtol, "atol": atol, "equal_nan": True} | options
+    )
+
+
+def compiled(function, dynamic=False, fullgraph=True, **options):
+    """`torch.compile` from a clean slate. A fallback is an error unless the options allow it."""
+    torch.compiler.reset()
+    options = {"fallback": "error"} | options
+    return torch.compile(
+        function, backend="triweld", dynamic=dynamic, fullgraph=fullgraph, options=options
+    )
+
+
+def assert_fits_the_gpu(report):
+    """Every kernel compiles for the report's target, with no spills and within shared memory."""
+    assert report.kernels
+    for kernel in {(k.name, str(k.config)): k for k in report.kernels}.values():
+        binary = kernel.compile()
+        assert binary.spill_bytes == 0, kernel.name
+        assert binary.shared_bytes <= report.target.shared_bytes, kernel.name
+
+
+def assert_round_trips(program):
+    assert str(tw.parse(str(program))) == str(program)

@@ -1,0 +1,29 @@
+"""Triweld compiles tensor programs to Triton kernels.
+
+Importing it is free: torch and the compiler load when a name is first used.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from triweld.api import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    api = (
+        None
+        if name.startswith("_") and name != "__all__"
+        else importlib.import_module("triweld.api")
+    )
+    if api is None or name not in ("__all__", *api.__all__):
+        raise AttributeError(f"module 'triweld' has no attribute {name!r}")
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return [*__getattr__("__all__"), "__version__"]

@@ -1,0 +1,123 @@
+"""Lowerings of ops that read or write at positions given by tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from triweld.frontend.aten.table import Decline, aten, broadcastable, lowers
+from triweld.frontend.aten.views import reshape
+from triweld.graph.nodes import Value, as_value
+from triweld.graph.ops import shaping
+from triweld.graph.ops.creation import filled_like
+from triweld.graph.ops.lookup import put, put_add, take
+from triweld.graph.ops.pointwise import converted, maximum, select, widen
+from triweld.graph.ops.views import expanded, reshaped
+from triweld.graph.sizes import Size
+from triweld.graph.types import TensorType
+
+_MASKS = (torch.bool, torch.uint8)
+
+
+def _with_an_axis(x: Value) -> Value:
+    """torch lets a 0-d tensor stand for one of one element."""
+    return x if x.weak else reshaped(x, x.shape or (1,))
+
+
+@lowers(aten.embedding.default)
+def embedding(out: TensorType, table: Value, ids: Value, *for_the_backward: Any) -> Value:
+    return shaping.index_select(table, ids, axis=0)
+
+
+@lowers(aten.index_select.default)
+def index_select(out: TensorType, x: Value, dim: int, index: Value) -> Value:
+    return reshape(out, shaping.index_select(_with_an_axis(x), index, axis=dim))
+
+
+@lowers(aten.gather.default)
+def gather(out: TensorType, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+    if 0 in out.shape:
+        return filled_like(index, 0)
+    return reshape(out, shaping.gather(_with_an_axis(x), _with_an_axis(index), axis=dim))
+
+
+def _positions(x: Value, indices: list[Value | None]) -> tuple[list[Value], tuple[Size, ...]]:
+    given = [index for index in indices if index is not None]
+    if not given or any(index.dtype in _MASKS for index in given):
+        raise Decline
+    rank = max(index.rank for index in given)
+    padded = [(1,) * (rank - index.rank) + index.shape for index in given]
+    block = tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded))
+    return shaping.advanced_indices(
+        x, [i if i is None else broadcastable(i, block) for i in indices]
+    )
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(out: TensorType, x: Value, indices: list[Value | None]) -> Value:
+    return take(x, *_positions(x, indices)[0], wrap=True)
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put.default)
+def index_put(
+    out: TensorType, x: Value, indices: list[Value | None], new: Value, accumulate: bool
+) -> Value:
+    new = converted(new, x.dtype)
+    *skipped, last = indices
+    if (
+        last is not None
+        and last.dtype in _MASKS
+        and not any(i is not None for i in skipped)
+        and new.type.numel == 1
+    ):
+        mask = reshaped(
+            converted(last, torch.bool), last.shape + (1,) * (x.rank - len(skipped) - last.rank)
+        )
+        new = reshaped(new, ())
+        return select(broadcastable(mask, x.shape), x + new if accumulate else new, x)
+    positions, shape = _positions(x, indices)
+    new = expanded(
+        broadcastable(reshaped(new, new.shape[max(new.rank - len(shape), 0) :]), shape), shape
+    )
+    return (
+        put_add(x, new, *positions, wrap=True) if accumulate else put(x, new, *positions, wrap=True)
+    )
+
+
+@lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter(
+    out: TensorType, x: Value, dim: int, index: Value, new: Any, reduce: str | None = None
+) -> Value:
+    if reduce not in (None, "add"):
+        raise Decline
+    if 0 in index.shape:
+        return x
+    operands = map(_with_an_axis, (x, index, as_value(new)))
+    return reshape(out, shaping.scatter(*operands, axis=dim, add=reduce == "add"))
+
+
+@lowers(aten.scatter_add.default)
+def scatter_add(out: TensorType, x: Value, dim: int, index: Value, new: Value) -> Value:
+    return scatter(out, x, dim, index, new, "add")
+
+
+@lowers(aten.scatter_reduce.two)
+def scatter_reduce(
+    out: TensorType,
+    x: Value,
+    dim: int,
+    index: Value,
+    new: Value,
+    reduce: str,
+    include_self: bool = True,
+) -> Value:
+    if reduce not in ("sum", "mean") or (reduce == "mean" and not x.dtype.is_floating_point):
+        raise Decline
+    start = x if include_self else scatter(out, x, dim, index, 0)
+    total = scatter_add(out, widen(start), dim, index, widen(new))
+    if reduce == "sum":
+        return total
+    return total / maximum(
+        scatter(out, filled_like(total, int(include_self)), dim, index, 1, "add"), 1
+    )

@@ -1,0 +1,116 @@
+"""Random ops as pure functions of one seed a graph.
+
+Kernels can then generate the numbers, and activation checkpointing can recompute them. The seed
+comes from torch's generator, so `torch.manual_seed` holds, but the numbers are not eager's.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointPolicy
+
+from triweld.graph.evaluate import run_node
+from triweld.graph.nodes import Input, Op
+from triweld.graph.ops import creation, fills
+from triweld.graph.types import widened
+
+aten = torch.ops.aten
+_LIBRARY = torch.library.Library("triweld", "DEF")
+
+
+def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any], *tags: Any) -> Any:
+    name = _LIBRARY.define(schema, tags=tags)
+    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"triweld::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.triweld, name).default
+
+
+def _define_fill(name: str, op: Op) -> Any:
+    """The real version runs only inside the subgraphs that are left to torch."""
+
+    def real(
+        seed: torch.Tensor, shape: Sequence[int], stream: int, dtype: torch.dtype
+    ) -> torch.Tensor:
+        node = op.apply(
+            Input("seed", creation.seed().type), shape=shape, stream=stream, dtype=dtype
+        )
+        return run_node(node, [seed], {}, seed.device)[0]
+
+    schema = f"{name}(Tensor seed, SymInt[] shape, int stream, ScalarType dtype) -> Tensor"
+    return _define(
+        schema, real, lambda seed, shape, stream, dtype: seed.new_empty(shape, dtype=dtype)
+    )
+
+
+seed = _define(
+    "seed(Device device) -> Tensor",
+    lambda device: torch.randint(2**62, (), device=device),
+    lambda device: torch.empty((), dtype=torch.int64, device=device),
+    torch.Tag.nondeterministic_seeded,
+)
+uniform = _define_fill("uniform", fills.uniform_random)
+normal = _define_fill("normal", fills.gaussian_random)
+
+
+def share_one_seed(joint: torch.fx.Graph) -> None:
+    """Draw one seed for each device, and save it rather than draw again in the backward."""
+    first: dict[Any, torch.fx.Node] = {}
+    for node in joint.find_nodes(op="call_function", target=seed):
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        if first.setdefault(node.args[0], node) is not node:
+            node.replace_all_uses_with(first[node.args[0]])
+            joint.erase_node(node)
+
+
+class RandomDecompositions:
+    """For one compilation: each draw gets the next stream. A user's generator is left to torch."""
+
+    def __init__(self) -> None:
+        self._streams = itertools.count(1)
+
+    def table(self) -> dict[Any, Callable[..., Any]]:
+        return {
+            aten.native_dropout.default: self._dropout,
+            aten.bernoulli.default: self._bernoulli,
+            aten.bernoulli.p: self._bernoulli,
+            aten.bernoulli.Tensor: self._bernoulli,
+            aten.rand.default: self._fill(uniform, torch.empty),
+            aten.rand_like.default: self._fill(uniform, torch.empty_like),
+            aten.randn.default: self._fill(normal, torch.empty),
+            aten.randn_like.default: self._fill(normal, torch.empty_like),
+        }
+
+    def _draw(self, fill: Any, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return fill(seed(like.device), like.shape, next(self._streams), dtype)
+
+    def _fill(self, fill: Any, empty: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+        def decomposition(*args: Any, **kwargs: Any) -> Any:
+            dtype = kwargs.get("dtype") or getattr(args[0], "dtype", torch.get_default_dtype())
+            if not dtype.is_floating_point or dtype.itemsize < 2:
+                return NotImplemented
+            layout = empty(*args, **kwargs)
+            return aten.copy(layout, self._draw(fill, layout, dtype))
+
+        return decomposition
+
+    def _bernoulli(self, x: torch.Tensor, p: Any = None, *, generator: Any = None) -> Any:
+        if generator is not None:
+            return NotImplemented
+        return aten.copy(
+            torch.empty_like(x), self._draw(uniform, x, torch.float32) < (x if p is None else p)
+        )
+
+    def _dropout(
+        self, x: torch.Tensor, p: float, train: bool | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if train is False or p == 0:
+            return x.clone(), torch.ones_like(x, dtype=torch.bool)
+        kept = aten.copy(
+            torch.empty_like(x, dtype=torch.bool), self._draw(uniform, x, torch.float32) >= p
+        )
+        wide = x.to(widened(x.dtype))
+        return (wide * kept * (1 / (1 - p) if p < 1 else 0.0)).to(x.dtype), kept

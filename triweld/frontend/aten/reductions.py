@@ -1,0 +1,109 @@
+"""Lowerings of reductions and scans."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from triweld.frontend.aten.table import aten, axes_of, broadcastable, lowers, prims
+from triweld.frontend.aten.views import reshape
+from triweld.graph.nodes import Op, Value
+from triweld.graph.ops import reductions as r
+from triweld.graph.ops import statistics as s
+from triweld.graph.ops.pointwise import converted, sqrt, widen
+from triweld.graph.ops.views import reshaped
+from triweld.graph.types import TensorType
+
+Types = list[TensorType]
+
+
+def _over_dims(op: Op, in_result_dtype: bool = False) -> Callable[..., Value]:
+    def lowering(
+        out: TensorType, x: Value, dims: Any = None, keepdim: bool = False, **_: Any
+    ) -> Value:
+        return reshape(
+            out, op(converted(x, out.dtype) if in_result_dtype else x, axes=axes_of(x, dims))
+        )
+
+    return lowering
+
+
+lowers(aten.sum.default, aten.sum.dim_IntList, prims.sum)(_over_dims(r.reduce_sum, True))
+lowers(aten.prod.default, aten.prod.dim_int, prims.prod)(_over_dims(r.reduce_prod, True))
+lowers(aten.mean.default, aten.mean.dim)(_over_dims(s.reduce_mean, True))
+lowers(aten.amax, aten.max.default, prims.amax)(_over_dims(r.reduce_max))
+lowers(aten.amin, aten.min.default, prims.amin)(_over_dims(r.reduce_min))
+lowers(aten.argmax)(_over_dims(s.argmax))
+lowers(aten.argmin)(_over_dims(s.argmin))
+lowers(aten.logsumexp.default)(_over_dims(s.logsumexp, True))
+
+
+@lowers(aten.any.default, aten.any.dim, aten.any.dims)
+def any_of(
+    out: TensorType, x: Value, dims: Any = None, keepdim: bool = False, op: Op = s.reduce_any
+) -> Value:
+    """Unlike in other reductions, an empty list of dims is no dims."""
+    return reshape(out, op(x, axes=() if dims == [] else axes_of(x, dims)))
+
+
+@lowers(aten.all.default, aten.all.dim, aten.all.dims)
+def all_of(out: TensorType, x: Value, dims: Any = None, keepdim: bool = False) -> Value:
+    return any_of(out, x, dims, keepdim, s.reduce_all)
+
+
+@lowers(aten.max.dim)
+def max_with_position(outs: Types, x: Value, dim: int, keepdim: bool) -> list[Value]:
+    return [_over_dims(op)(out, x, dim) for op, out in zip((r.reduce_max, s.argmax), outs)]
+
+
+@lowers(aten.min.dim)
+def min_with_position(outs: Types, x: Value, dim: int, keepdim: bool) -> list[Value]:
+    return [_over_dims(op)(out, x, dim) for op, out in zip((r.reduce_min, s.argmin), outs)]
+
+
+@lowers(aten.var.correction, prims.var)
+def variance(out: TensorType, x: Value, dims: Any, correction: Any = None, **_: Any) -> Value:
+    correction = 1 if correction is None else correction
+    return reshape(out, s.reduce_var(widen(x), axes=axes_of(x, dims), correction=correction))
+
+
+@lowers(aten.std.correction)
+def deviation(out: TensorType, x: Value, dims: Any, **options: Any) -> Value:
+    return sqrt(variance(out, x, dims, **options))
+
+
+@lowers(aten.var_mean.correction)
+def variance_and_mean(outs: Types, x: Value, dims: Any, **options: Any) -> list[Value]:
+    return [
+        variance(outs[0], x, dims, **options),
+        reshape(outs[1], s.average(widen(x), axes_of(x, dims))),
+    ]
+
+
+def _along_dim(op: Op) -> Callable[..., Value]:
+    def lowering(out: TensorType, x: Value, dim: int, *flags: Any, **_: Any) -> Value:
+        return reshape(out, op(reshaped(converted(x, out.dtype), x.shape or (1,)), axis=dim))
+
+    return lowering
+
+
+lowers(aten.cumsum.default)(_along_dim(r.cumsum))
+lowers(aten.cumprod.default)(_along_dim(r.cumprod))
+lowers(aten._softmax.default)(_along_dim(s.softmax))
+lowers(aten._log_softmax.default)(_along_dim(s.log_softmax))
+
+
+def _backward_along_dim(op: Op) -> Callable[..., Value]:
+    def lowering(out: TensorType, dout: Value, y: Value, dim: int, dtype: torch.dtype) -> Value:
+        operands = (
+            reshaped(widen(broadcastable(x, out.shape)), out.shape or (1,)) for x in (y, dout)
+        )
+        return reshape(out, op(*operands, axis=dim))
+
+    return lowering
+
+
+lowers(aten._softmax_backward_data.default)(_backward_along_dim(s.softmax_grad))
+lowers(aten._log_softmax_backward_data.default)(_backward_along_dim(s.log_softmax_grad))

@@ -1,0 +1,15 @@
+"""NetBuilder: write a program op by op. Its methods are split over this package by topic."""
+
+from triweld.frontend.builder.core import Variable
+from triweld.frontend.builder.elementwise import ElementwiseOps
+from triweld.frontend.builder.gradients import GradientOps
+from triweld.frontend.builder.layers import LayerOps
+from triweld.frontend.builder.shapes import ShapeOps
+from triweld.frontend.builder.sources import SourceOps
+from triweld.frontend.builder.statistics import ReductionOps
+
+__all__ = ["NetBuilder", "Variable"]
+
+
+class NetBuilder(SourceOps, ElementwiseOps, ShapeOps, ReductionOps, LayerOps, GradientOps):
+    """Builds a `Program`. Each method checks its operands at once, and gives new variables."""

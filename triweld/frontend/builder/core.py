@@ -1,0 +1,184 @@
+"""What every builder method stands on: variables, recording ops, blaming a line, and `build`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from triweld.graph.errors import TriweldError, calling_line
+from triweld.graph.indexing import Shape
+from triweld.graph.nodes import Input, Literal, Node, Op, Origin, Value, as_number
+from triweld.graph.operators import Operators
+from triweld.graph.program import Program, collect, producers
+from triweld.graph.sizes import Expr
+from triweld.graph.types import TensorType
+
+Operand: TypeAlias = "Variable | bool | int | float | Expr"
+SizeLike: TypeAlias = int | str | Expr
+DTypeLike: TypeAlias = torch.dtype | str | np.dtype[Any] | type[np.generic]
+AxesLike: TypeAlias = int | Sequence[int] | None
+
+
+class Variable(Operators):
+    """A tensor in the program being built. Python's operators and slicing work on it."""
+
+    __slots__ = ("builder", "name", "value")
+
+    def __init__(self, builder: Any, value: Value, name: str | None = None) -> None:
+        self.builder, self.value, self.name = builder, value, name
+
+    @property
+    def type(self) -> TensorType:
+        return self.value.type
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.value.rank
+
+    @property
+    def T(self) -> Variable:
+        """The last two axes swapped."""
+        return self.builder.transpose(self, (*range(self.ndim - 2), -1, -2))
+
+    def __getitem__(self, key: Any) -> Variable:
+        return self.builder.subscript(self, key)
+
+    def __iter__(self) -> Any:
+        raise TriweldError(
+            f"{self!r} is one value, and cannot be unpacked", hint="split gives several"
+        )
+
+    def _operate(self, name: str, *operands: Any) -> Variable:
+        return getattr(self.builder, name)(*operands)
+
+    def __repr__(self) -> str:
+        node = self.value.node
+        return f"{self.name or (node.op.name if node else 'input')}: {self.type}"
+
+
+def _explaining(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Make whatever goes wrong a TriweldError that shows the user's line and the operands."""
+
+    @functools.wraps(method)
+    def explained(*args: Any, **kwargs: Any) -> Any:
+        try:
+            try:
+                return method(*args, **kwargs)
+            except (TypeError, ValueError, IndexError, OverflowError, ZeroDivisionError) as error:
+                raise TriweldError(f"{method.__name__}: bad argument: {error}") from error
+        except TriweldError as error:
+            given = (*args[1:], *kwargs.values())
+            flat = [
+                x for item in given for x in (item if isinstance(item, list | tuple) else [item])
+            ]
+            error.line = calling_line()
+            error.seen = [repr(x) for x in flat if isinstance(x, Variable)]
+            raise
+
+    return explained
+
+
+class BuilderCore:
+    def __init_subclass__(cls) -> None:
+        for name, method in list(vars(cls).items()):
+            if inspect.isfunction(method) and not name.startswith("_"):
+                setattr(cls, name, _explaining(method))
+
+    def __init__(self, name: str = "program") -> None:
+        self.name = str(name)
+        self._inputs: list[Input] = []
+        self._nodes: dict[Node, None] = {}
+        self._parameters: dict[str, torch.Tensor] = {}
+        self._parameter_values: dict[str, Variable] = {}
+        self._names: set[str] = set()
+        self._seed: Value | None = None
+        self._streams = 0
+
+    @_explaining
+    def build(self, outputs: Variable | Sequence[Variable] | None = None) -> Program:
+        """A list gives a tuple when run, and one variable gives one tensor.
+
+        With no argument, the outputs are the values that nothing consumes.
+        """
+        if outputs is None:
+            consumed = {value for node in self._nodes for value in node.operands}
+            values = [
+                value for node in self._nodes for value in node.results if value not in consumed
+            ]
+            single = len(values) == 1
+        else:
+            single = not isinstance(outputs, Sequence)
+            values = self._tensors(outputs)
+        if not values and not any(node.op.effect for node in self._nodes):
+            raise TriweldError(f"the program {self.name!r} has no outputs")
+        return Program(self.name, self._inputs, values, self._nodes, self._parameters, single)
+
+    @_explaining
+    def apply(self, op: Op, *operands: Operand, **attrs: Any) -> Any:
+        """Use any op, such as one of your own. Several results come as a tuple."""
+        if not isinstance(op, Op):
+            raise TriweldError(f"expected an op, not {op!r}")
+        results = self._record_all(op.apply(*map(self._operand, operands), **attrs))
+        return results[0] if len(results) == 1 else results
+
+    def _operand(self, x: Any) -> Value:
+        if isinstance(x, Variable) or (not np.isscalar(x) and not isinstance(x, Expr)):
+            return self._tensor(x)
+        return Literal(as_number(x))
+
+    def _tensor(self, x: Any) -> Value:
+        if not isinstance(x, Variable):
+            is_data = isinstance(x, torch.Tensor | np.ndarray)
+            hint = "bring data in with create_input, parameter or constant" if is_data else None
+            raise TriweldError(f"expected a builder's variable, not {type(x).__name__}", hint=hint)
+        if x.builder is not self:
+            raise TriweldError(
+                f"{x!r} belongs to another builder, {x.builder.name!r}, not to {self.name!r}"
+            )
+        return x.value
+
+    def _tensors(self, xs: Any) -> list[Value]:
+        return list(map(self._tensor, xs if isinstance(xs, Sequence) else [xs]))
+
+    def _op(self, op: Op, *xs: Any, **attrs: Any) -> Variable:
+        return self._record(op(*map(self._tensor, xs), **attrs))
+
+    def _elementwise(self, op: Op, *xs: Any) -> Variable:
+        operands = list(map(self._operand, xs))
+        if all(value.weak for value in operands):
+            raise TriweldError(f"{op.name} needs at least one variable, not only numbers")
+        return self._record(op(*operands))
+
+    def _record(self, value: Value, name: str | None = None) -> Variable:
+        self._take(producers([value]))
+        return Variable(self, value, name)
+
+    def _record_all(self, node: Node) -> tuple[Variable, ...]:
+        self._take([node])
+        return tuple(Variable(self, value) for value in node.results)
+
+    def _take(self, roots: Sequence[Node]) -> None:
+        line = calling_line()
+        for node in collect(roots, self._nodes):
+            node.origin = Origin(node.op.name, line)
+
+    def _claim(self, name: Any) -> str:
+        if not isinstance(name, str) or not name:
+            raise TriweldError(f"a name is text, not {name!r}")
+        if name in self._names:
+            raise TriweldError(f"the name {name!r} is already taken in {self.name!r}")
+        self._names.add(name)
+        return name

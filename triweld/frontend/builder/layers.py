@@ -1,0 +1,140 @@
+"""Builder methods for the layers of a network."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from triweld.frontend.builder.core import BuilderCore, Variable
+from triweld.graph.nodes import Literal, Value
+from triweld.graph.ops import library, matmul, norms, pooling, statistics
+
+Pair: TypeAlias = int | Sequence[int]
+
+
+class LayerOps(BuilderCore):
+    def matmul(
+        self,
+        x: Variable,
+        y: Variable,
+        transpose_x: bool = False,
+        transpose_y: bool = False,
+        alpha: float = 1.0,
+    ) -> Variable:
+        """`alpha * x @ y` as in torch; a transpose swaps the operand's last two axes first."""
+        return self._record(
+            matmul.general_matmul(self._tensor(x), self._tensor(y), transpose_x, transpose_y, alpha)
+        )
+
+    def softmax(self, x: Variable, axis: int = -1) -> Variable:
+        return self._op(statistics.softmax, x, axis=axis)
+
+    def log_softmax(self, x: Variable, axis: int = -1) -> Variable:
+        return self._op(statistics.log_softmax, x, axis=axis)
+
+    def layer_norm(
+        self,
+        x: Variable,
+        scale: Variable | None = None,
+        bias: Variable | None = None,
+        epsilon: float = 1e-5,
+        axis: int | None = None,
+    ) -> Variable:
+        """Normalise from `axis` on; by default, over the axes of `scale`, or the last one."""
+        axis = self._first_normalised(axis, scale, bias)
+        affine = self._optional(scale, 1), self._optional(bias, 0)
+        return self._record(norms.layer_norm(self._tensor(x), *affine, axis=axis, epsilon=epsilon))
+
+    def rms_norm(
+        self,
+        x: Variable,
+        scale: Variable | None = None,
+        epsilon: float = 1e-6,
+        axis: int | None = None,
+    ) -> Variable:
+        axis = self._first_normalised(axis, scale)
+        return self._record(
+            norms.rms_norm(self._tensor(x), self._optional(scale, 1), axis=axis, epsilon=epsilon)
+        )
+
+    def batch_norm(
+        self,
+        x: Variable,
+        scale: Variable,
+        bias: Variable,
+        mean: Variable,
+        variance: Variable,
+        epsilon: float = 1e-5,
+        momentum: float = 0.9,
+        data_layout: str = "NCHW",
+        is_test: bool = False,
+    ) -> tuple[Variable, ...]:
+        """`(y,)` if `is_test`, and otherwise `(y, new mean, new variance)`.
+
+        `momentum` is the share of the running statistics that is kept.
+        """
+        operands = self._tensors([x, scale, bias, mean, variance])
+        return self._record_all(
+            norms.batch_norm.apply(
+                *operands,
+                epsilon=epsilon,
+                momentum=momentum,
+                data_format=data_layout,
+                is_test=bool(is_test),
+            )
+        )
+
+    batchnorm = batch_norm
+
+    def conv2d(
+        self,
+        x: Variable,
+        w: Variable,
+        strides: Pair = 1,
+        paddings: Pair = 0,
+        dilations: Pair = 1,
+        groups: int = 1,
+        data_format: str = "NCHW",
+    ) -> Variable:
+        """A library call. `w` is (out, in / groups, height, width) in either format."""
+        return self._op(
+            library.conv2d,
+            x,
+            w,
+            strides=strides,
+            paddings=paddings,
+            dilations=dilations,
+            groups=groups,
+            data_format=data_format,
+        )
+
+    def pool2d(
+        self,
+        x: Variable,
+        pooling_type: str,
+        kernel_size: Pair,
+        strides: Pair | None = None,
+        paddings: Pair = 0,
+        ceil_mode: bool = False,
+        exclusive: bool = True,
+        data_format: str = "NCHW",
+    ) -> Variable:
+        """ "max" or "avg". Strides default to the window; `exclusive` does not count padding."""
+        return self._op(
+            pooling.pool2d,
+            x,
+            pooling_type=pooling_type,
+            kernel_size=kernel_size,
+            strides=strides,
+            paddings=paddings,
+            ceil_mode=ceil_mode,
+            exclusive=exclusive,
+            data_format=data_format,
+        )
+
+    def _optional(self, x: Variable | None, neutral: int) -> Value:
+        return Literal(neutral) if x is None else self._tensor(x)
+
+    def _first_normalised(self, axis: int | None, *affine: Variable | None) -> int:
+        ranks = [self._tensor(factor).rank for factor in affine if factor is not None]
+        return -max([*ranks, 1]) if axis is None else axis

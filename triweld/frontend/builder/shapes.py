@@ -1,0 +1,222 @@
+"""Builder methods that arrange, pick and place elements."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Sequence
+from typing import Any
+
+from triweld.frontend.builder.core import (
+    AxesLike,
+    BuilderCore,
+    DTypeLike,
+    Operand,
+    SizeLike,
+    Variable,
+)
+from triweld.graph.errors import ShapeError, TriweldError
+from triweld.graph.indexing import other_axes, picked, replaced
+from triweld.graph.nodes import Value
+from triweld.graph.ops import shaping, views
+from triweld.graph.sizes import Size, at_most, ceil_divide, larger, smaller
+from triweld.graph.types import as_axes, as_axis, as_shape, as_size, is_integer
+
+
+class ShapeOps(BuilderCore):
+    def reshape(self, x: Variable, shape: Sequence[SizeLike]) -> Variable:
+        """One size may be -1."""
+        return self._op(views.reshape, x, shape=shape)
+
+    def transpose(self, x: Variable, axis: Sequence[int]) -> Variable:
+        """Axis `k` of the result is axis `axis[k]` of `x`."""
+        return self._op(views.transpose, x, order=list(axis))
+
+    def broadcast_to(
+        self,
+        x: Variable,
+        out_shape: Sequence[SizeLike],
+        broadcast_axes: Sequence[int] | None = None,
+    ) -> Variable:
+        """`broadcast_axes` says where the axes of `x` go; by default they go last."""
+        value, shape = self._tensor(x), as_shape(out_shape)
+        if broadcast_axes is not None:
+            axes = as_axes(broadcast_axes, len(shape))
+            if len(axes) != value.rank or list(axes) != sorted(axes):
+                raise ShapeError(f"broadcast_axes needs {value.rank} rising axes, not {list(axes)}")
+            sizes = dict(zip(axes, value.shape))
+            value = views.reshaped(
+                value,
+                tuple(sizes.get(k, 1) for k in range(min(axes, default=len(shape)), len(shape))),
+            )
+        return self._record(views.broadcast_to(value, shape=shape))
+
+    def squeeze(self, x: Variable, axes: AxesLike = None) -> Variable:
+        """Drop axes of size 1: those given, or all of them."""
+        shape = self._tensor(x).shape
+        ones = [axis for axis, size in enumerate(shape) if size == 1]
+        dropped = ones if axes is None else as_axes(axes, len(shape)) or ones
+        if not set(dropped) <= set(ones):
+            raise ShapeError(
+                f"only an axis of size 1 can be squeezed, not axes {list(dropped)} of {x.type}"
+            )
+        return self.reshape(x, picked(shape, other_axes(len(shape), dropped)))
+
+    def expand_dims(self, x: Variable, axes: int | Sequence[int]) -> Variable:
+        """Add axes of size 1, at these positions in the result."""
+        sizes = list(self._tensor(x).shape)
+        rank = len(sizes) + (len(axes) if isinstance(axes, Sequence) else 1)
+        for axis in sorted(as_axes(axes, rank)):
+            sizes.insert(axis, 1)
+        return self.reshape(x, sizes)
+
+    def slice(
+        self,
+        x: Variable,
+        axes: Sequence[int],
+        starts: Sequence[SizeLike | None],
+        ends: Sequence[SizeLike | None],
+        strides: Sequence[int] | None = None,
+    ) -> Variable:
+        """Python's `start:end:stride` on each of `axes`."""
+        value = self._tensor(x)
+        steps = strides or [1] * len(axes)
+        if not len(axes) == len(starts) == len(ends) == len(steps):
+            raise ShapeError("slice needs a start, an end and a stride for each of its axes")
+        for axis, *span in zip(as_axes(axes, value.rank), starts, ends, steps):
+            value = _sliced(value, axis, *span)
+        return self._record(value)
+
+    def subscript(self, x: Variable, key: Any) -> Variable:
+        """`x[key]`, for integers, slices, None and `...`."""
+        value, items = self._tensor(x), list(key if isinstance(key, tuple) else [key])
+        left = value.rank - sum(item is not None and item is not ... for item in items)
+        dots = [k for k, item in enumerate(items) if item is ...] or [len(items)]
+        if left < 0 or len(dots) > 1:
+            raise ShapeError(f"{key!r} has too many indices for {value.type}")
+        items[dots[0] : dots[0] + 1] = [builtins.slice(None)] * left
+        shape: list[Size] = []
+        axes = iter(range(value.rank))
+        for item in items:
+            if item is None:
+                shape.append(1)
+            elif isinstance(item, builtins.slice):
+                value = _sliced(value, axis := next(axes), item.start, item.stop, item.step)
+                shape.append(value.shape[axis])
+            elif is_integer(item):
+                axis = next(axes)
+                start = int(item) + value.shape[axis] * int(item < 0)
+                value = views.narrow(value, axis=axis, start=start, length=1)
+            else:
+                raise TriweldError(f"cannot index with {item!r}", hint="gather picks by a tensor")
+        return self._record(views.reshaped(value, tuple(shape)))
+
+    def split(
+        self, x: Variable, num_or_sections: int | Sequence[SizeLike], axis: int = 0
+    ) -> tuple[Variable, ...]:
+        """Into a number of equal parts, or parts of the given sizes, of which one may be -1."""
+        return self._record_all(
+            shaping.split.apply(self._tensor(x), sections=num_or_sections, axis=axis)
+        )
+
+    def concat(self, xs: Sequence[Variable], axis: int = 0) -> Variable:
+        parts = self._tensors(xs)
+        if not parts:
+            raise ShapeError("concat needs at least one variable")
+        return self._record(views.concat(*shaping.same_dtype(parts), axis=axis))
+
+    def pad(
+        self,
+        x: Variable,
+        paddings: Sequence[SizeLike] | Sequence[Sequence[SizeLike]],
+        value: float = 0,
+    ) -> Variable:
+        """`paddings` has a (before, after) pair for each axis, first axis first."""
+        flat = [
+            n for pair in paddings for n in (pair if isinstance(pair, list | tuple) else [pair])
+        ]
+        return self._op(shaping.pad, x, paddings=flat, value=value)
+
+    def flip(self, x: Variable, axes: int | Sequence[int]) -> Variable:
+        return self._op(views.flip, x, axes=axes)
+
+    reverse = flip
+
+    def repeat(self, x: Variable, repeats: SizeLike, axis: int = 0) -> Variable:
+        """Each element `repeats` times in a row, as `numpy.repeat`."""
+        return self._op(shaping.repeat, x, repeats=repeats, axis=axis)
+
+    def gather(self, x: Variable, index: Variable, axis: int = 0) -> Variable:
+        """`torch.gather` if `index` has the rank of `x`, and otherwise `numpy.take`."""
+        is_aligned = self._tensor(index).rank == self._tensor(x).rank
+        return self._op(shaping.gather if is_aligned else shaping.index_select, x, index, axis=axis)
+
+    def scatter(
+        self, x: Variable, index: Variable, updates: Operand, axis: int = 0, add: bool = False
+    ) -> Variable:
+        """`torch.scatter`, or with `add` its `scatter_add`. A vector `index` places slices."""
+        value, places, new = self._tensor(x), self._tensor(index), self._operand(updates)
+        axis = as_axis(axis, value.rank)
+        if places.rank == 1 and value.rank > 1:
+            shape = replaced(value.shape, axis, places.shape[0])
+            if not new.weak and new.shape != shape:
+                raise ShapeError(f"the updates need the shape {list(shape)}, not {list(new.shape)}")
+            places = views.expanded(views.along(places, axis, value.rank), shape)
+        return self._record(shaping.scatter(value, places, new, axis=axis, add=bool(add)))
+
+    def scatter_assign(
+        self, x: Variable, updates: Operand, index: Variable, axis: int = 0
+    ) -> Variable:
+        return self.scatter(x, index, updates, axis)
+
+    def scatter_add(
+        self, x: Variable, updates: Operand, index: Variable, axis: int = 0
+    ) -> Variable:
+        return self.scatter(x, index, updates, axis, add=True)
+
+    def lookup_table(
+        self, table: Variable, ids: Variable, padding_idx: int | None = None
+    ) -> Variable:
+        """The rows `ids` of `table`. The row `padding_idx` gets no gradient."""
+        return self._op(shaping.lookup_table, table, ids, padding_idx=padding_idx)
+
+    def embedding(self, ids: Variable, table: Variable, padding_idx: int | None = None) -> Variable:
+        """`lookup_table`, with torch's order of arguments."""
+        return self.lookup_table(table, ids, padding_idx)
+
+    def one_hot(
+        self,
+        indices: Variable,
+        depth: SizeLike,
+        on_value: float = 1,
+        off_value: float = 0,
+        dtype: DTypeLike = "float32",
+    ) -> Variable:
+        """A new last axis of `depth` classes."""
+        return self._op(
+            shaping.one_hot,
+            indices,
+            depth=depth,
+            on_value=on_value,
+            off_value=off_value,
+            dtype=dtype,
+        )
+
+
+def _sliced(x: Value, axis: int, start: Any, end: Any, step: Any) -> Value:
+    step, size = 1 if step is None else step, x.shape[axis]
+    if not is_integer(step) or step == 0:
+        raise ShapeError(f"a slice's step is an integer other than 0, not {step!r}")
+    if step < 0:
+        start, end = (None if bound is None else -1 - as_size(bound) for bound in (start, end))
+        x, step = views.flip(x, axes=axis), -step
+
+    def clamped(bound: Any, default: Size) -> Size:
+        bound = default if bound is None else as_size(bound)
+        is_from_end = at_most(bound, -1)
+        return larger(size + bound, 0) if is_from_end else smaller(larger(bound, 0), size)
+
+    first, last = clamped(start, 0), clamped(end, size)
+    length = ceil_divide(larger(last - first, 0), step)
+    if (first, length) == (0, size) and step == 1:
+        return x
+    return views.narrow(x, axis=axis, start=first, length=length, step=int(step))

@@ -1,0 +1,148 @@
+"""Builder methods that bring tensors in: inputs, parameters, constants and random fills."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from triweld.frontend.builder.core import BuilderCore, DTypeLike, SizeLike, Variable
+from triweld.graph.errors import TriweldError, unknown
+from triweld.graph.nodes import Input, Op, Value
+from triweld.graph.ops import creation, fills, memory
+from triweld.graph.types import TensorType, as_dtype, as_shape, as_size
+
+
+class SourceOps(BuilderCore):
+    def create_input(
+        self,
+        dtype: DTypeLike,
+        shape: Sequence[SizeLike],
+        name: str | None = None,
+        const: bool = False,
+    ) -> Variable:
+        """A size may be a name. Work on `const` inputs alone runs once, ahead of the runs."""
+        type = TensorType(as_dtype(dtype), as_shape(shape))
+        self._inputs.append(Input(self._named(name, "input"), type, bool(const)))
+        return Variable(self, self._inputs[-1], self._inputs[-1].name)
+
+    def parameter(self, value: torch.Tensor | np.ndarray, name: str | None = None) -> Variable:
+        """Give the program a copy of `value` to own, and read it."""
+        tensor = _copied(value)
+        name = self._named(name, "parameter")
+        self._parameters[name] = tensor
+        return self.get_parameter(name)
+
+    def get_parameter(self, name: str) -> Variable:
+        """The parameter as it is at this point in the program."""
+        if name not in self._parameter_values:
+            if name not in self._parameters:
+                raise unknown("parameter", name, self._parameter_values)
+            tensor = self._parameters[name]
+            read = memory.get_parameter(name=name, shape=tensor.shape, dtype=tensor.dtype)
+            self._parameter_values[name] = self._record(read, name)
+        return self._parameter_values[name]
+
+    def set_parameter(self, x: Variable, name: str) -> None:
+        """Each run stores `x` in `program.parameters[name]`, where the next run reads it."""
+        value, old = self._tensor(x), self._parameter_values.get(name)
+        if old is not None and old.type != value.type:
+            raise TriweldError(
+                f"the parameter {name!r} is {old.type}, and cannot become {value.type}"
+            )
+        self._record_all(
+            memory.set_parameter.apply(value, name=name if old is not None else self._claim(name))
+        )
+        self._parameter_values[name] = x
+
+    def constant(
+        self, value: Any, name: str | None = None, dtype: DTypeLike | None = None
+    ) -> Variable:
+        """A tensor, an array, nested lists or a number, fixed in the program's text."""
+        tensor = _copied(value, None if dtype is None else as_dtype(dtype))
+        return self._record(creation.constant(value=tensor), name and self._claim(name))
+
+    def fill_constant(
+        self,
+        shape: Sequence[SizeLike],
+        value: float,
+        name: str | None = None,
+        dtype: DTypeLike = "float32",
+    ) -> Variable:
+        filled = creation.fill_constant(shape=shape, value=value, dtype=dtype)
+        return self._record(filled, name and self._claim(name))
+
+    def arange(
+        self,
+        start: float | SizeLike,
+        stop: float | SizeLike | None = None,
+        step: float = 1,
+        dtype: DTypeLike | None = None,
+    ) -> Variable:
+        ends = (0, start) if stop is None else (start, stop)
+        first, last = (as_size(end) if isinstance(end, str) else end for end in ends)
+        return self._op(fills.arange, start=first, stop=last, step=step, dtype=dtype)
+
+    def uniform_random(
+        self,
+        shape: Sequence[SizeLike],
+        min: float = -1.0,
+        max: float = 1.0,
+        seed: int = 0,
+        dtype: DTypeLike = "float32",
+    ) -> Variable:
+        """With `seed=0` each run draws anew, following `torch.manual_seed`; so do the next two."""
+        return self._random(fills.uniform_random, seed, shape=shape, low=min, high=max, dtype=dtype)
+
+    def gaussian_random(
+        self,
+        shape: Sequence[SizeLike],
+        mean: float = 0.0,
+        std: float = 1.0,
+        seed: int = 0,
+        dtype: DTypeLike = "float32",
+    ) -> Variable:
+        return self._random(
+            fills.gaussian_random, seed, shape=shape, mean=mean, std=std, dtype=dtype
+        )
+
+    def randint(
+        self,
+        shape: Sequence[SizeLike],
+        min: int,
+        max: int,
+        seed: int = 0,
+        dtype: DTypeLike = "int64",
+    ) -> Variable:
+        return self._random(fills.randint, seed, shape=shape, low=min, high=max, dtype=dtype)
+
+    def dropout(
+        self, x: Variable, p: float = 0.5, training: bool = True, seed: int = 0
+    ) -> Variable:
+        """Zero each element with probability `p`, and scale the others to make up for it."""
+        value = self._tensor(x)
+        return self._random(fills.dropout, seed, value, probability=p) if training else x
+
+    def _random(self, op: Op, seed: int, *operands: Value, **attrs: Any) -> Variable:
+        if seed:
+            fixed = creation.fill_constant(shape=(), value=int(seed) % 2**63, dtype=torch.int64)
+            return self._record(op(*operands, fixed, stream=0, **attrs))
+        self._seed = creation.seed() if self._seed is None else self._seed
+        self._streams += 1
+        return self._record(op(*operands, self._seed, stream=self._streams, **attrs))
+
+    def _named(self, name: str | None, stem: str) -> str:
+        free = (f"{stem}_{k}" for k in itertools.count() if f"{stem}_{k}" not in self._names)
+        return self._claim(next(free) if name is None else name)
+
+
+def _copied(data: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+    if isinstance(data, torch.Tensor):
+        tensor = data.detach().to(dtype=dtype, memory_format=torch.contiguous_format, copy=True)
+    else:
+        tensor = torch.tensor(data.copy() if isinstance(data, np.ndarray) else data, dtype=dtype)
+    as_dtype(tensor.dtype)
+    return tensor

@@ -1,0 +1,104 @@
+"""The steps that an ATen graph is run in. `known` holds the value of each symbol so far."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+
+from triweld.compiler import Pipeline
+from triweld.frontend.fx_import import Importer
+from triweld.frontend.fx_nodes import example, is_metadata, tensors_in
+from triweld.frontend.symbolic import Symbols
+from triweld.graph import sizes
+
+
+class Step:
+    operands: Sequence[Node]
+    results: Sequence[Node]
+
+    def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
+        raise NotImplementedError
+
+
+class Stretch(Step):
+    """Consecutive nodes, compiled as one program."""
+
+    def __init__(
+        self, importer: Importer, name: str, results: Sequence[Node], pipeline: Pipeline
+    ) -> None:
+        self.symbols, self.device = importer.symbols, importer.device
+        earlier = len(pipeline.records)
+        program = pipeline.simplify(importer.program(name, results))
+        self.executable = pipeline.group(program, self.symbols.hints, self.device)
+        self.call: Callable[..., list[torch.Tensor]] = self.executable
+        self.records = pipeline.records[earlier:]
+        self.operands, self.results = list(importer.inputs), results
+        self._names = sorted(program.symbols)
+        self._cpu_scalars = [
+            position
+            for position, (node, value) in enumerate(importer.inputs.items())
+            if value.weak and tensors_in(example(node))
+        ]
+
+    def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
+        for position in self._cpu_scalars:
+            arguments[position] = arguments[position].item()
+        return self.call(arguments, self.symbols.values(self._names, known), self.device)
+
+
+class TorchStep(Step):
+    """One node that torch runs. Only some are launches; the rest are views and arithmetic."""
+
+    def __init__(self, node: Node, symbols: Symbols, is_launch: bool = False) -> None:
+        self.node, self.symbols, self.is_launch = node, symbols, is_launch
+        self.operands, self.results = [] if is_metadata(node) else node.all_input_nodes, [node]
+        # The tensor that is asked about may never be stored, so the answer comes from the symbols.
+        self._size = symbols.size(example(node)) if is_metadata(node) else None
+        self._definitions = [
+            (name, position, read)
+            for position, leaf in enumerate(tree_leaves(example(node)))
+            for name, read in symbols.define(leaf).items()
+        ]
+
+    def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
+        node: Any = self.node
+        if self._size is not None:
+            return [
+                sizes.evaluate(
+                    self._size, self.symbols.values(sizes.symbols_of([self._size]), known)
+                )
+            ]
+        args, kwargs = map_arg(
+            (node.args, node.kwargs), dict(zip(self.operands, arguments)).__getitem__
+        )
+        result = node.target(*args, **kwargs)
+        known.update((name, read(tree_leaves(result)[k])) for name, k, read in self._definitions)
+        return [result]
+
+
+class Attribute(Step):
+    """A constant tensor or a subgraph that the graph's module holds."""
+
+    def __init__(self, node: Node, module: torch.nn.Module) -> None:
+        self.operands, self.results = [], [node]
+        self.value = operator.attrgetter(str(node.target))(module)
+        node.meta.setdefault("val", self.value)
+
+    def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
+        return [self.value]
+
+
+class Written(Step):
+    """The result of a `copy_` that a stretch has done, which is its target."""
+
+    def __init__(self, node: Node) -> None:
+        self.operands, self.results = node.all_input_nodes[:1], [node]
+
+    def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
+        return arguments

@@ -1,0 +1,61 @@
+"""The private parts of torch that the backend needs, in one place."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._dynamo.backends import registry
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+
+__all__ = [
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "aot_autograd",
+    "core_aten_decompositions",
+    "get_decompositions",
+    "min_cut_rematerialization_partition",
+]
+
+
+def register_backend(name: str, backend: Callable[..., Any]) -> None:
+    """Make the name work in a bare checkout. An installed package has its entry point."""
+    if name not in torch.compiler.list_backends(exclude_tags=()):
+        registry.register_backend(backend, name)
+
+
+def boxed(function: Any) -> Any:
+    """Tell AOTAutograd that `function` takes one list, which it may empty."""
+    function._boxed_call = True
+    return function
+
+
+def schema_of(operator: Any) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def never_negative(expression: Any, number: Any) -> bool:
+    """Whether torch knows that a part of `number`'s expression is at least zero."""
+    return bool(number.node.shape_env.bound_sympy(expression).lower >= 0)
+
+
+def example_value(number: torch.SymInt, otherwise: int) -> int:
+    """The value that a symbolic integer had when it was traced. It adds no guard."""
+    return otherwise if number.node.hint is None else int(number.node.hint)
+
+
+@contextlib.contextmanager
+def compiling_everything_at_once() -> Iterator[None]:
+    """Compile a backward with its forward, and never give up on a frame for its recompiles."""
+    limits = {"recompile_limit": 1 << 30, "accumulated_recompile_limit": 1 << 30}
+    eager_backward = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+    with torch._dynamo.config.patch(limits), eager_backward:
+        yield

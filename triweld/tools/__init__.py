@@ -1,0 +1,1 @@
+"""Looking at what the compiler does: reports, and checks against eager."""

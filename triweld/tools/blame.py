@@ -1,0 +1,102 @@
+"""Finding the first pass or kernel at which a compiled program goes wrong.
+
+Every stage of the pipeline evaluates in eager, so each pass is compared with the program that went
+in. Each kernel then runs alone, on eager's values, beside its own group.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from triweld.codegen_triton.host import Launch
+from triweld.fusion.target import target_of
+from triweld.graph.errors import TriweldError
+from triweld.graph.evaluate import run_node, run_program
+from triweld.graph.nodes import Node
+from triweld.graph.ops.group import body_of
+from triweld.graph.passes.manager import PassRecord
+from triweld.graph.program import Program, extract
+from triweld.runtime.executable import Executable
+from triweld.tools.comparison import Tolerance
+
+
+@contextmanager
+def same_random_numbers() -> Iterator[None]:
+    """Draw as every other such block does, and leave the user's generators as they were."""
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        torch.manual_seed(0)
+        yield
+
+
+def copied(value: Any) -> Any:
+    """A copy with the same strides, for a run that may write to its inputs."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    copy = torch.empty(0, dtype=value.dtype, device=value.device)
+    copy.set_(value.untyped_storage().clone(), value.storage_offset(), value.shape, value.stride())
+    return copy.requires_grad_(value.requires_grad)
+
+
+@dataclass
+class Evidence:
+    """One compiled program, the passes that made it, and a call of it."""
+
+    records: Sequence[PassRecord]
+    executable: Executable
+    arguments: Sequence[Any]
+    sizes: Mapping[str, int]
+    device: torch.device
+
+    def culprit(self, tolerance: Tolerance) -> str | None:
+        return self._first_wrong_pass(tolerance) or self._first_wrong_kernel(tolerance)
+
+    def _evaluated(self, program: Program, **hook: Any) -> dict[str, Any]:
+        arguments = list(map(copied, self.arguments))
+        with same_random_numbers():
+            results = run_program(program, arguments, self.sizes, self.device, **hook)
+        return _numbered("result", results) | _numbered("input", arguments)
+
+    def _first_wrong_pass(self, tolerance: Tolerance) -> str | None:
+        want = self._evaluated(self.records[0].before)
+        for record in self.records:
+            if record.after is record.before:
+                continue
+            try:
+                difference = tolerance.first_difference(self._evaluated(record.after), want)
+            except TriweldError as error:
+                difference = error.message
+            if difference:
+                rules = f" (rules fired: {', '.join(dict.fromkeys(record.rules_fired))})"
+                return f"the pass {record.name!r}{rules * bool(record.rules_fired)}: {difference}"
+        return None
+
+    def _first_wrong_kernel(self, tolerance: Tolerance) -> str | None:
+        whole, found = self.executable, list[str]()
+        strides = [x.stride() if isinstance(x, torch.Tensor) else () for x in self.arguments]
+        module, _ = whole.plan(strides, self.sizes, whole.target or target_of(self.device))
+        names = {step.node: step.name for step in module.steps if isinstance(step, Launch)}
+
+        def run_both(node: Node, operands: list[Any], *where: Any) -> Sequence[torch.Tensor]:
+            if found or body_of(node) is None or node not in names:
+                return run_node(node, operands, *where)
+            alone, free = extract("kernel", [node], node.results)
+            arguments = [copied(operands[node.operands.index(value)]) for value in free]
+            got = Executable(alone, whole.target, whole.gpu_tiles)(arguments, *where)
+            want = run_node(node, operands, *where)
+            if difference := tolerance.first_difference(
+                _numbered("result", got), _numbered("result", want)
+            ):
+                found.append(f"the kernel {names[node]!r}: {difference}\n{body_of(node)}")
+            return want
+
+        self._evaluated(whole.program, run=run_both)
+        return next(iter(found), None)
+
+
+def _numbered(stem: str, values: Sequence[Any]) -> dict[str, Any]:
+    return {f"{stem} {position}": value for position, value in enumerate(values)}
