@@ -78,6 +78,12 @@ def subtract_from(out: TensorType, x: Any, y: Any, alpha: Any = 1) -> Value:
     return add(out, y, x, alpha, p.subtract)
 
 
+@lowers("prims.fma.default")
+def multiply_add(out: TensorType, *operands: Any) -> Value:
+    x, y, z = (wide(broadcastable(operand, out.shape), out.dtype) for operand in operands)
+    return x * y + z
+
+
 @lowers(aten.div)
 def divide(out: TensorType, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode != "trunc":

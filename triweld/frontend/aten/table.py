@@ -30,7 +30,7 @@ class Decline(Exception):
 
 
 def lowers(*targets: Any) -> Callable[[Lowering], Lowering]:
-    """Register for single overloads, or for all of a packet's."""
+    """Register for single overloads, or for all of a packet's. An op defined late goes by name."""
 
     def register(lowering: Lowering) -> Lowering:
         for target in targets:
@@ -45,9 +45,9 @@ def lowers(*targets: Any) -> Callable[[Lowering], Lowering]:
 
 
 def find_lowering(target: Any) -> Callable[..., Any]:
-    if target not in LOWERINGS:
+    if (lowering := LOWERINGS.get(target) or LOWERINGS.get(str(target))) is None:
         raise Decline
-    return LOWERINGS[target]
+    return lowering
 
 
 def fitted(x: Value, shape: Shape, keep_ones: bool = False) -> Value:
