@@ -6,15 +6,23 @@ from triweld.frontend.backend import backend
 from triweld.frontend.builder import NetBuilder, Variable
 from triweld.graph.errors import DTypeError, ParseError, ShapeError, TriweldError
 from triweld.graph.interface import evaluate
-from triweld.graph.nodes import Node, Op, Value
+from triweld.graph.nodes import Input, Literal, Node, Op, Value
 from triweld.graph.ops.composite import composite
+from triweld.graph.ops.group import body_of
 from triweld.graph.ops.pointwise import Domain, Pointwise
 from triweld.graph.parser import parse
-from triweld.graph.passes.manager import Pass, PassContext, PassError, PassManager, graph_pass
-from triweld.graph.passes.rewriting import Capture, Pattern, RuleSet
+from triweld.graph.passes.manager import (
+    Pass,
+    PassContext,
+    PassError,
+    PassManager,
+    PassRecord,
+    graph_pass,
+)
+from triweld.graph.passes.rewriting import Capture, Pattern, RuleSet, is_number
 from triweld.graph.program import Program
 from triweld.graph.types import BFloat16, Bool, Float, Int, TensorType, UInt
-from triweld.tools.checker import SubGraphChecker
+from triweld.tools.checker import CheckResult, Speed, SubGraphChecker
 from triweld.tools.explain import explain
 from triweld.tools.report import Report
 
@@ -22,11 +30,14 @@ __all__ = [
     "BFloat16",
     "Bool",
     "Capture",
+    "CheckResult",
     "CompiledProgram",
     "DTypeError",
     "Domain",
     "Float",
+    "Input",
     "Int",
+    "Literal",
     "NetBuilder",
     "Node",
     "Op",
@@ -36,12 +47,14 @@ __all__ = [
     "PassContext",
     "PassError",
     "PassManager",
+    "PassRecord",
     "Pattern",
     "Pointwise",
     "Program",
     "Report",
     "RuleSet",
     "ShapeError",
+    "Speed",
     "SubGraphChecker",
     "TensorType",
     "TriweldError",
@@ -49,11 +62,13 @@ __all__ = [
     "Value",
     "Variable",
     "backend",
+    "body_of",
     "compile",
     "composite",
     "evaluate",
     "explain",
     "graph_pass",
+    "is_number",
     "ops",
     "parse",
 ]

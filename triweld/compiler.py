@@ -21,7 +21,7 @@ from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.memory import materialize, write
 from triweld.graph.passes.folding import split_constant_work
-from triweld.graph.passes.manager import Pass, PassManager, PassRecord, find_pass
+from triweld.graph.passes.manager import Pass, PassManager, PassRecord, find_passes
 from triweld.graph.program import Program
 from triweld.runtime.executable import Executable
 
@@ -31,13 +31,21 @@ SIMPLIFY = (
     "dce",
     "remove_identity",
     "simplify",
-    "fold_constants",
     "cse",
     "fold_transposes",
+    "fold_constants",  # any earlier, it would hide that a fill and its transpose are one factor
     "cse",
 )
 GROUP = ("order_scatters", "cluster")
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+CHOICES: dict[str, Sequence[Any]] = {
+    "fallback": ("allow", "error"),
+    "fuse": (False, True),
+    "level": (0, 1, 2, 3),
+    "gpu_tiles": (False, True),
+    "debug": (False, True),
+    "mode": MODES,
+}
 
 
 @dataclass(frozen=True)
@@ -59,26 +67,26 @@ class Options:
         known = [field.name for field in dataclasses.fields(Options)]
         for name in given.keys() - known:
             raise unknown("option", name, known)
-        options = Options(**given)
-        choices: dict[str, Sequence[Any]] = {
-            "fallback": ("allow", "error"),
-            "mode": MODES,
-            "level": (0, 1, 2, 3),
-        }
-        for name, allowed in (
-            choices | dict.fromkeys(("fuse", "gpu_tiles", "debug"), (False, True))
-        ).items():
-            if getattr(options, name) not in allowed:
-                raise unknown(f"value for {name}:", getattr(options, name), map(str, allowed))
-        passes = [options.passes] if isinstance(options.passes, str | Pass) else options.passes
-        return dataclasses.replace(options, passes=tuple(map(find_pass, passes)))
+        return Options(**{**given, "passes": tuple(find_passes(given.get("passes", ())))})
 
     def __post_init__(self) -> None:
+        for name, allowed in CHOICES.items():
+            if getattr(self, name) not in allowed:
+                raise unknown(f"value for {name}:", getattr(self, name), map(str, allowed))
         if self.target is not None:
             find_target(self.target)
+        if self.device is not None:
+            _check_device(self.device)
 
     def target_for(self, device: torch.device) -> Target:
         return target_of(device) if self.target is None else find_target(self.target)
+
+
+def _check_device(device: str | torch.device) -> None:
+    try:
+        torch.device(device)
+    except (RuntimeError, TypeError):
+        raise TriweldError(f'a device is named like "cpu" or "cuda:0", not {device!r}') from None
 
 
 class Pipeline:
@@ -87,9 +95,13 @@ class Pipeline:
     def __init__(self, options: Options, keep_records: bool = False) -> None:
         self.options, self.keep_records = options, keep_records
         self.records: list[PassRecord] = []
+        added = find_passes(options.passes)
+        self._first = [each for each in added if not each.on_groups]
+        on_groups = [each for each in added if each.on_groups]
+        self._last = [*on_groups, "decompose"] if on_groups else []
 
     def simplify(self, program: Program) -> Program:
-        program = self._run([*self.options.passes, *SIMPLIFY], program)
+        program = self._run([*self._first, *SIMPLIFY], program)
         for node in filter(is_fallback, program):
             self.allow_fallback(display_name(node), node.origin and node.origin.line)
         return program
@@ -97,7 +109,8 @@ class Pipeline:
     def group(self, program: Program, sizes: Mapping[str, int], device: torch.device) -> Executable:
         """`sizes` are hints: the result runs at any."""
         options, target = self.options, self.options.target_for(device)
-        grouped = self._run(GROUP, program, target=target, hints=sizes, fuse=options.fuse)
+        passes = [*GROUP, *self._last]
+        grouped = self._run(passes, program, target=target, hints=sizes, fuse=options.fuse)
         return Executable(grouped, None if options.target is None else target, options.gpu_tiles)
 
     def allow_fallback(self, name: str, line: object) -> None:
@@ -112,7 +125,8 @@ class Pipeline:
             passes, level=level, print_after=debug, file=sys.stderr, settings=settings
         )
         program = manager.run(program)
-        self.records += manager.records if self.keep_records else []
+        if self.keep_records:
+            self.records += manager.records
         return program
 
 
@@ -139,9 +153,8 @@ class CompiledProgram:
         self._keep_constants(call)
         if call.device not in self._cached:
             constants = [x for value, x in zip(self.program.inputs, call.arguments) if value.const]
-            self._cached[call.device] = (
-                once(constants, call.sizes, call.device) if self._once.outputs else []
-            )
+            cached = once(constants, call.sizes, call.device) if self._once.outputs else []
+            self._cached[call.device] = cached
         results = each_run([*call.arguments, *self._cached[call.device]], call.sizes, call.device)
         return self.interface.finish(results, call)
 
@@ -151,9 +164,8 @@ class CompiledProgram:
         inputs = {value.name: value for value in self.program.inputs if value.const}
         for name in values.keys() - inputs.keys():
             raise unknown("constant input", name, inputs)
-        bound = self._bound | {
-            name: _own(as_argument(inputs[name], x)) for name, x in values.items()
-        }
+        copies = {name: _own(as_argument(inputs[name], x)) for name, x in values.items()}
+        bound = self._bound | copies
         for check in (find_sizes, find_device):
             check([inputs[name] for name in bound], list(bound.values()))
         self._bound, self._cached = bound, {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,6 @@ from triweld.graph.ops.creation import number_tensor
 from triweld.graph.ops.group import body_of
 from triweld.graph.passes.cleanup import dce, decompose
 from triweld.graph.program import Program
-from triweld.graph.types import as_dtype
 
 
 def by_name(
@@ -37,23 +35,34 @@ def by_name(
 def as_argument(value: Input, given: Any) -> Any:
     """A tensor of the input's dtype and rank, or a number for a weak input."""
     if isinstance(given, np.ndarray | np.generic):
-        as_dtype(given.dtype)
-        given = torch.from_numpy(np.require(given, requirements=["C", "W"]))
-    if isinstance(given, numbers.Real) and value.rank == 0:
-        if isinstance(given, float) and not value.dtype.is_floating_point:
-            raise DTypeError(f"the input {value.name!r} is {value.type}, but was given {given}")
-        given = number_tensor(given, value.dtype)
+        given = _from_numpy(value, given)
+    elif isinstance(given, int | float) and value.rank == 0:
+        given = _from_number(value, given)
     if not isinstance(given, torch.Tensor) or given.layout != torch.strided:
         kind = given.layout if isinstance(given, torch.Tensor) else type(given).__name__
         raise TriweldError(f"the input {value.name!r} needs a dense tensor or an array, not {kind}")
     if given.dtype != value.dtype:
-        raise DTypeError(
-            f"the input {value.name!r} is {value.type}, but was given {given.dtype}",
-            hint=f"convert it to {value.dtype}",
-        )
+        raise _wrong_dtype(value, given.dtype)
     if given.ndim != value.rank:
         raise _wrong_shape(value, given, {})
     return given.item() if value.weak else given.detach().resolve_neg()
+
+
+def _from_numpy(value: Input, given: np.ndarray | np.generic) -> torch.Tensor:
+    if given.dtype.name != str(value.dtype).removeprefix("torch."):
+        raise _wrong_dtype(value, f"NumPy's {given.dtype}")
+    # torch takes no negative strides, read-only memory or foreign byte order.
+    return torch.from_numpy(np.require(given, given.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def _from_number(value: Input, given: float) -> torch.Tensor:
+    if value.dtype.is_floating_point:
+        return number_tensor(float(given), value.dtype)
+    limits = None if value.dtype == torch.bool else torch.iinfo(value.dtype)
+    low, high = (limits.min, limits.max) if limits else (0, 1)
+    if isinstance(given, float) or not low <= given <= high:
+        raise DTypeError(f"the input {value.name!r} is {value.type}, but was given {given}")
+    return number_tensor(given, value.dtype)
 
 
 def find_sizes(inputs: Sequence[Input], arguments: Sequence[Any]) -> dict[str, int]:
@@ -61,16 +70,20 @@ def find_sizes(inputs: Sequence[Input], arguments: Sequence[Any]) -> dict[str, i
     sizes: dict[str, int] = {}
     for value, x in tensors:
         for size, length in zip(value.shape, x.shape):
-            if (
-                not isinstance(size, int)
-                and (atom := algebra.as_atom(size))
-                and atom.kind == "symbol"
-            ):
-                sizes.setdefault(atom.name, length)
+            if (name := size_name(size)) is not None:
+                sizes.setdefault(name, length)
     for value, x in tensors:
-        if tuple(algebra.substitute(size, sizes) for size in value.shape) != x.shape:
+        # An axis such as `2 * n` says nothing until `n` is known; `SizeConditions` asks for that.
+        expected = [algebra.substitute(size, sizes) for size in value.shape]
+        if any(isinstance(a, int) and a != b for a, b in zip(expected, x.shape)):
             raise _wrong_shape(value, x, sizes)
     return sizes
+
+
+def size_name(size: algebra.Size) -> str | None:
+    """The name of a size that is just one symbol."""
+    atom = None if isinstance(size, int) else algebra.as_atom(size)
+    return atom.name if atom is not None and atom.kind == "symbol" else None
 
 
 def find_device(inputs: Sequence[Input], arguments: Sequence[Any]) -> torch.device | None:
@@ -93,7 +106,10 @@ class SizeConditions:
     def __init__(self, program: Program) -> None:
         self.symbols = program.symbols
         self.conditions: dict[algebra.Size, Node] = {}
-        for node in _all_nodes(dce(decompose(program))) if self.symbols else ():
+        if not self.symbols:
+            return
+        live = dce(program)
+        for node in dict.fromkeys([*_all_nodes(live), *_all_nodes(decompose(live))]):
             required = node.op.requires(*node.operands, **node.attrs) if node.op.requires else ()
             for size in (*required, *(size for value in node.results for size in value.shape)):
                 if not algebra.at_most(0, size):
@@ -117,6 +133,11 @@ def _all_nodes(program: Program) -> Iterator[Node]:
 def _listed(size: algebra.Size, sizes: Mapping[str, int]) -> str:
     names = sorted(algebra.symbols_of([size]) & sizes.keys())
     return ", ".join(f"{name} is {sizes[name]}" for name in names)
+
+
+def _wrong_dtype(value: Input, given: object) -> DTypeError:
+    message = f"the input {value.name!r} is {value.type}, but was given {given}"
+    return DTypeError(message, hint=f"convert it to {value.dtype}")
 
 
 def _wrong_shape(value: Input, given: torch.Tensor, sizes: Mapping[str, int]) -> ShapeError:

@@ -33,9 +33,7 @@ class Interface:
     def __init__(self, program: Program, device: torch.device | str | None = None) -> None:
         """`device` is for a program whose inputs do not name one."""
         if not isinstance(program, Program):
-            hint = (
-                "builder.build(outputs) gives a Program; torch.compile takes functions and modules"
-            )
+            hint = "builder.build gives a Program; torch.compile takes functions and modules"
             raise TriweldError(f"expected a Program, not {type(program).__name__}", hint=hint)
         program.verify(set(program.nodes))
         self.program, self.device = program, device
@@ -43,8 +41,9 @@ class Interface:
         self.set: dict[str, Value] = {}
         closed = program.rebuild(self._lift_parameter)
         ends = [_trailing_views(value) for value in closed.outputs]
-        given = [value for value in closed.inputs if not value.const]
-        buffers = {base: materialize(base) for base, views in ends if not (views and base in given)}
+        # A view of the caller's own tensor needs no buffer. Ours are never handed out.
+        theirs = {value for value in closed.inputs if not value.const}
+        buffers = {x: materialize(x) for x, views in ends if not (views and x in theirs)}
         outputs = [*buffers.values(), *map(materialize, self.set.values())]
         self.core = closed.replace(inputs=[*closed.inputs, *self.read.values()], outputs=outputs)
         self.ends, self.bases = ends, list(buffers)
@@ -85,6 +84,10 @@ class Interface:
             outputs.append(_to_numpy(tensor) if call.wants_numpy else tensor)
         return outputs[0] if self.program.single else tuple(outputs)
 
+    def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self.bind(args, kwargs, {})
+        return self.finish(run_program(self.core, call.arguments, call.sizes, call.device), call)
+
     def _lift_parameter(self, node: Node) -> list[Value] | None:
         if node.op is get_parameter:
             name = node.attrs["name"]
@@ -98,11 +101,7 @@ class Interface:
 @blaming_the_caller
 def evaluate(program: Program, /, *args: Any, **kwargs: Any) -> Any:
     """Run a program op by op in eager. This is the reference for everything that is compiled."""
-    interface = Interface(program)
-    call = interface.bind(args, kwargs, {})
-    return interface.finish(
-        run_program(interface.core, call.arguments, call.sizes, call.device), call
-    )
+    return Interface(program).evaluate(*args, **kwargs)
 
 
 def _trailing_views(value: Value) -> tuple[Value, list[Node]]:
@@ -111,9 +110,9 @@ def _trailing_views(value: Value) -> tuple[Value, list[Node]]:
     while (node := value.made_by(transpose, narrow, broadcast_to, reshape)) is not None:
         if node.op is reshape and node.operands[0].made_by(transpose, narrow, broadcast_to):
             break
-        views.insert(0, node)
+        views.append(node)
         value = node.operands[0]
-    return value, views
+    return value, views[::-1]
 
 
 def _to_numpy(tensor: torch.Tensor) -> np.ndarray:

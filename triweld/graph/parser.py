@@ -13,13 +13,15 @@ from typing import Any
 import torch
 
 from triweld.graph import sizes
-from triweld.graph.errors import ParseError, TriweldError
+from triweld.graph.errors import ParseError, TriweldError, unknown
 from triweld.graph.nodes import Input, Literal, Node, Origin, Value, as_number, find_op
 from triweld.graph.ops.calls import Slot
 from triweld.graph.ops.group import make_group
 from triweld.graph.program import Program, collect, extract, find_cycle
 from triweld.graph.types import DTYPE_NAMES, TensorType, as_dtype, as_shape, as_size
 
+Syntax = ast.expr | ast.stmt | ast.arg | ast.keyword
+WIDEST_EXCERPT = 160
 _WORDS = {"inf": math.inf, "nan": math.nan} | {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -42,50 +44,71 @@ def parse(text: str, parameters: Mapping[str, torch.Tensor] | None = None) -> Pr
     """The program that `text` describes. The text holds no parameter values; give them here."""
     if not isinstance(text, str):
         raise ParseError(f"parse takes text, not {type(text).__name__}")
-    text = textwrap.dedent(text.removeprefix("\ufeff").replace("\r\n", "\n"))
-    try:
-        statements = ast.parse(text).body
-    except SyntaxError as error:
-        raise _located(error.msg, text, error.lineno or 1, (error.offset or 1) - 1) from None
-    except (ValueError, RecursionError, MemoryError) as error:
-        raise ParseError(f"this text is not a program: {error}") from None
-    return _Parser(text).program(statements).replace(parameters=parameters)
+    return _Parser(text).program().replace(parameters=parameters)
 
 
-def _located(message: str, text: str, line: int, column: int) -> ParseError:
-    error = ParseError(f"line {line}, column {column + 1}: {message}")
-    shown = [*text.split("\n"), ""][line - 1].replace("\t", " ")
-    error.seen = [shown, " " * column + "^"]
-    return error
+class _Source:
+    """The text as `ast` needs it, and errors that point into the text as it was given."""
+
+    def __init__(self, text: str) -> None:
+        text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        self.dedented = textwrap.dedent(text)
+        self.given_lines, self.lines = text.split("\n"), self.dedented.split("\n")
+
+    def statements(self) -> list[ast.stmt]:
+        try:
+            return ast.parse(self.dedented).body
+        except SyntaxError as error:
+            raise self.error(error.msg, error.lineno or 1, (error.offset or 1) - 1) from None
+        except (ValueError, RecursionError, MemoryError) as error:
+            raise ParseError(f"this text is not a program: {error}") from None
+
+    def error_at(self, syntax: Syntax, message: str) -> ParseError:
+        before = self.lines[syntax.lineno - 1].encode()[: syntax.col_offset]  # ast counts bytes
+        return self.error(message, syntax.lineno, len(before.decode()))
+
+    def error(self, message: str, line: int, column: int) -> ParseError:
+        line = min(line, len(self.lines))
+        given = self.given_lines[line - 1]
+        column = max(column, 0) + len(given) - len(self.lines[line - 1])
+        error = ParseError(f"line {line}, column {column + 1}: {message}")
+        start = max(column - WIDEST_EXCERPT // 2, 0) if len(given) > WIDEST_EXCERPT else 0
+        excerpt = given[start : start + WIDEST_EXCERPT].replace("\t", " ")
+        error.seen = [excerpt, " " * (column - start) + "^"]
+        return error
 
 
 class _Parser:
     def __init__(self, text: str) -> None:
-        self.text = text
+        self.source = _Source(text)
+        self.statements = self.source.statements()
         self.values: dict[str, Value] = {}
-        self.inputs: list[Input] = []
-        self.statements: list[ast.stmt] = []
+        self.inputs: dict[str, Input] = {}
+        self.size_names: set[str] = set()
         self.placed: dict[Node, None] = {}
 
-    def program(self, statements: list[ast.stmt]) -> Program:
-        name = "program"
-        if len(statements) == 1 and isinstance(function := statements[0], ast.FunctionDef):
-            name, statements = self._header(function), function.body
-        self.statements = statements
+    def program(self) -> Program:
+        name, statements = "program", self.statements
         match statements:
-            case [*body, ast.Return(value=ast.expr() as returned)]:
-                nodes = self._block(body)
-            case _:
-                raise ParseError("a program ends with `return` and its outputs")
-        with self._at(returned):
-            outputs = self._defined(returned)
-            single = not isinstance(returned, ast.Tuple | ast.List)
-            program = Program(name, self.inputs, outputs, nodes, single=single)
+            case []:
+                raise ParseError("this text holds no program")
+            case [ast.FunctionDef() as function]:
+                name, statements = self._header(function), function.body
+            case [ast.FunctionDef(), extra, *_]:
+                raise self.source.error_at(extra, "the text goes on after the program has ended")
+        *body, last = statements
+        nodes = self._block(body)
+        if not isinstance(last, ast.Return) or last.value is None:
+            raise self.source.error_at(last, "a program ends with `return` and its outputs")
+        with self._at(last.value):
+            outputs = self._defined(last.value)
+            single = not isinstance(last.value, ast.Tuple | ast.List)
+            program = Program(name, self.inputs.values(), outputs, nodes, single=single)
             program.verify(set(nodes))
         return program
 
     @contextlib.contextmanager
-    def _at(self, syntax: ast.expr | ast.stmt | ast.arg) -> Iterator[None]:
+    def _at(self, syntax: Syntax) -> Iterator[None]:
         """Whatever goes wrong in here is the fault of this piece of text."""
         try:
             yield
@@ -93,18 +116,25 @@ class _Parser:
             raise
         except Exception as error:
             message = error.message if isinstance(error, TriweldError) else repr(error)
-            located = _located(message, self.text, syntax.lineno, syntax.col_offset)
+            located = self.source.error_at(syntax, message)
             located.hint = getattr(error, "hint", None)
             raise located from error
 
     def _header(self, function: ast.FunctionDef) -> str:
-        for argument in function.args.args:
+        given = function.args
+        others = (*given.posonlyargs, given.vararg, *given.kwonlyargs, given.kwarg, *given.defaults)
+        for other in filter(None, others):
+            raise self.source.error_at(other, "an input is just a name and a type")
+        for argument in given.args:
             with self._at(argument):
                 self._declare(argument.arg, argument.annotation)
         match function.decorator_list:
+            case []:
+                return function.name
             case [ast.Call(func=ast.Name(id="named"), args=[ast.Constant(value=str() as name)])]:
                 return name
-        return function.name
+        message = 'the only decorator is @named("any text")'
+        raise self.source.error_at(function.decorator_list[0], message)
 
     def _declare(self, identifier: str, annotation: ast.expr | None) -> None:
         name, role = identifier, ""
@@ -114,11 +144,16 @@ class _Parser:
         match annotation:
             case ast.Subscript(ast.Name("const" | "number" as word), inner):
                 annotation, role = inner, word
-        type = None if annotation is None else self._attr(annotation)
-        if not isinstance(type, TensorType):
-            raise TriweldError(f"the input {identifier} needs a type such as f32[2, 3]")
-        self.inputs.append(Input(name, type, const=role == "const", weak=role == "number"))
-        self._bind(identifier, self.inputs[-1])
+        if not isinstance(annotation, ast.Subscript):
+            raise TriweldError(f"the input {identifier} needs a type such as f32[2, 3] or f32[()]")
+        self.size_names.update(word.id for word in _names(annotation.slice))
+        type = self._attr(annotation)
+        if role == "number" and type.shape:
+            raise TriweldError(f"a number has no axes, but {identifier} is {type}")
+        value = Input(name, type, const=role == "const", weak=role == "number")
+        self._bind(identifier, value)
+        if self.inputs.setdefault(name, value) is not value:
+            raise TriweldError(f"two inputs are named {name!r}")
 
     def _bind(self, name: str, value: Value) -> None:
         if name in self.values or name in _WORDS:
@@ -137,10 +172,8 @@ class _Parser:
                     return []
                 case ast.AnnAssign(target=target, annotation=annotation, value=ast.Call() as call):
                     node = self._assign(_items(target), call)
-                    if node.result.type != self._attr(annotation):
-                        raise TriweldError(
-                            f"this is {node.result.type}, not {ast.unparse(annotation)}"
-                        )
+                    if (type := node.result.type) != self._attr(annotation):
+                        raise TriweldError(f"this is {type}, not {ast.unparse(annotation)}")
                     return [node]
                 case ast.Assign(targets=[targets], value=ast.Call() as call):
                     return [self._assign(_items(targets), call)]
@@ -148,6 +181,8 @@ class _Parser:
                     return [self._node(call)]
                 case ast.With(items=[ast.withitem(ast.Name(id="group"), None)], body=body):
                     return [self._group(body)]
+                case ast.Return():
+                    raise TriweldError("`return` comes last, and only once")
             raise TriweldError("expected an input, `name = op(...)` or `with group:`")
 
     def _assign(self, targets: list[ast.expr], call: ast.Call) -> Node:
@@ -161,22 +196,27 @@ class _Parser:
     def _group(self, statements: list[ast.stmt]) -> Node:
         match statements:
             case [*body, ast.Expr(value=ast.Yield(value=ast.expr() as yielded))]:
-                outer, known = self.values, len(self.values)
+                known = len(self.values)
                 nodes = self._block(body)
             case _:
                 raise TriweldError("a group ends with `yield` and its outputs")
         outputs, names = self._defined(yielded), [ast.unparse(item) for item in _items(yielded)]
-        inner = [outer.popitem()[0] for _ in range(len(outer) - known)]
+        # The group's names are the newest ones, and go out of scope here.
+        inner = [self.values.popitem()[0] for _ in range(len(self.values) - known)]
         if not set(names) <= set(inner):
             raise TriweldError("a group yields names that it defines")
         node = make_group(*extract("group", nodes, outputs))
-        outer.update(zip(names, node.results))
+        self.values.update(zip(names, node.results))
         return node
 
     def _node(self, call: ast.Call) -> Node:
         with self._at(call):
             op = find_op(ast.unparse(call.func))
-            attrs = {str(keyword.arg): self._attr(keyword.value) for keyword in call.keywords}
+            attrs: dict[str, Any] = {}
+            for keyword in call.keywords:
+                if keyword.arg is None or keyword.arg in attrs:
+                    raise self.source.error_at(keyword, "give each attribute once, as name=value")
+                attrs[keyword.arg] = self._attr(keyword.value)
             node = op.apply(*map(self._operand, call.args), **attrs)
         node.origin = Origin(op.name)
         return node
@@ -191,7 +231,7 @@ class _Parser:
         with self._at(syntax):
             if isinstance(syntax, ast.Name) and syntax.id not in _WORDS:
                 if syntax.id not in self.values:
-                    raise TriweldError(self._why_undefined(syntax.id))
+                    raise self._undefined(syntax.id)
                 return self.values[syntax.id]
             if isinstance(syntax, ast.Call) and ast.unparse(syntax.func) != "size":
                 return self._node(syntax).result
@@ -199,7 +239,7 @@ class _Parser:
                 raise TriweldError("write arithmetic as ops, such as add(x, y)")
             return Literal(as_number(self._attr(syntax)))
 
-    def _why_undefined(self, name: str) -> str:
+    def _undefined(self, name: str) -> TriweldError:
         needs = {
             target.id: [used.id for used in _names(statement.value)]
             for top in self.statements
@@ -208,20 +248,21 @@ class _Parser:
             for target in _names(statement)
             if isinstance(target.ctx, ast.Store)
         }
+        if name not in needs:
+            return TriweldError(f"{name} is not defined", hint=unknown("", name, self.values).hint)
         if cycle := find_cycle(needs):
-            return f"a cycle: {' needs '.join([*cycle, cycle[0]])}"
-        is_elsewhere = " yet, or only inside a group" * (name in needs)
-        return f"{name} is not defined{is_elsewhere}"
+            return TriweldError(f"a cycle: {' needs '.join([*cycle, cycle[0]])}")
+        return TriweldError(f"{name} is not defined yet, or only inside a group")
 
     def _attr(self, syntax: ast.expr) -> Any:
         match syntax:
             case ast.Constant(value=value):
                 return value
             case ast.Name(id=name):
-                return _WORDS[name] if name in _WORDS else sizes.symbol(name)
+                return _WORDS[name] if name in _WORDS else self._size(syntax)
             case ast.Tuple(elts=items) | ast.List(elts=items):
                 return (tuple if isinstance(syntax, ast.Tuple) else list)(map(self._attr, items))
-            case ast.Dict(keys=keys, values=items):
+            case ast.Dict(keys=keys, values=items) if all(keys):
                 return {self._attr(k): self._attr(item) for k, item in zip(keys, items) if k}
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 return -self._attr(operand)
@@ -235,9 +276,15 @@ class _Parser:
                 vars(torch).get(name), torch.dtype | torch.layout | torch.memory_format
             ):
                 return getattr(torch, name)
-        raise _located(
-            "expected a number, size, type or tuple", self.text, syntax.lineno, syntax.col_offset
-        )
+        raise self.source.error_at(syntax, "expected a number, size, type or tuple")
+
+    def _size(self, word: ast.Name) -> sizes.Expr:
+        if word.id not in self.size_names:
+            error = self.source.error_at(word, f"{word.id} is not a size of any input, or a dtype")
+            known = [*self.size_names, *_WORDS, "True", "False", "None"]
+            error.hint = unknown("", word.id, known).hint or "text goes in quotes"
+            raise error
+        return sizes.symbol(word.id)
 
 
 def _items(syntax: ast.expr) -> list[ast.expr]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import keyword
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,91 +12,111 @@ from triweld.graph.names import Namer
 from triweld.graph.nodes import Input, Literal, Node, Value, exact_key
 from triweld.graph.ops.group import body_of
 from triweld.graph.program import Program
-from triweld.graph.sizes import Atom, Expr, render
+from triweld.graph.sizes import Atom, Expr, render, symbols_of
 from triweld.graph.types import DTYPE_NAMES, TensorType
 
 RESERVED_WORDS = frozenset({"inf", "nan", *DTYPE_NAMES.values()})
+INDENT = "    "
 
 
 def format_program(program: Program) -> str:
-    return "\n".join(_Printer().lines(program)) + "\n"
+    return "\n".join(_Printer(program).lines()) + "\n"
 
 
-def format_attr(attr: Any) -> str:
-    if isinstance(attr, Expr):
-        return render(attr, _spell_symbol)
-    if isinstance(attr, tuple):
-        return f"({', '.join(map(format_attr, attr))}{',' * (len(attr) == 1)})"
-    if isinstance(attr, list):
-        return f"[{', '.join(map(format_attr, attr))}]"
-    if isinstance(attr, dict):
-        return f"{{{', '.join(f'{key!r}: {format_attr(item)}' for key, item in attr.items())}}}"
-    if isinstance(attr, torch.Tensor):
-        type = format_type(TensorType(attr.dtype, tuple(attr.shape)))
-        return f"tensor({type}, {attr.flatten().tolist()})"
-    if isinstance(attr, torch.device):
-        return f"device({str(attr)!r})"
-    return DTYPE_NAMES.get(attr, repr(attr)) if isinstance(attr, torch.dtype) else repr(attr)
-
-
-def format_type(type: TensorType) -> str:
-    return f"{DTYPE_NAMES[type.dtype]}[{', '.join(map(format_attr, type.shape)) or '()'}]"
-
-
-def _spell_symbol(atom: Atom) -> str | None:
-    is_plain = atom.name.isascii() and atom.name.isidentifier() and not keyword.iskeyword(atom.name)
-    needs_quotes = atom.kind == "symbol" and (not is_plain or atom.name in RESERVED_WORDS)
-    return f"size({atom.name!r})" if needs_quotes else None
+def _is_plain(name: str) -> bool:
+    is_identifier = name.isascii() and name.isidentifier()
+    return is_identifier and not keyword.iskeyword(name) and name not in RESERVED_WORDS
 
 
 class _Printer:
-    def __init__(self) -> None:
+    def __init__(self, program: Program) -> None:
+        self.program = program
         self.namer = Namer(RESERVED_WORDS)
         self.names: dict[Value, str] = {}
+        # Any other size is quoted, so that the parser never takes a misspelt word for one.
+        declared = symbols_of(size for value in program.inputs for size in value.shape)
+        self.bare_sizes = set(filter(_is_plain, declared))
 
-    def lines(self, program: Program) -> Iterator[str]:
+    def lines(self) -> Iterator[str]:
+        program = self.program
         title = Namer().like(program.name)
         if title != program.name:
             yield f"@named({program.name!r})"
         yield f"def {title}({', '.join(map(self._declaration, program.inputs))}):"
         for node in program:
-            yield from self._statement(node, "    ")
-        returned = ", ".join(map(self._operand, program.outputs))
+            yield from self._statement(node, INDENT)
+        returned = self._operands(program.outputs)
         is_lone = len(program.outputs) == 1 and not program.single
-        yield f"    return {f'({returned},)' if is_lone else returned or '()'}"
+        yield f"{INDENT}return {f'({returned},)' if is_lone else returned or '()'}"
 
     def _declaration(self, value: Input) -> str:
         name = self.names[value] = self.namer.like(value.name)
-        type = format_type(value.type)
+        type = self._type(value.type)
         type = f"const[{type}]" if value.const else f"number[{type}]" if value.weak else type
         return f"{name}: {type if name == value.name else f'named[{type}, {value.name!r}]'}"
 
     def _statement(self, node: Node, indent: str) -> Iterator[str]:
         if (body := body_of(node)) is not None:
-            yield f"{indent}with group:"
-            self.names.update(zip(body.inputs, map(self._operand, node.operands)))
-            for inner in body:
-                yield from self._statement(inner, indent + "    ")
-            self.names.update(zip(node.results, map(self._operand, body.outputs)))
-            yield f"{indent}    yield {', '.join(map(self._operand, node.results))}"
+            yield from self._group(node, body, indent)
             return
         defaults = node.op.defaults
         arguments = list(map(self._operand, node.operands)) + [
-            f"{name}={format_attr(attr)}"
+            f"{name}={self._attr(attr)}"
             for name, attr in sorted(node.attrs.items())
             if name not in defaults or exact_key(attr) != exact_key(defaults[name])
         ]
         call = f"{node.op.name}({', '.join(arguments)})"
         self.names.update((value, self.namer.numbered("t")) for value in node.results)
-        targets = ", ".join(map(self._operand, node.results))
-        types = ", ".join(format_type(value.type) for value in node.results)
+        targets = self._operands(node.results)
+        types = ", ".join(self._type(value.type) for value in node.results)
         if len(node.results) == 1:
             yield f"{indent}{targets}: {types} = {call}"
         else:
             yield f"{indent}{targets} = {call}  # {types}" if targets else indent + call
 
+    def _group(self, node: Node, body: Program, indent: str) -> Iterator[str]:
+        # A node with no tensor operand may be both in the group and outside it, under two names.
+        outer = self.names
+        self.names = dict(zip(body.inputs, map(self._operand, node.operands)))
+        yield f"{indent}with group:"
+        for inner in body:
+            yield from self._statement(inner, indent + INDENT)
+        outer.update(zip(node.results, map(self._operand, body.outputs)))
+        self.names = outer
+        yield f"{indent}{INDENT}yield {self._operands(node.results) or '()'}"
+
+    def _operands(self, values: Iterable[Value]) -> str:
+        return ", ".join(map(self._operand, values))
+
     def _operand(self, value: Value) -> str:
         if not isinstance(value, Literal):
             return self.names.get(value, "undefined")
-        text = format_attr(value.number)
+        text = self._attr(value.number)
         return f"size({text})" if isinstance(value.number, Expr) else text
+
+    def _type(self, type: TensorType) -> str:
+        return f"{DTYPE_NAMES[type.dtype]}[{', '.join(map(self._attr, type.shape)) or '()'}]"
+
+    def _attr(self, attr: Any) -> str:
+        match attr:
+            case Expr():
+                return render(attr, self._quoted_size)
+            case tuple():
+                return f"({', '.join(map(self._attr, attr))}{',' * (len(attr) == 1)})"
+            case list():
+                return f"[{', '.join(map(self._attr, attr))}]"
+            case dict():
+                items = (f"{key!r}: {self._attr(item)}" for key, item in attr.items())
+                return f"{{{', '.join(items)}}}"
+            case torch.Tensor():
+                type = self._type(TensorType(attr.dtype, tuple(attr.shape)))
+                return f"tensor({type}, {attr.flatten().tolist()})"
+            case torch.device():
+                return f"device({str(attr)!r})"
+            case torch.dtype() if attr in DTYPE_NAMES:
+                return DTYPE_NAMES[attr]
+        return repr(attr)
+
+    def _quoted_size(self, atom: Atom) -> str | None:
+        needs_quotes = atom.kind == "symbol" and atom.name not in self.bare_sizes
+        return f"size({atom.name!r})" if needs_quotes else None

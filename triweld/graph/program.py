@@ -19,6 +19,7 @@ from triweld.graph.nodes import Input, Literal, Node, Origin, Value
 from triweld.graph.sizes import Expr, symbols_of
 
 T = TypeVar("T", bound=Hashable)
+Replacement = Value | Sequence[Value] | None
 
 
 class Program:
@@ -75,8 +76,9 @@ class Program:
         return symbols_of(sizes).union(*map(node_symbols, self.nodes))
 
     def users(self, value: Value) -> list[Node]:
-        source = value if isinstance(value, Input) else value.node
-        following: Any = self.graph.successors(source) if source is not None else ()
+        """The nodes that read `value`, in order."""
+        source: Any = value if isinstance(value, Input) else value.node
+        following: Any = self.graph.successors(source) if source in self.graph else ()
         return [node for node in following if any(value is operand for operand in node.operands)]
 
     def live_nodes(self) -> set[Node]:
@@ -99,20 +101,23 @@ class Program:
         """The same program with its parameters on `device`."""
         return self.replace(parameters={k: v.to(device) for k, v in self.parameters.items()})
 
-    def rebuild(self, visit: Callable[[Node], Value | Sequence[Value] | None]) -> Program:
+    def rebuild(self, visit: Callable[[Node], Replacement]) -> Program:
         """A program in which each node gives way to what `visit` returns; None keeps it.
 
         `visit` sees nodes in order, with their operands already replaced. A node that loses its
         last user goes too; one that had none stays for `dce`.
         """
+        return self.rebuild_with_originals(lambda node, original: visit(node))
+
+    def rebuild_with_originals(self, visit: Callable[[Node, Node], Replacement]) -> Program:
+        """As `rebuild`, but `visit` also gets the node as it is here, which analyses know."""
         replaced: dict[Value, Value] = {}
         ordered: dict[Node, None] = {}
         live, unused = self.live_nodes(), []
         for old in self.nodes:
             node = old.with_operands([replaced.get(value, value) for value in old.operands])
-            new = visit(node)
-            values = node.results if new is None else (new,) if isinstance(new, Value) else new
-            check_replacement(node, values)
+            new = visit(node, old)
+            values = node.results if new is None else check_replacement(node, new)
             replaced.update((a, b) for a, b in zip(old.results, values) if a is not b)
             roots = [node] if new is None else producers(values)
             collect(roots, ordered, node.origin)
@@ -130,16 +135,18 @@ class Program:
         """The given nodes alone. Values from elsewhere become inputs, values used elsewhere or
         nowhere become outputs."""
         chosen = set(nodes)
+        if not chosen:
+            raise TriweldError(f"none of the ops of the program {self.name!r} were chosen")
         if not chosen <= set(self.nodes):
             raise TriweldError(f"some of these ops are not in the program {self.name!r}")
         ordered = [node for node in self.nodes if node in chosen]
         returned = set(self.outputs)
-        outputs = [
-            value
-            for node in ordered
-            for value in node.results
-            if value in returned or not (users := self.users(value)) or not chosen >= set(users)
-        ]
+
+        def is_output(value: Value) -> bool:
+            users = self.users(value)
+            return value in returned or not users or not chosen.issuperset(users)
+
+        outputs = [value for node in ordered for value in node.results if is_output(value)]
         return extract(self.name, ordered, outputs)[0].replace(parameters=self.parameters)
 
     def verify(self, trusted: set[Node] | None = None) -> None:
@@ -237,11 +244,16 @@ def find_cycle(needs: Mapping[T, Iterable[T]]) -> list[T]:
     return next(iter(nx.simple_cycles(graph)), [])
 
 
-def check_replacement(node: Node, values: Sequence[Value]) -> None:
+def check_replacement(node: Node, new: Value | Sequence[Value]) -> Sequence[Value]:
+    """`new` as one value for each of the node's results, which must have their types."""
+    values = new if isinstance(new, list | tuple) else [new]
+    if not all(isinstance(value, Value) for value in values):
+        raise TriweldError(f"{node.op.name} can be replaced by values, not by {new!r}")
     before = [(value.type, value.weak) for value in node.results]
     if before != [(value.type, value.weak) for value in values]:
         old, new = (", ".join(map(repr, group)) for group in (node.results, values))
         raise TriweldError(f"{old} cannot become {new}: the type differs")
+    return values
 
 
 def _check_defined(values: Iterable[Value], defined: set[Value], user: str) -> None:

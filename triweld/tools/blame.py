@@ -59,7 +59,7 @@ class Evidence:
         arguments = list(map(copied, self.arguments))
         with same_random_numbers():
             results = run_program(program, arguments, self.sizes, self.device, **hook)
-        return _numbered("result", results) | _numbered("input", arguments)
+        return numbered("result", results) | numbered("input", arguments)
 
     def _first_wrong_pass(self, tolerance: Tolerance) -> str | None:
         want = self._evaluated(self.records[0].before)
@@ -68,11 +68,12 @@ class Evidence:
                 continue
             try:
                 difference = tolerance.first_difference(self._evaluated(record.after), want)
-            except TriweldError as error:
-                difference = error.message
+            except (TriweldError, RuntimeError) as error:
+                difference = f"its program fails: {error}"
             if difference:
-                rules = f" (rules fired: {', '.join(dict.fromkeys(record.rules_fired))})"
-                return f"the pass {record.name!r}{rules * bool(record.rules_fired)}: {difference}"
+                fired = ", ".join(dict.fromkeys(record.rules_fired))
+                rules = f" (rules fired: {fired})" if fired else ""
+                return f"the pass {record.name!r}{rules}: {difference}"
         return None
 
     def _first_wrong_kernel(self, tolerance: Tolerance) -> str | None:
@@ -88,9 +89,8 @@ class Evidence:
             arguments = [copied(operands[node.operands.index(value)]) for value in free]
             got = Executable(alone, whole.target, whole.gpu_tiles)(arguments, *where)
             want = run_node(node, operands, *where)
-            if difference := tolerance.first_difference(
-                _numbered("result", got), _numbered("result", want)
-            ):
+            sides = numbered("result", got), numbered("result", want)
+            if difference := tolerance.first_difference(*sides):
                 found.append(f"the kernel {names[node]!r}: {difference}\n{body_of(node)}")
             return want
 
@@ -98,5 +98,5 @@ class Evidence:
         return next(iter(found), None)
 
 
-def _numbered(stem: str, values: Sequence[Any]) -> dict[str, Any]:
+def numbered(stem: str, values: Sequence[Any]) -> dict[str, Any]:
     return {f"{stem} {position}": value for position, value in enumerate(values)}

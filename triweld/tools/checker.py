@@ -18,18 +18,22 @@ from torch.utils._pytree import tree_leaves, tree_map
 from triweld.compiler import CompiledProgram, Options, Pipeline
 from triweld.frontend.backend import through_autograd
 from triweld.frontend.fx_runner import GraphRunner
-from triweld.graph.arguments import as_argument, by_name, find_device, find_sizes
+from triweld.frontend.fx_steps import Stretch
+from triweld.graph.arguments import by_name, find_device, size_name
 from triweld.graph.errors import TriweldError, blaming_the_caller
-from triweld.graph.interface import evaluate
-from triweld.graph.nodes import Node
+from triweld.graph.interface import Interface
+from triweld.graph.nodes import Input, Node
 from triweld.graph.ops.group import body_of
 from triweld.graph.program import Program, extract
-from triweld.tools.blame import Evidence, copied, same_random_numbers
+from triweld.graph.sizes import symbol
+from triweld.graph.types import TensorType, is_integer
+from triweld.tools.blame import Evidence, copied, numbered, same_random_numbers
 from triweld.tools.comparison import Tolerance
-from triweld.tools.sampling import draw_inputs
+from triweld.tools.sampling import complete_inputs, default_device
 from triweld.tools.tracing import compile_afresh
 
-FIRST_DRAWN_SIZE = 33  # named sizes get 33, 35, ...: ragged, and unlike each other
+Run = Callable[[], dict[str, Any]]  # one call of one side, and all that it leaves, by name
+WARM_UPS = 2
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,9 @@ class CheckResult:
         return self.difference is None
 
     def __str__(self) -> str:
-        return (
-            "agrees with eager"
-            if self
-            else f"{self.difference}\nIt first goes wrong in {self.culprit}"
-        )
+        if self:
+            return "agrees with eager"
+        return f"{self.difference}\nIt first goes wrong in {self.culprit}"
 
 
 @dataclass(frozen=True)
@@ -82,27 +84,31 @@ class SubGraphChecker:
     ) -> None:
         self.tolerance = Tolerance(rtol, atol)
         settings = Options.of(options or {})
-        if isinstance(subject, Node):
-            subject = body_of(subject) or extract(subject.op.name, [subject], subject.results)[0]
         self._sides: _ProgramSides | _FunctionSides
-        if not isinstance(subject, Program):
+        if not isinstance(subject, Program | Node):
+            if ops is not None or sizes is not None:
+                raise TriweldError("`ops` and `sizes` are for a program, not for a function")
             self._sides = _FunctionSides(subject, inputs, named_inputs, settings, train)
             return
-        program = subject if ops is None else subject.subprogram(ops)
-        second = inputs[0] if inputs and isinstance(inputs[0], Program) else None
-        given = by_name(program.inputs, inputs[second is not None :], named_inputs)
-        self._sides = _ProgramSides(
-            program, second, _completed(program, given, sizes or {}, seed, settings), settings
-        )
+        if train:
+            hint = "add it with builder.grad"
+            raise TriweldError("a program's backward is part of it", hint=hint)
+        program = _chosen_program(subject, ops)
+        second = program
+        if inputs and isinstance(inputs[0], Program):
+            second, inputs = inputs[0], inputs[1:]
+        given = by_name(program.inputs, inputs, named_inputs)
+        arguments, known = complete_inputs(program, given, sizes or {}, seed, settings.device)
+        self._sides = _ProgramSides(program, second, arguments, known, settings)
 
     @blaming_the_caller
     def check_result(self, rtol: float | None = None, atol: float | None = None) -> CheckResult:
         """Compare every output's shape, dtype and values, and print where they differ."""
-        given = {
-            name: value for name, value in (("rtol", rtol), ("atol", atol)) if value is not None
-        }
-        tolerance = dataclasses.replace(self.tolerance, **given)
-        want, got = self._sides.observe(compiled=False), self._sides.observe(compiled=True)
+        tolerance = Tolerance(
+            self.tolerance.rtol if rtol is None else rtol,
+            self.tolerance.atol if atol is None else atol,
+        )
+        want, got = _observe(self._sides.eager()), _observe(self._sides.compiled())
         difference = tolerance.first_difference(got, want)
         if difference is None:
             return CheckResult()
@@ -113,159 +119,159 @@ class SubGraphChecker:
     @blaming_the_caller
     def check_speed(self, repeats: int = 10) -> Speed:
         """On a CPU the compiled side is interpreted, so its time says nothing about a GPU."""
-        return Speed(
-            *(_median_seconds(self._sides.runner(compiled), repeats) for compiled in (False, True))
-        )
+        if not is_integer(repeats) or repeats < 1:
+            raise TriweldError(f"repeats is a positive integer, not {repeats!r}")
+        runs = self._sides.eager(), self._sides.compiled()
+        return Speed(*(_median_seconds(run, repeats) for run in runs))
 
 
-def _median_seconds(run: Callable[[], Any], repeats: int) -> float:
+def _observe(run: Run) -> dict[str, Any]:
+    with same_random_numbers():
+        return run()
+
+
+def _median_seconds(run: Run, repeats: int) -> float:
     times = []
-    for _ in range(2 + repeats):
+    for _ in range(WARM_UPS + repeats):
         start = time.perf_counter()
         run()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
-    return statistics.median(times[2:])
+    return statistics.median(times[WARM_UPS:])
 
 
-def _completed(
-    program: Program,
-    given: Mapping[str, Any],
-    sizes: Mapping[str, int],
-    seed: int,
-    options: Options,
-) -> list[torch.Tensor]:
-    """All of a program's inputs: those given, and drawn ones that fit them."""
-    values = [value for value in program.inputs if value.name in given]
-    tensors = [as_argument(value, given[value.name]) for value in values]
-    drawn_sizes = {name: FIRST_DRAWN_SIZE + 2 * k for k, name in enumerate(sorted(program.symbols))}
-    drawn = draw_inputs(program, drawn_sizes | dict(sizes) | find_sizes(values, tensors), seed)
-    parameters = (x.device for x in program.parameters.values())
-    fastest = "cuda" if torch.cuda.is_available() else "cpu"
-    device = find_device(values, tensors) or options.device or next(parameters, fastest)
-    known = {value.name: x for value, x in zip(values, tensors)}
-    return [known[name] if name in known else x.to(device) for name, x in drawn.items()]
+def _chosen_program(subject: Program | Node, ops: Iterable[Node] | None) -> Program:
+    if isinstance(subject, Node):
+        subject = body_of(subject) or extract(subject.op.name, [subject], subject.results)[0]
+    return subject if ops is None else subject.subprogram(ops)
 
 
 class _ProgramSides:
+    """`second` is compiled, and `first` is evaluated. They are usually the same program."""
+
     def __init__(
-        self, program: Program, second: Program | None, inputs: list[Any], options: Options
+        self,
+        first: Program,
+        second: Program,
+        inputs: list[Any],
+        sizes: Mapping[str, int],
+        options: Options,
     ) -> None:
-        self.program, self.inputs, self.options = program, inputs, options
-        self.to_compile = program if second is None else second
-        if [x.type for x in self.to_compile.inputs] != [x.type for x in program.inputs]:
+        if [x.type for x in first.inputs] != [x.type for x in second.inputs]:
             raise TriweldError(
-                f"the programs take different inputs: {program.inputs} and {self.to_compile.inputs}"
+                f"the programs take different inputs: {first.inputs} and {second.inputs}"
             )
-
-    def runner(
-        self, compiled: bool, program: Program | None = None
-    ) -> Callable[[], dict[str, Any]]:
-        own = (program or (self.to_compile if compiled else self.program)).replace()
-        run = (
-            CompiledProgram(own, Pipeline(self.options))
-            if compiled
-            else functools.partial(evaluate, own)
+        # Part of a program may use a size that none of its inputs has as an axis. An empty
+        # tensor carries each such size in.
+        axes = {size_name(size) for value in first.inputs for size in value.shape}
+        hidden = sorted(first.symbols - axes)
+        carriers = [
+            Input(f"<size {name}>", TensorType(torch.bool, (symbol(name), 0))) for name in hidden
+        ]
+        device = find_device(first.inputs, inputs) or default_device(first, options.device)
+        empty = [torch.empty(sizes[name], 0, dtype=torch.bool, device=device) for name in hidden]
+        self.first, self.second = (
+            p.replace(inputs=[*p.inputs, *carriers]) for p in (first, second)
         )
+        self.inputs = [*inputs, *empty]
+        self.device, self.options = device, dataclasses.replace(options, device=device)
 
-        def observed() -> dict[str, Any]:
-            outputs = {f"output {k}": x for k, x in enumerate(tree_leaves(run(*self.inputs)))}
-            return outputs | {f"parameter {name!r}": x for name, x in own.parameters.items()}
+    def eager(self, program: Program | None = None) -> Run:
+        own = (self.first if program is None else program).to(self.device)
+        return self._run(own, Interface(own, self.device).evaluate)
 
-        return observed
-
-    def observe(self, compiled: bool, program: Program | None = None) -> dict[str, Any]:
-        with same_random_numbers():
-            return self.runner(compiled, program)()
+    def compiled(self) -> Run:
+        own = self.second.to(self.device)
+        return self._run(own, CompiledProgram(own, Pipeline(self.options)))
 
     def culprit(self, tolerance: Tolerance) -> str:
-        if difference := tolerance.first_difference(
-            self.observe(False, self.to_compile), self.observe(False)
-        ):
+        got, want = _observe(self.eager(self.second)), _observe(self.eager())
+        if difference := tolerance.first_difference(got, want):
             return f"the second program, which differs from the first in eager too: {difference}"
         pipeline = Pipeline(self.options, keep_records=True)
-        interface = CompiledProgram(self.to_compile, pipeline).interface
+        interface = CompiledProgram(self.second.to(self.device), pipeline).interface
         call = interface.bind(self.inputs, {}, {})
         executable = pipeline.group(pipeline.records[-1].after, call.sizes, call.device)
         evidence = Evidence(pipeline.records, executable, call.arguments, call.sizes, call.device)
         return evidence.culprit(tolerance) or "no single pass or kernel: small differences add up"
 
+    def _run(self, program: Program, function: Callable[..., Any]) -> Run:
+        """Each side has its own inputs and parameters, since a program may change either."""
+        inputs = list(map(copied, self.inputs))
 
+        def run() -> dict[str, Any]:
+            outputs = numbered("output", tree_leaves(function(*inputs)))
+            parameters = {f"parameter {name!r}": x for name, x in program.parameters.items()}
+            return outputs | parameters | numbered("input", inputs)
+
+        return run
+
+
+@dataclass
 class _FunctionSides:
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        options: Options,
-        train: bool,
-    ) -> None:
-        self.function, self.inputs, self.options, self.train = (
-            function,
-            (args, kwargs),
-            options,
-            train,
-        )
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    options: Options
+    train: bool
 
-    def runner(
-        self, compiled: bool, evidence: list[Evidence] | None = None
-    ) -> Callable[[], dict[str, Any]]:
-        """Each runner has its own copy of the inputs and of a module's state."""
-        is_module = isinstance(self.function, torch.nn.Module)
-        function: Any = copy.deepcopy(self.function) if is_module else self.function
-        args, kwargs = tree_map(copied, self.inputs)
-        state = {f"input {k}": x for k, x in enumerate(tree_leaves((args, kwargs)))}
-        state |= function.state_dict(keep_vars=True) if is_module else {}
-        run = (
-            compile_afresh(function, functools.partial(self._backend, evidence))
-            if compiled
-            else function
-        )
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            kind = type(self.function).__name__
+            raise TriweldError(f"expected a Program, an op, a function or a module, not {kind}")
 
-        def observed() -> dict[str, Any]:
-            with torch.set_grad_enabled(self.train):
-                outputs = tree_leaves(run(*args, **kwargs))
-                return (
-                    {f"output {k}": x for k, x in enumerate(outputs)}
-                    | state
-                    | _gradients(outputs, state)
-                )
+    def eager(self) -> Run:
+        return self._run(lambda function: function)
 
-        return observed
-
-    def observe(self, compiled: bool, evidence: list[Evidence] | None = None) -> dict[str, Any]:
-        with same_random_numbers():
-            return self.runner(compiled, evidence)()
+    def compiled(self, evidence: list[Evidence] | None = None) -> Run:
+        backend = functools.partial(self._backend, evidence)
+        return self._run(lambda function: compile_afresh(function, backend))
 
     def culprit(self, tolerance: Tolerance) -> str:
         evidence: list[Evidence] = []
-        self.observe(True, evidence)
+        _observe(self.compiled(evidence))
         culprits = (item.culprit(tolerance) for item in evidence)
         suspects = "the import from ATen, random numbers, or small differences that add up"
         return next(filter(None, culprits), f"no single pass or kernel: {suspects}")
+
+    def _run(self, prepare: Callable[[Any], Callable[..., Any]]) -> Run:
+        """Each side has its own copy of the inputs and of a module's state."""
+        args, kwargs = tree_map(copied, (self.args, self.kwargs))
+        state = numbered("input", tree_leaves((args, kwargs)))
+        function = self.function
+        if isinstance(function, torch.nn.Module):
+            function = copy.deepcopy(function)
+            state |= function.state_dict(keep_vars=True)
+        prepared = prepare(function)
+
+        def run() -> dict[str, Any]:
+            with torch.set_grad_enabled(self.train):
+                outputs = tree_leaves(prepared(*args, **kwargs))
+                return numbered("output", outputs) | state | _gradients(outputs, state)
+
+        return run
 
     def _backend(
         self, evidence: list[Evidence] | None, module: GraphModule, inputs: Sequence[Any]
     ) -> Any:
         def compile_graph(graph: GraphModule, name: str) -> GraphRunner:
-            runner = GraphRunner(
-                graph, name, Pipeline(self.options, keep_records=evidence is not None)
-            )
-            for stretch in runner.stretches if evidence is not None else ():
-                stretch.call = functools.partial(
-                    _recording, evidence, stretch.records, stretch.executable
-                )
+            pipeline = Pipeline(self.options, keep_records=evidence is not None)
+            runner = GraphRunner(graph, name, pipeline)
+            if evidence is not None:
+                for stretch in runner.stretches:
+                    stretch.call = functools.partial(_recording, evidence, stretch)
             return runner
 
         return through_autograd(module, inputs, compile_graph)
 
 
 def _recording(
-    evidence: Any, records: Any, executable: Any, arguments: list[Any], *where: Any
-) -> Any:
-    evidence.append(Evidence(records, executable, list(map(copied, arguments)), *where))
-    return executable(arguments, *where)
+    evidence: list[Evidence], stretch: Stretch, arguments: list[Any], *where: Any
+) -> list[torch.Tensor]:
+    kept = list(map(copied, arguments))
+    evidence.append(Evidence(stretch.records, stretch.executable, kept, *where))
+    return stretch.executable(arguments, *where)
 
 
 def _gradients(outputs: Sequence[Any], state: Mapping[str, Any]) -> dict[str, Any]:

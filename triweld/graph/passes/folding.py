@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from triweld.graph.evaluate import run_node
-from triweld.graph.nodes import Input, Literal, Node, Value
+from triweld.graph.nodes import Input, Literal, Node, Value, exact_key
 from triweld.graph.ops.creation import constant, fill_constant, iota, number_tensor
+from triweld.graph.ops.group import body_of
 from triweld.graph.ops.memory import Copy
 from triweld.graph.ops.pointwise import Pointwise, fmod, quotient
 from triweld.graph.ops.views import View, is_plain_view
@@ -25,21 +28,32 @@ def fold_constants(program: Program) -> Program:
         numbers = [_the_one_number(value) for value in node.operands]
         if any(number is None for number in numbers):
             return None
-        if isinstance(node.op, View):
-            if len({repr(number) for number in numbers}) > 1:
-                return None
-            value = numbers[0]
-        elif node.op in (quotient, fmod) and numbers[1] == 0:
+        value = _moved(numbers) if isinstance(node.op, View) else _computed(node, numbers)
+        if value is None:
             return None
-        else:
-            operands = [
-                n if x.weak else number_tensor(n, x.dtype).expand(1 if x.rank else ())
-                for x, n in zip(node.operands, numbers)
-            ]
-            value = run_node(node, operands, {}, torch.device("cpu"))[0].item()
         return fill_constant(shape=node.result.shape, value=value, dtype=node.result.dtype)
 
     return program.rebuild(fold)
+
+
+def _moved(numbers: list[Any]) -> float | None:
+    """What a view of these fills holds, if they all have the same bits."""
+    return numbers[0] if len(set(map(exact_key, numbers))) == 1 else None
+
+
+def _computed(node: Node, numbers: list[Any]) -> float | None:
+    """What a pointwise op makes of these fills, as eager computes it."""
+    dtype = node.result.dtype
+    is_integer_division = node.op in (quotient, fmod) and not dtype.is_floating_point
+    # Both divisors can trap the processor, and the program may never use the result.
+    if is_integer_division and number_tensor(numbers[1], dtype).item() in (0, -1):
+        return None
+    # Ranks are kept apart from 0, since a 0-d tensor has less say in promotion.
+    operands = [
+        number if x.weak else number_tensor(number, x.dtype).expand(1 if x.rank else ())
+        for x, number in zip(node.operands, numbers)
+    ]
+    return run_node(node, operands, {}, torch.device("cpu"))[0].item()
 
 
 def _the_one_number(value: Value) -> float | None:
@@ -54,36 +68,43 @@ def split_constant_work(program: Program) -> tuple[Program, Program]:
     The first program takes the constant inputs. What a kernel gets for nothing (a view, a fill,
     index arithmetic) stays in the second.
     """
-    given = [value for value in program.inputs if value.const]
-    known_sizes = symbols_of(size for value in given for size in value.shape)
-    fixed: set[Value] = set(given)
+    cached = _worth_caching(program)
+    stand_ins = {value: Input(f"<cached {k}>", value.type) for k, value in enumerate(cached)}
+
+    def read_cache(node: Node, original: Node) -> list[Value] | None:
+        is_cached = any(value in stand_ins for value in original.results)
+        return [stand_ins[value] for value in original.results] if is_cached else None
+
+    rest = program.rebuild_with_originals(read_cache)
+    rest = rest.keeping(rest.live_nodes())
+    read = {*rest.outputs, *(value for node in rest for value in node.operands)}
+    needed = {value: stand_in for value, stand_in in stand_ins.items() if stand_in in read}
+    once = Program(f"{program.name}_constants", (x for x in program.inputs if x.const), needed)
+    return once, rest.replace(inputs=[*program.inputs, *needed.values()])
+
+
+def _worth_caching(program: Program) -> list[Value]:
+    """The values that are the same in every run and cost something to make, in order."""
+    fixed: set[Value] = {value for value in program.inputs if value.const}
+    known_sizes = symbols_of(size for value in fixed for size in value.shape)
     in_registers: set[Value] = set()
-    worth_keeping: set[Value] = set()
+    found: list[Value] = []
     for node in program:
         operands = [value for value in node.operands if not isinstance(value, Literal)]
-        is_pure = not node.op.effect and not isinstance(node.op, Copy)
-        if not is_pure or not fixed.issuperset(operands) or not node_symbols(node) <= known_sizes:
+        if not (
+            _is_pure(node) and fixed.issuperset(operands) and node_symbols(node) <= known_sizes
+        ):
             continue
         fixed.update(node.results)
         is_light = isinstance(node.op, Pointwise | View) or node.op in (fill_constant, iota)
         if is_light and in_registers.issuperset(operands):
             in_registers.update(node.results)
         elif node.op is not constant and not is_plain_view(node.result):
-            worth_keeping.update(node.results)
+            found += node.results
+    return found
 
-    stand_ins = {value: Input("cached", value.type) for value in worth_keeping}
-    originals = iter(program.nodes)
-    rest = program.rebuild(
-        lambda _: (
-            [stand_ins[v] for v in old]
-            if (old := next(originals).results) and old[0] in stand_ins
-            else None
-        )
-    )
-    rest = rest.keeping(rest.live_nodes())
-    used = {*rest.outputs, *(value for node in rest for value in node.operands)}
-    cached = [value for node in program for value in node.results if stand_ins.get(value) in used]
-    for position, value in enumerate(cached):
-        stand_ins[value].name = f"<cached {position}>"
-    rest = rest.replace(inputs=[*program.inputs, *(stand_ins[value] for value in cached)])
-    return Program(f"{program.name}_constants", given, cached), rest
+
+def _is_pure(node: Node) -> bool:
+    """A buffer is not: a scatter or the caller may go on to change it."""
+    inside = body_of(node) or [node]
+    return not any(inner.op.effect or isinstance(inner.op, Copy) for inner in inside)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from triweld.graph.errors import TriweldError
+from triweld.graph.errors import TriweldError, unknown
 from triweld.graph.nodes import Literal, Node, Op, Value, exact_key, find_op
 from triweld.graph.passes.manager import Pass, PassContext
 from triweld.graph.program import Program, check_replacement, collect, producers
@@ -29,7 +29,8 @@ class Pattern:
     """Matches a value made by `op`. Operands are patterns, captures or exact numbers.
 
     Attributes that are left out match anything. With `only_use`, the value must have no other
-    reader. `name` captures the matched value. A commutative op matches in either order.
+    reader. `name` captures the matched value. A commutative op matches in either order. Of an op
+    with several results, only the first matches.
     """
 
     def __init__(
@@ -37,17 +38,23 @@ class Pattern:
     ) -> None:
         self.op = find_op(op) if isinstance(op, str) else op
         self.operands, self.attrs, self.only_use, self.name = operands, attrs, only_use, name
+        parameters = self.op.signature.parameters.values()
+        known = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            for attr in attrs.keys() - known:
+                raise unknown(f"attribute of {self.op.name}:", attr, known)
 
     def matches(self, value: Value, found: Captures, uses: Counter[Value]) -> Iterator[Captures]:
         node = value.made_by(self.op)
-        if node is None or len(node.operands) != len(self.operands):
+        if node is None or value is not node.result or len(node.operands) != len(self.operands):
             return
         if self.only_use and uses[value] > 1:
             return
         wanted = [*self.operands, *self.attrs.values()]
         attrs = [node.attrs.get(name) for name in self.attrs]
         found = found | {self.name: value} if self.name else found
-        for operands in [node.operands, node.operands[::-1]][: 1 + self.op.commutative]:
+        orders = [node.operands, node.operands[::-1]] if self.op.commutative else [node.operands]
+        for operands in orders:
             yield from _match_all(wanted, [*operands, *attrs], found, uses)
 
 
@@ -80,12 +87,13 @@ class Rule:
 
 
 def _by_capture_names(function: Callable[..., Any]) -> Callable[[Captures], Any]:
-    names = list(inspect.signature(function).parameters)
+    parameters = inspect.signature(function).parameters
+    required = [name for name, each in parameters.items() if each.default is each.empty]
 
     def call(found: Captures) -> Any:
-        if missing := [name for name in names if name not in found]:
+        if missing := [name for name in required if name not in found]:
             raise TriweldError(f"its pattern captures no {missing[0]!r}")
-        return function(**{name: found[name] for name in names})
+        return function(**{name: found[name] for name in parameters if name in found})
 
     return call
 
@@ -101,11 +109,14 @@ class RuleSet(Pass):
         self, *patterns: Pattern, where: Callable[..., Any] = lambda: True
     ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         """Register the decorated function as the result. It declines by returning None."""
+        if not patterns or not all(isinstance(pattern, Pattern) for pattern in patterns):
+            raise TriweldError(f"a rule takes one or more Patterns, not {patterns!r}")
 
         def register(result: Callable[..., Any]) -> Callable[..., Any]:
             name, test, build = result.__name__, _by_capture_names(where), _by_capture_names(result)
-            for op in {pattern.op for pattern in patterns}:
-                self.rules[op] = [rule for rule in self.rules[op] if rule.name != name]
+            if name != "<lambda>":  # defined again, as when a notebook cell runs twice
+                for op in {pattern.op for pattern in patterns}:
+                    self.rules[op] = [rule for rule in self.rules[op] if rule.name != name]
             for pattern in patterns:
                 self.rules[pattern.op].append(Rule(name, pattern, test, build))
             return result
@@ -138,8 +149,7 @@ class _Sweep:
         self.replaced: dict[Value, Value] = {}
 
     def run(self) -> Program:
-        originals = iter(self.program.nodes)
-        return self.program.rebuild(lambda node: self._settle(node, next(originals)))
+        return self.program.rebuild_with_originals(self._settle)
 
     def _settle(self, root: Node, original: Node) -> list[Value] | None:
         self._inherit_uses(original.results, root.results)
@@ -160,16 +170,16 @@ class _Sweep:
         return [self._latest(value) for value in root.results] if rewrites else None
 
     def _first_result(self, node: Node) -> Sequence[Value] | None:
-        for rule in self.rules.get(node.op, ()):
+        for rule in self.rules.get(node.op, ()) if node.results else ():
             for found in rule.pattern.matches(node.result, {"root": node.result}, self.uses):
                 try:
                     result = rule.result(found) if rule.where(found) else None
                     if result is None or result is node.result:
                         continue
-                    values = [result] if isinstance(result, Value) else result
-                    check_replacement(node, values)
+                    values = check_replacement(node, result)
                 except Exception as error:
-                    raise TriweldError(f"in the rule {rule.name!r}: {error}") from error
+                    detail = error if isinstance(error, TriweldError) else repr(error)
+                    raise TriweldError(f"in the rule {rule.name!r}: {detail}") from error
                 self.fired.append(rule.name)
                 return values
         return None
@@ -180,7 +190,8 @@ class _Sweep:
 
     def _inherit_uses(self, old: Sequence[Value], new: Sequence[Value]) -> None:
         for a, b in zip(old, new, strict=True):
-            self.uses[b] += self.uses[a] if a is not b else 0
+            if a is not b:
+                self.uses[b] += self.uses[a]
 
     def _latest(self, value: Value) -> Value:
         while value in self.replaced:

@@ -14,9 +14,11 @@ from triweld.graph.ops.matmul import last_two_swapped, matmul
 from triweld.graph.ops.pointwise import divide, multiply
 from triweld.graph.ops.views import broadcast_to, transpose
 from triweld.graph.passes.rewriting import Capture, Pattern, RuleSet
+from triweld.graph.types import widened
 
 X, Y, ORDER, FACTOR = map(Capture, ("x", "y", "order", "factor"))
 PRODUCT = Pattern(matmul, X, Y, only_use=True, name="product")
+LARGEST_SCALE = 2**16
 
 fold_transposes = RuleSet("fold_transposes", built_in=True)
 
@@ -67,33 +69,40 @@ def _scalings(of: Any, **options: Any) -> list[Pattern]:
 
 
 def _multiplier(scaled: Value, factor: Any) -> float | None:
-    """The finite number that `scaled` multiplies by, if dividing by `factor` is the same."""
+    """The number that `scaled` multiplies by. A division has one only if it is exact."""
     number = factor.number if isinstance(factor, Literal) else factor
-    if not isinstance(number, int | float) or not math.isfinite(number) or number == 0:
+    if not isinstance(number, int | float) or not _is_moderate(number):
         return None
     if scaled.made_by(divide):
         return 1 / number if _only_moves_exponent(number, scaled.dtype) else None
     return number
 
 
+def _is_moderate(factor: float) -> bool:
+    """Scaling earlier or later moves the edge of overflow, so only by this much."""
+    return 1 / LARGEST_SCALE <= abs(factor) <= LARGEST_SCALE
+
+
 def _only_moves_exponent(factor: float, dtype: torch.dtype) -> bool:
     """fp16 is left out: its narrow range makes even a power of two overflow or round."""
-    return (
-        dtype != torch.float16
-        and abs(math.frexp(factor)[0]) == 0.5
-        and 2**-32 < abs(factor) < 2**32
-    )
+    return dtype != torch.float16 and abs(math.frexp(factor)[0]) == 0.5
+
+
+def _rescaled(product: Value, x: Value, y: Value, multiplier: float) -> Value | None:
+    alpha = _attrs(product)["alpha"] * multiplier
+    return matmul(x, y, **_attrs(product) | {"alpha": alpha}) if _is_moderate(alpha) else None
 
 
 @fold_transposes.rule(*_scalings(PRODUCT))
 def fold_result_scale(root: Value, product: Value, x: Value, y: Value, factor: Any) -> Value | None:
-    alpha, multiplier = _attrs(product)["alpha"], _multiplier(root, factor)
+    multiplier = _multiplier(root, factor)
     if multiplier is None:
         return None
-    is_unrounded = alpha == 1 and product.dtype in (torch.float32, torch.float64)
+    # If the product is the accumulator itself, any factor is rounded once either way.
+    is_unrounded = _attrs(product)["alpha"] == 1 and product.dtype == widened(x.dtype)
     if not is_unrounded and not _only_moves_exponent(multiplier, product.dtype):
         return None
-    return matmul(x, y, **_attrs(product) | {"alpha": alpha * multiplier})
+    return _rescaled(product, x, y, multiplier)
 
 
 @fold_transposes.rule(
@@ -102,8 +111,9 @@ def fold_result_scale(root: Value, product: Value, x: Value, y: Value, factor: A
 )
 def fold_operand_scale(root: Value, x: Value, y: Value, scaled: Value, factor: Any) -> Value | None:
     multiplier = _multiplier(scaled, factor)
-    if multiplier is None or not x.dtype == y.dtype == scaled.dtype:
+    # A sum that cancels is +0.0, which a negative alpha would turn into -0.0.
+    if multiplier is None or multiplier < 0 or not x.dtype == y.dtype == scaled.dtype:
         return None
     if not _only_moves_exponent(multiplier, scaled.dtype):
         return None
-    return matmul(x, y, **_attrs(root) | {"alpha": _attrs(root)["alpha"] * multiplier})
+    return _rescaled(root, x, y, multiplier)
