@@ -36,7 +36,7 @@ def run_node(
         return run_program(definition, list(inputs.values()), bindings, device)
     if isinstance(op, Pointwise):
         operands = [
-            number_tensor(given, dtype, device) if value.weak else given
+            number_tensor(given, dtype, device) if value.weak else _promoted(given, dtype, op)
             for value, given, dtype in zip(node.operands, operands, op.input_dtypes(node))
         ]
         return [op.reference(*operands, **node.attrs).to(node.result.dtype)]
@@ -74,6 +74,11 @@ def run_program(
 def concrete(attr: Any, bindings: Bindings) -> Any:
     """`attr` with each symbolic size in it replaced by its value."""
     return tree_map_only(sizes.Expr, lambda size: sizes.evaluate(size, bindings), attr)
+
+
+def _promoted(x: torch.Tensor, dtype: torch.dtype, op: Pointwise) -> torch.Tensor:
+    """torch promotes operands itself, except that a few of its ops refuse bools or integers."""
+    return x if op.exact or x.is_floating_point() else x.to(dtype)
 
 
 def _has_tensor(operands: Sequence[Any]) -> bool:

@@ -39,7 +39,9 @@ def flatten(at: Index, shape: Shape) -> Size:
 
 @functools.lru_cache(maxsize=1 << 14)
 def unflatten(flat: Size, shape: Shape) -> Index:
-    """The index of the `flat`-th element, which must exist."""
+    """The index of the `flat`-th element, which must exist unless the shape is empty."""
+    if 0 in shape:
+        return (0,) * len(shape)
     at: list[Size] = []
     for axis in reversed(range(len(shape))):
         size = shape[axis]

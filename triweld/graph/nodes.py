@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import numbers
+import reprlib
 import struct
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -97,7 +98,7 @@ def as_number(number: Any) -> Number:
         return int(number)
     if isinstance(number, numbers.Real):
         return float(number)
-    raise DTypeError(f"expected a value or a real number, not {type(number).__name__}")
+    raise DTypeError(f"expected a real number, not {type(number).__name__} {reprlib.repr(number)}")
 
 
 def as_value(operand: Any) -> Value:
@@ -209,12 +210,11 @@ class Op:
                 attrs[name] = tuple(sorted(as_axes(attr, rank)))
             elif name == "shape":
                 attrs[name] = as_shape(attr)
-            elif name == "dtype" and attr is not None:
+            elif name == "dtype" and (attr is not None or self.defaults.get(name, ...) is not None):
                 attrs[name] = as_dtype(attr)
-            elif isinstance(attr, list):
-                attrs[name] = tuple(attr)
-            elif isinstance(attr, np.generic):
-                attrs[name] = attr.item()
+            elif isinstance(attr, np.ndarray | np.generic | list | range):
+                attr = attr.tolist() if isinstance(attr, np.ndarray | np.generic) else attr
+                attrs[name] = tuple(attr) if isinstance(attr, list | range) else attr
         return attrs
 
     def _check_arguments(self, operands: list[Value], attrs: dict[str, Any]) -> None:

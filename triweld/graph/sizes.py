@@ -2,8 +2,9 @@
 
 An `Expr` is canonical and never constant: constants are plain ints. Every simplification is
 exact under floor semantics, given that symbols are non-negative and a variable lies in
-[0, extent). Where a proof fails, the division stays. No simplification makes a numerator negative
-that was not, so generated code may use Triton's truncating `//` and `%`.
+[0, extent), and that a symbolic divisor is positive. Where a proof fails, the division stays. No
+simplification makes a numerator negative that was not, unless the divisor was, so generated code
+may use Triton's truncating `//` and `%`.
 """
 
 from __future__ import annotations
@@ -68,16 +69,12 @@ class Expr:
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, int | Expr):
             return NotImplemented
-        return _collect([*self.terms.items(), *_terms(other).items()])
+        return self if other == 0 else _sum(self, other)
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, int | Expr):
             return NotImplemented
-        return _collect(
-            (tuple(sorted(left + right)), a * b)
-            for left, a in self.terms.items()
-            for right, b in _terms(other).items()
-        )
+        return self if other == 1 else _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -182,6 +179,9 @@ def divide(a: Size, b: Size) -> tuple[Size, Size]:
         return 0, 0
     if isinstance(a, int) and isinstance(b, int):
         return divmod(a, b)
+    if isinstance(b, int) and b < 0:
+        quotient, remainder = divide(-a, -b)
+        return quotient, -remainder
     whole, rest = _split(a, b)
     if whole != 0 and at_most(0, rest):
         quotient, remainder = divide(rest, b)
@@ -302,6 +302,20 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
         total[atoms] = total.get(atoms, 0) + count
     total = {atoms: count for atoms, count in total.items() if count}
     return Expr(total) if any(total) else total.get((), 0)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _sum(a: Expr, b: Size) -> Size:
+    return _collect([*a.terms.items(), *_terms(b).items()])
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _product(a: Expr, b: Size) -> Size:
+    return _collect(
+        (tuple(sorted(left + right)), left_count * right_count)
+        for left, left_count in a.terms.items()
+        for right, right_count in _terms(b).items()
+    )
 
 
 def _without(atoms: Monomial, removed: Monomial) -> Monomial | None:

@@ -30,6 +30,8 @@ HALF_FLOATS = (torch.float16, torch.bfloat16)
 _SPELLINGS = {name: dtype for dtype, name in DTYPE_NAMES.items()} | {
     str(dtype).removeprefix("torch."): dtype for dtype in DTYPE_NAMES
 }
+_SPELLINGS |= {name: getattr(torch, name) for name in "short int long half float double".split()}
+_NAME_IT = 'give a size that varies a name, as in ("batch", 8)'
 
 
 class TensorType(NamedTuple):
@@ -65,12 +67,12 @@ def Bool() -> torch.dtype:
 
 
 def as_dtype(spec: Any) -> torch.dtype:
-    """A torch dtype from a torch or NumPy dtype, or a name such as "float32" or "f32"."""
-    is_numpy = isinstance(spec, type) and issubclass(spec, np.generic)
-    name = np.dtype(spec).name if is_numpy else str(spec).removeprefix("torch.")
+    """A torch dtype from a torch, NumPy or Python type, or a name such as "float32" or "f32"."""
+    is_type = isinstance(spec, type) and issubclass(spec, np.generic | int | float)
+    name = np.dtype(spec).name if is_type else str(spec).removeprefix("torch.")
     if name not in _SPELLINGS:
-        known = ", ".join(name for name in _SPELLINGS if name not in DTYPE_NAMES.values())
-        raise DTypeError(f"{spec!r} is not a supported dtype; use one of bool, {known}")
+        known = ", ".join(str(dtype).removeprefix("torch.") for dtype in DTYPE_NAMES)
+        raise DTypeError(f"{spec!r} is not a supported dtype; use one of {known}")
     return _SPELLINGS[name]
 
 
@@ -83,25 +85,31 @@ def is_integer(number: object) -> bool:
     return isinstance(number, numbers.Integral) and not isinstance(number, bool)
 
 
+def as_list(items: Any) -> list[Any]:
+    """The items of a list, a tuple, a range or an array. Anything else is one item."""
+    items = items.tolist() if isinstance(items, np.ndarray) else items
+    return list(items) if isinstance(items, Sequence) and not isinstance(items, str) else [items]
+
+
 def as_size(size: Any) -> Size:
     if isinstance(size, str) and size:
         return symbol(size)
     if not isinstance(size, Expr) and not is_integer(size):
-        raise ShapeError(f"a size is an integer or a name, not {size!r}")
+        hint = _NAME_IT if size is None else None
+        raise ShapeError(f"a size is an integer or a name, not {size!r}", hint=hint)
     return size if isinstance(size, Expr) else int(size)
 
 
 def as_sizes(sizes: Any) -> Shape:
-    if isinstance(sizes, str) or not isinstance(sizes, Sequence | np.ndarray):
+    if isinstance(sizes, str) or not isinstance(sizes, Sequence | np.ndarray | numbers.Integral):
         raise ShapeError(f"expected a sequence of sizes, not {sizes!r}")
-    return tuple(map(as_size, sizes))
+    return tuple(map(as_size, as_list(sizes)))
 
 
 def as_shape(sizes: Any) -> Shape:
     shape = as_sizes(sizes)
     if any(isinstance(size, int) and size < 0 for size in shape):
-        hint = 'give a size that varies a name, as in ("batch", 8)'
-        raise ShapeError(f"the shape {list(shape)} has a negative size", hint=hint)
+        raise ShapeError(f"the shape {list(shape)} has a negative size", hint=_NAME_IT)
     return shape
 
 
@@ -117,8 +125,8 @@ def as_axes(axes: Any, rank: int) -> Axes:
     """Distinct axes in the order given. None is all of them."""
     if axes is None:
         return tuple(range(rank))
-    given = axes if isinstance(axes, Sequence) and not isinstance(axes, str) else [axes]
+    given = as_list(axes)
     result = tuple(as_axis(axis, rank) for axis in given)
     if len(set(result)) != len(result):
-        raise ShapeError(f"the axes {list(given)} name an axis twice")
+        raise ShapeError(f"the axes {given} name an axis twice")
     return result

@@ -12,11 +12,12 @@ import torch
 
 from triweld.graph.errors import TriweldError, calling_line
 from triweld.graph.indexing import Shape
-from triweld.graph.nodes import Input, Literal, Node, Op, Origin, Value, as_number
+from triweld.graph.nodes import Input, Literal, Node, Number, Op, Origin, Value, as_number
 from triweld.graph.operators import Operators
+from triweld.graph.ops.views import reshaped
 from triweld.graph.program import Program, collect, producers
 from triweld.graph.sizes import Expr
-from triweld.graph.types import TensorType
+from triweld.graph.types import TensorType, as_list
 
 Operand: TypeAlias = "Variable | bool | int | float | Expr"
 SizeLike: TypeAlias = int | str | Expr
@@ -50,16 +51,36 @@ class Variable(Operators):
 
     @property
     def T(self) -> Variable:
-        """The last two axes swapped."""
+        """The last two axes swapped. A vector stays as it is."""
+        if self.ndim < 2:
+            return self
         return self.builder.transpose(self, (*range(self.ndim - 2), -1, -2))
+
+    def __eq__(self, other: object) -> Any:
+        return self.builder.equal(self, other) if _is_comparable(other) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return self.builder.not_equal(self, other) if _is_comparable(other) else NotImplemented
+
+    __hash__ = object.__hash__  # as with tensors, a variable is a key by identity
+
+    def __pos__(self) -> Variable:
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise _located(
+            f"{self!r} cannot be changed", "slice_assign and scatter give a new variable"
+        )
+
+    def __bool__(self) -> bool:
+        hint = "choose between values with select(condition, x, y); compare variables with `is`"
+        raise _located(f"{self!r} has no truth value until the program runs", hint)
 
     def __getitem__(self, key: Any) -> Variable:
         return self.builder.subscript(self, key)
 
     def __iter__(self) -> Any:
-        raise TriweldError(
-            f"{self!r} is one value, and cannot be unpacked", hint="split gives several"
-        )
+        raise _located(f"{self!r} is one value, and cannot be unpacked", "split gives several")
 
     def _operate(self, name: str, *operands: Any) -> Variable:
         return getattr(self.builder, name)(*operands)
@@ -67,6 +88,28 @@ class Variable(Operators):
     def __repr__(self) -> str:
         node = self.value.node
         return f"{self.name or (node.op.name if node else 'input')}: {self.type}"
+
+
+def _is_comparable(other: object) -> bool:
+    return isinstance(other, Variable | Number | np.generic | np.ndarray | torch.Tensor)
+
+
+def _located(message: str, hint: str) -> TriweldError:
+    error = TriweldError(message, hint=hint)
+    error.line = calling_line()
+    return error
+
+
+def _misuse(method: Callable[..., Any], args: Any, kwargs: Any, error: Exception) -> TriweldError:
+    """A Python error that a method's arguments caused."""
+    signature = inspect.signature(method)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as mismatch:
+        plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+        hint = f"it is called as {method.__name__}{inspect.Signature(plain[1:])}"
+        return TriweldError(f"{method.__name__}: {mismatch}", hint=hint)
+    return TriweldError(f"{method.__name__}: bad argument: {error}")
 
 
 def _explaining(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,14 +121,14 @@ def _explaining(method: Callable[..., Any]) -> Callable[..., Any]:
             try:
                 return method(*args, **kwargs)
             except (TypeError, ValueError, IndexError, OverflowError, ZeroDivisionError) as error:
-                raise TriweldError(f"{method.__name__}: bad argument: {error}") from error
+                raise _misuse(method, args, kwargs, error) from error
         except TriweldError as error:
             given = (*args[1:], *kwargs.values())
             flat = [
                 x for item in given for x in (item if isinstance(item, list | tuple) else [item])
             ]
             error.line = calling_line()
-            error.seen = [repr(x) for x in flat if isinstance(x, Variable)]
+            error.seen = list(map(repr, dict.fromkeys(x for x in flat if isinstance(x, Variable))))
             raise
 
     return explained
@@ -101,6 +144,7 @@ class BuilderCore:
         self.name = str(name)
         self._inputs: list[Input] = []
         self._nodes: dict[Node, None] = {}
+        self._handed_out: set[Value] = set()
         self._parameters: dict[str, torch.Tensor] = {}
         self._parameter_values: dict[str, Variable] = {}
         self._names: set[str] = set()
@@ -114,10 +158,8 @@ class BuilderCore:
         With no argument, the outputs are the values that nothing consumes.
         """
         if outputs is None:
-            consumed = {value for node in self._nodes for value in node.operands}
-            values = [
-                value for node in self._nodes for value in node.results if value not in consumed
-            ]
+            ends = self._handed_out - {value for node in self._nodes for value in node.operands}
+            values = [value for node in self._nodes for value in node.results if value in ends]
             single = len(values) == 1
         else:
             single = not isinstance(outputs, Sequence)
@@ -135,14 +177,15 @@ class BuilderCore:
         return results[0] if len(results) == 1 else results
 
     def _operand(self, x: Any) -> Value:
-        if isinstance(x, Variable) or (not np.isscalar(x) and not isinstance(x, Expr)):
-            return self._tensor(x)
-        return Literal(as_number(x))
+        is_scalar = np.isscalar(x) or isinstance(x, Expr)
+        return Literal(as_number(x)) if is_scalar else self._tensor(x)
 
     def _tensor(self, x: Any) -> Value:
         if not isinstance(x, Variable):
             is_data = isinstance(x, torch.Tensor | np.ndarray)
             hint = "bring data in with create_input, parameter or constant" if is_data else None
+            if isinstance(x, list | tuple) and x and isinstance(x[0], Variable):
+                hint = "these are several variables; pick one of them"
             raise TriweldError(f"expected a builder's variable, not {type(x).__name__}", hint=hint)
         if x.builder is not self:
             raise TriweldError(
@@ -151,24 +194,31 @@ class BuilderCore:
         return x.value
 
     def _tensors(self, xs: Any) -> list[Value]:
-        return list(map(self._tensor, xs if isinstance(xs, Sequence) else [xs]))
+        return list(map(self._tensor, xs if isinstance(xs, list | tuple) else [xs]))
 
     def _op(self, op: Op, *xs: Any, **attrs: Any) -> Variable:
         return self._record(op(*map(self._tensor, xs), **attrs))
 
-    def _elementwise(self, op: Op, *xs: Any) -> Variable:
-        operands = list(map(self._operand, xs))
+    def _along(self, op: Op, x: Any, axis: Any, result: int = 0, **attrs: Any) -> Variable:
+        """An op that keeps the shape. As in torch, a 0-d value counts as a vector of one."""
+        value, axes = self._tensor(x), as_list(axis)
+        axis = axes[0] if len(axes) == 1 else axis  # CINN gives it in a list
+        node = op.apply(reshaped(value, value.shape or (1,)), axis=axis, **attrs)
+        return self._record(reshaped(node.results[result], value.shape))
+
+    def _elementwise(self, op: Op, *operands: Value, **attrs: Any) -> Variable:
         if all(value.weak for value in operands):
             raise TriweldError(f"{op.name} needs at least one variable, not only numbers")
-        return self._record(op(*operands))
+        return self._record(op(*operands, **attrs))
 
     def _record(self, value: Value, name: str | None = None) -> Variable:
         self._take(producers([value]))
+        self._handed_out.add(value)
         return Variable(self, value, name)
 
     def _record_all(self, node: Node) -> tuple[Variable, ...]:
         self._take([node])
-        return tuple(Variable(self, value) for value in node.results)
+        return tuple(map(self._record, node.results))
 
     def _take(self, roots: Sequence[Node]) -> None:
         line = calling_line()

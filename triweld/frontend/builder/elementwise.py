@@ -2,19 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
 
 from triweld.frontend.builder.core import BuilderCore, DTypeLike, Operand, Variable
-from triweld.graph.errors import TriweldError
-from triweld.graph.nodes import Op
+from triweld.graph.errors import ShapeError, TriweldError
+from triweld.graph.nodes import Op, Value
 from triweld.graph.ops import activations as act
 from triweld.graph.ops import arithmetic as a
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops import statistics
+from triweld.graph.ops.views import reshaped
+from triweld.graph.types import is_integer
+
+Bound = TypeVar("Bound", covariant=True)
 
 
-def _unary(op: Op) -> Callable[[Any, Variable], Variable]:
+class _UnaryCall(Protocol):
+    def __call__(self, x: Variable) -> Variable: ...
+
+
+class _BinaryCall(Protocol):
+    def __call__(self, x: Operand, y: Operand, axis: int = -1) -> Variable: ...
+
+
+class _Method(Protocol[Bound]):
+    """A method's type with the names of its parameters, which `Callable` cannot give."""
+
+    def __get__(self, builder: Any, owner: Any = None) -> Bound: ...
+
+
+def _unary(op: Op) -> _Method[_UnaryCall]:
     def method(self: BuilderCore, x: Variable) -> Variable:
         return self._op(op, x)
 
@@ -22,12 +40,27 @@ def _unary(op: Op) -> Callable[[Any, Variable], Variable]:
     return method
 
 
-def _binary(op: Op) -> Callable[[Any, Operand, Operand], Variable]:
-    def method(self: BuilderCore, x: Operand, y: Operand) -> Variable:
-        return self._elementwise(op, x, y)
+def _binary(op: Op) -> _Method[_BinaryCall]:
+    def method(self: BuilderCore, x: Operand, y: Operand, axis: int = -1) -> Variable:
+        return self._elementwise(op, *_lined_up(self._operand(x), self._operand(y), axis))
 
-    method.__name__, method.__doc__ = op.name, f"`{op.name}` of each pair of elements."
+    method.__name__ = op.name
+    method.__doc__ = f"""`{op.name}` of each pair of elements.
+
+    The operand with fewer axes lines up with the other's from `axis` on, or by default at the end.
+    """
     return method
+
+
+def _lined_up(x: Value, y: Value, axis: int) -> list[Value]:
+    spare = abs(x.rank - y.rank)
+    if not is_integer(axis) or not -1 <= axis <= spare:
+        raise ShapeError(f"{x.type} and {y.type} cannot line up at axis {axis!r}")
+    ones = (1,) * (0 if axis == -1 else spare - axis)
+    return [
+        reshaped(value, value.shape + ones) if 0 < value.rank < other.rank else value
+        for value, other in ((x, y), (y, x))
+    ]
 
 
 class ElementwiseOps(BuilderCore):
@@ -45,6 +78,7 @@ class ElementwiseOps(BuilderCore):
     asinh, acosh, atanh = _unary(p.asinh), _unary(p.acosh), _unary(p.atanh)
     erf, erfc, erfinv = _unary(p.erf), _unary(p.erfc), _unary(p.erfinv)
     relu, sigmoid, silu = _unary(act.relu), _unary(p.sigmoid), _unary(act.silu)
+    relu6 = _unary(act.relu6)
     is_nan, is_inf, is_finite = _unary(a.is_nan), _unary(a.is_inf), _unary(a.is_finite)
     logical_not, bitwise_not = _unary(a.logical_not), _unary(p.bitwise_not)
 
@@ -68,7 +102,22 @@ class ElementwiseOps(BuilderCore):
         return self._op(p.cast, x, dtype=dtype)
 
     def select(self, condition: Variable, true_value: Operand, false_value: Operand) -> Variable:
-        return self._elementwise(p.select, condition, true_value, false_value)
+        choices = map(self._operand, (true_value, false_value))
+        return self._elementwise(p.select, self._tensor(condition), *choices)
+
+    def isclose(
+        self,
+        x: Operand,
+        y: Operand,
+        rtol: float = 1e-5,
+        atol: float = 1e-8,
+        equal_nan: bool = False,
+    ) -> Variable:
+        """Whether `|x - y| <= atol + rtol * |y|`, as in torch."""
+        operands = map(self._operand, (x, y))
+        return self._elementwise(
+            a.isclose, *operands, rtol=rtol, atol=atol, equal_nan=bool(equal_nan)
+        )
 
     def scale(
         self, x: Variable, scale: float = 1.0, bias: float = 0.0, bias_after_scale: bool = True
@@ -79,7 +128,8 @@ class ElementwiseOps(BuilderCore):
     def clip(self, x: Variable, min: Operand | None = None, max: Operand | None = None) -> Variable:
         if min is None and max is None:
             raise TriweldError("clip needs a min, a max or both")
-        return self._elementwise(a.clip, x, x if min is None else min, *[max] * (max is not None))
+        bounds = [x if min is None else min, *[max] * (max is not None)]
+        return self._elementwise(a.clip, self._tensor(x), *map(self._operand, bounds))
 
     def sum(self, xs: Sequence[Variable]) -> Variable:
         """The elementwise sum of several variables; `reduce_sum` sums within one."""

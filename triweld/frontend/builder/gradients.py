@@ -10,6 +10,7 @@ from triweld.graph.autodiff import gradients
 from triweld.graph.errors import TriweldError
 from triweld.graph.nodes import Op
 from triweld.graph.ops import activations, explicit_gradients, statistics
+from triweld.graph.types import as_list
 
 Variables = Variable | Sequence[Variable]
 Gradients = tuple[Variable, ...]
@@ -31,7 +32,8 @@ class GradientOps(BuilderCore):
         depend on is zero.
         """
         outputs = self._tensors(y)
-        seeds: list[Any] = [None] * len(outputs) if upstream is None else self._tensors(upstream)
+        seeds: list[Any] = [None] * len(outputs) if upstream is None else as_list(upstream)
+        seeds = [None if seed is None else self._tensor(seed) for seed in seeds]
         if len(seeds) != len(outputs):
             raise TriweldError(
                 f"{len(outputs)} output(s) need as many upstream gradients, not {len(seeds)}"

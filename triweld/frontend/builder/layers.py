@@ -27,10 +27,10 @@ class LayerOps(BuilderCore):
         )
 
     def softmax(self, x: Variable, axis: int = -1) -> Variable:
-        return self._op(statistics.softmax, x, axis=axis)
+        return self._along(statistics.softmax, x, axis)
 
     def log_softmax(self, x: Variable, axis: int = -1) -> Variable:
-        return self._op(statistics.log_softmax, x, axis=axis)
+        return self._along(statistics.log_softmax, x, axis)
 
     def layer_norm(
         self,
@@ -112,14 +112,20 @@ class LayerOps(BuilderCore):
         self,
         x: Variable,
         pooling_type: str,
-        kernel_size: Pair,
+        kernel_size: Pair | None = None,
         strides: Pair | None = None,
         paddings: Pair = 0,
         ceil_mode: bool = False,
         exclusive: bool = True,
         data_format: str = "NCHW",
+        global_pooling: bool = False,
     ) -> Variable:
-        """ "max" or "avg". Strides default to the window; `exclusive` does not count padding."""
+        """A "max" or "avg" pool. Strides default to the window; `exclusive` counts no padding.
+
+        With `global_pooling` the window is the whole plane.
+        """
+        if global_pooling:
+            return self._record(pooling.global_pool2d(self._tensor(x), pooling_type, data_format))
         return self._op(
             pooling.pool2d,
             x,
@@ -127,8 +133,8 @@ class LayerOps(BuilderCore):
             kernel_size=kernel_size,
             strides=strides,
             paddings=paddings,
-            ceil_mode=ceil_mode,
-            exclusive=exclusive,
+            ceil_mode=bool(ceil_mode),
+            exclusive=bool(exclusive),
             data_format=data_format,
         )
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import builtins
 from collections.abc import Sequence
 from typing import Any
 
+from triweld.frontend.builder import slicing
 from triweld.frontend.builder.core import (
     AxesLike,
     BuilderCore,
@@ -14,12 +14,10 @@ from triweld.frontend.builder.core import (
     SizeLike,
     Variable,
 )
-from triweld.graph.errors import ShapeError, TriweldError
+from triweld.graph.errors import ShapeError
 from triweld.graph.indexing import other_axes, picked, replaced
-from triweld.graph.nodes import Value
-from triweld.graph.ops import shaping, views
-from triweld.graph.sizes import Size, at_most, ceil_divide, larger, smaller
-from triweld.graph.types import as_axes, as_axis, as_shape, as_size, is_integer
+from triweld.graph.ops import lookup, shaping, views
+from triweld.graph.types import as_axes, as_axis, as_list, as_shape
 
 
 class ShapeOps(BuilderCore):
@@ -29,7 +27,7 @@ class ShapeOps(BuilderCore):
 
     def transpose(self, x: Variable, axis: Sequence[int]) -> Variable:
         """Axis `k` of the result is axis `axis[k]` of `x`."""
-        return self._op(views.transpose, x, order=list(axis))
+        return self._op(views.transpose, x, order=as_list(axis))
 
     def broadcast_to(
         self,
@@ -64,8 +62,8 @@ class ShapeOps(BuilderCore):
     def expand_dims(self, x: Variable, axes: int | Sequence[int]) -> Variable:
         """Add axes of size 1, at these positions in the result."""
         sizes = list(self._tensor(x).shape)
-        rank = len(sizes) + (len(axes) if isinstance(axes, Sequence) else 1)
-        for axis in sorted(as_axes(axes, rank)):
+        rank = len(sizes) + len(as_list(axes))
+        for axis in sorted(as_axes(as_list(axes), rank)):
             sizes.insert(axis, 1)
         return self.reshape(x, sizes)
 
@@ -79,36 +77,29 @@ class ShapeOps(BuilderCore):
     ) -> Variable:
         """Python's `start:end:stride` on each of `axes`."""
         value = self._tensor(x)
-        steps = strides or [1] * len(axes)
-        if not len(axes) == len(starts) == len(ends) == len(steps):
-            raise ShapeError("slice needs a start, an end and a stride for each of its axes")
-        for axis, *span in zip(as_axes(axes, value.rank), starts, ends, steps):
-            value = _sliced(value, axis, *span)
+        for span in slicing.spans(value, axes, starts, ends, strides):
+            value = span.taken_from(value)
         return self._record(value)
 
+    def slice_assign(
+        self,
+        x: Variable,
+        assign: Operand,
+        axes: Sequence[int],
+        starts: Sequence[SizeLike | None],
+        ends: Sequence[SizeLike | None],
+        strides: Sequence[int] | None = None,
+    ) -> Variable:
+        """`x` with `assign`, broadcast and converted, in place of what `slice` would take."""
+        value = self._tensor(x)
+        spans = slicing.spans(value, axes, starts, ends, strides)
+        return self._record(slicing.assigned(value, self._operand(assign), spans))
+
     def subscript(self, x: Variable, key: Any) -> Variable:
-        """`x[key]`, for integers, slices, None and `...`."""
-        value, items = self._tensor(x), list(key if isinstance(key, tuple) else [key])
-        left = value.rank - sum(item is not None and item is not ... for item in items)
-        dots = [k for k, item in enumerate(items) if item is ...] or [len(items)]
-        if left < 0 or len(dots) > 1:
-            raise ShapeError(f"{key!r} has too many indices for {value.type}")
-        items[dots[0] : dots[0] + 1] = [builtins.slice(None)] * left
-        shape: list[Size] = []
-        axes = iter(range(value.rank))
-        for item in items:
-            if item is None:
-                shape.append(1)
-            elif isinstance(item, builtins.slice):
-                value = _sliced(value, axis := next(axes), item.start, item.stop, item.step)
-                shape.append(value.shape[axis])
-            elif is_integer(item):
-                axis = next(axes)
-                start = int(item) + value.shape[axis] * int(item < 0)
-                value = views.narrow(value, axis=axis, start=start, length=1)
-            else:
-                raise TriweldError(f"cannot index with {item!r}", hint="gather picks by a tensor")
-        return self._record(views.reshaped(value, tuple(shape)))
+        """`x[key]` as in torch, for integers, slices, None, `...` and variables of indices."""
+        items = key if isinstance(key, tuple) else (key,)
+        indices = [self._tensor(item) if isinstance(item, Variable) else item for item in items]
+        return self._record(slicing.subscripted(self._tensor(x), indices))
 
     def split(
         self, x: Variable, num_or_sections: int | Sequence[SizeLike], axis: int = 0
@@ -131,9 +122,7 @@ class ShapeOps(BuilderCore):
         value: float = 0,
     ) -> Variable:
         """`paddings` has a (before, after) pair for each axis, first axis first."""
-        flat = [
-            n for pair in paddings for n in (pair if isinstance(pair, list | tuple) else [pair])
-        ]
+        flat = [amount for pair in as_list(paddings) for amount in as_list(pair)]
         return self._op(shaping.pad, x, paddings=flat, value=value)
 
     def flip(self, x: Variable, axes: int | Sequence[int]) -> Variable:
@@ -149,6 +138,15 @@ class ShapeOps(BuilderCore):
         """`torch.gather` if `index` has the rank of `x`, and otherwise `numpy.take`."""
         is_aligned = self._tensor(index).rank == self._tensor(x).rank
         return self._op(shaping.gather if is_aligned else shaping.index_select, x, index, axis=axis)
+
+    def gather_nd(self, x: Variable, index: Variable) -> Variable:
+        """The last axis of `index` holds positions along the first axes of `x`."""
+        value, places = self._tensor(x), self._tensor(index)
+        depth = places.shape[-1] if places.rank else 0
+        if not isinstance(depth, int) or not 1 <= depth <= value.rank:
+            raise ShapeError(f"the last axis of {places.type} cannot index {value.type}")
+        columns = [slicing.subscripted(places, [..., k]) for k in range(depth)]
+        return self._record(lookup.take(value, *shaping.advanced_indices(value, columns)[0]))
 
     def scatter(
         self, x: Variable, index: Variable, updates: Operand, axis: int = 0, add: bool = False
@@ -200,23 +198,3 @@ class ShapeOps(BuilderCore):
             off_value=off_value,
             dtype=dtype,
         )
-
-
-def _sliced(x: Value, axis: int, start: Any, end: Any, step: Any) -> Value:
-    step, size = 1 if step is None else step, x.shape[axis]
-    if not is_integer(step) or step == 0:
-        raise ShapeError(f"a slice's step is an integer other than 0, not {step!r}")
-    if step < 0:
-        start, end = (None if bound is None else -1 - as_size(bound) for bound in (start, end))
-        x, step = views.flip(x, axes=axis), -step
-
-    def clamped(bound: Any, default: Size) -> Size:
-        bound = default if bound is None else as_size(bound)
-        is_from_end = at_most(bound, -1)
-        return larger(size + bound, 0) if is_from_end else smaller(larger(bound, 0), size)
-
-    first, last = clamped(start, 0), clamped(end, size)
-    length = ceil_divide(larger(last - first, 0), step)
-    if (first, length) == (0, size) and step == 1:
-        return x
-    return views.narrow(x, axis=axis, start=first, length=length, step=int(step))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from triweld.frontend.builder.core import BuilderCore, DTypeLike, SizeLike, Vari
 from triweld.graph.errors import TriweldError, unknown
 from triweld.graph.nodes import Input, Op, Value
 from triweld.graph.ops import creation, fills, memory
-from triweld.graph.types import TensorType, as_dtype, as_shape, as_size
+from triweld.graph.types import TensorType, as_dtype, as_shape, as_size, is_integer
 
 
 class SourceOps(BuilderCore):
@@ -63,7 +64,7 @@ class SourceOps(BuilderCore):
     ) -> Variable:
         """A tensor, an array, nested lists or a number, fixed in the program's text."""
         tensor = _copied(value, None if dtype is None else as_dtype(dtype))
-        return self._record(creation.constant(value=tensor), name and self._claim(name))
+        return self._record(creation.constant(value=tensor), self._claim(name) if name else None)
 
     def fill_constant(
         self,
@@ -73,7 +74,8 @@ class SourceOps(BuilderCore):
         dtype: DTypeLike = "float32",
     ) -> Variable:
         filled = creation.fill_constant(shape=shape, value=value, dtype=dtype)
-        return self._record(filled, name and self._claim(name))
+        creation.require_fit(value, filled.dtype)
+        return self._record(filled, self._claim(name) if name else None)
 
     def arange(
         self,
@@ -127,6 +129,8 @@ class SourceOps(BuilderCore):
         return self._random(fills.dropout, seed, value, probability=p) if training else x
 
     def _random(self, op: Op, seed: int, *operands: Value, **attrs: Any) -> Variable:
+        if not is_integer(seed):
+            raise TriweldError(f"a seed is an integer, not {seed!r}")
         if seed:
             fixed = creation.fill_constant(shape=(), value=int(seed) % 2**63, dtype=torch.int64)
             return self._record(op(*operands, fixed, stream=0, **attrs))
@@ -136,13 +140,18 @@ class SourceOps(BuilderCore):
 
     def _named(self, name: str | None, stem: str) -> str:
         free = (f"{stem}_{k}" for k in itertools.count() if f"{stem}_{k}" not in self._names)
-        return self._claim(next(free) if name is None else name)
+        return self._claim(next(free) if name in (None, "") else name)
 
 
 def _copied(data: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
     if isinstance(data, torch.Tensor):
         tensor = data.detach().to(dtype=dtype, memory_format=torch.contiguous_format, copy=True)
     else:
-        tensor = torch.tensor(data.copy() if isinstance(data, np.ndarray) else data, dtype=dtype)
+        try:
+            tensor = torch.tensor(
+                data.copy() if isinstance(data, np.ndarray) else data, dtype=dtype
+            )
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise TriweldError(f"cannot make a tensor of {reprlib.repr(data)}: {error}") from None
     as_dtype(tensor.dtype)
     return tensor

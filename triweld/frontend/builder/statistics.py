@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from triweld.frontend.builder.core import AxesLike, BuilderCore, Variable
+from triweld.frontend.builder.core import AxesLike, BuilderCore, SizeLike, Variable
 from triweld.graph.nodes import Op
 from triweld.graph.ops import library, reductions, statistics
+from triweld.graph.types import as_axes, as_list
 
 
 class ReductionOps(BuilderCore):
@@ -50,22 +49,20 @@ class ReductionOps(BuilderCore):
         return self._reduce(statistics.argmin, x, axis, keepdim)
 
     def cumsum(self, x: Variable, axis: int = -1) -> Variable:
-        return self._op(reductions.cumsum, x, axis=axis)
+        return self._along(reductions.cumsum, x, axis)
 
     def cumprod(self, x: Variable, axis: int = -1) -> Variable:
-        return self._op(reductions.cumprod, x, axis=axis)
+        return self._along(reductions.cumprod, x, axis)
 
     def sort(self, x: Variable, axis: int = -1, is_ascend: bool = True) -> Variable:
         """A stable sort. It is a library call, as are the next two."""
-        return self._op(library.sort, x, axis=axis, descending=not is_ascend)
+        return self._along(library.sort, x, axis, descending=not is_ascend)
 
     def argsort(self, x: Variable, axis: int = -1, is_ascend: bool = True) -> Variable:
-        return self._record_all(
-            library.sort.apply(self._tensor(x), axis=axis, descending=not is_ascend)
-        )[1]
+        return self._along(library.sort, x, axis, result=1, descending=not is_ascend)
 
     def top_k(
-        self, x: Variable, k: int, axis: int = -1, largest: bool = True
+        self, x: Variable, k: SizeLike, axis: int = -1, largest: bool = True
     ) -> tuple[Variable, ...]:
         """The values, best first, and their positions."""
         return self._record_all(
@@ -75,5 +72,8 @@ class ReductionOps(BuilderCore):
     def _reduce(
         self, op: Op, x: Variable, axis: AxesLike, keepdim: bool, **attrs: float
     ) -> Variable:
-        axes = None if isinstance(axis, Sequence) and not axis else axis
+        axes = None if axis is None else as_list(axis) or None
+        if axes is not None and self._tensor(x).rank == 0:
+            as_axes(axes, 1)  # torch lets a 0-d value be reduced as a vector of one
+            axes = None
         return self._op(op, x, axes=axes, keepdim=bool(keepdim), **attrs)

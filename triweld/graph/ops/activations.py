@@ -20,6 +20,11 @@ def require_float(name: str, x: Value) -> None:
         raise DTypeError(f"{name} takes floats, not {x.type}", hint="cast it first")
 
 
+def _refuse_bools(name: str, x: Value) -> None:
+    if x.dtype == torch.bool:
+        raise DTypeError(f"{name} takes integers or floats, not {x.type}", hint="cast it first")
+
+
 @composite(promote=False)
 def relu_grad(y: Value, dout: Value) -> Value:
     return p.select(y <= 0, 0.0, dout)
@@ -27,7 +32,15 @@ def relu_grad(y: Value, dout: Value) -> Value:
 
 @composite(reference=torch.relu, gradient=lambda dy, y, x: relu_grad(y, dy), promote=False)
 def relu(x: Value) -> Value:
+    _refuse_bools("relu", x)
     return p.maximum(x, 0)
+
+
+@composite(reference=F.relu6, promote=False)
+def relu6(x: Value) -> Value:
+    """The gradient is zero at both ends, as in torch."""
+    _refuse_bools("relu6", x)
+    return p.select(x >= 6, 6, p.select(x <= 0, 0, x))
 
 
 def _gelu_gate(x: Value, approximate: str) -> Value:

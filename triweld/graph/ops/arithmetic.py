@@ -147,6 +147,16 @@ def is_finite(x: Value) -> Value:
     return abs(as_float(x)) < math.inf
 
 
+@composite(promote=False)
+def isclose(
+    x: Value, y: Value, *, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Value:
+    x, y = common(x, y)
+    error = abs(as_float(x) - as_float(y))
+    close = p.equal(x, y) | (is_finite(error) & (error <= atol + abs(rtol * y)))
+    return close | (is_nan(x) & is_nan(y)) if equal_nan else close
+
+
 def _logical(name: str, bitwise: p.Pointwise) -> Composite:
     def define(*operands: Value) -> Value:
         return bitwise(*(p.converted(value, torch.bool) for value in operands))

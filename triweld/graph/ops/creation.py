@@ -10,14 +10,22 @@ import torch
 from triweld.graph.errors import DTypeError
 from triweld.graph.indexing import Shape
 from triweld.graph.nodes import Number, Op, Value, as_number
-from triweld.graph.sizes import Size
-from triweld.graph.types import TensorType, as_dtype, as_shape
+from triweld.graph.sizes import Expr, Size
+from triweld.graph.types import DTYPE_NAMES, TensorType, as_dtype, as_shape
 
 
 def number_tensor(number: Any, dtype: torch.dtype, device: Any = "cpu") -> torch.Tensor:
     """A Python number, rounded or wrapped to `dtype`."""
     wide = torch.float64 if isinstance(number, float) else torch.int64
     return torch.tensor(number, dtype=wide, device=device).to(dtype)
+
+
+def require_fit(number: Any, dtype: torch.dtype) -> None:
+    """Refuse a number that an integer dtype would wrap."""
+    if dtype.is_floating_point or dtype == torch.bool or isinstance(number, Expr):
+        return
+    if not torch.iinfo(dtype).min - 1 < number < torch.iinfo(dtype).max + 1:
+        raise DTypeError(f"{number} does not fit in {DTYPE_NAMES[dtype]}")
 
 
 def _round_fill(*, value: Any, dtype: Any, **_: Any) -> dict[str, Number]:

@@ -7,8 +7,10 @@ from typing import Any
 from triweld.graph.autodiff import checked_upstream, operand_gradients
 from triweld.graph.nodes import Op, Value
 from triweld.graph.ops import library, matmul, norms, pointwise, pooling
+from triweld.graph.ops.activations import require_float
 from triweld.graph.ops.composite import Composite, composite
 from triweld.graph.ops.creation import filled_like
+from triweld.graph.ops.views import reshaped
 
 
 def _gradient_op(forward: Op) -> Composite:
@@ -16,6 +18,7 @@ def _gradient_op(forward: Op) -> Composite:
 
     def define(*operands: Value, **attrs: Any) -> list[Value]:
         *primals, dout = operands
+        require_float(f"{forward.name}_grad", dout)
         node = forward.apply(*primals, **attrs)
         upstream = [checked_upstream(node.result, dout), *[None] * (len(node.results) - 1)]
         return [
@@ -31,10 +34,26 @@ add_grad = _gradient_op(pointwise.add)
 subtract_grad = _gradient_op(pointwise.subtract)
 multiply_grad = _gradient_op(pointwise.multiply)
 divide_grad = _gradient_op(pointwise.divide)
-matmul_grad = _gradient_op(matmul.matmul)
 conv2d_grad = _gradient_op(library.conv2d)
 pool2d_grad = _gradient_op(pooling.pool2d)
 layer_norm_grad = _gradient_op(norms.layer_norm)
+
+
+@composite(promote=False)
+def matmul_grad(
+    x: Value,
+    y: Value,
+    dout: Value,
+    *,
+    transpose_x: bool = False,
+    transpose_y: bool = False,
+    alpha: float = 1.0,
+) -> list[Value]:
+    dout = checked_upstream(matmul.general_matmul(x, y, transpose_x, transpose_y, alpha), dout)
+    left, right, transposes = matmul.as_matrices(x, y, transpose_x, transpose_y)
+    node = matmul.matmul.apply(left, right, alpha=alpha, **transposes)
+    found: Any = operand_gradients(node, [reshaped(dout, node.result.shape)])
+    return [reshaped(found[0], x.shape), reshaped(found[1], y.shape)]
 
 
 @composite(promote=False)

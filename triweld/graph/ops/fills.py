@@ -13,17 +13,18 @@ from triweld.graph.nodes import Literal, Number, Value, as_number
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.activations import require_float
 from triweld.graph.ops.composite import composite
-from triweld.graph.ops.creation import iota, random
+from triweld.graph.ops.creation import iota, random, require_fit
 from triweld.graph.ops.views import narrow, reshaped
-from triweld.graph.sizes import ceil_divide, larger
-from triweld.graph.types import widened
+from triweld.graph.sizes import Expr, ceil_divide, larger
+from triweld.graph.types import is_integer, widened
 
 
 @composite(promote=False)
 def arange(*, start: Number, stop: Number, step: Number = 1, dtype: Any = None) -> Value:
     ends: list[Any] = [as_number(end) for end in (start, stop, step)]
     is_float = any(isinstance(end, float) for end in ends)
-    if step == 0 or (is_float and not all(isinstance(end, int | float) for end in ends)):
+    is_finite = all(isinstance(end, int | float) and math.isfinite(end) for end in ends)
+    if step == 0 or (is_float and not is_finite):
         raise ShapeError(f"arange cannot go from {start} to {stop} in steps of {step}")
     first, last, stride = ends
     if is_float:
@@ -48,6 +49,12 @@ def _float_dtype(dtype: torch.dtype) -> torch.dtype:
     return widened(dtype)
 
 
+def _real(number: Any) -> float:
+    if isinstance(number := as_number(number), Expr):
+        raise TriweldError(f"a distribution takes fixed numbers, not the size {number}")
+    return number
+
+
 def _random_pair(seed: Value, shape: Shape, stream: int, dtype: torch.dtype) -> list[Value]:
     both = p.converted(random(seed, shape=(2, *shape), stream=stream), dtype)
     return [reshaped(narrow(both, axis=0, start=k, length=1), shape) for k in (0, 1)]
@@ -64,6 +71,8 @@ def uniform_random(
     dtype: torch.dtype = torch.float32,
 ) -> Value:
     """Uniform in [low, high)."""
+    if not -math.inf < _real(low) <= _real(high) < math.inf:
+        raise TriweldError(f"uniform_random cannot draw from [{low}, {high})")
     if _float_dtype(dtype) == torch.float64:
         coarse, fine = _random_pair(seed, shape, stream, dtype)
         unit = coarse + fine * 2.0**-24
@@ -83,6 +92,8 @@ def gaussian_random(
     std: float = 1.0,
     dtype: torch.dtype = torch.float32,
 ) -> Value:
+    if _real(std) < 0:
+        raise TriweldError(f"a standard deviation cannot be negative, as {std} is")
     radius, angle = _random_pair(seed, shape, stream, _float_dtype(dtype))
     normal = p.sqrt(-2 * p.log(1 - radius)) * p.cos(angle * (2 * math.pi))
     return p.converted(normal * std + mean, dtype)
@@ -93,8 +104,10 @@ def randint(
     seed: Value, *, shape: Shape, stream: int, low: int, high: int, dtype: torch.dtype = torch.int64
 ) -> Value:
     """Uniform over the integers in [low, high)."""
-    if not 0 < high - low <= 2**40:
+    if not (is_integer(low) and is_integer(high) and 0 < high - low <= 2**40):
         raise TriweldError(f"randint draws from 1 to 2**40 integers, not [{low}, {high})")
+    for end in (low, high - 1):
+        require_fit(end, dtype)
     coarse, fine = _random_pair(seed, shape, stream, torch.float64)
     drawn = p.converted((coarse + fine * 2.0**-24) * (high - low), torch.int64)
     return p.converted(drawn + low, dtype)
@@ -103,7 +116,7 @@ def randint(
 @composite()
 def dropout(x: Value, seed: Value, *, probability: float, stream: int) -> Value:
     require_float("dropout", x)
-    if not 0 <= probability <= 1:
+    if not 0 <= _real(probability) <= 1:
         raise TriweldError(f"a dropout probability lies in [0, 1], not {probability}")
     kept = random(seed, shape=x.shape, stream=stream) >= probability
     return x * p.converted(kept, x.dtype) * (1 / (1 - probability) if probability < 1 else 0.0)

@@ -15,8 +15,8 @@ from triweld.graph.ops.creation import filled_like
 from triweld.graph.ops.norms import channel_axis
 from triweld.graph.ops.pooling import as_pair
 from triweld.graph.ops.shaping import scatter
-from triweld.graph.sizes import at_most
-from triweld.graph.types import TensorType, is_integer
+from triweld.graph.sizes import Size, at_most
+from triweld.graph.types import TensorType, as_size, is_integer
 
 _TO_NCHW = {"NCHW": (0, 1, 2, 3), "NHWC": (0, 3, 1, 2)}
 _FROM_NCHW = {"NCHW": (0, 1, 2, 3), "NHWC": (0, 2, 3, 1)}
@@ -127,9 +127,11 @@ def _sort_types(x: Value, *, axis: int = -1, descending: bool = False) -> list[T
     return [x.type, TensorType(torch.int64, x.shape)]
 
 
-def _top_k_types(x: Value, *, k: int, axis: int = -1, largest: bool = True) -> list[TensorType]:
-    if not is_integer(k) or k < 0 or at_most(x.shape[axis] + 1, k):
+def _top_k_types(x: Value, *, k: Size, axis: int = -1, largest: bool = True) -> list[TensorType]:
+    if at_most(k, -1) or at_most(x.shape[axis] + 1, k):
         raise ShapeError(f"top_k cannot take {k!r} from axis {axis} of {x.type}")
+    if x.dtype == torch.bool:
+        raise DTypeError(f"top_k takes integers or floats, not {x.type}", hint="cast it first")
     return [TensorType(dtype, replaced(x.shape, axis, k)) for dtype in (x.dtype, torch.int64)]
 
 
@@ -147,6 +149,7 @@ sort = Op(
 top_k = Op(
     "top_k",
     infer=_top_k_types,
+    normalize=lambda x, *, k, **_: {"k": as_size(k)},
     requires=lambda x, *, k, axis, largest: [x.shape[axis] - k],
     reference=lambda x, *, k, axis, largest: x.topk(k, axis, largest),
     gradient=_unsort,

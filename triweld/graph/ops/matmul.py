@@ -118,18 +118,26 @@ def general_matmul(
     x: Value, y: Value, transpose_x: bool = False, transpose_y: bool = False, alpha: float = 1.0
 ) -> Value:
     """torch's `matmul`, which also takes vectors and integers."""
-    left = reshaped(x, (1, *x.shape)) if x.rank == 1 else x
-    right = reshaped(y, (*y.shape, 1)) if y.rank == 1 else y
-    transposes = {
-        "transpose_x": transpose_x and x.rank > 1,
-        "transpose_y": transpose_y and y.rank > 1,
-    }
+    left, right, transposes = as_matrices(x, y, transpose_x, transpose_y)
     if x.dtype == y.dtype and not x.dtype.is_floating_point and x.dtype != torch.bool:
         result = _integer_matmul(left, right, alpha, **transposes)
     else:
         result = matmul(left, right, alpha=alpha, **transposes)
     *batch, rows, columns = result.shape
     return reshaped(result, (*batch, *[rows] * (x.rank > 1), *[columns] * (y.rank > 1)))
+
+
+def as_matrices(
+    x: Value, y: Value, transpose_x: bool, transpose_y: bool
+) -> tuple[Value, Value, dict[str, bool]]:
+    """A vector is a row on the left and a column on the right, and is never transposed."""
+    left = reshaped(x, (1, *x.shape)) if x.rank == 1 else x
+    right = reshaped(y, (*y.shape, 1)) if y.rank == 1 else y
+    transposes = {
+        "transpose_x": transpose_x and x.rank > 1,
+        "transpose_y": transpose_y and y.rank > 1,
+    }
+    return left, right, transposes
 
 
 def _integer_matmul(

@@ -34,8 +34,8 @@ class Domain(Enum):
 class Pointwise(Op):
     """`triton` spells the op with `{0}`, `{1}`... for its operands.
 
-    It may be a dict with keys among "f32", "float" and "int". An `exact` op only moves bits, so
-    nothing is widened. With `wide_numbers`, a Python number is not rounded to 16 bits first.
+    It may be a dict with the keys "float", "int" or a dtype's name. An `exact` op only moves bits,
+    so nothing is widened. With `wide_numbers`, a Python number is not rounded to 16 bits first.
     """
 
     def __init__(
@@ -249,8 +249,9 @@ greater_equal = _comparison("greater_equal", ">=", torch.ge)
 bitwise_and = _bitwise("bitwise_and", "&", torch.bitwise_and)
 bitwise_or = _bitwise("bitwise_or", "|", torch.bitwise_or)
 bitwise_xor = _bitwise("bitwise_xor", "^", torch.bitwise_xor)
-bitwise_not = Pointwise("bitwise_not", Domain.BITS, triton="~{0}", reference=torch.bitwise_not,
-                        exact=True)
+# Triton's interpreter cannot invert an unsigned integer.
+bitwise_not = Pointwise("bitwise_not", Domain.BITS, triton={"int": "~{0}", "u8": "{0} ^ 255"},
+                        reference=torch.bitwise_not, exact=True)
 # Undefined for a count outside the width; `left_shift` and `right_shift` guard them.
 shift_up = _bitwise("shift_up", "<<", torch.bitwise_left_shift)
 shift_down = _bitwise("shift_down", ">>", torch.bitwise_right_shift)

@@ -8,20 +8,22 @@ from typing import Any
 
 from triweld.graph.errors import ShapeError, unknown
 from triweld.graph.nodes import Number, Value
+from triweld.graph.ops.activations import require_float
 from triweld.graph.ops.composite import composite
 from triweld.graph.ops.creation import fill_constant
 from triweld.graph.ops.norms import channel_axis
 from triweld.graph.ops.pointwise import equal, select
-from triweld.graph.ops.reductions import positions, reduce_max, reduce_sum
+from triweld.graph.ops.reductions import positions, reduce_max, reduce_sum, reduced_shape
 from triweld.graph.ops.shaping import pad
-from triweld.graph.ops.statistics import argmax
-from triweld.graph.ops.views import narrow, reshaped, windows
+from triweld.graph.ops.statistics import argmax, reduce_mean
+from triweld.graph.ops.views import narrow, reshaped, transpose, windows
 from triweld.graph.sizes import Size, ceil_divide, larger, smaller
-from triweld.graph.types import is_integer
+from triweld.graph.types import as_list, is_integer
 
 
 def as_pair(name: str, amounts: Any, least: int) -> tuple[int, int]:
-    pair = tuple(amounts) if isinstance(amounts, Sequence) else (amounts, amounts)
+    pair = as_list(amounts)
+    pair = pair * 2 if len(pair) == 1 else pair
     if len(pair) != 2 or not all(is_integer(amount) and amount >= least for amount in pair):
         raise ShapeError(f"{name} is one or two integers of at least {least}, not {amounts!r}")
     return int(pair[0]), int(pair[1])
@@ -47,10 +49,12 @@ class Sliding:
 
     def over(self, x: Value, outside: Number, beyond: Number | None = None) -> Value:
         """Each window on new last axes. `ceil_mode` may reach `beyond` the padding."""
+        # All the padding comes first, so that a corner beyond it on one axis is beyond it.
+        for axis, edge in zip(self.axes, self.paddings):
+            x = _pad_axis(x, axis, edge, edge, outside)
         for k, axis in enumerate(self.axes):
             size, step, edge = self.sizes[k], self.strides[k], self.paddings[k]
-            span, length = self.dilations[k] * (size - 1) + 1, x.shape[axis]
-            x = _pad_axis(x, axis, edge, edge, outside)
+            span, length = self.dilations[k] * (size - 1) + 1, x.shape[axis] - 2 * edge
             if self.ceil_mode:
                 # The last window may hang over the end, but has to start before the padding.
                 last = smaller(ceil_divide(x.shape[axis] - span, step), (length + edge - 1) // step)
@@ -102,8 +106,10 @@ def _normalize(
 
 
 def _sliding(x: Value, data_format: str, kernel_size: Any, **attrs: Any) -> Sliding:
-    if x.rank != 4 or any(2 * edge > size for edge, size in zip(attrs["paddings"], kernel_size)):
-        raise ShapeError(f"pool2d needs four axes and padding of at most half a window: {x.type}")
+    if x.rank != 4:
+        raise ShapeError(f"pool2d needs four axes, not {x.type}")
+    if any(2 * edge > size for edge, size in zip(attrs["paddings"], kernel_size)):
+        raise ShapeError(f"the paddings {attrs['paddings']} exceed half the window {kernel_size}")
     first_axis = 2 if channel_axis(x, data_format) == 1 else 1
     return Sliding(first_axis, kernel_size, **attrs)
 
@@ -125,10 +131,22 @@ def pool2d(
         x, data_format, kernel_size, strides=strides, paddings=paddings, ceil_mode=ceil_mode
     )
     if pooling_type == "avg":
+        require_float("an average pool", x)
         return sliding.average(x, count_padding=not exclusive)
     if pooling_type != "max":
         raise unknown("pooling_type", pooling_type, ["avg", "max"])
     return first_maximum(sliding.over(x, reduce_max.identity(x.dtype)))
+
+
+def global_pool2d(x: Value, pooling_type: str, data_format: str) -> Value:
+    """One window over the whole plane, whose sizes may be symbolic."""
+    axes = tuple(_sliding(x, data_format, (1, 1), strides=(1, 1), paddings=(0, 0)).axes)
+    if pooling_type == "avg":
+        return reduce_mean(x, axes=axes, keepdim=True)
+    if pooling_type != "max":
+        raise unknown("pooling_type", pooling_type, ["avg", "max"])
+    planes = x if axes == (2, 3) else transpose(x, order=(0, 3, 1, 2))
+    return reshaped(first_maximum(planes), reduced_shape(x.shape, axes, True))
 
 
 def _first_maximum_gradient(dy: Value, y: Value, patches: Value) -> Value:

@@ -51,8 +51,15 @@ class Fold(Op):
 
 
 class Reduce(Fold):
+    """With `needs_elements`, reducing an empty axis is an error instead of the identity."""
+
     def __init__(
-        self, name: str, combine: Pointwise, last_axis: Callable[..., Any], gradient: Any
+        self,
+        name: str,
+        combine: Pointwise,
+        last_axis: Callable[..., Any],
+        gradient: Any,
+        needs_elements: bool = False,
     ) -> None:
         def reference(x: torch.Tensor, *, axes: Axes, keepdim: bool) -> torch.Tensor:
             kept = other_axes(x.ndim, axes)
@@ -68,12 +75,13 @@ class Reduce(Fold):
         super().__init__(
             name, combine, infer=self._infer, reference=reference, gradient=kept_gradient
         )
-        if combine in (maximum, minimum):
+        self.needs_elements = needs_elements
+        if needs_elements:
             self.requires = lambda x, *, axes, keepdim: [x.shape[axis] - 1 for axis in axes]
 
     def _infer(self, x: Value, *, axes: Axes | None = None, keepdim: bool = False) -> TensorType:
         assert axes is not None
-        if self.combine in (maximum, minimum) and 0 in picked(x.shape, axes):
+        if self.needs_elements and 0 in picked(x.shape, axes):
             raise ShapeError(f"{self.name} of no elements: axes {list(axes)} of {x.type}")
         return TensorType(self.result_dtype(x.dtype), reduced_shape(x.shape, axes, keepdim))
 
@@ -98,6 +106,12 @@ def reduced_shape(shape: Shape, axes: Axes, keepdim: bool) -> Shape:
 def positions(x: Value, axis: int) -> Value:
     """Each element's index along `axis`, ready to broadcast against `x`."""
     return along(iota(size=x.shape[axis]), axis, x.rank)
+
+
+def _peak(rows: torch.Tensor, axis: int) -> torch.Tensor:
+    if rows.shape[axis]:
+        return rows.amax(axis)
+    return rows.new_full(rows.shape[:axis], reduce_peak.identity(rows.dtype))
 
 
 def _extremum_gradient(dy: Value, y: Value, x: Value, axes: Axes) -> Value:
@@ -132,8 +146,10 @@ def _cumprod_gradient(dy: Value, y: Value, x: Value, *, axis: int) -> Value:
 
 reduce_sum = Reduce("reduce_sum", add, torch.sum, lambda dy, y, x, axes: expanded(dy, x.shape))
 reduce_prod = Reduce("reduce_prod", multiply, torch.prod, _product_gradient)
-reduce_max = Reduce("reduce_max", maximum, torch.amax, _extremum_gradient)
-reduce_min = Reduce("reduce_min", minimum, torch.amin, _extremum_gradient)
+reduce_max = Reduce("reduce_max", maximum, torch.amax, _extremum_gradient, needs_elements=True)
+reduce_min = Reduce("reduce_min", minimum, torch.amin, _extremum_gradient, needs_elements=True)
+# The maximum, or the lowest value of no elements: a softmax over an empty axis is no error.
+reduce_peak = Reduce("reduce_peak", maximum, _peak, _extremum_gradient)
 cumsum = Scan("cumsum", add, lambda dy, y, x, *, axis: _sum_from_the_end(dy, axis))
 cumprod = Scan("cumprod", multiply, _cumprod_gradient)
 

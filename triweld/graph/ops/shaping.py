@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from triweld.graph.errors import ShapeError, TriweldError
+from triweld.graph.errors import DTypeError, ShapeError
 from triweld.graph.indexing import Shape, broadcast_shapes, replaced
 from triweld.graph.nodes import Number, Value
 from triweld.graph.ops.composite import composite
@@ -19,8 +19,8 @@ from triweld.graph.ops.pointwise import converted, equal, select
 from triweld.graph.ops.reductions import positions
 from triweld.graph.ops.statistics import stop_gradient
 from triweld.graph.ops.views import along, expanded, narrow, overlay, reshaped
-from triweld.graph.sizes import Size, at_most, exact_quotient, larger
-from triweld.graph.types import as_shape, as_sizes, is_integer
+from triweld.graph.sizes import Expr, Size, at_most, exact_quotient, larger
+from triweld.graph.types import as_shape, as_size, as_sizes, is_integer
 
 
 def same_dtype(parts: Sequence[Value]) -> list[Value]:
@@ -29,7 +29,22 @@ def same_dtype(parts: Sequence[Value]) -> list[Value]:
     return [converted(part, dtype) for part in parts]
 
 
-@composite(promote=False)
+def as_position(position: Any, x: Value, axis: int) -> Size:
+    """A place along `axis`, where a negative one counts from the end."""
+    if not is_integer(position) and not isinstance(position, Expr):
+        raise ShapeError(f"a position is an integer, not {position!r}")
+    given, size = as_size(position), x.shape[axis]
+    place = given + size if at_most(given, -1) else given
+    if at_most(place, -1) or at_most(size, place):
+        raise ShapeError(f"index {position} is out of range for axis {axis} of {x.type}")
+    return place
+
+
+def _respell_sections(x: Value, *, sections: Any, **_: Any) -> dict[str, Any]:
+    return {"sections": int(sections) if is_integer(sections) else as_sizes(sections)}
+
+
+@composite(promote=False, normalize=_respell_sections)
 def split(x: Value, *, sections: Any, axis: int = 0) -> list[Value]:
     """`sections` is a number of equal parts, or their sizes, of which one may be -1."""
     total = x.shape[axis]
@@ -37,9 +52,8 @@ def split(x: Value, *, sections: Any, axis: int = 0) -> list[Value]:
         part = exact_quotient(total, sections) if sections > 0 else None
         sizes = () if part is None else (part,) * sections
     else:
-        given = as_sizes(sections)
-        sizes = tuple(total - sum(given) - 1 if size == -1 else size for size in given)
-    if not sizes or sum(sizes) != total:
+        sizes = tuple(total - sum(sections) - 1 if size == -1 else size for size in sections)
+    if not sizes or sum(sizes) != total or any(at_most(size, -1) for size in sizes):
         raise ShapeError(f"cannot split axis {axis} of {x.type} into {sections}")
     starts = itertools.accumulate(sizes, initial=0)
     return [narrow(x, axis=axis, start=start, length=size) for start, size in zip(starts, sizes)]
@@ -97,6 +111,11 @@ def _aligned_indices(x: Value, index: Value, axis: int) -> list[Value]:
     return [index if k == axis else positions(index, k) for k in range(x.rank)]
 
 
+def _in_range(index: Value, size: Size) -> Value:
+    """`index`, read in a way that makes one outside [0, size) an error."""
+    return take(iota(size=size), index)
+
+
 @composite(promote=False)
 def index_select(x: Value, index: Value, *, axis: int = 0) -> Value:
     """The axes of `index` take the place of `axis`."""
@@ -115,10 +134,17 @@ def scatter(x: Value, index: Value, updates: Value, *, axis: int = 0, add: bool 
     indices = _aligned_indices(x, index, axis)
     if updates.weak:
         updates = expanded(converted(updates, x.dtype), index.shape)
-    if updates.rank != index.rank or updates.dtype != x.dtype:
-        raise TriweldError(f"cannot scatter {updates.type} into {x.type} by {index.type}")
+    is_short = any(at_most(have + 1, need) for have, need in zip(updates.shape, index.shape))
+    if updates.rank != index.rank or is_short:
+        raise ShapeError(f"cannot scatter {updates.type} by the index {index.type}")
+    if updates.dtype != x.dtype:
+        raise DTypeError(f"cannot scatter {updates.type} into {x.type}", hint="cast it first")
     for k, size in enumerate(index.shape):
         updates = narrow(updates, axis=k, start=0, length=size)
+    if index.shape == replaced(x.shape, axis, 1) and x.shape[axis] != 0:
+        # One place in each row: no two updates collide, so this is a choice that fuses.
+        is_chosen = equal(positions(x, axis), _in_range(index, x.shape[axis]))
+        return select(is_chosen, x + updates if add else updates, x)
     return put_add(x, updates, *indices) if add else put(x, updates, *indices)
 
 
@@ -130,7 +156,8 @@ def lookup_table(table: Value, ids: Value, *, padding_idx: int | None = None) ->
     rows = index_select(table, ids, axis=0)
     if padding_idx is None:
         return rows
-    is_padding = equal(reshaped(ids, (*ids.shape, 1)), padding_idx % table.shape[0])
+    padding_row = as_position(padding_idx, table, 0)
+    is_padding = equal(reshaped(ids, (*ids.shape, 1)), padding_row)
     return select(is_padding, stop_gradient(rows), rows)
 
 
@@ -144,7 +171,6 @@ def one_hot(
     dtype: torch.dtype = torch.float32,
 ) -> Value:
     """A new last axis of `depth` classes."""
-    classes = iota(size=depth)
-    checked = take(classes, ids)  # an id outside the classes is an error, not a row of zeros
+    classes, checked = iota(size=depth), _in_range(ids, depth)
     on, off = (fill_constant(shape=(), value=value, dtype=dtype) for value in (on_value, off_value))
     return select(equal(reshaped(checked, (*ids.shape, 1)), classes), on, off)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -13,8 +12,15 @@ from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.activations import require_float
 from triweld.graph.ops.arithmetic import as_float, is_inf, is_nan
 from triweld.graph.ops.composite import Composite, composite
-from triweld.graph.ops.creation import filled_like, iota
-from triweld.graph.ops.reductions import Reduce, reduce_max, reduce_min, reduce_sum, reduced_shape
+from triweld.graph.ops.creation import iota
+from triweld.graph.ops.reductions import (
+    Reduce,
+    reduce_max,
+    reduce_min,
+    reduce_peak,
+    reduce_sum,
+    reduced_shape,
+)
 from triweld.graph.ops.views import reshaped
 from triweld.graph.sizes import product
 
@@ -75,9 +81,7 @@ argmin = _position_of("argmin", reduce_min)
 
 def _peak(x: Value, axes: Axes) -> Value:
     """What is subtracted before `exp`. The result does not depend on it, so it has no gradient."""
-    if 0 in picked(x.shape, axes):
-        return filled_like(reduce_sum(x, axes=axes, keepdim=True), -math.inf)
-    return stop_gradient(reduce_max(x, axes=axes, keepdim=True))
+    return stop_gradient(reduce_peak(x, axes=axes, keepdim=True))
 
 
 @composite()

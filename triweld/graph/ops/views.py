@@ -67,7 +67,9 @@ def _with_shape(x: Value, *, shape: Shape) -> TensorType:
 
 def _resolve_reshape(x: Value, *, shape: Any) -> dict[str, Shape]:
     sizes = as_sizes(shape)
-    if sizes.count(-1) == 1:
+    if sizes.count(-1) > 1:
+        raise ShapeError(f"cannot reshape {x.type} to {list(sizes)}: only one size can be -1")
+    if -1 in sizes:
         missing = exact_quotient(x.type.numel, product(size for size in sizes if size != -1))
         if missing is None:
             raise ShapeError(f"cannot reshape {x.type} to {list(sizes)}: no size fits the -1")
