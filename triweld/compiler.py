@@ -98,7 +98,7 @@ class Pipeline:
         added = find_passes(options.passes)
         self._first = [each for each in added if not each.on_groups]
         on_groups = [each for each in added if each.on_groups]
-        self._last = [*on_groups, "decompose"] if on_groups else []
+        self._last: list[str | Pass] = [*on_groups, "decompose"] if on_groups else []
 
     def simplify(self, program: Program) -> Program:
         program = self._run([*self._first, *SIMPLIFY], program)
@@ -109,7 +109,7 @@ class Pipeline:
     def group(self, program: Program, sizes: Mapping[str, int], device: torch.device) -> Executable:
         """`sizes` are hints: the result runs at any."""
         options, target = self.options, self.options.target_for(device)
-        passes = [*GROUP, *self._last]
+        passes = [*GROUP, *self._last] if program.nodes else []
         grouped = self._run(passes, program, target=target, hints=sizes, fuse=options.fuse)
         return Executable(grouped, None if options.target is None else target, options.gpu_tiles)
 

@@ -234,7 +234,11 @@ class _Parser:
                     raise self._undefined(syntax.id)
                 return self.values[syntax.id]
             if isinstance(syntax, ast.Call) and ast.unparse(syntax.func) != "size":
-                return self._node(syntax).result
+                node = self._node(syntax)
+                if len(node.results) != 1:
+                    count = len(node.results)
+                    raise TriweldError(f"{node.op.name} has {count} results, so it needs a line")
+                return node.result
             if isinstance(syntax, ast.BinOp):
                 raise TriweldError("write arithmetic as ops, such as add(x, y)")
             return Literal(as_number(self._attr(syntax)))

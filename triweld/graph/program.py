@@ -246,13 +246,13 @@ def find_cycle(needs: Mapping[T, Iterable[T]]) -> list[T]:
 
 def check_replacement(node: Node, new: Value | Sequence[Value]) -> Sequence[Value]:
     """`new` as one value for each of the node's results, which must have their types."""
-    values = new if isinstance(new, list | tuple) else [new]
+    values: Sequence[Any] = new if isinstance(new, list | tuple) else [new]
     if not all(isinstance(value, Value) for value in values):
         raise TriweldError(f"{node.op.name} can be replaced by values, not by {new!r}")
     before = [(value.type, value.weak) for value in node.results]
     if before != [(value.type, value.weak) for value in values]:
-        old, new = (", ".join(map(repr, group)) for group in (node.results, values))
-        raise TriweldError(f"{old} cannot become {new}: the type differs")
+        old, given = (", ".join(map(repr, group)) for group in (node.results, values))
+        raise TriweldError(f"{old} cannot become {given}: the type differs")
     return values
 
 

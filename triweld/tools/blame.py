@@ -44,10 +44,10 @@ def copied(value: Any) -> Any:
 
 @dataclass
 class Evidence:
-    """One compiled program, the passes that made it, and a call of it."""
+    """Some passes, what they were compiled to if they were the last, and a call."""
 
     records: Sequence[PassRecord]
-    executable: Executable
+    executable: Executable | None
     arguments: Sequence[Any]
     sizes: Mapping[str, int]
     device: torch.device
@@ -62,10 +62,9 @@ class Evidence:
         return numbered("result", results) | numbered("input", arguments)
 
     def _first_wrong_pass(self, tolerance: Tolerance) -> str | None:
-        want = self._evaluated(self.records[0].before)
-        for record in self.records:
-            if record.after is record.before:
-                continue
+        changes = [record for record in self.records if record.after is not record.before]
+        want = self._evaluated(changes[0].before) if changes else {}
+        for record in changes:
             try:
                 difference = tolerance.first_difference(self._evaluated(record.after), want)
             except (TriweldError, RuntimeError) as error:
@@ -78,6 +77,8 @@ class Evidence:
 
     def _first_wrong_kernel(self, tolerance: Tolerance) -> str | None:
         whole, found = self.executable, list[str]()
+        if whole is None:
+            return None
         strides = [x.stride() if isinstance(x, torch.Tensor) else () for x in self.arguments]
         module, _ = whole.plan(strides, self.sizes, whole.target or target_of(self.device))
         names = {step.node: step.name for step in module.steps if isinstance(step, Launch)}

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from triweld.frontend.fx_runner import GraphRunner
 from triweld.frontend.fx_steps import Stretch
 from triweld.graph.arguments import by_name, find_device, size_name
 from triweld.graph.errors import TriweldError, blaming_the_caller
+from triweld.graph.evaluate import run_program
 from triweld.graph.interface import Interface
 from triweld.graph.nodes import Input, Node
 from triweld.graph.ops.group import body_of
@@ -189,12 +190,24 @@ class _ProgramSides:
         got, want = _observe(self.eager(self.second)), _observe(self.eager())
         if difference := tolerance.first_difference(got, want):
             return f"the second program, which differs from the first in eager too: {difference}"
+        culprits = (item.culprit(tolerance) for item in self._evidence())
+        return next(filter(None, culprits), "no single pass or kernel: small differences add up")
+
+    def _evidence(self) -> Iterator[Evidence]:
+        """The simplified program, then the work that runs once, then that of each run."""
         pipeline = Pipeline(self.options, keep_records=True)
-        interface = CompiledProgram(self.second.to(self.device), pipeline).interface
-        call = interface.bind(self.inputs, {}, {})
-        executable = pipeline.group(pipeline.records[-1].after, call.sizes, call.device)
-        evidence = Evidence(pipeline.records, executable, call.arguments, call.sizes, call.device)
-        return evidence.culprit(tolerance) or "no single pass or kernel: small differences add up"
+        compiled = CompiledProgram(self.second.to(self.device), pipeline)
+        arguments, sizes, device, _ = compiled.interface.bind(self.inputs, {}, {})
+        yield Evidence(list(pipeline.records), None, arguments, sizes, device)
+
+        pipeline.records.clear()
+        once, each_run = compiled.executables(sizes, device)
+        constants = [x for value, x in zip(self.second.inputs, arguments) if value.const]
+        cached = run_program(once.program, constants, sizes, device)
+        for executable, given in ((once, constants), (each_run, [*arguments, *cached])):
+            records = [r for r in pipeline.records if r.before.name == executable.program.name]
+            if records:
+                yield Evidence(records, executable, given, sizes, device)
 
     def _run(self, program: Program, function: Callable[..., Any]) -> Run:
         """Each side has its own inputs and parameters, since a program may change either."""

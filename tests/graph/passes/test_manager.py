@@ -262,7 +262,8 @@ def test_verification_reaches_into_groups_and_can_be_turned_off():
 def test_a_chain_of_20000_ops_needs_no_recursion():
     x = value = tw.Input("x", tw.TensorType(torch.int32, (2, 2)))
     for _ in range(4000):
-        value = tw.ops.transpose(-(-(value + 1)) * 1, order=(1, 0))
+        negated = -(value + 1)
+        value = tw.ops.transpose(-negated * 1, order=(1, 0))
     program = tw.parse(str(tw.Program("chain", [x], [value], single=True)))
     assert len(program) == 20_000
 

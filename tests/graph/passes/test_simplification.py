@@ -105,6 +105,7 @@ CUBE = "x: f32[2, 3, 4]; i: i8[2, 1, 4]; v: f32[n]; return "
         ("cast(cast(x, dtype=f64), dtype=f32)", "x"),
         ("cast(cast(i, dtype=i32), dtype=f16)", "cast(i, dtype=f16)"),
         ("reduce_max(i, axes=(1,))", "reshape(i, shape=(2, 4))"),
+        ("reduce_peak(i, axes=(1,), keepdim=True)", "i"),
         ("reduce_prod(i, axes=(1,), keepdim=True)", "cast(i, dtype=i64)"),
         ("reduce_sum(reshape(v, shape=(n, 1)), axes=(1,))", "add(v, 0)"),
     ],

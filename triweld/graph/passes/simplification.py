@@ -7,13 +7,14 @@ import torch
 from triweld.graph.indexing import Axes, Shape, picked
 from triweld.graph.nodes import Value
 from triweld.graph.ops import pointwise as p
+from triweld.graph.ops import reductions as r
 from triweld.graph.ops import views as v
 from triweld.graph.ops.arithmetic import identity, scale
-from triweld.graph.ops.reductions import reduce_max, reduce_min, reduce_prod, reduce_sum
 from triweld.graph.passes.rewriting import Capture, Pattern, RuleSet, is_number
 from triweld.graph.sizes import Size
 
 X, Y, INNER, OUTER = map(Capture, ("x", "y", "inner", "outer"))
+REDUCTIONS = (r.reduce_sum, r.reduce_prod, r.reduce_max, r.reduce_min, r.reduce_peak)
 
 remove_identity = RuleSet("remove_identity", built_in=True)
 simplify = RuleSet("simplify", built_in=True)
@@ -100,14 +101,12 @@ def cancel_negations(x: Value) -> Value:
     return x
 
 
-@simplify.rule(
-    *(Pattern(op, X, axes=INNER) for op in (reduce_sum, reduce_prod, reduce_max, reduce_min))
-)
+@simplify.rule(*(Pattern(op, X, axes=INNER) for op in REDUCTIONS))
 def reduce_one_element(root: Value, x: Value, inner: Axes) -> Value | None:
     if any(size != 1 for size in picked(x.shape, inner)):
         return None
     alone = v.reshaped(p.converted(x, root.dtype), root.shape)
-    return alone + 0 if root.made_by(reduce_sum) else alone  # a sum starts from +0.0
+    return alone + 0 if root.made_by(r.reduce_sum) else alone  # a sum starts from +0.0
 
 
 def _holds_exactly(wide: torch.dtype, narrow: torch.dtype) -> bool:
