@@ -3,72 +3,46 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
-import torch
-
+from triweld.frontend.aten.foreach import foreach_loops
+from triweld.frontend.aten.layouts import with_eager_strides
 from triweld.frontend.aten.randomness import RandomDecompositions
-from triweld.frontend.aten.table import LOWERINGS, aten
-from triweld.frontend.torch_internals import core_aten_decompositions, get_decompositions, schema_of
+from triweld.frontend.aten.rewrites import REWRITES, rounding_once
+from triweld.frontend.aten.table import LOWERINGS, Decomposition, aten
+from triweld.frontend.torch_internals import core_aten_decompositions, get_decompositions
 
 _BEYOND_THE_CORE = """
-    _adaptive_avg_pool2d _addmm_activation _batch_norm_no_update _batch_norm_with_update
+    _addmm_activation _batch_norm_no_update _batch_norm_with_update
     _batch_norm_with_update_functional _euclidean_dist _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d as_strided_copy
     batch_norm_backward bucketize conj_physical dist elu grid_sampler_2d leaky_relu narrow_copy
-    native_batch_norm native_group_norm rrelu_with_noise_backward upsample_bicubic2d
+    native_batch_norm rrelu_with_noise_backward tril_indices triu_indices upsample_bicubic2d
     upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
     upsample_trilinear3d
 """
-_KEPT_WHOLE = (aten._scaled_dot_product_flash_attention_for_cpu.default,)
-_FOREACH = """
-    abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min copy cos cosh div erf erfc exp
-    expm1 floor frac lerp lgamma log log10 log1p log2 max maximum minimum mul neg norm pow
-    reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan tanh trunc zero
+# Attention is a library call, and the pieces of the other would only fall back in its place.
+_KEPT_WHOLE = "_scaled_dot_product_flash_attention_for_cpu special_log_ndtr"
+# torch's versions of these compute in 16 bits, and so round at every step.
+_WIDENED = """
+    _prelu_kernel_backward binary_cross_entropy_with_logits dist index_add multi_margin_loss
+    multilabel_margin_loss_forward native_dropout_backward nll_loss2d_backward nll_loss_backward
+    reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward softshrink
 """
-_FOR_ONE: dict[str, Callable[..., torch.Tensor]] = {
-    "addcdiv": lambda x, a, b, value=1: torch.addcdiv(x, a, b, value=value),
-    "addcmul": lambda x, a, b, value=1: torch.addcmul(x, a, b, value=value),
-    "copy": aten.copy,
-    "maximum": torch.clamp_min,
-    "minimum": torch.clamp_max,
-    "norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
-    "zero": torch.zeros_like,
-}
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> dict[Any, Decomposition]:
     """A table for one compilation."""
-    return _from_torch() | _foreach_loops() | RandomDecompositions().table()
+    return _from_torch() | REWRITES | foreach_loops() | RandomDecompositions().table()
 
 
 @functools.cache
-def _from_torch() -> dict[Any, Callable[..., Any]]:
+def _from_torch() -> dict[Any, Decomposition]:
     further = get_decompositions([getattr(aten, name) for name in _BEYOND_THE_CORE.split()])
-    return {
-        op: decomposition
-        for op, decomposition in (dict(core_aten_decompositions().items()) | further).items()
-        if op not in LOWERINGS and op not in _KEPT_WHOLE
-    }
-
-
-@functools.cache
-def _foreach_loops() -> dict[Any, Callable[..., Any]]:
-    table: dict[Any, Callable[..., Any]] = {}
-    for name in _FOREACH.split():
-        packet = getattr(aten, f"_foreach_{name}")
-        for op in (getattr(packet, overload) for overload in packet.overloads()):
-            takes_packed_scalars = name.startswith("addc") and op is packet.Tensor
-            if not schema_of(op).is_mutable and not takes_packed_scalars:
-                table[op] = functools.partial(_for_each, _FOR_ONE.get(name) or getattr(torch, name))
-    return table
-
-
-def _for_each(
-    function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any
-) -> list[torch.Tensor]:
-    count = max(len(arg) for arg in args if isinstance(arg, list | tuple))
-    columns = [arg if isinstance(arg, list | tuple) else [arg] * count for arg in args]
-    return [function(*row, **kwargs) for row in zip(*columns, strict=True)]
+    table = {}
+    for op, decomposition in (dict(core_aten_decompositions().items()) | further).items():
+        name = op.overloadpacket.__name__
+        if op not in LOWERINGS and name not in _KEPT_WHOLE.split():
+            table[op] = rounding_once(decomposition) if name in _WIDENED.split() else decomposition
+    return with_eager_strides(table)

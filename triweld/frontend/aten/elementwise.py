@@ -84,7 +84,7 @@ def multiply_add(out: TensorType, *operands: Any) -> Value:
     return x * y + z
 
 
-@lowers(aten.div)
+@lowers(aten.div, aten.true_divide)
 def divide(out: TensorType, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode != "trunc":
         return _directly(p.divide if rounding_mode is None else a.floor_divide)(out, x, y)

@@ -8,16 +8,19 @@ import torch
 
 from triweld.frontend.aten.table import Decline, aten, broadcastable, lowers
 from triweld.frontend.aten.views import reshape
-from triweld.graph.nodes import Value, as_value
+from triweld.graph.nodes import Value, as_value, promoted_dtype
 from triweld.graph.ops import shaping
 from triweld.graph.ops.creation import filled_like
 from triweld.graph.ops.lookup import put, put_add, take
-from triweld.graph.ops.pointwise import converted, maximum, select, widen
+from triweld.graph.ops.pointwise import converted, equal, maximum, minimum, select, widen
+from triweld.graph.ops.reductions import cumsum, positions, reduce_sum
+from triweld.graph.ops.statistics import reduce_any
 from triweld.graph.ops.views import expanded, reshaped
-from triweld.graph.sizes import Size
+from triweld.graph.sizes import Size, at_most, product
 from triweld.graph.types import TensorType
 
 _MASKS = (torch.bool, torch.uint8)
+_MOST_COMPARISONS = 1024  # for each element of `isin`; beyond that, sorting is faster
 
 
 def _with_an_axis(x: Value) -> Value:
@@ -76,13 +79,11 @@ def index_put(
         )
         new = reshaped(new, ())
         return select(broadcastable(mask, x.shape), x + new if accumulate else new, x)
-    positions, shape = _positions(x, indices)
+    places, shape = _positions(x, indices)
     new = expanded(
         broadcastable(reshaped(new, new.shape[max(new.rank - len(shape), 0) :]), shape), shape
     )
-    return (
-        put_add(x, new, *positions, wrap=True) if accumulate else put(x, new, *positions, wrap=True)
-    )
+    return (put_add if accumulate else put)(x, new, *places, wrap=True)
 
 
 @lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
@@ -121,3 +122,46 @@ def scatter_reduce(
     return total / maximum(
         scatter(out, filled_like(total, int(include_self)), dim, index, 1, "add"), 1
     )
+
+
+@lowers(aten.put.default)
+def put_flat(out: TensorType, x: Value, index: Value, new: Value, accumulate: bool) -> Value:
+    flat, new = reshaped(x, (x.type.numel,)), reshape(TensorType(x.dtype, index.shape), new)
+    return reshaped((put_add if accumulate else put)(flat, new, index, wrap=True), x.shape)
+
+
+def _chosen_before(mask: Value) -> Value:
+    """How many true elements come before each. Rows are scanned apart, so in parallel."""
+    rows = reshaped(mask, (product(mask.shape[:-1]), product(mask.shape[-1:])))
+    totals = reduce_sum(rows, axes=1, keepdim=True)
+    within = cumsum(rows, axis=1) - converted(rows, torch.int64)
+    return reshaped(cumsum(totals, axis=0) - totals + within, mask.shape)
+
+
+@lowers(aten.masked_scatter.default)
+def masked_scatter(out: TensorType, x: Value, mask: Value, source: Value) -> Value:
+    mask = expanded(broadcastable(mask, out.shape), out.shape)
+    # A spare element in front serves the places that take nothing, even from an empty source.
+    padded = shaping.pad(reshaped(source, (source.type.numel,)), paddings=(1, 0))
+    taken = take(padded, select(mask, _chosen_before(mask) + 1, 0))
+    return select(mask, taken, broadcastable(x, out.shape))
+
+
+@lowers(aten.replication_pad1d_backward, aten.replication_pad2d_backward)
+@lowers(aten.replication_pad3d_backward)
+def replication_pad_backward(out: TensorType, dout: Value, x: Value, amounts: list[Size]) -> Value:
+    places = [positions(dout, axis) for axis in range(dout.rank)]
+    for k, before in enumerate(amounts[::2]):
+        places[~k] = minimum(maximum(places[~k] - before, 0), x.shape[~k] - 1)
+    return put_add(filled_like(x, 0), dout, *places)
+
+
+@lowers(aten.isin.Tensor_Tensor, aten.isin.Tensor_Scalar, aten.isin.Scalar_Tensor)
+def isin(out: TensorType, x: Any, members: Any, invert: bool = False, **_: Any) -> Value:
+    x, members = as_value(x), as_value(members)
+    if not at_most(members.type.numel, _MOST_COMPARISONS):
+        raise Decline
+    dtype = promoted_dtype([x, members])
+    x, members = converted(x, dtype), converted(members, dtype)
+    hits = equal(reshaped(x, (*x.shape, 1)), reshaped(members, (members.type.numel,)))
+    return ~reduce_any(hits, axes=-1) if invert else reduce_any(hits, axes=-1)

@@ -1,24 +1,17 @@
-"""Lowerings of matrix products, layer norm and pooling."""
+"""Lowerings of matrix products and layer norm."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from triweld.frontend.aten.table import Decline, aten, broadcastable, fitted, lowers, wide
-from triweld.graph.autodiff import gradients
+from triweld.frontend.aten.table import aten, broadcastable, fitted, lowers, wide
 from triweld.graph.nodes import Value
-from triweld.graph.ops import shaping
-from triweld.graph.ops.creation import filled_like
 from triweld.graph.ops.matmul import general_matmul, matmul
 from triweld.graph.ops.norms import moments
 from triweld.graph.ops.pointwise import converted, rsqrt, widen
-from triweld.graph.ops.pooling import Sliding
 from triweld.graph.ops.reductions import reduce_sum
-from triweld.graph.ops.views import reshaped
-from triweld.graph.sizes import product
 from triweld.graph.types import TensorType, widened
 
 Types = list[TensorType]
@@ -79,50 +72,3 @@ def layer_norm(
     y = y if scale is None else y * converted(broadcastable(scale, x.shape), x.dtype)
     y = y if bias is None else y + converted(broadcastable(bias, x.shape), x.dtype)
     return [y, mean, inverse_deviation]
-
-
-def _sliding(x: Value, rank: int, *geometry: Any) -> Sliding:
-    """From ATen's (kernel, stride, padding, dilation, ceil_mode); one number serves every axis."""
-    kernel, stride, padding, dilation, ceil_mode = geometry
-    given = [
-        [n] if isinstance(n, int) else list(n)
-        for n in (kernel, stride or kernel, padding, dilation)
-    ]
-    if not all(isinstance(n, int) for amounts in given for n in amounts):
-        raise Decline
-    sizes, strides, paddings, dilations = (amounts * (rank // len(amounts)) for amounts in given)
-    return Sliding(x.rank - rank, sizes, strides, paddings, dilations, ceil_mode)
-
-
-def _register_pooling(rank: int) -> None:
-    def lowers_named(name: str) -> Callable[..., Any]:
-        return lowers(getattr(aten, name.format(rank)).default)
-
-    @lowers_named("max_pool{}d_with_indices")
-    def max_pool(outs: Types, x: Value, *geometry: Any) -> tuple[Value, Value]:
-        return _sliding(x, rank, *geometry).maximum(x)
-
-    @lowers_named("max_pool{}d_with_indices_backward")
-    def max_pool_backward(out: TensorType, dout: Value, x: Value, *rest: Any) -> Value:
-        planes = filled_like(x, 0), fitted(rest[-1], dout.shape), dout
-        zeros, positions, dout = (
-            reshaped(v, (*v.shape[:-rank], product(v.shape[-rank:]))) for v in planes
-        )
-        return reshaped(shaping.scatter(zeros, positions, dout, axis=-1, add=True), x.shape)
-
-    @lowers_named("avg_pool{}d")
-    def avg_pool(out: TensorType, x: Value, *rest: Any) -> Value:
-        *geometry, ceil_mode, count_padding, divisor = rest
-        if not x.dtype.is_floating_point:
-            raise Decline
-        return _sliding(x, rank, *geometry, 1, ceil_mode).average(widen(x), count_padding, divisor)
-
-    @lowers_named("avg_pool{}d_backward")
-    def avg_pool_backward(out: TensorType, dout: Value, x: Value, *rest: Any) -> Value:
-        stand_in = filled_like(widen(x), 0)
-        y = avg_pool(out, stand_in, *rest)
-        return gradients([y], [stand_in], [fitted(widen(dout), y.shape)])[0]
-
-
-_register_pooling(2)
-_register_pooling(3)

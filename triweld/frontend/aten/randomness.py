@@ -6,7 +6,9 @@ comes from torch's generator, so `torch.manual_seed` holds, but the numbers are 
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +21,8 @@ from triweld.graph.ops import creation, fills
 from triweld.graph.types import widened
 
 aten = torch.ops.aten
+Draw = Callable[[Any], torch.Tensor]
+_MOST_INTEGERS = 2**32  # a draw has 48 bits, and more integers would come up unevenly
 _LIBRARY = torch.library.Library("triweld", "DEF")
 
 
@@ -66,6 +70,36 @@ def share_one_seed(joint: torch.fx.Graph) -> None:
             joint.erase_node(node)
 
 
+def _uniform(draw: Draw, dtype: torch.dtype, low: float = 0.0, high: float = 1.0) -> Any:
+    if not -math.inf < low <= high < math.inf:
+        return None
+    drawn = (draw(uniform) * (high - low) + low).to(dtype)
+    return torch.where(drawn == high, low, drawn)  # rounding can reach the open end
+
+
+def _exponential(draw: Draw, dtype: torch.dtype, rate: float = 1.0) -> Any:
+    """Neither 0 nor infinite: samplers divide by it and take its logarithm."""
+    smallest = torch.finfo(widened(dtype)).eps / 4
+    return -draw(uniform).clamp_min(smallest).log() / rate if rate > 0 else None
+
+
+def _gaussian(draw: Draw, dtype: torch.dtype, mean: float = 0.0, std: float = 1.0) -> Any:
+    return draw(normal) * std + mean if std >= 0 else None
+
+
+# Each gives None for parameters that eager rejects, and eager is then left to say so.
+_DISTRIBUTIONS: dict[Any, Callable[..., Any]] = {
+    aten.uniform.default: _uniform,
+    aten.exponential.default: _exponential,
+    aten.normal_functional.default: _gaussian,
+}
+_NORMALS = (aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor)
+
+
+def _is_drawable(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
 class RandomDecompositions:
     """For one compilation: each draw gets the next stream. A user's generator is left to torch."""
 
@@ -74,6 +108,16 @@ class RandomDecompositions:
 
     def table(self) -> dict[Any, Callable[..., Any]]:
         return {
+            **{op: self._sampler(rule) for op, rule in _DISTRIBUTIONS.items()},
+            **dict.fromkeys(_NORMALS, self._normal),
+            aten.randint.default: functools.partial(self._integers, torch.empty, 0),
+            aten.randint.low: functools.partial(self._integers, torch.empty),
+            aten.randint_like.default: lambda x, high, **kwargs: self._integers(
+                torch.empty_like, 0, high, x, **kwargs
+            ),
+            aten.randint_like.low_dtype: lambda x, low, high, **kwargs: self._integers(
+                torch.empty_like, low, high, x, **kwargs
+            ),
             aten.native_dropout.default: self._dropout,
             aten.bernoulli.default: self._bernoulli,
             aten.bernoulli.p: self._bernoulli,
@@ -90,19 +134,47 @@ class RandomDecompositions:
     def _fill(self, fill: Any, empty: Callable[..., torch.Tensor]) -> Callable[..., Any]:
         def decomposition(*args: Any, **kwargs: Any) -> Any:
             dtype = kwargs.get("dtype") or getattr(args[0], "dtype", torch.get_default_dtype())
-            if not dtype.is_floating_point or dtype.itemsize < 2:
+            if not _is_drawable(dtype):
                 return NotImplemented
             layout = empty(*args, **kwargs)
             return aten.copy(layout, self._draw(fill, layout, dtype))
 
         return decomposition
 
+    def _sampler(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        def decomposition(x: torch.Tensor, *args: Any, generator: Any = None) -> Any:
+            if generator is not None or not _is_drawable(x.dtype):
+                return NotImplemented
+            drawn = rule(lambda fill: self._draw(fill, x, widened(x.dtype)), x.dtype, *args)
+            return NotImplemented if drawn is None else aten.copy(torch.empty_like(x), drawn)
+
+        return decomposition
+
+    def _normal(self, mean: Any, std: Any = 1.0, *, generator: Any = None) -> Any:
+        tensors = [x for x in (mean, std) if isinstance(x, torch.Tensor)]
+        dtype, is_negative = tensors[0].dtype, isinstance(std, int | float) and std < 0
+        if generator is not None or is_negative or not _is_drawable(dtype):
+            return NotImplemented
+        drawn = self._draw(normal, torch.broadcast_tensors(*tensors)[0], widened(dtype))
+        return (drawn * std + mean).to(dtype)
+
+    def _integers(
+        self, empty: Callable[..., torch.Tensor], low: int, high: int, like: Any, **kwargs: Any
+    ) -> Any:
+        dtype = kwargs["dtype"] = kwargs.get("dtype") or getattr(like, "dtype", torch.int64)
+        if dtype not in (torch.int32, torch.int64) or not 0 < high - low <= _MOST_INTEGERS:
+            return NotImplemented
+        if low < torch.iinfo(dtype).min or high - 1 > torch.iinfo(dtype).max:
+            return NotImplemented
+        layout = empty(like, **kwargs)
+        steps = (self._draw(uniform, layout, torch.float64) * (high - low)).long()
+        return aten.copy(layout, steps + low)
+
     def _bernoulli(self, x: torch.Tensor, p: Any = None, *, generator: Any = None) -> Any:
         if generator is not None:
             return NotImplemented
-        return aten.copy(
-            torch.empty_like(x), self._draw(uniform, x, torch.float32) < (x if p is None else p)
-        )
+        drawn = self._draw(uniform, x, torch.float32) < (x if p is None else p)
+        return aten.copy(x.new_empty(x.shape) if p is None else torch.empty_like(x), drawn)
 
     def _dropout(
         self, x: torch.Tensor, p: float, train: bool | None

@@ -21,6 +21,7 @@ from triweld.graph.sizes import Size, at_most, larger, smaller
 from triweld.graph.types import as_axes, widened
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+Decomposition = Callable[..., Any]
 aten, prims = torch.ops.aten, torch.ops.prims
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 

@@ -1,0 +1,125 @@
+"""Decompositions that torch lacks, or has only in a less accurate form.
+
+Returning NotImplemented leaves the op whole. 16-bit floats compute in fp32 and round once.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from triweld.frontend.aten.table import Decomposition, aten
+from triweld.frontend.torch_internals import get_decompositions
+from triweld.graph.types import HALF_FLOATS, widened
+
+REWRITES: dict[Any, Decomposition] = {}
+_NONE, _MEAN = 0, 1  # a loss's `reduction`
+
+
+def rounding_once(decomposition: Decomposition) -> Decomposition:
+    """For an op whose float results have the dtype of its first argument."""
+
+    def widening(*args: Any, **kwargs: Any) -> Any:
+        dtype = tree_leaves(args)[0].dtype
+        if dtype not in HALF_FLOATS:
+            return decomposition(*args, **kwargs)
+        args, kwargs = tree_map_only(Tensor, _wide, (args, kwargs))
+        results = decomposition(*args, **kwargs)
+        return tree_map_only(Tensor, lambda y: y.to(dtype) if y.is_floating_point() else y, results)
+
+    return widening
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(widened(x.dtype))
+
+
+def _rewrites(*ops: Any) -> Callable[[Decomposition], Decomposition]:
+    def register(decomposition: Decomposition) -> Decomposition:
+        REWRITES.update(dict.fromkeys(ops, decomposition))
+        return decomposition
+
+    return register
+
+
+@functools.cache
+def _torchs(op: Any) -> Decomposition:
+    return get_decompositions([op])[op]
+
+
+@_rewrites(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+def nll_loss(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
+) -> tuple[Tensor, Tensor]:
+    """Picks before it weighs and widens, so it reads one element of each row."""
+    rows = x if x.ndim > 1 else x[None]
+    target = target if x.ndim > 1 else target.reshape(-1)[:1]
+    counts = target != ignore_index
+    classes = torch.where(counts, target, 0).long()
+    losses = -_wide(rows.gather(1, classes.unsqueeze(1)).squeeze(1))
+    weights = torch.ones_like(losses) if weight is None else _wide(weight)[classes]
+    losses, total = torch.where(counts, losses * weights, 0), torch.where(counts, weights, 0).sum()
+    if reduction == _NONE and x.ndim > 1:
+        return losses.to(x.dtype).contiguous(), x.new_zeros(())
+    loss = losses.sum() / total if reduction == _MEAN else losses.sum()
+    return loss.to(x.dtype), total.to(x.dtype)
+
+
+@_rewrites(aten.native_group_norm.default)
+def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
+    """torch's folds the mean into the bias on a CPU, which loses digits when the mean is large."""
+    y, mean, inverse_deviation = _torchs(aten.native_group_norm.default)(
+        _wide(x), None, None, *rest
+    )
+    channels = (-1, *[1] * (x.ndim - 2))
+    y = y if weight is None else y * weight.reshape(channels)
+    y = y if bias is None else y + bias.reshape(channels)
+    return y.to(x.dtype), mean.to(x.dtype), inverse_deviation.to(x.dtype)
+
+
+def _other_axes(x: Tensor, dim: int) -> list[int]:
+    return [axis for axis in range(x.ndim) if axis != dim]
+
+
+@_rewrites(aten._weight_norm_interface.default)
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
+    if v.ndim < 2:
+        return NotImplemented
+    norm = torch.linalg.vector_norm(_wide(v), dim=_other_axes(v, dim), keepdim=True).view(g.shape)
+    return (v * (g / norm)).to(v.dtype), norm
+
+
+@_rewrites(aten._weight_norm_interface_backward.default)
+@rounding_once
+def weight_norm_backward(dout: Tensor, v: Tensor, g: Tensor, norm: Tensor, dim: int) -> Any:
+    if v.ndim < 2:
+        return NotImplemented
+    by_g = (dout * v).sum(_other_axes(v, dim), keepdim=True) / norm
+    return (g / norm * (dout - v * (by_g / norm))).contiguous(), by_g.view(g.shape)
+
+
+@_rewrites(aten._cdist_forward.default)
+@rounding_once
+def distances(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Any:
+    if x.shape[-1] == 0:
+        return NotImplemented
+    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, dim=-1).contiguous()
+
+
+@_rewrites(aten.as_strided_scatter.default)
+def as_strided_scatter(x: Tensor, new: Tensor, shape: Any, strides: Any, offset: Any = None) -> Any:
+    """Only where `x` starts its storage and has no gaps, whose contents the result would keep."""
+    order = x.dim_order()
+    in_memory = x.permute(order)
+    if x.storage_offset() != 0 or not in_memory.is_contiguous():
+        return NotImplemented
+    places = x.new_full((), offset or 0, dtype=torch.int64)
+    for size, stride in zip(shape, strides, strict=True):
+        places = places.unsqueeze(-1) + torch.arange(size, device=x.device) * stride
+    flat = aten.put(in_memory.view(-1), places, new.to(x.dtype))
+    return flat.view(in_memory.shape).permute([order.index(axis) for axis in range(x.ndim)])
