@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from triweld.codegen_triton.helpers import HELPERS
 from triweld.codegen_triton.kernel import IMPORTS, Kernel, KernelCode, generate_kernel, origins
-from triweld.fusion.layout import overwritten, strides_of
+from triweld.fusion.layout import computes, overwritten, strides_of
 from triweld.fusion.schedule import Setting, schedule
 from triweld.graph.indexing import Shape
 from triweld.graph.names import Namer
@@ -113,7 +113,7 @@ class _HostWriter:
         if kernel.programs == 0:
             return
         if kernel.code not in self.definitions:
-            name = self.namer.numbered(_kernel_stem(origins(body)))
+            name = self.namer.numbered(_kernel_stem(origins(filter(computes, body))))
             self.definitions[kernel.code] = (
                 name,
                 _comments(origins(body)) + kernel.code.function(name),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,7 @@ from triweld.codegen_triton.matmul import emit_matmul
 from triweld.codegen_triton.writer import Writer, block_name
 from triweld.fusion.layout import overwritten
 from triweld.fusion.schedule import Schedule
-from triweld.graph.nodes import Origin, Value
-from triweld.graph.program import Program
+from triweld.graph.nodes import Node, Origin, Value
 from triweld.graph.sizes import Atom, Size, ceil_divide, larger, product
 
 IMPORTS = (
@@ -79,6 +79,6 @@ def generate_kernel(schedule: Schedule) -> Kernel:
     return Kernel(schedule, code, tensors, tuple(writer.sizes), blocks, options, programs)
 
 
-def origins(body: Program) -> list[Origin]:
+def origins(nodes: Iterable[Node]) -> list[Origin]:
     """The user's ops that a group holds, in order."""
-    return list(dict.fromkeys(node.origin for node in body if node.origin is not None))
+    return list(dict.fromkeys(node.origin for node in nodes if node.origin is not None))

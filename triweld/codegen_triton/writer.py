@@ -14,7 +14,7 @@ import torch
 from triweld.codegen_triton.terms import Term
 from triweld.fusion.schedule import Schedule
 from triweld.graph.names import Namer
-from triweld.graph.sizes import Atom, Size, render
+from triweld.graph.sizes import Atom, Size, at_most, render, substitute, variables_of
 
 # For each loop variable: the loop that it counts, and its axis in a block.
 VARIABLES = {
@@ -86,9 +86,13 @@ class Writer:
         return Term(render(size, self._spell), self.index_dtype, loops)
 
     def condition(self, size: Size) -> Term:
-        """Whether `size` is at least zero."""
-        term = self.index(size)
-        return self.assign(f"{term.code} >= 0", torch.bool, term.loops, "inside")
+        """Whether `size` is at least zero. Only `index < bound` and `>=` keep loads wide."""
+        fixed = substitute(size, dict.fromkeys(variables_of([size]), 0))
+        is_upper = at_most(size, fixed)
+        sides = (fixed - size, fixed + 1) if is_upper else (size - fixed, -fixed)
+        index, bound = map(self.index, sides)
+        code = f"{index.code} {'<' if is_upper else '>='} {bound.code}"
+        return self.assign(code, torch.bool, index.loops, "inside")
 
     def loop_masks(self, loops: Iterable[str]) -> list[Term]:
         return [

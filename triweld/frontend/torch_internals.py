@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch._functorch.config
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
 from torch._dynamo.backends import registry
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -57,5 +57,30 @@ def compiling_everything_at_once() -> Iterator[None]:
     """Compile a backward with its forward, and never give up on a frame for its recompiles."""
     limits = {"recompile_limit": 1 << 30, "accumulated_recompile_limit": 1 << 30}
     eager_backward = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
-    with torch._dynamo.config.patch(limits), eager_backward:
+    with torch._dynamo.config.patch(limits), eager_backward, _meta_gradients():
         yield
+
+
+@contextlib.contextmanager
+def _meta_gradients() -> Iterator[None]:
+    """While tracing meta tensors, torch drops the gradient of composite ops such as `nll_loss`.
+
+    Their Python meta kernels hide the definitions that autograd would differentiate.
+    """
+    keys = torch._C.DispatchKey
+    hidden = [
+        op
+        for op in decomposition_table
+        if isinstance(op, OpOverload)
+        and keys.AutogradMeta not in op.py_kernels
+        and torch._C._dispatch_has_kernel(op.name())
+        and op.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd)
+    ]
+    try:
+        for op in hidden:
+            op.py_impl(keys.AutogradMeta)(op.decompose)
+        yield
+    finally:
+        for op in hidden:
+            op.py_kernels.pop(keys.AutogradMeta, None)
+            op._dispatch_cache.clear()

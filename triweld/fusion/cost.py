@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from triweld.fusion.target import DEFAULT_TARGET, Target
+from triweld.fusion.target import DEFAULT_TARGET, Target, find_target
 from triweld.graph import sizes
 from triweld.graph.indexing import Axes, Shape
-from triweld.graph.nodes import Value
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.creation import random
+from triweld.graph.ops.pointwise import Domain, Pointwise
+from triweld.graph.ops.views import is_plain_view
 from triweld.graph.sizes import Size
 
 UNKNOWN_SIZE = 256
@@ -28,6 +31,13 @@ class CostModel:
 
     target: Target = DEFAULT_TARGET
     hints: Mapping[str, int] = field(default_factory=dict)
+
+    @staticmethod
+    def of(settings: Mapping[str, Any]) -> CostModel:
+        """From a pass manager's settings."""
+        return CostModel(
+            find_target(settings.get("target", DEFAULT_TARGET)), settings.get("hints", {})
+        )
 
     def guess(self, size: Size) -> int:
         if isinstance(size, int):
@@ -66,3 +76,12 @@ class CostModel:
             storing += self.target.launch_seconds + (read + written) / self.target.bandwidth
             storing += recipe.work * self.guess(value.type.numel) / self.target.scalar_rate
         return storing <= recomputing
+
+
+def work(node: Node) -> int:
+    """A rough count of instructions for one element."""
+    if node.op is random:
+        return 100
+    if isinstance(node.op, Pointwise):
+        return 10 if node.op.domain is Domain.FLOATS else 1
+    return int(not is_plain_view(node.result))

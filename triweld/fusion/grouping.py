@@ -10,21 +10,21 @@ from triweld.fusion.cost import CostModel
 from triweld.fusion.homes import assign_homes
 from triweld.fusion.layout import is_fusible
 from triweld.fusion.stages import Stage
-from triweld.fusion.target import DEFAULT_TARGET, find_target
 from triweld.fusion.writes import place_writes
 from triweld.graph.nodes import Node, Value
-from triweld.graph.ops.creation import fill_constant
+from triweld.graph.ops.creation import fill_constant, filled_like
 from triweld.graph.ops.group import make_group
 from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.memory import write
 from triweld.graph.passes.cleanup import dce, decompose
 from triweld.graph.passes.manager import PassContext, graph_pass
-from triweld.graph.program import Program, extract, topological_order
+from triweld.graph.program import Program, extract, inline, topological_order
 
 
 @graph_pass(built_in=True)
 def cluster(program: Program, context: PassContext) -> Program:
     """Put every op that a kernel can hold into a group. Composites are decomposed first."""
-    costs = _cost_model(context)
+    costs = CostModel.of(context.settings)
     program = plan_buffers(dce(decompose(program)))
     stages = assign_homes(program, costs, context.settings.get("fuse", True))
     return place_writes(_assemble(program, stages, lambda stage: True, lambda node: False), costs)
@@ -39,15 +39,10 @@ def fuse_gemm_epilogues(program: Program, context: PassContext) -> Program:
     program = plan_buffers(primitive)
     return _assemble(
         program,
-        assign_homes(program, _cost_model(context), fuse=True),
+        assign_homes(program, CostModel.of(context.settings), fuse=True),
         is_group=lambda stage: stage.nest is not None and stage.nest.kind == "matmul",
         stays_outside=lambda node: node.op is fill_constant,
     )
-
-
-def _cost_model(context: PassContext) -> CostModel:
-    target = find_target(context.settings.get("target", DEFAULT_TARGET))
-    return CostModel(target, context.settings.get("hints", {}))
 
 
 def _assemble(
@@ -72,9 +67,22 @@ def _assemble(
             ):
                 add(node, list(node.results))
         if inside:
-            outputs = [value for value in stage.outputs if value.node in set(inside)]
-            add(make_group(*extract("group", inside, outputs)), outputs)
+            made = {node.result for node in inside}
+            outputs = [value for value in stage.outputs if value in made]
+            add(_group(inside, outputs, stage.reads), outputs)
     return program.replace(outputs=[latest.get(v, v) for v in program.outputs], nodes=nodes)
+
+
+def _group(nodes: list[Node], outputs: list[Value], reads: set[Value]) -> Node:
+    """Zeros stand in for an operand that is never read, such as a concat's part sliced away."""
+    body, free = extract("group", nodes, outputs)
+    if not reads.issuperset(free):
+        arguments = [
+            x if value in reads else filled_like(x, 0) for x, value in zip(body.inputs, free)
+        ]
+        used = [x for x, value in zip(body.inputs, free) if value in reads]
+        body = Program("group", used, inline(body, arguments))
+    return make_group(body, [value for value in free if value in reads])
 
 
 def _in_order(stages: list[Stage]) -> list[Stage]:
@@ -84,11 +92,9 @@ def _in_order(stages: list[Stage]) -> list[Stage]:
         for stage in stages
         for value in (stage.outputs if stage.nest else stage.nodes[0].results)
     }
-    needs = {
-        stage: {maker[x] for node in stage.nodes for x in node.operands if x in maker} - {stage}
-        for stage in stages
-    }
+    needs = {stage: {maker[x] for x in stage.reads if x in maker} - {stage} for stage in stages}
     effects = sorted((s for s in stages if s.nodes[0].op.effect), key=lambda stage: stage.position)
     for earlier, later in pairwise(effects):
         needs[later].add(earlier)
-    return topological_order(needs, lambda stage: stage.position)
+    # Writes go last: everything else has to see the inputs as they were.
+    return topological_order(needs, lambda stage: (stage.nodes[0].op is write, stage.position))

@@ -9,16 +9,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 
-from triweld.fusion.cost import CostModel, Recipe
+from triweld.fusion.cost import CostModel, Recipe, work
 from triweld.fusion.layout import computes, is_elementwise, is_fusible, strides_of
 from triweld.fusion.nest import Nest, Place
 from triweld.fusion.stages import MOST_OPS_IN_A_KERNEL, MOST_TRACKED, Stage, Stages
 from triweld.graph.nodes import Node, Value
-from triweld.graph.ops.creation import fill_constant, random
+from triweld.graph.ops.creation import fill_constant
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import materialize
-from triweld.graph.ops.pointwise import Domain, Pointwise
 from triweld.graph.ops.views import is_plain_view, view_base
 from triweld.graph.program import Program
 from triweld.graph.sizes import variables_of
@@ -30,7 +29,7 @@ MOST_WORK = 128
 
 def assign_homes(program: Program, costs: CostModel, fuse: bool) -> list[Stage]:
     """Stages with their nodes and outputs, in no particular order."""
-    return _Homes(program, costs, fuse).stages
+    return [stage for stage in _Homes(program, costs, fuse).stages if stage.nodes]
 
 
 class _Homes:
@@ -60,7 +59,7 @@ class _Homes:
                 for_users.get(x) or Recipe(frozenset([x])) for x in node.operands if not x.weak
             ]
             sources = frozenset().union(*(part.sources for part in parts))
-            recipe = Recipe(sources, _work(node) + sum(part.work for part in dict.fromkeys(parts)))
+            recipe = Recipe(sources, work(node) + sum(part.work for part in dict.fromkeys(parts)))
             value = node.result
             recipes[value] = recipe
             is_unwieldy = len(sources) > MOST_TRACKED or recipe.work > MOST_WORK
@@ -76,11 +75,15 @@ class _Homes:
                 for_users[value] = recipe
         return recipes
 
+    def _want(self, value: Value, stage: Stage, place: Place) -> None:
+        self.uses[value][stage, place] = None
+        stage.reads.add(value)
+
     def _settle_host_op(self, node: Node) -> None:
         stage = self.placed.of_anchor[node]
         stage.nodes.append(node)
         for value in node.operands:
-            self.uses[value][stage, Place(())] = None
+            self._want(value, stage, Place(()))
 
     def _settle(self, node: Node, position: int) -> None:
         value = node.result
@@ -88,16 +91,16 @@ class _Homes:
         home = self._natural_home(node, uses)
         others = [use for use in uses if home is None or use[0] is not home[0]]
         if value in self.stored or (others and self._is_better_stored(node, others, home)):
-            uses = [home or self._sibling_or_new_kernel(value, position, uses)]
+            uses = [home or self._sibling_or_new_kernel(node, position, uses)]
             uses[0][0].outputs.append(value)
         for stage in dict.fromkeys(stage for stage, _ in uses):
             stage.nodes.append(node)
         for stage, place in uses:
             assert stage.nest is not None
             for operand, read in stage.nest.reads(node, place):
-                self.uses[operand][stage, read] = None
+                self._want(operand, stage, read)
         if node.op is put:
-            self.uses[node.operands[0]][uses[0][0], Place(())] = None
+            self._want(node.operands[0], uses[0][0], Place(()))
 
     def _natural_home(self, node: Node, uses: list[Use]) -> Use | None:
         """Where the value has a place, or else its first reader, if that sees each element once."""
@@ -140,11 +143,12 @@ class _Homes:
             count *= self.costs.guess(extents[name])
         return count
 
-    def _sibling_or_new_kernel(self, value: Value, position: int, readers: list[Use]) -> Use:
+    def _sibling_or_new_kernel(self, node: Node, position: int, readers: list[Use]) -> Use:
         """Values of one shape and layout that read the same data share a pointwise kernel."""
+        value = node.result
         order = self.costs.memory_order(strides_of(value))
         rank = (*self.placed.latest_before(value)[:1], position)
-        keys = [(source, value.shape, order) for source in self.recipes[value].sources]
+        keys = [(source, value.shape, order) for source in self.placed.roots_of(node)]
         siblings = filter(None, map(self.kernels_reading.get, keys if self.fuse else ()))
         for stage, place in sorted(siblings, key=lambda use: use[0].rank):
             is_in_time = rank <= stage.rank and all(
@@ -172,12 +176,3 @@ def _values_in_memory(program: Program) -> set[Value]:
             bases = map(view_base, node.operands)
             stored.update(base for base in bases if not base.made_by(fill_constant))
     return stored
-
-
-def _work(node: Node) -> int:
-    """A rough count of instructions for one element."""
-    if node.op is random:
-        return 100
-    if isinstance(node.op, Pointwise):
-        return 10 if node.op.domain is Domain.FLOATS else 1
-    return int(not is_plain_view(node.result))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from triweld.fusion.analysis import Analysis, analyse
-from triweld.fusion.cost import CostModel
+from triweld.fusion.cost import CostModel, work
 from triweld.fusion.layout import strides_of
 from triweld.fusion.target import Target
 from triweld.fusion.tiles import Tiles, matmul_tiles, pointwise_tiles, reduction_tiles
@@ -20,6 +20,7 @@ from triweld.graph.sizes import Size, interval, substitute
 
 # The interpreter's time goes by programs far more than by elements.
 INTERPRETER_BLOCKS = {"x": 1 << 16, "r": 1 << 14, "m": 128, "n": 1024, "k": 256}
+MOST_WORK_BESIDE_THE_LARGEST_TILE = 12
 LARGEST_NARROW_INDEX = 2**31 - 1 - 2 * max(INTERPRETER_BLOCKS.values())
 
 
@@ -64,6 +65,7 @@ def schedule(body: Program, input_strides: Mapping[Value, Shape], setting: Setti
     if nest.product is not None:
         dtype = nest.product.operands[0].dtype
         is_light = steps.full_size_tensors() == 1 and not nest.operand_sums
+        is_light &= sum(map(work, body)) <= MOST_WORK_BESIDE_THE_LARGEST_TILE
         uses_tensor_cores = dtype.itemsize == 2 or (dtype == torch.float32 and setting.tf32)
         tiles = matmul_tiles(
             extents, dtype.itemsize, uses_tensor_cores, is_light, steps.is_aligned(), setting.target

@@ -31,6 +31,7 @@ class Stage:
     is_needed: bool = False
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    reads: set[Value] = field(default_factory=set)
 
 
 class Stages:
@@ -57,6 +58,8 @@ class Stages:
         return max((stage.rank for stage in self.after.get(value, ())), default=(-1,))
 
     def _add(self, node: Node) -> None:
+        if is_elementwise(node) and len(roots := self.roots_of(node)) <= MOST_TRACKED:
+            self._roots[node.result] = roots
         stage = self.of_anchor.get(node) or self._join(node)
         if stage is None and not is_elementwise(node):
             stage = self._open(node, node.operands)
@@ -66,10 +69,6 @@ class Stages:
                 _fix_ranks(needs)
                 needs = frozenset([max(needs, key=lambda stage: stage.rank)])
             self.after[node.result] = needs
-            roots = self._roots_of(node)
-            self._roots[node.result] = (
-                roots if len(roots) <= MOST_TRACKED else frozenset(node.results)
-            )
             return
         for value in node.results:
             self.home[value], self.after[value] = stage, frozenset([stage])
@@ -129,14 +128,14 @@ class Stages:
     def _needs(self, values: Iterable[Value]) -> frozenset[Stage]:
         return frozenset().union(*(self.after.get(value, ()) for value in values))
 
-    def _roots_of(self, node: Node) -> frozenset[Value]:
-        """The inputs and placed values that a loose node is made from."""
+    def roots_of(self, node: Node) -> frozenset[Value]:
+        """The inputs and loop results that a node is made from, element by element."""
         operands = (value for value in node.operands if not value.weak)
         return frozenset().union(*(self._roots.get(value, (value,)) for value in operands))
 
     def _fold_keys(self, node: Node) -> list[Hashable]:
         """Folds over the same axes that read the same data can share a kernel."""
-        return [(root, node.operands[0].shape, fold_axes(node)) for root in self._roots_of(node)]
+        return [(root, node.operands[0].shape, fold_axes(node)) for root in self.roots_of(node)]
 
 
 def _fix_ranks(stages: Iterable[Stage]) -> None:

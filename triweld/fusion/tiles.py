@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from triweld.fusion.target import Target
 
 LONGEST_ROW_IN_REGISTERS = 8192
+FEWEST_ADJACENT_ROWS = 16  # in a column reduction; fewer would waste most of each memory access
 
 # (rows, columns, depth, warps, stages), with the depth for 16-bit elements.
 _TENSOR_CORE_TILES = (
     (128, 256, 64, 8, 4),
-    (128, 128, 64, 8, 4),
+    (128, 128, 64, 8, 3),
     (128, 64, 64, 4, 4),
     (64, 128, 64, 4, 4),
     (64, 64, 64, 4, 5),
@@ -54,7 +55,7 @@ def reduction_tiles(rows: int, length: int, along_rows: bool, target: Target) ->
         columns = columns if columns <= LONGEST_ROW_IN_REGISTERS else 4096
         block = _shrunk_to_fill(max(2048 // columns, 1), rows, 1, target)
     else:
-        block = _shrunk_to_fill(max(2048 // columns, 64), rows, 16, target)
+        block = _shrunk_to_fill(max(2048 // columns, 64), rows, FEWEST_ADJACENT_ROWS, target)
     block = min(block, power_of_two_above(rows))
     columns = columns if along_rows else min(columns, 4096 // block)
     return Tiles({"x": block, "r": columns}, _warps(block * columns, 16, most=16))

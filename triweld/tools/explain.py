@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -42,6 +43,9 @@ def explain(
     if isinstance(subject, CompiledProgram):
         options = vars(subject.pipeline.options) | options
         subject = subject.program
+    if isinstance(subject, Program):
+        named = {x.name for x in subject.inputs} - {field.name for field in fields(Options)}
+        kwargs = {**(kwargs or {}), **{name: options.pop(name) for name in named & options.keys()}}
     own_gpu = (
         target_of(torch.device("cuda", torch.cuda.current_device()))
         if torch.cuda.is_available()

@@ -1,0 +1,75 @@
+"""A reduction with too few rows to fill the chip becomes partial reductions and a finishing one.
+
+The partial results are ordinary values and no atomics add them, so each run gives the same bits.
+"""
+
+from __future__ import annotations
+
+from triweld.fusion.cost import CostModel
+from triweld.fusion.nest import factor_keys, fold_extents, summand_key
+from triweld.fusion.tiles import FEWEST_ADJACENT_ROWS, power_of_two_above
+from triweld.graph.indexing import other_axes, picked, replaced
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.creation import fill_constant
+from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.pointwise import converted, widen
+from triweld.graph.ops.reductions import Reduce
+from triweld.graph.ops.views import overlay, reshaped, transpose
+from triweld.graph.passes.manager import PassContext, graph_pass
+from triweld.graph.program import Program
+from triweld.graph.sizes import ceil_divide
+
+MOST_ELEMENTS_FOR_ONE_PROGRAM = 1 << 17  # below this, more launches cost more than they gain
+FEWEST_ELEMENTS_IN_A_PART = 1 << 12
+ALIGNMENT = 16  # parts that start on such a boundary keep their wide loads
+
+
+@graph_pass(level=2, built_in=True)
+def split_reductions(program: Program, context: PassContext) -> Program:
+    """Sums that can ride in a matmul are left for it."""
+    costs = CostModel.of(context.settings)
+    wanted = {node: parts for node in program if (parts := _parts(node, costs)) > 1}
+    if not wanted:
+        return program
+    riding = {key for node in program if node.op is matmul for key in factor_keys(node)}
+    originals = iter(program.nodes)
+
+    def visit(node: Node) -> Value | None:
+        original = next(originals)
+        is_split = original in wanted and summand_key(original) not in riding
+        return _in_parts(node, wanted[original]) if is_split else None
+
+    return program.rebuild(visit)
+
+
+def _reduces_the_last_axis(node: Node) -> bool:
+    return node.operands[0].rank - 1 in node.attrs["axes"]
+
+
+def _parts(node: Node, costs: CostModel) -> int:
+    if not isinstance(node.op, Reduce):
+        return 1
+    rows, length = map(costs.guess, fold_extents(node))
+    programs = max(rows // (1 if _reduces_the_last_axis(node) else FEWEST_ADJACENT_ROWS), 1)
+    each, chip = rows * length // programs, costs.target.multiprocessors
+    if programs >= chip or each <= MOST_ELEMENTS_FOR_ONE_PROGRAM:
+        return 1
+    return power_of_two_above(min(4 * chip // programs, each // FEWEST_ELEMENTS_IN_A_PART))
+
+
+def _in_parts(node: Node, parts: int) -> Value:
+    op = node.op
+    assert isinstance(op, Reduce)
+    x, axes, (_, length) = widen(node.operands[0]), node.attrs["axes"], fold_extents(node)
+    kept = other_axes(x.rank, axes)
+    # Whichever axes were innermost stay innermost.
+    before, after = (kept, ()) if _reduces_the_last_axis(node) else ((), kept)
+    axis, outer, inner = len(before), picked(x.shape, before), picked(x.shape, after)
+    flat = reshaped(transpose(x, order=before + axes + after), (*outer, length, *inner))
+    part = ceil_divide(length, parts * ALIGNMENT) * ALIGNMENT
+    if parts * part != length:
+        shape = replaced(flat.shape, axis, parts * part)
+        padding = fill_constant(shape=shape, value=op.identity(x.dtype), dtype=x.dtype)
+        flat = overlay(padding, flat, axis=axis, start=0)
+    partial = op(reshaped(flat, (*outer, parts, part, *inner)), axes=axis + 1)
+    return reshaped(converted(op(partial, axes=axis), node.result.dtype), node.result.shape)
