@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint bench bench-compile opinfo
+.PHONY: demo test lint bench bench-compile bench-interpreter opinfo
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -25,7 +25,10 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
 bench-compile: $(READY)
-	$(BIN)/python -m benchmarks.compile_time $(ARGS)
+	$(BIN)/python -m benchmarks.compile_time
+
+bench-interpreter: $(READY)
+	$(BIN)/python -m benchmarks.interpreter
 
 opinfo: $(READY)
 	$(BIN)/python -m tests.opinfo $(ARGS)

@@ -1,0 +1,1 @@
+"""Benchmarks. They run from a bare checkout: `python -m benchmarks.run`."""

@@ -1,0 +1,53 @@
+"""How compile time grows with a program: from a chain of ops to Triton source, with no GPU."""
+
+import gc
+import time
+from collections.abc import Callable
+
+import triweld as tw
+
+LENGTHS = (2_000, 20_000)
+MOST_GROWTH = 13
+Link = Callable[[tw.NetBuilder, tw.Variable, tw.Variable], tw.Variable]
+
+CHAINS: dict[str, list[Link]] = {
+    "pointwise": [lambda b, x, w: x + w, lambda b, x, w: b.tanh(x), lambda b, x, w: x * 1.5],
+    "mixed": [
+        lambda b, x, w: x @ w,
+        lambda b, x, w: x + w,
+        lambda b, x, w: b.gelu(x),
+        lambda b, x, w: x.T,
+        lambda b, x, w: b.softmax(x),
+    ],
+}
+
+
+def chain(links: list[Link], length: int) -> tw.Program:
+    b = tw.NetBuilder("chain")
+    x, w = (b.create_input("float32", (64, 64), name) for name in "xw")
+    for k in range(length):
+        x = links[k % len(links)](b, x, w)
+    return b.build(x)
+
+
+def seconds(program: tw.Program, repeats: int = 3) -> float:
+    """The least processor time of a few runs."""
+    times = []
+    for _ in range(repeats):
+        gc.collect()
+        start = time.process_time()
+        tw.explain(program)
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def main() -> None:
+    print(f"| Chain | {LENGTHS[0]:,} ops | {LENGTHS[1]:,} ops | Growth (goal: {MOST_GROWTH}) |")
+    print("|---|---|---|---|")
+    for name, links in CHAINS.items():
+        short, long = (seconds(chain(links, length)) for length in LENGTHS)
+        print(f"| {name} | {short:.2f} s | {long:.2f} s | {long / short:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

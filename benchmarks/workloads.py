@@ -1,0 +1,85 @@
+"""The workloads, at sizes that fill an H100. Build one under `torch.device("meta")` to plan it.
+
+Each takes `size`, which maps a full size to the one to use, so tests can run them small.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks import models
+
+Resize = Callable[[int], int]
+
+
+class Workload(NamedTuple):
+    function: Callable[..., Any]
+    inputs: list[Any]
+    train: bool = False
+
+
+def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Workload:
+    def data(*shape: int, grad: bool = False, usual: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        return torch.randn(*map(size, shape), dtype=dtype or usual).requires_grad_(grad)
+
+    def module(layer: Callable[..., torch.nn.Module], *sizes: int) -> torch.nn.Module:
+        return layer(*map(size, sizes)).to(dtype or torch.bfloat16)
+
+    def trained(function: Callable[..., Any], *shapes: tuple[int, ...], rest: Any = ()) -> Workload:
+        return Workload(function, [*(data(*shape, grad=True) for shape in shapes), *rest], True)
+
+    def labels() -> list[torch.Tensor]:
+        return [torch.randint(size(vocabulary), (size(tokens),))]
+
+    def optimizer_state() -> list[torch.Tensor]:
+        return [data(256 + 64 * k, 64 + 8 * k, usual=torch.float32) for k in range(24)]
+
+    tokens, width, hidden, vocabulary = 8192, 4096, 14336, 32000
+    rows, heads = (tokens, width), (4, 32, 2048, 128)
+    builders: dict[str, Callable[[], Workload]] = {
+        "small_mlp_train": lambda: Workload(
+            models.small_mlp().to(dtype or torch.half),
+            [torch.randn(1, size(512), 64, dtype=dtype or torch.half)],
+            True,
+        ),
+        "linear_gelu": lambda: Workload(
+            models.linear_gelu, [data(tokens, 1024), data(width, 1024), data(width)]
+        ),
+        "softmax": lambda: Workload(models.softmax, [data(*rows)]),
+        "residual_layer_norm_train": lambda: trained(
+            models.residual_layer_norm, rows, rows, (width,), (width,)
+        ),
+        "rms_norm_train": lambda: trained(models.rms_norm, rows, (width,)),
+        "swiglu_train": lambda: trained(module(models.GatedMLP, width, hidden), rows),
+        "cross_entropy_train": lambda: trained(
+            models.cross_entropy, (tokens, vocabulary), rest=labels()
+        ),
+        "linear_cross_entropy_train": lambda: trained(
+            models.linear_cross_entropy, rows, (vocabulary, width), rest=labels()
+        ),
+        "momentum_step": lambda: Workload(
+            models.momentum_step, [optimizer_state() for _ in range(3)]
+        ),
+        "gpt2_block_train": lambda: trained(module(models.GPT2Block, 768, 64), (8, 1024, 768)),
+        "llama_block_train": lambda: trained(
+            module(models.LlamaBlock, width, 1024, hidden),
+            (4, 2048, width),
+            rest=[data(2048, 128), data(2048, 128)],
+        ),
+        "causal_attention": lambda: Workload(
+            models.causal_attention, [data(*heads) for _ in "qkv"]
+        ),
+        "capped_window_attention": lambda: Workload(
+            models.capped_window_attention, [data(*heads) for _ in "qkv"]
+        ),
+        "causal_attention_train": lambda: trained(models.causal_attention, heads, heads, heads),
+    }
+    return builders[name]()
+
+
+NAMES = """
+    small_mlp_train linear_gelu softmax residual_layer_norm_train rms_norm_train swiglu_train
+    cross_entropy_train linear_cross_entropy_train momentum_step gpt2_block_train llama_block_train
+    causal_attention capped_window_attention causal_attention_train
+""".split()
