@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+import triweld as tw
+from tests.helpers import assert_same, sample
+from triweld.runtime import executable
+
+
+@pytest.fixture
+def modules(monkeypatch):
+    """Every module that gets generated."""
+    made, generate = [], executable.generate_module
+    monkeypatch.setattr(
+        executable, "generate_module", lambda *args: made.append(generate(*args)) or made[-1]
+    )
+    return made
+
+
+def row_sums(shape):
+    b = tw.NetBuilder()
+    return tw.compile(b.build(b.reduce_sum(b.create_input("float32", shape) * 2, 1)))
+
+
+def test_sizes_share_a_variant_up_to_the_next_power_of_two(modules):
+    run = row_sums((3, "n"))
+    for n in range(2, 130):
+        x = sample(3, n)
+        assert_same(run(x), (x * 2).sum(1))
+    assert len(modules) == 5
+
+
+def test_any_layout_is_read_in_place(modules):
+    run, base = row_sums(("m", "n")), sample(40, 60)
+    for x in (
+        base,
+        base.T,
+        base[3:, 5:],
+        base[::2, ::3],
+        base[:1].expand(9, 60),
+        base[:, :1].expand(40, 7),
+        base.unfold(1, 5, 1)[0],
+    ):
+        assert_same(run(x), (x * 2).sum(1))
+    assert {len(module.steps) for module in modules} == {1}
+
+
+def test_an_op_that_breaks_its_promise_is_named():
+    short = tw.Op("tests.short", infer=lambda x: x.type, reference=lambda x: x[1:])
+    b = tw.NetBuilder()
+    program = b.build(b.apply(short, b.create_input("float32", (4,))) + 1)
+    with pytest.raises(tw.TriweldError, match=r"tests.short was to give f32\[4\] but gave .*\[3\]"):
+        tw.compile(program)(sample(4))
+
+
+def test_meta_tensors_are_for_planning():
+    with pytest.raises(tw.TriweldError, match="runs on cuda and cpu tensors, not on meta"):
+        row_sums((3, 4))(torch.empty(3, 4, device="meta"))

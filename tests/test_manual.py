@@ -1,0 +1,37 @@
+"""The examples run, and so do the code blocks of each page, top to bottom."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_blocks_run(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(blocks), "utf-8")
+    assert "tw" in runpy.run_path(str(script))
+
+
+def test_the_demo_checks_both_frontends_and_shows_a_kernel(capsys):
+    runpy.run_path(str(ROOT / "examples/demo.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert printed.count("agrees with eager") == 2
+    assert "tl.dot(" in printed
+
+
+def test_fine_tuning_follows_eagers_loss_curve():
+    pytest.importorskip("transformers")
+    eager, triweld = runpy.run_path(str(ROOT / "examples/fine_tune.py"))["main"]()
+    assert len(triweld) == 20
+    assert triweld == pytest.approx(eager, rel=1e-3)
+    assert triweld[-1] < 0.7 * triweld[0]
