@@ -14,6 +14,8 @@ from triweld.graph.ops.composite import Composite
 from triweld.graph.ops.creation import number_tensor
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.pointwise import Pointwise
+from triweld.graph.ops.reductions import Fold
+from triweld.graph.ops.views import View
 from triweld.graph.program import Program
 
 Bindings = Mapping[str, int]
@@ -35,11 +37,12 @@ def run_node(
         definition = Program(op.name, inputs, op.expand(stand_ins, node.attrs))
         return run_program(definition, list(inputs.values()), bindings, device)
     if isinstance(op, Pointwise):
+        return [_run_pointwise(op, node, operands, device)]
+    if isinstance(op, View | Fold):
         operands = [
-            number_tensor(given, dtype, device) if value.weak else _promoted(given, dtype, op)
-            for value, given, dtype in zip(node.operands, operands, op.input_dtypes(node))
+            number_tensor(given, value.dtype, device) if value.weak else given
+            for value, given in zip(node.operands, operands, strict=True)
         ]
-        return [op.reference(*operands, **node.attrs).to(node.result.dtype)]
     attrs = concrete(node.attrs, bindings) if bindings else node.attrs
     if _has_tensor(operands):
         results = op.reference(*operands, **attrs)
@@ -76,9 +79,19 @@ def concrete(attr: Any, bindings: Bindings) -> Any:
     return tree_map_only(sizes.Expr, lambda size: sizes.evaluate(size, bindings), attr)
 
 
-def _promoted(x: torch.Tensor, dtype: torch.dtype, op: Pointwise) -> torch.Tensor:
-    """torch promotes operands itself, except that a few of its ops refuse bools or integers."""
-    return x if op.exact or x.is_floating_point() else x.to(dtype)
+def _run_pointwise(
+    op: Pointwise, node: Node, operands: list[Any], device: torch.device
+) -> torch.Tensor:
+    """Operands are converted here, since some of torch's ops refuse bools or integers, and only
+    on CUDA do all keep a Python number in fp32 beside a 16-bit tensor."""
+    dtypes = op.input_dtypes(node)
+    tensors = [
+        number_tensor(given, dtype, device) if value.weak else given.to(dtype)
+        for value, given, dtype in zip(node.operands, operands, dtypes, strict=True)
+    ]
+    if op.wide_numbers and len(set(dtypes)) > 1:
+        tensors = [tensor.float() for tensor in tensors]
+    return op.reference(*tensors, **node.attrs).to(node.result.dtype)
 
 
 def _has_tensor(operands: Sequence[Any]) -> bool:

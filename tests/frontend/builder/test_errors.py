@@ -150,6 +150,11 @@ OTHER_MISTAKES = """
     torch.ones(6) - x                       | create_input, parameter or constant
     x == torch.ones(6)                      | create_input, parameter or constant
     b.relu(None)                            | not NoneType
+    b.gather(x, [0, 1])                     | create_input, parameter or constant
+    b.sqrt(batch.shape[0])                  | fill_constant((), n) makes it a variable
+    b.matmul(x, x.T, alpha=batch.shape[0])  | a fixed number, not the size n
+    b.constant(torch.ones(2).to_sparse())   | expected a dense tensor
+    b.constant(torch.ones(2).to("meta"))    | a meta tensor has none
     b.add(1, 2)                             | at least one variable
     b.reduce_sum(x, dim=1)                  | called as reduce_sum(x, axis=None, keepdim=False)
     b.transpose(x, 0, 1)                    | called as transpose(x, axis)
@@ -231,6 +236,12 @@ def test_a_mistake_leaves_the_builder_as_it_was():
             mistake()
     b.fill_constant((2,), 0, "name")
     assert len(b.build()) == 1
+
+
+def test_an_op_called_on_a_variable_points_to_the_builder():
+    x = tw.NetBuilder().create_input("float32", (4, 6), "x")
+    with pytest.raises(AttributeError, match=r"builder\.reshape\(x, \.\.\.\)"):
+        x.reshape(2, 12)
 
 
 def test_a_parameter_keeps_its_type():

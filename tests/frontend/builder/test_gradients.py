@@ -121,6 +121,23 @@ def test_gradients_have_the_dtype_of_their_variable(dtype):
     assert_same(got[1], want[1], rtol=2 * torch.finfo(dtype).eps, atol=0)
 
 
+@pytest.mark.parametrize("family", ["broadcasts", "reductions", "matmuls", "norms"])
+def test_16_bit_gradients_are_close_to_the_exact_ones(family):
+    tensors = draw(FAMILIES[family], torch.float16, ODD)
+    leaves = {n: x.double().requires_grad_() for n, x in tensors.items() if x.is_floating_point()}
+    draft, expected = Draft(tensors, ODD), {}
+    for case in FAMILIES[family]:
+        wrt = [name for name in operands_of(case) if name in leaves]
+        y = in_torch(case, tensors | leaves, ODD)[0]
+        if y.requires_grad and not any(word in case for word in SKIPPED):
+            inputs = [draft.inputs[name] for name in wrt]
+            draft.outputs[case] = draft.builder.grad(draft.add(case)[0], inputs)
+            exact = autograd([y], [leaves[name] for name in wrt], [torch.ones_like(y)])
+            expected[case] = [dx.detach().half() for dx in exact]
+    got = draft.run(tw.compile(draft.build()), tensors, ODD)
+    assert_none(differences("compiled", got, expected))
+
+
 def test_a_variable_that_the_result_ignores_has_a_zero_gradient():
     b = tw.NetBuilder()
     x, y = (b.create_input("float32", ("n",), name) for name in "xy")

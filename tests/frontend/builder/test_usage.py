@@ -1,5 +1,7 @@
 """The builder around its ops: inputs, parameters, outputs, and the spellings that people use."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -108,6 +110,20 @@ def test_data_is_copied(method, convert):
     assert_same(tw.compile(program)(), original * 2)
 
 
+def test_equal_constants_merge_whatever_their_strides():
+    data = torch.zeros(3, 2)
+    constants = [tw.ops.constant(value=data[:1, 0]), tw.ops.constant(value=torch.zeros(1))]
+    data += 1
+    assert len(tw.PassManager(["cse"]).run(tw.Program("constants", [], constants))) == 1
+
+
+def test_views_and_reductions_take_a_number():
+    outputs = [tw.ops.reduce_sum(1.5), tw.ops.broadcast_to(2, shape=(3,))]
+    program = tw.Program("numbers", [], outputs)
+    for results in (tw.evaluate(program), tw.compile(program)()):
+        assert [y.tolist() for y in results] == [1.5, [2, 2, 2]]
+
+
 def test_a_parameter_is_read_as_it_was_last_set():
     b = tw.NetBuilder()
     before = b.parameter(torch.ones(2, device=DEVICE), "w")
@@ -153,6 +169,26 @@ def test_a_scatter_of_one_place_in_each_row_fuses():
     b = tw.NetBuilder()
     x, labels = b.create_input("float32", ("n", 9)), b.create_input("int64", ("n", 1))
     assert tw.explain(b.build(b.scatter(b.exp(x), labels, -1, 1, add=True) * 2)).launches == 1
+
+
+def test_a_number_is_not_rounded_to_16_bits_before_it_is_added():
+    b = tw.NetBuilder()
+    x = b.create_input("float16", (2,), "x")
+    program = b.build([x + 70000, 70000 - -x])
+    x = torch.tensor([-65504, -torch.inf], dtype=torch.float16, device=DEVICE)
+    for results in (tw.evaluate(program, x), tw.compile(program)(x)):
+        assert [y.tolist() for y in results] == [[4496, -torch.inf]] * 2
+
+
+def test_slices_of_a_named_size_are_those_of_python():
+    bounds = [None, -3, 0, 2]
+    keys = [slice(*key) for key in itertools.product(bounds, bounds, [1, 2, -1, -3])]
+    b = tw.NetBuilder()
+    x = b.create_input("int64", ("n",), "x")
+    run = tw.compile(b.build(b.concat([x[key] for key in keys])))
+    for n in (6, 0, 1, 3):
+        want = [item for key in keys for item in range(n)[key]]
+        assert run(torch.arange(n, device=DEVICE)).tolist() == want
 
 
 def test_statistics_of_values_far_from_zero_stay_accurate():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
@@ -64,6 +64,14 @@ class Variable(Operators):
 
     __hash__ = object.__hash__  # as with tensors, a variable is a key by identity
 
+    if not TYPE_CHECKING:  # an editor should still flag an attribute that is not there
+
+        def __getattr__(self, name: str) -> Any:
+            is_public = not name.startswith("_") and name not in self.__slots__
+            is_method = is_public and hasattr(type(self.builder), name)
+            hint = f"; ops belong to the builder: builder.{name}(x, ...)" if is_method else ""
+            raise AttributeError(f"a variable has no attribute {name!r}{hint}")
+
     def __pos__(self) -> Variable:
         return self
 
@@ -92,6 +100,14 @@ class Variable(Operators):
 
 def _is_comparable(other: object) -> bool:
     return isinstance(other, Variable | Number | np.generic | np.ndarray | torch.Tensor)
+
+
+def _how_to_make_a_variable(x: object) -> str | None:
+    if isinstance(x, list | tuple) and x and isinstance(x[0], Variable):
+        return "these are several variables; pick one of them"
+    if isinstance(x, torch.Tensor | np.ndarray | list):
+        return "bring data in with create_input, parameter or constant"
+    return f"fill_constant((), {x}) makes it a variable" if isinstance(x, Number) else None
 
 
 def _located(message: str, hint: str) -> TriweldError:
@@ -182,11 +198,8 @@ class BuilderCore:
 
     def _tensor(self, x: Any) -> Value:
         if not isinstance(x, Variable):
-            is_data = isinstance(x, torch.Tensor | np.ndarray)
-            hint = "bring data in with create_input, parameter or constant" if is_data else None
-            if isinstance(x, list | tuple) and x and isinstance(x[0], Variable):
-                hint = "these are several variables; pick one of them"
-            raise TriweldError(f"expected a builder's variable, not {type(x).__name__}", hint=hint)
+            message = f"expected a builder's variable, not {type(x).__name__}"
+            raise TriweldError(message, hint=_how_to_make_a_variable(x))
         if x.builder is not self:
             raise TriweldError(
                 f"{x!r} belongs to another builder, {x.builder.name!r}, not to {self.name!r}"

@@ -145,6 +145,8 @@ class SourceOps(BuilderCore):
 
 def _copied(data: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
     if isinstance(data, torch.Tensor):
+        if data.layout != torch.strided:
+            raise TriweldError(f"expected a dense tensor, not {data.layout}", hint="use to_dense()")
         tensor = data.detach().to(dtype=dtype, memory_format=torch.contiguous_format, copy=True)
     else:
         try:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from triweld.graph.errors import DTypeError
+from triweld.graph.errors import DTypeError, TriweldError
 from triweld.graph.indexing import Shape
 from triweld.graph.nodes import Number, Op, Value, as_number
 from triweld.graph.sizes import Expr, Size
@@ -61,6 +61,13 @@ def _iota_type(*, size: Size) -> TensorType:
     return TensorType(torch.int64, (size,))
 
 
+def _own_copy(*, value: torch.Tensor) -> dict[str, torch.Tensor]:
+    """`contiguous()` would share the caller's storage, and keep odd strides on axes of size 1."""
+    if value.is_meta:
+        raise TriweldError("a constant needs values, and a meta tensor has none")
+    return {"value": value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)}
+
+
 def _constant_type(*, value: torch.Tensor) -> TensorType:
     return TensorType(as_dtype(value.dtype), tuple(value.shape))
 
@@ -87,7 +94,7 @@ constant = Op(
     "constant",
     infer=_constant_type,
     reference=lambda *, value: value.to(torch.get_default_device(), copy=True),
-    normalize=lambda *, value: {"value": value.detach().cpu().contiguous()},
+    normalize=_own_copy,
     library=True,
 )
 # Drawing the seed is the only effect; `random` is pure, so a kernel may recompute it.

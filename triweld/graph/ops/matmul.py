@@ -12,7 +12,7 @@ from triweld.graph.nodes import Node, Op, Read, Value, as_number
 from triweld.graph.ops.pointwise import converted
 from triweld.graph.ops.reductions import reduce_sum
 from triweld.graph.ops.views import reshaped, transpose
-from triweld.graph.sizes import Size, product
+from triweld.graph.sizes import Expr, Size, product
 from triweld.graph.types import TensorType, as_dtype, widened
 
 
@@ -62,10 +62,12 @@ def _infer(
 
 def _normalize(x: Value, y: Value, **attrs: Any) -> dict[str, Any]:
     dtype = as_dtype(attrs["dtype"] or x.dtype)
+    if isinstance(alpha := as_number(attrs["alpha"]), Expr):
+        raise DTypeError(f"alpha is a fixed number, not the size {alpha}", hint="multiply by it")
     return {
         "transpose_x": bool(attrs["transpose_x"]),
         "transpose_y": bool(attrs["transpose_y"]),
-        "alpha": float(as_number(attrs["alpha"])),  # type: ignore[arg-type]
+        "alpha": float(alpha),
         "dtype": None if dtype == x.dtype else dtype,
     }
 
