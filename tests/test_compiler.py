@@ -140,6 +140,10 @@ def test_what_an_op_needs_of_a_named_size_is_checked_at_each_call(prepare, resul
         run(sample(least - 1))
 
 
+def test_an_unused_op_asks_nothing_of_a_named_size(prepare):
+    assert prepare("x: f32[n]; unused = reduce_max(x); return exp(x)")(sample(0)).shape == (0,)
+
+
 def test_what_a_composite_needs_of_a_named_size_is_checked_too(prepare):
     tw.composite("test.of_two_or_more", requires=lambda x: [x.shape[0] - 2])(lambda x: x + 1)
     with pytest.raises(tw.ShapeError, match=r"test\.of_two_or_more needs n - 2 >= 0, but n is 1"):

@@ -36,7 +36,7 @@ SIMPLIFY = (
     "fold_constants",  # any earlier, it would hide that a fill and its transpose are one factor
     "cse",
 )
-GROUP = ("order_scatters", "cluster")
+GROUP = ("order_scatters", "split_reductions", "cluster")
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 CHOICES: dict[str, Sequence[Any]] = {
     "fallback": ("allow", "error"),

@@ -7,6 +7,7 @@ afterwards, so they cost no launch and are views, as in eager.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -86,7 +87,12 @@ class Interface:
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self.bind(args, kwargs, {})
-        return self.finish(run_program(self.core, call.arguments, call.sizes, call.device), call)
+        return self.finish(run_program(self._live, call.arguments, call.sizes, call.device), call)
+
+    @functools.cached_property
+    def _live(self) -> Program:
+        """Unused ops are not compiled, so they must not fail an evaluation either."""
+        return self.core.keeping(self.core.live_nodes())
 
     def _lift_parameter(self, node: Node) -> list[Value] | None:
         if node.op is get_parameter:

@@ -44,6 +44,8 @@ def parse(text: str, parameters: Mapping[str, torch.Tensor] | None = None) -> Pr
     """The program that `text` describes. The text holds no parameter values; give them here."""
     if not isinstance(text, str):
         raise ParseError(f"parse takes text, not {type(text).__name__}")
+    if not isinstance(parameters, Mapping | None):
+        raise TriweldError(f"parameters map names to tensors, not {type(parameters).__name__}")
     return _Parser(text).program().replace(parameters=parameters)
 
 
@@ -284,7 +286,7 @@ class _Parser:
 
     def _size(self, word: ast.Name) -> sizes.Expr:
         if word.id not in self.size_names:
-            error = self.source.error_at(word, f"{word.id} is not a size of any input, or a dtype")
+            error = self.source.error_at(word, f"{word.id} is neither a dtype nor an input's size")
             known = [*self.size_names, *_WORDS, "True", "False", "None"]
             error.hint = unknown("", word.id, known).hint or "text goes in quotes"
             raise error

@@ -142,6 +142,14 @@ def test_rules_that_undo_each_other_are_named():
     assert "never settle: to_difference, to_sum" in failure_of(rules)
 
 
+def test_one_node_may_take_in_a_chain_of_any_length():
+    x = value = tw.Input("x", tw.TensorType(tw.Float(32), (2, 2)))
+    for _ in range(1500):
+        value = ops.transpose(value, order=(1, 0))
+    program = tw.Program("chain", [x], [ops.matmul(value, x)])
+    assert len(tw.PassManager(["fold_transposes"]).run(program)) == 1
+
+
 def test_a_rule_that_keeps_its_own_root_is_named():
     def wrap(root):
         return abs(root)

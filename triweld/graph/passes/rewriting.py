@@ -14,7 +14,7 @@ from triweld.graph.passes.manager import Pass, PassContext
 from triweld.graph.program import Program, check_replacement, collect, producers
 
 Captures = dict[str, Any]
-MOST_REWRITES_OF_A_NODE = 1000
+SPARE_REWRITES = 1000  # of one node, beyond taking in each other node
 MOST_SWEEPS = 100
 
 
@@ -165,7 +165,7 @@ class _Sweep:
                 self.uses.update(value for made in fresh for value in made.operands)
                 self._replace(node.results, values)
                 worklist += reversed(fresh)
-                if (rewrites := rewrites + 1) > MOST_REWRITES_OF_A_NODE:
+                if (rewrites := rewrites + 1) > len(self.program) + SPARE_REWRITES:
                     raise _endless(self.fired)
         return [self._latest(value) for value in root.results] if rewrites else None
 
