@@ -1,6 +1,7 @@
 """Which ops share a kernel. Every program is also run, with the GPU's tiles, beside `evaluate`."""
 
 import pytest
+import torch
 
 import triweld as tw
 from tests.helpers import DEVICE, assert_round_trips, assert_same, sample
@@ -172,6 +173,22 @@ def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
         return x
 
     assert planned(function, (5,)).launches == 4
+
+
+def test_a_group_written_by_hand_may_hold_composites_and_leaves_its_inputs_alone():
+    program = tw.parse("""
+        x: f32[4]; at: i64[2]; new: f32[2]
+        with group:
+            y = put(x, gelu(new), at)
+            yield y
+        return y
+    """)
+    x, at, new = sample(4), torch.tensor([3, 0], device=DEVICE), sample(2)
+    before = x.clone()
+    assert_same(
+        tw.compile(program)(x, at, new), before.index_put((at,), torch.nn.functional.gelu(new))
+    )
+    assert_same(x, before)
 
 
 def test_a_group_that_cannot_be_one_kernel_is_refused():

@@ -18,6 +18,7 @@ from triweld.graph.names import Namer
 from triweld.graph.nodes import Literal, Node, Origin, Value
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.group import body_of
+from triweld.graph.passes.cleanup import dce, decompose
 from triweld.graph.program import Program
 from triweld.graph.sizes import Atom, Expr, Size, render
 
@@ -76,7 +77,7 @@ class _HostWriter:
             if body is None:
                 self._call_eager(node)
             else:
-                self._launch(node, body)
+                self._launch(node, dce(decompose(body)))  # a group written by hand may need it
             done = (x for x in (*node.operands, *node.results) if last_use[x] is node)
             self._drop([value for value in done if value not in returned])
         lines = [

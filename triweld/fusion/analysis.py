@@ -63,6 +63,8 @@ def _place_forward(body: Program) -> Nest:
     for node in body:
         if not is_fusible(node) and node.op is not write:
             raise _not_one_kernel(f"a kernel cannot hold {node.op.name}")
+        if node.op is put and node.operands[0].node is not None:
+            raise _not_one_kernel("a put changes a value from outside its group")
     anchors = [node for node in body if not is_elementwise(node) and node.op is not write]
     if not anchors:
         last = next(node.result for node in reversed(body.nodes) if node.result in body.outputs)

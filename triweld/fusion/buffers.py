@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from triweld.fusion.layout import is_fusible, strides_of
 from triweld.fusion.nest import Nest
 from triweld.graph.indexing import offset_of, same_layout
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import constant, fill_constant, iota
+from triweld.graph.ops.group import body_of
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import alias, get_parameter, materialize, write
 from triweld.graph.ops.views import broadcast_to, is_plain_view, look_through_views
 from triweld.graph.program import Program
 from triweld.graph.sizes import atoms_of
+
+# Readers of these gain nothing from a buffer, and the last three do not own their results.
+_NEVER_SHARED = (fill_constant, iota, broadcast_to, materialize, constant, alias, get_parameter)
 
 
 def plan_buffers(program: Program) -> Program:
@@ -31,16 +37,14 @@ def _share_buffers(program: Program) -> Program:
     for node in program:
         if node.op is materialize:
             first.setdefault(node.operands[0], node)
-    originals = iter(program.nodes)
     absorbed: set[Node] = set()
 
-    def redirect(node: Node) -> list[Value] | None:
-        original = next(originals)
+    def redirect(node: Node, original: Node) -> list[Value] | None:
         if original in absorbed:
             return list(node.operands)
         results = list(node.results)
         for position, value in enumerate(original.results):
-            if (buffer := first.get(value)) is None or node.op in _NOT_WORTH_LOADING:
+            if (buffer := first.get(value)) is None or node.op in _NEVER_SHARED:
                 continue
             strides = buffer.attrs["strides"]
             if node.op is put and 0 not in strides:
@@ -53,46 +57,49 @@ def _share_buffers(program: Program) -> Program:
             absorbed.add(buffer)
         return None if all(a is b for a, b in zip(results, node.results)) else results
 
-    return program.rebuild(redirect)
-
-
-_NOT_WORTH_LOADING = (
-    fill_constant,
-    iota,
-    broadcast_to,
-    constant,
-    alias,
-    get_parameter,
-    materialize,
-)
+    return program.rebuild_with_originals(redirect)
 
 
 def _buffer_operands(program: Program) -> Program:
     buffers: dict[Value, Value] = {}
-    originals, returned = iter(program.nodes), set(program.outputs)
+    reads = Counter([*program.outputs, *(value for node in program for value in node.operands)])
 
     def in_memory(value: Value) -> Value:
         if is_plain_view(value) and value not in buffers:
             buffers[value] = materialize(value)
         return buffers.get(value, value)
 
-    def visit(node: Node) -> tuple[Value, ...] | None:
-        original, operands = next(originals), list(node.operands)
+    def visit(node: Node, original: Node) -> tuple[Value, ...] | None:
+        operands = list(node.operands)
         if node.op is matmul:
             operands = [in_memory(x) if is_scattered else x for x, is_scattered in _factors(node)]
-        elif node.op is put:
-            base = original.operands[0]
-            if not base.made_by(materialize) or len(program.users(base)) > 1 or base in returned:
-                operands[0] = materialize(operands[0])
+        elif node.op is alias:
+            operands = [_laid_out(in_memory(operands[0]), node)]
         elif not is_fusible(node):
             operands = list(map(in_memory, operands))
-            if node.op is alias:
-                operands[0] = _laid_out(operands[0], node)
+        for position in _scattered_into(node):
+            base = original.operands[position]
+            if reads[base] > 1 or not _is_own_buffer(base):
+                operands[position] = materialize(node.operands[position])
         changed = node.with_operands(operands)
         return None if changed is node else changed.results
 
-    program = program.rebuild(visit)
+    program = program.rebuild_with_originals(visit)
     return program.replace(outputs=list(map(in_memory, program.outputs)))
+
+
+def _scattered_into(node: Node) -> list[int]:
+    """The positions of the operands that a put, or a group with one, changes."""
+    if (body := body_of(node)) is None:
+        return [0] * (node.op is put)
+    bases = [inner.operands[0] for inner in body if inner.op is put]
+    return [position for position, value in enumerate(body.inputs) if value in bases]
+
+
+def _is_own_buffer(value: Value) -> bool:
+    if value.node is not None and (body := body_of(value.node)) is not None:
+        value = body.outputs[value.node.results.index(value)]
+    return value.made_by(materialize) is not None
 
 
 def _laid_out(base: Value, view: Node) -> Value:

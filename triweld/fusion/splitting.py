@@ -32,14 +32,12 @@ def split_reductions(program: Program, context: PassContext) -> Program:
     if not wanted:
         return program
     riding = {key for node in program if node.op is matmul for key in factor_keys(node)}
-    originals = iter(program.nodes)
 
-    def visit(node: Node) -> Value | None:
-        original = next(originals)
+    def visit(node: Node, original: Node) -> Value | None:
         is_split = original in wanted and summand_key(original) not in riding
         return _in_parts(node, wanted[original]) if is_split else None
 
-    return program.rebuild(visit)
+    return program.rebuild_with_originals(visit)
 
 
 def _reduces_the_last_axis(node: Node) -> bool:

@@ -30,10 +30,10 @@ def place_writes(program: Program, costs: CostModel) -> Program:
         for target, value in (node.operands for node in writes)
         if value not in kept and times_written[value] == 1
     }
-    originals, done = enumerate(program.nodes), set[Value]()
+    positions = {node: position for position, node in enumerate(program)}
+    done: set[Value] = set()
 
-    def visit(node: Node) -> list[Value] | None:
-        position, original = next(originals)
+    def visit(node: Node, original: Node) -> list[Value] | None:
         if node.op is write:
             if original.operands[1] in done:
                 return [node.operands[1]]
@@ -41,13 +41,13 @@ def place_writes(program: Program, costs: CostModel) -> Program:
         changed = node
         for slot, value in enumerate(original.results):
             target = wanted.get(value)
-            if target is not None and last_read.get(target, -1) <= position:
+            if target is not None and last_read.get(target, -1) <= positions[original]:
                 fused = _writing_in_place(changed, slot, target, costs)
                 changed = fused or changed
                 done.update([value] if fused else [])
         return None if changed is node else list(changed.results)
 
-    return program.rebuild(visit)
+    return program.rebuild_with_originals(visit)
 
 
 def _last_reads(program: Program) -> dict[Value, float]:
@@ -69,9 +69,8 @@ def _writing_in_place(node: Node, slot: int, target: Value, costs: CostModel) ->
         operands.append(target)
         body = body.replace(inputs=[*body.inputs, Input(f"in{len(body.inputs)}", target.type)])
     inner = body.inputs[operands.index(target)]
-    originals = iter(body.nodes)
-    body = body.rebuild(
-        lambda old: write(inner, *old.operands) if next(originals) is buffer else None
+    body = body.rebuild_with_originals(
+        lambda new, old: write(inner, *new.operands) if old is buffer else None
     )
     found = analyse(body, lambda value: costs.memory_order(strides_of(value)))
     place = found.stores[body.outputs[slot]]

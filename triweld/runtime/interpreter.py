@@ -24,6 +24,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter as stock
 
 from triweld.graph.errors import TriweldError
+from triweld.runtime.memory import Memory
 
 LOCK = threading.RLock()
 _BUILDER = stock.interpreter_builder
@@ -53,9 +54,9 @@ class InterpretedKernel:
             )
             try:
                 _act_like_a_gpu(scope.set_attr, self.math_functions)
-                _check_accesses(scope.set_attr, self.kernel.__name__, arguments)
+                _use_memory(scope.set_attr, memory := Memory(self.kernel.__name__))
                 function = _rewritten(self.kernel.fn)
-                handles = list(map(_as_argument, arguments))
+                handles = [_as_argument(argument, memory) for argument in arguments]
                 _BUILDER.set_grid_dim(programs, 1, 1)
                 for program in range(programs):
                     _BUILDER.set_grid_idx(program, 0, 0)
@@ -70,9 +71,11 @@ def _rewritten(function: Callable[..., Any]) -> Any:
     return stock.FunctionRewriter(function).rewrite_ast()
 
 
-def _as_argument(argument: Any) -> Any:
+def _as_argument(argument: Any, memory: Memory) -> Any:
     if isinstance(argument, torch.Tensor):
-        return stock._implicit_cvt(argument)
+        pointer = stock._implicit_cvt(argument)
+        pointer.handle.data[0] = memory.add(argument)
+        return pointer
     numpy_type, type = (
         (np.int32, tl.int32) if -(2**31) <= argument < 2**31 else (np.int64, tl.int64)
     )
@@ -91,6 +94,7 @@ def _act_like_a_gpu(patch: Callable[[Any, str, Any], None], math_functions: set[
     patch(_BUILDER, "create_fp_to_fp", lambda x, type, rounding: _BUILDER.cast_impl(x, type))
     patch(_BUILDER, "binary_op", functools.partial(_binary, _BUILDER.binary_op))
     patch(_BUILDER, "create_dot", _dot)
+    patch(_BUILDER, "create_splat", _splat)
     patch(_BUILDER, "create_idiv", lambda a, b: _BUILDER.binary_op(a, b, _truncated_quotient))
     patch(stock.ReduceOps, "generic_reduce", _reduce_by_halves)
     patch(stock.ScanOps, "generic_scan", _scan_by_doubling)
@@ -99,7 +103,7 @@ def _act_like_a_gpu(patch: Callable[[Any, str, Any], None], math_functions: set[
 
 
 def _to_torch(handle: Any) -> torch.Tensor:
-    tensor = torch.from_numpy(np.array(handle.data))
+    tensor = torch.from_numpy(np.require(handle.data, requirements=["C", "W"]))
     return tensor.view(torch.bfloat16) if handle.dtype == tl.bfloat16 else tensor
 
 
@@ -123,6 +127,12 @@ def _binary(stock_binary: Callable[..., Any], a: Any, b: Any, operation: Any) ->
 
 def _truncated_quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (a - np.fmod(a, b)) // b
+
+
+def _splat(type: Any, scalar: Any) -> Any:
+    """The stock version writes out every element."""
+    data = np.asarray(scalar.data.flat[0]).astype(stock._get_np_dtype(scalar.dtype))
+    return stock.TensorHandle(np.broadcast_to(data, type.shape), scalar.dtype.scalar)
 
 
 def _dot(a: Any, b: Any, total: Any, *precision: Any) -> Any:
@@ -167,29 +177,25 @@ def _scan_by_doubling(fold: Any, tiles: Sequence[Any]) -> list[Any]:
     return [fold.to_tensor(np.moveaxis(data, 0, fold.axis), tile.dtype)]
 
 
-def _check_accesses(
-    patch: Callable[[Any, str, Any], None], name: str, arguments: Sequence[Any]
-) -> None:
-    """A stray access would read a neighbour's memory unnoticed, or crash the process."""
-    spans = [_span(x) for x in arguments if isinstance(x, torch.Tensor) and x.numel()]
+def _use_memory(patch: Callable[[Any, str, Any], None], memory: Memory) -> None:
+    def advance(pointers: Any, offsets: Any) -> Any:
+        return stock.TensorHandle(pointers.data.view(np.int64) + offsets.data, pointers.dtype)
 
-    def check(pointers: Any, mask: Any) -> None:
-        addresses = pointers.data if mask.data.all() else pointers.data[mask.data]
-        if addresses.size:
-            low, high = int(addresses.min()), int(addresses.max())
-            if not any(first <= low and high <= last for first, last in spans):
-                raise TriweldError(f"the kernel {name} reaches outside its tensors: a Triweld bug")
+    def load(pointers: Any, mask: Any, other: Any, *hints: Any) -> Any:
+        dtype = pointers.get_element_ty()
+        zeros = np.broadcast_to(np.zeros((), stock._get_np_dtype(dtype)), mask.data.shape)
+        loaded = memory.load(pointers.data, mask.data, zeros if other is None else other.data)
+        return stock.TensorHandle(loaded, dtype)
 
-    for method, mask_position in (("masked_load", 1), ("masked_store", 2), ("atomic_rmw", 3)):
-        access = getattr(_BUILDER, f"create_{method}")
+    def store(pointers: Any, values: Any, mask: Any, *hints: Any) -> None:
+        memory.store(pointers.data, values.data, mask.data, add=False)
 
-        def checked(*args: Any, access: Any = access, mask_position: int = mask_position) -> Any:
-            check(args[mask_position == 3], args[mask_position])
-            return access(*args)
+    def atomic_add(kind: Any, pointers: Any, values: Any, mask: Any, *ordering: Any) -> Any:
+        """The only atomic that kernels use. They never read what it gives."""
+        memory.store(pointers.data, values.data, mask.data, add=True)
+        return values
 
-        patch(_BUILDER, f"create_{method}", checked)
-
-
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size()
+    patch(_BUILDER, "create_addptr", advance)
+    patch(_BUILDER, "create_masked_load", load)
+    patch(_BUILDER, "create_masked_store", store)
+    patch(_BUILDER, "create_atomic_rmw", atomic_add)
