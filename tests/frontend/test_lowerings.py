@@ -85,6 +85,16 @@ def test_results_have_eagers_strides_where_torch_traces_others(dynamic):
     assert [result.stride() for result in got] == [result.stride() for result in want]
 
 
+def test_layers_keep_eagers_memory_format():
+    def function(x, images):
+        normal = F.batch_norm(x, None, None, training=True)
+        return normal, F.logsigmoid(x), F.channel_shuffle(images, 2)
+
+    args = sample(2, 5, 3).mT, sample(2, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    for got, want in zip(compiled(function)(*args), function(*args), strict=True):
+        assert_same(got, want, check_stride=True)
+
+
 def test_group_norm_keeps_its_digits_under_a_large_mean():
     x = torch.tensor([-1.0, 1.0], device=DEVICE).repeat(2, 4, 4) + 2**20
     weight, bias = sample(4), sample(4)
@@ -125,8 +135,30 @@ def test_gradients_of_weight_norm(dim):
 
 @static_and_dynamic
 def test_masked_scatter(dynamic):
-    mask = sample(2, 5, 1, dtype=torch.bool)
-    agrees(torch.masked_scatter, sample(2, 5, 3), mask, sample(10, 3), dynamic=dynamic)
+    x, mask = sample(2, 5, 3, grad=True), sample(2, 5, 1, dtype=torch.bool)
+    agrees_with_gradients(torch.masked_scatter, x, mask, sample(10, 3, grad=True), dynamic=dynamic)
+
+
+def test_padding_with_a_number_that_changes():
+    def function(x, value):
+        return F.pad(x, (1, 2), value=value)
+
+    run, x = compiled(function, dynamic=True), sample(2, 3)
+    for value in (0.5, -1.5):
+        assert_same(run(x, value), function(x, value))
+
+
+def test_a_whole_adamw_step_is_lowered():
+    def stepped(wrap):
+        torch.manual_seed(0)
+        weights = [sample(3, grad=True), sample(2, 2, grad=True)]
+        for weight in weights:
+            weight.grad = sample(*weight.shape)
+        optimizer = torch.optim.AdamW(weights, foreach=True)
+        wrap(lambda: optimizer.step())()
+        return weights
+
+    assert_same(stepped(lambda step: compiled(step, fullgraph=False)), stepped(lambda step: step))
 
 
 def test_masked_scatter_of_nothing():

@@ -40,8 +40,9 @@ def decompositions() -> dict[Any, Decomposition]:
 @functools.cache
 def _from_torch() -> dict[Any, Decomposition]:
     further = get_decompositions([getattr(aten, name) for name in _BEYOND_THE_CORE.split()])
+    known: dict[Any, Decomposition] = dict(core_aten_decompositions().items()) | further
     table = {}
-    for op, decomposition in (dict(core_aten_decompositions().items()) | further).items():
+    for op, decomposition in known.items():
         name = op.overloadpacket.__name__
         if op not in LOWERINGS and name not in _KEPT_WHOLE.split():
             table[op] = rounding_once(decomposition) if name in _WIDENED.split() else decomposition

@@ -10,12 +10,12 @@ from triweld.frontend.aten.table import Decline, aten, broadcastable, lowers
 from triweld.frontend.aten.views import reshape
 from triweld.graph.nodes import Value, as_value, promoted_dtype
 from triweld.graph.ops import shaping
-from triweld.graph.ops.creation import filled_like
+from triweld.graph.ops.creation import fill_constant, filled_like
 from triweld.graph.ops.lookup import put, put_add, take
 from triweld.graph.ops.pointwise import converted, equal, maximum, minimum, select, widen
 from triweld.graph.ops.reductions import cumsum, positions, reduce_sum
 from triweld.graph.ops.statistics import reduce_any
-from triweld.graph.ops.views import expanded, reshaped
+from triweld.graph.ops.views import expanded, narrow, reshaped
 from triweld.graph.sizes import Size, at_most, product
 from triweld.graph.types import TensorType
 
@@ -130,12 +130,12 @@ def put_flat(out: TensorType, x: Value, index: Value, new: Value, accumulate: bo
     return reshaped((put_add if accumulate else put)(flat, new, index, wrap=True), x.shape)
 
 
-def _chosen_before(mask: Value) -> Value:
-    """How many true elements come before each. Rows are scanned apart, so in parallel."""
+def _places_in_source(mask: Value) -> Value:
+    """The true elements numbered from 1; the others get 0. Rows are scanned in parallel."""
     rows = reshaped(mask, (product(mask.shape[:-1]), product(mask.shape[-1:])))
     totals = reduce_sum(rows, axes=1, keepdim=True)
-    within = cumsum(rows, axis=1) - converted(rows, torch.int64)
-    return reshaped(cumsum(totals, axis=0) - totals + within, mask.shape)
+    counts = cumsum(totals, axis=0) - totals + cumsum(rows, axis=1)
+    return select(mask, reshaped(counts, mask.shape), 0)
 
 
 @lowers(aten.masked_scatter.default)
@@ -143,8 +143,15 @@ def masked_scatter(out: TensorType, x: Value, mask: Value, source: Value) -> Val
     mask = expanded(broadcastable(mask, out.shape), out.shape)
     # A spare element in front serves the places that take nothing, even from an empty source.
     padded = shaping.pad(reshaped(source, (source.type.numel,)), paddings=(1, 0))
-    taken = take(padded, select(mask, _chosen_before(mask) + 1, 0))
-    return select(mask, taken, broadcastable(x, out.shape))
+    return select(mask, take(padded, _places_in_source(mask)), broadcastable(x, out.shape))
+
+
+@lowers(aten.masked_scatter_backward.default)
+def masked_scatter_backward(out: TensorType, dout: Value, mask: Value, shape: Any) -> Value:
+    mask = expanded(broadcastable(mask, dout.shape), dout.shape)
+    zeros = fill_constant(shape=(out.numel + 1,), value=0, dtype=dout.dtype)
+    padded = put(zeros, dout, _places_in_source(mask))
+    return reshaped(narrow(padded, axis=0, start=1, length=out.numel), out.shape)
 
 
 @lowers(aten.replication_pad1d_backward, aten.replication_pad2d_backward)

@@ -7,11 +7,15 @@ does so step by step, and so does an op whose tracing rule is a decomposition.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, contiguous_format
-from torch._prims_common import compute_elementwise_output_strides, is_contiguous_or_false
+from torch._prims_common import (
+    compute_elementwise_output_strides,
+    is_contiguous_or_false,
+    suggest_memory_format,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from triweld.frontend.aten.table import Decomposition, aten
@@ -19,22 +23,47 @@ from triweld.frontend.aten.table import Decomposition, aten
 _ELEMENTWISE = """
     addcdiv.default addcmul.default copysign.Tensor div.Tensor_mode elu_backward.default
     floor_divide.default hardsigmoid_backward.default hardswish_backward.default
-    hardtanh_backward.default logit_backward.default native_dropout_backward.default
-    softplus_backward.default special_xlog1py.default xlogy.Tensor
+    hardtanh_backward.default heaviside.default logaddexp.default logaddexp2.default
+    logical_and.default logical_or.default logical_xor.default logit_backward.default
+    native_dropout_backward.default softplus_backward.default special_xlog1py.default xlogy.Tensor
 """
 _CONTIGUOUS = """
     _log_softmax_backward_data.default isin.Tensor_Scalar isin.Tensor_Tensor pow.Scalar
 """
+_BATCH_NORMS = """
+    _batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training native_batch_norm
+"""
+# The memory format of an op's first result, given its first operand. None leaves it as it is.
+_FORMATS: dict[str, Callable[[Tensor], Any]] = {
+    "channel_shuffle": suggest_memory_format,
+    "log_sigmoid_forward": lambda x: contiguous_format if x.is_cpu else None,
+    **dict.fromkeys(_BATCH_NORMS.split(), lambda x: suggest_memory_format(x) if x.is_cpu else None),
+}
 
 
 def with_eager_strides(table: Mapping[Any, Decomposition]) -> dict[Any, Decomposition]:
-    """`table`, with those ops run on contiguous copies. The copies cost nothing once fused."""
+    """`table`, with copies that put those ops right. The copies cost nothing once fused."""
     corrected = dict(table)
+    for op, decomposition in table.items():
+        if format_for := _FORMATS.get(op.overloadpacket.__name__):
+            corrected[op] = functools.partial(_in_format, decomposition, format_for)
     for names, is_elementwise in ((_ELEMENTWISE, True), (_CONTIGUOUS, False)):
         for name in names.split():
             op = functools.reduce(getattr, name.split("."), aten)
             corrected[op] = functools.partial(_laid_out, op, table.get(op), is_elementwise)
     return corrected
+
+
+def _in_format(
+    decomposition: Decomposition, format_for: Callable[[Tensor], Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    results, memory_format = decomposition(*args, **kwargs), format_for(args[0])
+    if memory_format is None:
+        return results
+    if isinstance(results, Tensor):
+        return results.contiguous(memory_format=memory_format)
+    return results[0].contiguous(memory_format=memory_format), *results[1:]
 
 
 def _laid_out(

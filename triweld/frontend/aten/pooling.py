@@ -61,8 +61,8 @@ def _window_ends(number: Value, size: Size, count: Size) -> tuple[Value, Value]:
 
 
 def _longest_window(size: Size, count: Size) -> Size:
-    is_static = isinstance(size, int) and isinstance(count, int)
-    return ceil_divide(size + count - (math.gcd(size, count) if is_static else 1), count)  # type: ignore[arg-type]
+    shared = math.gcd(size, count) if isinstance(size, int) and isinstance(count, int) else 1
+    return ceil_divide(size + count - shared, count)
 
 
 def _window_sums(x: Value, plane: Shape) -> Value:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
+import torch
+
 from triweld.frontend.aten.creation import filled
 from triweld.frontend.aten.table import (
-    Decline,
     aten,
     axes_of,
     broadcastable,
@@ -20,7 +21,7 @@ from triweld.graph.indexing import Axes, inverse_order, other_axes, picked, repl
 from triweld.graph.nodes import Value
 from triweld.graph.ops import shaping
 from triweld.graph.ops import views as v
-from triweld.graph.ops.pointwise import converted
+from triweld.graph.ops.pointwise import converted, select
 from triweld.graph.sizes import Size, larger
 from triweld.graph.types import TensorType, as_axes, as_axis
 
@@ -97,8 +98,10 @@ def cat(out: TensorType, tensors: list[Value], dim: int) -> Value:
 
 @lowers(aten.constant_pad_nd)
 def pad(out: TensorType, x: Value, amounts: list[Size], value: Any) -> Value:
-    if isinstance(value, Value):
-        raise Decline
+    if isinstance(value, Value):  # a number that changes from call to call
+        inside = filled(TensorType(torch.bool, x.shape), True)
+        fill = converted(value, x.dtype)
+        return select(pad(out, inside, amounts, False), pad(out, x, amounts, 0), fill)
     pairs = [*zip(amounts[::2], amounts[1::2]), *[(0, 0)] * (x.rank - len(amounts) // 2)]
     return shaping.pad(
         x, paddings=[amount for pair in reversed(pairs) for amount in pair], value=value

@@ -1,0 +1,36 @@
+"""The entries that are not simply held to eager's values, each with its cause."""
+
+_MASK = "draws a dropout mask"
+_WINDOWS = "draws its windows"
+_PROJECTION = "starts from a random projection"
+
+# A compiled graph draws other numbers than eager, so only dtypes, shapes and strides are compared.
+# That excuses only the samples that do draw: dropout with p=0 is compared in full.
+RANDOM = {
+    **dict.fromkeys(
+        """bernoulli cauchy exponential geometric log_normal multinomial normal normal.in_place
+        normal.number_mean rand_like randint randint_like randn randn_like uniform""".split(),
+        "draws its result",
+    ),
+    "nn.functional.alpha_dropout": _MASK,
+    "nn.functional.dropout": _MASK,
+    "nn.functional.dropout2d": _MASK,
+    "nn.functional.dropout3d": _MASK,
+    "nn.functional.feature_alpha_dropout.with_train": _MASK,
+    "nn.functional.fractional_max_pool2d": _WINDOWS,
+    "nn.functional.fractional_max_pool3d": _WINDOWS,
+    "nn.functional.multi_head_attention_forward": _MASK,
+    "nn.functional.rrelu": "draws its slopes in training",
+    "nn.functional.scaled_dot_product_attention": _MASK,
+    "pca_lowrank": _PROJECTION,
+    "svd_lowrank": _PROJECTION,
+}
+UNDEFINED = dict.fromkeys(
+    "empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split(),
+    "leaves its elements undefined",
+)
+# Where `aot_eager` differs from eager too: the fault is in torch's tracing, before any backend.
+TORCH_FAULTS = dict.fromkeys(
+    ["nn.functional.multi_margin_loss", "nn.functional.multilabel_margin_loss"],
+    "torch traces the unreduced loss of an unbatched input with shape `[1]`, not `[]`",
+)
