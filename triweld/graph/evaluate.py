@@ -40,7 +40,7 @@ def run_node(
         return [_run_pointwise(op, node, operands, device)]
     if isinstance(op, View | Fold):
         operands = [
-            number_tensor(given, value.dtype, device) if value.weak else given
+            given if torch.is_tensor(given) else number_tensor(given, value.dtype, device)
             for value, given in zip(node.operands, operands, strict=True)
         ]
     attrs = concrete(node.attrs, bindings) if bindings else node.attrs

@@ -13,7 +13,9 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from triweld.graph.errors import ShapeError, calling_line
 
 Size: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -68,12 +70,12 @@ class Expr:
 
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, int | Expr):
-            return NotImplemented
+            return self._refuse(other)
         return self if other == 0 else _sum(self, other)
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, int | Expr):
-            return NotImplemented
+            return self._refuse(other)
         return self if other == 1 else _product(self, other)
 
     __radd__ = __add__
@@ -89,16 +91,31 @@ class Expr:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
-        return divide(self, other)[0] if isinstance(other, int | Expr) else NotImplemented
+        return divide(self, other)[0] if isinstance(other, int | Expr) else self._refuse(other)
 
     def __rfloordiv__(self, other: Size) -> Size:
         return divide(other, self)[0]
 
     def __mod__(self, other: Size) -> Size:
-        return divide(self, other)[1] if isinstance(other, int | Expr) else NotImplemented
+        return divide(self, other)[1] if isinstance(other, int | Expr) else self._refuse(other)
 
     def __rmod__(self, other: Size) -> Size:
         return divide(other, self)[1]
+
+    def _refuse(self, other: object) -> Any:
+        """For what needs the size's value now. A tensor's own operator still gets its turn."""
+        if not isinstance(other, int | float | Expr):
+            return NotImplemented
+        error = ShapeError(
+            f"the size {self} is known only when the program runs, so until then it takes "
+            "only +, -, *, // and % with integers",
+            hint='fill_constant((), size, dtype="float32") makes it a value to compute with',
+        )
+        error.line = calling_line()
+        raise error
+
+    if not TYPE_CHECKING:  # a type checker should still reject these
+        __truediv__ = __rtruediv__ = __pow__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
 
 def symbol(name: str) -> Expr:

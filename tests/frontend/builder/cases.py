@@ -114,6 +114,7 @@ FAMILIES = {
             select(mask, x, 2); select(mask, 0.5, x); select(mask, 1, 0); select(mask, 1.5, 0)
             x * 70000; 70000 / divisor; x % 0.3; x // -3; x + 300; x < 300; x == -1; x << 100
             clip(x, 0, 1); clip(x, -0.5, 0.5); clip(x, max=0.25); clip(x, 2, 1); x * n; x + m * n
+            n / positive; n > x; m - x
         """),
     ],
     "broadcasts": _listed("""

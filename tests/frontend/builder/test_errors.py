@@ -92,6 +92,9 @@ SHAPE_MISTAKES = """
     b.create_input("float32", (-1, 4))      | give a size that varies a name
     b.create_input("float32", (None, 4))    | give a size that varies a name
     b.create_input("float32", "batch")      | a sequence of sizes
+    x * batch.shape[0] ** -0.5              | the size n is known only when the program runs
+    x * (0.5 * batch.shape[0])              | fill_constant((), size
+    x if batch.shape[0] > 1 else v          | known only when the program runs
     b.arange(0, 5, 0)                       | in steps of 0
     b.arange(float("inf"))                  | arange cannot go
 """

@@ -118,10 +118,10 @@ def test_equal_constants_merge_whatever_their_strides():
 
 
 def test_views_and_reductions_take_a_number():
-    outputs = [tw.ops.reduce_sum(1.5), tw.ops.broadcast_to(2, shape=(3,))]
+    outputs = [tw.ops.reduce_sum(1.5), tw.ops.broadcast_to(2.5, shape=(2,))]
     program = tw.Program("numbers", [], outputs)
     for results in (tw.evaluate(program), tw.compile(program)()):
-        assert [y.tolist() for y in results] == [1.5, [2, 2, 2]]
+        assert [y.tolist() for y in results] == [1.5, [2.5, 2.5]]
 
 
 def test_a_parameter_is_read_as_it_was_last_set():
