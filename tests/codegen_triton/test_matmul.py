@@ -124,6 +124,7 @@ def test_fp32_follows_torchs_precision_setting(tf32):
         (2048, 768, 50257, "bfloat16"),
         (1024, 512, 1024, "float64"),
         ("rows", 768, 3072, "bfloat16"),
+        ("rows", "rows", 4096, "bfloat16"),
     ],
 )
 def test_awkward_products_fit_the_chip(m, k, n, dtype):

@@ -152,6 +152,11 @@ def division_follows_torch(a, b):
     )
 
 
+@case(values([1e20] * 64), values([1e-30] * 64))
+def a_quotient_that_overflows_is_infinite(a, b):
+    return a // b
+
+
 @case(*(of(64, dtype=dtype) for dtype in INTEGERS))
 def every_integer_width_wraps(*xs):
     return [

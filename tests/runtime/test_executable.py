@@ -21,12 +21,12 @@ def row_sums(shape):
     return tw.compile(b.build(b.reduce_sum(b.create_input("float32", shape) * 2, 1)))
 
 
-def test_sizes_share_a_variant_up_to_the_next_power_of_two(modules):
+def test_each_power_of_two_has_an_aligned_and_a_ragged_variant(modules):
     run = row_sums((3, "n"))
-    for n in range(2, 130):
+    for n in range(2, 129):
         x = sample(3, n)
         assert_same(run(x), (x * 2).sum(1))
-    assert len(modules) == 5
+    assert len(modules) == 2 * len([16, 32, 64, 128])
 
 
 def test_any_layout_is_read_in_place(modules):

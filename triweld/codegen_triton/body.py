@@ -110,13 +110,10 @@ class Emitter:
         if node.op is iota:
             return self._number(at[0], torch.int64)
         if node.op is random:
-            seed, element = (
-                (yield node.operands[0], (), ()),
-                self._number(flatten(at, value.shape), torch.int64),
-            )
-            code = self.apply(
-                f"uniform({{0}}, {{1}}, {int(node.attrs['stream'])})", [seed, element]
-            )
+            seed = yield node.operands[0], (), ()
+            element = self._number(flatten(at, value.shape), torch.int64)
+            template = f"uniform({{0}}, {{1}}, {int(node.attrs['stream'])})"
+            code = self.apply(template, [seed, element])
             return self.writer.assign(code, torch.float32, element.loops)
         assert isinstance(node.op, Scan) and self.scan is not None, node
         return self.scan(node, (yield node.operands[0], at, ()))
@@ -127,11 +124,14 @@ class Emitter:
             term = convert((yield read.value, read.at, guards), dtype)
             operands.append(term if op.exact else convert(term, arithmetic_dtype(dtype)))
         dtype, template = operands[-1].dtype, op.spelling(operands[-1].dtype)
-        result = operands[0]
+        result, code = operands[0], None
         if template != "{0}":
-            code = f"({self.apply(template, operands)})"
-            result = Term(code, torch.bool if op.predicate else dtype, loops_of(operands))
-        return self._named(convert(result, node.result.dtype))
+            code = self.apply(template, operands)
+            result = Term(f"({code})", torch.bool if op.predicate else dtype, loops_of(operands))
+        rounded = convert(result, node.result.dtype)
+        if code is not None and rounded is result:
+            return self.writer.assign(code, result.dtype, result.loops)
+        return self._named(rounded)
 
     def _emit_view(self, op: View, node: Node, at: Index, guards: Guards) -> Emission:
         result: Term | None = None
@@ -148,8 +148,7 @@ class Emitter:
     def _named(self, term: Term) -> Term:
         if term.number is not None or term.code.isidentifier():
             return term
-        code = term.code[1:-1] if _is_parenthesised(term.code) else term.code
-        return self.writer.assign(code, term.dtype, term.loops)
+        return self.writer.assign(term.code, term.dtype, term.loops)
 
     def _number(self, number: float | Expr, dtype: torch.dtype) -> Term:
         if not isinstance(number, Expr):
@@ -162,10 +161,9 @@ class Emitter:
         """Triton would narrow a float argument to fp32, so the host passes its bits."""
         code = f"tl.cast({self.pointers[value]}, tl.int64)"
         if value.dtype.is_floating_point:
-            return self.writer.assign(
-                f"{code}.to(tl.float64, bitcast=True)", value.dtype, frozenset()
-            )
-        return convert(self.writer.assign(code, torch.int64, frozenset()), value.dtype)
+            code += ".to(tl.float64, bitcast=True)"
+        dtype = torch.float64 if value.dtype.is_floating_point else torch.int64
+        return convert(self.writer.assign(code, dtype, frozenset()), value.dtype)
 
     def _load(self, value: Input, at: Index, guards: Guards) -> Term:
         writer = self.writer
@@ -191,19 +189,9 @@ class Emitter:
         where = f" ({node.origin.line})" if node.origin and node.origin.line else ""
         message = f"an index is out of range for axis {axis}, of size {extent}{where}"
         test = f"{is_valid.code} | ~{active.code}" if active else is_valid.code
-        writer.write(
-            f"tl.device_assert({test}, {message!a})", loops_of([is_valid, active or is_valid])
-        )
+        loops = loops_of([is_valid, active or is_valid])
+        writer.write(f"tl.device_assert({test}, {message!a})", loops)
         writer.has_checks = True
         name = self._named(convert(index, writer.index_dtype)).code
         writer.loaded_indices[name] = index.loops
         return name, is_valid
-
-
-def _is_parenthesised(code: str) -> bool:
-    depth = 0
-    for position, character in enumerate(code):
-        depth += (character == "(") - (character == ")")
-        if depth == 0:
-            return position == len(code) - 1 and position > 0
-    return False

@@ -58,9 +58,8 @@ class Writer:
         steps += ("[:, None]", "[None, :]")[axis] if len(self.extents) > 1 else ""
         self.write(f"{name} = {f'{first} + ' if first else ''}{steps}", frozenset([name]))
         if loop in self.schedule.masked:
-            self.write(
-                f"{name}_mask = {name} < {self.index(self.extents[loop]).code}", frozenset([name])
-            )
+            end = self.index(self.extents[loop]).code
+            self.write(f"{name}_mask = {name} < {end}", frozenset([name]))
 
     @contextlib.contextmanager
     def loop(self, loop: str) -> Iterator[None]:
@@ -127,8 +126,8 @@ class Writer:
     def address(self, pointer: str, offset: Size, loops: frozenset[str]) -> Term:
         """The pointers at `offset`, with a lane for each iteration of `loops`."""
         term = self.index(offset)
-        moved = f"{pointer} + {term.code}" if term.code.isalnum() else f"{pointer} + ({term.code})"
-        return self.spread(term._replace(code=pointer if offset == 0 else moved), loops)
+        code = pointer if offset == 0 else f"{pointer} + {_bound_tightly(term)}"
+        return self.spread(term._replace(code=code), loops)
 
     def _spell(self, atom: Atom) -> str | None:
         if atom.kind == "variable":
@@ -140,10 +139,12 @@ class Writer:
             name = self.sizes[atom]
             return f"tl.cast({name}, tl.int64)" if self.schedule.is_wide else name
         terms = [self.index(arg) for arg in atom.args]
-        code = f" {atom.kind} ".join(
-            t.code if t.code.replace("_", "").isalnum() else f"({t.code})" for t in terms
-        )
+        code = f" {atom.kind} ".join(map(_bound_tightly, terms))
         return self.assign(code, self.index_dtype, loops_of(terms), "i").code
+
+
+def _bound_tightly(index: Term) -> str:
+    return index.code if index.code.isidentifier() or index.code.isdigit() else f"({index.code})"
 
 
 def block_name(loop: str) -> str:

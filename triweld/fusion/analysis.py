@@ -10,7 +10,7 @@ from triweld.fusion.layout import is_elementwise, is_fusible
 from triweld.fusion.nest import Nest, Place
 from triweld.graph.errors import TriweldError
 from triweld.graph.indexing import Axes
-from triweld.graph.nodes import Value
+from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import write
@@ -34,22 +34,10 @@ def analyse(body: Program, memory_order: Callable[[Value], Axes]) -> Analysis:
     for node in reversed(body.nodes):
         value = node.result
         if value in outputs:
-            seen_once = (place for place in uses[value] if place.loops is not None)
-            shared = (
-                p
-                for other, p in stores.items()
-                if other.shape == value.shape and other.made_by(put) is None
+            alike = [place for other, place in stores.items() if _stored_alike(other, value)]
+            place = stores[value] = _store_place(
+                nest, node, [*uses[value], *alike], memory_order(value)
             )
-            shape = node.operands[1].shape if node.op is put else value.shape
-            place = (
-                nest.places.get(value)
-                or next(seen_once, None)
-                or next(shared, None)
-                or nest.walk(shape, None if node.op is put else memory_order(value))
-            )
-            if place is None:
-                raise _not_one_kernel(f"{value.type} does not fit its loops")
-            stores[value] = place
             uses[value][place] = None
         for place in uses.pop(value, ()):
             for operand, read in nest.reads(node, place):
@@ -57,6 +45,21 @@ def analyse(body: Program, memory_order: Callable[[Value], Axes]) -> Analysis:
     if len(stores) < len(outputs):
         raise _not_one_kernel("it gives back one of its inputs")
     return Analysis(nest, stores, {value: list(uses[value]) for value in body.inputs})
+
+
+def _stored_alike(a: Value, b: Value) -> bool:
+    return a.shape == b.shape and a.made_by(put) is None
+
+
+def _store_place(nest: Nest, node: Node, computed_at: list[Place], order: Axes) -> Place:
+    """A loose output is right at any place that visits it once; one in use saves work."""
+    if node.op is put or node.result in nest.places:
+        return nest.place_of(node)
+    visiting_once = (place for place in computed_at if place.loops is not None)
+    place = next(visiting_once, None) or nest.walk(node.result.shape, order)
+    if place is None:
+        raise _not_one_kernel(f"{node.result.type} does not fit its loops")
+    return place
 
 
 def _place_forward(body: Program) -> Nest:

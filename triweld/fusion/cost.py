@@ -16,6 +16,7 @@ from triweld.graph.ops.views import is_plain_view
 from triweld.graph.sizes import Size
 
 UNKNOWN_SIZE = 256
+HIDDEN_WORK = 8  # instructions an element that a kernel does while it waits for memory anyway
 
 
 class Recipe(NamedTuple):
@@ -63,14 +64,19 @@ class CostModel:
         value: Value,
         recipe: Recipe,
         evaluations: Collection[int],
-        stored: Collection[Value],
+        paid_for: Collection[Value],
         needs_launch: bool,
     ) -> bool:
-        """Whether to store `value` for readers that would evaluate it so many times each."""
+        """Whether to store `value` for readers that would evaluate it so many times each.
+
+        Sources that are not `paid_for` would have to be stored for its sake.
+        """
         read = self.source_bytes(value, recipe.sources)
-        written = sum(self.bytes(source) for source in recipe.sources if source not in stored)
+        written = sum(self.bytes(source) for source in recipe.sources if source not in paid_for)
         recomputing = (read * len(evaluations) + written) / self.target.bandwidth
-        recomputing += recipe.work * sum(evaluations) / self.target.scalar_rate
+        recomputing += (
+            max(recipe.work - HIDDEN_WORK, 0) * sum(evaluations) / self.target.scalar_rate
+        )
         storing = self.bytes(value) * (1 + len(evaluations)) / self.target.bandwidth
         if needs_launch:
             storing += self.target.launch_seconds + (read + written) / self.target.bandwidth

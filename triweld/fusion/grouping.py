@@ -61,10 +61,8 @@ def _assemble(
     for stage in _in_order(stages):
         is_kernel = is_fusible(stage.nodes[0]) and is_group(stage)
         inside = [node for node in stage.nodes if is_kernel and not stays_outside(node)]
-        for node in stage.nodes:
-            if (not is_kernel or stays_outside(node)) and not any(
-                v in latest for v in node.results
-            ):
+        for node in filter(stays_outside, stage.nodes) if is_kernel else stage.nodes:
+            if not any(value in latest for value in node.results):
                 add(node, list(node.results))
         if inside:
             made = {node.result for node in inside}

@@ -6,7 +6,8 @@ is not stored is computed by each of them, and they come to want its operands.
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 
 from triweld.fusion.cost import CostModel, Recipe, work
@@ -39,6 +40,7 @@ class _Homes:
         self.stages = list(dict.fromkeys(self.placed.of_anchor.values()))
         self.uses: dict[Value, dict[Use, None]] = defaultdict(dict)
         self.stored = _values_in_memory(program)
+        self.paid_for = self.stored | _values_read_twice(program)
         self.recipes = self._find_recipes(program)
         self.kernels_reading: dict[Hashable, Use] = {}
         for position, node in reversed(list(enumerate(program))):
@@ -64,14 +66,9 @@ class _Homes:
             recipes[value] = recipe
             is_unwieldy = len(sources) > MOST_TRACKED or recipe.work > MOST_WORK
             once = [self.costs.guess(value.type.numel)]
-            is_worth_loading = value in self.stored or (
-                not is_plain_view(value)
-                and (
-                    is_unwieldy
-                    or self.costs.prefers_storing(value, recipe, once, self.stored, False)
-                )
-            )
-            if not is_worth_loading:
+            is_cheaper = self.costs.prefers_storing(value, recipe, once, self.paid_for, False)
+            is_worth_loading = (is_unwieldy or is_cheaper) and not is_plain_view(value)
+            if not is_worth_loading and value not in self.stored:
                 for_users[value] = recipe
         return recipes
 
@@ -105,11 +102,7 @@ class _Homes:
     def _natural_home(self, node: Node, uses: list[Use]) -> Use | None:
         """Where the value has a place, or else its first reader, if that sees each element once."""
         if (stage := self.placed.home.get(node.result)) is not None and stage.nest is not None:
-            if node.op is put:
-                return stage, Place(
-                    stage.nest.index("x", node.operands[1].shape), stage.nest.everywhere
-                )
-            return stage, stage.nest.places[node.result]
+            return stage, stage.nest.place_of(node)
         if not uses:
             return None
         first = min((stage for stage, _ in uses), key=lambda stage: stage.rank)
@@ -126,14 +119,11 @@ class _Homes:
             return False
         recipe = self.recipes[value]
         is_crowded = any(len(stage.nodes) >= MOST_OPS_IN_A_KERNEL for stage, _ in readers)
-        if (
-            is_crowded
-            or not self.fuse
-            or len(readers) > MOST_COPIES * (1 if recipe.sources else MOST_COPIES)
-        ):
+        most_copies = MOST_COPIES if recipe.sources else MOST_COPIES**2
+        if is_crowded or len(readers) > most_copies or not self.fuse:
             return True
         evaluations = [self._evaluations(*use) for use in readers]
-        return self.costs.prefers_storing(value, recipe, evaluations, self.stored, home is None)
+        return self.costs.prefers_storing(value, recipe, evaluations, self.paid_for, home is None)
 
     def _evaluations(self, stage: Stage, place: Place) -> int:
         assert stage.nest is not None
@@ -148,12 +138,11 @@ class _Homes:
         value = node.result
         order = self.costs.memory_order(strides_of(value))
         rank = (*self.placed.latest_before(value)[:1], position)
+        first_read = min((reader.rank for reader, _ in readers), default=(math.inf,))
         keys = [(source, value.shape, order) for source in self.placed.roots_of(node)]
         siblings = filter(None, map(self.kernels_reading.get, keys if self.fuse else ()))
         for stage, place in sorted(siblings, key=lambda use: use[0].rank):
-            is_in_time = rank <= stage.rank and all(
-                stage.rank < reader.rank for reader, _ in readers
-            )
+            is_in_time = rank <= stage.rank < first_read
             if is_in_time and len(stage.nodes) < MOST_OPS_IN_A_KERNEL:
                 return stage, place
         nest = Nest("pointwise", x=value.type.numel)
@@ -162,6 +151,13 @@ class _Homes:
         self.stages.append(Stage(nest, rank, position))
         self.kernels_reading.update(dict.fromkeys(keys, (self.stages[-1], walk)))
         return self.stages[-1], walk
+
+
+def _values_read_twice(program: Program) -> set[Value]:
+    """Storing one of these serves all its readers, which beats storing what each makes of it."""
+    readers = (node for node in program if not (node.results and is_plain_view(node.result)))
+    counts = Counter(base for node in readers for base in set(map(view_base, node.operands)))
+    return {value for value, count in counts.items() if count > 1}
 
 
 def _values_in_memory(program: Program) -> set[Value]:

@@ -78,6 +78,12 @@ class Nest:
     def index(self, name: str, shape: Shape) -> Index:
         return unflatten(self.loop(name), shape)
 
+    def place_of(self, node: Node) -> Place:
+        """Where a node of this nest is computed. A put is computed where its updates are."""
+        if node.op is put:
+            return Place(self.index("x", node.operands[1].shape), self.everywhere)
+        return self.places[node.result]
+
     def walk(self, shape: Shape, order: Axes | None = None) -> Place | None:
         """A place for any value of `shape`, with its axes visited in `order`, if one fits."""
         order = tuple(range(len(shape))) if order is None else order
@@ -85,9 +91,8 @@ class Nest:
             names = [name for name in self.extents if name in loops]
             extents = tuple(self.extents[name] for name in names)
             if names and product(extents) == product(shape):
-                flat = flatten(
-                    tuple(self.index(n, (e,))[0] for n, e in zip(names, extents)), extents
-                )
+                counters = tuple(_counter(name, self.extents[name]) for name in names)
+                flat = flatten(counters, extents)
                 at = picked(unflatten(flat, picked(shape, order)), inverse_order(order))
                 return Place(at, frozenset(names))
         return None
@@ -119,17 +124,13 @@ class Nest:
                 for value, index, guards in op.reads(node, at)
             ]
         if isinstance(op, Fold):
-            is_once = self.product is None
-            return [
-                (
-                    node.operands[0],
-                    Place(self.fold_reads[node], self.everywhere if is_once else None),
-                )
-            ]
+            loops = self.everywhere if self.product is None else None
+            return [(node.operands[0], Place(self.fold_reads[node], loops))]
         if op is matmul:
             return [(read.value, Place(read.at)) for read in matmul_reads(node, at, self.loop("k"))]
         if op is take:
             x, *indices = node.operands
+            # Each use reads at positions of its own, so no two may look alike.
             label = f"{id(node)}:{hash(place)}"
             loaded = tuple(variable(f"{label}:{axis}", size) for axis, size in enumerate(x.shape))
             return [
@@ -153,11 +154,11 @@ class Nest:
         if place is None:
             return None
         is_aligned = all(
-            self.is_at(value, broadcast_index(place.at, value.shape)) for value in placed
+            self._is_at(value, broadcast_index(place.at, value.shape)) for value in placed
         )
         return place if is_aligned else None
 
-    def is_at(self, value: Value, at: Index) -> bool:
+    def _is_at(self, value: Value, at: Index) -> bool:
         own = self.places[value].at
         return own == at or flatten(own, value.shape) == flatten(at, value.shape)
 
@@ -222,11 +223,13 @@ def factor_keys(node: Node) -> list[Hashable]:
     if product(batch) != 1 or 0 in (rows, columns):
         return []
     length = contracted_size(node)
-    (i,), (j,), (k,) = (
-        unflatten(variable(n, e), (e,)) for n, e in zip("jjk", (rows, columns, length))
-    )
+    i, j, k = _counter("j", rows), _counter("j", columns), _counter("k", length)
     left, right = matmul_reads(node, (*[0] * len(batch), i, j), k)
     return [_element_key(*left[:2], rows, length), _element_key(*right[:2], columns, length)]
+
+
+def _counter(name: str, extent: Size) -> Size:
+    return unflatten(variable(name, extent), (extent,))[0]
 
 
 def _element_key(value: Value, at: Index, *extents: Size) -> Hashable:

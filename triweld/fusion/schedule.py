@@ -16,7 +16,7 @@ from triweld.fusion.tiles import Tiles, matmul_tiles, pointwise_tiles, reduction
 from triweld.graph.indexing import Shape, offset_of
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
-from triweld.graph.sizes import Size, interval, substitute
+from triweld.graph.sizes import Size, interval, substitute, variables_of
 
 # The interpreter's time goes by programs far more than by elements.
 INTERPRETER_BLOCKS = {"x": 1 << 16, "r": 1 << 14, "m": 128, "n": 1024, "k": 256}
@@ -26,7 +26,10 @@ LARGEST_NARROW_INDEX = 2**31 - 1 - 2 * max(INTERPRETER_BLOCKS.values())
 
 @dataclass(frozen=True)
 class Setting:
-    """What one variant of a program's kernels may assume. Each symbol lies in its range."""
+    """What one variant of a program's kernels may assume. Each symbol lies in its range.
+
+    The upper end of a range is a multiple of 16 only if the symbol is.
+    """
 
     target: Target
     ranges: Mapping[str, tuple[int, int]]
@@ -38,9 +41,8 @@ class Setting:
 
     @property
     def costs(self) -> CostModel:
-        return CostModel(
-            self.target, {name: max(high, 2) for name, (_, high) in self.ranges.items()}
-        )
+        hints = {name: high for name, (_, high) in self.ranges.items()}
+        return CostModel(self.target, hints)
 
 
 @dataclass(frozen=True)
@@ -106,13 +108,10 @@ class _Steps:
 
     def __init__(self, found: Analysis, strides: Mapping[Value, Shape], costs: CostModel) -> None:
         self.nest, self.costs = found.nest, costs
-        places = [
-            *found.stores.items(),
-            *((v, p) for v, reads in found.loads.items() for p in reads),
-        ]
+        loads = [(value, place) for value, places in found.loads.items() for place in places]
         self.offsets = [
             (value, offset_of(place.at, strides[value]))
-            for value, place in places
+            for value, place in (*found.stores.items(), *loads)
             if len(place.at) == value.rank and not value.weak
         ]
 
@@ -123,33 +122,22 @@ class _Steps:
         return sum(loops <= used and "k" not in used for used in names)
 
     def bytes_adjacent_along(self, loop: str) -> int:
-        adjacent = (value for value, offset in self.offsets if _step(offset, loop) == 1)
+        adjacent = (value for value, offset in self.offsets if self._step(offset, loop) == 1)
         return sum(map(self.costs.bytes, adjacent))
 
     def is_aligned(self) -> bool:
-        """Whether a matmul can move 16 bytes at a time, as far as the sizes are known."""
+        """Whether a matmul can move 16 bytes at a time."""
         for value, offset in self.offsets:
-            steps = {loop: _step(offset, loop) for loop in self.nest.extents}
-            amounts = [
-                self.nest.extents[loop] if step == 1 else step for loop, step in steps.items()
-            ]
-            is_ragged = any(isinstance(n, int) and n * value.dtype.itemsize % 16 for n in amounts)
-            if sum(step != 0 for step in steps.values()) > 1 and (
-                is_ragged or 1 not in steps.values()
-            ):
+            steps = {loop: self._step(offset, loop) for loop in self.nest.extents}
+            if sum(step != 0 for step in steps.values()) < 2:
+                continue
+            runs = [self.nest.extents[loop] for loop, step in steps.items() if step == 1]
+            amounts = [*map(self.costs.guess, runs), *(n for n in steps.values() if n != 1)]
+            if not runs or any(amount * value.dtype.itemsize % 16 for amount in amounts):
                 return False
         return True
 
-
-def _step(offset: Size, loop: str) -> Size:
-    """How far the offset moves from the loop's first iteration to its second."""
-    if isinstance(offset, int) or loop not in offset.variables:
-        return 0
-    start = dict.fromkeys(offset.variables, 0)
-    step = substitute(offset, start | {loop: 1}) - substitute(offset, start)
-    # 1 // n and 1 % n stay symbolic only because n might be 1.
-    return (
-        step
-        if isinstance(step, int) or substitute(step, dict.fromkeys(step.symbols, 16)) != 1
-        else 1
-    )
+    def _step(self, offset: Size, loop: str) -> int:
+        """How far the offset moves from the loop's first iteration to its second."""
+        start = dict.fromkeys(variables_of([offset]), 0)
+        return self.costs.guess(substitute(offset, start | {loop: 1}) - substitute(offset, start))

@@ -15,7 +15,7 @@ from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.reductions import Fold
 from triweld.graph.ops.views import view_base
-from triweld.graph.program import Program
+from triweld.graph.program import Program, producers
 
 MOST_OPS_IN_A_KERNEL = 512
 MOST_TRACKED = 8  # bounds the sets below, and with them the time for each node
@@ -23,7 +23,10 @@ MOST_TRACKED = 8  # bounds the sets below, and with them the time for each node
 
 @dataclass(eq=False)
 class Stage:
-    """One launch: a kernel if it has a nest, and otherwise one op that the host runs."""
+    """One launch: a kernel if it has a nest, and otherwise one op that the host runs.
+
+    `rank` orders dependencies, and `position` is where in the program it would best run.
+    """
 
     nest: Nest | None
     rank: tuple[int, ...]
@@ -56,6 +59,11 @@ class Stages:
 
     def latest_before(self, value: Value) -> tuple[int, ...]:
         return max((stage.rank for stage in self.after.get(value, ())), default=(-1,))
+
+    def roots_of(self, node: Node) -> frozenset[Value]:
+        """The inputs and loop results that a node is made from, element by element."""
+        operands = (value for value in node.operands if not value.weak)
+        return frozenset().union(*(self._roots.get(value, (value,)) for value in operands))
 
     def _add(self, node: Node) -> None:
         if is_elementwise(node) and len(roots := self.roots_of(node)) <= MOST_TRACKED:
@@ -92,23 +100,23 @@ class Stages:
             if (stage := self._join_product(node)) is not None:
                 return stage
             candidates.update(filter(None, map(self._folds_reading.get, self._fold_keys(node))))
-        for stage in sorted(candidates, key=lambda stage: stage.rank, reverse=True):
-            needs = self._needs(x for x in node.operands if self.home.get(x) is not stage)
-            is_late = any(other.rank >= stage.rank for other in needs)
-            nest = stage.nest
-            if (
-                nest is None
-                or nest.kind == "scatter"
-                or stage in needs
-                or (is_late and stage.is_needed)
-            ):
-                continue
-            is_foreign_fold = isinstance(node.op, Fold) and nest.kind == "matmul"
-            if len(nest.places) < MOST_OPS_IN_A_KERNEL and not is_foreign_fold and nest.admit(node):
-                _fix_ranks(needs)
-                stage.rank = (self._positions[node],) if is_late else stage.rank
-                return stage
-        return None
+        latest_first = sorted(candidates, key=lambda stage: stage.rank, reverse=True)
+        return next((stage for stage in latest_first if self._is_admitted(node, stage)), None)
+
+    def _is_admitted(self, node: Node, stage: Stage) -> bool:
+        nest = stage.nest
+        if nest is None or len(nest.places) >= MOST_OPS_IN_A_KERNEL:
+            return False
+        if nest.kind == "scatter" or (nest.kind == "matmul" and isinstance(node.op, Fold)):
+            return False
+        needs = self._needs(x for x in node.operands if self.home.get(x) is not stage)
+        has_to_move = any(other.rank >= stage.rank for other in needs)
+        if stage in needs or (has_to_move and stage.is_needed) or not nest.admit(node):
+            return False
+        _fix_ranks(needs)
+        if has_to_move:
+            stage.rank = (self._positions[node],)
+        return True
 
     def _join_product(self, node: Node) -> Stage | None:
         """A sum of a matmul's factor rides in that matmul, which is moved up if it has to be."""
@@ -117,9 +125,7 @@ class Stages:
             return None
         if product not in self.of_anchor:
             position, bases = self._positions[node], list(map(view_base, product.operands))
-            if any(
-                base.node is not None and self._positions[base.node] >= position for base in bases
-            ):
+            if any(self._positions[maker] >= position for maker in producers(bases)):
                 return None
             self.of_anchor[product] = self._open(product, bases, position)
         stage = self.of_anchor[product]
@@ -127,11 +133,6 @@ class Stages:
 
     def _needs(self, values: Iterable[Value]) -> frozenset[Stage]:
         return frozenset().union(*(self.after.get(value, ()) for value in values))
-
-    def roots_of(self, node: Node) -> frozenset[Value]:
-        """The inputs and loop results that a node is made from, element by element."""
-        operands = (value for value in node.operands if not value.weak)
-        return frozenset().union(*(self._roots.get(value, (value,)) for value in operands))
 
     def _fold_keys(self, node: Node) -> list[Hashable]:
         """Folds over the same axes that read the same data can share a kernel."""

@@ -1,8 +1,8 @@
 """A grouped program, ready to run at any sizes and on inputs of any strides.
 
 Passes never run again. A call picks a variant of the generated module by device, by the layout of
-each input and by each symbolic size's class, the power of two at or above it. There are few of
-those, and kernels that two variants share are compiled once.
+each input and by each symbolic size's class: the power of two at or above it, and whether it is a
+multiple of 16. There are few of those, and kernels that two variants share are compiled once.
 """
 
 from __future__ import annotations
@@ -82,9 +82,8 @@ class Executable:
             is_interpreted = device.type == "cpu"
             large_tiles = is_interpreted and not self.gpu_tiles
             setting = Setting(self.target or target_of(device), classes, allows_tf32(), large_tiles)
-            self._variants[key] = _load(
-                generate_module(self.program, layouts, setting), is_interpreted
-            )
+            module = generate_module(self.program, layouts, setting)
+            self._variants[key] = _load(module, is_interpreted)
         return self._variants[key], sizes
 
     def _layouts(
@@ -97,9 +96,8 @@ class Executable:
             is_static = not algebra.symbols_of(value.shape)
             layout: list[algebra.Size] = [0] * value.rank
             dense: algebra.Size = 1
-            for axis in sorted(
-                range(value.rank), key=lambda axis: (given[axis], lengths[axis] != 1, -axis)
-            ):
+            keys = [(given[axis], lengths[axis] != 1, -axis) for axis in range(value.rank)]
+            for axis in sorted(range(value.rank), key=keys.__getitem__):
                 if lengths[axis] != 1 and given[axis] == 0:
                     continue
                 if lengths[axis] == 1 or given[axis] == algebra.evaluate(dense, sizes):
@@ -118,14 +116,14 @@ def allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
+def _size_class(size: int) -> tuple[int, int]:
+    top = max(power_of_two_above(size), SMALLEST_SIZE_CLASS)
+    bottom = top // 2 + 1 if top > SMALLEST_SIZE_CLASS else 0
+    return bottom, top if size % 16 == 0 else top - 1
+
+
 def _size_classes(sizes: Mapping[str, int]) -> dict[str, tuple[int, int]]:
-    highs = {
-        name: max(power_of_two_above(size), SMALLEST_SIZE_CLASS) for name, size in sizes.items()
-    }
-    return {
-        name: (high // 2 + 1 if high > SMALLEST_SIZE_CLASS else 0, high)
-        for name, high in highs.items()
-    }
+    return {name: _size_class(size) for name, size in sizes.items()}
 
 
 def _load(module: Module, is_interpreted: bool) -> HostFunction:

@@ -28,7 +28,8 @@ from triweld.runtime.memory import Memory
 
 LOCK = threading.RLock()
 _BUILDER = stock.interpreter_builder
-_TORCH_NAMES = {"rint": "round"}
+# Where torch's function has another name, or unlike CUDA's is inexact.
+_MATH = {"rint": torch.round, "fmod": lambda a, b: torch.from_numpy(np.fmod(a.numpy(), b.numpy()))}
 
 
 class InterpretedKernel:
@@ -141,7 +142,7 @@ def _dot(a: Any, b: Any, total: Any, *precision: Any) -> Any:
 
 
 def _math_function(name: str, *operands: Any) -> Any:
-    function = getattr(torch, _TORCH_NAMES.get(name, name), None) or getattr(torch.special, name)
+    function: Any = _MATH.get(name) or getattr(torch, name, None) or getattr(torch.special, name)
     result = function(*(_to_torch(operand.handle) for operand in operands)).numpy()
     is_block = any(operand.type.is_block() for operand in operands)
     dtype = operands[0].dtype
