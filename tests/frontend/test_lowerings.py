@@ -95,6 +95,18 @@ def test_layers_keep_eagers_memory_format():
         assert_same(got, want, check_stride=True)
 
 
+def test_a_cpu_scalar_tensor_is_not_rounded_to_16_bits():
+    def function(x, scale):
+        return x * scale, x / scale
+
+    x, scale = sample(64, dtype=torch.float16) / 16, torch.tensor(70001.0)
+    assert_same(compiled(function)(x, scale), function(x, scale), rtol=2**-10, atol=2**-24)
+
+
+def test_an_integer_range_truncates_its_ends_first():
+    agrees(lambda: torch.arange(-0.5, 5, 1.5, dtype=torch.int32, device=DEVICE))
+
+
 def test_group_norm_keeps_its_digits_under_a_large_mean():
     x = torch.tensor([-1.0, 1.0], device=DEVICE).repeat(2, 4, 4) + 2**20
     weight, bias = sample(4), sample(4)

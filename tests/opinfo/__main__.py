@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.opinfo.check import FAILURES, STATUSES, Settings, Verdict
 from tests.opinfo.page import render
-from tests.opinfo.samples import INPUTS, MODES, names_for
+from tests.opinfo.samples import INPUTS, MODES, entries, names_for
 from tests.opinfo.workers import verdicts
 
 ROOT = Path(__file__).parents[2]
@@ -34,7 +34,7 @@ def parse_arguments():
     if min(arguments.samples, arguments.jobs) < 1:
         parser.error("--samples and --jobs are at least 1")
     for pattern in arguments.names:
-        if not any(fnmatch.filter(names_for(mode), pattern) for mode in arguments.mode or MODES):
+        if not fnmatch.filter(entries(), pattern):
             parser.error(f"no entry matches {pattern!r}")
     return arguments
 

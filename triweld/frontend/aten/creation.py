@@ -48,8 +48,8 @@ def arange(out: TensorType, *ends: Any, dtype: Any = None) -> Value:
 @lowers(prims.iota)
 def prims_iota(out: TensorType, length: Any, *, start: Any, step: Any, **kwargs: Any) -> Value:
     ends = [as_value(start), as_value(step)]
-    if out.dtype == torch.int64:
-        ends = [converted(end, out.dtype) if end.dtype.is_floating_point else end for end in ends]
+    if not out.dtype.is_floating_point:
+        ends = [converted(end, torch.int64) if end.dtype.is_floating_point else end for end in ends]
     return fills.ramp(iota(size=out.shape[0]), ends[0], ends[1], out.dtype)
 
 

@@ -14,13 +14,13 @@ from triweld.frontend.torch_internals import core_aten_decompositions, get_decom
 
 _BEYOND_THE_CORE = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update
-    _batch_norm_with_update_functional _euclidean_dist _native_batch_norm_legit
+    _batch_norm_with_update_functional _euclidean_dist _log_softmax _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d as_strided_copy
-    batch_norm_backward bucketize conj_physical dist elu grid_sampler_2d leaky_relu narrow_copy
-    native_batch_norm rrelu_with_noise_backward tril_indices triu_indices upsample_bicubic2d
-    upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    upsample_trilinear3d
+    batch_norm_backward bucketize conj_physical dist elu grid_sampler_2d leaky_relu
+    linalg_vector_norm narrow_copy native_batch_norm rrelu_with_noise_backward tril_indices
+    triu_indices upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d
+    upsample_nearest2d upsample_nearest3d upsample_trilinear3d
 """
 # Attention is a library call, and the pieces of the other would only fall back in its place.
 _KEPT_WHOLE = "_scaled_dot_product_flash_attention_for_cpu special_log_ndtr"

@@ -92,7 +92,7 @@ def _along_dim(op: Op) -> Callable[..., Value]:
 lowers(aten.cumsum.default)(_along_dim(r.cumsum))
 lowers(aten.cumprod.default)(_along_dim(r.cumprod))
 lowers(aten._softmax.default)(_along_dim(s.softmax))
-lowers(aten._log_softmax.default)(_along_dim(s.log_softmax))
+# `_log_softmax` is decomposed instead, so that a backward can keep two numbers for each row.
 
 
 def _backward_along_dim(op: Op) -> Callable[..., Value]:

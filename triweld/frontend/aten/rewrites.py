@@ -52,6 +52,24 @@ def _torchs(op: Any) -> Decomposition:
     return get_decompositions([op])[op]
 
 
+def _with_cpu_scalar(op: Any, x: Any, y: Any, **kwargs: Any) -> Any:
+    """Eager reads a 0-d CPU tensor as a number, which it does not round to 16 bits first."""
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
+        return NotImplemented
+    tensor, scalar = (x, y) if x.ndim else (y, x)
+    is_number = scalar.ndim == 0 and scalar.is_cpu and not scalar.is_complex()
+    if not (tensor.ndim and is_number) or tensor.dtype not in {*HALF_FLOATS} - {scalar.dtype}:
+        return NotImplemented
+    if tensor.is_cpu and (scalar is x or op in (aten.add.Tensor, aten.sub.Tensor)):
+        return NotImplemented  # the CPU's own kernels do round these
+    operands = (_wide(tensor), scalar) if scalar is y else (scalar, _wide(tensor))
+    return op(*operands, **kwargs).to(tensor.dtype)
+
+
+for _op in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
+    REWRITES[_op] = functools.partial(_with_cpu_scalar, _op)
+
+
 @_rewrites(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 def nll_loss(
     x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
