@@ -196,6 +196,11 @@ def test_as_strided_scatter_into_part_of_a_storage_is_left_to_torch():
     assert_same(compiled(function, fallback="allow")(x, new), function(x, new))
 
 
+@pytest.mark.parametrize("shape", [(2, 4, 5), (0, 4, 5), (2, 4, 0)])
+def test_distances_in_a_norm_that_has_no_identity(shape):
+    agrees(lambda x, y: torch.cdist(x, y, math.inf), sample(*shape), sample(3, shape[-1]))
+
+
 def test_isin_needs_no_sort():
     x, members = sample(50, dtype=torch.int64), sample(6, 9, dtype=torch.int64)
     agrees(lambda x, m: (torch.isin(x, m), torch.isin(x, m, invert=True)), x, members)

@@ -32,5 +32,5 @@ UNDEFINED = dict.fromkeys(
 # Where `aot_eager` differs from eager too: the fault is in torch's tracing, before any backend.
 TORCH_FAULTS = dict.fromkeys(
     ["nn.functional.multi_margin_loss", "nn.functional.multilabel_margin_loss"],
-    "torch traces the unreduced loss of an unbatched input with shape `[1]`, not `[]`",
+    "torch traces the unreduced loss of a 0-d input with shape `[1]`, not `[]`",
 )

@@ -124,9 +124,10 @@ def weight_norm_backward(dout: Tensor, v: Tensor, g: Tensor, norm: Tensor, dim: 
 @_rewrites(aten._cdist_forward.default)
 @rounding_once
 def distances(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Any:
-    if x.shape[-1] == 0:
-        return NotImplemented
-    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, dim=-1).contiguous()
+    differences = x.unsqueeze(-2) - y.unsqueeze(-3)
+    if differences.numel() == 0:  # some norms refuse an empty tensor
+        return x.new_zeros(differences.shape[:-1])
+    return torch.linalg.vector_norm(differences, p, dim=-1).contiguous()
 
 
 @_rewrites(aten.as_strided_scatter.default)
