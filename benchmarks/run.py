@@ -1,6 +1,6 @@
 """Times eager, TorchInductor and Triweld side by side on a GPU, after checking their values.
 
-With no GPU it prints Triweld's plans and times nothing.
+It first prints Triweld's plans. With no GPU it times nothing.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import triweld as tw
 from benchmarks import workloads
+from benchmarks.memory import eager_peak_bytes
 from benchmarks.workloads import Workload
 
 BACKENDS: dict[str, Any] = {"eager": None, "inductor": "inductor", "triweld": tw.backend}
@@ -80,15 +81,31 @@ def device_milliseconds(step: Callable[[], Any]) -> float:
     return triton.testing.do_bench(step, warmup=50, rep=300, return_mode="median")
 
 
+def eager_peak(name: str) -> int:
+    with torch.device("meta"):
+        workload = workloads.build(name)
+    return eager_peak_bytes(workload)
+
+
+def meets_goal(name: str, report: tw.Report) -> bool:
+    launches, megabytes = workloads.FIGURES[name][1]
+    return report.launches <= launches and round(report.bytes / 1e6, 1) <= megabytes
+
+
 def print_plans(names: list[str]) -> None:
-    print("No GPU was found, so nothing was timed. These are Triweld's plans for an H100.\n")
-    print("| Workload | Launches | MB moved | Fallbacks |\n|---|---|---|---|")
+    print("Plans, as launches / MB moved, and peak MB.\n")
+    print(
+        "| Workload | Triweld | Goal | Inductor | Peak | Eager's peak |\n|---|---|---|---|---|---|"
+    )
     for name in names:
-        report = plan(name)
-        print(
-            f"| {name} | {report.launches} | {report.bytes / 1e6:,.1f} | {len(report.fallbacks)} |",
-            flush=True,
-        )
+        report, (inductor, goal) = plan(name), workloads.FIGURES[name]
+        cells = [
+            f"{n} / {mb:,.1f}" for n, mb in ((report.launches, report.bytes / 1e6), goal, inductor)
+        ]
+        cells[1] += "" if meets_goal(name, report) else ", missed"
+        cells += [f"{peak / 1e6:,.1f}" for peak in (report.peak_bytes, eager_peak(name))]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    print()
 
 
 def print_times(names: list[str]) -> bool:
@@ -120,9 +137,10 @@ def main(arguments: list[str] | None = None) -> int:
     names = parser.parse_args(arguments).names or workloads.NAMES
     if unknown := set(names) - set(workloads.NAMES):
         parser.error(f"no workload is named {', '.join(sorted(unknown))}")
+    print_plans(names)
     if torch.cuda.is_available():
         return 0 if print_times(names) else 1
-    print_plans(names)
+    print("No GPU was found, so nothing was timed. The plans are for an H100.")
     return 0
 
 

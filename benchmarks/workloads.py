@@ -78,8 +78,21 @@ def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Wo
     return builders[name]()
 
 
-NAMES = """
-    small_mlp_train linear_gelu softmax residual_layer_norm_train rms_norm_train swiglu_train
-    cross_entropy_train linear_cross_entropy_train momentum_step gpt2_block_train llama_block_train
-    causal_attention capped_window_attention causal_attention_train
-""".split()
+# Launches and megabytes: what TorchInductor 2.14 plans for an H100 by default, and Triweld's goal.
+FIGURES = {
+    "small_mlp_train": ((25, 3.6), (12, 2.7)),
+    "linear_gelu": ((2, 226.5), (1, 92.3)),
+    "softmax": ((1, 134.2), (1, 134.3)),
+    "residual_layer_norm_train": ((6, 503.6), (3, 504)),
+    "rms_norm_train": ((4, 352.4), (3, 353)),
+    "swiglu_train": ((11, 5721.0), (7, 4650)),
+    "cross_entropy_train": ((3, 1573.2), (3, 1574)),
+    "linear_cross_entropy_train": ((6, 4133.8), (6, 3700)),
+    "momentum_step": ((24, 86.1), (2, 86.2)),
+    "gpt2_block_train": ((39, 1522.3), (23, 1230)),
+    "llama_block_train": ((39, 9972.3), (29, 7950)),
+    "causal_attention": ((3, 4563.4), (1, 270)),
+    "capped_window_attention": ((3, 4563.4), (1, 270)),
+    "causal_attention_train": ((9, 12629.0), (4, 1250)),
+}
+NAMES = list(FIGURES)

@@ -35,8 +35,16 @@ SIMPLIFY = (
     "fold_transposes",
     "fold_constants",  # any earlier, it would hide that a fill and its transpose are one factor
     "cse",
+    "accumulate_products",
 )
-GROUP = ("order_scatters", "split_reductions", "cluster")
+GROUP = (
+    "order_scatters",
+    "split_products",
+    "reduce_in_parts",
+    "split_reductions",
+    "cluster",
+    "bundle_small_kernels",
+)
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 CHOICES: dict[str, Sequence[Any]] = {
     "fallback": ("allow", "error"),

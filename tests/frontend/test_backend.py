@@ -66,3 +66,38 @@ def test_an_update_in_a_kernel_is_seen_by_autograd():
     torch.compile(lambda v: v.add_(1), backend="triweld")(x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_upstream_gradients_that_are_only_flags():
+    x, upstream = sample(4, grad=True), sample(4)
+    run = torch.compile(torch.sin, backend="triweld")
+    assert_same(torch.autograd.grad(run(x).sgn().sum(), x)[0], torch.zeros_like(x))
+    assert_same(
+        torch.autograd.grad(run(x), x, upstream._neg_view())[0], -upstream * x.detach().cos()
+    )
+
+
+def test_jagged_tensors():
+    nested = torch.nested.nested_tensor([sample(2, 4), sample(3, 4)], layout=torch.jagged)
+    got = torch.compile(lambda n: n.relu() * 2, backend="triweld")(nested)
+    assert_same(got.values(), nested.values().relu() * 2)
+
+
+def test_inputs_that_overlap_only_on_a_later_call():
+    run = torch.compile(
+        lambda a, b: a.add_(b.flip(0)), backend="triweld", options={"gpu_tiles": True}
+    )
+    run(sample(999), sample(999))
+    x = sample(1000)
+    want = x[1:] + x[:-1].flip(0)
+    assert_same(run(x[1:], x[:-1]), want)
+
+
+def test_a_step_count_on_the_cpu_is_no_fallback():
+    def update(weight, gradient, step):
+        step += 1
+        weight.sub_(gradient / (1 - 0.9**step))
+
+    weight, gradient = (torch.empty(64, device="meta") for _ in range(2))
+    report = tw.explain(update, weight, gradient, torch.tensor(1.0), fallback="error")
+    assert report.steps == report.kernels != []

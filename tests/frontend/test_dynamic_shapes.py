@@ -86,3 +86,12 @@ def test_numbers_that_change_between_calls():
     run, x = compiled(function, dynamic=None), sample(9, dtype=torch.float64)
     for shift, rate in ((2, 0.1), (3, 0.7), (-4, 1e-50), (-2, 1 + 1e-12), (5, -3.0)):
         assert_same(run(x, shift, rate), function(x, shift, rate), rtol=1e-15, atol=0)
+
+
+def test_arithmetic_on_sizes_does_not_wrap():
+    def function(x):
+        return x[:3] * 0 + x.size(0) ** 3
+
+    run = compiled(function, dynamic=True)
+    for size in (5, 2000):
+        assert_same(run(sample(size)), function(sample(size)))

@@ -135,7 +135,7 @@ def test_a_sum_of_a_factor_rides_in_its_matmul(left, sum_first):
 def test_the_narrower_side_of_a_cast_is_what_is_stored():
     b = tw.NetBuilder()
     x = b.create_input("bfloat16", (512, 512))
-    report = tw.explain(b.build(b.reduce_sum(b.cast(x @ x, "float32"), 1)))
+    report = tw.explain(b.build(b.reduce_sum(b.cast(x @ x, "float32"), 0)))
     assert [step.bytes for step in report.steps] == [2 * 512 * 512 * 2, 512 * 512 * 2 + 512 * 4]
 
 

@@ -81,7 +81,8 @@ def test_a_program_is_planned_at_the_sizes_given():
 def test_the_report_prints_a_row_for_each_launch():
     report = tw.explain(lambda x: torch.special.i0(x.sort().values.exp()), sample(100_000))
     title, _, *rows = str(report).splitlines()
-    assert title.endswith("3 launches, 2.4 MB (1 library, 1 pointwise, 1 fallback)")
+    rows = [row for row in rows if "torch runs" not in row]
+    assert "3 launches, 2.4 MB, peak memory 0.8 MB (1 library, 1 pointwise, 1 fallback)" in title
     assert [row.split()[0] for row in rows] == ["aten.sort.default", "exp_0", "aten.i0.default"]
     assert all("test_explain.py:" in row for row in rows)
     assert report.kernels[0].ops == ("exp",)

@@ -153,7 +153,11 @@ class Emitter:
     def _number(self, number: float | Expr, dtype: torch.dtype) -> Term:
         if not isinstance(number, Expr):
             return constant(number, dtype)
-        index = self.writer.index(number)
+        # Arithmetic on sizes alone may pass 32 bits where no index does, so the host does it.
+        writer = self.writer
+        index = (
+            writer.index(number) if number.variables else Term(writer.from_the_host(number), dtype)
+        )
         term = self.writer.assign(f"tl.cast({index.code}, tl.int64)", torch.int64, index.loops)
         return convert(term, dtype)
 

@@ -9,8 +9,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from triweld.codegen_triton.bundle import generate_bundle
 from triweld.codegen_triton.helpers import HELPERS
 from triweld.codegen_triton.kernel import IMPORTS, Kernel, KernelCode, generate_kernel, origins
+from triweld.fusion.bundling import is_bundle
 from triweld.fusion.layout import computes, overwritten, strides_of
 from triweld.fusion.schedule import Setting, schedule
 from triweld.graph.indexing import Shape
@@ -18,6 +20,7 @@ from triweld.graph.names import Namer
 from triweld.graph.nodes import Literal, Node, Origin, Value
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.group import body_of
+from triweld.graph.ops.memory import write
 from triweld.graph.passes.cleanup import dce, decompose
 from triweld.graph.program import Program
 from triweld.graph.sizes import Atom, Expr, Size, render
@@ -74,7 +77,9 @@ class _HostWriter:
             self.names.update((value, self.namer.numbered("t")) for value in node.results)
             self.strides.update((value, strides_of(value, self.strides)) for value in node.results)
             body = body_of(node)
-            if body is None:
+            if node.op is write:  # the kernel that made the value has stored it in place
+                self.lines.append(f"{self.names[node.result]} = {self.names[node.operands[0]]}")
+            elif body is None:
                 self._call_eager(node)
             else:
                 self._launch(node, dce(decompose(body)))  # a group written by hand may need it
@@ -110,23 +115,30 @@ class _HostWriter:
             self.lines.append(f"{self.names[value]} = {made}")
         if all(0 in value.shape for value in node.results):
             return
-        kernel = generate_kernel(schedule(body, given, self.setting))
+        if is_bundle(body):
+            kernel = generate_bundle(body, given, self.setting)
+        else:
+            kernel = generate_kernel(schedule(body, given, self.setting))
         if kernel.programs == 0:
             return
-        if kernel.code not in self.definitions:
-            name = self.namer.numbered(_kernel_stem(origins(filter(computes, body))))
-            self.definitions[kernel.code] = (
-                name,
-                _comments(origins(body)) + kernel.code.function(name),
-            )
-        name, text = self.definitions[kernel.code]
-        self.steps.append(
-            Launch(node, kernel, name, "\n\n".join([IMPORTS, *kernel.code.helpers, text]))
-        )
+        name, text = self._define(kernel)
+        source = "\n\n".join([IMPORTS, *kernel.code.helpers, text])
+        self.steps.append(Launch(node, kernel, name, source))
         arguments = [self._kernel_argument(outer[value]) for value in kernel.tensors]
-        arguments += [self._size(Expr({(atom,): 1})) for atom in kernel.sizes]
+        arguments += map(self._size, kernel.sizes)
         arguments += [f"{key}={item}" for key, item in (kernel.blocks | kernel.options).items()]
         self.lines.append(f"{name}[({self._size(kernel.programs)},)]({', '.join(arguments)})")
+
+    def _define(self, kernel: Kernel) -> tuple[str, str]:
+        """The name and the source of the first kernel with this code."""
+        if kernel.code not in self.definitions:
+            nodes = [node for each in kernel.schedules for node in each.body]
+            name = self.namer.numbered(_kernel_stem(origins(filter(computes, nodes))))
+            self.definitions[kernel.code] = (
+                name,
+                _comments(origins(nodes)) + kernel.code.function(name),
+            )
+        return self.definitions[kernel.code]
 
     def _call_eager(self, node: Node) -> None:
         call = f"eager[{self.eager_count}]([{self._listed(node.operands)}], sizes, device)"

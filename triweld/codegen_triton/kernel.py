@@ -8,22 +8,17 @@ from typing import Any
 
 from triweld.codegen_triton.body import Emitter
 from triweld.codegen_triton.loops import emit_pointwise, emit_reduction
-from triweld.codegen_triton.matmul import emit_matmul
+from triweld.codegen_triton.tiled import emit_tiled
 from triweld.codegen_triton.writer import Writer, block_name
 from triweld.fusion.layout import overwritten
 from triweld.fusion.schedule import Schedule
 from triweld.graph.nodes import Node, Origin, Value
-from triweld.graph.sizes import Atom, Size, ceil_divide, larger, product
+from triweld.graph.program import Program
+from triweld.graph.sizes import Expr, Size, ceil_divide, larger, product
 
 IMPORTS = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 )
-_EMITTERS = {
-    "pointwise": emit_pointwise,
-    "scatter": emit_pointwise,
-    "reduction": emit_reduction,
-    "matmul": emit_matmul,
-}
 
 
 @dataclass(frozen=True)
@@ -43,26 +38,36 @@ class KernelCode:
 class Kernel:
     """The arguments are `tensors` (inputs, then new outputs), `sizes`, and then `blocks`."""
 
-    schedule: Schedule
+    schedules: tuple[Schedule, ...]  # several in a bundle
     code: KernelCode
     tensors: tuple[Value, ...]
-    sizes: tuple[Atom, ...]
+    sizes: tuple[Expr, ...]
     blocks: dict[str, int]
     options: dict[str, Any]
     programs: Size
 
 
-def generate_kernel(schedule: Schedule) -> Kernel:
-    body, nest, tiles = schedule.body, schedule.analysis.nest, schedule.tiles
+def pointer_names(body: Program) -> dict[Value, str]:
+    """An output that takes over an input's storage goes by that input's name."""
     fresh = [value for value in body.outputs if overwritten(value) is None]
-    pointers: dict[Value, str] = {value: f"in{k}" for k, value in enumerate(body.inputs)}
-    pointers |= {value: f"out{k}" for k, value in enumerate(fresh)}
-    tensors, names = tuple(pointers), list(pointers.values())
-    pointers |= {
-        v: pointers[earlier] for v in body.outputs if (earlier := overwritten(v)) is not None
-    }
-    writer = Writer(schedule)
-    _EMITTERS[nest.kind](Emitter(writer, pointers))
+    names: dict[Value, str] = {value: f"in{k}" for k, value in enumerate(body.inputs)}
+    names |= {value: f"out{k}" for k, value in enumerate(fresh)}
+    return names | {v: names[old] for v in body.outputs if (old := overwritten(v)) is not None}
+
+
+def generate_kernel(schedule: Schedule) -> Kernel:
+    nest, tiles = schedule.analysis.nest, schedule.tiles
+    pointers, writer = pointer_names(schedule.body), Writer(schedule)
+    tensors = tuple(value for value in pointers if overwritten(value) is None)
+    names = map(pointers.__getitem__, tensors)
+    emit = (
+        emit_tiled
+        if "m" in nest.extents
+        else emit_reduction
+        if "r" in nest.extents
+        else emit_pointwise
+    )
+    emit(Emitter(writer, pointers))
     blocks = {block_name(loop): block for loop, block in tiles.blocks.items()}
     parameters = (*names, *writer.sizes.values(), *(f"{name}: tl.constexpr" for name in blocks))
     # A fused multiply-add would skip one of eager's roundings, and eager keeps subnormals.
@@ -70,13 +75,13 @@ def generate_kernel(schedule: Schedule) -> Kernel:
     options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False}
     if writer.has_checks:
         options |= {"debug": True, "sanitize_overflow": False}
+    each = {**tiles.blocks, "x": nest.part_size or tiles.blocks.get("x", 1), "b": 1}
     counts = [
-        ceil_divide(nest.extents[loop], tiles.blocks.get(loop, 1))
-        for loop in sorted(nest.everywhere - {"r"})
+        ceil_divide(nest.extents[loop], each[loop]) for loop in sorted(nest.everywhere - {"r"})
     ]
     programs = product(larger(count, 1) if nest.operand_sums else count for count in counts)
     code = KernelCode(parameters, tuple(writer.lines), tuple(writer.helpers.values()))
-    return Kernel(schedule, code, tensors, tuple(writer.sizes), blocks, options, programs)
+    return Kernel((schedule,), code, tensors, tuple(writer.sizes), blocks, options, programs)
 
 
 def origins(nodes: Iterable[Node]) -> list[Origin]:

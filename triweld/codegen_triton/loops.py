@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-
-import torch
+from functools import partial
 
 from triweld.codegen_triton.body import Emitter
-from triweld.codegen_triton.terms import Term, arithmetic_dtype, constant, convert, triton_type
-from triweld.codegen_triton.writer import Writer, loops_of
+from triweld.codegen_triton.folds import Folds
+from triweld.codegen_triton.terms import Term
+from triweld.codegen_triton.writer import Writer
 from triweld.graph.indexing import offset_of
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.memory import write
-from triweld.graph.ops.pointwise import add
-from triweld.graph.ops.reductions import Fold, Reduce
+from triweld.graph.ops.parts import Partial
+from triweld.graph.ops.reductions import Reduce, shifted_exponential
 
-ROWS, TILE = frozenset("x"), frozenset("xr")
+TILE = frozenset("xr")
 
 
 def program_id(writer: Writer) -> str:
@@ -58,22 +59,53 @@ def emit_pointwise(emitter: Emitter) -> None:
 
 def emit_reduction(emitter: Emitter) -> None:
     """A row that fits one tile is loaded once. A longer one is walked once for each wave."""
-    writer, schedule = emitter.writer, emitter.writer.schedule
-    folds = _Folds(emitter)
+    writer, folds = emitter.writer, Folds(emitter, "x", "r")
     emitter.scan = folds.scan
-    writer.start_variable("x", f"{program_id(writer)} * X_BLOCK")
-    if not schedule.is_looped:
-        writer.start_variable("r", "")
-        for node in schedule.body:
-            if isinstance(node.op, Reduce):
-                folds.finish(node, folds.operand(node))
-        store_all(emitter, schedule.body.outputs)
+    if writer.schedule.analysis.nest.part_size:
+        _emit_rows_and_columns(emitter, folds)
         return
+    writer.start_variable("x", f"{program_id(writer)} * X_BLOCK")
+    if writer.schedule.is_looped:
+        _emit_long_rows(emitter, folds)
+        return
+    writer.start_variable("r", "")
+    _reduce_whole_rows(emitter, folds)
+    store_all(emitter, writer.schedule.body.outputs)
+
+
+def _reduce_whole_rows(emitter: Emitter, folds: Folds) -> None:
+    for node in emitter.writer.schedule.body:
+        if isinstance(node.op, Reduce):
+            folds.finish(node, folds.operand(node))
+
+
+def _emit_rows_and_columns(emitter: Emitter, folds: Folds) -> None:
+    writer, schedule = emitter.writer, emitter.writer.schedule
+    partials = [node for node in schedule.body if isinstance(node.op, Partial)]
+    writer.write(f"part = {program_id(writer)}")
+    writer.start_variable("r", "")
+    with writer.loop("x", schedule.analysis.nest.part_size):
+        _reduce_whole_rows(emitter, folds)
+        totals = [folds.accumulate(node) for node in partials]
+        store_all(emitter, [value for value in schedule.body.outputs if value.node not in partials])
+    for node, total in zip(partials, totals):
+        folds.finish(node, total)
+    store_all(emitter, [node.result for node in partials])
+
+
+def _emit_long_rows(emitter: Emitter, folds: Folds) -> None:
+    writer, schedule = emitter.writer, emitter.writer.schedule
     for wave in _waves(schedule.body.nodes):
+        finishes: list[Callable[[], None]] = []
         with writer.loop("r"):
-            totals = [folds.accumulate(node) for node in wave]
-        for node, total in zip(wave, totals):
-            folds.finish(node, total)
+            for node, online in wave:
+                if online is None:
+                    finishes.append(partial(folds.finish, node, folds.accumulate(node)))
+                else:
+                    running = folds.accumulate_exponentials(node, online[0])
+                    finishes.append(partial(folds.finish_exponentials, node, online[1], *running))
+        for finish in finishes:
+            finish()
     places = schedule.analysis.stores
     if along_row := [value for value in schedule.body.outputs if places[value].loops == TILE]:
         with writer.loop("r"):
@@ -81,81 +113,21 @@ def emit_reduction(emitter: Emitter) -> None:
     store_all(emitter, [value for value in schedule.body.outputs if value not in along_row])
 
 
-def _waves(nodes: Iterable[Node]) -> list[list[Node]]:
-    """Reductions, grouped so that each needs only those of earlier groups."""
-    depth: dict[Value, int] = {}
-    waves: dict[int, list[Node]] = {}
+def _waves(nodes: Iterable[Node]) -> list[list[tuple[Node, tuple[Value, Value] | None]]]:
+    """Reductions, grouped so that each needs only those of earlier groups.
+
+    A sum of shifted exponentials needs its shift only at the end, so it can join the shift's wave.
+    """
+    depth: defaultdict[Value, int] = defaultdict(int)
+    waves = defaultdict(list)
     for node in nodes:
-        level = max((depth.get(value, 0) for value in node.operands), default=0)
+        level = max((depth[value] for value in node.operands), default=0)
+        online = shifted_exponential(node)
+        if online is not None and depth[online[0]] < level:
+            level -= 1
+        else:
+            online = None
         depth[node.result] = level + isinstance(node.op, Reduce)
         if isinstance(node.op, Reduce):
-            waves.setdefault(level, []).append(node)
+            waves[level].append((node, online))
     return [waves[level] for level in sorted(waves)]
-
-
-class _Folds:
-    def __init__(self, emitter: Emitter) -> None:
-        self.emitter, self.writer = emitter, emitter.writer
-
-    def operand(self, node: Node, term: Term | None = None) -> Term:
-        """A full tile of the operand, with the fold's identity beyond the end of the row."""
-        at = self.writer.schedule.analysis.nest.fold_reads[node]
-        term = term or self.emitter.value(node.operands[0], at)
-        identity = self._identity(node)
-        term = convert(term, identity.dtype)
-        for mask in self.writer.loop_masks("r"):
-            code = f"tl.where({mask.code}, {term.code}, {identity.code})"
-            term = self.writer.assign(code, term.dtype, loops_of([mask, term]))
-        return self.writer.spread(term, TILE)
-
-    def accumulate(self, node: Node) -> Term:
-        """Each lane keeps its own total, so threads exchange nothing until the loop ends."""
-        total = self._declare(node, TILE)
-        self.writer.write(f"{total.code} = {self._combined(node, total, self.operand(node))}", TILE)
-        return total
-
-    def finish(self, node: Node, tile: Term) -> None:
-        total = self.writer.assign(self._reduced(node, tile), tile.dtype, ROWS)
-        self.emitter.settled[node.result] = convert(total, node.result.dtype)
-
-    def scan(self, node: Node, operand: Term) -> Term:
-        tile = self.operand(node, operand)
-        code = f"tl.associative_scan({tile.code}, 1, {self._combiner(node)})"
-        running = self.writer.assign(code, tile.dtype, TILE)
-        if self.writer.schedule.is_looped:
-            carry = self._declare(node, ROWS)
-            running = self.writer.assign(self._combined(node, carry, running), tile.dtype, TILE)
-            step = Term(self._reduced(node, tile), tile.dtype)
-            self.writer.write(f"{carry.code} = {self._combined(node, carry, step)}", TILE)
-        return convert(running, node.result.dtype)
-
-    def _identity(self, node: Node) -> Term:
-        assert isinstance(node.op, Fold)
-        dtype = arithmetic_dtype(node.result.dtype)
-        return constant(
-            node.op.identity(node.result.dtype), torch.int32 if dtype.itemsize < 4 else dtype
-        )
-
-    def _declare(self, node: Node, loops: frozenset[str]) -> Term:
-        identity = self._identity(node)
-        total = Term(self.writer.namer.numbered("total"), identity.dtype, loops)
-        shape, type = self.writer.block_shape(loops), triton_type(total.dtype)
-        self.writer.write(f"{total.code} = tl.full({shape}, {identity.code}, {type})")
-        return total
-
-    def _combined(self, node: Node, a: Term, b: Term) -> str:
-        assert isinstance(node.op, Fold)
-        return self.emitter.apply(node.op.combine.spelling(a.dtype), [a, b])
-
-    def _combiner(self, node: Node) -> str:
-        assert isinstance(node.op, Fold)
-        dtype = self._identity(node).dtype
-        name = f"{node.op.combine.name}_{'floats' if dtype.is_floating_point else 'integers'}"
-        combined = self._combined(node, Term("a", dtype), Term("b", dtype))
-        self.writer.helpers[name] = f"@triton.jit\ndef {name}(a, b):\n    return {combined}\n"
-        return name
-
-    def _reduced(self, node: Node, tile: Term) -> str:
-        if isinstance(node.op, Fold) and node.op.combine is add:
-            return f"tl.sum({tile.code}, 1, keep_dims=True)"
-        return f"tl.reduce({tile.code}, 1, {self._combiner(node)}, keep_dims=True)"

@@ -14,7 +14,7 @@ import torch
 from triweld.codegen_triton.terms import Term
 from triweld.fusion.schedule import Schedule
 from triweld.graph.names import Namer
-from triweld.graph.sizes import Atom, Size, at_most, render, substitute, variables_of
+from triweld.graph.sizes import Atom, Expr, Size, at_most, render, substitute, variables_of
 
 # For each loop variable: the loop that it counts, and its axis in a block.
 VARIABLES = {
@@ -29,11 +29,11 @@ VARIABLES = {
 
 class Writer:
     def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.extents = schedule, schedule.analysis.nest.extents
+        self.schedule, self.extents = schedule, dict(schedule.analysis.nest.extents)
         self.index_dtype = torch.int64 if schedule.is_wide else torch.int32
         self.namer = Namer()
         self.lines: list[str] = []
-        self.sizes: dict[Atom, str] = {}  # what the host passes
+        self.sizes: dict[Expr, str] = {}  # what the host passes
         self.helpers: dict[str, str] = {}
         self.has_checks = False
         self.loaded_indices: dict[str, frozenset[str]] = {}
@@ -62,14 +62,14 @@ class Writer:
             self.write(f"{name}_mask = {name} < {end}", frozenset([name]))
 
     @contextlib.contextmanager
-    def loop(self, loop: str) -> Iterator[None]:
-        """Statements written in here repeat for each block of the loop."""
+    def loop(self, loop: str, part_size: int | None = None) -> Iterator[None]:
+        """Statements written in here repeat for each block of the loop, or of the current part."""
         names = [name for name, (counted, _) in VARIABLES.items() if counted == loop]
-        end = self.index(self.extents[loop]).code
+        end = self.index(part_size or self.extents[loop]).code
         end = f"tl.cast({end}, tl.int64)" if self.schedule.is_wide else end
         self._inner_loops = frozenset(names)
         for name in names:
-            self.start_variable(name, "start")
+            self.start_variable(name, f"part * {part_size} + start" if part_size else "start")
         yield
         self.lines.append(f"for start in range(0, {end}, {block_name(loop)}):")
         self.lines += [f"    {line}" for line in self._inner_lines]
@@ -83,6 +83,12 @@ class Writer:
         names: Any = () if isinstance(size, int) else size.variables
         loops = frozenset().union(*(self.loaded_indices.get(name, [name]) for name in names))
         return Term(render(size, self._spell), self.index_dtype, loops)
+
+    def from_the_host(self, size: Expr, name: str = "") -> str:
+        """The parameter in which the host passes a size."""
+        if size not in self.sizes:
+            self.sizes[size] = self.namer.like(f"size_{name or len(self.sizes)}")
+        return self.sizes[size]
 
     def condition(self, size: Size) -> Term:
         """Whether `size` is at least zero. Only `index < bound` and `>=` keep loads wide."""
@@ -134,9 +140,7 @@ class Writer:
             return atom.name
         if not atom.variables:
             # The host works these out: its division floors, and Triton learns their alignment.
-            if atom not in self.sizes:
-                self.sizes[atom] = self.namer.like(f"size_{atom.name or len(self.sizes)}")
-            name = self.sizes[atom]
+            name = self.from_the_host(Expr({(atom,): 1}), atom.name)
             return f"tl.cast({name}, tl.int64)" if self.schedule.is_wide else name
         terms = [self.index(arg) for arg in atom.args]
         code = f" {atom.kind} ".join(map(_bound_tightly, terms))

@@ -19,11 +19,11 @@ def keep_attention_whole(module: GraphModule) -> None:
         ):
             result = node.meta.get("example_value")
             if isinstance(result, torch.Tensor) and result.is_meta and result.ndim == 4:
-                node.target = _fused_attention
+                node.target = fused_attention
                 graph_module.recompile()
 
 
-def _fused_attention(
+def fused_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,

@@ -10,13 +10,12 @@ from torch.fx import GraphModule
 
 from triweld.compiler import Options, Pipeline
 from triweld.frontend.aten.decompositions import decompositions
-from triweld.frontend.aten.randomness import share_one_seed
 from triweld.frontend.attention import keep_attention_whole
 from triweld.frontend.fx_runner import GraphRunner
+from triweld.frontend.partition import partition
 from triweld.frontend.torch_internals import (
     aot_autograd,
     boxed,
-    min_cut_rematerialization_partition,
 )
 
 GraphCompiler = Callable[[GraphModule, str], Callable[[list[Any]], Sequence[Any]]]
@@ -46,12 +45,7 @@ def through_autograd(
     return aot_autograd(
         fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),
-        partition_fn=_partition,
+        partition_fn=partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(module, example_inputs)
-
-
-def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-    share_one_seed(joint.graph)
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)

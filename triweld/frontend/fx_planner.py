@@ -36,6 +36,7 @@ class Planner:
         self._imported: set[Node] = set()
         self._left_to_torch: set[Node] = set()
         self._written: set[Node] = set()
+        self._has_unseen_aliases = False  # torch's ops may have made some; writes then go last
         nodes = list(module.graph.nodes)
         devices = (tensor.device for node in nodes for tensor in tensors_in(example(node)))
         self._device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
@@ -56,8 +57,8 @@ class Planner:
         elif fx.is_checked_by_tracing(node) or self._runs_on_demand(node):
             return
         elif self._can_write(node):
-            if self._left_to_torch and not self._importer.writes:
-                self._finish_stretch()  # torch's ops may have made aliases that the IR cannot see
+            if self._has_unseen_aliases and not self._importer.writes:
+                self._finish_stretch()
             self._importer.add_write(node)
             self._imported.add(node)
             self._written.add(node.all_input_nodes[0])
@@ -130,9 +131,7 @@ class Planner:
 
     def _leave_to_torch(self, node: Node) -> None:
         tensors = tensors_in([example(x) for x in (node, *node.all_input_nodes)])
-        is_host_arithmetic = (
-            self._device.type != "cpu" and fx.is_pure(node) and all(map(fx.is_cpu_scalar, tensors))
-        )
+        is_host_arithmetic = self._device.type != "cpu" and all(map(fx.is_cpu_scalar, tensors))
         is_launch = not (is_host_arithmetic or fx.is_bookkeeping(node))
         if is_launch and not fx.is_library_call(node):
             self.pipeline.allow_fallback(fx.name_of(node), fx.origin_of(node).line)
@@ -140,6 +139,7 @@ class Planner:
         if waits or not fx.is_pure(node):
             self._finish_stretch()
         self._left_to_torch.add(node)
+        self._has_unseen_aliases |= is_launch and (fx.is_view(node) or not fx.is_pure(node))
         self._provide(node.all_input_nodes)
         self._add_step(TorchStep(node, self.symbols, is_launch))
 

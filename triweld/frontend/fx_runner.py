@@ -9,6 +9,8 @@ from torch.fx import GraphModule, Node
 from triweld.compiler import Pipeline
 from triweld.frontend.fx_planner import Planner
 from triweld.frontend.fx_steps import Stretch
+from triweld.frontend.partition import RESULT_COUNT
+from triweld.frontend.torch_internals import with_its_data
 
 
 class GraphRunner:
@@ -19,7 +21,10 @@ class GraphRunner:
         self.steps, self.symbols = planner.steps, planner.symbols
         self.stretches = [step for step in self.steps if isinstance(step, Stretch)]
         self.inputs = module.graph.find_nodes(op="placeholder")
-        self.outputs: Any = module.graph.output_node().args[0]
+        outputs: Any = module.graph.output_node().args[0]
+        self.outputs = outputs
+        self.results_for_the_caller: Any = outputs[: module.meta.get(RESULT_COUNT)]
+        self._gradients = [node for node in self.inputs if node.name.startswith("tangents")]
         self._definitions = planner.input_symbols
         last_user = {node: step for step in self.steps for node in (*step.results, *step.operands)}
         returned = set(module.graph.output_node().all_input_nodes)
@@ -38,6 +43,7 @@ class GraphRunner:
     def __call__(self, arguments: list[Any]) -> list[Any]:
         values = dict(zip(self.inputs, arguments, strict=True))
         arguments.clear()
+        values.update((node, with_its_data(values[node])) for node in self._gradients)
         symbols = {name: read(values[node]) for name, node, read in self._definitions}
         _forget(values, self._unused)
         for step, dying in zip(self.steps, self._dying):

@@ -39,6 +39,7 @@ class Stretch(Step):
         self.call: Callable[..., list[torch.Tensor]] = self.executable
         self.records = pipeline.records[earlier:]
         self.operands, self.results = list(importer.inputs), results
+        self._written = {program.inputs.index(node.operands[0]) for node in importer.writes}
         self._names = sorted(program.symbols)
         self._cpu_scalars = [
             position
@@ -49,7 +50,21 @@ class Stretch(Step):
     def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
         for position in self._cpu_scalars:
             arguments[position] = arguments[position].item()
+        if self._written:
+            _detach_overlaps(arguments, self._written)
         return self.call(arguments, self.symbols.values(self._names, known), self.device)
+
+
+def _detach_overlaps(arguments: list[Any], written: set[int]) -> None:
+    """Inputs that were apart when traced may overlap later, and no guard notices.
+
+    Kernels update an input in place, so what else is read from its storage is read from a copy.
+    """
+    storages = {arguments[position].untyped_storage().data_ptr() for position in written}
+    for position, x in enumerate(arguments):
+        is_read = isinstance(x, torch.Tensor) and position not in written
+        if is_read and x.untyped_storage().data_ptr() in storages:
+            arguments[position] = x.clone()
 
 
 class TorchStep(Step):

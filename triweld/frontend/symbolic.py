@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from triweld.frontend.torch_internals import example_value, never_negative
+from triweld.frontend.torch_internals import example_value, is_plain_integer, never_negative
 from triweld.fusion.cost import UNKNOWN_SIZE
 from triweld.graph import sizes
 from triweld.graph.indexing import Shape
@@ -47,7 +47,7 @@ class Symbols:
                 found.append((read(example), read))
         getters = {}
         for number, read in found:
-            is_symbol = isinstance(number, torch.SymInt) and number.node.expr.is_Symbol
+            is_symbol = is_plain_integer(number) and number.node.expr.is_Symbol
             if is_symbol and (name := number.node.expr.name) not in self.hints:
                 self.hints[name], getters[name] = example_value(number, UNKNOWN_SIZE), read
         return getters

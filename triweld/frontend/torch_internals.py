@@ -47,6 +47,18 @@ def never_negative(expression: Any, number: Any) -> bool:
     return bool(number.node.shape_env.bound_sympy(expression).lower >= 0)
 
 
+def is_plain_integer(number: Any) -> bool:
+    """A symbolic integer, other than the stand-in for a jagged tensor's ragged size."""
+    return isinstance(number, torch.SymInt) and not isinstance(number.node.hint, torch.SymInt)
+
+
+def with_its_data(gradient: Any) -> Any:
+    """Autograd may pass a tensor whose zeros or sign are only a flag, which a kernel cannot see."""
+    if not isinstance(gradient, torch.Tensor):
+        return gradient
+    return gradient.clone() if gradient._is_zerotensor() else gradient.resolve_neg()
+
+
 def example_value(number: torch.SymInt, otherwise: int) -> int:
     """The value that a symbolic integer had when it was traced. It adds no guard."""
     return otherwise if number.node.hint is None else int(number.node.hint)

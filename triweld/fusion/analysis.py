@@ -26,8 +26,11 @@ class Analysis:
     loads: dict[Value, list[Place]]
 
 
-def analyse(body: Program, memory_order: Callable[[Value], Axes]) -> Analysis:
-    nest = _place_forward(body)
+def analyse(
+    body: Program, memory_order: Callable[[Value], Axes], nest: Nest | None = None
+) -> Analysis:
+    """`nest` is for a group of nothing but pointwise ops, which may be walked in any way."""
+    nest = nest or _place_forward(body)
     uses: dict[Value, dict[Place, None]] = defaultdict(dict)
     stores: dict[Value, Place] = {}
     outputs = set(body.outputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from triweld.fusion.in_place import updates_in_place
 from triweld.fusion.layout import is_fusible, strides_of
 from triweld.fusion.nest import Nest
 from triweld.graph.indexing import offset_of, same_layout
@@ -23,15 +24,17 @@ _NEVER_SHARED = (fill_constant, iota, broadcast_to, materialize, constant, alias
 
 def plan_buffers(program: Program) -> Program:
     """Afterwards no plain view has to be stored, and each put owns the buffer that it changes."""
-    program = program.rebuild(_buffer_written_value)
-    return _buffer_operands(_share_buffers(program))
+    owned = {target for target, node in updates_in_place(program).items() if node.op is put}
+
+    def buffer_written_value(node: Node) -> Value | None:
+        if node.op is not write or node.operands[0] in owned:
+            return None
+        return write(node.operands[0], materialize(node.operands[1]))
+
+    return _buffer_operands(_share_buffers(program.rebuild(buffer_written_value), owned), owned)
 
 
-def _buffer_written_value(node: Node) -> Value | None:
-    return write(node.operands[0], materialize(node.operands[1])) if node.op is write else None
-
-
-def _share_buffers(program: Program) -> Program:
+def _share_buffers(program: Program, owned: set[Value]) -> Program:
     """Let the readers of a value read its first buffer, so that it is not stored twice."""
     first: dict[Value, Node] = {}
     for node in program:
@@ -47,7 +50,11 @@ def _share_buffers(program: Program) -> Program:
             if (buffer := first.get(value)) is None or node.op in _NEVER_SHARED:
                 continue
             strides = buffer.attrs["strides"]
-            if node.op is put and 0 not in strides:
+            if node.op is put and node.operands[0] in owned:
+                is_given_away = buffer.result in program.outputs
+                if is_given_away or not same_layout(value.shape, strides_of(value), strides):
+                    continue
+            elif node.op is put and 0 not in strides:
                 base = materialize(node.operands[0], strides=strides)
                 results[position] = put(base, *node.operands[1:], **node.attrs)
             elif is_fusible(node):
@@ -60,7 +67,7 @@ def _share_buffers(program: Program) -> Program:
     return program.rebuild_with_originals(redirect)
 
 
-def _buffer_operands(program: Program) -> Program:
+def _buffer_operands(program: Program, owned: set[Value]) -> Program:
     buffers: dict[Value, Value] = {}
     reads = Counter([*program.outputs, *(value for node in program for value in node.operands)])
 
@@ -72,14 +79,16 @@ def _buffer_operands(program: Program) -> Program:
     def visit(node: Node, original: Node) -> tuple[Value, ...] | None:
         operands = list(node.operands)
         if node.op is matmul:
-            operands = [in_memory(x) if is_scattered else x for x, is_scattered in _factors(node)]
+            operands[:2] = [
+                in_memory(x) if is_scattered else x for x, is_scattered in _factors(node)
+            ]
         elif node.op is alias:
             operands = [_laid_out(in_memory(operands[0]), node)]
         elif not is_fusible(node):
             operands = list(map(in_memory, operands))
         for position in _scattered_into(node):
             base = original.operands[position]
-            if reads[base] > 1 or not _is_own_buffer(base):
+            if base not in owned and (reads[base] > 1 or not _is_own_buffer(base)):
                 operands[position] = materialize(node.operands[position])
         changed = node.with_operands(operands)
         return None if changed is node else changed.results
@@ -110,7 +119,7 @@ def _laid_out(base: Value, view: Node) -> Value:
 def _factors(node: Node) -> list[tuple[Value, bool]]:
     """Each factor, and whether a kernel computes it and could spare the K loop a division."""
     nest, factors = Nest.around(node), []
-    for value, place in nest.reads(node, nest.places[node.result]):
+    for value, place in nest.reads(node, nest.places[node.result])[:2]:
         base, at = look_through_views(value, place.at)
         offset = offset_of(at, strides_of(base))
         is_divided = any(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -54,25 +54,24 @@ class CostModel:
         """The axes from outermost to innermost."""
         return tuple(sorted(range(len(strides)), key=lambda axis: -self.guess(strides[axis])))
 
-    def source_bytes(self, value: Value, sources: Iterable[Value]) -> int:
-        """What computing `value` reads; a slice or a gather touches no more than it gives."""
-        numel = self.guess(value.type.numel)
-        return sum(min(self.bytes(source), numel * source.dtype.itemsize) for source in sources)
-
     def prefers_storing(
         self,
         value: Value,
         recipe: Recipe,
         evaluations: Collection[int],
-        paid_for: Collection[Value],
+        stored: Collection[Value],
+        shared: Collection[Value],
         needs_launch: bool,
     ) -> bool:
         """Whether to store `value` for readers that would evaluate it so many times each.
 
-        Sources that are not `paid_for` would have to be stored for its sake.
+        Other readers of a `shared` source pay for storing it, and for half of loading it.
         """
-        read = self.source_bytes(value, recipe.sources)
-        written = sum(self.bytes(source) for source in recipe.sources if source not in paid_for)
+        numel = self.guess(value.type.numel)
+        # A slice or a gather touches no more of a source than it gives.
+        loads = {x: min(self.bytes(x), numel * x.dtype.itemsize) for x in recipe.sources}
+        read = sum(amount / (2 if x in shared else 1) for x, amount in loads.items())
+        written = sum(self.bytes(x) for x in recipe.sources if x not in stored and x not in shared)
         recomputing = (read * len(evaluations) + written) / self.target.bandwidth
         recomputing += (
             max(recipe.work - HIDDEN_WORK, 0) * sum(evaluations) / self.target.scalar_rate
@@ -80,7 +79,7 @@ class CostModel:
         storing = self.bytes(value) * (1 + len(evaluations)) / self.target.bandwidth
         if needs_launch:
             storing += self.target.launch_seconds + (read + written) / self.target.bandwidth
-            storing += recipe.work * self.guess(value.type.numel) / self.target.scalar_rate
+            storing += recipe.work * numel / self.target.scalar_rate
         return storing <= recomputing
 
 

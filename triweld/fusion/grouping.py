@@ -8,9 +8,11 @@ from itertools import pairwise
 from triweld.fusion.buffers import plan_buffers
 from triweld.fusion.cost import CostModel
 from triweld.fusion.homes import assign_homes
+from triweld.fusion.in_place import small_overlays_as_puts
 from triweld.fusion.layout import is_fusible
 from triweld.fusion.stages import Stage
 from triweld.fusion.writes import place_writes
+from triweld.graph.algorithms import topological_order
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import fill_constant, filled_like
 from triweld.graph.ops.group import make_group
@@ -18,14 +20,14 @@ from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import write
 from triweld.graph.passes.cleanup import dce, decompose
 from triweld.graph.passes.manager import PassContext, graph_pass
-from triweld.graph.program import Program, extract, inline, topological_order
+from triweld.graph.program import Program, extract, inline
 
 
 @graph_pass(built_in=True)
 def cluster(program: Program, context: PassContext) -> Program:
     """Put every op that a kernel can hold into a group. Composites are decomposed first."""
     costs = CostModel.of(context.settings)
-    program = plan_buffers(dce(decompose(program)))
+    program = plan_buffers(small_overlays_as_puts(dce(decompose(program)), costs))
     stages = assign_homes(program, costs, context.settings.get("fuse", True))
     return place_writes(_assemble(program, stages, lambda stage: True, lambda node: False), costs)
 

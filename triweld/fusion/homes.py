@@ -40,7 +40,7 @@ class _Homes:
         self.stages = list(dict.fromkeys(self.placed.of_anchor.values()))
         self.uses: dict[Value, dict[Use, None]] = defaultdict(dict)
         self.stored = _values_in_memory(program)
-        self.paid_for = self.stored | _values_read_twice(program)
+        self.shared = _values_read_twice(program)
         self.recipes = self._find_recipes(program)
         self.kernels_reading: dict[Hashable, Use] = {}
         for position, node in reversed(list(enumerate(program))):
@@ -66,7 +66,9 @@ class _Homes:
             recipes[value] = recipe
             is_unwieldy = len(sources) > MOST_TRACKED or recipe.work > MOST_WORK
             once = [self.costs.guess(value.type.numel)]
-            is_cheaper = self.costs.prefers_storing(value, recipe, once, self.paid_for, False)
+            is_cheaper = self.costs.prefers_storing(
+                value, recipe, once, self.stored, self.shared, False
+            )
             is_worth_loading = (is_unwieldy or is_cheaper) and not is_plain_view(value)
             if not is_worth_loading and value not in self.stored:
                 for_users[value] = recipe
@@ -123,7 +125,9 @@ class _Homes:
         if is_crowded or len(readers) > most_copies or not self.fuse:
             return True
         evaluations = [self._evaluations(*use) for use in readers]
-        return self.costs.prefers_storing(value, recipe, evaluations, self.paid_for, home is None)
+        return self.costs.prefers_storing(
+            value, recipe, evaluations, self.stored, self.shared, home is None
+        )
 
     def _evaluations(self, stage: Stage, place: Place) -> int:
         assert stage.nest is not None
@@ -169,6 +173,6 @@ def _values_in_memory(program: Program) -> set[Value]:
             stored.add(node.result)
         elif node.op is matmul:
             # Arithmetic between a load and the tensor cores would stall the pipeline.
-            bases = map(view_base, node.operands)
+            bases = map(view_base, node.operands[:2])
             stored.update(base for base in bases if not base.made_by(fill_constant))
     return stored

@@ -34,6 +34,9 @@ def computes(node: Node) -> bool:
 
 def overwritten(value: Value) -> Value | None:
     """The operand whose storage `value` takes over, if there is one."""
+    if value.node is not None and (body := body_of(value.node)) is not None:
+        inner = overwritten(body.outputs[value.node.results.index(value)])
+        return None if inner is None else value.node.operands[body.inputs.index(inner)]
     node = value.made_by(put, write)
     return None if node is None else node.operands[0]
 
@@ -52,8 +55,5 @@ def strides_of(value: Value, given: Mapping[Value, Shape] | None = None) -> Shap
     if (earlier := overwritten(value)) is not None:
         return strides_of(earlier, given)
     if (body := body_of(node)) is not None:
-        inner = body.outputs[node.results.index(value)]
-        if (earlier := overwritten(inner)) is not None:
-            return strides_of(node.operands[body.inputs.index(earlier)], given)
-        return strides_of(inner)
+        return strides_of(body.outputs[node.results.index(value)])
     return dense_strides(value.shape)

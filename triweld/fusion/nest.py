@@ -25,10 +25,11 @@ from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import random
 from triweld.graph.ops.lookup import put, take
 from triweld.graph.ops.matmul import contracted_size, matmul, matmul_reads
+from triweld.graph.ops.parts import Partial, spread_parts
 from triweld.graph.ops.pointwise import Pointwise
 from triweld.graph.ops.reductions import Fold, Scan, reduce_sum
-from triweld.graph.ops.views import View, broadcast_to, look_through_views
-from triweld.graph.sizes import Size, product, variable
+from triweld.graph.ops.views import View, broadcast_to, look_through_views, view_base
+from triweld.graph.sizes import Size, ceil_divide, product, variable
 
 Kind = Literal["pointwise", "reduction", "matmul", "scatter"]
 
@@ -42,34 +43,34 @@ class Place(NamedTuple):
 
 
 class Nest:
-    """Loops: `x`; `x` over rows and `r` within one; or a matmul's `b`, `m`, `n` around `k`."""
+    """Loops: `x`; `x` over rows and `r` within one; or `b`, `m` and `n` over a matrix's tiles.
+
+    A matmul adds `k`. Partial reductions live at `part`: the program's rows, or its tile's columns.
+    """
 
     def __init__(self, kind: Kind, **extents: Size) -> None:
         self.kind, self.extents = kind, extents
         self.everywhere = frozenset(extents) - {"k"}
         self.places: dict[Value, Place] = {}
         self.fold_reads: dict[Node, Index] = {}
-        self.product: Node | None = None
+        self.products: list[Node] = []
+        self.partners: dict[Node, Node] = {}  # products that are made in one loop
         self.operand_sums: dict[Node, int] = {}  # sums over `k` of the left (0) or right (1) factor
+        self.part_size: int | None = None
 
     @staticmethod
     def around(node: Node) -> Nest:
         """The loops that a matmul, a fold or a put needs, with the node placed in them."""
         if node.op is put:
             return Nest("scatter", x=node.operands[1].type.numel)
-        if node.op is not matmul:
+        if node.op is matmul:
+            batch, rows, columns = map(product, _matrix_axes(node))
+            nest = Nest("matmul", b=batch, m=rows, n=columns, k=contracted_size(node))
+        elif isinstance(node.op, Partial) and node.attrs["axis"] == 1:
+            nest = Nest("reduction", b=1, **dict(zip("mn", node.operands[0].shape)))
+        else:
             nest = Nest("reduction", **dict(zip("xr", fold_extents(node))))
-            nest.admit(node)
-            return nest
-        *batch, rows, columns = node.result.shape
-        # With one right operand for the whole batch, the batch is just more rows.
-        is_stacked = product(node.operands[1].shape[:-2]) == 1 and not node.attrs["transpose_x"]
-        outer, inner = ((), (*batch, rows)) if is_stacked else (tuple(batch), (rows,))
-        nest = Nest(
-            "matmul", b=product(outer), m=product(inner), n=columns, k=contracted_size(node)
-        )
-        at = (*nest.index("b", outer), *nest.index("m", inner), *nest.index("n", (columns,)))
-        nest.product, nest.places[node.result] = node, Place(at, nest.everywhere)
+        nest.admit(node)
         return nest
 
     def loop(self, name: str) -> Size:
@@ -99,8 +100,12 @@ class Nest:
 
     def admit(self, node: Node) -> bool:
         """Give `node` a place if it can have one."""
-        if isinstance(node.op, Fold):
-            place = self._operand_sum_place(node) if self.product else self._fold_place(node)
+        if node.op is matmul:
+            place = self._product_place(node)
+        elif isinstance(node.op, Partial):
+            place = self._partial_place(node)
+        elif isinstance(node.op, Fold):
+            place = self._operand_sum_place(node) if self.products else self._fold_place(node)
         else:
             place = self._elementwise_place(node)
         if place is not None:
@@ -124,10 +129,12 @@ class Nest:
                 for value, index, guards in op.reads(node, at)
             ]
         if isinstance(op, Fold):
-            loops = self.everywhere if self.product is None else None
+            loops = None if node in self.operand_sums else self.everywhere
             return [(node.operands[0], Place(self.fold_reads[node], loops))]
         if op is matmul:
-            return [(read.value, Place(read.at)) for read in matmul_reads(node, at, self.loop("k"))]
+            factors = matmul_reads(node, at, variable("k", contracted_size(node)))
+            totals = [(total, place) for total in node.operands[2:]]
+            return [(read.value, Place(read.at)) for read in factors] + totals
         if op is take:
             x, *indices = node.operands
             # Each use reads at positions of its own, so no two may look alike.
@@ -144,6 +151,11 @@ class Nest:
         op = node.op
         if not placed or not isinstance(op, Pointwise | View):
             return None
+        if "r" in self.extents and any("part" in (self.places[x].loops or ()) for x in placed):
+            return None  # it is complete only after the last row
+        if op is spread_parts:
+            is_own = self.places[placed[0]] == self._part_place(1, node.attrs["size"])
+            return self.walk(node.result.shape) if is_own else None
         if isinstance(op, View) and op.destination is not None:
             at, loops, _ = self.places[placed[-1]]
             return Place(op.destination(at, *node.operands, **node.attrs), loops)
@@ -175,7 +187,7 @@ class Nest:
 
     def _fold_place(self, node: Node) -> Place | None:
         (x,), axes = node.operands, fold_axes(node)
-        if self.kind != "reduction" or fold_extents(node) != (self.extents["x"], self.extents["r"]):
+        if fold_extents(node) != (self.extents.get("x"), self.extents.get("r")):
             return None
         at = _fold_index(node, self.loop("x"), self.loop("r"))
         if x in self.places:
@@ -189,9 +201,55 @@ class Nest:
             return Place(at, self.everywhere)
         return Place(_reduced_index(node, at), frozenset("x"))
 
+    def _product_place(self, node: Node) -> Place | None:
+        """A further product continues an accumulation, or shares a factor with the first."""
+        axes = _matrix_axes(node)
+        if self.kind != "matmul" or [*map(product, axes)] != [self.extents[name] for name in "bmn"]:
+            return None
+        at = tuple(i for name, shape in zip("bmn", axes) for i in self.index(name, shape))
+        if self.products:
+            first, totals = self.products[0], [x for x in node.operands[2:] if x in self.places]
+            is_alike = node.operands[0].dtype == first.operands[0].dtype
+            if not is_alike or any(view_base(x) in self.places for x in node.operands[:2]):
+                return None
+            if not totals and len(self.products) == 1 and share_a_factor(first, node):
+                self.partners[first] = node
+            elif (
+                not totals
+                or totals[0].node is not self.products[-1]
+                or self.partners
+                or not self._is_at(totals[0], at)
+            ):
+                return None
+        self.products.append(node)
+        return Place(at, self.everywhere)
+
+    def _partial_place(self, node: Node) -> Place | None:
+        (x,), axis, size = node.operands, node.attrs["axis"], node.attrs["size"]
+        names = "mn" if axis else "xr"
+        if x.shape != tuple(map(self.extents.get, names)) or self.extents.get("b", 1) != 1:
+            return None
+        at = tuple(_counter(name, self.extents[name]) for name in names)
+        is_misplaced = x in self.places and not (
+            self._is_at(x, at) and self.places[x].loops == self.everywhere
+        )
+        if is_misplaced or self.part_size not in (None, size):
+            return None
+        self.fold_reads[node], self.part_size = at, size
+        return self._part_place(axis, size)
+
+    def _part_place(self, axis: int, size: int) -> Place | None:
+        if size != self.part_size:
+            return None
+        divided, kept = ("n", "m") if axis else ("x", "r")
+        at = (
+            _counter("part", ceil_divide(self.extents[divided], size)),
+            _counter(kept, self.extents[kept]),
+        )
+        return Place(at[::-1] if axis else at, frozenset(["part", kept]))
+
     def _operand_sum_place(self, node: Node) -> Place | None:
-        assert self.product is not None
-        keys = factor_keys(self.product)
+        keys = factor_keys(self.products[0])
         if (key := summand_key(node)) is None or key not in keys:
             return None
         side = self.operand_sums[node] = keys.index(key)
@@ -204,9 +262,30 @@ def fold_axes(node: Node) -> Axes:
 
 
 def fold_extents(node: Node) -> tuple[Size, Size]:
-    """The number of rows, and the length of each."""
+    """The number of rows, and the length of each. Partial reductions visit a matrix by rows."""
+    if isinstance(node.op, Partial):
+        return node.operands[0].shape[0], node.operands[0].shape[1]
     shape, axes = node.operands[0].shape, fold_axes(node)
     return product(picked(shape, other_axes(len(shape), axes))), product(picked(shape, axes))
+
+
+def is_over_last_axes(node: Node) -> bool:
+    """Whether a fold's kernel visits the rows of its operand, as they lie if it is contiguous."""
+    rank, axes = node.operands[0].rank, fold_axes(node)
+    return isinstance(node.op, Partial) or axes == tuple(range(rank - len(axes), rank))
+
+
+def share_a_factor(a: Node, b: Node) -> bool:
+    is_alike = a.result.shape == b.result.shape and len(a.operands) == len(b.operands) == 2
+    return is_alike and any(mine == other for mine, other in zip(factor_keys(a), factor_keys(b)))
+
+
+def _matrix_axes(node: Node) -> tuple[Shape, Shape, Shape]:
+    """The sizes that `b`, `m` and `n` count. A batch with one right factor is just more rows."""
+    *batch, rows, columns = node.result.shape
+    if product(node.operands[1].shape[:-2]) == 1 and not node.attrs["transpose_x"]:
+        return (), (*batch, rows), (columns,)
+    return tuple(batch), (rows,), (columns,)
 
 
 def summand_key(node: Node) -> Hashable | None:

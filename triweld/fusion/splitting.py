@@ -5,22 +5,27 @@ The partial results are ordinary values and no atomics add them, so each run giv
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 from triweld.fusion.cost import CostModel
 from triweld.fusion.nest import factor_keys, fold_extents, summand_key
 from triweld.fusion.tiles import FEWEST_ADJACENT_ROWS, power_of_two_above
 from triweld.graph.indexing import other_axes, picked, replaced
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import fill_constant
-from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.matmul import contracted_size, matmul
 from triweld.graph.ops.pointwise import converted, widen
-from triweld.graph.ops.reductions import Reduce
+from triweld.graph.ops.reductions import Reduce, reduce_sum
 from triweld.graph.ops.views import overlay, reshaped, transpose
 from triweld.graph.passes.manager import PassContext, graph_pass
 from triweld.graph.program import Program
 from triweld.graph.sizes import ceil_divide
+from triweld.graph.types import widened
 
 MOST_ELEMENTS_FOR_ONE_PROGRAM = 1 << 17  # below this, more launches cost more than they gain
 FEWEST_ELEMENTS_IN_A_PART = 1 << 12
+SHALLOWEST_PART = 1024
 ALIGNMENT = 16  # parts that start on such a boundary keep their wide loads
 
 
@@ -38,6 +43,49 @@ def split_reductions(program: Program, context: PassContext) -> Program:
         return _in_parts(node, wanted[original]) if is_split else None
 
     return program.rebuild_with_originals(visit)
+
+
+@graph_pass(level=2, built_in=True)
+def split_products(program: Program, context: PassContext) -> Program:
+    """A deep product with too few tiles becomes a batch of shallower ones, and their sum."""
+    costs = CostModel.of(context.settings)
+    wanted = {node: parts for node in program if (parts := _depth_parts(node, costs)) > 1}
+    summed = set(map(summand_key, program)) if wanted else set()
+
+    def visit(node: Node, original: Node) -> Value | None:
+        is_split = original in wanted and summed.isdisjoint(factor_keys(original))
+        return _in_depth_parts(node, wanted[original]) if is_split else None
+
+    return program.rebuild_with_originals(visit) if wanted else program
+
+
+def _depth_parts(node: Node, costs: CostModel) -> int:
+    if node.op is not matmul or len(node.operands) > 2 or node.result.rank > 2:
+        return 1
+    depth = contracted_size(node)
+    tiles = math.prod(-(-costs.guess(size) // 64) for size in node.result.shape)
+    if not isinstance(depth, int) or not 0 < tiles <= costs.target.multiprocessors // 8:
+        return 1
+    parts = power_of_two_above(costs.target.multiprocessors // tiles)
+    while parts > 1 and (depth % (parts * ALIGNMENT) or depth < parts * SHALLOWEST_PART):
+        parts //= 2
+    return parts if parts >= 4 else 1
+
+
+def _in_depth_parts(node: Node, parts: int) -> Value:
+    depth = contracted_size(node) // parts
+
+    def batched(x: Value, depth_is_first: bool) -> Value:
+        if depth_is_first:
+            return reshaped(x, (parts, depth, x.shape[1]))
+        return transpose(reshaped(x, (x.shape[0], parts, depth)), order=(1, 0, 2))
+
+    x, y = node.operands
+    attrs: dict[str, Any] = node.attrs | {"dtype": widened(x.dtype)}
+    partial = matmul(
+        batched(x, attrs["transpose_x"]), batched(y, not attrs["transpose_y"]), **attrs
+    )
+    return converted(reduce_sum(partial, axes=0), node.result.dtype)
 
 
 def _reduces_the_last_axis(node: Node) -> bool:

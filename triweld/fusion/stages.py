@@ -8,12 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from itertools import combinations
 
 from triweld.fusion.layout import computes, is_elementwise, is_fusible
-from triweld.fusion.nest import Nest, factor_keys, fold_axes, summand_key
+from triweld.fusion.nest import (
+    Nest,
+    factor_keys,
+    fold_axes,
+    fold_extents,
+    is_over_last_axes,
+    share_a_factor,
+    summand_key,
+)
 from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.lookup import put
 from triweld.graph.ops.matmul import matmul
-from triweld.graph.ops.reductions import Fold
+from triweld.graph.ops.reductions import Fold, Reduce, Scan
 from triweld.graph.ops.views import view_base
 from triweld.graph.program import Program, producers
 
@@ -54,6 +64,11 @@ class Stages:
             if node.op is matmul
             for key in factor_keys(node)
         }
+        self._partners: dict[Node, Node] = {}
+        for node in filter(is_elementwise, program):
+            if len(roots := self.roots_of(node)) <= MOST_TRACKED:
+                self._roots[node.result] = roots
+                self._pair_products(roots)
         for node in program:
             self._add(node)
 
@@ -65,9 +80,14 @@ class Stages:
         operands = (value for value in node.operands if not value.weak)
         return frozenset().union(*(self._roots.get(value, (value,)) for value in operands))
 
+    def _pair_products(self, meeting: frozenset[Value]) -> None:
+        """Products that share a factor, and meet in one epilogue, are worth one kernel."""
+        products = [node for node in producers(meeting) if node.op is matmul]
+        for first, second in combinations(sorted(products, key=self._positions.__getitem__), 2):
+            if second not in self._partners and share_a_factor(first, second):
+                self._partners[second] = first
+
     def _add(self, node: Node) -> None:
-        if is_elementwise(node) and len(roots := self.roots_of(node)) <= MOST_TRACKED:
-            self._roots[node.result] = roots
         stage = self.of_anchor.get(node) or self._join(node)
         if stage is None and not is_elementwise(node):
             stage = self._open(node, node.operands)
@@ -91,11 +111,12 @@ class Stages:
         return Stage(Nest.around(node) if is_fusible(node) else None, (position,), position)
 
     def _join(self, node: Node) -> Stage | None:
-        if not (is_elementwise(node) or isinstance(node.op, Fold)):
-            return None
-        if computes(node) and not self.fuse:
+        if not is_fusible(node) or node.op is put or (computes(node) and not self.fuse):
             return None
         candidates = {self.home[value] for value in node.operands if value in self.home}
+        if node.op is matmul:
+            earlier = [*producers(node.operands[2:]), self._partners.get(node)]
+            candidates = {self.of_anchor[other] for other in earlier if other in self.of_anchor}
         if isinstance(node.op, Fold):
             if (stage := self._join_product(node)) is not None:
                 return stage
@@ -107,9 +128,12 @@ class Stages:
         nest = stage.nest
         if nest is None or len(nest.places) >= MOST_OPS_IN_A_KERNEL:
             return False
-        if nest.kind == "scatter" or (nest.kind == "matmul" and isinstance(node.op, Fold)):
+        if nest.kind == "scatter" or (nest.products and isinstance(node.op, Reduce | Scan)):
             return False
-        needs = self._needs(x for x in node.operands if self.home.get(x) is not stage)
+        factors = node.operands[:2] if node.op is matmul else ()
+        needs = self._needs(
+            x for x in node.operands if x in factors or self.home.get(x) is not stage
+        )
         has_to_move = any(other.rank >= stage.rank for other in needs)
         if stage in needs or (has_to_move and stage.is_needed) or not nest.admit(node):
             return False
@@ -121,7 +145,7 @@ class Stages:
     def _join_product(self, node: Node) -> Stage | None:
         """A sum of a matmul's factor rides in that matmul, which is moved up if it has to be."""
         product = self._products.get(summand_key(node))
-        if product is None:
+        if product is None or (product.operands[2:] and product not in self.of_anchor):
             return None
         if product not in self.of_anchor:
             position, bases = self._positions[node], list(map(view_base, product.operands))
@@ -135,8 +159,10 @@ class Stages:
         return frozenset().union(*(self.after.get(value, ()) for value in values))
 
     def _fold_keys(self, node: Node) -> list[Hashable]:
-        """Folds over the same axes that read the same data can share a kernel."""
-        return [(root, node.operands[0].shape, fold_axes(node)) for root in self.roots_of(node)]
+        """Folds over the same axes of the same data, or of one kernel's results, can share one."""
+        shape = node.operands[0].shape
+        pattern = fold_extents(node) if is_over_last_axes(node) else (shape, fold_axes(node))
+        return [(self.home.get(root, root), pattern) for root in self.roots_of(node)]
 
 
 def _fix_ranks(stages: Iterable[Stage]) -> None:

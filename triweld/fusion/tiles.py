@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from triweld.fusion.target import Target
 
 LONGEST_ROW_IN_REGISTERS = 8192
-FEWEST_ADJACENT_ROWS = 16  # in a column reduction; fewer would waste most of each memory access
+FEWEST_ADJACENT_ROWS = 8  # in a column reduction; fewer would waste most of each memory access
 
 # (rows, columns, depth, warps, stages), with the depth for 16-bit elements.
 _TENSOR_CORE_TILES = (
@@ -48,7 +50,12 @@ def pointwise_tiles(numel: int, tensors: int, target: Target) -> Tiles:
     return Tiles({"x": min(block, max(power_of_two_above(numel), 32))}, _warps(block, 4, most=4))
 
 
-def reduction_tiles(rows: int, length: int, along_rows: bool, target: Target) -> Tiles:
+def transposing_tiles() -> Tiles:
+    """A square is contiguous in memory whichever way a tensor lies."""
+    return Tiles({"m": 64, "n": 64}, warps=8)
+
+
+def reduction_tiles(rows: int, length: int, along_rows: bool, folds: int, target: Target) -> Tiles:
     """`along_rows` says that a row's elements are adjacent in memory, rather than the rows."""
     columns = power_of_two_above(length)
     if along_rows:
@@ -58,48 +65,62 @@ def reduction_tiles(rows: int, length: int, along_rows: bool, target: Target) ->
         block = _shrunk_to_fill(max(2048 // columns, 64), rows, FEWEST_ADJACENT_ROWS, target)
     block = min(block, power_of_two_above(rows))
     columns = columns if along_rows else min(columns, 4096 // block)
-    return Tiles({"x": block, "r": columns}, _warps(block * columns, 16, most=16))
+    warps = _warps(block * columns, 16, most=16)
+    if columns < length:  # each fold then keeps a tile of running totals
+        columns = max(columns // power_of_two_above(-(-folds // 3)), 1)
+    return Tiles({"x": block, "r": columns}, warps)
 
 
-def matmul_tiles(
-    extents: Mapping[str, int],
-    itemsize: int,
-    uses_tensor_cores: bool,
-    is_light: bool,
-    is_aligned: bool,
-    target: Target,
-) -> Tiles:
-    """The candidate with the least estimated time that fits the registers and shared memory.
+def row_and_column_tiles(length: int, part_size: int) -> Tiles:
+    """A program walks its part's rows, and holds a running sum for each column."""
+    columns = power_of_two_above(length)
+    block = min(max(1024 // columns, 1), part_size)
+    return Tiles({"x": block, "r": columns}, _warps(block * columns, 8, most=16))
 
-    The largest tile leaves registers only for an epilogue that `is_light`. Operands that are not
-    aligned are loaded element by element, which takes a pointer for each.
-    """
+
+class Product(NamedTuple):
+    """What a matmul kernel's tiles depend on. `extents["k"]` is the total over all its loops."""
+
+    extents: Mapping[str, int]
+    itemsize: int
+    uses_tensor_cores: bool
+    accumulators: int
+    room: int  # the registers of a thread that its epilogue leaves for the accumulators
+    is_aligned: bool  # otherwise loads go element by element, which takes a pointer for each
+    columns: int | None  # of a tile, if the program depends on that
+
+
+def matmul_tiles(product: Product, target: Target) -> Tiles:
+    """The candidate with the least estimated time that fits the registers and shared memory."""
+    extents, itemsize = product.extents, product.itemsize
+    room = product.room if product.is_aligned and product.uses_tensor_cores else 32
+    table = _TENSOR_CORE_TILES if product.uses_tensor_cores else _SCALAR_CORE_TILES
     candidates = []
-    for rows, columns, depth, warps, stages in (
-        _TENSOR_CORE_TILES if uses_tensor_cores else _SCALAR_CORE_TILES
-    ):
-        per_thread = rows * columns * (2 if itemsize == 8 else 1) // (32 * warps)
-        if per_thread > (
-            32 if not is_aligned or not uses_tensor_cores else 128 if is_light else 64
-        ):
-            continue
-        depth = depth * 2 // itemsize if is_aligned else min(depth * 2 // itemsize, 32)
+    for rows, columns, depth, warps, stages in table:
+        columns = product.columns or columns
+        registers = rows * columns * product.accumulators * max(itemsize // 4, 1) // (32 * warps)
+        depth = depth * 2 // itemsize if product.is_aligned else min(depth * 2 // itemsize, 32)
         depth = max(min(depth, power_of_two_above(extents["k"])), 16)
-        stages = min(stages, target.shared_bytes // ((rows + columns) * depth * itemsize))
-        if stages >= 3:
-            candidates.append(Tiles({"m": rows, "n": columns, "k": depth}, warps, stages))
-    rate = target.matrix_rate * 2 / itemsize if uses_tensor_cores else target.scalar_rate * 2
-    return min(
-        candidates, key=lambda tiles: _matmul_seconds(tiles, extents, itemsize, rate, target)
-    )
+        loaded = rows + columns + max(rows, columns) * (product.accumulators - 1)
+        stages = min(stages, target.shared_bytes // (loaded * depth * itemsize))
+        tiles = Tiles({"m": rows, "n": columns, "k": depth}, warps, max(stages, 1))
+        misfit = max(registers - room, 0), stages < 3
+        is_starved = _programs(tiles, extents) < target.multiprocessors * 3 / 4
+        candidates.append((misfit, is_starved, _matmul_seconds(tiles, product, target), tiles))
+    return min(candidates, key=lambda candidate: candidate[:3])[3]
 
 
-def _matmul_seconds(
-    tiles: Tiles, extents: Mapping[str, int], itemsize: int, rate: float, target: Target
-) -> float:
+def _programs(tiles: Tiles, extents: Mapping[str, int]) -> int:
+    return extents["b"] * math.prod(-(-extents[name] // tiles.blocks[name]) for name in "mn")
+
+
+def _matmul_seconds(tiles: Tiles, product: Product, target: Target) -> float:
+    extents, itemsize = product.extents, product.itemsize
     rows, columns = tiles.blocks["m"], tiles.blocks["n"]
-    programs = extents["b"] * -(-extents["m"] // rows) * -(-extents["n"] // columns)
-    waves = -(-programs // target.multiprocessors)
+    rate = (
+        target.matrix_rate * 2 / itemsize if product.uses_tensor_cores else target.scalar_rate * 2
+    )
+    waves = -(-_programs(tiles, extents) // target.multiprocessors)
     # Below 64 rows, Hopper falls back from `wgmma` to the older, slower instruction.
     arithmetic = 2 * rows * columns * extents["k"] / (rate if rows >= 64 else rate / 2)
     # Tiles of the factors mostly come from L2, and their loads overlap the arithmetic in part.

@@ -10,7 +10,7 @@ from collections import Counter
 
 from triweld.fusion.analysis import analyse
 from triweld.fusion.cost import CostModel
-from triweld.fusion.layout import strides_of
+from triweld.fusion.layout import overwritten, strides_of
 from triweld.graph.indexing import flatten
 from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.group import body_of, make_group
@@ -35,6 +35,11 @@ def place_writes(program: Program, costs: CostModel) -> Program:
 
     def visit(node: Node, original: Node) -> list[Value] | None:
         if node.op is write:
+            if (
+                overwritten(node.operands[1]) is node.operands[0]
+                and original.operands[1] not in done
+            ):
+                return None  # a put has done it; the node only keeps that put from being dropped
             if original.operands[1] in done:
                 return [node.operands[1]]
             return list(make_group(*extract("group", [node], node.results)).results)
@@ -75,6 +80,6 @@ def _writing_in_place(node: Node, slot: int, target: Value, costs: CostModel) ->
     found = analyse(body, lambda value: costs.memory_order(strides_of(value)))
     place = found.stores[body.outputs[slot]]
     # Other tiles of a matmul would still be reading what the first one writes.
-    is_shared = found.nest.kind == "matmul" and place.loops != found.nest.everywhere
+    is_shared = "m" in found.nest.extents and place.loops != found.nest.everywhere
     offsets = {flatten(read.at, inner.shape) for read in [place, *found.loads[inner]]}
     return None if is_shared or len(offsets) > 1 else make_group(body, operands)

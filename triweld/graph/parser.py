@@ -13,11 +13,12 @@ from typing import Any
 import torch
 
 from triweld.graph import sizes
+from triweld.graph.algorithms import find_cycle
 from triweld.graph.errors import ParseError, TriweldError, unknown
 from triweld.graph.nodes import Input, Literal, Node, Origin, Value, as_number, find_op
 from triweld.graph.ops.calls import Slot
 from triweld.graph.ops.group import make_group
-from triweld.graph.program import Program, collect, extract, find_cycle
+from triweld.graph.program import Program, collect, extract
 from triweld.graph.types import DTYPE_NAMES, TensorType, as_dtype, as_shape, as_size
 
 Syntax = ast.expr | ast.stmt | ast.arg | ast.keyword

@@ -1,14 +1,14 @@
 """A program: inputs, nodes in an order that defines before use, and outputs.
 
 Programs never change. Passes build new ones, which share the nodes that they left alone.
-Only this module touches networkx.
+Only this module and `algorithms` touch networkx.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import networkx as nx
 import torch
@@ -18,7 +18,6 @@ from triweld.graph.errors import TriweldError
 from triweld.graph.nodes import Input, Literal, Node, Origin, Value
 from triweld.graph.sizes import Expr, symbols_of
 
-T = TypeVar("T", bound=Hashable)
 Replacement = Value | Sequence[Value] | None
 
 
@@ -228,20 +227,6 @@ def inline(program: Program, arguments: Sequence[Value]) -> list[Value]:
         copy = node.with_operands([values.get(value, value) for value in node.operands])
         values.update(zip(node.results, copy.results))
     return [values.get(value, value) for value in program.outputs]
-
-
-def topological_order(needs: Mapping[T, Iterable[T]], priority: Callable[[T], Any]) -> list[T]:
-    """Each key after those it needs, and otherwise by rising priority."""
-    graph: nx.DiGraph[T] = nx.DiGraph()
-    graph.add_nodes_from(needs)
-    graph.add_edges_from((need, key) for key, needed in needs.items() for need in needed)
-    return list(nx.lexicographical_topological_sort(graph, key=priority))
-
-
-def find_cycle(needs: Mapping[T, Iterable[T]]) -> list[T]:
-    """Keys that need each other in a ring, or nothing."""
-    graph: nx.DiGraph[T] = nx.DiGraph([(key, need) for key in needs for need in needs[key]])
-    return next(iter(nx.simple_cycles(graph)), [])
 
 
 def check_replacement(node: Node, new: Value | Sequence[Value]) -> Sequence[Value]:

@@ -147,6 +147,15 @@ def atoms_of(size: Size) -> Iterator[Atom]:
     return (atom for atoms in _terms(size) for atom in atoms)
 
 
+def extents_of(size: Size) -> dict[str, Size]:
+    """The extent of each variable in an index."""
+    found: dict[str, Size] = {}
+    for atom in atoms_of(size):
+        found |= {atom.name: atom.args[0]} if atom.kind == "variable" else {}
+        found |= extents_of(atom.args[0]) if atom.kind in ("//", "%") else {}
+    return found
+
+
 def product(sizes: Iterable[Size]) -> Size:
     return functools.reduce(operator.mul, sizes, 1)
 

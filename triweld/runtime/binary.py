@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from triweld.codegen_triton.host import Launch
 from triweld.fusion.target import Target
-from triweld.graph.sizes import Expr, evaluate
+from triweld.graph.sizes import evaluate
 from triweld.graph.types import DTYPE_NAMES
 from triweld.runtime.interpreter import LOCK
 from triweld.runtime.loader import load_kernel
@@ -42,9 +42,9 @@ class Binary:
 def compile_for(launch: Launch, target: Target, sizes: Mapping[str, int]) -> Binary:
     """Specialised as a launch on freshly allocated tensors with these sizes would be."""
     kernel, function = launch.kernel, load_kernel(launch.source, launch.name)
-    numbers = [evaluate(Expr({(atom,): 1}), sizes) for atom in kernel.sizes]
+    numbers = [evaluate(size, sizes) for size in kernel.sizes]
     types = ["i64" if value.weak else f"*{_POINTEES[value.dtype]}" for value in kernel.tensors]
-    types += ["i32" if number < 2**31 else "i64" for number in numbers]
+    types += ["i32" if -(2**31) <= number < 2**31 else "i64" for number in numbers]
     is_aligned = [not value.weak for value in kernel.tensors] + [n % 16 == 0 for n in numbers]
     signature = dict(
         zip(function.arg_names, types + ["constexpr"] * len(kernel.blocks), strict=True)

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from triweld.compiler import CompiledProgram, Options, Pipeline
 from triweld.frontend.fx_nodes import example, is_library_call, name_of, origin_of, tensors_in
 from triweld.frontend.fx_runner import GraphRunner
-from triweld.frontend.fx_steps import Step, Stretch, TorchStep
+from triweld.frontend.fx_steps import Stretch, TorchStep
 from triweld.fusion.cost import UNKNOWN_SIZE
 from triweld.fusion.target import DEFAULT_TARGET, Target, target_of
 from triweld.graph.errors import TriweldError, blaming_the_caller, unknown
 from triweld.graph.evaluate import concrete
 from triweld.graph.indexing import dense_strides
+from triweld.graph.nodes import Value
 from triweld.graph.program import Program
 from triweld.runtime.executable import Executable
+from triweld.tools.memory import Lifetimes
 from triweld.tools.report import LaunchReport, Report, describe, distinct_elements
 from triweld.tools.tracing import at_example_sizes, trace
 
@@ -46,27 +49,24 @@ def explain(
     if isinstance(subject, Program):
         named = {x.name for x in subject.inputs} - {field.name for field in fields(Options)}
         kwargs = {**(kwargs or {}), **{name: options.pop(name) for name in named & options.keys()}}
-    own_gpu = (
-        target_of(torch.device("cuda", torch.cuda.current_device()))
-        if torch.cuda.is_available()
-        else None
-    )
-    options["target"] = target or options.get("target") or own_gpu or DEFAULT_TARGET
+    options["target"] = target or options.get("target") or _own_gpu() or DEFAULT_TARGET
     pipeline = Pipeline(Options.of(options), keep_records=True)
     report = Report(pipeline.options.target_for(torch.device("meta")), passes=pipeline.records)
     if isinstance(subject, Program):
         if train:
-            raise TriweldError(
-                "a program's backward is part of it", hint="add it with builder.grad"
-            )
-        _explain_program(
-            CompiledProgram(subject, pipeline), inputs, kwargs or {}, sizes or {}, report
-        )
+            hint = "add it with builder.grad"
+            raise TriweldError("a program's backward is part of it", hint=hint)
+        compiled = CompiledProgram(subject, pipeline)
+        _explain_program(compiled, inputs, kwargs or {}, sizes or {}, report)
     else:
-        for runner in trace(subject, inputs, kwargs or {}, pipeline, train, dynamic):
-            for step in runner.steps:
-                report.steps += _explain_step(step, runner, report)
+        _explain_graphs(trace(subject, inputs, kwargs or {}, pipeline, train, dynamic), report)
     return report
+
+
+def _own_gpu() -> Target | None:
+    if not torch.cuda.is_available():
+        return None
+    return target_of(torch.device("cuda", torch.cuda.current_device()))
 
 
 def _explain_program(
@@ -82,39 +82,67 @@ def _explain_program(
     sizes, strides = dict.fromkeys(sorted(symbols), UNKNOWN_SIZE) | dict(given), {}
     if args or kwargs:
         call = compiled.interface.bind(args, kwargs, {})
-        inputs = zip(compiled.interface.core.inputs, call.arguments)
-        sizes, strides = call.sizes, {v: x.stride() for v, x in inputs if not (v.weak or v.const)}
-    for executable, steps in zip(
-        compiled.executables(sizes, torch.device("meta")), (report.setup, report.steps)
-    ):
-        if executable.program.outputs or executable.program.nodes:
-            layouts = [
-                strides.get(v) or concrete(dense_strides(v.shape), sizes)
-                for v in executable.program.inputs
-            ]
-            steps += _plan(executable, layouts, sizes, report)
+        given_inputs = zip(compiled.interface.core.inputs, call.arguments)
+        sizes, strides = (
+            call.sizes,
+            {v: x.stride() for v, x in given_inputs if not (v.weak or v.const)},
+        )
+    executables = compiled.executables(sizes, torch.device("meta"))
+    for executable, steps in zip(executables, (report.setup, report.steps)):
+        if executable.program.nodes:
+            inputs = executable.program.inputs
+            layouts = [strides.get(v) or concrete(dense_strides(v.shape), sizes) for v in inputs]
+            steps += _plan(executable, layouts, sizes, report, lifetimes := Lifetimes(), {})
+            report.peak_bytes = lifetimes.peak
 
 
-def _explain_step(step: Step, runner: GraphRunner, report: Report) -> list[LaunchReport]:
-    if isinstance(step, Stretch):
-        sizes = {name: runner.symbols.hints[name] for name in step.executable.program.symbols}
-        strides = [
-            () if value.weak else [at_example_sizes(n) for n in example(node).stride()]
-            for value, node in zip(step.executable.program.inputs, step.operands, strict=True)
-        ]
-        return _plan(step.executable, strides, sizes, report)
-    if not (isinstance(step, TorchStep) and step.is_launch):
-        return []
-    (node,) = step.results
-    tensors = tensors_in([example(x) for x in (*step.operands, node)])
-    moved = sum(
-        distinct_elements(*at_example_sizes((tuple(x.shape), x.stride()))) * x.dtype.itemsize
-        for x in tensors
-        if x.layout == torch.strided
+def _explain_graphs(runners: Sequence[GraphRunner], report: Report) -> None:
+    lifetimes, kept = Lifetimes(), []
+    for runner in runners:
+        for step in runner.steps:
+            if isinstance(step, Stretch):
+                report.steps += _explain_stretch(step, report, lifetimes)
+            elif isinstance(step, TorchStep) and step.is_launch:
+                report.steps.append(_explain_torch_step(step, lifetimes))
+        kept += [node for node in runner.results_for_the_caller if isinstance(node, Node)]
+    lifetimes.launch(_storages(kept), {})
+    report.peak_bytes = lifetimes.peak
+
+
+def _storages(nodes: Sequence[Node]) -> list[Hashable]:
+    """A forward and its backward were traced as one graph, so they agree on these."""
+    tensors = tensors_in(list(map(example, nodes)))
+    return [x.untyped_storage() for x in tensors if x.layout == torch.strided]
+
+
+def _explain_stretch(step: Stretch, report: Report, lifetimes: Lifetimes) -> list[LaunchReport]:
+    program = step.executable.program
+    sizes = {name: step.symbols.hints[name] for name in program.symbols}
+    strides = [
+        () if value.weak else at_example_sizes(example(node).stride())
+        for value, node in zip(program.inputs, step.operands, strict=True)
+    ]
+    pairs = zip((*program.inputs, *program.outputs), (*step.operands, *step.results))
+    keys = {value: storage for value, node in pairs for storage in _storages([node])}
+    return _plan(step.executable, strides, sizes, report, lifetimes, keys)
+
+
+def _explain_torch_step(step: TorchStep, lifetimes: Lifetimes) -> LaunchReport:
+    def size(x: torch.Tensor) -> int:
+        return distinct_elements(*at_example_sizes((tuple(x.shape), x.stride()))) * x.dtype.itemsize
+
+    read, made = (
+        [x for x in tensors_in(list(map(example, nodes))) if x.layout == torch.strided]
+        for nodes in (step.operands, step.results)
     )
-    line, name = origin_of(node).line, name_of(node)
-    kind = "library" if is_library_call(node) else "fallback"
-    return [LaunchReport(name, kind, (name,), (str(line),) if line else (), moved)]
+    given = _storages(step.operands)
+    lifetimes.launch(
+        given, {x.untyped_storage(): size(x) for x in made if x.untyped_storage() not in given}
+    )
+    line, name = origin_of(step.node).line, name_of(step.node)
+    kind = "library" if is_library_call(step.node) else "fallback"
+    lines, moved = (str(line),) if line else (), sum(map(size, read + made))
+    return LaunchReport(name, kind, (name,), lines, moved, (f"torch runs {name}",))
 
 
 def _plan(
@@ -122,7 +150,10 @@ def _plan(
     strides: Sequence[Sequence[int]],
     sizes: Mapping[str, int],
     report: Report,
+    lifetimes: Lifetimes,
+    keys: Mapping[Value, Hashable],
 ) -> list[LaunchReport]:
     module, sizes = executable.plan(strides, sizes, report.target)
     report.sources.append(module.source)
+    lifetimes.run(executable.program, module, sizes, keys)
     return list(describe(module, sizes, report.target))

@@ -1,4 +1,7 @@
-"""The matrix product: `alpha * x @ y` over broadcast batch axes, rounded once to `dtype`."""
+"""The matrix product: `alpha * x @ y` over broadcast batch axes, rounded once to `dtype`.
+
+A third operand is where the accumulator starts.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ def contracted_size(node: Node) -> Size:
 
 def matmul_reads(node: Node, at: Index, k: Size) -> tuple[Read, Read]:
     """The two factors of the `k`-th term of the result's element `at`."""
-    x, y = node.operands
+    x, y, *_ = node.operands
     left = swapped((*at[:-1], k), node.attrs["transpose_x"])
     right = swapped((*at[:-2], k, at[-1]), node.attrs["transpose_y"])
     return Read(x, broadcast_index(left, x.shape)), Read(y, broadcast_index(right, y.shape))
@@ -39,6 +42,7 @@ def matmul_reads(node: Node, at: Index, k: Size) -> tuple[Read, Read]:
 def _infer(
     x: Value,
     y: Value,
+    total: Value | None = None,
     *,
     transpose_x: bool = False,
     transpose_y: bool = False,
@@ -57,10 +61,13 @@ def _infer(
             hint=hint if left[-1] == right[-1] else None,
         )
     batch = broadcast_shapes(left[:-2], right[:-2])
-    return TensorType(dtype or x.dtype, (*batch, left[-2], right[-1]))
+    shape = (*batch, left[-2], right[-1])
+    if total is not None and (total.type != TensorType(widened(x.dtype), shape) or alpha != 1):
+        raise DTypeError(f"a product of {x.type} and {y.type} cannot accumulate onto {total.type}")
+    return TensorType(dtype or x.dtype, shape)
 
 
-def _normalize(x: Value, y: Value, **attrs: Any) -> dict[str, Any]:
+def _normalize(x: Value, y: Value, total: Value | None = None, **attrs: Any) -> dict[str, Any]:
     dtype = as_dtype(attrs["dtype"] or x.dtype)
     if isinstance(alpha := as_number(attrs["alpha"]), Expr):
         raise DTypeError(f"alpha is a fixed number, not the size {alpha}", hint="multiply by it")
@@ -72,12 +79,14 @@ def _normalize(x: Value, y: Value, **attrs: Any) -> dict[str, Any]:
     }
 
 
-def _reference(x: torch.Tensor, y: torch.Tensor, **attrs: Any) -> torch.Tensor:
+def _reference(
+    x: torch.Tensor, y: torch.Tensor, *total: torch.Tensor, **attrs: Any
+) -> torch.Tensor:
     x, y = x.mT if attrs["transpose_x"] else x, y.mT if attrs["transpose_y"] else y
-    if attrs["alpha"] == 1 and attrs["dtype"] is None:
+    if attrs["alpha"] == 1 and attrs["dtype"] is None and not total:
         return x @ y
     wide = widened(x.dtype)
-    return (x.to(wide) @ y.to(wide) * attrs["alpha"]).to(attrs["dtype"] or x.dtype)
+    return sum(total, x.to(wide) @ y.to(wide) * attrs["alpha"]).to(attrs["dtype"] or x.dtype)
 
 
 def _factor_gradient(
@@ -112,7 +121,10 @@ matmul = Op(
     infer=_infer,
     normalize=_normalize,
     reference=_reference,
-    gradient=lambda dy, result, x, y, **attrs: matmul_gradients(dy, x, y, **attrs),
+    gradient=lambda dy, result, x, y, *total, **attrs: (
+        *matmul_gradients(dy, x, y, **attrs),
+        *[dy] * len(total),
+    ),
 )
 
 

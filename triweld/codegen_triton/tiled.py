@@ -1,0 +1,133 @@
+"""The loop nest of a kernel over the tiles of a matrix: matmuls, and reads across a transpose.
+
+Factors and epilogues alike come from the emitter.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from triweld.codegen_triton.body import Emitter
+from triweld.codegen_triton.folds import Folds
+from triweld.codegen_triton.loops import program_id, store_all
+from triweld.codegen_triton.terms import Term, bare, constant, convert, triton_type
+from triweld.codegen_triton.writer import Writer, loops_of
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.matmul import contracted_size, matmul, matmul_reads
+from triweld.graph.ops.parts import Partial
+from triweld.graph.ops.views import view_base
+from triweld.graph.sizes import variable
+from triweld.graph.types import widened
+
+GROUP_ROWS = 8  # tiles that run together share rows and columns, which then stay in L2
+ONES_WIDTH = 16  # the narrowest tile that a tensor core takes
+TILE = frozenset("mn")
+_FACTOR_LOOPS = (("m", "k_left"), ("n", "k_right"))
+_IN_LOOP = frozenset(["k_left"])
+
+
+def emit_tiled(emitter: Emitter) -> None:
+    writer, body = emitter.writer, emitter.writer.schedule.body
+    nest, folds = writer.schedule.analysis.nest, Folds(emitter, "m", "n")
+    _pick_tile(writer)
+    for node in body:
+        if node.op is matmul and node not in nest.partners.values():
+            _multiply(emitter, [node, *filter(None, [nest.partners.get(node)])])
+    for node in body:
+        if isinstance(node.op, Partial):
+            folds.finish(node, folds.operand(node))
+    store_all(emitter, body.outputs, lambda value: _first_tile_only(writer, value))
+
+
+def _multiply(emitter: Emitter, nodes: list[Node]) -> None:
+    """One walk over the contracted axis, for products that share a factor."""
+    writer, first = emitter.writer, nodes[0]
+    nest, dtype = writer.schedule.analysis.nest, first.operands[0].dtype
+    sums = nest.operand_sums if first is nest.products[0] else {}
+    totals = [_start_product(emitter, node) for node in nodes]
+    sides, wide = sorted(set(sums.values())), triton_type(widened(dtype))
+    if sides:
+        writer.write(f"ones = tl.broadcast_to({constant(1, dtype).code}, [K_BLOCK, {ONES_WIDTH}])")
+    for side in sides:
+        writer.write(f"sums{side} = tl.zeros([{'MN'[side]}_BLOCK, {ONES_WIDTH}], {wide})")
+    writer.extents["k"] = contracted_size(first)
+    with writer.loop("k"):
+        factors = [[_factor(emitter, node, side).code for side in (0, 1)] for node in nodes]
+        for total, (left, right) in zip(totals, factors):
+            _dot(writer, total.code, left, right, dtype, "tf32")
+        for side in sides:
+            # A product with ones sums on the tensor cores, where `tl.sum` would stall the loop.
+            tile = (factors[0][0], f"tl.trans({factors[0][1]})")[side]
+            _dot(writer, f"sums{side}", tile, "ones", dtype, "tf32x3")
+    for node, total in zip(nodes, totals):
+        if node.attrs["alpha"] != 1:
+            scale = bare(constant(node.attrs["alpha"], total.dtype))
+            total = writer.assign(f"{total.code} * {scale}", total.dtype, TILE)
+        emitter.settled[node.result] = convert(total, node.result.dtype)
+    for summed, side in sums.items():
+        code = f"tl.sum(sums{side} * {1 / ONES_WIDTH}, 1){('[:, None]', '[None, :]')[side]}"
+        total = writer.assign(code, widened(dtype), frozenset("mn"[side]))
+        emitter.settled[summed.result] = convert(total, summed.result.dtype)
+
+
+def _start_product(emitter: Emitter, node: Node) -> Term:
+    writer, dtype = emitter.writer, widened(node.operands[0].dtype)
+    start = f"tl.zeros([M_BLOCK, N_BLOCK], {triton_type(dtype)})"
+    for total in node.operands[2:]:
+        at = writer.schedule.analysis.nest.places[node.result].at
+        start = writer.spread(emitter.value(total, at), TILE).code
+    product = Term(writer.namer.numbered("product"), dtype, TILE)
+    writer.write(f"{product.code} = {start}")
+    return product
+
+
+def _pick_tile(writer: Writer) -> None:
+    extents, nest = writer.extents, writer.schedule.analysis.nest
+    writer.write(f"tile = {program_id(writer)}")
+    for name in "mn":
+        block = f"{name.upper()}_BLOCK"
+        count = f"({writer.index(extents[name]).code} + {block} - 1) // {block}"
+        if nest.operand_sums and not isinstance(extents[name], int):
+            count = f"tl.maximum({count}, 1)"  # the sums are wanted even if the product is empty
+        writer.write(f"tiles_{name} = {count}")
+    if extents["b"] != 1:
+        writer.write("b = tile // (tiles_m * tiles_n)")
+        writer.write("tile = tile % (tiles_m * tiles_n)")
+    writer.write(f"first_m = tile // ({GROUP_ROWS} * tiles_n) * {GROUP_ROWS}")
+    writer.write(f"height = tl.minimum(tiles_m - first_m, {GROUP_ROWS})")
+    writer.write("in_group = tile - first_m * tiles_n")
+    writer.write("tile_m = first_m + in_group % height")
+    writer.write("tile_n = in_group // height")
+    if nest.part_size:
+        writer.write("part = tile_n")
+    writer.start_variable("m", "tile_m * M_BLOCK")
+    writer.start_variable("n", "tile_n * N_BLOCK")
+
+
+def _factor(emitter: Emitter, node: Node, side: int) -> Term:
+    """A full tile of one factor, zero beyond the end of the contracted axis."""
+    writer, (_, k) = emitter.writer, _FACTOR_LOOPS[side]
+    at = writer.schedule.analysis.nest.places[node.result].at
+    read = matmul_reads(node, at, variable(k, writer.extents["k"]))[side]
+    term = emitter.value(read.value, read.at)
+    is_zeroed_by_load = view_base(read.value).node is None and k in term.loops
+    for mask in [] if is_zeroed_by_load else writer.loop_masks([k]):
+        code = f"tl.where({mask.code}, {term.code}, {constant(0, term.dtype).code})"
+        term = writer.assign(code, term.dtype, loops_of([mask, term]))
+    return writer.spread(term, frozenset(_FACTOR_LOOPS[side]))
+
+
+def _dot(writer: Writer, total: str, left: str, right: str, dtype: torch.dtype, tf32: str) -> None:
+    precision = tf32 if writer.schedule.tf32 else "ieee"
+    options = {
+        torch.float32: f', input_precision="{precision}"',
+        torch.float64: ", out_dtype=tl.float64",
+    }
+    writer.write(f"{total} = tl.dot({left}, {right}, {total}{options.get(dtype, '')})", _IN_LOOP)
+
+
+def _first_tile_only(writer: Writer, value: Value) -> list[Term]:
+    """Every tile of a row or column has the same operand sums; the first stores them."""
+    loops = writer.schedule.analysis.stores[value].loops or frozenset()
+    missing = [] if "part" in loops else sorted(TILE - loops)
+    return [Term(f"(tile_{name} == 0)", torch.bool) for name in missing]

@@ -1,0 +1,131 @@
+"""Choosing what the forward saves for the backward, by what Triweld's kernels would move.
+
+torch's partitioner takes a matmul's result to be in memory anyway, and a gather to need its operand
+there. Here the first is only a step before an epilogue, and the second fuses. So this finds a
+minimum cut with its own costs, and marks it on the graph for torch's partitioner to carry out.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from triweld.frontend.aten.randomness import share_one_seed
+from triweld.frontend.aten.table import LOWERINGS, aten, prims
+from triweld.frontend.fx_nodes import example, is_view, tensors_in
+from triweld.frontend.torch_internals import example_value, min_cut_rematerialization_partition
+from triweld.fusion.cost import UNKNOWN_SIZE
+from triweld.graph.algorithms import beyond_minimum_cut
+
+RESULT_COUNT = "triweld_result_count"  # a forward's other outputs are saved for the backward
+_PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
+_FREE_TO_REPEAT = (
+    aten._to_copy,
+    aten.full,
+    aten.scalar_tensor,
+    aten.arange,
+    aten.ones,
+    aten.zeros,
+    prims.convert_element_type,
+)
+
+
+def partition(
+    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
+) -> tuple[GraphModule, GraphModule]:
+    nodes = list(joint.graph.nodes)
+    # A user's checkpoints have priority, and torch knows which inputs an update makes unsafe.
+    is_constrained = any(
+        "recompute" in node.meta or node.target is aten.copy_.default for node in nodes
+    )
+    share_one_seed(joint.graph)
+    if not is_constrained:
+        outputs: Any = joint.graph.output_node().args[0]
+        _mark_cheapest_cut([node for node in outputs[:num_fwd_outputs] if isinstance(node, Node)])
+    halves = min_cut_rematerialization_partition(
+        joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
+    )
+    halves[0].meta[RESULT_COUNT] = num_fwd_outputs
+    return halves
+
+
+def _mark_cheapest_cut(outputs: list[Node]) -> None:
+    forward, pending = set[Node](), list(outputs)
+    while pending:
+        if (node := pending.pop()) not in forward and tensors_in(example(node)):
+            forward.add(node)
+            pending += node.all_input_nodes
+    ordered, returned = sorted(forward), set(outputs)
+    needs = {
+        node: [x for x in node.all_input_nodes if x in forward]
+        if _can_repeat(node, forward)
+        else None
+        for node in ordered
+    }
+    wanted = [
+        node for node in ordered if any(_is_backward_reader(user, forward) for user in node.users)
+    ]
+    costs = {node: _cost_of_saving(node, forward, returned) for node in ordered}
+    repeated = set(beyond_minimum_cut(needs, costs, wanted))
+    for node in {*wanted, *(x for user in repeated for x in needs[user] or ())} - repeated:
+        if needs[node] is not None:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    for node in repeated:
+        node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+
+
+def _packet(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _is_backward_reader(user: Node, forward: set[Node]) -> bool:
+    return user not in forward and bool(tensors_in(example(user)))
+
+
+def _readers(node: Node) -> list[Node]:
+    """Those that read the node's data, directly or through views."""
+    readers, pending = [], list(node.users)
+    while pending:
+        user = pending.pop()
+        pending += user.users if is_view(user) else ()
+        readers += [user] if tensors_in(example(user)) and not is_view(user) else []
+    return readers
+
+
+def _reads_from_memory(node: Node) -> bool:
+    return _packet(node) in _PRODUCTS or (
+        node.target not in LOWERINGS and node.target is not operator.getitem
+    )
+
+
+def _can_repeat(node: Node, forward: set[Node]) -> bool:
+    """Whether a kernel of the backward could compute it in passing."""
+    if is_view(node):
+        return True
+    target: Any = node.target
+    is_elementwise = target in LOWERINGS and (
+        torch.Tag.pointwise in target.tags or _packet(node) in _FREE_TO_REPEAT
+    )
+    return is_elementwise and not any(map(_reads_from_memory, set(_readers(node)) - forward))
+
+
+def _cost_of_saving(node: Node, forward: set[Node], returned: set[Node]) -> float:
+    """The backward's read, and the forward's write unless that happens anyway."""
+    traced = example(node)
+    if is_view(node) or not isinstance(traced, torch.Tensor):
+        return math.inf if is_view(node) else 0
+    sizes = (n if isinstance(n, int) else example_value(n, UNKNOWN_SIZE) for n in traced.shape)
+    readers = forward.intersection(_readers(node))
+    is_made_in_memory = node.target not in LOWERINGS and node.target is not operator.getitem
+    if node.op == "placeholder":
+        tenths = 9  # on a tie, keeping an input holds no further memory
+    elif is_made_in_memory or node in returned or any(map(_reads_from_memory, readers)):
+        tenths = 10
+    else:
+        tenths = 15 if len(readers) > 1 else 20  # one with several readers is often stored for them
+    return math.prod(sizes) * traced.element_size() * tenths

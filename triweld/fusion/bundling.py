@@ -1,0 +1,87 @@
+"""Small kernels that do not depend on each other are launched as one: a group of groups."""
+
+from __future__ import annotations
+
+import bisect
+
+from triweld.fusion.cost import CostModel
+from triweld.fusion.layout import overwritten
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.group import body_of, make_group
+from triweld.graph.ops.lookup import put
+from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.memory import alias
+from triweld.graph.passes.manager import PassContext, graph_pass
+from triweld.graph.program import Program, extract, node_symbols
+
+MOST_KERNELS_IN_A_BUNDLE = 24
+MOST_TENSORS_OF_A_PART = 16  # a launch has room for 512 pointers
+LONGEST_SMALL_KERNEL = 2  # in launch times
+
+
+@graph_pass(level=2, built_in=True)
+def bundle_small_kernels(program: Program, context: PassContext) -> Program:
+    """Each small kernel moves up into the earliest bundle that comes after all it has to follow."""
+    if not context.settings.get("fuse", True):
+        return program
+    costs = CostModel.of(context.settings)
+    launches: list[list[Node]] = []
+    open_bundles: list[int] = []
+    made_at: dict[Value, int] = {}
+    read_at: dict[Value, int] = {}
+    storage: dict[Value, Value] = {}
+    for node in program:
+        changed = [storage.get(x, x) for x in map(overwritten, node.results) if x is not None]
+        position, is_small = len(launches), _is_small(node, costs)
+        if is_small:
+            operands = [*node.operands, *(storage.get(x, x) for x in node.operands)]
+            earlier = [
+                *(made_at.get(x, -1) for x in operands),
+                *(read_at.get(x, -1) for x in changed),
+            ]
+            later = open_bundles[bisect.bisect(open_bundles, max(earlier, default=-1)) :]
+            position = later[0] if later else position
+        if position == len(launches):
+            launches.append([])
+            open_bundles += [position] * is_small
+        launches[position].append(node)
+        if len(launches[position]) == MOST_KERNELS_IN_A_BUNDLE:
+            open_bundles.remove(position)
+        made_at.update(dict.fromkeys([*node.results, *changed], position))
+        for value in (storage.get(x, x) for x in node.operands):
+            read_at[value] = max(position, read_at.get(value, -1))
+        if node.op is alias:
+            storage[node.result] = storage.get(node.operands[0], node.operands[0])
+    return program if len(launches) == len(program) else _assembled(program, launches)
+
+
+def is_bundle(body: Program) -> bool:
+    return any(body_of(node) is not None for node in body)
+
+
+def _is_small(node: Node, costs: CostModel) -> bool:
+    body, tensors = body_of(node), (*node.operands, *node.results)
+    if (
+        body is None
+        or is_bundle(body)
+        or len(tensors) > MOST_TENSORS_OF_A_PART
+        or node_symbols(node)
+    ):
+        return False
+    if any(inner.op in (matmul, put) for inner in body) or any(0 in x.shape for x in node.results):
+        return False
+    moved = sum(map(costs.bytes, tensors))
+    return moved / costs.target.bandwidth <= LONGEST_SMALL_KERNEL * costs.target.launch_seconds
+
+
+def _assembled(program: Program, launches: list[list[Node]]) -> Program:
+    latest: dict[Value, Value] = {}
+    nodes = []
+    for members in launches:
+        results = [value for member in members for value in member.results]
+        node = make_group(*extract("bundle", members, results)) if members[1:] else members[0]
+        nodes.append(node.with_operands([latest.get(value, value) for value in node.operands]))
+        latest.update(zip(results, nodes[-1].results, strict=True))
+    return program.replace(
+        outputs=[latest.get(value, value) for value in program.outputs], nodes=nodes
+    )

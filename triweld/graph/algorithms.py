@@ -1,0 +1,45 @@
+"""networkx's algorithms, over plain mappings from each key to the keys that it needs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import networkx as nx
+
+T = TypeVar("T", bound=Hashable)
+
+
+def topological_order(needs: Mapping[T, Iterable[T]], priority: Callable[[T], Any]) -> list[T]:
+    """Each key after those it needs, and otherwise by rising priority."""
+    graph: nx.DiGraph[T] = nx.DiGraph()
+    graph.add_nodes_from(needs)
+    graph.add_edges_from((need, key) for key, needed in needs.items() for need in needed)
+    return list(nx.lexicographical_topological_sort(graph, key=priority))
+
+
+def find_cycle(needs: Mapping[T, Iterable[T]]) -> list[T]:
+    """Keys that need each other in a ring, or nothing."""
+    graph: nx.DiGraph[T] = nx.DiGraph([(key, need) for key in needs for need in needs[key]])
+    return next(iter(nx.simple_cycles(graph)), [])
+
+
+def beyond_minimum_cut(
+    needs: Mapping[T, Iterable[T] | None], costs: Mapping[T, float], wanted: Iterable[T]
+) -> list[T]:
+    """The keys to make again so that `wanted` is had at the least cost of keeping others.
+
+    A key that needs None cannot be made again.
+    """
+    number = {key: 2 * position for position, key in enumerate(needs)}  # +1 once it is at hand
+    source, sink = -1, -2
+    graph: nx.DiGraph[int] = nx.DiGraph()
+    graph.add_nodes_from([source, sink])
+    for key, needed in needs.items():
+        graph.add_edge(number[key], number[key] + 1, capacity=costs[key])
+        starts = [source] if needed is None else [number[need] + 1 for need in needed]
+        graph.add_edges_from((start, number[key], {"capacity": math.inf}) for start in starts)
+    graph.add_edges_from((number[key] + 1, sink, {"capacity": math.inf}) for key in wanted)
+    _, (_, beyond) = nx.minimum_cut(graph, source, sink)
+    return [key for key in needs if number[key] in beyond]

@@ -1,0 +1,55 @@
+"""Reductions of a matrix over consecutive parts of one axis, which a kernel's tiles can make."""
+
+from __future__ import annotations
+
+import torch
+
+from triweld.graph.errors import ShapeError
+from triweld.graph.indexing import replaced
+from triweld.graph.nodes import Value
+from triweld.graph.ops.pointwise import Pointwise, add, maximum, minimum
+from triweld.graph.ops.reductions import Fold
+from triweld.graph.ops.views import View
+from triweld.graph.sizes import Size, ceil_divide
+from triweld.graph.types import TensorType, widened
+
+
+class Partial(Fold):
+    """Each `size` elements along `axis` give one. The last part may be shorter."""
+
+    def __init__(self, name: str, combine: Pointwise, method: str) -> None:
+        def reference(x: torch.Tensor, *, axis: int, size: int) -> torch.Tensor:
+            parts = [getattr(part, method)(axis, keepdim=True) for part in x.split(size, axis)]
+            return torch.cat(parts, axis) if x.shape[axis] else x
+
+        super().__init__(name, combine, infer=_partial_type, reference=reference)
+
+
+def _partial_type(x: Value, *, axis: int, size: int) -> TensorType:
+    is_wide_float = x.dtype.is_floating_point and x.dtype == widened(x.dtype)
+    if x.rank != 2 or not is_wide_float or size < 1 or size & (size - 1):
+        raise ShapeError(f"parts are a power of two long, of an fp32 or fp64 matrix: {x.type}")
+    return TensorType(x.dtype, replaced(x.shape, axis, ceil_divide(x.shape[axis], size)))
+
+
+def _spread_type(x: Value, *, size: int, length: Size) -> TensorType:
+    if x.rank != 2 or x.shape[1] != ceil_divide(length, size):
+        raise ShapeError(f"{x.type} does not hold the parts of rows of {length}")
+    return TensorType(x.dtype, (x.shape[0], length))
+
+
+PARTIALS = {
+    combine: Partial(f"partial_{name}", combine, method)
+    for name, combine, method in (
+        ("sum", add, "sum"),
+        ("max", maximum, "amax"),
+        ("min", minimum, "amin"),
+    )
+}
+# Gives each element of a row the value of its part.
+spread_parts = View(
+    "spread_parts",
+    infer=_spread_type,
+    source=lambda at, x, *, size, length: (at[0], at[1] // size if x.shape[1] != 1 else 0),
+    reference=lambda x, *, size, length: x.repeat_interleave(size, 1)[:, :length],
+)
