@@ -104,7 +104,12 @@ def test_a_cpu_scalar_tensor_is_not_rounded_to_16_bits():
 
 
 def test_an_integer_range_truncates_its_ends_first():
-    agrees(lambda: torch.arange(-0.5, 5, 1.5, dtype=torch.int32, device=DEVICE))
+    def function(start):
+        integers = {"dtype": torch.int32, "device": DEVICE}
+        spaced = torch.linspace(start, 0, 50, **integers), torch.linspace(-2.7, 9.5, 9, **integers)
+        return torch.arange(-0.5, 5, 1.5, **integers), *spaced
+
+    agrees(function, torch.tensor(4.3, device=DEVICE))
 
 
 def test_group_norm_keeps_its_digits_under_a_large_mean():

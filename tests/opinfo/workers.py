@@ -1,5 +1,6 @@
 """Running checks in other processes, so that a crash or a hang costs only its own entry."""
 
+import contextlib
 import gc
 import logging
 import multiprocessing
@@ -17,8 +18,9 @@ def _serve(connection, settings):
     logging.disable(logging.ERROR)
     entries()
     gc.freeze()  # the database is large, and every full collection would walk it
-    while True:
-        connection.send(check(*connection.recv(), settings))
+    with contextlib.suppress(EOFError):
+        while True:
+            connection.send(check(*connection.recv(), settings))
 
 
 class Worker:
@@ -45,7 +47,9 @@ class Worker:
         self.stop()
         return Verdict(*self.task, "crash", detail)
 
-    def stop(self):
+    def stop(self, patience=0):
+        self.connection.close()
+        self.process.join(patience)
         self.process.kill()
         self.process.join()
 
@@ -66,4 +70,4 @@ def verdicts(tasks, settings, jobs, seconds):
                     idle += [worker] if worker.process.is_alive() else []
     finally:
         for worker in busy + idle:
-            worker.stop()
+            worker.stop(patience=10 if worker in idle else 0)

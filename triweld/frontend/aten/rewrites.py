@@ -100,6 +100,26 @@ def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
     return y.to(x.dtype), mean.to(x.dtype), inverse_deviation.to(x.dtype)
 
 
+@_rewrites(aten.linspace.default, aten.linspace.Tensor_Tensor)
+@_rewrites(aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
+def linspace(start: Any, end: Any, steps: int, **kwargs: Any) -> Tensor:
+    """For integers, eager truncates the ends first, and counts each half from its own end."""
+    dtype = kwargs.get("dtype")
+    if dtype is None or dtype.is_floating_point or dtype.is_complex or steps < 2:
+        return _torchs(aten.linspace.default)(start, end, steps, **kwargs)
+    counts = torch.arange(steps, device=kwargs.get("device"))
+    real = torch.float64 if counts.is_cpu else torch.float32
+    start, end = (
+        x.long().to(real)
+        if isinstance(x, Tensor)
+        else counts.new_full((), torch.sym_int(x)).to(real)
+        for x in (start, end)
+    )
+    step = (end - start) / (steps - 1)
+    rising, falling = start + step * counts, end - step * (steps - 1 - counts)
+    return torch.where(counts < steps // 2, rising, falling).to(dtype)
+
+
 def _other_axes(x: Tensor, dim: int) -> list[int]:
     return [axis for axis in range(x.ndim) if axis != dim]
 
