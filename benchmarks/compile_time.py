@@ -1,10 +1,18 @@
-"""How compile time grows with a program: from a chain of ops to Triton source, with no GPU."""
+"""Compile time up to Triton source, with no GPU: for long chains of ops, and for two blocks."""
 
 import gc
 import time
 from collections.abc import Callable
 
+import torch
+
 import triweld as tw
+from benchmarks import workloads
+from triweld.compiler import Pipeline
+from triweld.frontend.fx_nodes import example
+from triweld.frontend.fx_runner import GraphRunner
+from triweld.fusion.target import DEFAULT_TARGET
+from triweld.tools.tracing import trace
 
 LENGTHS = (2_000, 20_000)
 MOST_GROWTH = 13
@@ -41,7 +49,25 @@ def seconds(program: tw.Program, repeats: int = 3) -> float:
     return min(times)
 
 
+def block_seconds(name: str) -> float:
+    """From the ATen graphs of the forward and the backward to their source; tracing is left out."""
+    with torch.device("meta"):
+        workload = workloads.build(name)
+    graphs = trace(workload.function, workload.inputs, {}, Pipeline(tw.Options()), True, False)
+    times = []
+    for _ in range(3):
+        start = time.process_time()
+        for traced in graphs:
+            for stretch in GraphRunner(traced.module, name, Pipeline(tw.Options())).stretches:
+                strides = [example(node).stride() for node in stretch.operands]
+                stretch.executable.plan(strides, {}, DEFAULT_TARGET)
+        times.append(time.process_time() - start)
+    return min(times)
+
+
 def main() -> None:
+    for name in ("gpt2_block_train", "llama_block_train"):
+        print(f"{name}: {block_seconds(name):.2f} s from ATen to source")
     print(f"| Chain | {LENGTHS[0]:,} ops | {LENGTHS[1]:,} ops | Growth (goal: {MOST_GROWTH}) |")
     print("|---|---|---|---|")
     for name, links in CHAINS.items():

@@ -55,7 +55,7 @@ def test_the_plan_meets_its_goal_and_fits_the_chip(name):
         is_product = kernel.kind == "matmul"
         if kernel.bytes > 10e6:
             assert kernel.programs >= report.target.multiprocessors * (3 / 4 if is_product else 2)
-        if is_product and kernel.bytes > 10e6:
+        if is_product:
             ptx = kernel.compile().ptx
             assert "cp.async.cg" in ptx
             assert (
@@ -70,6 +70,9 @@ def test_values_and_gradients_match_eager(name):
     options = {"fallback": "error", "gpu_tiles": True}
     got, want = run.stepper(workload, tw.backend, options=options)(), run.stepper(workload, None)()
     assert run.relative_error(got, want) < 1e-4
+    # The rules that meet the goal fire at these sizes too.
+    report = tw.explain(workload.function, *workload.inputs, train=workload.train)
+    assert report.launches <= workloads.FIGURES[name][1][0] or "attention" in name
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="it watches the interpreter")

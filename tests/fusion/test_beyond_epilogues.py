@@ -203,8 +203,9 @@ def test_a_small_update_of_an_input_touches_only_its_elements(update):
         ),
         (lambda x: [(x + k).abs().mean(1) for k in range(12)], [(1024, 65536)]),
         (geglu_with_biases, [(5000, 1536), (4000, 1536), (4000,), (4000, 1536), (4000,)]),
+        (lambda x, a, b: F.mish(x @ a) * F.gelu(x @ b), [(8000, 1024), (1024, 4096), (1024, 4096)]),
     ],
-    ids=["dropout in an epilogue", "many long folds", "a gated layer"],
+    ids=["dropout in an epilogue", "many long folds", "a gated layer", "a costly gate"],
 )
 def test_heavy_kernels_do_not_spill(function, shapes):
     assert_fits_the_gpu(planned(function, *shapes))

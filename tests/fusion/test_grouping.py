@@ -106,6 +106,11 @@ def test_any_pointwise_code_is_an_epilogue(epilogue):
     assert kinds(report) == ["matmul"]
 
 
+def test_a_batch_of_rows_is_a_shared_factor_too():
+    report = planned(lambda b, x, v, w: b.silu(x @ v) * (x @ w), (3, 5, 20), (20, 9), (20, 9))
+    assert kinds(report) == ["matmul"]
+
+
 def test_a_product_read_at_two_places_is_stored():
     assert kinds(planned(lambda b, x: (y := x @ x) + y.T, (20, 20))) == ["matmul", "pointwise"]
 

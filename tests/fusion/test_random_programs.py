@@ -29,6 +29,21 @@ def random_step(b, rng, values):
         second = rng.choice([n for n in range(1, numel // first + 1) if numel // first % n == 0])
         return b.reshape(x, rng.choice([(first, -1), (first, second, -1)]))
 
+    def gated():
+        matrix = b.reshape(x, (-1, x.shape[-1]))
+        return b.sin(matrix @ b.cos(matrix).T) * b.tanh(matrix @ matrix.T)
+
+    def summed_products():
+        matrix = b.tanh(b.reshape(x, (-1, x.shape[-1])))
+        return matrix.T @ b.sin(matrix) + matrix[:1].T @ matrix[-1:]
+
+    def statistic_of_a_wide_product():
+        wide = b.sin(b.reshape(b.arange(x.shape[-1] * 140, dtype="float64"), (-1, 140)))
+        return rng.choice([b.logsumexp, b.reduce_max, b.reduce_mean])(x @ wide, -1, True)
+
+    def rows_and_columns():
+        return b.softmax(x) + b.reduce_sum(b.sin(x), list(range(max(x.ndim - 1, 1))), True)
+
     def positions():
         return b.arange(x.shape[axis]) * 5 % x.shape[axis] // 2
 
@@ -53,7 +68,10 @@ def random_step(b, rng, values):
             lambda: b.gather(x, positions(), axis),
             lambda: b.scatter_add(x, b.cos(x), positions(), axis),
             product,
-            product,
+            gated,
+            summed_products,
+            statistic_of_a_wide_product,
+            rows_and_columns,
             reshape,
             reshape,
         ]
@@ -66,7 +84,7 @@ def random_program(seed):
     shapes = [[rng.choice(sizes) for _ in range(rng.choice([1, 2, 2, 3]))] for _ in range(3)]
     values = [b.create_input("float64", shape) for shape in shapes]
     while len(values) < 16:
-        if (y := random_step(b, rng, values)).type.numel < 60_000:
+        if (y := random_step(b, rng, values)).type.numel < 5_000:
             values.append(y)
     outputs = [values[-1], *rng.sample(values[3:], 2)]
     if seed % 3 == 0:

@@ -265,3 +265,8 @@ def test_a_group_that_cannot_be_one_kernel_evaluates_but_does_not_compile():
     assert_same(tw.evaluate(program, x), x @ x @ x)
     with pytest.raises(tw.TriweldError, match="this group cannot be one kernel"):
         tw.compile(program)(x)
+
+
+def test_nothing_may_read_after_a_write():
+    with pytest.raises(tw.ParseError, match="exp follows a write"):
+        tw.parse("x: f32[2]; y: f32[2]; done = write(x, y); return exp(x)")

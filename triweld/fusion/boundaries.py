@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from triweld.fusion.stages import MOST_OPS_IN_A_KERNEL
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.calls import display_name
@@ -14,6 +16,15 @@ from triweld.graph.ops.reductions import Fold
 from triweld.graph.ops.views import view_base
 from triweld.graph.program import Program, collect
 
+# By op and operand.
+_READS_MEMORY = {
+    (matmul, 0): "a matmul reads its factors from memory",
+    (matmul, 1): "a matmul reads its factors from memory",
+    (put, 0): "a scatter starts from a finished copy",
+    (take, 0): "a gather may read any element",
+    (write, 1): "an input is overwritten only after its last read",
+}
+
 
 def reason_apart(value: Value, reader: Node) -> str:
     """Why `value` goes through memory, from the launch that makes it to `reader`."""
@@ -22,43 +33,34 @@ def reason_apart(value: Value, reader: Node) -> str:
         if body_of(end) is None:
             return f"torch runs {display_name(end)}"
     (maker, made), readers = _innermost(value), _inner_readers(value, reader)
-    uses = [
-        (node, k)
-        for body, x in readers
-        for node in body
-        for k, y in enumerate(node.operands)
-        if view_base(y) is x
-    ]
-    loops = [
-        node
-        for node in collect([made], {})
-        if node.op in (matmul, put) or isinstance(node.op, Fold)
-    ]
-    read_loops = [
-        node
-        for body, _ in readers
-        for node in body
-        if node.op is matmul or isinstance(node.op, Fold)
-    ]
-    reasons = {
-        "a matmul reads its factors from memory": any(n.op is matmul and k < 2 for n, k in uses),
-        "a scatter starts from a finished copy": any(n.op is put and k == 0 for n, k in uses),
-        "a scatter has to end before its result is read": made.op is put,
-        "an input is overwritten only after its last read": any(n.op is write for n, _ in uses),
-        "the partial results of all programs are needed": isinstance(made.op, Partial),
-        "a gather may read any element": any(n.op is take and k == 0 for n, k in uses),
-        "the kernel is full": any(
-            len(b) >= MOST_OPS_IN_A_KERNEL for b in (maker, *(b for b, _ in readers))
-        ),
-        "recomputing costs more than storing": not loops,
-        "needs the whole row, and a matmul makes one tile": any(n.op is matmul for n in loops)
-        and any(isinstance(n.op, Fold) for n in read_loops),
-        "each has loops of its own": bool(read_loops),
-    }
-    return next(
-        (text for text, holds in reasons.items() if holds),
-        "it is read at other places than where it is made",
+    for body, name in readers:
+        for node in body:
+            for position, operand in enumerate(node.operands):
+                if view_base(operand) is name and (node.op, position) in _READS_MEMORY:
+                    return _READS_MEMORY[node.op, position]
+    if made.op is put:
+        return "a scatter has to end before its result is read"
+    if isinstance(made.op, Partial):
+        return "the partial results of all programs are needed"
+    if any(len(body) >= MOST_OPS_IN_A_KERNEL for body in (maker, *(body for body, _ in readers))):
+        return "the kernel is full"
+    return _why_loops_differ(
+        _looping(collect([made], {})), _looping(n for body, _ in readers for n in body)
     )
+
+
+def _why_loops_differ(making: list[Node], reading: list[Node]) -> str:
+    if not making:
+        return "recomputing costs more than storing"
+    if not reading:
+        return "it is read at other places than where it is made"
+    if making[0].op is matmul and isinstance(reading[0].op, Fold):
+        return "needs the whole row, and a matmul makes one tile"
+    return "each has loops of its own"
+
+
+def _looping(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if node.op is matmul or isinstance(node.op, Fold)]
 
 
 def _innermost(value: Value) -> tuple[Program, Node]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 
 from triweld.fusion.cost import CostModel
-from triweld.fusion.layout import overwritten
+from triweld.fusion.layout import overwritten, strides_of
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.group import body_of, make_group
 from triweld.graph.ops.lookup import put
@@ -13,6 +13,7 @@ from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import alias
 from triweld.graph.passes.manager import PassContext, graph_pass
 from triweld.graph.program import Program, extract, node_symbols
+from triweld.graph.sizes import symbols_of
 
 MOST_KERNELS_IN_A_BUNDLE = 24
 MOST_TENSORS_OF_A_PART = 16  # a launch has room for 512 pointers
@@ -61,14 +62,10 @@ def is_bundle(body: Program) -> bool:
 
 def _is_small(node: Node, costs: CostModel) -> bool:
     body, tensors = body_of(node), (*node.operands, *node.results)
-    if (
-        body is None
-        or is_bundle(body)
-        or len(tensors) > MOST_TENSORS_OF_A_PART
-        or node_symbols(node)
-    ):
+    if body is None or is_bundle(body) or any(inner.op in (matmul, put) for inner in body):
         return False
-    if any(inner.op in (matmul, put) for inner in body) or any(0 in x.shape for x in node.results):
+    is_fixed = not (node_symbols(node) or symbols_of(n for x in tensors for n in strides_of(x)))
+    if not is_fixed or len(tensors) > MOST_TENSORS_OF_A_PART or any(0 in x.shape for x in tensors):
         return False
     moved = sum(map(costs.bytes, tensors))
     return moved / costs.target.bandwidth <= LONGEST_SMALL_KERNEL * costs.target.launch_seconds

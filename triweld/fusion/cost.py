@@ -11,12 +11,13 @@ from triweld.graph import sizes
 from triweld.graph.indexing import Axes, Shape
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import random
-from triweld.graph.ops.pointwise import Domain, Pointwise
+from triweld.graph.ops.pointwise import Domain, Pointwise, divide, exp, exp2, rsqrt, sigmoid, sqrt
 from triweld.graph.ops.views import is_plain_view
 from triweld.graph.sizes import Size
 
 UNKNOWN_SIZE = 256
 HIDDEN_WORK = 8  # instructions an element that a kernel does while it waits for memory anyway
+_SHORT_FUNCTIONS = (divide, exp, exp2, rsqrt, sigmoid, sqrt)  # the chip has an instruction for each
 
 
 class Recipe(NamedTuple):
@@ -88,5 +89,5 @@ def work(node: Node) -> int:
     if node.op is random:
         return 100
     if isinstance(node.op, Pointwise):
-        return 10 if node.op.domain is Domain.FLOATS else 1
+        return 10 if node.op in _SHORT_FUNCTIONS else 20 if node.op.domain is Domain.FLOATS else 1
     return int(not is_plain_view(node.result))

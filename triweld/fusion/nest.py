@@ -298,12 +298,13 @@ def summand_key(node: Node) -> Hashable | None:
 
 
 def factor_keys(node: Node) -> list[Hashable]:
-    *batch, rows, columns = node.result.shape
+    """What identifies each factor as a matrix. A batch of products has no such keys."""
+    batch, outer, inner = _matrix_axes(node)
+    rows, columns, length = product(outer), product(inner), contracted_size(node)
     if product(batch) != 1 or 0 in (rows, columns):
         return []
-    length = contracted_size(node)
-    i, j, k = _counter("j", rows), _counter("j", columns), _counter("k", length)
-    left, right = matmul_reads(node, (*[0] * len(batch), i, j), k)
+    at = (*[0] * len(batch), *unflatten(variable("j", rows), outer), _counter("j", columns))
+    left, right = matmul_reads(node, at, _counter("k", length))
     return [_element_key(*left[:2], rows, length), _element_key(*right[:2], columns, length)]
 
 

@@ -84,15 +84,16 @@ def _row_statistics_of_products(program: Program, stages: Stages) -> set[Node]:
             continue
         folds = [node for node in nodes if isinstance(node.op, Fold)]
         whole_rows = [n.result for n in nodes if nest.places[n.result].loops == nest.everywhere]
-        if all(_can_begin_in_epilogue(node, stages) for node in folds) and not any(
-            value in returned or not _is_only_sampled(value, nodes, program) for value in whole_rows
-        ):
+        is_read_whole = any(_is_read_elsewhere(x, nodes, program) for x in whole_rows)
+        is_wanted_whole = is_read_whole or not returned.isdisjoint(whole_rows)
+        if not is_wanted_whole and all(_can_begin_in_epilogue(node, stages) for node in folds):
             found.update(folds)
     return found
 
 
-def _is_only_sampled(value: Value, members: list[Node], program: Program) -> bool:
-    return all(user in members or user.op is take for user in program.users(value))
+def _is_read_elsewhere(value: Value, members: list[Node], program: Program) -> bool:
+    """A gather does not count: it computes the few elements that it picks."""
+    return any(user not in members and user.op is not take for user in program.users(value))
 
 
 def _can_begin_in_epilogue(node: Node, stages: Stages) -> bool:
@@ -102,16 +103,14 @@ def _can_begin_in_epilogue(node: Node, stages: Stages) -> bool:
     stage, (rows, columns) = stages.home.get(x), fold_extents(node)
     if stage is None or (nest := stage.nest) is None or not nest.products:
         return False
-    is_long = isinstance(columns, int) and columns > TILE_COLUMNS
-    in_tile_order = flatten(nest.places[x].at, x.shape) == nest.loop("m") * columns + nest.loop("n")
-    is_matrix = (nest.extents["m"], nest.extents["n"]) == (rows, columns)
-    return (
-        is_long
-        and is_matrix
-        and in_tile_order
-        and is_over_last_axes(node)
-        and x.dtype.is_floating_point
+    if not (isinstance(columns, int) and columns > TILE_COLUMNS and x.dtype.is_floating_point):
+        return False
+    is_matrix = (nest.extents["m"], nest.extents["n"]) == (rows, columns) and is_over_last_axes(
+        node
     )
+    return is_matrix and flatten(nest.places[x].at, x.shape) == nest.loop(
+        "m"
+    ) * columns + nest.loop("n")
 
 
 def _row_statistic_in_parts(node: Node) -> Value:

@@ -17,6 +17,7 @@ _TENSOR_CORE_TILES = (
     (128, 256, 64, 8, 4),
     (128, 128, 64, 8, 3),
     (128, 64, 64, 4, 4),
+    (128, 64, 64, 8, 4),
     (64, 128, 64, 4, 4),
     (64, 64, 64, 4, 5),
     (64, 32, 128, 4, 5),
@@ -50,9 +51,10 @@ def pointwise_tiles(numel: int, tensors: int, target: Target) -> Tiles:
     return Tiles({"x": min(block, max(power_of_two_above(numel), 32))}, _warps(block, 4, most=4))
 
 
-def transposing_tiles() -> Tiles:
-    """A square is contiguous in memory whichever way a tensor lies."""
-    return Tiles({"m": 64, "n": 64}, warps=8)
+def matrix_tiles(columns: int | None) -> Tiles:
+    """For a kernel with no product. A square is contiguous whichever way a tensor lies."""
+    columns = columns or 64
+    return Tiles({"m": max(4096 // columns, 1), "n": columns}, warps=8)
 
 
 def reduction_tiles(rows: int, length: int, along_rows: bool, folds: int, target: Target) -> Tiles:
@@ -100,11 +102,15 @@ def matmul_tiles(product: Product, target: Target) -> Tiles:
         columns = product.columns or columns
         registers = rows * columns * product.accumulators * max(itemsize // 4, 1) // (32 * warps)
         depth = depth * 2 // itemsize if product.is_aligned else min(depth * 2 // itemsize, 32)
-        depth = max(min(depth, power_of_two_above(extents["k"])), 16)
+        depth = max(
+            min(depth, power_of_two_above(extents["k"]) // 2), 16
+        )  # one step cannot overlap
         loaded = rows + columns + max(rows, columns) * (product.accumulators - 1)
         stages = min(stages, target.shared_bytes // (loaded * depth * itemsize))
         tiles = Tiles({"m": rows, "n": columns, "k": depth}, warps, max(stages, 1))
-        misfit = max(registers - room, 0), stages < 3
+        # Below 64 rows, Hopper falls back from `wgmma` to the older, slower instruction.
+        is_needlessly_short = product.uses_tensor_cores and rows < 64 <= extents["m"]
+        misfit = max(registers - room, 0), stages < 3, is_needlessly_short
         is_starved = _programs(tiles, extents) < target.multiprocessors * 3 / 4
         candidates.append((misfit, is_starved, _matmul_seconds(tiles, product, target), tiles))
     return min(candidates, key=lambda candidate: candidate[:3])[3]
@@ -121,8 +127,7 @@ def _matmul_seconds(tiles: Tiles, product: Product, target: Target) -> float:
         target.matrix_rate * 2 / itemsize if product.uses_tensor_cores else target.scalar_rate * 2
     )
     waves = -(-_programs(tiles, extents) // target.multiprocessors)
-    # Below 64 rows, Hopper falls back from `wgmma` to the older, slower instruction.
-    arithmetic = 2 * rows * columns * extents["k"] / (rate if rows >= 64 else rate / 2)
+    arithmetic = 2 * rows * columns * extents["k"] / rate
     # Tiles of the factors mostly come from L2, and their loads overlap the arithmetic in part.
     loads = (rows + columns) * extents["k"] * itemsize / (8 * target.bandwidth)
     stores = rows * columns * itemsize / target.bandwidth

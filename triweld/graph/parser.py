@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import itertools
 import math
 import operator
 import textwrap
@@ -18,6 +19,7 @@ from triweld.graph.errors import ParseError, TriweldError, unknown
 from triweld.graph.nodes import Input, Literal, Node, Origin, Value, as_number, find_op
 from triweld.graph.ops.calls import Slot
 from triweld.graph.ops.group import make_group
+from triweld.graph.ops.memory import write
 from triweld.graph.program import Program, collect, extract
 from triweld.graph.types import DTYPE_NAMES, TensorType, as_dtype, as_shape, as_size
 
@@ -81,6 +83,12 @@ class _Source:
         return error
 
 
+def _check_that_writes_come_last(program: Program) -> None:
+    following = itertools.dropwhile(lambda node: node.op is not write, program)
+    if late := [node for node in following if not node.op.effect]:
+        raise TriweldError(f"{late[0].op.name} follows a write, but writes come last")
+
+
 class _Parser:
     def __init__(self, text: str) -> None:
         self.source = _Source(text)
@@ -108,6 +116,7 @@ class _Parser:
             single = not isinstance(last.value, ast.Tuple | ast.List)
             program = Program(name, self.inputs.values(), outputs, nodes, single=single)
             program.verify(set(nodes))
+            _check_that_writes_come_last(program)
         return program
 
     @contextlib.contextmanager
