@@ -165,3 +165,30 @@ def test_deterministic_algorithms_move_scatter_adds_to_torch():
     finally:
         torch.use_deterministic_algorithms(False)
     assert_same(got, torch.autograd.grad(F.embedding(ids, table).sum(), table))
+
+
+def test_an_input_that_is_updated_gives_the_backward_its_old_value():
+    def function(x, scale):
+        y = (x * scale).sin()
+        x.mul_(2)
+        return y * x.cos()
+
+    leaf, results = sample(9, grad=True), []
+    for run in (compiled(function), lambda x, scale: (x * scale).sin() * (x * 2).cos()):
+        y = run(leaf * 1, torch.full_like(leaf, 3))
+        results.append([y, *torch.autograd.grad(y.sum(), leaf)])
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize("kind", ["flash", "efficient"])
+def test_a_gpus_attention_kernels_are_planned_as_library_calls(kind, train):
+    def function(x):
+        attention = getattr(torch.ops.aten, f"_scaled_dot_product_{kind}_attention")
+        heads = (x * 2).transpose(1, 2)
+        return attention(heads, heads, heads, *[None, train] * (kind == "efficient"))[0].sin()
+
+    x = torch.empty(2, 128, 4, 64, dtype=torch.half, device="meta", requires_grad=True)
+    report = tw.explain(function, x, train=train, fallback="error")
+    assert len(report.library_calls) == 1 + train
+    assert report.steps[-1] in report.kernels

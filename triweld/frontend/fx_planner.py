@@ -71,16 +71,14 @@ class Planner:
             self._leave_to_torch(node)
 
     def _runs_on_demand(self, node: Node) -> bool:
+        if fx.is_view(node) and node.target is operator.getitem:
+            return node.args[0] not in self._left_to_torch
         if fx.is_view(node):
-            return (
-                node.args[0] not in self._left_to_torch
-                if node.target is operator.getitem
-                else self._fits_the_ir(node)
-            )
+            return self._fits_the_ir(node)
         is_number = isinstance(example(node), SCALARS) and not node.meta.get("unbacked_bindings")
-        reads_data = any(
-            tensors_in(example(x)) for x in node.all_input_nodes
-        ) and not fx.is_metadata(node)
+        reads_data = tensors_in(list(map(example, node.all_input_nodes))) and not fx.is_metadata(
+            node
+        )
         return is_number and not reads_data and self.symbols.knows(example(node))
 
     def _can_import(self, node: Node) -> bool:
@@ -94,37 +92,24 @@ class Planner:
         if node.target is not aten.copy_.default:
             return False
         target = node.all_input_nodes[0]
-        return (
-            target.op == "placeholder" and target not in self._written and self._fits_the_ir(node)
-        )
+        is_fresh_input = target.op == "placeholder" and target not in self._written
+        return is_fresh_input and self._fits_the_ir(node)
 
     def _fits_the_ir(self, node: Node) -> bool:
         picked = [example(user) for user in node.users if user.target is operator.getitem]
         made = [leaf for leaf in tree_leaves(picked or example(node)) if leaf is not None]
         taken = tree_leaves([example(operand) for operand in node.all_input_nodes])
-        if (
-            not made
-            or node.meta.get("unbacked_bindings")
-            or not all(map(self._is_kernel_tensor, made))
-        ):
+        if not made or not all(map(self._is_kernel_tensor, made)):
             return False
-        if fx.is_view(node) and made[0].dtype != taken[0].dtype:
+        is_reinterpreted = fx.is_view(node) and made[0].dtype != taken[0].dtype
+        if is_reinterpreted or node.meta.get("unbacked_bindings"):
             return False
-        return all(
-            isinstance(x, SCALARS)
-            or self._is_kernel_tensor(x)
-            or (fx.is_cpu_scalar(x) and fx.is_plain(x))
-            for x in taken
-        )
+        return all(self._is_kernel_tensor(x) or _is_passed_as_a_number(x) for x in taken)
 
     def _is_kernel_tensor(self, value: Any) -> bool:
-        if (
-            not isinstance(value, torch.Tensor)
-            or value.device != self._device
-            or not fx.is_plain(value)
-        ):
+        if not isinstance(value, torch.Tensor) or value.device != self._device:
             return False
-        return all(map(self.symbols.knows, (*value.shape, *value.stride())))
+        return fx.is_plain(value) and all(map(self.symbols.knows, (*value.shape, *value.stride())))
 
     def _is_outside(self, node: Node) -> bool:
         return node in self._left_to_torch or node.op != "call_function" or not fx.is_view(node)
@@ -150,18 +135,14 @@ class Planner:
         while pending:
             if (node := pending.pop()) not in self._available and node not in found:
                 found.add(node)
-                pending += (
-                    [] if node in self._imported or fx.is_metadata(node) else node.all_input_nodes
-                )
+                if node not in self._imported and not fx.is_metadata(node):
+                    pending += node.all_input_nodes
         return sorted(found)
 
     def _provide(self, wanted: Sequence[Node]) -> None:
         for node in self._missing(wanted):
-            self._add_step(
-                Written(node)
-                if node.target is aten.copy_.default
-                else TorchStep(node, self.symbols)
-            )
+            is_write = node.target is aten.copy_.default
+            self._add_step(Written(node) if is_write else TorchStep(node, self.symbols))
 
     def _add_step(self, step: Step) -> None:
         self.steps.append(step)
@@ -171,9 +152,8 @@ class Planner:
         importer = self._importer
         if importer.made or importer.writes:
             tensors = (node for node in importer.made if isinstance(example(node), torch.Tensor))
-            stretch = Stretch(
-                importer, self.name, list(filter(self._is_read_later, tensors)), self.pipeline
-            )
+            results = list(filter(self._is_read_later, tensors))
+            stretch = Stretch(importer, self.name, results, self.pipeline)
             self._provide(stretch.operands)
             self._add_step(stretch)
             self._importer = Importer(self.symbols, self._device, self._is_outside)
@@ -185,8 +165,14 @@ class Planner:
             user = pending.pop()
             if fx.is_view(user) and self._runs_on_demand(user):
                 pending += user.users
-            elif not (
-                user in self._imported or fx.is_metadata(user) or fx.is_checked_by_tracing(user)
-            ):
+            elif user not in self._imported and not _reads_only_metadata(user):
                 return True
         return False
+
+
+def _is_passed_as_a_number(value: Any) -> bool:
+    return isinstance(value, SCALARS) or (fx.is_cpu_scalar(value) and fx.is_plain(value))
+
+
+def _reads_only_metadata(node: Node) -> bool:
+    return fx.is_metadata(node) or fx.is_checked_by_tracing(node)

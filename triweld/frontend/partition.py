@@ -18,7 +18,11 @@ from torch.utils.checkpoint import CheckpointPolicy
 from triweld.frontend.aten.randomness import share_one_seed
 from triweld.frontend.aten.table import LOWERINGS, aten, prims
 from triweld.frontend.fx_nodes import example, is_view, tensors_in
-from triweld.frontend.torch_internals import example_value, min_cut_rematerialization_partition
+from triweld.frontend.torch_internals import (
+    example_value,
+    inputs_updated_after_the_forward,
+    min_cut_rematerialization_partition,
+)
 from triweld.fusion.cost import UNKNOWN_SIZE
 from triweld.graph.algorithms import beyond_minimum_cut
 
@@ -44,6 +48,9 @@ def partition(
         "recompute" in node.meta or node.target is aten.copy_.default for node in nodes
     )
     share_one_seed(joint.graph)
+    for updated in inputs_updated_after_the_forward(joint.graph):
+        for reader in _readers(updated):
+            reader.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # the old value will be gone
     if not is_constrained:
         outputs: Any = joint.graph.output_node().args[0]
         _mark_cheapest_cut([node for node in outputs[:num_fwd_outputs] if isinstance(node, Node)])
@@ -107,6 +114,8 @@ def _can_repeat(node: Node, forward: set[Node]) -> bool:
     """Whether a kernel of the backward could compute it in passing."""
     if is_view(node):
         return True
+    if node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:
+        return False
     target: Any = node.target
     is_elementwise = target in LOWERINGS and (
         torch.Tag.pointwise in target.tags or _packet(node) in _FREE_TO_REPEAT

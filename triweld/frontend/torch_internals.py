@@ -52,6 +52,13 @@ def is_plain_integer(number: Any) -> bool:
     return isinstance(number, torch.SymInt) and not isinstance(number.node.hint, torch.SymInt)
 
 
+def inputs_updated_after_the_forward(joint: torch.fx.Graph) -> list[torch.fx.Node]:
+    """AOTAutograd returns their new values, and copies those in itself."""
+    outputs = joint.output_node().meta.get("desc", ())
+    updated = [output.mutated_input for output in outputs if hasattr(output, "mutated_input")]
+    return [node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in updated]
+
+
 def with_its_data(gradient: Any) -> Any:
     """Autograd may pass a tensor whose zeros or sign are only a flag, which a kernel cannot see."""
     if not isinstance(gradient, torch.Tensor):
