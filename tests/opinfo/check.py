@@ -27,7 +27,7 @@ BATCH = 8
 
 @dataclass(frozen=True)
 class Settings:
-    samples: int = 4
+    samples: int = 6
     seed: int = 0
     inputs: str = "plain"
     dynamic: bool = False

@@ -8,7 +8,7 @@ import triton
 
 from tests.helpers import DEVICE
 from tests.opinfo.check import FAILURES, STATUSES
-from tests.opinfo.exceptions import RANDOM, TORCH_FAULTS, UNDEFINED
+from tests.opinfo.exceptions import CORNERS, RANDOM, TORCH_FAULTS, UNDEFINED
 from tests.opinfo.samples import MODES, entries
 
 # Each status's heading, and what it means.
@@ -78,6 +78,10 @@ seeded slice.
 
 {faults}
 
+These differences are known on other inputs than the samples above.
+
+{corners}
+
 For these entries only dtypes, shapes and strides are compared. A compiled graph follows
 `torch.manual_seed` but draws other numbers than eager; samples that draw none are compared in full.
 
@@ -119,13 +123,17 @@ def _faults(verdicts):
         if v.status in ("torch", *FAILURES)
     ]
     if not rows:
-        return "No entry gives a wrong result or crashes."
+        return "No entry gives a wrong result or crashes on these samples."
     return _table(["entry", "mode", "status", "cause"], rows)
 
 
 def _cause(verdict):
     known = TORCH_FAULTS.get(verdict.name) if verdict.status == "torch" else None
     return known or f"`{verdict.detail.replace('|', '/').replace('`', '')}`"
+
+
+def _causes(causes):
+    return _table(["entry", "cause"], [[f"`{name}`", causes[name]] for name in sorted(causes)])
 
 
 def _left_to_torch(verdicts):
@@ -145,7 +153,6 @@ def render(results, settings):
             partial.append([f"`{name}`", *cells, _left_to_torch(filter(None, row))])
         elif statuses:
             whole.append(f"`{name}`" + "†" * ("library" in statuses))
-    unchecked = [[f"`{name}`", cause] for name, cause in sorted((RANDOM | UNDEFINED).items())]
     is_gpu = DEVICE.type == "cuda"
     return _PAGE.format(
         entries=len(entries()),
@@ -157,7 +164,8 @@ def render(results, settings):
         totals=_totals(results.values()),
         legend=_table(["status", "meaning"], _STATUSES.values()),
         faults=_faults(results.values()),
-        unchecked=_table(["entry", "cause"], unchecked),
+        corners=_causes(CORNERS),
+        unchecked=_causes(RANDOM | UNDEFINED),
         partial=_table(["entry", *MODES, "left to torch"], partial),
         whole=textwrap.fill(", ".join(whole), 100, break_long_words=False),
     )
