@@ -14,15 +14,23 @@ from torch._dynamo.backends import registry
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims_common import (
+    compute_elementwise_output_strides,
+    is_contiguous_or_false,
+    suggest_memory_format,
+)
 
 __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
     "aot_autograd",
+    "compute_elementwise_output_strides",
     "core_aten_decompositions",
     "get_decompositions",
+    "is_contiguous_or_false",
     "min_cut_rematerialization_partition",
+    "suggest_memory_format",
 ]
 
 

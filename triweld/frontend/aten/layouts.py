@@ -11,14 +11,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, contiguous_format
-from torch._prims_common import (
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from triweld.frontend.aten.table import Decomposition, aten
+from triweld.frontend.torch_internals import (
     compute_elementwise_output_strides,
     is_contiguous_or_false,
     suggest_memory_format,
 )
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-from triweld.frontend.aten.table import Decomposition, aten
 
 _ELEMENTWISE = """
     addcdiv.default addcmul.default copysign.Tensor div.Tensor_mode elu_backward.default
