@@ -49,6 +49,7 @@ def test_softmax_is_one_kernel_with_128_bit_loads():
 def test_the_plan_meets_its_goal_and_fits_the_chip(name):
     report = run.plan(name)
     assert run.meets_goal(name, report)
+    assert all(step.reasons for step in report.steps[1:])
     assert report.peak_bytes <= run.eager_peak(name)
     assert_fits_the_gpu(report)
     for kernel in report.kernels:

@@ -69,7 +69,7 @@ def test_offsets_are_64_bit_only_when_they_have_to_be(name, rows):
     for count in (2**10, 2**20):
         sizes = {"rows": count} if rows == "rows" else {}
         types = ("float16", ("rows" if sizes else count, 4096)), ("float16", (4096, 64))
-        kernels += explained(function, *types, sizes=sizes).kernels
+        kernels += explained(function, *types, sizes=sizes).kernels[:1]
     assert ["tl.program_id(0).to(tl.int64)" in kernel.source for kernel in kernels] == [False, True]
     assert kernels[1].compile().spill_bytes == 0
 

@@ -95,3 +95,13 @@ def test_arithmetic_on_sizes_does_not_wrap():
     run = compiled(function, dynamic=True)
     for size in (5, 2000):
         assert_same(run(sample(size)), function(sample(size)))
+
+
+def test_a_size_made_from_a_number_of_either_sign_needs_no_fallback():
+    def function(x, w, offset):
+        kept = x[:, : x.size(1) + offset]
+        return kept.sin() @ w, kept.reshape(-1, kept.size(1), 2, 2) * 2
+
+    run, x, w = compiled(function, dynamic=True), sample(3, 9, 4), sample(4, 5)
+    for offset in (-2, -3):
+        assert_same(run(x, w, offset), function(x, w, offset))

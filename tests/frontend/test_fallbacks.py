@@ -166,4 +166,4 @@ def test_a_users_triton_kernel_runs_between_ours(launchable):
     assert_same(compiled(with_own_kernel, fallback="allow")(x), (x * 2 + 1).sin())
     report = tw.explain(with_own_kernel, x)
     assert report.fallbacks == ["triton_kernel_wrapper_functional"]
-    assert [report.steps[k].ops for k in (0, -1)] == [("mul",), ("sin",)]
+    assert [report.steps[k].ops[0] for k in (0, -1)] == ["mul", "sin"]

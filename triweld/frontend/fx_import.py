@@ -130,6 +130,9 @@ class Importer:
 
     def _lowered(self, node: Node) -> Any:
         lowering, schema = find_lowering(node.target), schema_of(node.target)
+        # The types come first: they show which symbolic arguments are sizes.
+        traced = example(node)
+        types = [None if x is None else self._type(x) for x in tree_leaves(traced)]
         args, kwargs = (
             list(map_arg(node.args, self._operand)),
             dict(map_arg(node.kwargs, self._operand)),
@@ -145,10 +148,8 @@ class Importer:
             ):
                 raise Decline
         kwargs = {name: item for name, item in kwargs.items() if name not in _ONLY_ABOUT_STORAGE}
-        traced = example(node)
         if isinstance(traced, torch.Tensor):
-            return _as_traced(lowering(type := self._type(traced), *args, **kwargs), type)
-        types = [None if tensor is None else self._type(tensor) for tensor in traced]
+            return _as_traced(lowering(types[0], *args, **kwargs), self._type(traced))
         results = lowering(types, *args, **kwargs)
         return [
             type and _as_traced(result, type) for result, type in zip(results, types, strict=True)

@@ -18,7 +18,7 @@ class GraphRunner:
 
     def __init__(self, module: GraphModule, name: str, pipeline: Pipeline) -> None:
         planner = Planner(module, name, pipeline)
-        self.module, self.steps = module, planner.steps
+        self.module, self.name, self.steps = module, name, planner.steps
         self.stretches = [step for step in self.steps if isinstance(step, Stretch)]
         self.inputs = module.graph.find_nodes(op="placeholder")
         outputs: Any = module.graph.output_node().args[0]

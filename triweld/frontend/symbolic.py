@@ -35,6 +35,7 @@ class Symbols:
 
     def __init__(self) -> None:
         self.hints: dict[str, int] = {}
+        self._sizes: set[Any] = set()  # what has been a size is not negative, whatever its parts
         self._formulas: dict[str, Callable[[Mapping[str, int]], int]] = {}
 
     def define(self, example: Any) -> dict[str, Getter]:
@@ -83,10 +84,12 @@ class Symbols:
                 return functools.reduce(operation, parts)
             if expression.is_Pow and isinstance(parts[1], int) and parts[1] > 0:
                 return sizes.product([parts[0]] * parts[1])  # type: ignore[list-item]
-        return self._opaque(expression) if never_negative(expression, number) else None
+        is_size = expression in self._sizes or never_negative(expression, number)
+        return self._opaque(expression) if is_size else None
 
     def _opaque(self, expression: Any) -> Size:
         name = str(expression)
+        self._sizes.add(expression)
         if not expression.is_Symbol and name not in self._formulas:
             free = sorted(expression.free_symbols, key=str)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
@@ -99,11 +99,16 @@ def _explain_program(
 def _explain_graphs(runners: Sequence[GraphRunner], report: Report) -> None:
     lifetimes, kept = Lifetimes(), []
     for runner in runners:
+        reason = f"a {runner.name} graph starts here"
         for step in runner.steps:
             if isinstance(step, Stretch):
-                report.steps += _explain_stretch(step, report, lifetimes)
-            elif isinstance(step, TorchStep) and step.is_launch:
-                report.steps.append(_explain_torch_step(step, lifetimes))
+                launches = _explain_stretch(step, report, lifetimes)
+                if launches and report.steps:
+                    launches[0] = replace(launches[0], reasons=(reason,))
+                report.steps += launches
+            elif isinstance(step, TorchStep):
+                report.steps += [_explain_torch_step(step, lifetimes)] if step.is_launch else []
+                reason = f"torch runs {name_of(step.node)} before it" if step.is_launch else reason
         kept += [node for node in runner.results_for_the_caller if isinstance(node, Node)]
     lifetimes.launch(_storages(kept), {})
     report.peak_bytes = lifetimes.peak

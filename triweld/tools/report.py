@@ -127,6 +127,10 @@ def describe(module: Module, sizes: Mapping[str, int], target: Target) -> Iterat
             f"after {names[x.node]}: {reason_apart(x, node)}" for x in operands if x.node in names
         )
         reasons = tuple(dict.fromkeys(found))
+        if names and not reasons:
+            reasons = (
+                "it reads nothing from earlier launches, and only small kernels are bundled",
+            )
         if isinstance(step, Launch):
             report: LaunchReport = _describe_kernel(step, reasons, sizes, target)
         else:
