@@ -152,9 +152,9 @@ def launchable(monkeypatch):
     """With no GPU, let Dynamo capture a user's kernel, and let the interpreter launch it."""
 
     def interpreted(kernel, *args, grid, warmup, **kwargs):
-        grid = grid(kwargs) if callable(grid) else grid
-        positional = [kwargs.pop(name) for name in kernel.arg_names[len(args) : -1]]
-        InterpretedKernel(kernel)[grid](*args, *positional, **kwargs)
+        named = dict(zip(kernel.arg_names, args)) | kwargs
+        *positional, block = (named[name] for name in kernel.arg_names)
+        InterpretedKernel(kernel)[grid(named) if callable(grid) else grid](*positional, BLOCK=block)
 
     if DEVICE.type == "cpu":
         monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
