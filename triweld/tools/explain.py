@@ -21,8 +21,9 @@ from triweld.graph.indexing import dense_strides
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
 from triweld.runtime.executable import Executable
+from triweld.tools.launches import describe, distinct_elements
 from triweld.tools.memory import Lifetimes
-from triweld.tools.report import LaunchReport, Report, describe, distinct_elements
+from triweld.tools.report import LaunchReport, Report
 from triweld.tools.tracing import at_example_sizes, trace
 
 
