@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from triweld.codegen_triton.host import Launch
 from triweld.fusion.target import Target, find_target
+from triweld.graph.errors import SourceLine
 from triweld.graph.passes.manager import PassRecord
 from triweld.runtime.binary import Binary, compile_for
 
@@ -18,7 +19,8 @@ class LaunchReport:
 
     `reasons` says, for each earlier launch that it reads from, why the two are not one.
     `estimated_seconds` comes from the target's rates, not from a clock. `choice` says which form
-    of a kernel runs, and whether the cost model or a measurement chose it.
+    of a kernel runs, and whether the cost model or a measurement chose it. `source_lines` are
+    `lines` with their files and their code.
     """
 
     name: str
@@ -29,6 +31,7 @@ class LaunchReport:
     reasons: tuple[str, ...]
     estimated_seconds: float = field(default=0.0, kw_only=True)
     choice: str = field(default="", kw_only=True)
+    source_lines: tuple[SourceLine, ...] = field(default=(), kw_only=True, repr=False)
 
 
 @dataclass(frozen=True)
