@@ -4,7 +4,7 @@ from triweld import ops
 from triweld.compiler import CompiledProgram, Options, compile
 from triweld.frontend.backend import backend
 from triweld.frontend.builder import NetBuilder, Variable
-from triweld.graph.errors import DTypeError, ParseError, ShapeError, TriweldError
+from triweld.graph.errors import DTypeError, LimitError, ParseError, ShapeError, TriweldError
 from triweld.graph.interface import evaluate
 from triweld.graph.nodes import Input, Literal, Node, Op, Value
 from triweld.graph.ops.composite import composite
@@ -37,6 +37,7 @@ __all__ = [
     "Float",
     "Input",
     "Int",
+    "LimitError",
     "Literal",
     "NetBuilder",
     "Node",

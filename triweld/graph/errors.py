@@ -68,6 +68,10 @@ class ParseError(TriweldError):
     """Text that is not a program."""
 
 
+class LimitError(TriweldError):
+    """A program that is larger than Triweld takes."""
+
+
 def blaming_the_caller(function: Callable[P, R]) -> Callable[P, R]:
     """Add the line that called Triweld to the errors of a public function."""
 
