@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import math
 import re
 import threading
 import types
@@ -22,11 +24,13 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter as stock
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from triweld.graph.errors import TriweldError
-from triweld.runtime.memory import Memory
+from triweld.runtime.memory import Memory, memory_for
 
 LOCK = threading.RLock()
+LARGEST_GRID = (2**31 - 1, 65535, 65535)  # CUDA's
 _BUILDER = stock.interpreter_builder
 # Where torch's function has another name, or unlike CUDA's is inexact.
 _MATH = {"rint": torch.round, "fmod": lambda a, b: torch.from_numpy(np.fmod(a.numpy(), b.numpy()))}
@@ -44,24 +48,28 @@ class InterpretedKernel:
         )
         self.math_functions = set(re.findall(r"libdevice\.(\w+)\(", "".join(sources)))
 
-    def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
-        return functools.partial(self._launch, grid[0])
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        return functools.partial(self._launch, (*grid, 1, 1)[:3])
 
-    def _launch(self, programs: int, *arguments: Any, **keywords: Any) -> None:
-        blocks = {name: keywords[name] for name in self.kernel.arg_names if name in keywords}
+    def _launch(self, grid: tuple[int, ...], *arguments: Any, **keywords: Any) -> None:
+        name, given = self.kernel.__name__, dict(zip(self.kernel.arg_names, arguments)) | keywords
+        if not all(0 <= size <= most for size, most in zip(grid, LARGEST_GRID)):
+            raise TriweldError(f"the kernel {name} has the grid {grid}, which CUDA cannot launch")
         with LOCK, np.errstate(all="ignore"):
             scope = stock._patch_lang(
                 types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
             )
             try:
                 _act_like_a_gpu(scope.set_attr, self.math_functions)
-                _use_memory(scope.set_attr, memory := Memory(self.kernel.__name__))
+                _use_memory(scope.set_attr, memory := memory_for(name, math.prod(grid)))
                 function = _rewritten(self.kernel.fn)
-                handles = [_as_argument(argument, memory) for argument in arguments]
-                _BUILDER.set_grid_dim(programs, 1, 1)
-                for program in range(programs):
-                    _BUILDER.set_grid_idx(program, 0, 0)
-                    function(*handles, **blocks)
+                handles = [_as_argument(p, given[p.name], memory) for p in self.kernel.params]
+                _BUILDER.set_grid_dim(*grid)
+                for instance in itertools.product(*map(range, grid)):
+                    _BUILDER.set_grid_idx(*instance)
+                    function(*handles)
+                    memory.end_instance()
+                memory.end_launch()
             finally:
                 scope.restore()
 
@@ -72,13 +80,23 @@ def _rewritten(function: Callable[..., Any]) -> Any:
     return stock.FunctionRewriter(function).rewrite_ast()
 
 
-def _as_argument(argument: Any, memory: Memory) -> Any:
+def _as_argument(parameter: Any, argument: Any, memory: Memory) -> Any:
+    if parameter.is_constexpr:
+        return argument
     if isinstance(argument, torch.Tensor):
         pointer = stock._implicit_cvt(argument)
-        pointer.handle.data[0] = memory.add(argument)
+        pointer.handle.data[0] = memory.add(parameter.name, argument)
         return pointer
+    if isinstance(argument, TensorDescriptor):
+        descriptor = stock._implicit_cvt(argument)
+        descriptor.handle.base.data[0] = memory.add(parameter.name, argument.base)
+        return descriptor
     numpy_type, type = (
-        (np.int32, tl.int32) if -(2**31) <= argument < 2**31 else (np.int64, tl.int64)
+        (np.float32, tl.float32)
+        if isinstance(argument, float)
+        else (np.int32, tl.int32)
+        if -(2**31) <= argument < 2**31
+        else (np.int64, tl.int64)
     )
     return tl.tensor(stock.TensorHandle(np.array([argument], numpy_type), type), type)
 
@@ -182,7 +200,7 @@ def _use_memory(patch: Callable[[Any, str, Any], None], memory: Memory) -> None:
     def advance(pointers: Any, offsets: Any) -> Any:
         return stock.TensorHandle(pointers.data.view(np.int64) + offsets.data, pointers.dtype)
 
-    def load(pointers: Any, mask: Any, other: Any, *hints: Any) -> Any:
+    def load(pointers: Any, mask: Any, other: Any, *hints: Any, **named_hints: Any) -> Any:
         dtype = pointers.get_element_ty()
         zeros = np.broadcast_to(np.zeros((), stock._get_np_dtype(dtype)), mask.data.shape)
         loaded = memory.load(pointers.data, mask.data, zeros if other is None else other.data)
@@ -200,3 +218,17 @@ def _use_memory(patch: Callable[[Any, str, Any], None], memory: Memory) -> None:
     patch(_BUILDER, "create_masked_load", load)
     patch(_BUILDER, "create_masked_store", store)
     patch(_BUILDER, "create_atomic_rmw", atomic_add)
+    patch(stock.TensorDescHandle, "materialize_pointers", _described_block)
+
+
+def _described_block(descriptor: Any, starts: Sequence[Any]) -> tuple[Any, Any]:
+    """The pointers and the mask of a descriptor's block. The stock version counts in bytes."""
+    base, firsts = descriptor.base, [start.data.item() for start in starts]
+    if firsts[-1] * base.get_element_ty().primitive_bitwidth % 128:
+        raise TriweldError(f"a descriptor's block starts at {firsts}, off a 16-byte boundary")
+    ranges = (first + np.arange(size) for first, size in zip(firsts, descriptor.block_shape))
+    addresses, mask = base.data.view(np.int64), np.array(True)
+    for at, size, stride in zip(np.ix_(*ranges), descriptor.shape, descriptor.strides):
+        addresses = addresses + at * stride.data.item()
+        mask = mask & (at >= 0) & (at < size.data.item())
+    return stock.TensorHandle(addresses, base.dtype), stock.TensorHandle(mask, tl.int1)
