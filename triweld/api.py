@@ -21,6 +21,7 @@ from triweld.graph.passes.manager import (
 )
 from triweld.graph.passes.rewriting import Capture, Pattern, RuleSet, is_number
 from triweld.graph.program import Program
+from triweld.graph.saving import load
 from triweld.graph.types import BFloat16, Bool, Float, Int, TensorType, UInt
 from triweld.tools.checker import CheckResult, Speed, SubGraphChecker
 from triweld.tools.explain import explain
@@ -70,6 +71,7 @@ __all__ = [
     "explain",
     "graph_pass",
     "is_number",
+    "load",
     "ops",
     "parse",
 ]

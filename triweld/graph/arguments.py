@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,9 @@ from triweld.graph import sizes as algebra
 from triweld.graph.errors import DTypeError, ShapeError, TriweldError, unknown
 from triweld.graph.nodes import Input, Node
 from triweld.graph.ops.creation import number_tensor
-from triweld.graph.ops.group import body_of
 from triweld.graph.passes.cleanup import dce, decompose
 from triweld.graph.program import Program
+from triweld.graph.vetting import all_nodes
 
 
 def by_name(
@@ -109,7 +109,7 @@ class SizeConditions:
         if not self.symbols:
             return
         live = dce(program)
-        for node in dict.fromkeys([*_all_nodes(live), *_all_nodes(decompose(live))]):
+        for node in dict.fromkeys([*all_nodes(live), *all_nodes(decompose(live))]):
             required = node.op.requires(*node.operands, **node.attrs) if node.op.requires else ()
             for size in (*required, *(size for value in node.results for size in value.shape)):
                 if not algebra.at_most(0, size):
@@ -123,11 +123,6 @@ class SizeConditions:
                 where = f" at {node.origin.line}" if node.origin and node.origin.line else ""
                 name = node.origin.op if node.origin else node.op.name
                 raise ShapeError(f"{name}{where} needs {size} >= 0, but {_listed(size, sizes)}")
-
-
-def _all_nodes(program: Program) -> Iterator[Node]:
-    for node in program:
-        yield from body_of(node) or [node]
 
 
 def _listed(size: algebra.Size, sizes: Mapping[str, int]) -> str:

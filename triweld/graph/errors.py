@@ -7,9 +7,10 @@ import functools
 import inspect
 import linecache
 import os
+import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -21,11 +22,19 @@ class SourceLine(NamedTuple):
     number: int
 
     def __str__(self) -> str:
-        return f"{Path(self.file).name}:{self.number}"
+        shell = running_shell()
+        cell = shell and shell.compile.format_code_name(self.file)  # ("Cell", "In[3]") or None
+        return f"{cell[1] if cell else Path(self.file).name}:{self.number}"
 
     @property
     def code(self) -> str:
         return linecache.getline(self.file, self.number).strip()
+
+
+def running_shell() -> Any:
+    """The IPython shell that this process runs in, if any. IPython is never imported for it."""
+    ipython = sys.modules.get("IPython")
+    return ipython and ipython.get_ipython()
 
 
 def calling_line() -> SourceLine | None:
@@ -89,7 +98,7 @@ def blaming_the_caller(function: Callable[P, R]) -> Callable[P, R]:
 def unknown(kind: str, name: object, known: Iterable[str]) -> TriweldError:
     """An error for a misspelt name, with the names that exist."""
     names = sorted(known)
-    close = difflib.get_close_matches(str(name), names, 1)
+    close = difflib.get_close_matches(str(name)[:200], names, 1)
     listing = f"; known: {', '.join(names) or 'none'}" if len(names) <= 40 else ""
     hint = f"did you mean {close[0]!r}?" if close else None
     return TriweldError(f"unknown {kind} {name!r}{listing}", hint=hint)

@@ -7,24 +7,29 @@ import contextlib
 import itertools
 import math
 import operator
+import re
 import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from triweld.graph import sizes
+from triweld.graph import limits, sizes
 from triweld.graph.algorithms import find_cycle
-from triweld.graph.errors import ParseError, TriweldError, unknown
-from triweld.graph.nodes import Input, Literal, Node, Origin, Value, as_number, find_op
+from triweld.graph.errors import LimitError, ParseError, SourceLine, TriweldError, unknown
+from triweld.graph.nodes import OPS, Input, Literal, Node, Origin, Value, as_number, find_op
 from triweld.graph.ops.calls import Slot
 from triweld.graph.ops.group import make_group
 from triweld.graph.ops.memory import write
 from triweld.graph.program import Program, collect, extract
 from triweld.graph.types import DTYPE_NAMES, TensorType, as_dtype, as_shape, as_size
+from triweld.graph.vetting import check_node, check_product, check_shape
 
 Syntax = ast.expr | ast.stmt | ast.arg | ast.keyword
 WIDEST_EXCERPT = 160
+LONGEST_MESSAGE = 1000
+_CALLED = re.compile(r"(?<![\w.])([\w.]++)\(")
 _WORDS = {"inf": math.inf, "nan": math.nan} | {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -38,6 +43,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": sizes.smaller,
     "max": sizes.larger,
     "operand": Slot,
+    "complex": complex,
     "device": torch.device,
     "tensor": lambda type, items: torch.tensor(items, dtype=type.dtype).reshape(type.shape),
 }
@@ -49,7 +55,20 @@ def parse(text: str, parameters: Mapping[str, torch.Tensor] | None = None) -> Pr
         raise ParseError(f"parse takes text, not {type(text).__name__}")
     if not isinstance(parameters, Mapping | None):
         raise TriweldError(f"parameters map names to tensors, not {type(parameters).__name__}")
-    return _Parser(text).program().replace(parameters=parameters)
+    return read_text(text).replace(parameters=parameters)
+
+
+def read_text(
+    text: str, stored: Mapping[str, torch.Tensor] | None = None, file: str | None = None
+) -> Program:
+    """`stored` has the constants that are kept outside the text. Ops cite their lines in `file`."""
+    try:
+        limits.TEXT.check(len(text))
+        # Counted ahead, since a text of that many ops takes long to read.
+        limits.OPS.check(sum(call[1] in OPS for call in _CALLED.finditer(text)))
+    except LimitError as error:
+        raise ParseError(error.message) from error
+    return _Parser(text, stored or {}, file).program()
 
 
 class _Source:
@@ -65,7 +84,9 @@ class _Source:
             return ast.parse(self.dedented).body
         except SyntaxError as error:
             raise self.error(error.msg, error.lineno or 1, (error.offset or 1) - 1) from None
-        except (ValueError, RecursionError, MemoryError) as error:
+        except (RecursionError, MemoryError):  # how Python's parser says that its stack is full
+            raise ParseError("this text has an expression that is too long or too deep") from None
+        except ValueError as error:
             raise ParseError(f"this text is not a program: {error}") from None
 
     def error_at(self, syntax: Syntax, message: str) -> ParseError:
@@ -76,6 +97,8 @@ class _Source:
         line = min(line, len(self.lines))
         given = self.given_lines[line - 1]
         column = max(column, 0) + len(given) - len(self.lines[line - 1])
+        if len(message) > LONGEST_MESSAGE:
+            message = f"{message[: LONGEST_MESSAGE // 2]} ... {message[-LONGEST_MESSAGE // 2 :]}"
         error = ParseError(f"line {line}, column {column + 1}: {message}")
         start = max(column - WIDEST_EXCERPT // 2, 0) if len(given) > WIDEST_EXCERPT else 0
         excerpt = given[start : start + WIDEST_EXCERPT].replace("\t", " ")
@@ -90,8 +113,9 @@ def _check_that_writes_come_last(program: Program) -> None:
 
 
 class _Parser:
-    def __init__(self, text: str) -> None:
-        self.source = _Source(text)
+    def __init__(self, text: str, stored: Mapping[str, torch.Tensor], file: str | None) -> None:
+        self.source, self.stored, self.file = _Source(text), stored, file
+        self.depths: Counter[limits.Limit] = Counter()
         self.statements = self.source.statements()
         self.values: dict[str, Value] = {}
         self.inputs: dict[str, Input] = {}
@@ -132,6 +156,13 @@ class _Parser:
             located.hint = getattr(error, "hint", None)
             raise located from error
 
+    @contextlib.contextmanager
+    def _deeper(self, limit: limits.Limit) -> Iterator[None]:
+        self.depths[limit] += 1
+        limit.check(self.depths[limit])
+        yield
+        self.depths[limit] -= 1
+
     def _header(self, function: ast.FunctionDef) -> str:
         given = function.args
         others = (*given.posonlyargs, given.vararg, *given.kwonlyargs, given.kwarg, *given.defaults)
@@ -160,6 +191,7 @@ class _Parser:
             raise TriweldError(f"the input {identifier} needs a type such as f32[2, 3] or f32[()]")
         self.size_names.update(word.id for word in _names(annotation.slice))
         type = self._attr(annotation)
+        check_shape(type.shape)
         if role == "number" and type.shape:
             raise TriweldError(f"a number has no axes, but {identifier} is {type}")
         value = Input(name, type, const=role == "const", weak=role == "number")
@@ -209,7 +241,8 @@ class _Parser:
         match statements:
             case [*body, ast.Expr(value=ast.Yield(value=ast.expr() as yielded))]:
                 known = len(self.values)
-                nodes = self._block(body)
+                with self._deeper(limits.GROUP_NESTING):
+                    nodes = self._block(body)
             case _:
                 raise TriweldError("a group ends with `yield` and its outputs")
         outputs, names = self._defined(yielded), [ast.unparse(item) for item in _items(yielded)]
@@ -222,7 +255,7 @@ class _Parser:
         return node
 
     def _node(self, call: ast.Call) -> Node:
-        with self._at(call):
+        with self._at(call), self._deeper(limits.NESTING):
             op = find_op(ast.unparse(call.func))
             attrs: dict[str, Any] = {}
             for keyword in call.keywords:
@@ -230,7 +263,8 @@ class _Parser:
                     raise self.source.error_at(keyword, "give each attribute once, as name=value")
                 attrs[keyword.arg] = self._attr(keyword.value)
             node = op.apply(*map(self._operand, call.args), **attrs)
-        node.origin = Origin(op.name)
+            check_node(node)
+        node.origin = Origin(op.name, SourceLine(self.file, call.lineno) if self.file else None)
         return node
 
     def _defined(self, syntax: ast.expr) -> list[Value]:
@@ -271,9 +305,15 @@ class _Parser:
         return TriweldError(f"{name} is not defined yet, or only inside a group")
 
     def _attr(self, syntax: ast.expr) -> Any:
+        if isinstance(syntax, ast.Constant):
+            attr = syntax.value
+        else:
+            with self._deeper(limits.NESTING):
+                attr = self._compound(syntax)
+        return _within_limits(attr)
+
+    def _compound(self, syntax: ast.expr) -> Any:
         match syntax:
-            case ast.Constant(value=value):
-                return value
             case ast.Name(id=name):
                 return _WORDS[name] if name in _WORDS else self._size(syntax)
             case ast.Tuple(elts=items) | ast.List(elts=items):
@@ -282,17 +322,34 @@ class _Parser:
                 return {self._attr(k): self._attr(item) for k, item in zip(keys, items) if k}
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 return -self._attr(operand)
-            case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
-                return _ARITHMETIC[type(op)](as_size(self._attr(left)), as_size(self._attr(right)))
+            case ast.BinOp(op=op) if type(op) in _ARITHMETIC:
+                return self._arithmetic(syntax)
             case ast.Subscript(value=ast.Name(id=dtype), slice=shape):
                 return TensorType(as_dtype(dtype), as_shape(list(map(self._attr, _items(shape)))))
-            case ast.Call(func=ast.Name(id=name), args=items) if name in _FUNCTIONS:
+            case ast.Call(ast.Name("stored"), [ast.Constant(str() as key)]):
+                if key not in self.stored:
+                    raise unknown("stored tensor", key, self.stored)
+                return self.stored[key]
+            case ast.Call(func=ast.Name(id=name), args=items, keywords=[]) if name in _FUNCTIONS:
                 return _FUNCTIONS[name](*map(self._attr, items))
             case ast.Attribute(value=ast.Name(id="torch"), attr=name) if isinstance(
                 vars(torch).get(name), torch.dtype | torch.layout | torch.memory_format
             ):
                 return getattr(torch, name)
         raise self.source.error_at(syntax, "expected a number, size, type or tuple")
+
+    def _arithmetic(self, syntax: ast.expr) -> sizes.Size:
+        """A long sum is as deep to `ast` as it is long, so it is walked in a loop."""
+        steps = []
+        while isinstance(syntax, ast.BinOp) and type(syntax.op) in _ARITHMETIC:
+            steps.append((_ARITHMETIC[type(syntax.op)], syntax.right))
+            syntax = syntax.left
+        size = as_size(self._attr(syntax))
+        for combine, right in reversed(steps):
+            other = as_size(self._attr(right))
+            check_product([size, other] if combine is operator.mul else [])
+            size = _within_limits(combine(size, other))
+        return size
 
     def _size(self, word: ast.Name) -> sizes.Expr:
         if word.id not in self.size_names:
@@ -301,6 +358,14 @@ class _Parser:
             error.hint = unknown("", word.id, known).hint or "text goes in quotes"
             raise error
         return sizes.symbol(word.id)
+
+
+def _within_limits(attr: Any) -> Any:
+    if isinstance(attr, int):
+        limits.INTEGER_BITS.check(attr.bit_length())
+    elif isinstance(attr, sizes.Expr):
+        check_product([attr])
+    return attr
 
 
 def _items(syntax: ast.expr) -> list[ast.expr]:

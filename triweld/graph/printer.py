@@ -19,8 +19,9 @@ RESERVED_WORDS = frozenset({"inf", "nan", *DTYPE_NAMES.values()})
 INDENT = "    "
 
 
-def format_program(program: Program) -> str:
-    return "\n".join(_Printer(program).lines()) + "\n"
+def format_program(program: Program, stored: dict[str, torch.Tensor] | None = None) -> str:
+    """With `stored`, constants are put there, and the text has only their keys."""
+    return "\n".join(_Printer(program, stored).lines()) + "\n"
 
 
 def _is_plain(name: str) -> bool:
@@ -29,8 +30,8 @@ def _is_plain(name: str) -> bool:
 
 
 class _Printer:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, stored: dict[str, torch.Tensor] | None) -> None:
+        self.program, self.stored = program, stored
         self.namer = Namer(RESERVED_WORDS)
         self.names: dict[Value, str] = {}
         # Any other size is quoted, so that the parser never takes a misspelt word for one.
@@ -108,9 +109,15 @@ class _Printer:
             case dict():
                 items = (f"{key!r}: {self._attr(item)}" for key, item in attr.items())
                 return f"{{{', '.join(items)}}}"
+            case torch.Tensor() if self.stored is not None:
+                key = f"constant/{len(self.stored)}"
+                self.stored[key] = attr.detach().cpu().clone(memory_format=torch.contiguous_format)
+                return f"stored({key!r})"
             case torch.Tensor():
                 type = self._type(TensorType(attr.dtype, tuple(attr.shape)))
                 return f"tensor({type}, {attr.flatten().tolist()})"
+            case complex():
+                return f"complex({attr.real!r}, {attr.imag!r})"
             case torch.device():
                 return f"device({str(attr)!r})"
             case torch.dtype() if attr in DTYPE_NAMES:

@@ -14,9 +14,12 @@ import networkx as nx
 import torch
 from torch.utils._pytree import tree_leaves
 
-from triweld.graph.errors import TriweldError
+from triweld.graph import limits
+from triweld.graph.errors import TriweldError, blaming_the_caller
+from triweld.graph.files import PathLike
 from triweld.graph.nodes import Input, Literal, Node, Origin, Value
 from triweld.graph.sizes import Expr, symbols_of
+from triweld.graph.types import per_tensor
 
 Replacement = Value | Sequence[Value] | None
 
@@ -40,6 +43,7 @@ class Program:
         ordered: dict[Node, None] = {}
         collect([*nodes, *producers(self.outputs)], ordered)
         self.nodes = tuple(ordered)
+        limits.OPS.check(len(self.nodes))
 
     def __len__(self) -> int:
         return len(self.nodes)
@@ -98,7 +102,14 @@ class Program:
 
     def to(self, device: torch.device | str) -> Program:
         """The same program with its parameters on `device`."""
-        return self.replace(parameters={k: v.to(device) for k, v in self.parameters.items()})
+        return self.replace(parameters=per_tensor(lambda x: x.to(device), self.parameters))
+
+    @blaming_the_caller
+    def save(self, path: PathLike) -> None:
+        """Write the program and its parameters to one file, which `tw.load` reads."""
+        from triweld.graph.saving import save  # noqa: PLC0415  (it imports this module)
+
+        save(self, path)
 
     def rebuild(self, visit: Callable[[Node], Replacement]) -> Program:
         """A program in which each node gives way to what `visit` returns; None keeps it.
