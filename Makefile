@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint bench bench-compile bench-interpreter opinfo
+.PHONY: demo test lint bench bench-compile bench-interpreter opinfo fuzz
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -32,3 +32,6 @@ bench-interpreter: $(READY)
 
 opinfo: $(READY)
 	$(BIN)/python -m tests.opinfo $(ARGS)
+
+fuzz: $(READY)
+	$(BIN)/python -m tests.random_programs $(ARGS)

@@ -23,6 +23,7 @@ from triweld.graph.passes.rewriting import Capture, Pattern, RuleSet, is_number
 from triweld.graph.program import Program
 from triweld.graph.saving import load
 from triweld.graph.types import BFloat16, Bool, Float, Int, TensorType, UInt
+from triweld.runtime.memory import checked
 from triweld.tools.checker import CheckResult, Speed, SubGraphChecker
 from triweld.tools.explain import explain
 from triweld.tools.report import Report
@@ -65,6 +66,7 @@ __all__ = [
     "Variable",
     "backend",
     "body_of",
+    "checked",
     "compile",
     "composite",
     "evaluate",
