@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from triweld.compiler import Pipeline
 from triweld.frontend.fx_import import Importer
 from triweld.frontend.fx_nodes import example, is_metadata, tensors_in
+from triweld.frontend.overlaps import detach_overlaps
 from triweld.frontend.symbolic import Symbols
 from triweld.graph import sizes
 
@@ -51,20 +52,8 @@ class Stretch(Step):
         for position in self._cpu_scalars:
             arguments[position] = arguments[position].item()
         if self._written:
-            _detach_overlaps(arguments, self._written)
+            detach_overlaps(arguments, self._written)
         return self.call(arguments, self.symbols.values(self._names, known), self.device)
-
-
-def _detach_overlaps(arguments: list[Any], written: set[int]) -> None:
-    """Inputs that were apart when traced may overlap later, and no guard notices.
-
-    Kernels update an input in place, so what else is read from its storage is read from a copy.
-    """
-    storages = {arguments[position].untyped_storage().data_ptr() for position in written}
-    for position, x in enumerate(arguments):
-        is_read = isinstance(x, torch.Tensor) and position not in written
-        if is_read and x.untyped_storage().data_ptr() in storages:
-            arguments[position] = x.clone()
 
 
 class TorchStep(Step):

@@ -35,13 +35,10 @@ def place_writes(program: Program, costs: CostModel) -> Program:
 
     def visit(node: Node, original: Node) -> list[Value] | None:
         if node.op is write:
-            if (
-                overwritten(node.operands[1]) is node.operands[0]
-                and original.operands[1] not in done
-            ):
-                return None  # a put has done it; the node only keeps that put from being dropped
             if original.operands[1] in done:
                 return [node.operands[1]]
+            if overwritten(node.operands[1]) is node.operands[0]:
+                return None  # a put has done it; the node only keeps that put from being dropped
             return list(make_group(*extract("group", [node], node.results)).results)
         changed = node
         for slot, value in enumerate(original.results):

@@ -15,6 +15,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from triweld.graph import limits
 from triweld.graph.errors import ShapeError, calling_line
 
 Size: TypeAlias = "int | Expr"
@@ -50,6 +51,7 @@ class Expr:
     __slots__ = ("key", "symbols", "terms", "variables")
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
+        limits.TERMS.check(len(terms))
         # Highest degree first: a monomial order, which long division relies on.
         self.terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
         self.key: str = "+".join(

@@ -12,6 +12,8 @@ from triweld.graph.errors import TriweldError
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.types import TensorType
 
+_OPERATOR_TYPES = (type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor))
+
 
 class Slot:
     """Where an operand goes among a call's arguments."""
@@ -31,10 +33,12 @@ class Slot:
 
 @functools.cache
 def _operator(target: str) -> Any:
-    try:
-        return functools.reduce(getattr, target.split("."), torch.ops)
-    except AttributeError:
-        raise TriweldError(f"torch has no operator {target!r}") from None
+    """Only an operator will do: `torch.ops` also leads to functions such as `load_library`."""
+    names = target.split(".")
+    found = functools.reduce(lambda owner, name: getattr(owner, name, None), names, torch.ops)
+    if len(names) > 3 or not isinstance(found, _OPERATOR_TYPES):
+        raise TriweldError(f"torch has no operator {target!r}")
+    return found
 
 
 def _call_types(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from triweld.graph import limits
 from triweld.graph.errors import DTypeError, ShapeError
 from triweld.graph.indexing import Shape, broadcast_shapes, replaced
 from triweld.graph.nodes import Number, Value
@@ -49,6 +50,7 @@ def split(x: Value, *, sections: Any, axis: int = 0) -> list[Value]:
     """`sections` is a number of equal parts, or their sizes, of which one may be -1."""
     total = x.shape[axis]
     if is_integer(sections):
+        limits.OPS.check(sections)
         part = exact_quotient(total, sections) if sections > 0 else None
         sizes = () if part is None else (part,) * sections
     else:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from triweld.graph import limits
 from triweld.graph.errors import DTypeError, ShapeError
 from triweld.graph.indexing import (
     Axes,
@@ -146,6 +147,7 @@ def _windows_type(x: Value, *, axis: int, size: int, step: int, dilation: int = 
 def _windows_gradient(
     dy: Value, y: Value, x: Value, *, axis: int, size: int, step: int, dilation: int
 ) -> Value:
+    limits.OPS.check(3 * size)
     zeros = filled_like(x, 0)
     taps = [narrow(dy, axis=x.rank, start=k, length=1) for k in range(size)]
     spread = [
