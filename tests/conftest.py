@@ -1,9 +1,20 @@
+import os
+import tempfile
+
 import pytest
 import torch
 
 import triweld.frontend  # noqa: F401  (registers the backend in a bare checkout)
 
 torch.set_num_threads(1)  # the tests already run side by side
+os.environ.setdefault("TRIWELD_CHECKED", "1")  # stray accesses, races and unwritten outputs
+
+
+def pytest_configure(config):
+    """No test sees what the user, or an earlier run, left in the disk cache."""
+    cache = tempfile.TemporaryDirectory(prefix="triweld-tests-")
+    os.environ["TRIWELD_CACHE_DIR"] = cache.name
+    config.add_cleanup(cache.cleanup)
 
 
 @pytest.fixture(autouse=True)
