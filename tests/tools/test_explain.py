@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -80,11 +82,11 @@ def test_a_program_is_planned_at_the_sizes_given():
 
 def test_the_report_prints_a_row_for_each_launch():
     report = tw.explain(lambda x: torch.special.i0(x.sort().values.exp()), sample(100_000))
-    title, _, *rows = str(report).splitlines()
-    rows = [row for row in rows if "torch runs" not in row]
-    assert "3 launches, 2.4 MB, peak memory 0.8 MB (1 library, 1 pointwise, 1 fallback)" in title
-    assert [row.split()[0] for row in rows] == ["aten.sort.default", "exp_0", "aten.i0.default"]
-    assert all("test_explain.py:" in row for row in rows)
+    text = " ".join(str(report).split())
+    assert "3 launches, 2.4 MB, peak memory 800.0 kB (1 library, 1 pointwise, 1 fallback)" in text
+    names = re.findall(r"^\d +(\S+)", str(report), re.MULTILINE)
+    assert names == ["aten.sort.default", "exp_0", "aten.i0.default"]
+    assert text.count("at test_explain.py:") == 3
     assert report.kernels[0].ops == ("exp",)
 
 

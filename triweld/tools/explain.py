@@ -107,9 +107,9 @@ def _explain_graphs(runners: Sequence[GraphRunner], report: Report) -> None:
                 if launches and report.steps:
                     launches[0] = replace(launches[0], reasons=(reason,))
                 report.steps += launches
-            elif isinstance(step, TorchStep):
-                report.steps += [_explain_torch_step(step, lifetimes)] if step.is_launch else []
-                reason = f"torch runs {name_of(step.node)} before it" if step.is_launch else reason
+            elif isinstance(step, TorchStep) and step.is_launch:
+                report.steps.append(_explain_torch_step(step, lifetimes, report.target))
+                reason = f"torch runs {name_of(step.node)} before it"
         kept += [node for node in runner.results_for_the_caller if isinstance(node, Node)]
     lifetimes.launch(_storages(kept), {})
     report.peak_bytes = lifetimes.peak
@@ -133,7 +133,7 @@ def _explain_stretch(step: Stretch, report: Report, lifetimes: Lifetimes) -> lis
     return _plan(step.executable, strides, sizes, report, lifetimes, keys)
 
 
-def _explain_torch_step(step: TorchStep, lifetimes: Lifetimes) -> LaunchReport:
+def _explain_torch_step(step: TorchStep, lifetimes: Lifetimes, target: Target) -> LaunchReport:
     def size(x: torch.Tensor) -> int:
         return distinct_elements(*at_example_sizes((tuple(x.shape), x.stride()))) * x.dtype.itemsize
 
@@ -147,8 +147,17 @@ def _explain_torch_step(step: TorchStep, lifetimes: Lifetimes) -> LaunchReport:
     )
     line, name = origin_of(step.node).line, name_of(step.node)
     kind = "library" if is_library_call(step.node) else "fallback"
-    lines, moved = (str(line),) if line else (), sum(map(size, read + made))
-    return LaunchReport(name, kind, (name,), lines, moved, (f"torch runs {name}",))
+    lines, moved = (line,) if line else (), sum(map(size, read + made))
+    return LaunchReport(
+        name=name,
+        kind=kind,
+        ops=(name,),
+        lines=tuple(map(str, lines)),
+        bytes=moved,
+        reasons=(f"torch runs {name}",),
+        estimated_seconds=target.launch_seconds + moved / target.bandwidth,
+        source_lines=lines,
+    )
 
 
 def _plan(
@@ -161,5 +170,6 @@ def _plan(
 ) -> list[LaunchReport]:
     module, sizes = executable.plan(strides, sizes, report.target)
     report.sources.append(module.source)
+    report.programs.append(executable.program)
     lifetimes.run(executable.program, module, sizes, keys)
     return list(describe(module, sizes, report.target))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from triweld.codegen_triton.host import Launch
 from triweld.fusion.target import Target, find_target
 from triweld.graph.errors import SourceLine
+from triweld.graph.files import PathLike, replacing
 from triweld.graph.passes.manager import PassRecord
+from triweld.graph.program import Program
 from triweld.runtime.binary import Binary, compile_for
+from triweld.tools.report_forms import as_html, as_text
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Report:
     """`steps` are the launches of one run, in order; `setup` are those that run once.
 
     `peak_bytes` is the most memory that a run holds at once, beyond its inputs and parameters.
+    `programs` are the grouped programs that `sources` were generated from.
     """
 
     target: Target
@@ -65,6 +68,7 @@ class Report:
     sources: list[str] = field(default_factory=list)
     passes: list[PassRecord] = field(default_factory=list)
     peak_bytes: int = 0
+    programs: list[Program] = field(default_factory=list)
 
     @property
     def launches(self) -> int:
@@ -74,6 +78,11 @@ class Report:
     def bytes(self) -> int:
         """For each launch, its distinct inputs read once and its outputs written once."""
         return sum(step.bytes for step in self.steps)
+
+    @property
+    def estimated_seconds(self) -> float:
+        """From the target's rates, not from a clock."""
+        return sum(step.estimated_seconds for step in self.steps)
 
     @property
     def kernels(self) -> list[KernelReport]:
@@ -92,30 +101,15 @@ class Report:
         """The generated modules: their kernels, and the host functions that launch them."""
         return "\n\n".join(self.sources)
 
+    def save(self, path: PathLike) -> None:
+        """Write one HTML file that needs no other, with every launch and every listing whole."""
+        with replacing(path) as draft:
+            draft.write_text(as_html(self, is_whole=True), encoding="utf-8")
+
     def __str__(self) -> str:
-        counts = Counter(step.kind for step in self.steps)
-        kinds = ", ".join(f"{count} {kind}" for kind, count in counts.items()) or "none"
-        once = f"; {len(self.setup)} more run once" if self.setup else ""
-        totals = f"{self.launches} launch{'es' * (self.launches != 1)}, {self.bytes / 1e6:,.1f} MB"
-        peak = f"peak memory {self.peak_bytes / 1e6:,.1f} MB"
-        lines = [f"Plan for {self.target.name}: {totals}, {peak} ({kinds}{once})"]
-        rows = [("launch", "kind", "MB", "lines", "ops"), *map(_row, self.steps)]
-        name, kind, size, where = (max(len(row[k]) for row in rows) for k in range(4))
-        for (a, b, c, d, e), step in zip(rows, [None, *self.steps]):
-            lines.append(f"  {a:{name}}  {b:{kind}}  {c:>{size}}  {d:{where}}  {e}".rstrip())
-            lines += [f"      {reason}" for reason in step.reasons] if step else []
-        return "\n".join(lines)
+        return as_text(self)
 
     __repr__ = __str__
 
-
-def _row(step: LaunchReport) -> tuple[str, str, str, str, str]:
-    megabytes = f"{step.bytes / 1e6:,.2f}"
-    return step.name, step.kind, megabytes, _abridged(step.lines, 2), _abridged(step.ops, 8)
-
-
-def _abridged(items: Sequence[str], most: int) -> str:
-    distinct = list(dict.fromkeys(items))
-    return ", ".join(distinct[:most]) + (
-        f" +{len(distinct) - most}" if len(distinct) > most else ""
-    )
+    def _repr_html_(self) -> str:
+        return as_html(self, is_whole=False)
