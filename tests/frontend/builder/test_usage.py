@@ -198,3 +198,17 @@ def test_statistics_of_values_far_from_zero_stay_accurate():
     x = sample(3, 100) + 1000
     exact = [x.double().var(1), torch.layer_norm(x.double(), (100,)), x.double().softmax(1)]
     assert_same(tw.compile(program)(x), [y.float() for y in exact], rtol=1e-3, atol=1e-3)
+
+
+def test_each_build_gives_a_program_with_parameters_of_its_own():
+    b = tw.NetBuilder()
+    w = b.parameter(torch.ones(2, device=DEVICE), "w")
+    b.set_parameter(w * 2, "w")
+    y = w + 1
+    first, second = b.build(y), b.build(y)
+    assert str(first) == str(second)
+    first.parameters["w"] += 1
+    assert [tw.compile(first)().tolist(), tw.compile(second)().tolist()] == [[3, 3], [2, 2]]
+    longer = b.build([y, y * 5])
+    assert [x.tolist() for x in tw.compile(longer)()] == [[2, 2], [10, 10]]
+    assert len(longer) == len(first) + 1

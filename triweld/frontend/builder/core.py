@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import torch
 
+from triweld.frontend.builder.cells import Cells
 from triweld.graph.errors import TriweldError, calling_line
 from triweld.graph.indexing import Shape
 from triweld.graph.nodes import Input, Literal, Node, Number, Op, Origin, Value, as_number
 from triweld.graph.operators import Operators
+from triweld.graph.ops.memory import get_parameter, set_parameter
 from triweld.graph.ops.views import reshaped
 from triweld.graph.program import Program, collect, producers
 from triweld.graph.sizes import Expr
@@ -102,6 +104,17 @@ def _is_comparable(other: object) -> bool:
     return isinstance(other, Variable | Number | np.generic | np.ndarray | torch.Tensor)
 
 
+def _kind(source: Value) -> tuple[TensorType, bool | None]:
+    return source.type, source.const if isinstance(source, Input) else None
+
+
+def _sources(program: Program) -> dict[Value, str]:
+    """The inputs and parameters that a program reads, with their names."""
+    read = (*(x for node in program for x in node.operands), *program.outputs)
+    parameters = {node.result: node.attrs["name"] for node in program if node.op is get_parameter}
+    return parameters | {x: x.name for x in read if isinstance(x, Input)}
+
+
 def _how_to_make_a_variable(x: object) -> str | None:
     if isinstance(x, list | tuple) and x and isinstance(x[0], Variable):
         return "these are several variables; pick one of them"
@@ -133,6 +146,7 @@ def _explaining(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def explained(*args: Any, **kwargs: Any) -> Any:
+        args[0]._follow_the_notebook()
         try:
             try:
                 return method(*args, **kwargs)
@@ -158,12 +172,12 @@ class BuilderCore:
 
     def __init__(self, name: str = "program") -> None:
         self.name = str(name)
-        self._inputs: list[Input] = []
-        self._nodes: dict[Node, None] = {}
+        self._cells = Cells()
+        self._nodes: dict[Node, None] = {}  # with those of cells that have run again since
+        self._declared: dict[str, Variable] = {}  # the latest input or parameter of each name
         self._handed_out: set[Value] = set()
         self._parameters: dict[str, torch.Tensor] = {}
         self._parameter_values: dict[str, Variable] = {}
-        self._names: set[str] = set()
         self._seed: Value | None = None
         self._streams = 0
 
@@ -173,16 +187,22 @@ class BuilderCore:
 
         With no argument, the outputs are the values that nothing consumes.
         """
+        nodes = list(dict.fromkeys(self._cells.nodes))
         if outputs is None:
-            ends = self._handed_out - {value for node in self._nodes for value in node.operands}
-            values = [value for node in self._nodes for value in node.results if value in ends]
+            ends = self._handed_out - {value for node in nodes for value in node.operands}
+            values = [value for node in nodes for value in node.results if value in ends]
             single = len(values) == 1
         else:
             single = not isinstance(outputs, Sequence)
             values = self._tensors(outputs)
-        if not values and not any(node.op.effect for node in self._nodes):
+        if not values and not any(node.op.effect for node in nodes):
             raise TriweldError(f"the program {self.name!r} has no outputs")
-        return Program(self.name, self._inputs, values, self._nodes, self._parameters, single)
+        program = self._up_to_date(
+            Program(self.name, self._cells.inputs, values, nodes, {}, single)
+        )
+        read = {node.attrs["name"] for node in program if node.op is get_parameter}
+        owned = {name: x.clone() for name, x in self._parameters.items() if name in read}
+        return program.replace(parameters=owned)
 
     @_explaining
     def apply(self, op: Op, *operands: Operand, **attrs: Any) -> Any:
@@ -191,6 +211,47 @@ class BuilderCore:
             raise TriweldError(f"expected an op, not {op!r}")
         results = self._record_all(op.apply(*map(self._operand, operands), **attrs))
         return results[0] if len(results) == 1 else results
+
+    def __repr__(self) -> str:
+        sources = [x for name, x in self._declared.items() if self._cells.owner_of(name)]
+        return f"<NetBuilder {self.name!r}: {', '.join(map(repr, sources)) or 'no inputs'}>"
+
+    def _follow_the_notebook(self) -> None:
+        """A cell finds the parameters as the cells before it left them, however often it runs."""
+        if self._cells.follow_the_shell():
+            self._parameter_values = {name: self._declared[name] for name in self._parameters} | {
+                node.attrs["name"]: Variable(self, node.operands[0])
+                for node in self._cells.earlier_nodes
+                if node.op is set_parameter
+            }
+
+    def _declare(self, name: str, value: Value) -> Variable:
+        """What is declared again as it was stays the same value, so later cells need not rerun."""
+        if name not in self._declared or _kind(self._declared[name].value) != _kind(value):
+            self._declared[name] = Variable(self, value, name)
+        variable = self._declared[name]
+        if isinstance(variable.value, Input):
+            self._cells.current.inputs.append(variable.value)
+        else:
+            self._record(variable.value)
+        return variable
+
+    def _up_to_date(self, program: Program) -> Program:
+        """An input or a parameter that no cell declares now stays only if it is needed."""
+        standing = {*program.inputs, *(x for node in self._cells.nodes for x in node.results)}
+        if _sources(program).keys() <= standing:
+            return program
+        program = program.keeping(program.live_nodes())
+        outdated = {x: name for x, name in _sources(program).items() if x not in standing}
+        for value, name in outdated.items():
+            if (latest := self._declared.get(name)) is not None and latest.value is not value:
+                raise TriweldError(
+                    f"the outputs were computed from {name!r} as {value.type}, "
+                    f"and it has since been declared again, as {latest.type}",
+                    hint="run the cells that use it again",
+                )
+        inputs = [value for value in outdated if isinstance(value, Input)]
+        return program.replace(inputs=[*inputs, *program.inputs])
 
     def _operand(self, x: Any) -> Value:
         is_scalar = np.isscalar(x) or isinstance(x, Expr)
@@ -237,11 +298,16 @@ class BuilderCore:
         line = calling_line()
         for node in collect(roots, self._nodes):
             node.origin = Origin(node.op.name, line)
+            self._cells.current.nodes.append(node)
+        self._cells.current.nodes += roots  # an earlier run may have made them
 
     def _claim(self, name: Any) -> str:
         if not isinstance(name, str) or not name:
             raise TriweldError(f"a name is text, not {name!r}")
-        if name in self._names:
-            raise TriweldError(f"the name {name!r} is already taken in {self.name!r}")
-        self._names.add(name)
+        if (cell := self._cells.owner_of(name)) is not None:
+            hint = f"it was given at {cell.names[name]}"
+            raise TriweldError(f"the name {name!r} is already taken in {self.name!r}", hint=hint)
+        self._cells.current.names[name] = calling_line()
+        self._parameters.pop(name, None)
+        self._parameter_values.pop(name, None)
         return name

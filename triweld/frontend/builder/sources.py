@@ -27,24 +27,21 @@ class SourceOps(BuilderCore):
     ) -> Variable:
         """A size may be a name. Work on `const` inputs alone runs once, ahead of the runs."""
         type = TensorType(as_dtype(dtype), as_shape(shape))
-        self._inputs.append(Input(self._named(name, "input"), type, bool(const)))
-        return Variable(self, self._inputs[-1], self._inputs[-1].name)
+        name = self._named(name, "input")
+        return self._declare(name, Input(name, type, bool(const)))
 
     def parameter(self, value: torch.Tensor | np.ndarray, name: str | None = None) -> Variable:
         """Give the program a copy of `value` to own, and read it."""
         tensor = _copied(value)
         name = self._named(name, "parameter")
-        self._parameters[name] = tensor
-        return self.get_parameter(name)
+        read = memory.get_parameter(name=name, shape=tensor.shape, dtype=tensor.dtype)
+        self._parameters[name], self._parameter_values[name] = tensor, self._declare(name, read)
+        return self._parameter_values[name]
 
     def get_parameter(self, name: str) -> Variable:
         """The parameter as it is at this point in the program."""
         if name not in self._parameter_values:
-            if name not in self._parameters:
-                raise unknown("parameter", name, self._parameter_values)
-            tensor = self._parameters[name]
-            read = memory.get_parameter(name=name, shape=tensor.shape, dtype=tensor.dtype)
-            self._parameter_values[name] = self._record(read, name)
+            raise unknown("parameter", name, self._parameter_values)
         return self._parameter_values[name]
 
     def set_parameter(self, x: Variable, name: str) -> None:
@@ -139,7 +136,9 @@ class SourceOps(BuilderCore):
         return self._record(op(*operands, self._seed, stream=self._streams, **attrs))
 
     def _named(self, name: str | None, stem: str) -> str:
-        free = (f"{stem}_{k}" for k in itertools.count() if f"{stem}_{k}" not in self._names)
+        """A name that we choose is never used twice, or two layers could share their weights."""
+        numbered = (f"{stem}_{k}" for k in itertools.count())
+        free = (x for x in numbered if x not in self._declared and not self._cells.owner_of(x))
         return self._claim(next(free) if name in (None, "") else name)
 
 
