@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint bench bench-compile bench-interpreter opinfo fuzz
+.PHONY: demo test lint bench bench-compile bench-interpreter opinfo fuzz fuzz-files
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -35,3 +35,6 @@ opinfo: $(READY)
 
 fuzz: $(READY)
 	$(BIN)/python -m tests.random_programs $(ARGS)
+
+fuzz-files: $(READY)
+	MUTATIONS=20000 $(BIN)/python -m pytest -q tests/graph/test_mutated_input.py $(ARGS)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from triweld.__main__ import main
+
 ROOT = Path(__file__).parent.parent
 PAGES = [
     page
@@ -15,11 +17,16 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_code_blocks_run(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+def test_code_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text("utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks), "utf-8")
     assert "tw" in runpy.run_path(str(script))
+    if page.name == "command-line.md":
+        for line in re.findall(r"^triweld (.*)", text, re.MULTILINE):
+            assert main(line.split()) == 0, line
 
 
 def test_the_demo_checks_both_frontends_and_shows_a_kernel(capsys):

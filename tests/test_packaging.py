@@ -40,3 +40,5 @@ def test_the_wheel_works_outside_the_checkout_through_its_entry_point(tmp_path):
         text=True,
     )
     assert done.stdout.startswith(str(site)), done.stderr
+    command = [site / "bin" / "triweld", "--version"]
+    assert subprocess.check_output(command, cwd=tmp_path, env=environment).startswith(b"triweld ")

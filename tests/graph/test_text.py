@@ -138,6 +138,7 @@ def test_the_printed_form_is_typed_and_leaves_out_defaults():
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", "\r"),
         lambda text: text.replace("    ", "\t"),
+        lambda text: text.replace("\n    t1", "\n\tt1"),
         lambda text: text.replace("\n", "  \n\n").rstrip(),
         lambda text: "\n" + "".join(f"  {line}" for line in text.splitlines(keepends=True)),
     ],

@@ -29,6 +29,7 @@ from triweld.graph.vetting import check_node, check_product, check_shape
 Syntax = ast.expr | ast.stmt | ast.arg | ast.keyword
 WIDEST_EXCERPT = 160
 LONGEST_MESSAGE = 1000
+_MARGIN = re.compile(r"^[ \t]+", re.MULTILINE)
 _CALLED = re.compile(r"(?<![\w.])([\w.]++)\(")
 _WORDS = {"inf": math.inf, "nan": math.nan} | {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _ARITHMETIC: dict[type, Callable[..., Any]] = {
@@ -76,7 +77,7 @@ class _Source:
 
     def __init__(self, text: str) -> None:
         text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-        self.dedented = textwrap.dedent(text)
+        self.dedented = textwrap.dedent(_MARGIN.sub(lambda found: found[0].expandtabs(4), text))
         self.given_lines, self.lines = text.split("\n"), self.dedented.split("\n")
 
     def statements(self) -> list[ast.stmt]:
@@ -96,7 +97,7 @@ class _Source:
     def error(self, message: str, line: int, column: int) -> ParseError:
         line = min(line, len(self.lines))
         given = self.given_lines[line - 1]
-        column = max(column, 0) + len(given) - len(self.lines[line - 1])
+        column = max(max(column, 0) + len(given) - len(self.lines[line - 1]), 0)
         if len(message) > LONGEST_MESSAGE:
             message = f"{message[: LONGEST_MESSAGE // 2]} ... {message[-LONGEST_MESSAGE // 2 :]}"
         error = ParseError(f"line {line}, column {column + 1}: {message}")

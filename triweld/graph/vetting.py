@@ -88,7 +88,7 @@ def check_operators(program: Program, trusted: Collection[str]) -> None:
         if namespace in trusted:
             continue
         if namespace not in _TORCHS_OWN:
-            hint = f"if you trust the file, load it with allow=[{namespace!r}]"
+            hint = f"if you trust the file, pass allow=[{namespace!r}] or --allow {namespace}"
             raise TriweldError(f"the program calls {target}, which is not part of ATen", hint=hint)
         if not _only_computes(target):
             raise TriweldError(f"the program calls {target}, which is not a tensor operator")

@@ -1,0 +1,141 @@
+"""The commands that work on a file. Each takes the parsed flags and gives the exit status."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+from triweld.compiler import Options, Pipeline
+from triweld.graph.errors import TriweldError, unknown
+from triweld.graph.interface import Interface
+from triweld.graph.passes.manager import PassManager
+from triweld.graph.program import Program
+from triweld.graph.types import as_device
+from triweld.tools.checker import SubGraphChecker
+from triweld.tools.explain import explain as explain_subject
+from triweld.tools.subjects import Archive, read_subject
+from triweld.tools.tracing import trace
+
+
+def explain(given: Namespace) -> int:
+    subject = _subject(given, _fastest_device())
+    settings = _options(given) | {"train": given.train}
+    if isinstance(subject, Program):
+        report = explain_subject(subject, sizes=dict(given.size), **settings)
+    else:
+        report = explain_subject(subject.module, *subject.args, kwargs=subject.kwargs, **settings)
+    if given.html is not None:
+        report.save(given.html)
+    print(report)
+    if given.source:
+        print(f"\n{report.source}", end="")
+    return 0
+
+
+def check(given: Namespace) -> int:
+    checker, device = _checker(given)
+    if not (result := checker.check_result()):  # it has printed where they differ
+        return 1
+    print(f"{result} on {device}")
+    return 0
+
+
+def bench(given: Namespace) -> int:
+    checker, device = _checker(given)
+    if not checker.check_result():
+        return 1
+    speed = checker.check_speed(given.repeats)
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    print(f"Median of {given.repeats} calls on {where}")
+    print(f"  eager    {speed.eager * 1e3:10.3f} ms\n  triweld  {speed.compiled * 1e3:10.3f} ms")
+    if device.type == "cuda":
+        print(f"  speedup  {speed.eager / speed.compiled:10.2f} x")
+    else:
+        print("On a CPU the kernels are interpreted, so these times say nothing about a GPU.")
+    return 0
+
+
+def opt(given: Namespace) -> int:
+    subject = _subject(given, device := _fastest_device())
+    options = Options.of(_options(given))
+    programs = [subject] if isinstance(subject, Program) else _imported(subject, options, given)
+    if given.save is not None and not isinstance(subject, Program):
+        raise TriweldError("--save is for a program; an archive's graphs can only be printed")
+    settings = {
+        "target": options.target_for(device),
+        "hints": dict(given.size),
+        "fuse": options.fuse,
+    }
+    manager = PassManager(
+        [*options.passes, *given.passes],
+        level=options.level,
+        print_after=options.debug,
+        file=sys.stderr,
+        settings=settings,
+    )
+    results = list(map(manager.run, programs))
+    if given.save is None:
+        print(*results, sep="\n", end="")
+    else:
+        results[0].save(given.save)
+    return 0
+
+
+def _subject(given: Namespace, device: torch.device) -> Program | Archive:
+    _import_modules(given.modules)
+    subject = read_subject(given.file, device, given.allow)
+    if isinstance(subject, Archive):
+        if given.size:
+            raise TriweldError("--size is for a program; an archive has its example's sizes")
+        return subject
+    if given.train:
+        raise TriweldError("--train is for an archive; a program's backward is part of it")
+    for name in dict(given.size).keys() - subject.symbols:
+        raise unknown("size", name, subject.symbols)
+    return subject
+
+
+def _import_modules(names: list[str]) -> None:
+    if names:
+        sys.path.append("")  # the working folder, which a console script's path lacks
+    for name in names:
+        try:
+            importlib.import_module(name)
+        except (ImportError, TypeError, ValueError) as error:
+            hint = "name a module as an import statement would, such as my_package.ops"
+            raise TriweldError(f"cannot import {name!r}: {error}", hint=hint) from None
+
+
+def _options(given: Namespace) -> dict[str, Any]:
+    options = dict(given.option) | ({"target": given.target} if given.target else {})
+    Options.of(options)  # here, a name that is no option cannot be taken for an input's
+    return options
+
+
+def _fastest_device() -> torch.device:
+    return as_device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _checker(given: Namespace) -> tuple[SubGraphChecker, torch.device]:
+    asked = given.device or dict(given.option).get("device")
+    subject = _subject(given, device := as_device(asked) if asked else _fastest_device())
+    options = _options(given) | {"device": device}
+    settings = {"seed": given.seed, "rtol": given.rtol, "atol": given.atol, "options": options}
+    if isinstance(subject, Archive):
+        module, args, kwargs = subject
+        return SubGraphChecker(module, *args, train=given.train, **settings, **kwargs), device
+    interface = Interface(subject)
+    if interface.read.keys() - subject.parameters.keys():
+        subject = interface.core  # its parameters are inputs, and so they are drawn
+    return SubGraphChecker(subject, sizes=dict(given.size), **settings), device
+
+
+def _imported(archive: Archive, options: Options, given: Namespace) -> list[Program]:
+    """Each stretch of the model's graphs, before any pass has run on it."""
+    pipeline = Pipeline(options, keep_records=True)
+    runners = trace(archive.module, archive.args, archive.kwargs, pipeline, given.train, False)
+    return [stretch.records[0].before for runner in runners for stretch in runner.stretches]
