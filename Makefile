@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+PYTEST = -m pytest -q -n 2 --dist worksteal $(ARGS)
 
-.PHONY: demo test lint bench bench-compile bench-interpreter opinfo fuzz fuzz-files
+.PHONY: demo test test-versions test-oldest test-newest lint bench bench-compile bench-interpreter opinfo fuzz fuzz-files
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -13,7 +14,19 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python $(PYTEST)
+
+# The suite at both ends of the supported versions. Each environment takes about 6 GB.
+test-versions:
+	$(MAKE) --keep-going --jobs=1 test-oldest test-newest
+
+test-oldest: VERSIONS := "torch==2.11.*" "torchvision==0.26.*" "triton==3.6.*"
+test-newest: VERSIONS := --upgrade --upgrade-strategy eager
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv .venvs/$*
+	.venvs/$*/bin/pip install --quiet --editable ".[dev]" $(VERSIONS)
+	.venvs/$*/bin/python -m triweld doctor
+	.venvs/$*/bin/python $(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .

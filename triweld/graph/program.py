@@ -59,6 +59,17 @@ class Program:
     def __repr__(self) -> str:
         return str(self)
 
+    def _repr_html_(self) -> str:
+        from triweld.graph.pages import program_html  # noqa: PLC0415  (it imports this module)
+
+        return program_html(self)
+
+    def draw(self, start: int = 0, stop: int | None = None, most_boxes: int = 150) -> Any:
+        """The ops from `start` up to `stop` as a `graphviz.Digraph`, with groups as clusters."""
+        from triweld.graph.picture import draw  # noqa: PLC0415  (it imports this module)
+
+        return draw(self, start, stop, most_boxes)
+
     @functools.cached_property
     def graph(self) -> nx.DiGraph[Node | Input]:
         """A frozen networkx graph of the inputs and nodes, with an edge to each user."""
