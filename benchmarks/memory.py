@@ -30,7 +30,7 @@ class _Watching(TorchDispatchMode):
         return result
 
 
-class _FusedAttention(TorchFunctionMode):
+class FusedAttention(TorchFunctionMode):
     """As on a GPU. On the meta device, eager would store the scores and look worse than it is."""
 
     def __torch_function__(
@@ -45,7 +45,7 @@ def eager_peak_bytes(workload: Workload) -> int:
     function, inputs, train = workload
     parameters = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
     leaves = [x for x in tree_leaves(inputs) + parameters if x.requires_grad]
-    with _FusedAttention(), torch.set_grad_enabled(train):
+    with FusedAttention(), torch.set_grad_enabled(train):
         upstream = torch.empty_like(function(*inputs)) if train else None
         with _Watching() as watcher:
             output = function(*inputs)

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+CAP, WINDOW = 30, 512
+
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.gelu(F.linear(x, weight, bias))
@@ -125,7 +127,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def capped_window_attention(
-    q: Tensor, k: Tensor, v: Tensor, cap: float = 30, window: int = 512
+    q: Tensor, k: Tensor, v: Tensor, cap: float = CAP, window: int = WINDOW
 ) -> Tensor:
     scores = cap * torch.tanh(q @ k.mT / (cap * math.sqrt(q.size(-1))))
     steps = torch.arange(q.size(-2), device=q.device)

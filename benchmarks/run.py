@@ -1,147 +1,149 @@
 """Times eager, TorchInductor and Triweld side by side on a GPU, after checking their values.
 
-It first prints Triweld's plans. With no GPU it times nothing.
+With no GPU it prints Triweld's plans and times nothing. docs/benchmarks.md has the method.
 """
 
 import argparse
-import copy
-import statistics
-from collections.abc import Callable
+import functools
+import importlib.util
+import math
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-import triton
-import triton.testing
-from torch.utils._pytree import tree_leaves, tree_map
 
 import triweld as tw
-from benchmarks import workloads
-from benchmarks.memory import eager_peak_bytes
-from benchmarks.workloads import Workload
+from benchmarks import contenders, tables, workloads
+from benchmarks.machine import Gpu, Machine, describe
+from benchmarks.plans import eager_peak, meets_goal, plan, print_plans  # noqa: F401
+from benchmarks.results import Results, RowResults
+from benchmarks.rows import GROUPS, Row, all_rows, select
+from benchmarks.schedule import Schedule, trials_for
+from benchmarks.steps import Step, relative_error
+from benchmarks.workers import Workers
 
+QUICK_MINUTES = 8
+SECONDS_TO_START_AND_FINISH = 30  # imports before the clock starts, and the chart after it stops
+TRIAL_SECONDS, QUICK_TRIAL_SECONDS = 900, 90
+
+stepper = Step
 BACKENDS: dict[str, Any] = {"eager": None, "inductor": "inductor", "triweld": tw.backend}
-MOST_RELATIVE_ERROR = 2e-2  # of a whole tensor's norm; 16-bit rounding alone gives under 1e-2
 
 
-def plan(name: str) -> tw.Report:
-    with torch.device("meta"):
-        workload = workloads.build(name)
-    return tw.explain(workload.function, *workload.inputs, train=workload.train)
-
-
-def stepper(workload: Workload, backend: Any, **options: Any) -> Callable[[], list[torch.Tensor]]:
-    """One step on a copy of the workload. It gives outputs, inputs and gradients."""
-    function, inputs = copy.deepcopy((workload.function, workload.inputs))
-    tensors = tree_leaves(inputs)
-    parameters = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
-    leaves = [x for x in tensors + parameters if x.requires_grad]
-    if backend is not None:
-        torch.compiler.reset()
-        function = torch.compile(function, backend=backend, dynamic=False, **options)
-    upstream: list[torch.Tensor] = []
-
-    def step() -> list[torch.Tensor]:
-        with torch.set_grad_enabled(workload.train):
-            output = function(*inputs)
-        if not workload.train:
-            return tensors if output is None else [output]
-        if not upstream:
-            generator = torch.Generator(output.device).manual_seed(0)
-            upstream.append(
-                torch.empty(output.shape, dtype=output.dtype, device=output.device).normal_(
-                    generator=generator
-                )
-            )
-        return [output, *torch.autograd.grad(output, leaves, upstream)]
-
-    return step
-
-
-def relative_error(got: list[torch.Tensor], want: list[torch.Tensor]) -> float:
-    """The worst over the tensors. A NaN on either side makes it NaN."""
-    got, want = tree_map(lambda x: x.detach().float(), (got, want))
-    errors = [(a - b).norm() / b.norm().clamp_min(1e-30) for a, b in zip(got, want, strict=True)]
-    return float(torch.stack(errors).max())
-
-
-def measure(workload: Workload, timer: Callable[[Callable[[], Any]], float]) -> dict[str, float]:
-    """Each backend's time. One whose values are wrong is an error, not a figure."""
-    want = stepper(workload, None)()
-    times = {}
+def measure(workload: workloads.Workload, timer: Callable[..., float]) -> dict[str, float]:
+    want, times = Step(workload)(), {}
     for name, backend in BACKENDS.items():
-        step = stepper(workload, backend)
-        error = relative_error(step(), want)
-        if not error <= MOST_RELATIVE_ERROR:
-            raise ArithmeticError(f"{name} differs from eager by {error:.1e}")
+        step = Step(workload, backend)
+        if not relative_error(step(), want) <= 2e-2:
+            raise ArithmeticError(f"{name} differs from eager")
         times[name] = timer(step)
     return times
 
 
-def device_milliseconds(step: Callable[[], Any]) -> float:
-    return triton.testing.do_bench(step, warmup=50, rep=300, return_mode="median")
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
+    add, flag = parser.add_argument, functools.partial(parser.add_argument, action="store_true")
+    add("names", nargs="*", help=f"rows, with wildcards, or groups: {', '.join(GROUPS)}")
+    flag("--list", help="print the rows, with their arithmetic and bytes")
+    flag("--plans", help="print the plans and time nothing, as with no GPU")
+    add("--only", action="append", choices=contenders.NAMES, help="a contender; may be repeated")
+    flag("--cuda-graphs", help="every contender of a workload runs in a CUDA graph")
+    flag("--quick", help=f"end within {QUICK_MINUTES} minutes, with what matters most first")
+    add("--minutes", type=float, help="end within this time")
+    add("--out", type=Path, default=Path("build/bench"), help="the folder for the results")
+    flag("--resume", help="keep the results in that folder, and run what they lack")
+    flag("--rehearse", help="go through a run on the CPU at small sizes; its figures mean nothing")
+    return parser
 
 
-def eager_peak(name: str) -> int:
-    with torch.device("meta"):
-        workload = workloads.build(name)
-    return eager_peak_bytes(workload)
-
-
-def meets_goal(name: str, report: tw.Report) -> bool:
-    launches, megabytes = workloads.FIGURES[name][1]
-    return report.launches <= launches and round(report.bytes / 1e6, 1) <= megabytes
-
-
-def print_plans(names: list[str]) -> None:
-    print("Plans, as launches / MB moved, and peak MB.\n")
-    print(
-        "| Workload | Triweld | Goal | Inductor | Peak | Eager's peak |\n|---|---|---|---|---|---|"
+def main(arguments: Sequence[str] | None = None) -> int:
+    started, parser = time.monotonic(), _parser()
+    arguments = sys.argv[1:] if arguments is None else arguments
+    asked = parser.parse_intermixed_args(arguments)
+    minutes = (
+        asked.minutes if asked.minutes is not None else QUICK_MINUTES if asked.quick else math.inf
     )
-    for name in names:
-        report, (inductor, goal) = plan(name), workloads.FIGURES[name]
-        cells = [
-            f"{n} / {mb:,.1f}" for n, mb in ((report.launches, report.bytes / 1e6), goal, inductor)
-        ]
-        cells[1] += "" if meets_goal(name, report) else ", missed"
-        cells += [f"{peak / 1e6:,.1f}" for peak in (report.peak_bytes, eager_peak(name))]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    print()
-
-
-def print_times(names: list[str]) -> bool:
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
-    print("Median milliseconds a step, by device events.\n")
-    print("| Workload | Eager | Inductor | Triweld | Inductor / Triweld |\n|---|---|---|---|---|")
-    ratios = []
-    for name in names:
-        with torch.device("cuda"):
-            workload = workloads.build(name)
-        try:
-            times = measure(workload, device_milliseconds)
-        except ArithmeticError as error:
-            print(f"| {name} | not timed: {error} |", flush=True)
-            continue
-        ratios.append(times["inductor"] / times["triweld"])
-        print(
-            f"| {name} | {' | '.join(f'{t:.3f}' for t in times.values())} | {ratios[-1]:.2f} |",
-            flush=True,
-        )
-    if ratios:
-        print(f"\nGeometric mean of {len(ratios)}: {statistics.geometric_mean(ratios):.2f}")
-    return len(ratios) == len(names)
-
-
-def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of: {', '.join(workloads.NAMES)}")
-    names = parser.parse_args(arguments).names or workloads.NAMES
-    if unknown := set(names) - set(workloads.NAMES):
-        parser.error(f"no workload is named {', '.join(sorted(unknown))}")
-    print_plans(names)
-    if torch.cuda.is_available():
-        return 0 if print_times(names) else 1
-    print("No GPU was found, so nothing was timed. The plans are for an H100.")
+    if not minutes >= 1:
+        parser.error("--minutes is at least 1")
+    machine, rows = Machine() if asked.rehearse else Gpu(), all_rows()
+    try:
+        chosen = select(rows, asked.names)
+        results = _earlier_results(asked) if asked.resume else _no_results(rows, machine, asked)
+    except LookupError as error:
+        parser.error(str(error))
+    if asked.list:
+        for row in select(results.rows, asked.names):
+            work = f"{row.flops / 1e9:10,.1f} GFLOP{row.bytes / 1e6:10,.1f} MB"
+            print(f"{row.group:10}{row.name:32}{work}")
+    elif asked.plans or not (asked.rehearse or torch.cuda.is_available()):
+        print_plans(row.name for row in chosen if row.name in workloads.NAMES)
+        if not asked.plans:
+            print(tables.goal_table(results))
+            print("\nNo GPU was found, so nothing was timed. The plans are for an H100.")
+    else:
+        results.commands.append(shlex.join([*parser.prog.split(), *arguments]))
+        deadline = started + 60 * minutes - SECONDS_TO_START_AND_FINISH
+        return _run(chosen, machine, results, deadline, asked)
     return 0
+
+
+def _no_results(rows: Sequence[Row], machine: Machine, asked: argparse.Namespace) -> Results:
+    counted = [RowResults(row.name, row.group, *row.work(machine.size)[:2]) for row in rows]
+    return Results(counted, asked.cuda_graphs, asked.rehearse)
+
+
+def _earlier_results(asked: argparse.Namespace) -> Results:
+    path = asked.out / "results.json"
+    try:
+        results = Results.load(path)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise LookupError(f"{path} cannot be resumed: {error!r}") from None
+    if (results.cuda_graphs, results.is_rehearsal) != (asked.cuda_graphs, asked.rehearse):
+        raise LookupError(f"{path} was made with other settings: {results.commands[0]}")
+    return results
+
+
+def _run(
+    rows: Sequence[Row],
+    machine: Machine,
+    results: Results,
+    deadline: float,
+    asked: argparse.Namespace,
+) -> int:
+    asked.out.mkdir(parents=True, exist_ok=True)
+    # Spare processes import torch beside the one that is timed, so they need cores of their own.
+    spares = min(len(os.sched_getaffinity(0)) // 4, 2)
+    workers = Workers("benchmarks.trials", asked.out / "workers.log", spares)
+    limit = QUICK_TRIAL_SECONDS if asked.quick else TRIAL_SECONDS
+    schedule = Schedule(workers, deadline, limit, asked.quick)
+    try:
+        found = schedule.call(functools.partial(describe, machine))
+        if "name" not in found:
+            raise SystemExit("The ceilings could not be measured: " + "\n".join(found.values()))
+        results.machine = results.machine or found
+        if any(results.machine[key] != found[key] for key in ("name", "versions")):
+            raise SystemExit("The results to resume are of another card, or of other versions.")
+        trials = trials_for(rows, asked.only or contenders.NAMES, machine, asked.cuda_graphs)
+        schedule.run(trials, results, asked.out / "results.json")
+    except KeyboardInterrupt:
+        if not results.machine:
+            raise
+        print("Interrupted; --resume goes on.")
+    finally:
+        workers.close()
+    text = tables.render(results)
+    (asked.out / "results.md").write_text(text + "\n", "utf-8")
+    print(f"\nThe results are in {asked.out}.\n\n{text}", flush=True)
+    if importlib.util.find_spec("matplotlib"):
+        importlib.import_module("benchmarks.chart").draw(results, asked.out / "chart.png")
+    else:
+        print("\nThere is no chart: it needs matplotlib.")
+    return int(any("failed" in found for row in results.rows for found in row.trials.values()))
 
 
 if __name__ == "__main__":

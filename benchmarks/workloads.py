@@ -19,6 +19,15 @@ class Workload(NamedTuple):
     train: bool = False
 
 
+_SMALL = {65536: 90, 32000: 131, 14336: 70, 8192: 37, 4096: 48, 2048: 19, 1024: 24, 768: 40}
+_SMALL |= {128: 12, 64: 10, 32: 2, 8: 2, 4: 2}
+
+
+def small(size: int) -> int:
+    """Ragged sizes that the interpreter gets through quickly."""
+    return _SMALL.get(size, max(size // 9, 1))
+
+
 def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Workload:
     def data(*shape: int, grad: bool = False, usual: torch.dtype = torch.bfloat16) -> torch.Tensor:
         return torch.randn(*map(size, shape), dtype=dtype or usual).requires_grad_(grad)

@@ -1,0 +1,90 @@
+"""The benchmark's rows: workloads, bare GEMMs, bare memory-bound kernels and bare launches."""
+
+import fnmatch
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks import launch_chain, roofline, workloads
+from benchmarks.roofline import Gemm
+from benchmarks.workloads import Resize, Workload
+
+GROUPS = ("workloads", "memory", "launch", "gemm", "attention", "skinny")  # in the order they run
+SKINNY_ROWS = (1, 2, 4, 8, 16)
+_TALL, _WIDE = (65536, 4096), (4096, 65536)
+_MEMORY_BOUND: dict[str, tuple[Callable[..., torch.Tensor], list[tuple[int, ...]]]] = {
+    "add": (lambda x, y: x + y, [_TALL, _TALL]),
+    "bias_gelu": (lambda x, bias: F.gelu(x + bias), [_TALL, _TALL[1:]]),
+    "widen": (lambda x: x.float(), [_TALL]),
+    "transpose": (lambda x: x.T.contiguous(), [_TALL]),
+    "row_sums": (lambda x: x.sum(1), [_TALL]),
+    "column_sums": (lambda x: x.sum(0), [_TALL]),
+    "layer_norm": (lambda x, gain: F.layer_norm(x, gain.shape, gain), [_TALL, _TALL[1:]]),
+    "long_row_sums": (lambda x: x.sum(1), [_WIDE]),
+}
+
+
+class Row(NamedTuple):
+    name: str
+    group: str
+    build: Callable[[Resize], Workload]
+
+    def work(self, size: Resize = int) -> roofline.Work:
+        with torch.device("meta"):
+            workload = self.build(size)
+        return roofline.count(workload)
+
+
+def all_rows() -> list[Row]:
+    rows = [
+        Row(
+            name,
+            "attention" if "attention" in name else "workloads",
+            partial(workloads.build, name),
+        )
+        for name in workloads.NAMES
+    ]
+    gemms = {row.name: row.work().gemms for row in rows if row.group == "workloads"}
+    # Decoding runs the forward of a language model's layers on a few tokens.
+    layers = [gemm for gemm in gemms["llama_block_train"] if gemm.layout == "nt"]
+    skinny = [gemm._replace(m=m) for m in SKINNY_ROWS for gemm in layers]
+    for group, shapes in (("gemm", chain(*gemms.values())), ("skinny", skinny)):
+        rows += [
+            Row("{}_{}x{}x{}_{}".format(group, *gemm), group, partial(bare_gemm, gemm))
+            for gemm in dict.fromkeys(shapes)
+        ]
+    rows += [Row(name, "memory", partial(memory_bound, name)) for name in _MEMORY_BOUND]
+    rows.append(Row("launch_chain", "launch", launch_chain.build))
+    return sorted(rows, key=lambda row: GROUPS.index(row.group))
+
+
+def select(rows: Sequence[Row], patterns: Sequence[str]) -> list[Row]:
+    """A pattern is a group, or a row's name with wildcards. With none, all rows are chosen."""
+
+    def matches(row: Row, pattern: str) -> bool:
+        return pattern == row.group or fnmatch.fnmatchcase(row.name, pattern)
+
+    if idle := [each for each in patterns if not any(matches(row, each) for row in rows)]:
+        raise LookupError(f"no row or group is named {', '.join(idle)}; --list shows them")
+    return [row for row in rows if any(matches(row, each) for each in patterns or ["*"])]
+
+
+def bare_gemm(gemm: Gemm, size: Resize) -> Workload:
+    def factor(rows: int, columns: int, layout: str) -> torch.Tensor:
+        return _data(size, rows, columns) if layout == "n" else _data(size, columns, rows).T
+
+    factors = [factor(gemm.m, gemm.k, gemm.layout[0]), factor(gemm.k, gemm.n, gemm.layout[1])]
+    return Workload(lambda a, b: a @ b, factors)
+
+
+def memory_bound(name: str, size: Resize) -> Workload:
+    function, shapes = _MEMORY_BOUND[name]
+    return Workload(function, [_data(size, *shape) for shape in shapes])
+
+
+def _data(size: Resize, *shape: int) -> torch.Tensor:
+    return torch.randn(*map(size, shape), dtype=torch.bfloat16)

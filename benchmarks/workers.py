@@ -1,0 +1,82 @@
+"""Calls in other processes, so that a crash, a hang or a spoilt CUDA context costs one result."""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import signal
+import traceback
+from collections import deque
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+
+class Workers:
+    """One process works at a time. `spares` more import `module` meanwhile, and then wait."""
+
+    def __init__(self, module: str, log: Path, spares: int) -> None:
+        self.module, self.log, self.spares = module, log, spares
+        self._started: deque[tuple[multiprocessing.process.BaseProcess, Connection]] = deque()
+        self._is_used = False
+
+    def call(self, job: Callable[[], dict[str, Any]], seconds: float, new: bool) -> dict[str, Any]:
+        """What `job` gives, or else why it "failed" or is "unfinished".
+
+        With `new`, its process has run no other job.
+        """
+        if new and self._is_used:
+            self._retire()
+        while len(self._started) <= self.spares:
+            self._start()
+        (process, pipe), self._is_used = self._started[0], True
+        try:
+            pipe.send(job)
+            found = pipe.recv() if pipe.poll(seconds) else {"unfinished": f"over {seconds:.0f} s"}
+        except (EOFError, ConnectionError):
+            process.join(5)
+            found = {"failed": f"its process ended with code {process.exitcode}; see {self.log}"}
+        if found.keys() & {"failed", "unfinished"}:
+            self._retire()
+        return found
+
+    def close(self) -> None:
+        while self._started:
+            self._retire()
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs, self.module, self.log))
+        process.start()
+        theirs.close()
+        self._started.append((process, ours))
+
+    def _retire(self) -> None:
+        """A compiler's own workers go too: they are in the process's group."""
+        (process, pipe), self._is_used = self._started.popleft(), False
+        with contextlib.suppress(ProcessLookupError):  # it has no group yet, or none is left
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.join()
+        pipe.close()
+
+
+def _serve(pipe: Connection, module: str, log: Path) -> None:
+    os.setsid()
+    with log.open("a") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    importlib.import_module(module)
+    with contextlib.suppress(EOFError):
+        while True:
+            pipe.send(attempt(pipe.recv()))
+
+
+def attempt(job: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    try:
+        return job()
+    except Exception as error:
+        summary = f"{type(error).__name__}: {error}".splitlines()[0]
+        return {"failed": summary, "traceback": traceback.format_exc()}

@@ -1,0 +1,210 @@
+"""Whole runs, rehearsed on the CPU in this process, and the goals on figures that are made up."""
+
+import json
+import os
+import pickle
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from benchmarks import contenders, goals, launch_chain, run, schedule, tables, trials
+from benchmarks.results import Results, RowResults
+from benchmarks.workers import attempt
+from tests.benchmarks.test_measuring import all_rows
+
+MODES = []
+
+
+def in_place_of_inductor(module, inputs, mode="default"):
+    """On a CPU, Inductor would build C++. This leaves a kernel behind, as it does on a GPU."""
+    MODES.append(mode)
+    kernel = Path(os.environ["TRITON_CACHE_DIR"], "kernel.cubin")
+    kernel.parent.mkdir(parents=True, exist_ok=True)
+    kernel.touch()
+    return module
+
+
+def doubling(module, inputs, mode="default"):
+    return lambda *args: [y * 2 for y in module(*args)]
+
+
+class InThisProcess:
+    def __init__(self):
+        self.calls = []
+
+    def call(self, job, seconds, new):
+        self.calls.append((job.func.__name__, new))
+        return attempt(pickle.loads(pickle.dumps(job)))
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def rehearse(monkeypatch, tmp_path):
+    def rehearse(*arguments):
+        code = run.main(["--rehearse", "--out", str(tmp_path), *arguments])
+        return code, {row.name: row.trials for row in Results.load(tmp_path / "results.json").rows}
+
+    def swapped(each):
+        stand_in = doubling if each.tunes else in_place_of_inductor
+        return each._replace(backend=stand_in) if each.backend == "inductor" else each
+
+    for variable in trials.CACHE_VARIABLES:
+        monkeypatch.setenv(variable, str(tmp_path))  # so that it is restored
+    for group, members in contenders.CONTENDERS.items():
+        monkeypatch.setitem(contenders.CONTENDERS, group, tuple(map(swapped, members)))
+    names = ("softmax", "capped_window_attention", "gemm_768x768x8192_tn", "widen", "launch_chain")
+    rehearse.workers = InThisProcess()
+    monkeypatch.setattr(run, "all_rows", lambda: [all_rows()[name] for name in names])
+    monkeypatch.setattr(run, "Workers", lambda *args: rehearse.workers)
+    monkeypatch.setattr(launch_chain, "LENGTH", 3)
+    MODES.clear()
+    return rehearse
+
+
+def test_a_run_measures_every_kind_of_row_and_survives_a_wrong_contender(
+    rehearse, tmp_path, capsys
+):
+    code, found = rehearse("softmax", "gemm", "memory", "launch")
+    printed, softmax = capsys.readouterr().out, found["softmax"]
+    assert code == 1 and "seconds" not in softmax.pop("inductor-max-autotune")
+    assert "- softmax, inductor-max-autotune: failed: WrongValues: result 0 errs by" in printed
+    assert list(softmax) == ["eager", "inductor", "triweld", "triweld-max-autotune"]
+    assert [len(row) for row in found.values()] == [4, 0, 3, 2, 2]
+    for trial in (trial for row in found.values() for trial in row.values()):
+        assert trial["relative_error"] < 1e-2 and trial["seconds"]["step"][1] > 0
+    assert [softmax["inductor"][start]["kernels_compiled"] for start in ("cold", "warm")] == [1, 0]
+    assert softmax["eager"]["tracing"]["seconds"] > 0
+    assert softmax["triweld"]["planned_bytes"] == 2 * 2 * 37 * 48
+    assert rehearse.workers.calls[2:4] == [("measure", True), ("start_warm", True)]
+    assert MODES == ["default"] * 2
+    assert (tmp_path / "results.md").read_text("utf-8") in printed
+    saved = json.loads((tmp_path / "results.json").read_bytes())
+    assert {goal["verdict"] for goal in saved["goals"]} == {"unmeasured"}
+
+
+def test_cuda_graphs_are_on_for_every_contender(rehearse, monkeypatch):
+    captured = []
+    monkeypatch.setattr(run.Machine, "captured", lambda self, step: captured.append(1) or step)
+    only = [f"--only={name}" for name in ("inductor", "sdpa", "flex")]
+    code, found = rehearse("attention", "--cuda-graphs", "--quick", *only)
+    assert code == 0 and MODES == ["reduce-overhead"] * 2
+    assert "skipped" in found["capped_window_attention"]["sdpa"]
+    assert "warm" not in found["capped_window_attention"]["inductor"]
+    rehearse("softmax", "memory", "--cuda-graphs", "--only=eager")
+    assert len(captured) == 2  # softmax and its tracing, but no bare kernel
+    assert contenders.TRIWELD_TUNED.mode(cuda_graphs=False) == "max-autotune-no-cudagraphs"
+
+
+def test_a_quick_run_stops_at_its_deadline_and_can_be_resumed(rehearse, monkeypatch, capsys):
+    calls = rehearse.workers.calls
+    clock = SimpleNamespace(monotonic=lambda: 230.0 * len(calls))
+    for module in (run, schedule):
+        monkeypatch.setattr(module, "time", clock)
+    arguments = "--quick", "gemm", "memory", "--only=cublas", "--only=eager"
+    _, first = rehearse(*arguments)
+    assert "Time is up after 1 of 2 trials" in capsys.readouterr().out and not first["widen"]
+    _, second = rehearse(*arguments, "--resume")
+    assert second["widen"] and second["gemm_768x768x8192_tn"] == first["gemm_768x768x8192_tn"]
+    with pytest.raises(SystemExit):
+        rehearse("--resume", "--cuda-graphs")
+    assert "was made with other settings" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["softmx"], "no row or group is named softmx"),
+        (["--resume"], "results.json cannot be resumed"),
+        (["--minutes", "nan"], "--minutes is at least 1"),
+    ],
+)
+def test_misuse_is_explained(rehearse, capsys, arguments, message):
+    with pytest.raises(SystemExit):
+        rehearse(*arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_without_a_gpu_it_prints_plans_and_says_that_nothing_was_timed(
+    rehearse, monkeypatch, capsys
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert run.main(["softmax"]) == run.main(["--list", "gemm"]) == 0
+    printed = capsys.readouterr().out
+    assert "nothing was timed" in printed and "| met |" not in printed
+    assert "| softmax | 1 / 134.2 | 1 / 134.3 | 1 / 134.2 | 67.1 | 67.1 |" in printed
+    assert printed.split()[-5:] == ["gemm_768x768x8192_tn", "9.7", "GFLOP", "26.3", "MB"]
+
+
+def made_up():
+    """Figures that just meet every goal. Triweld takes a millisecond, and a second to compile."""
+
+    def trial(milliseconds, compiling):
+        start = {"kernels_compiled": 0, "timings_taken": 0, "seconds": 2 + compiling}
+        quartiles = [milliseconds * share for share in (0.99e-3, 1e-3, 1.01e-3)]
+        seconds = dict.fromkeys(("step", "host", "device"), quartiles)
+        return {"seconds": seconds, "cold": start, "warm": dict(start), "tracing": start}
+
+    figures = {"inductor": (3.01, 1), "inductor-max-autotune": (1.01, 5.1), "triton-jit": (2.1, 0)}
+    figures |= {"triweld": (1, 1), "triweld-max-autotune": (1, 1), "cublas": (0.96, 0)}
+    rows = [
+        RowResults(name, group, 0 if group == "memory" else 10**9, 910 * 10**6)
+        for group in contenders.CONTENDERS
+        for name in (f"{group}0", f"{group}1")
+    ]
+    for row in rows:
+        for each in contenders.CONTENDERS[row.group]:
+            row.trials[each.name] = trial(*figures.get(each.name, (1, 0)))
+    ceilings = {"bytes_per_second": 1e12, "flops_per_second": 1e14}
+    return Results(rows, machine={"name": "made up", "versions": "none"} | ceilings), trial
+
+
+def test_each_goal_is_met_missed_or_unmeasured_by_its_own_rows():
+    def changed(name, contender, new):
+        results, trial = made_up()
+        row = next(row for row in results.rows if row.name == name)
+        row.trials[contender] = new(trial)
+        verdicts = ((goal["goal"], goal["verdict"]) for goal in goals.judge(results))
+        return [f"{verdict} {text}" for text, verdict in verdicts if verdict != "met"]
+
+    def tuning_again(trial):
+        return trial(1, 1) | {"warm": {"kernels_compiled": 0, "timings_taken": 2}}
+
+    assert changed("gemm0", "triweld", lambda trial: trial(1.01, 1)) == []
+    assert changed("gemm0", "triweld", lambda trial: trial(1.1, 1)) == [
+        "missed gemm: speed of triweld over cublas"
+    ]
+    assert changed("gemm0", "cublas", lambda trial: {"failed": "why"}) == [
+        "unmeasured gemm: speed of triweld over cublas"
+    ]
+    assert changed("memory1", "triweld", lambda trial: {"failed": "why"}) == [
+        "missed memory: share of the copy bandwidth"
+    ]
+    assert changed("memory1", "triweld", lambda trial: trial(1.02, 1))[0].startswith("missed")
+    assert changed("workloads0", "inductor", lambda trial: trial(0.96, 0.9)) == [
+        "missed workloads: speed of triweld over inductor",  # the least, while the mean holds
+        "missed cold compile: time of inductor over triweld",
+    ]
+    (warm,) = changed("workloads1", "triweld-max-autotune", tuning_again)
+    assert warm.startswith("missed warm start: triweld-max-autotune")
+    (flex,) = changed("attention0", "flex", lambda trial: trial(0.9, 0))
+    assert flex == "missed attention: speed of triweld over flex"
+
+
+def test_the_tables_give_medians_spreads_and_the_distance_from_the_roofline():
+    text = tables.render(made_up()[0])
+    assert "| workloads0 | 1,000.0 ±1.0% | 3,010.0 ±1.0% | 1,000.0 ±1.0% |" in text
+    assert "| 910.0 (memory) | 1.10 |" in text and "| 91% |" in text
+    assert "| workloads0 | 2.00 | 1.00 / 3.00 | 1.00 / 3.00 | 5.10 / 7.10 |" in text
+    assert text.endswith("| met |")
+
+
+def test_the_chart_has_a_panel_for_each_kind_of_figure(tmp_path):
+    pytest.importorskip("matplotlib")
+    from benchmarks import chart
+
+    chart.draw(made_up()[0], tmp_path / "chart.svg")
+    assert (tmp_path / "chart.svg").read_text("utf-8").count('id="axes_') == 4
