@@ -1,0 +1,140 @@
+"""The public API as lines of text, and what breaks between two such lists.
+
+`python -m tests.public_api` adds what is new to the pin, public_api.txt. It refuses to drop or
+change a line incompatibly; that takes an edit by hand.
+"""
+
+import argparse
+import ast
+import dataclasses
+import dis
+import enum
+import inspect
+import sys
+from pathlib import Path
+
+import torch
+
+import triweld as tw
+from triweld.__main__ import build_parser
+from triweld.compiler import CHOICES
+from triweld.fusion.target import TARGETS
+from triweld.graph.passes.manager import PASSES
+from triweld.runtime.binary import Binary
+from triweld.tools.report import KernelReport, LaunchReport
+
+PIN = Path(__file__).with_suffix(".txt")
+HANDED_OUT = (Binary, KernelReport, LaunchReport)  # users get these, but never name them
+PROTOCOLS = {"__init__", "__new__", "__call__", "__len__", "__iter__", "__getitem__", "__bool__"}
+
+
+def describe():
+    lines = [line for name in tw.__all__ for line in _lines(f"tw.{name}", getattr(tw, name))]
+    for kind in HANDED_OUT:
+        lines += [line for line in _lines(kind.__name__, kind) if "__init__" not in line]
+    lines += [f"pass {name}" for name, found in PASSES.items() if found.built_in]
+    lines += [f"op {op.name}{_signature(op.infer)}" for op in tw.ops.OPS.values() if _is_ours(op)]
+    choices = CHOICES | {"target": TARGETS}
+    lines += [f"option {name}={value!r}" for name in choices for value in choices[name]]
+    return sorted({*lines, *_flags("triweld", build_parser())})
+
+
+def breaks(pinned, current):
+    """What a program that was written against `pinned` could trip over."""
+    old, new = (dict(line.partition("(")[::2] for line in side) for side in (pinned, current))
+    found = [f"{name} is gone" for name in old if name not in new]
+    for name, was in old.items():
+        now = new.get(name, was)
+        if now != was and not (was and now and _takes_every_call(now, was)):
+            found.append(f"{name}({was} became {name}({now}")
+    return found
+
+
+def _is_ours(thing):
+    """Tests and examples define ops too, all of them in a namespace or in their own module."""
+    if isinstance(thing, tw.Op):
+        return "." not in thing.name and _is_ours(inspect.unwrap(thing.infer))
+    return thing.__module__.startswith("triweld.")
+
+
+def _lines(name, thing):
+    if inspect.ismodule(thing):
+        yield name
+        for member in getattr(thing, "__all__", ()):
+            yield from _lines(f"{name}.{member}", getattr(thing, member))
+    elif inspect.isclass(thing):
+        yield name
+        for base in filter(_is_ours, reversed(thing.__mro__)):
+            if base is not thing and (base.__name__ in tw.__all__ or base in HANDED_OUT):
+                yield f"{name} is a {base.__name__}"
+            for member in _members(base):
+                if not member.startswith("_") or member in PROTOCOLS:
+                    value = getattr(thing, member, None)
+                    is_method = inspect.isfunction(value) and _is_ours(value)
+                    yield f"{name}.{member}{_signature(value) if is_method else ''}"
+    else:
+        yield name + (_signature(thing) if callable(thing) else "")
+
+
+def _members(kind):
+    if issubclass(kind, enum.Enum):
+        return list(kind.__members__)
+    fields = (
+        [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    )
+    initializer = vars(kind).get("__init__")
+    steps = dis.get_instructions(inspect.unwrap(initializer)) if initializer else ()
+    return [*vars(kind), *fields, *(step.argval for step in steps if step.opname == "STORE_ATTR")]
+
+
+def _signature(function):
+    """With no annotations, and `...` for a default that has no lasting spelling."""
+
+    def plain(parameter):
+        default = parameter.default
+        is_spelt = isinstance(default, int | float | str | tuple | torch.dtype | None)
+        kept = default if is_spelt or default is parameter.empty else ...
+        return parameter.replace(annotation=parameter.empty, default=kept)
+
+    return str(inspect.Signature(map(plain, inspect.signature(function).parameters.values())))
+
+
+def _flags(command, parser):
+    yield command
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for name, inner in action.choices.items():
+                yield from _flags(f"{command} {name}", inner)
+        elif action.option_strings:
+            value = "" if action.nargs == 0 else " VALUE"
+            yield from (f"{command} {flag}{value}" for flag in action.option_strings)
+    required = [a for a in parser._actions if a.required]
+    yield f"{command} needs {len(required)} arguments"
+
+
+def _parameters(signature):
+    """Names by position, names by keyword, defaults by name, and whether there are * and **."""
+    given = ast.parse(f"def f({signature}: ...").body[0].args
+    ordered, named = given.posonlyargs + given.args, given.args + given.kwonlyargs
+    defaults = [None] * (len(ordered) - len(given.defaults)) + given.defaults + given.kw_defaults
+    spelt = {x.arg: d and ast.unparse(d) for x, d in zip(ordered + given.kwonlyargs, defaults)}
+    return [x.arg for x in ordered], {x.arg for x in named}, spelt, given.vararg, given.kwarg
+
+
+def _takes_every_call(now, was):
+    old_order, old_named, old_defaults, old_rest, old_keywords = _parameters(was)
+    order, named, defaults, rest, keywords = _parameters(now)
+    return (
+        (order if old_rest else order[: len(old_order)]) == old_order
+        and old_named <= named
+        and bool(rest or not old_rest)
+        and bool(keywords or not old_keywords)
+        and all(defaults[name] == default for name, default in old_defaults.items() if default)
+        and all(default for name, default in defaults.items() if name not in old_defaults)
+    )
+
+
+if __name__ == "__main__":
+    if broken := breaks(PIN.read_text("utf-8").splitlines(), describe()):
+        sys.exit("\n".join(broken))
+    PIN.write_text("".join(f"{line}\n" for line in describe()), "utf-8")
