@@ -65,6 +65,9 @@ def build_parser() -> argparse.ArgumentParser:
     add("-p", "--passes", type=_names, action="extend", default=[], metavar="A,B", help="in order")
     add("--save", metavar="FILE", help="write the result as a saved program, instead of printing")
 
+    add = command("export", "commands:export", "write a module that needs no Triweld", reading)
+    add("module", metavar="MODULE.py", help="the file to write; its tensors go beside it")
+
     command("doctor", "doctor:doctor", "say what will be used on this machine, and what is missing")
     return parser
 

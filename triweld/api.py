@@ -26,6 +26,7 @@ from triweld.graph.types import BFloat16, Bool, Float, Int, TensorType, UInt
 from triweld.runtime.memory import checked
 from triweld.tools.checker import CheckResult, Speed, SubGraphChecker
 from triweld.tools.explain import explain
+from triweld.tools.export import export
 from triweld.tools.report import Report
 
 __all__ = [
@@ -71,6 +72,7 @@ __all__ = [
     "composite",
     "evaluate",
     "explain",
+    "export",
     "graph_pass",
     "is_number",
     "load",

@@ -150,6 +150,6 @@ def test_a_mutated_program_under_a_right_checksum(data):
     text = data.draw(mutated_text(manifest["program"]) | JSON)
     parameters = data.draw(st.just(manifest["parameters"]) | JSON)
     tensors = safetensors.torch.load(FIRST_FORMAT.read_bytes())
-    checksum = saving._checksum(text, parameters, tensors)
+    checksum = saving.checksum_of(text, parameters, tensors)
     manifest |= {"program": text, "parameters": parameters, "checksum": checksum}
     load_or_refuse(encoded(header, manifest), content)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -116,13 +116,19 @@ class SizeConditions:
                     self.conditions.setdefault(size, node)
 
     def check(self, sizes: Mapping[str, int]) -> None:
-        if missing := sorted(self.symbols - sizes.keys()):
-            raise ShapeError(f"no input has the size {missing[0]!r} as an axis, so it has no value")
-        for size, node in self.conditions.items():
+        self.check_all_known(sizes)
+        for size in self.conditions:
             if algebra.evaluate(size, sizes) < 0:
-                where = f" at {node.origin.line}" if node.origin and node.origin.line else ""
-                name = node.origin.op if node.origin else node.op.name
-                raise ShapeError(f"{name}{where} needs {size} >= 0, but {_listed(size, sizes)}")
+                raise ShapeError(f"{self.wording(size)}, but {_listed(size, sizes)}")
+
+    def check_all_known(self, known: Iterable[str | None]) -> None:
+        if missing := sorted(self.symbols.difference(known)):
+            raise ShapeError(f"no input has the size {missing[0]!r} as an axis, so it has no value")
+
+    def wording(self, size: algebra.Size) -> str:
+        node = self.conditions[size]
+        where = f" at {node.origin.line}" if node.origin and node.origin.line else ""
+        return f"{node.origin.op if node.origin else node.op.name}{where} needs {size} >= 0"
 
 
 def _listed(size: algebra.Size, sizes: Mapping[str, int]) -> str:

@@ -46,7 +46,7 @@ def save(program: Program, path: PathLike) -> None:
         "written_by": __version__,
         "program": text,
         "parameters": parameters,
-        "checksum": _checksum(text, parameters, tensors),
+        "checksum": checksum_of(text, parameters, tensors),
     }
     with replacing(path) as draft:
         try:
@@ -114,7 +114,7 @@ def _contents(file: Path) -> tuple[str, dict[str, str], dict[str, torch.Tensor]]
             # Copies, since the file is mapped into memory and may change under the program.
             tensors = {key: opened.get_tensor(key).clone() for key in opened.keys()}  # noqa: SIM118
         text, parameters = manifest["program"], manifest["parameters"]
-        if manifest["checksum"] != _checksum(text, parameters, tensors):
+        if manifest["checksum"] != checksum_of(text, parameters, tensors):
             raise ValueError("its contents do not match their checksum")
         if not isinstance(text, str) or not set(parameters.values()) <= tensors.keys():
             raise ValueError("its description does not match its tensors")
@@ -142,7 +142,9 @@ def _manifest(file: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
     return manifest
 
 
-def _checksum(text: str, parameters: Mapping[str, str], tensors: Mapping[str, torch.Tensor]) -> int:
+def checksum_of(
+    text: str, parameters: Mapping[str, str], tensors: Mapping[str, torch.Tensor]
+) -> int:
     keys = sorted(tensors)
     types = [[key, str(tensors[key].dtype), list(tensors[key].shape)] for key in keys]
     checksum = zlib.crc32(json.dumps([text, parameters, types]).encode())

@@ -22,7 +22,7 @@ from triweld.graph.program import Program
 from triweld.graph.sizes import Expr, at_most
 from triweld.graph.types import DTYPE_NAMES, is_integer
 
-_TORCHS_OWN = ("aten", "prims")
+TORCHS_OWN = ("aten", "prims")
 
 
 def _is_size(attr: Any) -> bool:
@@ -87,7 +87,7 @@ def check_operators(program: Program, trusted: Collection[str]) -> None:
         namespace = target.partition(".")[0]
         if namespace in trusted:
             continue
-        if namespace not in _TORCHS_OWN:
+        if namespace not in TORCHS_OWN:
             hint = f"if you trust the file, pass allow=[{namespace!r}] or --allow {namespace}"
             raise TriweldError(f"the program calls {target}, which is not part of ATen", hint=hint)
         if not _only_computes(target):

@@ -17,6 +17,7 @@ from triweld.graph.program import Program
 from triweld.graph.types import as_device
 from triweld.tools.checker import SubGraphChecker
 from triweld.tools.explain import explain as explain_subject
+from triweld.tools.export import export as export_program
 from triweld.tools.subjects import Archive, read_subject
 from triweld.tools.tracing import trace
 
@@ -82,6 +83,13 @@ def opt(given: Namespace) -> int:
         print(*results, sep="\n", end="")
     else:
         results[0].save(given.save)
+    return 0
+
+
+def export(given: Namespace) -> int:
+    if not isinstance(subject := _subject(given, as_device("cpu")), Program):
+        raise TriweldError("export is for a program, not for an archive")
+    export_program(subject, given.module, sizes=dict(given.size), **_options(given))
     return 0
 
 
