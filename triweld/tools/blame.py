@@ -6,6 +6,7 @@ in. Each kernel then runs alone, on eager's values, beside its own group.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,13 +24,14 @@ from triweld.graph.passes.manager import PassRecord
 from triweld.graph.program import Program, extract
 from triweld.runtime.executable import Executable
 from triweld.tools.comparison import Tolerance
+from triweld.tools.precision import run_in_fp64
 
 
 @contextmanager
-def same_random_numbers() -> Iterator[None]:
+def same_random_numbers(seed: int = 0) -> Iterator[None]:
     """Draw as every other such block does, and leave the user's generators as they were."""
     with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         yield
 
 
@@ -61,12 +63,19 @@ class Evidence:
             results = run_program(program, arguments, self.sizes, self.device, **hook)
         return numbered("result", results) | numbered("input", arguments)
 
+    def _in_fp64(self, program: Program, arguments: Sequence[Any]) -> dict[str, Any]:
+        arguments = list(map(copied, arguments))
+        with same_random_numbers():
+            results = run_in_fp64(program, arguments, self.sizes, self.device)
+        return numbered("result", results) | numbered("input", arguments)
+
     def _first_wrong_pass(self, tolerance: Tolerance) -> str | None:
         changes = [record for record in self.records if record.after is not record.before]
         want = self._evaluated(changes[0].before) if changes else {}
+        exact = functools.cache(lambda: self._in_fp64(changes[0].before, self.arguments))
         for record in changes:
             try:
-                difference = tolerance.first_difference(self._evaluated(record.after), want)
+                difference = tolerance.first_difference(self._evaluated(record.after), want, exact)
             except (TriweldError, RuntimeError) as error:
                 difference = f"its program fails: {error}"
             if difference:
@@ -87,11 +96,13 @@ class Evidence:
             if found or body_of(node) is None or node not in names:
                 return run_node(node, operands, *where)
             alone, free = extract("kernel", [node], node.results)
-            arguments = [copied(operands[node.operands.index(value)]) for value in free]
-            got = Executable(alone, whole.target, whole.gpu_tiles)(arguments, *where)
+            given = [copied(operands[node.operands.index(value)]) for value in free]
+            got = Executable(alone, whole.target, whole.gpu_tiles)(list(map(copied, given)), *where)
             want = run_node(node, operands, *where)
             sides = numbered("result", got), numbered("result", want)
-            if difference := tolerance.first_difference(*sides):
+            if difference := tolerance.first_difference(
+                *sides, lambda: self._in_fp64(alone, given)
+            ):
                 found.append(f"the kernel {names[node]!r}: {difference}\n{body_of(node)}")
             return want
 

@@ -1,0 +1,170 @@
+"""Assertions for users' own tests: that Triweld computes what eager does, and what it launches."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import textwrap
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from triweld.compiler import CompiledProgram
+from triweld.graph.errors import TriweldError
+from triweld.graph.program import Program
+from triweld.runtime.memory import checked
+from triweld.tools.comparison import Tolerance, require_amounts
+from triweld.tools.explain import explain
+from triweld.tools.report import Report
+from triweld.tools.shrinking import shrink
+from triweld.tools.sides import FunctionSides, Sides, Subject, sides_of
+
+__all__ = ["Mismatch", "assert_matches", "assert_plan"]
+
+
+class Mismatch(AssertionError):
+    """`script` reproduces it with the ops in `shrunk`. Both are None if it was not shrunk."""
+
+    difference: str
+    culprit: str
+    shrunk: str | None = None
+    script: Path | None = None
+
+
+def assert_matches(
+    subject: Subject,
+    /,
+    *inputs: Any,
+    train: bool | None = None,
+    dynamic: bool = False,
+    sizes: Mapping[str, int] | None = None,
+    seed: int = 0,
+    rtol: float | None = None,
+    atol: float | None = None,
+    options: Mapping[str, Any] | None = None,
+    shrink_seconds: float = 60,
+    **named_inputs: Any,
+) -> None:
+    """Compare a function, module or program with eager: outputs, what it updates, and gradients.
+
+    Against a run in fp64, Triweld may not err much more than eager does; `rtol` and `atol` ask for
+    a plain comparison instead. A failure is cut down to a few ops, in a script that reproduces it.
+    """
+    __tracebackhide__ = _is_a_finding
+    require_amounts(shrink_seconds=shrink_seconds)
+    tolerance = Tolerance(rtol, atol, against_fp64=rtol is None and atol is None)
+    settings: dict[str, Any] = {"train": train, "dynamic": dynamic, "sizes": sizes, "seed": seed}
+    sides = sides_of(subject, inputs, named_inputs, options=options, **settings)
+    want = sides.expected()
+    with checked():
+        try:
+            difference = sides.difference(want, tolerance)
+        except Exception as error:
+            if shrink_seconds:
+                error.add_note(_shrunk(sides, tolerance, error, shrink_seconds)[0])
+            raise
+        if difference is not None:
+            _require_repeatable(sides, want, tolerance)
+            raise _mismatch(difference, sides, tolerance, shrink_seconds)
+    if isinstance(sides, FunctionSides) and not sides.graphs_compiled:
+        warnings.warn("torch.compile found no graph, so both sides ran in eager", stacklevel=3)
+
+
+def assert_plan(
+    subject: Report | Program | CompiledProgram | Callable[..., Any],
+    /,
+    *inputs: Any,
+    max_launches: int | None = None,
+    max_bytes: float | None = None,
+    max_peak_bytes: float | None = None,
+    allow_fallbacks: bool | Collection[str] = False,
+    no_spills: bool = False,
+    **explained: Any,
+) -> Report:
+    """Hold a plan to some limits, and give its report. The other arguments go to `explain`.
+
+    `allow_fallbacks` may name ops, as the report does. `no_spills` compiles every kernel for the
+    target, which takes no GPU, and checks its registers and shared memory.
+    """
+    __tracebackhide__ = _is_a_finding
+    require_amounts(max_launches=max_launches, max_bytes=max_bytes, max_peak_bytes=max_peak_bytes)
+    if isinstance(subject, Report) and (inputs or explained):
+        raise TriweldError("a report is already planned, so it takes no inputs or options")
+    report = subject if isinstance(subject, Report) else explain(subject, *inputs, **explained)
+    limits = (
+        (report.launches, "launches", max_launches),
+        (report.bytes, "bytes moved", max_bytes),
+        (report.peak_bytes, "bytes at the peak", max_peak_bytes),
+    )
+    faults = [
+        f"{found:,} {what}, but at most {most:,} may be"
+        for found, what, most in limits
+        if most is not None and found > most
+    ]
+    if allow_fallbacks is not True:
+        allowed = [allow_fallbacks] if isinstance(allow_fallbacks, str) else allow_fallbacks or ()
+        refused = (name for name in dict.fromkeys(report.fallbacks) if name not in allowed)
+        faults += [f"{name} falls back to eager" for name in refused]
+    for kernel in {each.name: each for each in report.kernels}.values() if no_spills else ():
+        binary = kernel.compile()
+        if binary.spill_bytes or binary.shared_bytes > report.target.shared_bytes:
+            needs = f"{binary.shared_bytes:,} of {report.target.shared_bytes:,} shared bytes"
+            faults.append(f"{kernel.name} spills {binary.spill_bytes:,} bytes and needs {needs}")
+    if faults:
+        raise AssertionError("\n".join([*faults, "", str(report)]))
+    return report
+
+
+def _is_a_finding(raised: Any) -> bool:
+    """pytest then ends the traceback at the user's line."""
+    return raised is not None and raised.errisinstance(AssertionError)
+
+
+def _require_repeatable(sides: Sides, want: Mapping[str, Any], tolerance: Tolerance) -> None:
+    """A torch function's random ops draw other numbers once compiled, which is no fault."""
+    if isinstance(sides, FunctionSides) and (
+        difference := tolerance.first_difference(sides.expected(seed=1), want)
+    ):
+        raise TriweldError(
+            f"two runs in eager differ, so there is nothing to compare with: {difference}",
+            hint="turn dropout off with eval(), and pass random numbers and state in as arguments",
+        )
+
+
+def _mismatch(difference: str, sides: Sides, tolerance: Tolerance, seconds: float) -> Mismatch:
+    culprit = sides.culprit(tolerance)
+    text, shrunk, script = _shrunk(sides, tolerance, None, seconds) if seconds else ("", None, None)
+    blame = f"It first goes wrong in {culprit.splitlines()[0] if shrunk else culprit}"
+    error = Mismatch(f"Triweld differs from eager in {difference}\n{blame}\n{text}".rstrip())
+    error.difference, error.culprit, error.shrunk, error.script = (
+        difference,
+        culprit,
+        shrunk,
+        script,
+    )
+    return error
+
+
+def _shrunk(
+    sides: Sides, tolerance: Tolerance, error: Exception | None, seconds: float
+) -> tuple[str, str | None, Path | None]:
+    """What to tell the user, the ops that are left, and their script."""
+    try:
+        found = shrink(sides, tolerance, error, seconds)
+    except Exception as other:  # it must not take the place of the failure that the user has
+        return f"It could not be cut down: {other!r}", None, None
+    if found is None:
+        return "No part of it was found that fails alone.", None, None
+    case, ops = found
+    where = f" ({', '.join(dict.fromkeys(case.lines))})" if case.lines else ""
+    text = f"{case.ops} of {ops} ops are enough{where}:\n\n{textwrap.indent(case.source, '    ')}\n"
+    parent = os.environ.get("TRIWELD_REPRODUCERS")
+    test = os.environ.get("PYTEST_CURRENT_TEST", "mismatch").split("::")[-1].removesuffix(" (call)")
+    name = re.sub(r"\W+", "-", test, flags=re.ASCII)[:60].strip("-")
+    try:
+        script = case.write(Path(parent) if parent else None, name, sides.options, tolerance)
+    except OSError as refusal:
+        return f"{text}Its script could not be written: {refusal}", case.source, None
+    return f"{text}To reproduce it: python {shlex.quote(str(script))}", case.source, script
