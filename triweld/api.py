@@ -1,6 +1,6 @@
 """The public names. `triweld` hands them out on first use."""
 
-from triweld import ops
+from triweld import ops, testing
 from triweld.compiler import CompiledProgram, Options, compile
 from triweld.frontend.backend import backend
 from triweld.frontend.builder import NetBuilder, Variable
@@ -78,4 +78,5 @@ __all__ = [
     "load",
     "ops",
     "parse",
+    "testing",
 ]
