@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,7 +16,16 @@ from pygments.token import Token
 from triweld.graph.errors import TriweldError
 from triweld.graph.nodes import Node
 from triweld.graph.ops.group import body_of
-from triweld.graph.picture import MOST_BOXES, Caption, as_svg, count_ops, draw, printable, shortened
+from triweld.graph.picture import (
+    MOST_BOXES,
+    Caption,
+    as_svg,
+    count_ops,
+    counted,
+    draw,
+    printable,
+    shortened,
+)
 from triweld.graph.program import Program
 
 MOST_LINES = 300  # of one listing in a notebook
@@ -53,10 +63,6 @@ def picture_of(program: Program, captions: Mapping[Node, Caption] | None = None)
     return Picture(svg, is_abridged=count_ops(program).total() > MOST_BOXES)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
-
-
 def _highlighted(code: object, most_lines: int | None) -> Markup:
     """Python, or a program's text form. Beyond `most_lines`, the middle is left out."""
     lines = str(code).splitlines()
@@ -66,8 +72,11 @@ def _highlighted(code: object, most_lines: int | None) -> Markup:
             lines[head : head + excess] = [f"    # … {excess:,} lines are left out"]
         lines = [shortened(line, LONGEST_LINE) for line in lines]
     text = "\n".join(lines)
-    if len(text) > MOST_HIGHLIGHTED:
-        return Markup.escape(text)
+    return _coloured(text) if len(text) <= MOST_HIGHLIGHTED else Markup.escape(text)
+
+
+@functools.lru_cache(maxsize=64)  # a model's layers share their kernels
+def _coloured(text: str) -> Markup:
     # Most tokens are names and punctuation, which have no colour and so need no element.
     tokens = (
         (Token.Text if kind in _PLAIN else kind, token)

@@ -109,6 +109,10 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
 def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
@@ -129,13 +133,13 @@ class _Painter:
         sources: dict[Value, str] = {}
         earlier, later = program.nodes[: shown.start], program.nodes[shown.start + len(shown) :]
         if earlier:
-            box = self._box(self.graph, f"{len(earlier):,} earlier ops", **_ELSEWHERE)
+            box = self._box(self.graph, counted(len(earlier), "earlier op"), **_ELSEWHERE)
             sources |= {value: box for node in earlier for value in node.results}
         for position in shown:
             self._node(self.graph, program.nodes[position], sources, f"group {position}")
         if later:
             way = f"draw(start={len(program) - len(later)}) goes on"
-            box = self._box(self.graph, f"{len(later):,} more ops", way, **_ELSEWHERE)
+            box = self._box(self.graph, counted(len(later), "more op"), way, **_ELSEWHERE)
             read = (x for node in later for x in node.operands if x.node and x in sources)
             self._connect(map(sources.get, read), box)
         for position, value in enumerate(program.outputs):
@@ -161,7 +165,7 @@ class _Painter:
                 sources |= {value: inner[x] for value, x in made if x in inner}
                 return
             counts = count_ops(body)
-            ops = f"{counts.total():,} ops: {', '.join(counts)}"
+            ops = f"{counted(counts.total(), 'op')}: {', '.join(counts)}"
             style = {"color": colour, "fillcolor": f"{colour}40", "class": "group"}
             box = self._box(graph, title, ops, [ops, types], **style)
         self._connect(given, box)

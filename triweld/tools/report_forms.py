@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from triweld.graph.pages import MOST_LINES, counted, picture_of, render
-from triweld.graph.picture import COLOURS, GREY, Caption, printable, shortened
+from triweld.graph.pages import MOST_LINES, picture_of, render
+from triweld.graph.passes.manager import PassRecord
+from triweld.graph.picture import COLOURS, GREY, Caption, counted, printable, shortened
 
 if TYPE_CHECKING:
     from triweld.tools.report import LaunchReport, Report
@@ -123,8 +124,8 @@ def as_html(report: Report, is_whole: bool) -> str:
     """A whole page, or a fragment that is small enough to keep in a notebook."""
     most_rows = None if is_whole else MOST_ROWS
     steps, setup = rows_of(report.steps, most_rows), rows_of(report.setup, most_rows)
-    changed = [record for record in report.passes if record.after.nodes != record.before.nodes]
-    listings = len(steps[0]) + len(setup[0]) + len(changed) + 2 * len(report.programs)
+    changed = sum(map(_changes, report.passes))
+    listings = len(steps[0]) + len(setup[0]) + changed + 2 * len(report.programs)
     share = min(max(LINES_IN_ALL // max(listings, 1), 8), MOST_LINES)
     captions = {
         step._launch.node: Caption(step.name, _colour_of(step.kind))
@@ -145,12 +146,17 @@ def as_html(report: Report, is_whole: bool) -> str:
         seconds=seconds,
         pictures=[(program, picture_of(program, captions)) for program in drawn],
         runs=[list(run) for _, run in itertools.groupby(report.passes, lambda x: x.before.name)],
-        changed=changed,
+        changes=_changes,
         most_lines=None if is_whole else share,
         colour_of=_colour_of,
         in_bytes=in_bytes,
         in_seconds=in_seconds,
     )
+
+
+def _changes(record: PassRecord) -> bool:
+    before, after = record.before, record.after
+    return (before.nodes, before.outputs) != (after.nodes, after.outputs)
 
 
 def _colour_of(kind: str) -> str:

@@ -1,0 +1,54 @@
+"""The notebooks run top to bottom in a real kernel."""
+
+import copy
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.pages import needs_dot
+
+nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
+pytestmark = needs_dot
+ROOT = Path(__file__).parent.parent
+
+
+def run(name, folder, times=1):
+    """All that the cells printed, and each output that has HTML."""
+    notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
+    notebook.cells = [copy.deepcopy(cell) for cell in notebook.cells for _ in range(times)]
+    own = {"PYTHONPATH": str(ROOT), "IPYTHONDIR": str(folder), "TMPDIR": str(folder)}
+    nbclient.NotebookClient(notebook).execute(cwd=folder, env=os.environ | own)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    shown = [output.data for output in outputs if "data" in output]
+    printed = "".join(output.get("text", "") for output in outputs)
+    return printed, [data["text/html"] for data in shown if "text/html" in data]
+
+
+def test_the_first_program_with_each_cell_run_twice(tmp_path):
+    printed, pages = run("1-first-program.ipynb", tmp_path, times=2)
+    assert "batch 100 agrees with eager" in printed
+    assert re.search(r"In\[\d+\]:2 +x @ w", printed)
+    program, report, grouped = pages[::2]
+    assert "8 ops" in program
+    assert "<svg" in program
+    assert re.search(r"In\[\d+\]:1</span> hidden = b\.relu\(x @ w\.T \+ bias\)", report)
+    assert grouped.count('class="cluster"') == 2
+
+
+def test_training_an_mlp(tmp_path):
+    pytest.importorskip("matplotlib")
+    printed, _ = run("2-training-an-mlp.ipynb", tmp_path)
+    first, last = map(float, re.search(r"loss (\S+) -> (\S+)", printed).groups())
+    assert last < first / 5
+    assert float(re.search(r"accuracy .*: (\S+)%", printed)[1]) > 90
+
+
+def test_inside_a_transformer(tmp_path):
+    printed, (report, grouped) = run("3-inside-a-transformer.ipynb", tmp_path)
+    assert "agrees with eager" in printed
+    assert " 0 bytes spilled" in printed
+    assert "hidden = nn.functional.gelu(self.up(normal))" in report
+    assert 'class="cluster"' in grouped
+    assert "backward" in next(tmp_path.glob("*/block.html")).read_text("utf-8")
