@@ -3,6 +3,7 @@
 import torch
 
 import triweld as tw
+from triweld.fusion.target import Target
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -58,3 +59,8 @@ def assert_fits_the_gpu(report):
 
 def assert_round_trips(program):
     assert str(tw.parse(str(program))) == str(program)
+
+
+def small_chip(capability=90):
+    """Two slow multiprocessors, on which small programs get the forms of large ones."""
+    return Target(capability, 2, 232448, 3e10, 8e12, 3e11)

@@ -69,6 +69,7 @@ class Options:
     gpu_tiles: bool = False
     debug: bool = False
     mode: str = "default"
+    tuning_seconds: float = 10.0
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> Options:
@@ -81,10 +82,22 @@ class Options:
         for name, allowed in CHOICES.items():
             if getattr(self, name) not in allowed:
                 raise unknown(f"value for {name}:", getattr(self, name), map(str, allowed))
+        if not (isinstance(self.tuning_seconds, int | float) and self.tuning_seconds >= 0):
+            raise TriweldError(
+                f"tuning_seconds is a time of 0 or more, not {self.tuning_seconds!r}"
+            )
         if self.target is not None:
             find_target(self.target)
         if self.device is not None:
             _check_device(self.device)
+
+    @property
+    def tuning_budget(self) -> float | None:
+        return self.tuning_seconds if self.mode.startswith("max-autotune") else None
+
+    @property
+    def uses_graphs(self) -> bool:
+        return self.mode in ("reduce-overhead", "max-autotune")
 
     def target_for(self, device: torch.device) -> Target:
         return target_of(device) if self.target is None else find_target(self.target)
@@ -119,7 +132,10 @@ class Pipeline:
         options, target = self.options, self.options.target_for(device)
         passes = [*GROUP, *self._last] if program.nodes else []
         grouped = self._run(passes, program, target=target, hints=sizes, fuse=options.fuse)
-        return Executable(grouped, None if options.target is None else target, options.gpu_tiles)
+        named = None if options.target is None else target
+        return Executable(
+            grouped, named, options.gpu_tiles, options.tuning_budget, options.uses_graphs
+        )
 
     def allow_fallback(self, name: str, line: object) -> None:
         if self.options.fallback == "error":
@@ -185,7 +201,9 @@ class CompiledProgram:
         is_deterministic = torch.are_deterministic_algorithms_enabled()
         if is_deterministic not in self._executables:
             group = functools.partial(self.pipeline.group, sizes=sizes, device=device)
-            self._executables[is_deterministic] = group(self._once), group(self._each_run)
+            once = group(self._once)
+            once.tuning_budget, once.uses_graphs = None, False  # neither pays in one run
+            self._executables[is_deterministic] = once, group(self._each_run)
         return self._executables[is_deterministic]
 
     def _keep_constants(self, call: Call) -> None:

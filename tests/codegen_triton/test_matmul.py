@@ -49,12 +49,12 @@ def test_ragged_edges_over_several_gpu_tiles(dtype, transpose_x, transpose_y):
 
 def test_the_largest_tiles_in_a_ragged_last_group():
     x, y = (
-        whole_numbers(1400, 136, dtype=torch.bfloat16),
-        whole_numbers(136, 504, dtype=torch.bfloat16),
+        whole_numbers(1400, 1032, dtype=torch.bfloat16),
+        whole_numbers(1032, 504, dtype=torch.bfloat16),
     )
     program = product(x.shape, y.shape, "bfloat16")
     (kernel,) = tw.explain(program, target=ONE_CORE).kernels
-    assert (kernel.config["M_BLOCK"], kernel.config["N_BLOCK"], kernel.programs) == (128, 256, 22)
+    assert (kernel.config["M_BLOCK"], kernel.config["N_BLOCK"], kernel.programs) == (128, 256, 1)
     got = tw.compile(program, gpu_tiles=True, target=ONE_CORE)(x, y)
     assert torch.equal(got, (x.float() @ y.float()).bfloat16())
 
@@ -101,7 +101,7 @@ def test_half_products_are_pipelined_onto_tensor_cores(dtype, target, instructio
     assert_fits_the_gpu(report)
     ptx = report.kernels[0].compile().ptx
     assert instruction in ptx
-    assert "cp.async.cg" in ptx
+    assert "cp.async.bulk.tensor" in ptx
 
 
 def test_fp32_uses_no_tensor_cores_by_default():

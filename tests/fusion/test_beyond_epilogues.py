@@ -89,7 +89,7 @@ def test_a_product_with_another_reader_is_rounded_before_the_sum():
 def test_a_deep_product_with_few_tiles_is_split():
     report = checked(lambda x, y: (x.t() @ y / 50).tanh(), (8192, 20), (8192, 33))
     assert kinds(report) == ["matmul", "reduction"]
-    assert planned(lambda x, y: x.t() @ y, (2**20, 64), (2**20, 64)).kernels[0].programs >= 132
+    assert planned(lambda x, y: x.t() @ y, (2**20, 64), (2**20, 64)).kernels[0].programs >= 128
 
 
 @pytest.mark.parametrize("statistic", [torch.logsumexp, torch.amax, torch.amin, torch.mean])

@@ -7,7 +7,7 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import triweld as tw
-from triweld.runtime import executable
+from triweld.runtime import variants
 from triweld.runtime.interpreter import InterpretedKernel
 from triweld.runtime.loader import load_kernel
 from triweld.runtime.memory import checked
@@ -173,7 +173,7 @@ def test_a_fault_in_generated_code(sound, faulty, message, monkeypatch):
         assert sound in source
         return load_kernel(source.replace(sound, faulty), name)
 
-    monkeypatch.setattr(executable, "load_kernel", with_fault)
+    monkeypatch.setattr(variants, "load_kernel", with_fault)
     b = tw.NetBuilder()
     run = tw.compile(b.build(b.create_input("float32", (300,)) + 1), gpu_tiles=True)
     with checked(False):

@@ -3,7 +3,7 @@ import torch
 
 import triweld as tw
 from tests.helpers import assert_same, sample
-from triweld.runtime import executable
+from triweld.runtime import variants as executable
 
 
 @pytest.fixture

@@ -172,6 +172,8 @@ class Emitter:
     def _load(self, value: Input, at: Index, guards: Guards) -> Term:
         writer = self.writer
         offset = offset_of(at, writer.schedule.strides[value])
+        if not guards and (box := writer.load_box(value, self.pointers[value], offset)) is not None:
+            return box
         mask = writer.active(writer.index(offset).loops, guards)
         address = writer.address(self.pointers[value], offset, mask.loops if mask else frozenset())
         masking = f", {mask.code}, other=0" if mask else ""

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from triweld.codegen_triton.body import Emitter
 from triweld.codegen_triton.loops import emit_pointwise, emit_reduction
 from triweld.codegen_triton.tiled import emit_tiled
-from triweld.codegen_triton.writer import Writer, block_name
+from triweld.codegen_triton.writer import Descriptor, Writer, block_name
 from triweld.fusion.layout import overwritten
 from triweld.fusion.schedule import Schedule
 from triweld.graph.nodes import Node, Origin, Value
 from triweld.graph.program import Program
-from triweld.graph.sizes import Expr, Size, ceil_divide, larger, product
+from triweld.graph.sizes import Expr, Size, ceil_divide, larger, product, smaller
 
+PROGRAM_ID = "tl.program_id(0)"
 IMPORTS = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 )
@@ -36,7 +37,7 @@ class KernelCode:
 
 @dataclass(frozen=True)
 class Kernel:
-    """The arguments are `tensors` (inputs, then new outputs), `sizes`, and then `blocks`."""
+    """The arguments are `tensors` (inputs, then new outputs), `descriptors`, `sizes`, `blocks`."""
 
     schedules: tuple[Schedule, ...]  # several in a bundle
     code: KernelCode
@@ -45,6 +46,7 @@ class Kernel:
     blocks: dict[str, int]
     options: dict[str, Any]
     programs: Size
+    descriptors: tuple[Descriptor, ...] = ()
 
 
 def pointer_names(body: Program) -> dict[Value, str]:
@@ -55,11 +57,14 @@ def pointer_names(body: Program) -> dict[Value, str]:
     return names | {v: names[old] for v in body.outputs if (old := overwritten(v)) is not None}
 
 
-def generate_kernel(schedule: Schedule) -> Kernel:
+def passed_tensors(pointers: Mapping[Value, str]) -> dict[Value, str]:
+    return {value: name for value, name in pointers.items() if overwritten(value) is None}
+
+
+def generate_kernel(schedule: Schedule, program_id: str = PROGRAM_ID) -> Kernel:
     nest, tiles = schedule.analysis.nest, schedule.tiles
-    pointers, writer = pointer_names(schedule.body), Writer(schedule)
-    tensors = tuple(value for value in pointers if overwritten(value) is None)
-    names = map(pointers.__getitem__, tensors)
+    pointers, writer = pointer_names(schedule.body), Writer(schedule, program_id)
+    tensors = passed_tensors(pointers)
     emit = (
         emit_tiled
         if "m" in nest.extents
@@ -69,7 +74,8 @@ def generate_kernel(schedule: Schedule) -> Kernel:
     )
     emit(Emitter(writer, pointers))
     blocks = {block_name(loop): block for loop, block in tiles.blocks.items()}
-    parameters = (*names, *writer.sizes.values(), *(f"{name}: tl.constexpr" for name in blocks))
+    parameters = (*tensors.values(), *writer.descriptors.values(), *writer.sizes.values())
+    parameters += tuple(f"{name}: tl.constexpr" for name in blocks)
     # A fused multiply-add would skip one of eager's roundings, and eager keeps subnormals.
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
     options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False}
@@ -80,8 +86,11 @@ def generate_kernel(schedule: Schedule) -> Kernel:
         ceil_divide(nest.extents[loop], each[loop]) for loop in sorted(nest.everywhere - {"r"})
     ]
     programs = product(larger(count, 1) if nest.operand_sums else count for count in counts)
+    if tiles.persistent:
+        programs = smaller(programs, schedule.setting.target.multiprocessors)
     code = KernelCode(parameters, tuple(writer.lines), tuple(writer.helpers.values()))
-    return Kernel((schedule,), code, tensors, tuple(writer.sizes), blocks, options, programs)
+    sizes, descriptors = tuple(writer.sizes), tuple(writer.descriptors)
+    return Kernel((schedule,), code, tuple(tensors), sizes, blocks, options, programs, descriptors)
 
 
 def origins(nodes: Iterable[Node]) -> list[Origin]:

@@ -9,7 +9,7 @@ from functools import partial
 from triweld.codegen_triton.body import Emitter
 from triweld.codegen_triton.folds import Folds
 from triweld.codegen_triton.terms import Term
-from triweld.codegen_triton.writer import Writer
+from triweld.fusion.layout import overwritten
 from triweld.graph.indexing import offset_of
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.lookup import put
@@ -18,10 +18,6 @@ from triweld.graph.ops.parts import Partial
 from triweld.graph.ops.reductions import Reduce, shifted_exponential
 
 TILE = frozenset("xr")
-
-
-def program_id(writer: Writer) -> str:
-    return "tl.program_id(0)" + ".to(tl.int64)" * writer.schedule.is_wide
 
 
 def store_all(
@@ -39,8 +35,12 @@ def store_all(
             function = "tl.atomic_add" if node.attrs["add"] else function
         else:
             term = emitter.value(value, at)
-        mask = writer.active(loops, guards)
         offset = offset_of(at, writer.schedule.strides[value])
+        is_fresh = not guards and overwritten(value) is None
+        if is_fresh and (line := writer.store_box(value, emitter.pointers[value], offset, term)):
+            pending.append((value, line, loops))
+            continue
+        mask = writer.active(loops, guards)
         address = writer.address(emitter.pointers[value], offset, loops | term.loops)
         arguments = [address.code, term.code, *([mask.code] if mask else [])]
         arguments += ['sem="relaxed"'] if function != "tl.store" else []
@@ -53,7 +53,7 @@ def store_all(
 
 
 def emit_pointwise(emitter: Emitter) -> None:
-    emitter.writer.start_variable("x", f"{program_id(emitter.writer)} * X_BLOCK")
+    emitter.writer.start_variable("x", f"{emitter.writer.program_id} * X_BLOCK")
     store_all(emitter, emitter.writer.schedule.body.outputs)
 
 
@@ -64,7 +64,7 @@ def emit_reduction(emitter: Emitter) -> None:
     if writer.schedule.analysis.nest.part_size:
         _emit_rows_and_columns(emitter, folds)
         return
-    writer.start_variable("x", f"{program_id(writer)} * X_BLOCK")
+    writer.start_variable("x", f"{writer.program_id} * X_BLOCK")
     if writer.schedule.is_looped:
         _emit_long_rows(emitter, folds)
         return
@@ -82,7 +82,7 @@ def _reduce_whole_rows(emitter: Emitter, folds: Folds) -> None:
 def _emit_rows_and_columns(emitter: Emitter, folds: Folds) -> None:
     writer, schedule = emitter.writer, emitter.writer.schedule
     partials = [node for node in schedule.body if isinstance(node.op, Partial)]
-    writer.write(f"part = {program_id(writer)}")
+    writer.write(f"part = {writer.program_id}")
     writer.start_variable("r", "")
     with writer.loop("x", schedule.analysis.nest.part_size):
         _reduce_whole_rows(emitter, folds)

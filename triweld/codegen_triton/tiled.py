@@ -9,7 +9,7 @@ import torch
 
 from triweld.codegen_triton.body import Emitter
 from triweld.codegen_triton.folds import Folds
-from triweld.codegen_triton.loops import program_id, store_all
+from triweld.codegen_triton.loops import store_all
 from triweld.codegen_triton.terms import Term, bare, constant, convert, triton_type
 from triweld.codegen_triton.writer import Writer, loops_of
 from triweld.graph.nodes import Node, Value
@@ -27,16 +27,47 @@ _IN_LOOP = frozenset(["k_left"])
 
 
 def emit_tiled(emitter: Emitter) -> None:
+    writer = emitter.writer
+    _count_tiles(writer)
+    first = len(writer.lines)
+    if not writer.schedule.tiles.persistent:
+        _emit_tile(emitter, writer.program_id)
+        return
+    _emit_tile(emitter, "tl.cast(visit, tl.int32)")
+    count = f"tiles_m * tiles_n * ({writer.index(writer.extents['b']).code})"
+    # Flattened with the loop over k, so that the next tile's loads overlap this one's epilogue.
+    visits = f"tl.range({writer.program_id}, {count}, tl.num_programs(0), flatten=True)"
+    writer.lines[first:] = [f"for visit in {visits}:", *(f"    {x}" for x in writer.lines[first:])]
+
+
+def _emit_tile(emitter: Emitter, number: str) -> None:
     writer, body = emitter.writer, emitter.writer.schedule.body
     nest, folds = writer.schedule.analysis.nest, Folds(emitter, "m", "n")
-    _pick_tile(writer)
+    _pick_tile(writer, number)
     for node in body:
         if node.op is matmul and node not in nest.partners.values():
             _multiply(emitter, [node, *filter(None, [nest.partners.get(node)])])
     for node in body:
         if isinstance(node.op, Partial):
             folds.finish(node, folds.operand(node))
-    store_all(emitter, body.outputs, lambda value: _first_tile_only(writer, value))
+    if writer.schedule.tiles.halves:
+        _store_in_halves(emitter)
+    else:
+        store_all(emitter, body.outputs, lambda value: _first_tile_only(writer, value))
+
+
+def _store_in_halves(emitter: Emitter) -> None:
+    """The epilogue then needs half the registers, and its stores half the shared memory."""
+    writer, halves = emitter.writer, {}
+    for value, whole in emitter.settled.items():
+        halves[value] = [whole._replace(code=writer.namer.numbered("half")) for _ in range(2)]
+        paired = f"tl.permute(tl.reshape({whole.code}, [M_BLOCK, 2, N_BLOCK // 2]), [0, 2, 1])"
+        writer.write(f"{', '.join(half.code for half in halves[value])} = tl.split({paired})")
+    writer.halved = frozenset("n")
+    for side, skipped in enumerate(("", " + N_BLOCK // 2")):
+        writer.start_variable("n", f"tile_n * N_BLOCK{skipped}")
+        emitter.settled = {value: pair[side] for value, pair in halves.items()}
+        store_all(emitter, writer.schedule.body.outputs)
 
 
 def _multiply(emitter: Emitter, nodes: list[Node]) -> None:
@@ -81,16 +112,19 @@ def _start_product(emitter: Emitter, node: Node) -> Term:
     return product
 
 
-def _pick_tile(writer: Writer) -> None:
+def _count_tiles(writer: Writer) -> None:
     extents, nest = writer.extents, writer.schedule.analysis.nest
-    writer.write(f"tile = {program_id(writer)}")
     for name in "mn":
         block = f"{name.upper()}_BLOCK"
         count = f"({writer.index(extents[name]).code} + {block} - 1) // {block}"
         if nest.operand_sums and not isinstance(extents[name], int):
             count = f"tl.maximum({count}, 1)"  # the sums are wanted even if the product is empty
         writer.write(f"tiles_{name} = {count}")
-    if extents["b"] != 1:
+
+
+def _pick_tile(writer: Writer, number: str) -> None:
+    writer.write(f"tile = {number}")
+    if writer.extents["b"] != 1:
         writer.write("b = tile // (tiles_m * tiles_n)")
         writer.write("tile = tile % (tiles_m * tiles_n)")
     writer.write(f"first_m = tile // ({GROUP_ROWS} * tiles_n) * {GROUP_ROWS}")
@@ -98,7 +132,7 @@ def _pick_tile(writer: Writer) -> None:
     writer.write("in_group = tile - first_m * tiles_n")
     writer.write("tile_m = first_m + in_group % height")
     writer.write("tile_n = in_group // height")
-    if nest.part_size:
+    if writer.schedule.analysis.nest.part_size:
         writer.write("part = tile_n")
     writer.start_variable("m", "tile_m * M_BLOCK")
     writer.start_variable("n", "tile_n * N_BLOCK")
@@ -106,19 +140,26 @@ def _pick_tile(writer: Writer) -> None:
 
 def _factor(emitter: Emitter, node: Node, side: int) -> Term:
     """A full tile of one factor, zero beyond the end of the contracted axis."""
-    writer, (_, k) = emitter.writer, _FACTOR_LOOPS[side]
+    writer, (outer, k) = emitter.writer, _FACTOR_LOOPS[side]
     at = writer.schedule.analysis.nest.places[node.result].at
     read = matmul_reads(node, at, variable(k, writer.extents["k"]))[side]
-    term = emitter.value(read.value, read.at)
+    # A lone row is loaded as a masked tile, which can then go straight to shared memory.
+    guards = tuple(writer.loop_masks([outer])) if writer.extents[outer] == 1 else ()
+    term = emitter.value(read.value, read.at, guards)
     is_zeroed_by_load = view_base(read.value).node is None and k in term.loops
-    for mask in [] if is_zeroed_by_load else writer.loop_masks([k]):
-        code = f"tl.where({mask.code}, {term.code}, {constant(0, term.dtype).code})"
-        term = writer.assign(code, term.dtype, loops_of([mask, term]))
-    return writer.spread(term, frozenset(_FACTOR_LOOPS[side]))
+    masks = [] if is_zeroed_by_load else writer.loop_masks([k])
+    # Triton 3.8 fails to compile a product of a plain broadcast for sm_80, so this selects.
+    missing = sorted({outer, k} - term.loops - loops_of(masks))
+    masks += [Term(f"({name} >= 0)", torch.bool, frozenset([name])) for name in missing]
+    if not masks:
+        return term
+    mask = writer.all_of(masks)
+    code = f"tl.where({mask.code}, {term.code}, {constant(0, term.dtype).code})"
+    return writer.assign(code, term.dtype, loops_of([mask, term]))
 
 
 def _dot(writer: Writer, total: str, left: str, right: str, dtype: torch.dtype, tf32: str) -> None:
-    precision = tf32 if writer.schedule.tf32 else "ieee"
+    precision = tf32 if writer.schedule.setting.tf32 else "ieee"
     options = {
         torch.float32: f', input_precision="{precision}"',
         torch.float64: ", out_dtype=tl.float64",

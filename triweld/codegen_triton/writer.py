@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from triweld.codegen_triton.terms import Term
 from triweld.fusion.schedule import Schedule
+from triweld.fusion.windows import window_of
+from triweld.graph.indexing import Shape
 from triweld.graph.names import Namer
+from triweld.graph.nodes import Value
 from triweld.graph.sizes import Atom, Expr, Size, at_most, render, substitute, variables_of
 
 # For each loop variable: the loop that it counts, and its axis in a block.
@@ -27,17 +30,30 @@ VARIABLES = {
 }
 
 
+class Descriptor(NamedTuple):
+    """A kernel parameter that the host builds from one of the kernel's tensors."""
+
+    tensor: Value
+    shape: Shape
+    strides: Shape
+    box: tuple[int, ...]
+
+
 class Writer:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, program_id: str) -> None:
+        self.program_id = program_id + ".to(tl.int64)" * schedule.is_wide
         self.schedule, self.extents = schedule, dict(schedule.analysis.nest.extents)
         self.index_dtype = torch.int64 if schedule.is_wide else torch.int32
         self.namer = Namer()
         self.lines: list[str] = []
         self.sizes: dict[Expr, str] = {}  # what the host passes
+        self.descriptors: dict[Descriptor, str] = {}
+        self.halved: frozenset[str] = frozenset()  # loops whose blocks are now half as long
         self.helpers: dict[str, str] = {}
         self.has_checks = False
         self.loaded_indices: dict[str, frozenset[str]] = {}
         self.memo: dict[Hashable, Term] = {}
+        self._starts: dict[str, str] = {}
         self._inner_lines: list[str] = []
         self._inner_loops: frozenset[str] = frozenset()
 
@@ -54,7 +70,9 @@ class Writer:
     def start_variable(self, name: str, first: str) -> None:
         """Define a loop variable as one block of indices from `first` on, and its mask."""
         loop, axis = VARIABLES[name]
-        steps = f"tl.arange(0, {block_name(loop)})" + ".to(tl.int64)" * self.schedule.is_wide
+        self._starts[name] = first or "0"
+        self.forget(frozenset([name]))
+        steps = f"tl.arange(0, {self.block(loop)})" + ".to(tl.int64)" * self.schedule.is_wide
         steps += ("[:, None]", "[None, :]")[axis] if len(self.extents) > 1 else ""
         self.write(f"{name} = {f'{first} + ' if first else ''}{steps}", frozenset([name]))
         if loop in self.schedule.masked:
@@ -73,10 +91,15 @@ class Writer:
         yield
         self.lines.append(f"for start in range(0, {end}, {block_name(loop)}):")
         self.lines += [f"    {line}" for line in self._inner_lines]
-        self.memo = {
-            key: term for key, term in self.memo.items() if not term.loops & self._inner_loops
-        }
+        self.forget(self._inner_loops)
         self._inner_lines, self._inner_loops = [], frozenset()
+
+    def forget(self, loops: frozenset[str]) -> None:
+        for key in [key for key, term in self.memo.items() if term.loops & loops]:
+            del self.memo[key]
+
+    def block(self, loop: str) -> str:
+        return block_name(loop) + " // 2" * (loop in self.halved)
 
     def index(self, size: Size) -> Term:
         """Integer arithmetic. Unlike other terms, its code may need parentheses."""
@@ -119,7 +142,7 @@ class Writer:
     def block_shape(self, loops: Iterable[str]) -> str:
         sizes = ["1"] * min(len(self.extents), 2)
         for loop, axis in (VARIABLES[name] for name in loops if name in VARIABLES):
-            sizes[axis] = block_name(loop)
+            sizes[axis] = self.block(loop)
         return f"[{', '.join(sizes)}]"
 
     def spread(self, term: Term, loops: frozenset[str]) -> Term:
@@ -134,6 +157,49 @@ class Writer:
         term = self.index(offset)
         code = pointer if offset == 0 else f"{pointer} + {_bound_tightly(term)}"
         return self.spread(term._replace(code=code), loops)
+
+    def load_box(self, tensor: Value, pointer: str, offset: Size) -> Term | None:
+        """A factor's tile by TMA, if it can come that way. It is loaded as it lies in memory."""
+        loops = self.index(offset).loops
+        if not loops & self._inner_loops or not (found := self._box(tensor, pointer, offset)):
+            return None
+        name, corner, box, names = found
+        code = f"{name}.load({corner})"
+        blocks = ", ".join(self.block(VARIABLES[name][0]) for name in names)
+        code = f"tl.reshape({code}, [{blocks}])" if len(box) > 2 else code
+        return self.assign(
+            f"tl.trans({code})" if VARIABLES[names[0]][1] else code, tensor.dtype, loops
+        )
+
+    def store_box(self, tensor: Value, pointer: str, offset: Size, term: Term) -> str | None:
+        """The statement that stores a whole tile by TMA, if it can go that way."""
+        if not (found := self._box(tensor, pointer, offset)):
+            return None
+        name, corner, box, names = found
+        code = self.spread(term, frozenset(names)).code
+        code = f"tl.trans({code})" if VARIABLES[names[0]][1] else code
+        blocks = ["1"] * (len(box) - 2) + [self.block(VARIABLES[name][0]) for name in names]
+        code = f"tl.reshape({code}, [{', '.join(blocks)}])" if len(box) > 2 else code
+        return f"{name}.store({corner}, {code})"
+
+    def _box(
+        self, tensor: Value, pointer: str, offset: Size
+    ) -> tuple[str, str, tuple[int, ...], tuple[str, str]] | None:
+        """A descriptor's name, the box's corner and shape, and the variables that span it."""
+        tiles, itemsize = self.schedule.tiles, tensor.dtype.itemsize
+        is_supported = tiles.tma and tensor.dtype.is_floating_point and itemsize <= 4
+        window = window_of(offset, itemsize, self.schedule.setting) if is_supported else None
+        if window is None or not set(window.loops) <= VARIABLES.keys():
+            return None
+        loops = [VARIABLES[name][0] for name in window.loops]
+        batch = len(window.shape) - 2
+        box = (*[1] * batch, *(tiles.blocks[loop] // (1 + (loop in self.halved)) for loop in loops))
+        descriptor = Descriptor(tensor, window.shape, window.strides, box)
+        name = self.descriptors.setdefault(descriptor, f"{pointer}_box{len(self.descriptors)}")
+        corner = [self.index(i).code for i in window.corner]
+        for axis, start in enumerate(map(self._starts.__getitem__, window.loops), batch):
+            corner[axis] = start if corner[axis] == "0" else f"{start} + {corner[axis]}"
+        return name, f"[{', '.join(corner)}]", box, window.loops
 
     def _spell(self, atom: Atom) -> str | None:
         if atom.kind == "variable":

@@ -49,11 +49,16 @@ class Accesses:
             if len(place.at) == value.rank and not value.weak
         ]
 
-    def full_size_tensors(self) -> int:
+    def full_size_tensors(self) -> list[Value]:
         """Those that take a whole tile of registers; a matmul's factors do not."""
         loops = self.nest.everywhere - {"b"}
-        names = [offset.variables for _, offset in self.offsets if not isinstance(offset, int)]
-        return sum(loops <= used and "k" not in used for used in names)
+        names = [(x, offset.variables) for x, offset in self.offsets if not isinstance(offset, int)]
+        return [x for x, used in names if loops <= used and "k" not in used]
+
+    def factor_offsets(self) -> list[tuple[Value, Size]]:
+        """Of the loads that fill a tile inside a matmul's loop."""
+        used = ((value, offset, variables_of([offset])) for value, offset in self.offsets)
+        return [(x, offset) for x, offset, names in used if "k" in names and names - {"k", "b"}]
 
     def bytes_adjacent_along(self, loop: str) -> int:
         adjacent = (value for value, offset in self.offsets if self._step(offset, loop) == 1)

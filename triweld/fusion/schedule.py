@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from triweld.fusion.accesses import Accesses, best_accesses
 from triweld.fusion.analysis import Analysis
-from triweld.fusion.cost import CostModel, work
+from triweld.fusion.cost import work
 from triweld.fusion.layout import strides_of
 from triweld.fusion.nest import Nest
+from triweld.fusion.products import Product, ranked_tiles
+from triweld.fusion.setting import Setting
 from triweld.fusion.target import Target
 from triweld.fusion.tiles import (
-    Product,
     Tiles,
-    matmul_tiles,
     matrix_tiles,
     pointwise_tiles,
     reduction_tiles,
     row_and_column_tiles,
 )
+from triweld.fusion.windows import window_of
 from triweld.graph.indexing import Shape, offset_of
 from triweld.graph.nodes import Value
 from triweld.graph.ops.matmul import contracted_size
 from triweld.graph.program import Program
-from triweld.graph.sizes import Size, interval
+from triweld.graph.sizes import Size
 
 # The interpreter's time goes by programs far more than by elements.
 INTERPRETER_BLOCKS = {"x": 1 << 16, "r": 1 << 14, "m": 128, "n": 1024, "k": 256}
@@ -37,52 +38,44 @@ LARGEST_NARROW_INDEX = 2**31 - 1 - 2 * max(INTERPRETER_BLOCKS.values())
 
 
 @dataclass(frozen=True)
-class Setting:
-    """What one variant of a program's kernels may assume. Each symbol lies in its range.
-
-    The upper end of a range is a multiple of 16 only if the symbol is.
-    """
-
-    target: Target
-    ranges: Mapping[str, tuple[int, int]]
-    tf32: bool = False
-    large_tiles: bool = False
-
-    def largest(self, size: Size) -> int:
-        return interval(size, self.ranges)[1]
-
-    @property
-    def costs(self) -> CostModel:
-        hints = {name: high for name, (_, high) in self.ranges.items()}
-        return CostModel(self.target, hints)
-
-
-@dataclass(frozen=True)
 class Schedule:
     body: Program
     analysis: Analysis
     strides: Mapping[Value, Shape]  # of the inputs and outputs
+    setting: Setting
     tiles: Tiles
+    candidates: Sequence[Tiles]  # best first, by estimate
     masked: frozenset[str]  # loops whose last tile may be ragged
     is_looped: bool  # a row takes several tiles
     is_wide: bool  # offsets need 64 bits
-    tf32: bool
 
 
-def schedule(body: Program, input_strides: Mapping[Value, Shape], setting: Setting) -> Schedule:
+def schedule(
+    body: Program,
+    input_strides: Mapping[Value, Shape],
+    setting: Setting,
+    is_aligned: bool = True,
+    tiles: Tiles | None = None,
+) -> Schedule:
+    """`is_aligned` says that every tensor starts on 16 bytes. `tiles` is one of the candidates."""
     strides = {value: strides_of(value, input_strides) for value in (*body.inputs, *body.outputs)}
     accesses = best_accesses(body, strides, setting.costs)
     found, nest = accesses.found, accesses.nest
     extents = {name: setting.largest(extent) for name, extent in nest.extents.items()}
-    tiles = _tiles(body, accesses, extents, setting)
+    spans = [offset_of(tuple(n - 1 for n in value.shape), strides[value]) for value in strides]
+    counts = [value.type.numel for node in body for value in (*node.operands, *node.results)]
+    is_wide = max(map(setting.largest, {*spans, *counts})) > LARGEST_NARROW_INDEX
+    if nest.products:
+        product = _product(body, accesses, extents, setting, is_aligned, is_wide)
+        candidates = ranked_tiles(product, setting.target)
+    else:
+        candidates = [_tiles(accesses, extents, setting.target)]
+    tiles = tiles or candidates[0]
     masked = frozenset(name for name in tiles.blocks if _is_ragged(nest, name, tiles))
     is_looped = extents.get("r", 0) > tiles.blocks.get("r", 0)
     if setting.large_tiles:
         tiles = _enlarged(tiles, nest, masked, setting)
-    spans = [offset_of(tuple(n - 1 for n in value.shape), strides[value]) for value in strides]
-    counts = [value.type.numel for node in body for value in (*node.operands, *node.results)]
-    is_wide = max(map(setting.largest, {*spans, *counts})) > LARGEST_NARROW_INDEX
-    return Schedule(body, found, strides, tiles, masked, is_looped, is_wide, setting.tf32)
+    return Schedule(body, found, strides, setting, tiles, candidates, masked, is_looped, is_wide)
 
 
 def _lengths(nest: Nest, loop: str) -> list[Size]:
@@ -95,23 +88,39 @@ def _is_ragged(nest: Nest, loop: str, tiles: Tiles) -> bool:
     return any(not isinstance(n, int) or n == 0 or n % step for n in _lengths(nest, loop))
 
 
-def _tiles(
-    body: Program, accesses: Accesses, extents: Mapping[str, int], setting: Setting
-) -> Tiles:
-    nest, target = accesses.nest, setting.target
-    if nest.products:
-        dtype = nest.products[0].operands[0].dtype
-        depth = sum(setting.largest(contracted_size(node)) for node in nest.products)
-        described = Product(
-            extents={**extents, "k": depth // (1 + len(nest.partners))},
-            itemsize=dtype.itemsize,
-            uses_tensor_cores=dtype.itemsize == 2 or (dtype == torch.float32 and setting.tf32),
-            accumulators=1 + len(nest.partners),
-            room=_room_for_accumulators(body, accesses),
-            is_aligned=accesses.is_aligned(in_loop=True),
-            columns=nest.part_size,
-        )
-        return matmul_tiles(described, target)
+def _product(
+    body: Program,
+    accesses: Accesses,
+    extents: Mapping[str, int],
+    setting: Setting,
+    is_aligned: bool,
+    is_wide: bool,
+) -> Product:
+    nest, dtype = accesses.nest, accesses.nest.products[0].operands[0].dtype
+    depth = sum(setting.largest(contracted_size(node)) for node in nest.products)
+    may_use_tma = setting.target.has_tma and dtype.itemsize == 2 and is_aligned and not is_wide
+    loops = len(nest.products) - len(nest.partners)
+    stored = [x.dtype for x in accesses.full_size_tensors() if x in accesses.found.stores]
+    loaded = [x.dtype for x in accesses.full_size_tensors() if x not in accesses.found.stores]
+    return Product(
+        extents={**extents, "k": depth // (1 + len(nest.partners))},
+        itemsize=dtype.itemsize,
+        uses_tensor_cores=dtype.itemsize == 2 or (dtype == torch.float32 and setting.tf32),
+        accumulators=1 + len(nest.partners),
+        room=_room_for_accumulators(body, accesses),
+        is_aligned=is_aligned and accesses.is_aligned(in_loop=True),
+        columns=nest.part_size,
+        epilogue_bytes=sum(each.itemsize for each in stored + loaded),
+        staged_bytes=sum(each.itemsize for each in (*set(stored), *set(loaded))),
+        epilogue_work=sum(map(work, body)),
+        has_windows=may_use_tma
+        and all(window_of(at, x.dtype.itemsize, setting) for x, at in accesses.factor_offsets()),
+        is_plain=loops == 1 and not (nest.operand_sums or nest.part_size or is_wide),
+    )
+
+
+def _tiles(accesses: Accesses, extents: Mapping[str, int], target: Target) -> Tiles:
+    nest = accesses.nest
     if "m" in extents:
         return matrix_tiles(nest.part_size)
     if nest.part_size:
@@ -119,13 +128,15 @@ def _tiles(
     if nest.kind == "reduction":
         along_rows = accesses.bytes_adjacent_along("r") >= accesses.bytes_adjacent_along("x")
         return reduction_tiles(extents["x"], extents["r"], along_rows, len(nest.fold_reads), target)
-    return pointwise_tiles(extents["x"], accesses.full_size_tensors(), target)
+    return pointwise_tiles(extents["x"], len(accesses.full_size_tensors()), target)
 
 
 def _room_for_accumulators(body: Program, accesses: Accesses) -> int:
     """An epilogue's loads, stores and temporaries each take as many registers as a product."""
     nest, total_work = accesses.nest, sum(map(work, body))
-    is_lean = accesses.full_size_tensors() == 1 and not nest.operand_sums and not nest.part_size
+    is_lean = (
+        len(accesses.full_size_tensors()) == 1 and not nest.operand_sums and not nest.part_size
+    )
     is_light = total_work <= (MODERATE_WORK if nest.partners else LIGHT_WORK)
     if is_light and (is_lean or nest.partners) and accesses.is_aligned(in_loop=False):
         return 128

@@ -5,11 +5,12 @@ The partial results are ordinary values and no atomics add them, so each run giv
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from triweld.fusion.cost import CostModel
-from triweld.fusion.nest import factor_keys, fold_extents, summand_key
+from triweld.fusion.nest import Nest, factor_keys, fold_extents, summand_key
+from triweld.fusion.products import Product, estimated_seconds, ranked_tiles
+from triweld.fusion.setting import ALIGNMENT
 from triweld.fusion.tiles import FEWEST_ADJACENT_ROWS, power_of_two_above
 from triweld.graph.indexing import other_axes, picked, replaced
 from triweld.graph.nodes import Node, Value
@@ -20,13 +21,14 @@ from triweld.graph.ops.reductions import Reduce, reduce_sum
 from triweld.graph.ops.views import overlay, reshaped, transpose
 from triweld.graph.passes.manager import PassContext, graph_pass
 from triweld.graph.program import Program
-from triweld.graph.sizes import ceil_divide
+from triweld.graph.sizes import ceil_divide, product
 from triweld.graph.types import widened
 
 MOST_ELEMENTS_FOR_ONE_PROGRAM = 1 << 17  # below this, more launches cost more than they gain
 FEWEST_ELEMENTS_IN_A_PART = 1 << 12
-SHALLOWEST_PART = 1024
-ALIGNMENT = 16  # parts that start on such a boundary keep their wide loads
+SHALLOWEST_PART = 256
+DEPTH_PARTS = (2, 4, 8, 16, 32, 64, 128, 256)
+SPLIT_MARGIN = 1.25  # the estimates are rough, and a split also costs the host a launch
 
 
 @graph_pass(level=2, built_in=True)
@@ -60,16 +62,28 @@ def split_products(program: Program, context: PassContext) -> Program:
 
 
 def _depth_parts(node: Node, costs: CostModel) -> int:
-    if node.op is not matmul or len(node.operands) > 2 or node.result.rank > 2:
+    if node.op is not matmul or len(node.operands) > 2:
         return 1
-    depth = contracted_size(node)
-    tiles = math.prod(-(-costs.guess(size) // 64) for size in node.result.shape)
-    if not isinstance(depth, int) or not 0 < tiles <= costs.target.multiprocessors // 8:
+    extents, dtype = Nest.around(node).extents, node.operands[0].dtype
+    depth, target = extents["k"], costs.target
+    rows, columns = costs.guess(extents["m"]), costs.guess(extents["n"])
+    fills_the_chip = rows * columns > target.multiprocessors * 64 * 128
+    if not isinstance(depth, int) or extents["b"] != 1 or fills_the_chip or not rows * columns:
         return 1
-    parts = power_of_two_above(costs.target.multiprocessors // tiles)
-    while parts > 1 and (depth % (parts * ALIGNMENT) or depth < parts * SHALLOWEST_PART):
-        parts //= 2
-    return parts if parts >= 4 else 1
+
+    has_tma = target.has_tma and dtype.itemsize == 2
+
+    def seconds(parts: int) -> float:
+        sizes = {"b": parts, "m": rows, "n": columns, "k": depth // parts}
+        part = Product(sizes, dtype.itemsize, dtype.itemsize == 2, has_windows=has_tma)
+        fastest = estimated_seconds(ranked_tiles(part, target)[0], part, target)
+        summing = target.launch_seconds + parts * rows * columns * 4 / target.bandwidth
+        return fastest if parts == 1 else (fastest + summing) * SPLIT_MARGIN
+
+    allowed = [
+        n for n in DEPTH_PARTS if depth % (n * ALIGNMENT) == 0 and depth >= n * SHALLOWEST_PART
+    ]
+    return min([1, *allowed], key=seconds) if allowed else 1
 
 
 def _in_depth_parts(node: Node, parts: int) -> Value:
@@ -77,15 +91,15 @@ def _in_depth_parts(node: Node, parts: int) -> Value:
 
     def batched(x: Value, depth_is_first: bool) -> Value:
         if depth_is_first:
-            return reshaped(x, (parts, depth, x.shape[1]))
-        return transpose(reshaped(x, (x.shape[0], parts, depth)), order=(1, 0, 2))
+            return reshaped(x, (parts, depth, x.shape[-1]))
+        return transpose(reshaped(x, (product(x.shape[:-1]), parts, depth)), order=(1, 0, 2))
 
     x, y = node.operands
     attrs: dict[str, Any] = node.attrs | {"dtype": widened(x.dtype)}
     partial = matmul(
         batched(x, attrs["transpose_x"]), batched(y, not attrs["transpose_y"]), **attrs
     )
-    return converted(reduce_sum(partial, axes=0), node.result.dtype)
+    return reshaped(converted(reduce_sum(partial, axes=0), node.result.dtype), node.result.shape)
 
 
 def _reduces_the_last_axis(node: Node) -> bool:

@@ -23,6 +23,10 @@ class Target:
     launch_seconds: float = 3e-6
 
     @property
+    def has_tma(self) -> bool:
+        return self.capability >= 90
+
+    @property
     def name(self) -> str:
         return f"sm_{self.capability}"
 

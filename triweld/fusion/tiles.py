@@ -2,43 +2,37 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from triweld.fusion.target import Target
 
 LONGEST_ROW_IN_REGISTERS = 8192
 FEWEST_ADJACENT_ROWS = 8  # in a column reduction; fewer would waste most of each memory access
 
-# (rows, columns, depth, warps, stages), with the depth for 16-bit elements.
-_TENSOR_CORE_TILES = (
-    (128, 256, 64, 8, 4),
-    (128, 128, 64, 8, 3),
-    (128, 64, 64, 4, 4),
-    (128, 64, 64, 8, 4),
-    (64, 128, 64, 4, 4),
-    (64, 64, 64, 4, 5),
-    (64, 32, 128, 4, 5),
-    (32, 64, 64, 4, 5),
-    (16, 64, 128, 4, 5),
-    (16, 32, 128, 2, 5),
-)
-_SCALAR_CORE_TILES = (
-    (128, 64, 32, 8, 3),
-    (64, 64, 32, 4, 3),
-    (32, 64, 64, 4, 3),
-    (32, 32, 64, 4, 3),
-    (16, 32, 64, 4, 3),
-)
-
 
 @dataclass(frozen=True)
 class Tiles:
+    """The last three are for kernels with products, and change their source."""
+
     blocks: Mapping[str, int]
     warps: int
     stages: int = 1
+    tma: bool = False  # whatever has a window goes through it
+    persistent: bool = False  # one program for each multiprocessor walks over the tiles
+    halves: bool = False  # the epilogue takes half of the columns at a time
+
+    @property
+    def elements_per_thread(self) -> float:
+        """Of a tile over the first two loops, as far as an epilogue holds it at once."""
+        rows, columns, *_ = self.blocks.values()
+        return rows * columns / (32 * self.warps * (1 + self.halves))
+
+    def __str__(self) -> str:
+        forms = {"TMA": self.tma, "persistent": self.persistent, "split stores": self.halves}
+        sizes = "x".join(map(str, self.blocks.values()))
+        chosen = [name for name, is_on in forms.items() if is_on]
+        return ", ".join([sizes, f"{self.warps} warps", f"{self.stages} stages", *chosen])
 
 
 def power_of_two_above(size: int) -> int:
@@ -78,60 +72,6 @@ def row_and_column_tiles(length: int, part_size: int) -> Tiles:
     columns = power_of_two_above(length)
     block = min(max(1024 // columns, 1), part_size)
     return Tiles({"x": block, "r": columns}, _warps(block * columns, 8, most=16))
-
-
-class Product(NamedTuple):
-    """What a matmul kernel's tiles depend on. `extents["k"]` is the total over all its loops."""
-
-    extents: Mapping[str, int]
-    itemsize: int
-    uses_tensor_cores: bool
-    accumulators: int
-    room: int  # the registers of a thread that its epilogue leaves for the accumulators
-    is_aligned: bool  # otherwise loads go element by element, which takes a pointer for each
-    columns: int | None  # of a tile, if the program depends on that
-
-
-def matmul_tiles(product: Product, target: Target) -> Tiles:
-    """The candidate with the least estimated time that fits the registers and shared memory."""
-    extents, itemsize = product.extents, product.itemsize
-    room = product.room if product.is_aligned and product.uses_tensor_cores else 32
-    table = _TENSOR_CORE_TILES if product.uses_tensor_cores else _SCALAR_CORE_TILES
-    candidates = []
-    for rows, columns, depth, warps, stages in table:
-        columns = product.columns or columns
-        registers = rows * columns * product.accumulators * max(itemsize // 4, 1) // (32 * warps)
-        depth = depth * 2 // itemsize if product.is_aligned else min(depth * 2 // itemsize, 32)
-        depth = max(
-            min(depth, power_of_two_above(extents["k"]) // 2), 16
-        )  # one step cannot overlap
-        loaded = rows + columns + max(rows, columns) * (product.accumulators - 1)
-        stages = min(stages, target.shared_bytes // (loaded * depth * itemsize))
-        tiles = Tiles({"m": rows, "n": columns, "k": depth}, warps, max(stages, 1))
-        # Below 64 rows, Hopper falls back from `wgmma` to the older, slower instruction.
-        is_needlessly_short = product.uses_tensor_cores and rows < 64 <= extents["m"]
-        misfit = max(registers - room, 0), stages < 3, is_needlessly_short
-        is_starved = _programs(tiles, extents) < target.multiprocessors * 3 / 4
-        candidates.append((misfit, is_starved, _matmul_seconds(tiles, product, target), tiles))
-    return min(candidates, key=lambda candidate: candidate[:3])[3]
-
-
-def _programs(tiles: Tiles, extents: Mapping[str, int]) -> int:
-    return extents["b"] * math.prod(-(-extents[name] // tiles.blocks[name]) for name in "mn")
-
-
-def _matmul_seconds(tiles: Tiles, product: Product, target: Target) -> float:
-    extents, itemsize = product.extents, product.itemsize
-    rows, columns = tiles.blocks["m"], tiles.blocks["n"]
-    rate = (
-        target.matrix_rate * 2 / itemsize if product.uses_tensor_cores else target.scalar_rate * 2
-    )
-    waves = -(-_programs(tiles, extents) // target.multiprocessors)
-    arithmetic = 2 * rows * columns * extents["k"] / rate
-    # Tiles of the factors mostly come from L2, and their loads overlap the arithmetic in part.
-    loads = (rows + columns) * extents["k"] * itemsize / (8 * target.bandwidth)
-    stores = rows * columns * itemsize / target.bandwidth
-    return waves * (arithmetic + loads + stores) * target.multiprocessors
 
 
 def _shrunk_to_fill(block: int, extent: int, least: int, target: Target) -> int:

@@ -1,37 +1,34 @@
 """A grouped program, ready to run at any sizes and on inputs of any strides.
 
-Passes never run again. A call picks a variant of the generated module by device, by the layout of
-each input and by each symbolic size's class: the power of two at or above it, and whether it is a
-multiple of 16. There are few of those, and kernels that two variants share are compiled once.
+Passes never run again. A call picks a variant of the generated module by device, by the layout and
+alignment of each input, and by each symbolic size's class: the power of two at or above it, and
+whether it is a multiple of 16. There are few of those, and they share their kernels' binaries.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from triweld.codegen_triton.host import Launch, Module, generate_module
-from triweld.fusion.layout import strides_of
-from triweld.fusion.schedule import Setting
+from triweld.codegen_triton.host import Module
+from triweld.fusion.setting import ALIGNMENT, Setting
 from triweld.fusion.target import Target, target_of
 from triweld.fusion.tiles import power_of_two_above
 from triweld.graph import sizes as algebra
 from triweld.graph.errors import TriweldError
-from triweld.graph.evaluate import concrete, run_node
+from triweld.graph.evaluate import concrete
 from triweld.graph.indexing import Shape
-from triweld.graph.nodes import Node
-from triweld.graph.ops.calls import display_name
-from triweld.graph.ops.creation import constant
-from triweld.graph.ops.memory import alias, with_strides
+from triweld.graph.nodes import Value
 from triweld.graph.program import Program
-from triweld.runtime.interpreter import InterpretedKernel
-from triweld.runtime.loader import execute, load_kernel
+from triweld.runtime.gpu import DirectFunction, Gpu, gpu_of
+from triweld.runtime.graphs import Replayer, gains_from_a_graph
+from triweld.runtime.loader import HostFunction
+from triweld.runtime.variants import Variant
 
-HostFunction = Callable[[list[Any], Mapping[str, int], torch.device], list[torch.Tensor]]
 MOST_REMEMBERED_CALLS = 1024
 SMALLEST_SIZE_CLASS = 16
 
@@ -40,26 +37,42 @@ class Executable:
     """`target` overrides the device's own. With `gpu_tiles` the interpreter keeps its tiles."""
 
     def __init__(
-        self, program: Program, target: Target | None = None, gpu_tiles: bool = False
+        self,
+        program: Program,
+        target: Target | None = None,
+        gpu_tiles: bool = False,
+        tuning_budget: float | None = None,
+        uses_graphs: bool = False,
     ) -> None:
         self.program, self.target, self.gpu_tiles = program, target, gpu_tiles
-        self._variants: dict[Any, HostFunction] = {}
-        self._calls: dict[Any, tuple[HostFunction, dict[str, int]]] = {}
+        self.tuning_budget, self.uses_graphs = tuning_budget, uses_graphs
+        self._variants: dict[Hashable, Callable[[], HostFunction]] = {}
+        self._calls: dict[Hashable, tuple[HostFunction, dict[str, int], Gpu | None]] = {}
 
     def __call__(
         self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
     ) -> list[torch.Tensor]:
-        """Run, and empty `arguments`. Their shapes and dtypes are the caller's to check."""
-        strides = tuple(x.stride() if isinstance(x, torch.Tensor) else () for x in arguments)
-        key = device, strides, tuple(sizes.items()), allows_tf32()
+        """Run, and empty `arguments`. This look-up is the only guard that the kernels have."""
+        key = (
+            device,
+            allows_tf32(),
+            *sizes.items(),
+            *[
+                (x.dtype, x.shape, x.stride(), x.device, x.data_ptr() % ALIGNMENT == 0)
+                if isinstance(x, torch.Tensor)
+                else None
+                for x in arguments
+            ],
+        )
         if (found := self._calls.get(key)) is None:
             if len(self._calls) >= MOST_REMEMBERED_CALLS:
                 self._calls.clear()
-            found = self._calls[key] = self._variant(strides, sizes, device)
-        if device.type != "cuda":
-            return found[0](arguments, found[1], device)
-        with torch.cuda.device(device):
-            return found[0](arguments, found[1], device)
+            found = self._calls[key] = self._prepare(arguments, sizes, device)
+        run, all_sizes, gpu = found
+        if gpu is None or gpu.is_current():
+            return run(arguments, all_sizes, device)
+        with gpu.as_current():
+            return run(arguments, all_sizes, device)
 
     def plan(
         self, strides: Sequence[Sequence[int]], sizes: Mapping[str, int], target: Target
@@ -67,24 +80,49 @@ class Executable:
         """The module that a GPU would run for such a call, and the sizes that it would be given."""
         layouts, sizes = self._layouts(strides, sizes)
         setting = Setting(target, _size_classes(sizes), allows_tf32())
-        return generate_module(self.program, layouts, setting), sizes
+        return Variant(self.program, layouts, setting, (), self.tuning_budget).planned(), sizes
 
-    def _variant(
-        self, strides: Sequence[Sequence[int]], sizes: Mapping[str, int], device: torch.device
-    ) -> tuple[HostFunction, dict[str, int]]:
+    def _prepare(
+        self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
+    ) -> tuple[HostFunction, dict[str, int], Gpu | None]:
         if device.type not in ("cpu", "cuda"):
             hint = "tw.explain plans a program from meta tensors" if device.type == "meta" else None
             raise TriweldError(f"Triweld runs on cuda and cpu tensors, not on {device}", hint=hint)
-        layouts, sizes = self._layouts(strides, sizes)
-        classes = _size_classes(sizes)
-        key = device, layouts, frozenset(classes.items()), allows_tf32()
+        pairs = list(zip(self.program.inputs, arguments, strict=True))
+        tensors = {value: x for value, x in pairs if not value.weak}
+        for value, x in tensors.items():
+            _check_argument(value, x, sizes, device)
+        layouts, sizes = self._layouts([() if v.weak else x.stride() for v, x in pairs], sizes)
+        misaligned = frozenset(value for value, x in tensors.items() if x.data_ptr() % ALIGNMENT)
+        classes, gpu = _size_classes(sizes), gpu_of(device)
+        key = device, layouts, misaligned, frozenset(classes.items()), allows_tf32()
         if key not in self._variants:
-            is_interpreted = device.type == "cpu"
-            large_tiles = is_interpreted and not self.gpu_tiles
-            setting = Setting(self.target or target_of(device), classes, allows_tf32(), large_tiles)
-            module = generate_module(self.program, layouts, setting)
-            self._variants[key] = _load(module, is_interpreted)
-        return self._variants[key], sizes
+            large_tiles = gpu is None and not self.gpu_tiles
+            setting = Setting(self._target_on(device, gpu), classes, allows_tf32(), large_tiles)
+            variant = Variant(self.program, layouts, setting, misaligned, self.tuning_budget)
+            self._variants[key] = self._load(variant, gpu, sizes)
+        return self._variants[key](), sizes, gpu
+
+    def _target_on(self, device: torch.device, gpu: Gpu | None) -> Target:
+        """Another chip's rates may guide the choices, but the binaries have to load on this one."""
+        target = self.target or target_of(device)
+        if gpu is None:
+            return target
+        shared = min(target.shared_bytes, gpu.target.shared_bytes)
+        return dataclasses.replace(target, capability=gpu.target.capability, shared_bytes=shared)
+
+    def _load(
+        self, variant: Variant, gpu: Gpu | None, sizes: Mapping[str, int]
+    ) -> Callable[[], HostFunction]:
+        """What gives each kind of call its function. Graphs hold sizes, so they are not shared."""
+        if gpu is None:
+            on_the_cpu = variant.interpreted()
+            return lambda: on_the_cpu
+        with gpu.as_current():
+            module, run = variant.compiled(gpu, sizes)
+        if self.uses_graphs and gains_from_a_graph(module):
+            return lambda: Replayer(run, gpu)
+        return lambda: functools.partial(_on_the_current_stream, run, gpu.stream)
 
     def _layouts(
         self, strides: Sequence[Sequence[int]], sizes: Mapping[str, int]
@@ -112,6 +150,21 @@ class Executable:
         return tuple(layouts), sizes
 
 
+def _on_the_current_stream(
+    run: DirectFunction, stream: Callable[[], int], *call: Any
+) -> list[torch.Tensor]:
+    return run(*call, stream(), ())
+
+
+def _check_argument(value: Value, x: Any, sizes: Mapping[str, int], device: torch.device) -> None:
+    """A kernel is given bare addresses, so it would read any other tensor as this one."""
+    expected = value.dtype, concrete(value.shape, sizes), device
+    given = (x.dtype, tuple(x.shape), x.device) if isinstance(x, torch.Tensor) else (type(x),)
+    if given != expected:
+        was, now = (", ".join(map(str, facts)) for facts in (expected, given))
+        raise TriweldError(f"a kernel's input was compiled as {was}, and is given as {now}")
+
+
 def allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
@@ -124,46 +177,3 @@ def _size_class(size: int) -> tuple[int, int]:
 
 def _size_classes(sizes: Mapping[str, int]) -> dict[str, tuple[int, int]]:
     return {name: _size_class(size) for name, size in sizes.items()}
-
-
-def _load(module: Module, is_interpreted: bool) -> HostFunction:
-    namespace: dict[str, Any] = {"eager": []}
-    for step in module.steps:
-        if not isinstance(step, Launch):
-            namespace["eager"].append(_eager_step(step))
-        elif step.name not in namespace:
-            kernel = load_kernel(step.source, step.name)
-            namespace[step.name] = InterpretedKernel(kernel) if is_interpreted else kernel
-    if is_interpreted:
-        _announce_interpreter()
-    return execute(module.host_source, namespace)["run"]
-
-
-def _eager_step(node: Node) -> HostFunction:
-    layouts: Any = [value.shape for value in node.results], list(map(strides_of, node.results))
-    kept: list[torch.Tensor] = []
-
-    def step(
-        operands: list[Any], sizes: Mapping[str, int], device: torch.device
-    ) -> list[torch.Tensor]:
-        if kept:
-            return kept
-        results = run_node(node, operands, sizes, device)
-        shapes, strides = concrete(layouts, sizes) if sizes else layouts
-        for value, result, shape in zip(node.results, results, shapes, strict=True):
-            if (result.dtype, result.shape) != (value.dtype, shape):
-                gave = f"{result.dtype} of shape {list(result.shape)}"
-                raise TriweldError(f"{display_name(node)} was to give {value.type} but gave {gave}")
-        results = list(results if node.op is alias else map(with_strides, results, strides))
-        if node.op is constant:
-            kept.extend(results)
-        return results
-
-    return step
-
-
-@functools.cache
-def _announce_interpreter() -> None:
-    logging.getLogger("triweld").warning(
-        "Triweld runs CPU tensors under Triton's interpreter, which is for checking, not for speed."
-    )

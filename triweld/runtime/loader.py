@@ -1,11 +1,26 @@
-"""Turning generated source into Python objects that Triton can inspect."""
+"""Turning a generated module into Python objects: its kernels, and the steps that torch runs."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
 import linecache
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import torch
+
+from triweld.codegen_triton.host import Launch, Module
+from triweld.fusion.layout import strides_of
+from triweld.fusion.setting import ALIGNMENT
+from triweld.graph.errors import TriweldError
+from triweld.graph.evaluate import concrete, run_node
+from triweld.graph.nodes import Node
+from triweld.graph.ops.calls import display_name
+from triweld.graph.ops.creation import constant
+from triweld.graph.ops.memory import alias, with_strides
+
+HostFunction = Callable[[list[Any], Mapping[str, int], torch.device], list[torch.Tensor]]
 
 
 def execute(source: str, namespace: dict[str, Any]) -> dict[str, Any]:
@@ -22,3 +37,34 @@ def execute(source: str, namespace: dict[str, Any]) -> dict[str, Any]:
 def load_kernel(source: str, name: str) -> Any:
     """One object for each distinct kernel, so that Triton compiles it once."""
     return execute(source, {})[name]
+
+
+def eager_steps(module: Module) -> list[HostFunction]:
+    return [_eager_step(step) for step in module.steps if not isinstance(step, Launch)]
+
+
+def _eager_step(node: Node) -> HostFunction:
+    layouts: Any = [value.shape for value in node.results], list(map(strides_of, node.results))
+    kept: list[torch.Tensor] = []
+
+    def step(
+        operands: list[Any], sizes: Mapping[str, int], device: torch.device
+    ) -> list[torch.Tensor]:
+        if kept:
+            return kept
+        results = run_node(node, operands, sizes, device)
+        shapes, strides = concrete(layouts, sizes) if sizes else layouts
+        for value, result, shape in zip(node.results, results, shapes, strict=True):
+            if (result.dtype, result.shape) != (value.dtype, shape):
+                gave = f"{result.dtype} of shape {list(result.shape)}"
+                raise TriweldError(f"{display_name(node)} was to give {value.type} but gave {gave}")
+        results = list(results if node.op is alias else map(_as_planned, results, strides))
+        if node.op is constant:
+            kept.extend(results)
+        return results
+
+    return step
+
+
+def _as_planned(x: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    return with_strides(x.clone() if x.data_ptr() % ALIGNMENT else x, strides)

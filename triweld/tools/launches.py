@@ -47,7 +47,8 @@ def describe(module: Module, sizes: Mapping[str, int], target: Target) -> Iterat
         names[node] = report.name
         flops = _flops(step, sizes) if isinstance(step, Launch) else 0
         busy = max(report.bytes / target.bandwidth, flops / target.matrix_rate)
-        yield replace(report, estimated_seconds=target.launch_seconds + busy)
+        choice = module.choices.get(node) or _default_choice(step)
+        yield replace(report, estimated_seconds=target.launch_seconds + busy, choice=choice)
 
 
 def distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -63,11 +64,15 @@ def _describe_call(
         distinct_elements(*concrete((v.shape, module.strides[v]), sizes)) * v.dtype.itemsize
         for v in tensors
     )
-    lines = (str(node.origin.line),) if node.origin and node.origin.line else ()
-    name = display_name(node)
-    return LaunchReport(
-        name, "fallback" if is_fallback(node) else "library", (name,), lines, moved, reasons
-    )
+    found = (node.origin.line,) if node.origin and node.origin.line else ()
+    name, kind = display_name(node), "fallback" if is_fallback(node) else "library"
+    lines = tuple(map(str, found))
+    return LaunchReport(name, kind, (name,), lines, moved, reasons, source_lines=found)
+
+
+def _default_choice(step: Launch | Node) -> str:
+    first = step.kernel.schedules[0] if isinstance(step, Launch) else None
+    return f"{first.tiles}: by the cost model" if first and first.candidates[1:] else ""
 
 
 def _describe_kernel(
@@ -77,11 +82,13 @@ def _describe_kernel(
     kinds = [schedule.analysis.nest.kind for schedule in kernel.schedules]
     moved = sum(_bytes_moved(schedule, sizes) for schedule in kernel.schedules)
     users = origins(node for schedule in kernel.schedules for node in schedule.body)
+    source_lines = tuple(dict.fromkeys(origin.line for origin in users if origin.line))
     return KernelReport(
         name=launch.name,
         kind="bundle" if kinds[1:] else kinds[0],
         ops=tuple(origin.op for origin in users),
-        lines=tuple(dict.fromkeys(str(origin.line) for origin in users if origin.line)),
+        lines=tuple(dict.fromkeys(map(str, source_lines))),
+        source_lines=source_lines,
         bytes=moved,
         reasons=reasons,
         source=launch.source,

@@ -36,6 +36,8 @@ class Lifetimes:
     ) -> None:
         """`keys` names the inputs and outputs that other programs share."""
         names: dict[Value, Hashable] = dict(keys)
+        tuned = zip(program.outputs, module.program.outputs)  # tuning may have rebuilt the program
+        names |= {new: keys[old] for old, new in tuned if old in keys}
         for node in (step.node if isinstance(step, Launch) else step for step in module.steps):
             allocated: dict[Hashable, int] = {}
             for value in node.results:
@@ -46,7 +48,7 @@ class Lifetimes:
                         concrete(value.type.numel, sizes) * value.dtype.itemsize
                     )
             self.launch((names.get(x, x) for x in node.operands), allocated)
-        self.launch((names.get(x, x) for x in program.outputs), {})
+        self.launch((names.get(x, x) for x in module.program.outputs), {})
 
     @property
     def peak(self) -> int:

@@ -1,0 +1,32 @@
+"""One launch as a program of its own, so that other forms of it can be generated and run."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from triweld.codegen_triton.host import Launch, Module, generate_module
+from triweld.fusion.target import Target
+from triweld.fusion.tiles import Tiles
+from triweld.graph.program import Program, extract
+
+
+class Alone:
+    def __init__(self, launch: Launch, target: Target | None = None) -> None:
+        node = launch.node
+        self.program, outside = extract("alone", [node], node.results)
+        self.setting = dataclasses.replace(launch.setting, target=target or launch.setting.target)
+        self.strides = [launch.strides[value] for value in outside]
+        pairs = zip(self.program.inputs, outside)
+        self.misaligned = [inner for inner, value in pairs if value in launch.misaligned]
+        self._body = node.attrs["body"]
+
+    def module(self, program: Program) -> Module:
+        """For a program with the same inputs."""
+        return generate_module(program, self.strides, self.setting, self.misaligned)
+
+    def module_with(self, tiles: Tiles | None) -> Module:
+        chosen = {} if tiles is None else {self._body: tiles}
+        return generate_module(self.program, self.strides, self.setting, self.misaligned, chosen)
+
+    def launch_with(self, tiles: Tiles | None) -> Launch:
+        return self.module_with(tiles).launches[0]

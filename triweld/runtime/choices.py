@@ -1,0 +1,108 @@
+"""Which form of a kernel runs where it has several, and the record of how that was found."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from triweld.codegen_triton.host import Launch, Module
+from triweld.fusion.tiles import Tiles
+from triweld.fusion.vendor import cublas, with_cublas
+from triweld.graph.nodes import Node, Value
+from triweld.graph.program import Program
+from triweld.runtime import cache
+from triweld.runtime.binary import identity
+
+Generator = Callable[[Program, Mapping[Program, Tiles]], Module]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """With no `seconds`, nothing was timed: `tiles` replace a first choice that did not fit."""
+
+    tiles: Tiles
+    seconds: float | None = None
+    cublas_seconds: float | None = None
+    timed: int = 0
+    cut_at: float | None = None  # the budget, if that ended the search
+
+    @property
+    def is_cublas(self) -> bool:
+        return (self.cublas_seconds or float("inf")) < (self.seconds or 0)
+
+    def told(self, uses_cublas: bool) -> str:
+        if self.seconds is None:
+            return f"{self.tiles}: the cost model's best that fits the chip"
+        own = f"{self.tiles}: {self.seconds * 1e6:,.1f} us, the fastest of {self.timed} measured"
+        if self.cublas_seconds is None:
+            return own
+        other = f"cuBLAS and a separate epilogue: {self.cublas_seconds * 1e6:,.1f} us measured"
+        return f"{other}; against {own}" if uses_cublas else f"{own}; against {other}"
+
+
+def open_launches(module: Module) -> dict[Launch, str]:
+    """The launches that have several forms, each with the key of its record."""
+    found = {}
+    for launch in module.launches:
+        (schedule, *others), setting = launch.kernel.schedules, launch.setting
+        if len(schedule.candidates) > 1 and not others:
+            sizes = [
+                setting.largest(size) for size in (launch.kernel.programs, *launch.kernel.sizes)
+            ]
+            layouts = [(x.shape, launch.strides.get(x)) for x in launch.tensors]
+            found[launch] = cache.key_of("choice", identity(launch), sizes, layouts, setting.target)
+    return found
+
+
+def recall(launches: Mapping[Launch, str]) -> dict[str, Choice]:
+    entries = {key: cache.read(key) for key in set(launches.values())}
+    return {
+        key: Choice(**entry | {"tiles": Tiles(**entry["tiles"])})
+        for key, entry in entries.items()
+        if entry is not None
+    }
+
+
+def record(key: str, choice: Choice) -> Choice:
+    cache.write(key, dataclasses.asdict(choice))
+    return choice
+
+
+def applied(
+    module: Module, choices: Mapping[Launch, Choice], generate: Generator, allows_cublas: bool
+) -> Module:
+    """The module again, with the chosen forms."""
+    if not choices:
+        return module
+    tiles = {launch.node.attrs["body"]: choice.tiles for launch, choice in choices.items()}
+    by_node = {launch.node: (launch, choice) for launch, choice in choices.items()}
+    told: dict[Node, str] = {}
+    latest: dict[Value, Value] = {}
+
+    def copied(node: Node, values: dict[Value, Value], note: str) -> Node:
+        copy = node.with_operands([values.get(value, value) for value in node.operands])
+        values.update(zip(node.results, copy.results))
+        told[copy] = note
+        return copy
+
+    for node in module.program:
+        launch, choice = by_node.get(node, (None, None))
+        other = launch and choice and allows_cublas and choice.is_cublas and cublas_form(launch)
+        if not (other and choice):
+            copied(node, latest, choice.told(False) if choice else "")
+            continue
+        inner: dict[Value, Value] = {
+            x: latest.get(v, v) for x, v in zip(other.inputs, node.operands)
+        }
+        for each in other:
+            copied(each, inner, choice.told(True) if each.op is cublas else "")
+        latest.update(zip(node.results, (inner[value] for value in other.outputs)))
+    outputs = [latest.get(value, value) for value in module.program.outputs]
+    module = generate(module.program.replace(nodes=told, outputs=outputs), tiles)
+    return dataclasses.replace(module, choices=told)
+
+
+def cublas_form(launch: Launch) -> Program | None:
+    schedule = launch.kernel.schedules[0]
+    return with_cublas(schedule.body, schedule.strides, launch.setting.costs)

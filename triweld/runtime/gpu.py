@@ -1,0 +1,125 @@
+"""All that only a machine with a GPU can run. Tests put a stub driver behind the same class."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import triton.testing
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+
+from triweld.codegen_triton.host import Launch, Module
+from triweld.fusion.target import target_of
+from triweld.graph.errors import TriweldError
+from triweld.runtime import triton_internals as internals
+from triweld.runtime.binary import Binary, compile_all, identity, in_parallel, parameters_of
+from triweld.runtime.loader import eager_steps, execute
+
+DirectFunction = Callable[..., list[torch.Tensor]]
+MOST_REMEMBERED_DESCRIPTORS = 256  # for each of a kernel's parameters
+
+
+class Gpu:
+    """Kernels stay loaded for the life of the process: a launch or a graph may still need one."""
+
+    empty: Any = staticmethod(_empty_strided_cuda)  # on the current device
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.target = device, target_of(device)
+        self.stream = functools.partial(internals.stream_getter(), device.index)
+        self._kernels: dict[str, tuple[Callable[..., None], list[Callable[..., Any]]]] = {}
+        self._graphs: dict[int, weakref.WeakSet[torch.cuda.CUDAGraph]] = {}
+        self._capturing = threading.Lock()
+
+    def is_current(self) -> bool:
+        return torch.cuda.current_device() == self.device.index
+
+    def as_current(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.device)
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def attach_thread(self) -> None:
+        """A new thread, such as autograd's, has no context until torch gives it one."""
+        torch.cuda.set_device(self.device)
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """The median on the device, each time from a cold cache."""
+        return triton.testing.do_bench(work, warmup=5, rep=25, return_mode="median") / 1e3
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Record `work` without running it. Graphs for one stream share their scratch memory."""
+        graph = torch.cuda.CUDAGraph()
+        with self._capturing:
+            others = self._graphs.setdefault(self.stream(), weakref.WeakSet())
+            other = next(iter(others), None)
+            pool = None if other is None else other.pool()
+            with torch.cuda.stream(self._side_stream):
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+            others.add(graph)
+        return graph.replay
+
+    @functools.cached_property
+    def _side_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
+
+    def load(self, module: Module, known: Mapping[Launch, Binary] | None = None) -> DirectFunction:
+        """The module's host function. `known` holds binaries that are already at hand."""
+        keys = {launch: identity(launch) for launch in module.launches}
+        new = {key: launch for launch, key in keys.items() if key not in self._kernels}
+        binaries = {identity(launch): binary for launch, binary in (known or {}).items()}
+        missing = compile_all(launch for key, launch in new.items() if key not in binaries)
+        binaries |= {keys[launch]: binary for launch, binary in missing.items()}
+
+        def launcher(key: str) -> Callable[..., None]:
+            return internals.launcher(
+                [x for x, _ in parameters_of(new[key])], binaries[key].metadata
+            )
+
+        self.attach_thread()
+        with in_parallel(launcher, list(new)) as launchers:  # Triton 3.6 compiles C for each
+            for (key, launch), run in zip(new.items(), launchers):
+                self._kernels[key] = self._bind(launch, binaries[key], run)
+        namespace = {
+            "launch": [self._kernels[key][0] for key in keys.values()],
+            "boxes": [self._kernels[key][1] for key in keys.values()],
+            "eager": eager_steps(module),
+            "empty": self.empty,
+        }
+        return execute(module.direct_source, namespace)["run"]
+
+    def _bind(
+        self, launch: Launch, binary: Binary, run: Callable[..., None]
+    ) -> tuple[Callable[..., None], list[Callable[..., Any]]]:
+        if binary.shared_bytes > self.target.shared_bytes:
+            raise TriweldError(
+                f"the kernel {launch.name} takes {binary.shared_bytes} bytes of shared memory, "
+                f"and {self.device} has {self.target.shared_bytes}"
+            )
+        metadata = binary.metadata
+
+        def encoder(number: int) -> Callable[..., Any]:
+            @functools.lru_cache(MOST_REMEMBERED_DESCRIPTORS)
+            def encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+                self.attach_thread()
+                return internals.encode_descriptor(metadata, number, address, shape, strides)
+
+            return encode
+
+        bound = internals.bind(run, binary.cubin, metadata, self.device.index)
+        return bound, list(map(encoder, range(len(launch.kernel.descriptors))))
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu | None:
+    return Gpu(device) if device.type == "cuda" else None

@@ -1,0 +1,97 @@
+"""From a grouped program and the facts about a call, to the function that runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from triweld.codegen_triton.host import Launch, Module, generate_module
+from triweld.fusion.setting import Setting
+from triweld.fusion.tiles import Tiles
+from triweld.graph.indexing import Shape
+from triweld.graph.nodes import Value
+from triweld.graph.program import Program
+from triweld.graph.progress import with_progress
+from triweld.runtime import choices, tuning
+from triweld.runtime.binary import compile_all
+from triweld.runtime.gpu import DirectFunction, Gpu
+from triweld.runtime.interpreter import InterpretedKernel
+from triweld.runtime.loader import HostFunction, eager_steps, execute, load_kernel
+
+
+@dataclass(frozen=True)
+class Variant:
+    """With a `tuning_budget`, in seconds for each kernel, forms are chosen by measurement."""
+
+    program: Program
+    layouts: Sequence[Shape]
+    setting: Setting
+    misaligned: Collection[Value]
+    tuning_budget: float | None
+
+    def planned(self) -> Module:
+        """With what the cache knows. It compiles nothing and times nothing."""
+        module = self._generate(self.program, {})
+        keys = choices.open_launches(module)
+        return self._with_choices(module, keys, choices.recall(keys))
+
+    def interpreted(self) -> HostFunction:
+        return interpreted(self._generate(self.program, {}))
+
+    def compiled(self, gpu: Gpu, sizes: Mapping[str, int]) -> tuple[Module, DirectFunction]:
+        module = self._generate(self.program, {})
+        keys = choices.open_launches(module)
+        found = choices.recall(keys)
+        binaries = compile_all(x for x in module.launches if keys.get(x) not in found)
+        distinct = {key: launch for launch, key in keys.items()}
+        for key, launch in distinct.items():
+            if key not in found and (choice := tuning.first_that_fits(launch, binaries[launch])):
+                found[key] = choices.record(key, choice)
+        if (budget := self.tuning_budget) is not None and not gpu.is_capturing():
+            wanted = [
+                key for key in distinct if _needs_a_search(distinct[key], found.get(key), budget)
+            ]
+            for key in with_progress(wanted, "tuning", len(wanted)):
+                launch = distinct[key]
+                start = found[key].tiles if key in found else launch.kernel.schedules[0].tiles
+                with contextlib.suppress(torch.OutOfMemoryError):  # the run itself may still fit
+                    found[key] = choices.record(
+                        key, tuning.search(launch, start, gpu, sizes, budget)
+                    )
+        module = self._with_choices(module, keys, found)
+        return module, gpu.load(module, binaries)
+
+    def _generate(self, program: Program, tiles: Mapping[Program, Tiles]) -> Module:
+        return generate_module(program, self.layouts, self.setting, self.misaligned, tiles)
+
+    def _with_choices(
+        self, module: Module, keys: Mapping[Launch, str], found: Mapping[str, choices.Choice]
+    ) -> Module:
+        chosen = {launch: found[key] for launch, key in keys.items() if key in found}
+        return choices.applied(module, chosen, self._generate, self.tuning_budget is not None)
+
+
+def interpreted(module: Module) -> HostFunction:
+    kernels = {x.name: InterpretedKernel(load_kernel(x.source, x.name)) for x in module.launches}
+    _announce_interpreter()
+    return execute(module.host_source, {**kernels, "eager": eager_steps(module)})["run"]
+
+
+def _needs_a_search(launch: Launch, known: choices.Choice | None, budget: float) -> bool:
+    if launch.kernel.options.get("debug"):
+        return False  # it checks indices, and made-up ones could fail
+    if known is None or known.seconds is None:
+        return True
+    return known.cut_at is not None and known.cut_at < budget
+
+
+@functools.cache
+def _announce_interpreter() -> None:
+    logging.getLogger("triweld").warning(
+        "Triweld runs CPU tensors under Triton's interpreter, which is for checking, not for speed."
+    )
