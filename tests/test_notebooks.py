@@ -1,4 +1,4 @@
-"""The notebooks run top to bottom in a real kernel."""
+"""The notebooks run top to bottom in a real kernel, which they share to import torch once."""
 
 import copy
 import os
@@ -14,20 +14,32 @@ pytestmark = needs_dot
 ROOT = Path(__file__).parent.parent
 
 
-def run(name, folder, times=1):
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("notebooks"))
+    own = {"PYTHONPATH": str(ROOT), "IPYTHONDIR": folder, "TMPDIR": folder, "OMP_NUM_THREADS": "1"}
+    client = nbclient.NotebookClient(nbformat.v4.new_notebook())
+    with client.setup_kernel(cwd=folder, env=os.environ | own):
+        yield client
+
+
+def run(client, name, times=1):
     """All that the cells printed, and each output that has HTML."""
-    notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
-    notebook.cells = [copy.deepcopy(cell) for cell in notebook.cells for _ in range(times)]
-    own = {"PYTHONPATH": str(ROOT), "IPYTHONDIR": str(folder), "TMPDIR": str(folder)}
-    nbclient.NotebookClient(notebook).execute(cwd=folder, env=os.environ | own)
+    client.nb = notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
+    notebook.cells = [
+        nbformat.v4.new_code_cell("%reset -f"),
+        *(copy.deepcopy(cell) for cell in notebook.cells for _ in range(times)),
+    ]
+    for position, cell in enumerate(notebook.cells):
+        client.execute_cell(cell, position)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     shown = [output.data for output in outputs if "data" in output]
     printed = "".join(output.get("text", "") for output in outputs)
     return printed, [data["text/html"] for data in shown if "text/html" in data]
 
 
-def test_the_first_program_with_each_cell_run_twice(tmp_path):
-    printed, pages = run("1-first-program.ipynb", tmp_path, times=2)
+def test_the_first_program_with_each_cell_run_twice(client):
+    printed, pages = run(client, "1-first-program.ipynb", times=2)
     assert "batch 100 agrees with eager" in printed
     assert re.search(r"In\[\d+\]:2 +x @ w", printed)
     program, report, grouped = pages[::2]
@@ -37,18 +49,18 @@ def test_the_first_program_with_each_cell_run_twice(tmp_path):
     assert grouped.count('class="cluster"') == 2
 
 
-def test_training_an_mlp(tmp_path):
+def test_training_an_mlp(client):
     pytest.importorskip("matplotlib")
-    printed, _ = run("2-training-an-mlp.ipynb", tmp_path)
+    printed, _ = run(client, "2-training-an-mlp.ipynb")
     first, last = map(float, re.search(r"loss (\S+) -> (\S+)", printed).groups())
     assert last < first / 5
     assert float(re.search(r"accuracy .*: (\S+)%", printed)[1]) > 90
 
 
-def test_inside_a_transformer(tmp_path):
-    printed, (report, grouped) = run("3-inside-a-transformer.ipynb", tmp_path)
+def test_inside_a_transformer(client):
+    printed, (report, grouped) = run(client, "3-inside-a-transformer.ipynb")
     assert "agrees with eager" in printed
     assert " 0 bytes spilled" in printed
     assert "hidden = nn.functional.gelu(self.up(normal))" in report
     assert 'class="cluster"' in grouped
-    assert "backward" in next(tmp_path.glob("*/block.html")).read_text("utf-8")
+    assert "backward" in Path(printed.splitlines()[-1]).read_text("utf-8")

@@ -106,7 +106,9 @@ def test_two_thousand_ops_give_a_small_page_that_says_what_it_leaves_out():
     ("missing", "advice"),
     [("binding", "pip install graphviz"), pytest.param("dot", "apt install", marks=needs_dot)],
 )
-def test_without_graphviz_the_text_is_shown_with_what_to_install(monkeypatch, tmp_path, missing, advice):
+def test_without_graphviz_the_text_is_shown_with_what_to_install(
+    monkeypatch, tmp_path, missing, advice
+):
     if missing == "binding":
         monkeypatch.setitem(sys.modules, "graphviz", None)
     else:

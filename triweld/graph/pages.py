@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -30,12 +31,13 @@ from triweld.graph.program import Program
 
 MOST_LINES = 300  # of one listing in a notebook
 LONGEST_LINE = 400
-MOST_HIGHLIGHTED = 100_000  # characters; colouring more takes seconds
+MOST_HIGHLIGHTED = 50_000  # characters; colouring more takes seconds
 _PLAIN = (Token.Name, Token.Operator, Token.Punctuation, Token.Text.Whitespace)
 
 
 class Picture(NamedTuple):
     svg: Markup | None
+    points: int = 0  # of width
     is_abridged: bool = False
     problem: TriweldError | None = None
 
@@ -60,7 +62,8 @@ def picture_of(program: Program, captions: Mapping[Node, Caption] | None = None)
         svg = Markup(as_svg(draw(program, captions=captions)))
     except TriweldError as error:
         return Picture(None, problem=error)
-    return Picture(svg, is_abridged=count_ops(program).total() > MOST_BOXES)
+    points = int(re.findall(r'width="(\d+)', svg)[0])
+    return Picture(svg, points, is_abridged=count_ops(program).total() > MOST_BOXES)
 
 
 def _highlighted(code: object, most_lines: int | None) -> Markup:

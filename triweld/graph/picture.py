@@ -39,7 +39,7 @@ COLOURS = {
 GREY = "#868e9b"
 _FONT = {"fontname": "Arial", "fontsize": "10.5"}
 # With no `nslimit`, dot spends minutes on straightening a few dozen long edges.
-_LAYOUT = {"bgcolor": "transparent", "ranksep": "0.24", "nodesep": "0.2", "nslimit": "3"}
+_LAYOUT = {"nslimit": "3", "bgcolor": "transparent", "ranksep": "0.24", "nodesep": "0.2"}
 _OP = {"shape": "box", "style": "rounded,filled", "fillcolor": "white", "color": GREY}
 _END = {"style": "filled", "fillcolor": "#e9ecf1", "penwidth": "0", "class": "end"}
 _ELSEWHERE = {"style": "rounded,dashed,filled"}

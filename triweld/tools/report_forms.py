@@ -42,13 +42,12 @@ class Row:
 
     @property
     def ops(self) -> list[str]:
-        counts = Counter(op for op in self.step.ops if op != self.step.name)
-        return [op if count == 1 else f"{op} x{count}" for op, count in counts.items()]
+        return [op for op in dict.fromkeys(self.step.ops) if op != self.step.name]
 
     @property
     def lines(self) -> list[tuple[str, str]]:
         """The place of each of the user's lines, and its code."""
-        code = {str(line): line.code for line in self.step.source_lines}
+        code = {str(line): shortened(line.code, 160) for line in self.step.source_lines}
         return [(place, code.get(place, "")) for place in self.step.lines]
 
 
