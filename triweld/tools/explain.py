@@ -170,6 +170,6 @@ def _plan(
 ) -> list[LaunchReport]:
     module, sizes = executable.plan(strides, sizes, report.target)
     report.sources.append(module.source)
-    report.programs.append(executable.program)
+    report.programs.append(module.program)
     lifetimes.run(executable.program, module, sizes, keys)
     return list(describe(module, sizes, report.target))

@@ -45,13 +45,11 @@ class KernelReport(LaunchReport):
     config: Mapping[str, int]
     target: Target = field(repr=False)
     _launch: Launch = field(repr=False)
-    _sizes: Mapping[str, int] = field(repr=False)
+    _sizes: Mapping[str, int] = field(repr=False, default_factory=dict)
 
     def compile(self, target: str | Target | None = None) -> Binary:
-        """Compile for the report's target. Another one gets the same tiles."""
-        return compile_for(
-            self._launch, self.target if target is None else find_target(target), self._sizes
-        )
+        """Compile for the report's target. For another one, the kernel is scheduled anew."""
+        return compile_for(self._launch, self.target if target is None else find_target(target))
 
 
 @dataclass
