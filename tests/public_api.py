@@ -12,10 +12,12 @@ import enum
 import inspect
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
 import triweld as tw
+from triweld import pytest_plugin
 from triweld.__main__ import build_parser
 from triweld.compiler import CHOICES
 from triweld.fusion.target import TARGETS
@@ -36,6 +38,8 @@ def describe():
     lines += [f"op {op.name}{_signature(op.infer)}" for op in tw.ops.OPS.values() if _is_ours(op)]
     choices = CHOICES | {"target": TARGETS}
     lines += [f"option {name}={value!r}" for name in choices for value in choices[name]]
+    group = SimpleNamespace(addoption=lambda flag, **_: lines.append(f"pytest {flag}"))
+    pytest_plugin.pytest_addoption(SimpleNamespace(getgroup=lambda name: group))
     return sorted({*lines, *_flags("triweld", build_parser())})
 
 

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -42,5 +43,7 @@ def test_the_wheel_works_outside_the_checkout_through_its_entry_point(tmp_path):
         text=True,
     )
     assert done.stdout.startswith(str(site)), done.stderr
+    (installed,) = importlib.metadata.distributions(path=[str(site)])
+    assert installed.entry_points.select(group="pytest11").names == {"triweld.pytest_plugin"}
     command = [site / "bin" / "triweld", "--version"]
     assert subprocess.check_output(command, cwd=tmp_path, env=environment).startswith(b"triweld ")

@@ -92,6 +92,8 @@ def test_a_program_of_too_many_ops_is_not_built(monkeypatch):
     assert len(b.build(y)) == 2
     with pytest.raises(tw.LimitError, match="ops in a program"):
         b.build(b.exp(y))
+    with pytest.raises(tw.ParseError, match=r"line 3.*ops in a program"):
+        tw.parse("x: f32[2]\nsplit(x, sections=2)\nsplit(x, sections=2)\nreturn x")
 
 
 def test_the_manual_states_each_limit():

@@ -295,6 +295,7 @@ def test_a_custom_operator_loads_only_when_it_is_allowed(file):
         ("random(seed(), shape=(2,), stream='print(1)')", "takes an integer as stream"),
         ("materialize(x, strides=('print(1)', 1))", "a tuple of sizes as strides"),
         ("alias(x, shape=(2,), strides=(1.5,), offset=0, of=(2, 1))", "tuple of sizes"),
+        ("fill_constant(shape=b'ab', value=0)", "a size is an integer or a name"),
         ("narrow(x, axis=0, start=0.5, length=1)", "takes a size as start"),
         ("get_parameter(name=1, shape=(), dtype=f32)", "takes text as name"),
         ("restate(x, shape=(1000,))", r"restate does not fit f32\[2, 2\]"),

@@ -117,6 +117,7 @@ class _Parser:
     def __init__(self, text: str, stored: Mapping[str, torch.Tensor], file: str | None) -> None:
         self.source, self.stored, self.file = _Source(text), stored, file
         self.depths: Counter[limits.Limit] = Counter()
+        self.results = 0
         self.statements = self.source.statements()
         self.values: dict[str, Value] = {}
         self.inputs: dict[str, Input] = {}
@@ -264,6 +265,8 @@ class _Parser:
                     raise self.source.error_at(keyword, "give each attribute once, as name=value")
                 attrs[keyword.arg] = self._attr(keyword.value)
             node = op.apply(*map(self._operand, call.args), **attrs)
+            self.results += len(node.results)  # each part of a `split` will be an op
+            limits.OPS.check(self.results)
             check_node(node)
         node.origin = Origin(op.name, SourceLine(self.file, call.lineno) if self.file else None)
         return node
@@ -291,17 +294,15 @@ class _Parser:
             return Literal(as_number(self._attr(syntax)))
 
     def _undefined(self, name: str) -> TriweldError:
-        needs = {
-            target.id: [used.id for used in _names(statement.value)]
-            for top in self.statements
-            for statement in ast.walk(top)
-            if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None
-            for target in _names(statement)
-            if isinstance(target.ctx, ast.Store)
-        }
+        needs: dict[Any, list[Any]] = {}  # a name needs its statement, and that needs names
+        for statement in itertools.chain.from_iterable(map(ast.walk, self.statements)):
+            if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None:
+                needs[statement] = [used.id for used in _names(statement.value)]
+                targets = (x.id for x in _names(statement) if isinstance(x.ctx, ast.Store))
+                needs |= {target: [statement] for target in targets}
         if name not in needs:
             return TriweldError(f"{name} is not defined", hint=unknown("", name, self.values).hint)
-        if cycle := find_cycle(needs):
+        if cycle := [step for step in find_cycle(needs) if isinstance(step, str)]:
             return TriweldError(f"a cycle: {' needs '.join([*cycle, cycle[0]])}")
         return TriweldError(f"{name} is not defined yet, or only inside a group")
 

@@ -121,7 +121,8 @@ def is_integer(number: object) -> bool:
 def as_list(items: Any) -> list[Any]:
     """The items of a list, a tuple, a range or an array. Anything else is one item."""
     items = items.tolist() if isinstance(items, np.ndarray) else items
-    return list(items) if isinstance(items, Sequence) and not isinstance(items, str) else [items]
+    is_several = isinstance(items, Sequence) and not isinstance(items, str | bytes)
+    return list(items) if is_several else [items]
 
 
 def as_size(size: Any) -> Size:
