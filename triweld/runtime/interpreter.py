@@ -8,6 +8,7 @@ names.
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import functools
 import itertools
@@ -32,6 +33,8 @@ from triweld.runtime.memory import Memory, memory_for
 LOCK = threading.RLock()
 LARGEST_GRID = (2**31 - 1, 65535, 65535)  # CUDA's
 _BUILDER = stock.interpreter_builder
+_INDEX_TYPES = {("int32", "int32"), ("int64", "int64"), ("int64", "int32")}
+_BLANKS: dict[Any, Any] = {}
 # Where torch's function has another name, or unlike CUDA's is inexact.
 _MATH = {"rint": torch.round, "fmod": lambda a, b: torch.from_numpy(np.fmod(a.numpy(), b.numpy()))}
 
@@ -56,13 +59,14 @@ class InterpretedKernel:
         if not all(0 <= size <= most for size, most in zip(grid, LARGEST_GRID)):
             raise TriweldError(f"the kernel {name} has the grid {grid}, which CUDA cannot launch")
         with LOCK, np.errstate(all="ignore"):
-            scope = stock._patch_lang(
-                types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
-            )
+            scope = stock._LangPatchScope()
             try:
+                for change in _stock_patches():
+                    scope.set_attr(*change)
                 _act_like_a_gpu(scope.set_attr, self.math_functions)
+                _hurry_index_arithmetic(scope.set_attr)
                 _use_memory(scope.set_attr, memory := memory_for(name, math.prod(grid)))
-                function = _rewritten(self.kernel.fn)
+                function = _rewritten(self.kernel.fn, self.kernel.src)
                 handles = [_as_argument(p, given[p.name], memory) for p in self.kernel.params]
                 _BUILDER.set_grid_dim(*grid)
                 for instance in itertools.product(*map(range, grid)):
@@ -74,10 +78,24 @@ class InterpretedKernel:
                 scope.restore()
 
 
+@functools.cache
+def _stock_patches() -> list[tuple[Any, str, Any]]:
+    """What makes `tl` interpret. Finding that out takes longer than most launches do."""
+    scope = stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    try:
+        return [(owner, name, getattr(owner, name)) for owner, name, _ in scope._changes]
+    finally:
+        scope.restore()
+
+
 @functools.lru_cache(maxsize=4096)
-def _rewritten(function: Callable[..., Any]) -> Any:
-    """Keyed by the plain function: hashing a `JITFunction` fails while `tl` is patched."""
-    return stock.FunctionRewriter(function).rewrite_ast()
+def _rewritten(function: Any, source: str) -> Any:
+    """Takes a `JITFunction`'s parts, since hashing the whole fails while `tl` is patched."""
+    code = function.__code__
+    tree = stock.ASTTransformer().visit(ast.parse("\n" * code.co_firstlineno + source))
+    namespace = function.__globals__ | {"interpreter_semantic": stock.interpreter_semantic}
+    exec(compile(ast.fix_missing_locations(tree), code.co_filename, "exec"), namespace, made := {})
+    return made[function.__name__]
 
 
 def _as_argument(parameter: Any, argument: Any, memory: Memory) -> Any:
@@ -104,7 +122,9 @@ def _as_argument(parameter: Any, argument: Any, memory: Memory) -> Any:
 def _act_like_a_gpu(patch: Callable[[Any, str, Any], None], math_functions: set[str]) -> None:
     # Functions such as `tl.sum` were made compilable at import; here they have to be interpreted.
     patch(
-        triton.JITFunction, "__call__", lambda f, *args, **kwargs: _rewritten(f.fn)(*args, **kwargs)
+        triton.JITFunction,
+        "__call__",
+        lambda f, *args, **kwargs: _rewritten(f.fn, f.src)(*args, **kwargs),
     )
     patch(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
     patch(tl, "device_assert", _device_assert)
@@ -119,6 +139,55 @@ def _act_like_a_gpu(patch: Callable[[Any, str, Any], None], math_functions: set[
     patch(stock.ScanOps, "generic_scan", _scan_by_doubling)
     for name in math_functions:
         patch(libdevice, name, functools.partial(_math_function, name))
+
+
+def _hurry_index_arithmetic(patch: Callable[[Any, str, Any], None]) -> None:
+    """Most of a kernel is this, and Triton takes far longer over its types than NumPy over it."""
+
+    def hurried(name: str, operation: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+        stock_method = getattr(tl.tensor, name)
+
+        def method(a: Any, b: Any) -> Any:
+            is_tensor = isinstance(b, tl.tensor)
+            other = b.dtype.name if is_tensor else "int32" if _is_small_int(b) else None
+            if name == "__add__" and a.dtype.is_ptr() and other in ("int32", "int64"):
+                left = a.handle.data.view(np.int64)
+            elif (a.dtype.name, other) in _INDEX_TYPES or (
+                name == "__and__" and a.dtype.name == other == "int1"
+            ):
+                left = a.handle.data
+            else:
+                return stock_method(a, b)
+            data = operation(left, b.handle.data if is_tensor else b)
+            is_block = a.type.is_block() or (is_tensor and b.type.is_block())
+            return _as_tensor(data, tl.int1 if data.dtype == bool else a.dtype, is_block)
+
+        return method
+
+    for name, operation in (
+        ("__add__", np.add),
+        ("__sub__", np.subtract),
+        ("__mul__", np.multiply),
+        ("__floordiv__", _truncated_quotient),
+        ("__mod__", np.fmod),
+        ("__lt__", np.less),
+        ("__ge__", np.greater_equal),
+        ("__and__", np.bitwise_and),
+    ):
+        patch(tl.tensor, name, hurried(name, operation))
+
+
+def _is_small_int(x: Any) -> bool:
+    return type(x) is int and -(2**31) <= x < 2**31
+
+
+def _as_tensor(data: np.ndarray, dtype: Any, is_block: bool) -> Any:
+    """A copy of one that has the same type, since working out a type is slow."""
+    if (key := (dtype.name, data.shape if is_block else None)) not in _BLANKS:
+        _BLANKS[key] = tl.tensor(None, tl.block_type(dtype, [*data.shape]) if is_block else dtype)
+    tensor = object.__new__(tl.tensor)
+    vars(tensor).update(vars(_BLANKS[key]), handle=stock.TensorHandle(data, dtype))
+    return tensor
 
 
 def _to_torch(handle: Any) -> torch.Tensor:
@@ -163,9 +232,7 @@ def _math_function(name: str, *operands: Any) -> Any:
     function: Any = _MATH.get(name) or getattr(torch, name, None) or getattr(torch.special, name)
     result = function(*(_to_torch(operand.handle) for operand in operands)).numpy()
     is_block = any(operand.type.is_block() for operand in operands)
-    dtype = operands[0].dtype
-    type = tl.block_type(dtype, list(result.shape)) if is_block else dtype
-    return tl.tensor(stock.TensorHandle(result, dtype), type)
+    return _as_tensor(result, operands[0].dtype, is_block)
 
 
 def _device_assert(condition: Any, message: str) -> None:

@@ -1,0 +1,1 @@
+"""Random programs, compared with eager. docs/checking.md describes them."""

@@ -1,0 +1,46 @@
+"""The long form: `python -m tests.random_programs --count 5000`."""
+
+import argparse
+import itertools
+import time
+
+import torch
+
+import triweld.frontend  # noqa: F401  (registers the backend in a bare checkout)
+from tests.random_programs import motifs, steps
+from tests.random_programs.campaign import Campaign
+from tests.random_programs.rules import every_rule
+
+ROUND = 100
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Compare random programs with eager.")
+    add = parser.add_argument
+    add("--count", type=int, default=5000, help="programs that have to pass")
+    add("--seed", type=int, default=0, help=f"of the first {ROUND}; the next take the next seed")
+    add("--torch", type=int, default=10, help="the percentage that go through torch.compile")
+    add("--gpu-every", type=int, default=50, help="compile one in so many for sm_90")
+    add("--only", help="end each program in this step or motif, such as attention")
+    add("--keep-going", action="store_true", help="print each failure, unshrunk, and go on")
+    options = parser.parse_args()
+    only = options.only and (vars(steps) | vars(motifs))[options.only]
+    torch.set_num_threads(1)
+    campaign, start = Campaign(options.gpu_every, options.keep_going), time.process_time()
+    for seed in itertools.count(options.seed):
+        for frontend, share in (("builder", 100 - options.torch), ("torch", options.torch)):
+            if share:
+                campaign.run(frontend, share * ROUND // 100, seed, only)
+        print(f"seed {seed}: {campaign.counts['passed']} passed", flush=True)
+        if campaign.counts["passed"] + campaign.counts["failed"] >= options.count:
+            break
+    print(f"\n{time.process_time() - start:.0f} s of processor time")
+    for fact, count in campaign.counts.most_common():
+        print(f"{count:6}  {fact}")
+    print("\nPrograms in which each rule fired:")
+    for rule in sorted(every_rule(), key=lambda rule: (-campaign.fired[rule], rule)):
+        print(f"{campaign.fired[rule]:6}  {rule}")
+    return campaign.counts["failed"] > 0
+
+
+raise SystemExit(main())

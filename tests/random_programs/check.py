@@ -1,0 +1,113 @@
+"""Everything that is asked of one case."""
+
+import contextlib
+import warnings
+
+import torch
+
+import triweld as tw
+from tests.helpers import DEVICE, assert_round_trips
+from tests.random_programs import oracle
+from tests.random_programs.case import CHIPS
+from tests.random_programs.rules import Watch
+from triweld.graph.indexing import same_layout
+from triweld.runtime.memory import checked
+
+
+class NoReference(Exception):
+    """Eager refuses the program, or torch's own tracing changes its meaning."""
+
+
+def check(case, for_the_gpu=False):
+    """Gives the rules that fired. `for_the_gpu` also compiles each kernel for sm_90."""
+    with checked(), _flags(case), warnings.catch_warnings(action="ignore"):
+        try:
+            oracles = [oracle.Oracle(case, call) for call in range(len(case.calls))]
+        except RuntimeError as error:  # such as a gradient through a value that was overwritten
+            raise NoReference from error
+        options, watch = dict(case.options), Watch()
+        if DEVICE.type == "cpu":
+            options["target"] = CHIPS[case.chip]
+        (_through_builder if case.frontend == "builder" else _through_torch)(
+            case, oracles, options, watch
+        )
+        for program in watch.grouped:
+            assert_round_trips(program)
+        if for_the_gpu:
+            _compile_for_sm_90(case)
+    return watch.fired
+
+
+@contextlib.contextmanager
+def _flags(case):
+    """The interpreter takes tf32's tiles and keeps fp32's digits. A GPU would not keep them."""
+    matmul, precision = torch.backends.cuda.matmul, torch.backends.cuda.matmul.fp32_precision
+    if "tf32" in case.flags and DEVICE.type == "cpu":
+        matmul.fp32_precision = "tf32"
+    torch.use_deterministic_algorithms("deterministic" in case.flags, warn_only=True)
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = precision
+        torch.use_deterministic_algorithms(False)
+
+
+def _through_builder(case, oracles, options, watch):
+    """The unfused run starts from the program's text, and so also tests what that means."""
+
+    def compare(name, program, **more):
+        compiled = tw.compile(program, **options | more)
+        for call, reference in enumerate(oracles):
+            arguments = [x.detach() for x in case.arguments(call, DEVICE)]
+            difference = reference.difference([*compiled(*arguments), *arguments])
+            assert difference is None, f"{name}, call {call}: {difference}"
+
+    program = case.program()
+    parsed = tw.parse(str(program))
+    assert str(parsed) == str(program)
+    with watch.compiling():
+        compare("fused", program)
+    compare("unfused", parsed, fuse=False, gpu_tiles=False)
+
+
+def _through_torch(case, oracles, options, watch):
+    def differences(**how):
+        torch.compiler.reset()
+        dynamic = bool(case.calls[0]) and ("dynamic" in case.flags or None)
+        compiled = torch.compile(case.function(), dynamic=dynamic, fullgraph=True, **how)
+        for call, reference in enumerate(oracles):
+            results = oracle.run(compiled, case, call, DEVICE)
+            yield reference.difference(results) or _other_layout(case, results, reference.wanted)
+
+    def compare(name, **more):
+        how = {"backend": "triweld", "options": options | more}
+        for call, difference in enumerate(differences(**how)):
+            assert difference is None, f"{name}, call {call}: {difference}"
+
+    try:
+        with watch.compiling():
+            compare("fused")
+        compare("unfused", fuse=False, gpu_tiles=False)
+    except Exception as ours:
+        try:
+            assert not any(differences(backend="aot_eager"))
+        except Exception:
+            raise NoReference from ours
+        raise
+
+
+def _other_layout(case, results, wanted):
+    for position, (got, want) in enumerate(zip(results[: len(case.outputs)], wanted)):
+        if got.numel() and not same_layout(want.shape, got.stride(), want.stride()):
+            return f"result {position} has the strides {got.stride()}, not {want.stride()}"
+    return None
+
+
+def _compile_for_sm_90(case):
+    arguments = case.arguments(0)
+    if case.frontend == "builder":
+        report = tw.explain(case.program(), *(x.detach() for x in arguments), target="sm_90")
+    else:
+        report = tw.explain(case.function(), *arguments, train=bool(case.gradients), target="sm_90")
+    for kernel in report.kernels:
+        assert kernel.compile().shared_bytes <= report.target.shared_bytes, kernel.name

@@ -1,0 +1,206 @@
+"""The larger steps: shapes of code that a fusion rule looks for, and near misses of them."""
+
+import math
+
+from tests.random_programs import steps
+from tests.random_programs.draft import INTEGERS
+from tests.random_programs.steps import listed, one_of
+
+
+def matrix(d, rows, columns, dtype, batch=(), depth=1):
+    """An operand that may be stored transposed. It keeps a product of that depth near 1."""
+    scale = 1 / math.sqrt(max(depth, 1) if isinstance(depth, int) else 16)
+    if d.chance(0.4):
+        return d.let(f"swap({d.partner([*batch, columns, rows], dtype, scale)})")
+    return d.partner([*batch, rows, columns], dtype, scale)
+
+
+def factor(d, least_rank=1):
+    """The interpreter takes a batch one matrix at a time, so a large one becomes rows."""
+    x = d.floats(least_rank)
+    sizes = x.sizes()
+    if math.prod(n if isinstance(n, int) else 7 for n in x.shape[:-2]) <= 8:
+        return x
+    return d.let(f"reshape({x}, [{' * '.join(sizes[:-1])}, {sizes[-1]}])")
+
+
+def times_weights(d, x, columns=None):
+    depth = x.shape[-1]
+    batch = [1 if d.chance(0.2) else n for n in x.shape[:-2]] if d.chance(0.3) else []
+    w = matrix(d, depth, d.size() if columns is None else columns, x.dtype, batch, depth)
+    return d.let(f"{x} @ {w}")
+
+
+def epilogue(d, x):
+    for _ in range(d.number(0, 3)):
+        with d.attempt():
+            x = d.choice([steps.binary, steps.unary, steps.binary, steps.view])(d, x)
+    return x
+
+
+def product(d):
+    x = d.pick(lambda x: x.rank and x.dtype in INTEGERS) if d.chance(0.05) else factor(d)
+    if d.chance(0.3):
+        x = one_of(d, "{x} * 0.5; {x} / 4; swap({x}); {x} * 3", x=x)
+    if d.chance(0.15) and x.rank > 1:
+        w = matrix(d, x.shape[-1], d.size(), x.dtype, depth=x.shape[-1])
+        y = d.let(f"{x} @ expand({w}, {listed([*x.sizes()[:-2], *w.sizes()])})")
+    elif d.chance(0.3):
+        y = d.let(
+            f"{x} @ swap({d.pick(lambda y: y.rank <= x.rank < 4 and y.shape[-1:] == x.shape[-1:])})"
+        )
+    else:
+        y = times_weights(d, x)
+    epilogue(d, one_of(d, "{y} * 0.125; swap({y}); {y} / 2; {y} * 3", y=y) if d.chance(0.3) else y)
+
+
+def aligned_product(d):
+    """Shapes that the tensor cores take whole: skinny, several tiles, ragged in one way only."""
+    d.most_elements = 1 << 17
+    dtype = d.choice(["bf16", "f16", "bf16", "f32"])
+    symbols = [size for size in d.sizes if isinstance(size, str)]
+    rows = d.choice([128, 1, 2, 4, 8, 16, 64, 72, 130, 256, 384, *symbols * 2])
+    depth, columns = d.choice([64, 16, 32, 72, 128, 256]), d.choice([128, 1, 8, 16, 64, 136, 256])
+    x = matrix(d, rows, depth, dtype, [2] * d.chance(0.2))
+    d.choice([_plain, _plain, gated, summed])(d, x, columns)
+
+
+def _plain(d, x, columns):
+    epilogue(d, times_weights(d, x, columns))
+
+
+def gated(d, x=None, columns=None):
+    x, columns = x or factor(d), columns or d.size()
+    a, b = (times_weights(d, x, columns) for _ in range(2))
+    epilogue(d, one_of(d, "silu({a}) * {b}; {a} * {b}; {a} - {b}; maximum({a}, {b})", a=a, b=b))
+
+
+def summed(d, x=None, columns=None):
+    x, columns = x or factor(d, 2), columns or d.size()
+    total = times_weights(d, x, columns)
+    for _ in range(d.number(1, 2)):
+        other = d.partner([*x.shape[:-1], d.choice([x.shape[-1], d.size()])], x.dtype)
+        total = d.let(f"{total} + {times_weights(d, other, columns)}")
+    epilogue(d, total)
+
+
+def product_and_factor_sums(d):
+    """As for the gradients of a linear layer's weight and bias."""
+    x = d.floats(2)
+    x = d.let(f"reshape({x}, [{' * '.join(x.sizes()[:-1])}, {x.size(-1)}])")
+    y = d.partner([x.shape[0], d.size()], x.dtype, 0.25)
+    lines = [f"swap({x}) @ {y}", f"sum({x}, [0], False)", f"sum({y}, [0], True)"]
+    for line in d.shuffled(lines[: d.number(2, 3)]):
+        epilogue(d, d.let(line))
+
+
+def statistic_of_a_wide_product(d):
+    d.most_elements = 1 << 15
+    logits = times_weights(d, factor(d, 2), d.choice([140, 256, 300]))
+    logits = steps.binary(d, logits) if d.chance(0.3) else logits
+    if d.chance(0.3):
+        labels = steps.indices(d, logits, -1, [*logits.shape[:-1], 1])
+        d.let(f"-gather(log_softmax({logits}, -1), {labels}, {logits.rank - 1})")
+    else:
+        statistic = d.choice(["logsumexp", "amax", "mean", "sum", "amin"])
+        d.let(f"{statistic}({logits}, [-1], {d.chance(0.5)})")
+    d.values[:] = [x for x in d.values if x is not logits]
+
+
+def rows_and_columns(d):
+    x = d.floats(2)
+    y = steps.normalise(d, x) if d.chance(0.7) else d.let(f"mean({x}, [-1], True)")
+    summand = d.choice([x, f"{x} * {y}", f"sin({x})"])
+    d.let(f"sum({summand}, {list(range(x.rank - 1))}, {d.chance(0.5)})")
+
+
+def deep_product(d):
+    d.most_elements, depth = 1 << 17, d.choice([4096, 8192])
+    x = matrix(d, d.choice([1, 5, 16]), depth, d.dtype)
+    y = times_weights(d, x, d.choice([1, 3, 16]))
+    d.values[:] = [x for x in d.values if depth not in x.shape]
+    epilogue(d, y)
+
+
+def long_rows(d):
+    """Too long for the registers, and then too long for one program."""
+    d.most_elements, length = 1 << 19, d.choice([8200, 16384, 20_001, 135_000])
+    shape = [length, d.choice([2, 9])] if d.chance(0.2) else [d.choice([1, 2]), length]
+    x = d.input(shape, d.choice(["f32", "f32", "f64", "bf16", "i32"]))
+    axis = shape.index(length)
+    templates = "sum({x}, [{axis}], True); amax({x}, [{axis}], False); argmin({x}, {axis}, False)"
+    if x.is_float:
+        templates += "; logsumexp({x}, [{axis}], True); var({x}, [0, 1], False)"
+    if length < 100_000:
+        templates += "; softmax({x} * 1.0, {axis}); cumsum({x}, {axis})"
+    y = one_of(d, templates, x=x, axis=axis)
+    d.values[:] = [x for x in d.values if x is y or length not in x.shape]
+
+
+def across_a_transpose(d):
+    x = d.input([*[2] * d.chance(0.3), d.choice([16, 40, 70]), d.choice([17, 64, 66])], d.dtype)
+    d.let(f"{d.input([*x.shape[:-2], x.shape[-1], x.shape[-2]], d.dtype)} + swap({x})")
+
+
+def attention(d):
+    d.most_elements = 1 << 16
+    dtype, symbols = d.choice(["bf16", "f16", d.dtype]), [n for n in d.sizes if isinstance(n, str)]
+    batch = d.choice([[2], [1, 2], [2, 2], []])
+    width, queries = d.choice([16, 32, 64, 8, 24]), d.choice([32, 1, 5, 17, 64, 70, 130, *symbols])
+    keys = queries if d.chance(0.6) else d.choice([16, 3, 33, 64, 150, *symbols])
+    shared = [*batch[:-1], 1] if batch and d.chance(0.2) else batch
+    q, k = _heads(d, batch, queries, width, dtype), _heads(d, shared, keys, width, dtype)
+    v = _heads(d, shared, keys, d.choice([width, width, 16, 5]), dtype)
+    if d.frontend == "torch" and d.chance(0.2):
+        out = d.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, is_causal={d.chance(0.5)})")
+    else:
+        first = len(d.values)
+        out = d.let(f"{_weights(d, _scores(d, q, k), dtype)} @ {v}")
+        if d.chance(0.85):  # otherwise a later step may read the scores too
+            del d.values[first:-1]
+    if out.rank == 4 and d.chance(0.5):
+        a, heads, rows, columns = out.sizes()
+        out = d.let(f"reshape(permute({out}, [0, 2, 1, 3]), [{a}, {rows}, {heads} * {columns}])")
+    epilogue(d, out)
+
+
+def _heads(d, batch, length, width, dtype):
+    if len(batch) == 2 and d.chance(0.5):
+        x = d.input([batch[0], length, batch[1] * width], dtype)
+        split = listed([batch[0], x.size(1), batch[1], width])
+        return d.let(f"permute(reshape({x}, {split}), [0, 2, 1, 3])")
+    x = d.partner([*batch, length, width], dtype)
+    return steps.unary(d, x) if d.chance(0.1) else x
+
+
+def _scores(d, q, k):
+    scaled = (
+        "{q} @ swap({k}) * 0.25; ({q} * 0.125) @ swap({k}); {q} @ swap({k}) / 3; {q} @ swap({k})"
+    )
+    s = one_of(d, scaled + "; swap({k} @ swap({q})) * 0.25", q=q, k=k)
+    s = d.let(f"cast({s}, f32)") if d.chance(0.3) else s
+    places = {"i": f"arange({s.size(-2)}, {s})[:, None]", "j": f"arange({s.size(-1)}, {s})"}
+    for _ in range(d.number(0, 2)):
+        if d.chance(0.35):
+            other = steps.broadcast_partner(d, s, d.choice(["bool", s.dtype]))
+            masks = "where({y}, {s}, -inf); where({y}, {s}, -10000); where({y}, -inf, {s})"
+            s = one_of(d, "{s} + {y}; {s} * {y}" if other.is_float else masks, s=s, y=other)
+        else:
+            changes = """where({j} <= {i}, {s}, -inf); where({i} < {j}, -inf, {s}); tanh({s} / 4) * 4;
+                where({j} < {i}, {s}, -inf); where(({j} <= {i}) & ({i} - {j} < 20), {s}, -inf);
+                where({j} <= {i} + 7, {s}, -10000); {s} - abs({i} - {j}) * 0.125; relu({s});
+                where({j} >= {i}, {s}, -inf); {s} + where({j} > {i}, full([], -inf, {s}), 0)"""
+            s = one_of(d, changes, s=s, **places)
+    return s
+
+
+def _weights(d, s, dtype):
+    if d.chance(0.15):
+        e = d.let(f"exp({s} - amax({s}, [-1], True))")
+        p = d.let(f"{e} / sum({e}, [-1], True)")
+    else:
+        p = d.let(f"softmax({s}, {-2 if d.chance(0.05) else -1})")
+    if d.chance(0.25):
+        kept = d.input(p.shape, "bool")
+        p = one_of(d, "where({kept}, {p} * 2, 0); {p} * {kept} * 1.25", p=p, kept=kept)
+    return d.let(f"cast({p}, {dtype})")

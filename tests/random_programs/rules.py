@@ -1,0 +1,100 @@
+"""Which rewrites, fusions and forms of kernel a compile has used."""
+
+import contextlib
+from unittest import mock
+
+from triweld.codegen_triton.host import Launch
+from triweld.compiler import GROUP, SIMPLIFY
+from triweld.fusion.layout import computes, overwritten
+from triweld.graph.ops.lookup import put, take
+from triweld.graph.ops.memory import write
+from triweld.graph.ops.reductions import Scan, shifted_exponential
+from triweld.graph.passes.manager import PASSES, PassManager
+from triweld.graph.passes.rewriting import RuleSet
+
+
+def _has(schedule, *ops):
+    return any(node.op in ops for node in schedule.body)
+
+
+# Each is asked of a kernel's schedule and of its loops.
+FORMS = {
+    "pointwise chain": lambda s, n: n.kind == "pointwise" and sum(map(computes, s.body)) > 1,
+    "pointwise siblings": lambda s, n: n.kind == "pointwise" and len(s.body.outputs) > 1,
+    "pointwise in square tiles": lambda s, n: n.kind == "pointwise" and "m" in n.extents,
+    "fused gather": lambda s, n: _has(s, take) and sum(map(computes, s.body)) > 1,
+    "scatter": lambda s, n: _has(s, put),
+    "several folds of a row": lambda s, n: n.kind == "reduction" and len(n.fold_reads) > 1,
+    "scan": lambda s, n: any(isinstance(node.op, Scan) for node in s.body),
+    "row walked in steps": lambda s, n: s.is_looped,
+    "online softmax": lambda s, n: s.is_looped and any(map(shifted_exponential, s.body)),
+    "column sums beside rows": lambda s, n: n.part_size and "r" in n.extents,
+    "matmul epilogue": lambda s, n: n.products and sum(map(computes, s.body)) > len(n.products),
+    "matmuls sharing a factor": lambda s, n: n.partners,
+    "matmuls in one accumulator": lambda s, n: len(n.products) > 1 and not n.partners,
+    "factor sums in a matmul": lambda s, n: n.operand_sums,
+    "row statistics in a matmul": lambda s, n: n.products and n.part_size,
+    "input updated in place": lambda s, n: _has(s, write) and any(map(computes, s.body)),
+}
+
+
+def every_rule():
+    rules = set(FORMS) | {"value recomputed", "scatter into an input"}
+    for each in (PASSES[name] for name in (*SIMPLIFY, *GROUP)):
+        if isinstance(each, RuleSet):
+            rules.update(rule.name for listed in each.rules.values() for rule in listed)
+        else:
+            rules.add(each.name)
+    return rules
+
+
+class Watch:
+    """`grouped` has each program as it went to codegen."""
+
+    def __init__(self):
+        self.fired, self.grouped = set(), []
+
+    @contextlib.contextmanager
+    def compiling(self):
+        run, make = PassManager.run, Launch.__init__
+
+        def watched_run(manager, program):
+            result = run(manager, program)
+            for record in manager.records:
+                self._note_pass(record)
+            if any(record.name == "cluster" for record in manager.records):
+                self.grouped.append(result)
+            return result
+
+        def watched_launch(launch, *args, **kwargs):
+            make(launch, *args, **kwargs)
+            for schedule in launch.kernel.schedules:
+                nest = schedule.analysis.nest
+                self.fired.update(name for name, holds in FORMS.items() if holds(schedule, nest))
+
+        with (
+            mock.patch.object(PassManager, "run", watched_run),
+            mock.patch.object(Launch, "__init__", watched_launch),
+        ):
+            yield
+
+    def _note_pass(self, record):
+        if isinstance(PASSES[record.name], RuleSet):
+            self.fired.update(record.rules_fired)
+        elif record.after.nodes != record.before.nodes:
+            self.fired.add(record.name)
+        if record.name == "cluster":
+            bodies = [node.attrs["body"] for node in record.after if "body" in node.attrs]
+            if sum(computes(node) for body in bodies for node in body) > sum(
+                map(_computes, record.before)
+            ):
+                self.fired.add("value recomputed")
+            if any(
+                node.op is write and overwritten(node.operands[1]) is node.operands[0]
+                for node in record.after
+            ):
+                self.fired.add("scatter into an input")
+
+
+def _computes(node):
+    return bool(node.results) and computes(node)

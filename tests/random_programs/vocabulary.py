@@ -1,0 +1,86 @@
+"""The functions that a random program calls, so that one source runs on tensors and on variables."""
+
+import functools
+import math
+
+import torch
+import torch.nn.functional as F
+
+from triweld.graph.types import DTYPE_NAMES
+
+CONSTANTS = {name: dtype for dtype, name in DTYPE_NAMES.items()} | {"inf": math.inf}
+
+
+def _assigned(x, patch, axis, start, end, step):
+    return torch.slice_scatter(x, patch, axis, start, end, step)
+
+
+def _padded(x, axis, before, after, value):
+    return F.pad(x, [0, 0] * (x.ndim - 1 - axis) + [before, after], value=value)
+
+
+def _builder_padded(b, x, axis, before, after, value):
+    return b.pad(x, [(before, after) if k == axis else (0, 0) for k in range(x.ndim)], value)
+
+
+# Each is torch's function, and the builder's method by name or a function of the builder.
+SHARED = {
+    name: (getattr(torch, name), name)
+    for name in """
+        abs argmax argmin cos cumprod cumsum erf exp flip floor log log_softmax logsumexp maximum
+        minimum relu reshape round rsqrt sigmoid sign sin softmax sqrt tanh
+    """.split()
+} | {
+    "gelu": (F.gelu, "gelu"),
+    "silu": (F.silu, "silu"),
+    "cast": (lambda x, dtype: x.to(dtype), "cast"),
+    "clamp": (torch.clamp, "clip"),
+    "where": (torch.where, "select"),
+    "sum": (torch.sum, "reduce_sum"),
+    "prod": (torch.prod, "reduce_prod"),
+    "mean": (torch.mean, "reduce_mean"),
+    "amax": (torch.amax, "reduce_max"),
+    "amin": (torch.amin, "reduce_min"),
+    "any": (torch.any, "reduce_any"),
+    "all": (torch.all, "reduce_all"),
+    "var": (
+        lambda x, axes, keep: torch.var(x, axes, keepdim=keep, correction=0),
+        lambda b, x, axes, keep: b.reduce_var(x, axes, keep, 0),
+    ),
+    "layer_norm": (lambda x, w, bias: F.layer_norm(x, w.shape, w, bias), "layer_norm"),
+    "rms_norm": (lambda x, w: F.rms_norm(x, w.shape, w, 1e-6), "rms_norm"),
+    "sorted": (lambda x, axis: torch.sort(x, dim=axis, stable=True).values, "sort"),
+    "permute": (torch.permute, "transpose"),
+    "swap": (lambda x: x.transpose(-1, -2), lambda b, x: x.T),
+    "expand": (torch.broadcast_to, "broadcast_to"),
+    "cat": (torch.cat, "concat"),
+    "pad": (_padded, _builder_padded),
+    "repeat": (torch.repeat_interleave, "repeat"),
+    "assign": (_assigned, lambda b, x, patch, *span: b.slice_assign(x, patch, *span)),
+    "gather": (lambda x, index, axis: torch.gather(x, axis, index), "gather"),
+    "index_select": (lambda x, index, axis: torch.index_select(x, axis, index), "gather"),
+    "embedding": (F.embedding, "embedding"),
+    "scatter": (lambda x, index, new, axis: torch.scatter(x, axis, index, new), "scatter"),
+    "scatter_add": (lambda x, new, index, axis: x.scatter_add(axis, index, new), "scatter_add"),
+    "index_copy": (lambda x, index, new, axis: x.index_copy(axis, index, new), "scatter"),
+    "index_add": (lambda x, new, index, axis: x.index_add(axis, index, new), "scatter_add"),
+    "detach": (torch.detach, "stop_gradient"),
+    "clone": (torch.clone, "identity"),
+    "arange": (lambda n, like: torch.arange(n, device=like.device), lambda b, n, _: b.arange(n)),
+    "full": (
+        lambda shape, value, like: like.new_full(shape, value),
+        lambda b, shape, value, like: b.fill_constant(shape, value, dtype=like.dtype),
+    ),
+}
+
+
+def for_torch():
+    """Programs for `torch.compile` may also use `torch`, `F` and the methods of tensors."""
+    return CONSTANTS | {"torch": torch, "F": F} | {name: both[0] for name, both in SHARED.items()}
+
+
+def for_builder(b):
+    return CONSTANTS | {
+        name: getattr(b, method) if isinstance(method, str) else functools.partial(method, b)
+        for name, (_, method) in SHARED.items()
+    }
