@@ -32,11 +32,22 @@ class Panel(NamedTuple):
 
 
 def draw(results: Results, path: Path) -> None:
-    whole, everyone = results.tried(*WHOLE_GROUPS), CONTENDERS["attention"]
     panels = [
-        Panel("Speed over eager", whole, everyone[1:], lambda row, c: row.speedup(c, EAGER), 1),
+        *(
+            Panel(
+                f"{group.capitalize()}: speed over eager",
+                results.tried(group),
+                CONTENDERS[group][1:],
+                lambda row, contender: row.speedup(contender, EAGER),
+                1,
+            )
+            for group in WHOLE_GROUPS
+        ),
         Panel(
-            "Cold compile in seconds, tracing aside", whole, everyone, RowResults.compile_seconds
+            "Cold compile in seconds, tracing aside",
+            results.tried(*WHOLE_GROUPS),
+            CONTENDERS["workloads"][1:],
+            RowResults.compile_seconds,
         ),
         Panel(
             "Bare GEMMs: speed over cuBLAS",

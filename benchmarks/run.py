@@ -115,7 +115,13 @@ def _run(
     deadline: float,
     asked: argparse.Namespace,
 ) -> int:
-    asked.out.mkdir(parents=True, exist_ok=True)
+    path = asked.out / "results.json"
+    try:
+        asked.out.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not asked.resume:
+            path.rename(path.with_stem(f"results-{path.stat().st_mtime_ns}"))
+    except OSError as error:
+        raise SystemExit(f"The results cannot go to {asked.out}: {error.strerror}") from None
     # Spare processes import torch beside the one that is timed, so they need cores of their own.
     spares = min(len(os.sched_getaffinity(0)) // 4, 2)
     workers = Workers("benchmarks.trials", asked.out / "workers.log", spares)
@@ -129,7 +135,7 @@ def _run(
         if any(results.machine[key] != found[key] for key in ("name", "versions")):
             raise SystemExit("The results to resume are of another card, or of other versions.")
         trials = trials_for(rows, asked.only or contenders.NAMES, machine, asked.cuda_graphs)
-        schedule.run(trials, results, asked.out / "results.json")
+        schedule.run(trials, results, path)
     except KeyboardInterrupt:
         if not results.machine:
             raise

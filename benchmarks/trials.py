@@ -41,13 +41,13 @@ class Trial:
             return {"skipped": "it cannot express this"}
         step = self._step(workload._replace(function=function))
         held = self.machine.held_bytes()
-        run, cold = self._first_call(step, caches)
+        cold, run = self._first_call(step, caches), self._steady(step)
         found: dict[str, Any] = {"relative_error": check(step, run, workload, self.machine.settle)}
         upstream = sum(x.nbytes for x in step.upstream)
         found["peak_bytes"] = max(self.machine.peak_bytes(run) - held - upstream, 0)
         found["seconds"] = time_steps(run, self.machine)
         if self.times_compiling and self.contender == EAGER:
-            found["tracing"] = self._first_call(Step(workload, "aot_eager"), caches)[1]
+            found["tracing"] = self._first_call(Step(workload, "aot_eager"), caches)
         elif self.times_compiling:
             found["cold"] = cold
         if self.times_compiling and self.contender == TRIWELD:
@@ -58,8 +58,8 @@ class Trial:
         """After `measure`, in another process."""
         workload = self._workload(caches)
         step = self._step(workload)
-        run, warm = self._first_call(step, caches)
-        check(step, run, workload, self.machine.settle)
+        warm = self._first_call(step, caches)
+        check(step, self._steady(step), workload, self.machine.settle)
         return {"warm": warm}
 
     def _workload(self, caches: Path) -> Workload:
@@ -77,25 +77,32 @@ class Trial:
             torch._dynamo.mark_static_address(x)
         return step
 
-    def _first_call(self, step: Step, caches: Path) -> tuple[Run, dict[str, float]]:
-        """What to call from now on, and what the first call took."""
-        is_compiled = self.contender.backend is not None
-        run = _as_new_iteration(step) if self.cuda_graphs and is_compiled else step
+    def _steady(self, step: Step) -> Run:
+        """How to call it again and again."""
+
+        def as_new_iteration() -> list[torch.Tensor]:
+            torch.compiler.cudagraph_mark_step_begin()
+            return step()
+
+        if not self.cuda_graphs:
+            return step
+        return as_new_iteration if self.contender.backend else self.machine.captured(step)
+
+    def _first_call(self, step: Step, caches: Path) -> dict[str, float]:
         kernels, elapsed = _compiled_kernels(caches), torch.cuda.Event.elapsed_time
         with mock.patch.object(
             torch.cuda.Event, "elapsed_time", autospec=True, side_effect=elapsed
         ) as timing:
             self.machine.wait()
             start = time.perf_counter()
-            run()
+            step()
             self.machine.wait()
             seconds = time.perf_counter() - start
-        took = {
+        return {
             "seconds": seconds,
             "kernels_compiled": len(_compiled_kernels(caches) - kernels),
             "timings_taken": timing.call_count,
         }
-        return self.machine.captured(step) if self.cuda_graphs and not is_compiled else run, took
 
     def _planned_traffic(self) -> dict[str, int]:
         """For a workload with no matmul, to set beside the copy bandwidth."""
@@ -104,14 +111,6 @@ class Trial:
         with torch.device("meta"):
             function, inputs, train = self.row.build(self.machine.size)
         return {"planned_bytes": tw.explain(function, *inputs, train=train).bytes}
-
-
-def _as_new_iteration(step: Step) -> Run:
-    def run() -> list[torch.Tensor]:
-        torch.compiler.cudagraph_mark_step_begin()
-        return step()
-
-    return run
 
 
 def _compiled_kernels(caches: Path) -> set[tuple[Path, int]]:

@@ -86,7 +86,7 @@ def test_a_run_measures_every_kind_of_row_and_survives_a_wrong_contender(
     assert {goal["verdict"] for goal in saved["goals"]} == {"unmeasured"}
 
 
-def test_cuda_graphs_are_on_for_every_contender(rehearse, monkeypatch):
+def test_cuda_graphs_are_on_for_every_contender(rehearse, monkeypatch, tmp_path):
     captured = []
     monkeypatch.setattr(run.Machine, "captured", lambda self, step: captured.append(1) or step)
     only = [f"--only={name}" for name in ("inductor", "sdpa", "flex")]
@@ -95,7 +95,8 @@ def test_cuda_graphs_are_on_for_every_contender(rehearse, monkeypatch):
     assert "skipped" in found["capped_window_attention"]["sdpa"]
     assert "warm" not in found["capped_window_attention"]["inductor"]
     rehearse("softmax", "memory", "--cuda-graphs", "--only=eager")
-    assert len(captured) == 2  # softmax and its tracing, but no bare kernel
+    assert len(captured) == 1  # softmax, but no bare kernel
+    assert len(list(tmp_path.glob("results*.json"))) == 2  # the first run's are kept
     assert contenders.TRIWELD_TUNED.mode(cuda_graphs=False) == "max-autotune-no-cudagraphs"
 
 
@@ -207,4 +208,4 @@ def test_the_chart_has_a_panel_for_each_kind_of_figure(tmp_path):
     from benchmarks import chart
 
     chart.draw(made_up()[0], tmp_path / "chart.svg")
-    assert (tmp_path / "chart.svg").read_text("utf-8").count('id="axes_') == 4
+    assert (tmp_path / "chart.svg").read_text("utf-8").count('id="axes_') == 5

@@ -170,6 +170,12 @@ def test_masks_overflows_and_other_branches_do_not_hide_an_error(both, in_fp64):
         assert judged(got, want, exact).startswith("y: at [7]")
 
 
+def test_numbers_and_arrays_are_judged_as_the_tensors_that_they_came_from():
+    assert judged(1.0000001, 1.0, 1.0) is None and judged(1.001, 1.0, 1.0)
+    ones = torch.ones(3).numpy()
+    assert judged(ones * 2, ones, ones).startswith("y: at [0] got 2.0")
+
+
 def test_code_that_has_no_meaning_in_fp64_is_compared_with_eager_alone():
     want = torch.ones(4)
     with pytest.warns(UserWarning, match="fp64 fails: ZeroDivisionError"):

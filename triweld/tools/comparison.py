@@ -99,8 +99,10 @@ def _if_possible(in_fp64: Callable[[], Results]) -> Results:
 
 
 def _comparable(result: Any) -> Any:
+    if isinstance(result, float):  # it may be the `item()` of any float tensor
+        return torch.tensor(result, dtype=torch.float32, device="cpu")
     is_array = isinstance(result, np.ndarray | np.generic) and result.dtype.kind in "biufc"
-    if is_array or isinstance(result, int | float | complex):
+    if is_array or isinstance(result, int | complex):
         return torch.from_numpy(np.array(result))
     return result.detach().to_dense() if torch.is_tensor(result) else result
 
@@ -145,7 +147,7 @@ def _worse_than_eager(
 ) -> str | None:
     """The rules are in docs/testing.md. They hold at any scale, so tiny gradients count too."""
     is_few = want.numel() < _FEW_ELEMENTS
-    rtol = coarsest_rtol if is_few else _usual_rtol(want.dtype)
+    rtol = max(_usual_rtol(want.dtype), coarsest_rtol if is_few else 0)
     got, want, exact = (x.double() for x in (got, want, exact))
     typical = _typical_size(got, want)
     if exact.abs().max() < _ZERO_IN_FP64:  # it cancels, and both sides give only their noise
