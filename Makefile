@@ -3,7 +3,8 @@ BIN := .venv/bin
 READY := .venv/ready
 PYTEST = -m pytest -q -n 2 --dist worksteal $(ARGS)
 
-.PHONY: demo test test-versions test-oldest test-newest lint bench bench-compile bench-interpreter opinfo fuzz fuzz-files
+.PHONY: demo test test-versions test-oldest test-newest lint
+.PHONY: bench bench-compile bench-interpreter bench-launch opinfo fuzz fuzz-files
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -42,6 +43,9 @@ bench-compile: $(READY)
 
 bench-interpreter: $(READY)
 	$(BIN)/python -m benchmarks.interpreter
+
+bench-launch: $(READY)
+	$(BIN)/python -m benchmarks.launch
 
 opinfo: $(READY)
 	$(BIN)/python -m tests.opinfo $(ARGS)

@@ -68,6 +68,9 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("export", "commands:export", "write a module that needs no Triweld", reading)
     add("module", metavar="MODULE.py", help="the file to write; its tensors go beside it")
 
+    add = command("cache", "commands:cache", "show the disk cache's folder and size, or clear it")
+    add("action", nargs="?", choices=["clear"], help="remove every entry")
+
     command("doctor", "doctor:doctor", "say what will be used on this machine, and what is missing")
     return parser
 

@@ -13,6 +13,7 @@ import triweld as tw
 from tests.graph.test_saving import calling
 from tests.helpers import DEVICE
 from triweld.__main__ import main
+from triweld.runtime import cache
 
 ROOT = Path(__file__).parent.parent.parent
 LAYER = """\
@@ -139,6 +140,7 @@ def test_a_syntax_error_points_at_its_line_and_column(triweld, folder):
         ("check layer.txt --device tpu", "the device 'tpu' cannot be used"),
         ("check layer.txt --size batch=10000000000000000", "not enough memory"),
         ("opt layer.txt -p clustre", "did you mean 'cluster'"),
+        ("export layer.pt2 layer.py", "export is for a program"),
         ("opt layer.pt2 --save graphs.tw", "--save is for a program"),
     ],
 )
@@ -164,6 +166,17 @@ def test_a_text_program_reaches_only_tensor_operators(triweld):
     text = calling("debugprims.load_tensor.default")
     assert "--allow debugprims" in triweld("opt -", 2, text)
     assert triweld("opt - --allow debugprims", 0, text) == str(tw.parse(text))
+
+
+def test_cache_shows_and_clears_only_its_own_entries(triweld, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIWELD_CACHE_DIR", str(folder := tmp_path / "cache"))
+    assert triweld("cache") == f"{folder}: 0.00 MB in 0 files\n"
+    cache.write("key", {})
+    cache.entries()[0].write_bytes(bytes(250_000))
+    (folder / "notes.txt").write_text("mine")
+    assert triweld("cache") == f"{folder}: 0.25 MB in 1 file\n"
+    assert triweld("cache clear") == f"Freed 0.25 MB in {folder}\n"
+    assert [file.name for file in folder.iterdir()] == ["notes.txt"]
 
 
 def test_doctor_names_the_versions_the_device_and_what_is_missing(triweld, monkeypatch):

@@ -1,20 +1,25 @@
 """Exported modules: the same values as the program, checked inputs, and no need of Triweld."""
 
+import ctypes
+import gc
 import importlib.util
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import triton
 
 import triweld as tw
+from benchmarks import stub_driver
 from tests.graph.test_saving import FIRST_FORMAT, calling
 from tests.graph.test_text import PROGRAMS, inputs_for, outcome, training_step
-from tests.helpers import DEVICE, assert_same, sample
+from tests.helpers import DEVICE, assert_same, sample, small_chip
 from triweld.__main__ import main
 from triweld.graph.ops.calls import CALLS
+from triweld.runtime import choices
 from triweld.runtime.interpreter import InterpretedKernel
 from triweld.tools.export_calls import SPELLINGS
 
@@ -142,6 +147,42 @@ def test_one_module_serves_every_size_in_its_ranges(sizes, shapes, exported):
     for m, n in shapes:
         x, w = sample(m, n, dtype=torch.float16), sample(n, 128, dtype=torch.float16) / n**0.5
         assert_same(module.forward(x, w), tw.evaluate(program, x, w))
+
+
+def linear(rows):
+    return tw.parse(f"x: f16[{rows}, 1024]; w: f16[1024, 136]; return relu(matmul(x, w))")
+
+
+def halves(rows):
+    return sample(rows, 1024, dtype=torch.float16) / 32, sample(1024, 136, dtype=torch.float16)
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="with a GPU, the other tests launch for real")
+def test_tritons_jit_compiles_and_launches_a_module_with_descriptors(tmp_path):
+    """The JIT makes a constant of a size that is 1."""
+    tw.export(linear("n"), tmp_path / "tma.py", sizes={"n": range(1, 521)}, target=small_chip())
+    module = imported(tmp_path / "tma.py")
+    module._device_of = lambda inputs: DEVICE
+    x, w = halves(520)
+    misaligned = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
+    with stub_driver.installed():
+        encoded = ctypes.c_long.in_dll(stub_driver.library(), "descriptors_encoded")
+        before = encoded.value
+        assert [len(module.forward(misaligned[:rows], w)) for rows in (1, 520)] == [1, 520]
+        vars(module).clear()
+        gc.collect()  # Triton unloads a kernel through the driver, so that must still be there
+    assert encoded.value > before
+
+
+def test_a_module_keeps_what_tuning_has_chosen(exported, monkeypatch):
+    def recall(launches):
+        tiles = {key: launch.kernel.schedules[0].tiles for launch, key in launches.items()}
+        return {key: choices.Choice(tiles[key], seconds=2, cublas_seconds=1) for key in tiles}
+
+    monkeypatch.setattr(choices, "recall", recall)
+    module, (x, w) = exported(linear(8), mode="max-autotune"), halves(8)
+    assert "tl.dot" not in Path(module.__file__).read_text("utf-8")
+    assert_same(module.forward(x, w), (x @ w).relu())
 
 
 def test_inputs_may_have_any_layout_and_are_written_in_place(exported):

@@ -1,7 +1,8 @@
-"""The commands that work on a file. Each takes the parsed flags and gives the exit status."""
+"""The commands, but for `doctor`. Each takes the parsed flags and gives the exit status."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
 from argparse import Namespace
@@ -11,10 +12,12 @@ import torch
 
 from triweld.compiler import Options, Pipeline
 from triweld.graph.errors import TriweldError, unknown
+from triweld.graph.files import accessing
 from triweld.graph.interface import Interface
 from triweld.graph.passes.manager import PassManager
 from triweld.graph.program import Program
 from triweld.graph.types import as_device
+from triweld.runtime import cache as disk_cache
 from triweld.tools.checker import SubGraphChecker
 from triweld.tools.explain import explain as explain_subject
 from triweld.tools.export import export as export_program
@@ -90,6 +93,19 @@ def export(given: Namespace) -> int:
     if not isinstance(subject := _subject(given, as_device("cpu")), Program):
         raise TriweldError("export is for a program, not for an archive")
     export_program(subject, given.module, sizes=dict(given.size), **_options(given))
+    return 0
+
+
+def cache(given: Namespace) -> int:
+    folder = disk_cache.directory()
+    if given.action == "clear":
+        print(f"Freed {disk_cache.clear() / 1e6:,.2f} MB in {folder}")
+        return 0
+    sizes = []
+    for entry in disk_cache.entries():
+        with accessing(entry, "read"), contextlib.suppress(FileNotFoundError):  # cleared meanwhile
+            sizes.append(entry.stat().st_size)
+    print(f"{folder}: {sum(sizes) / 1e6:,.2f} MB in {len(sizes):,} file{'s' * (len(sizes) != 1)}")
     return 0
 
 

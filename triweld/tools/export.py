@@ -14,10 +14,11 @@ from typing import Any
 import torch
 
 from triweld import __version__
-from triweld.codegen_triton.host import Launch, Module, generate_module
+from triweld.codegen_triton.host import Launch, Module
 from triweld.compiler import CompiledProgram, Options, Pipeline
 from triweld.fusion.layout import overwritten
-from triweld.fusion.schedule import Setting
+from triweld.fusion.setting import ALIGNMENT, Setting
+from triweld.fusion.vendor import cublas
 from triweld.graph.arguments import size_name
 from triweld.graph.errors import TriweldError, blaming_the_caller, unknown
 from triweld.graph.files import PathLike, accessing, replacing
@@ -30,6 +31,7 @@ from triweld.graph.program import Program
 from triweld.graph.saving import checksum_of, parameters_on_the_cpu
 from triweld.graph.types import as_device, is_integer
 from triweld.runtime.executable import allows_tf32
+from triweld.runtime.variants import Variant
 from triweld.tools import export_support
 from triweld.tools.export_calls import spelt, step_lines, view_suffix
 
@@ -65,7 +67,8 @@ def export(
     grouped = pipeline.group(pipeline.simplify(interface.core), typical, device).program
     bounds = {name: _bounds(allowed) for name, allowed in ranges.items()}
     setting = Setting(pipeline.options.target_for(device), bounds, allows_tf32())
-    module = generate_module(grouped, [dense_strides(x.shape) for x in grouped.inputs], setting)
+    layouts = [dense_strides(x.shape) for x in grouped.inputs]
+    module = Variant(grouped, layouts, setting, (), pipeline.options.tuning_budget).planned()
     _Writer(interface, ranges).write(module, setting.target.name, file)
 
 
@@ -86,7 +89,7 @@ def _ranges(interface: Interface, given: Mapping[str, int | range]) -> dict[str,
 
 def _bounds(allowed: range) -> tuple[int, int]:
     """To a `Setting`, an upper end that is a multiple of 16 says that every value is one."""
-    would_mislead = allowed[-1] % 16 == 0 and any(size % 16 for size in allowed[:2])
+    would_mislead = allowed[-1] % ALIGNMENT == 0 and any(n % ALIGNMENT for n in allowed[:2])
     return allowed[0], allowed[-1] + would_mislead
 
 
@@ -113,6 +116,7 @@ class _Writer:
             f'"""Exported by Triweld {__version__} for {target}. Call `forward`."""',
             module.source,
             inspect.getsource(export_support).partition("\n")[2],
+            *{inspect.getsource(cublas.reference) for node in nodes if node.op is cublas},
             *steps,
             f"eager = [{', '.join(f'_step{k}' for k in range(len(steps)))}]\n"
             f"parameters, _constants = {loading}",

@@ -29,6 +29,7 @@ SPELLINGS = {
     "sort": "x[0].sort(dim={axis}, descending=bool({descending}), stable=True)",
     "top_k": "x[0].topk({k}, {axis}, bool({largest}))",
     "ordered_put": "x[0].index_put([i.expand(x[1].shape) for i in x[2:]], x[1], bool({add}))",
+    "cublas": "_cublas(*x, transpose_x={transpose_x}, transpose_y={transpose_y}, dtype={dtype})",
     "conv2d": f"torch.conv2d(x[0].permute({{to}}), x[1], None, {_GEOMETRY}).permute({{back}})",
     "conv2d_input_grad": "torch.nn.grad.conv2d_input([{shape}[k] for k in {to}], x[1], "
     f"x[0].permute({{to}}), {_GEOMETRY}).permute({{back}})",
