@@ -72,15 +72,13 @@ def rows_of(steps: Sequence[LaunchReport], most: int | None) -> tuple[list[Row],
 def as_text(report: Report) -> str:
     width = max(shutil.get_terminal_size((100, 24)).columns, 60)
     kinds = Counter(step.kind for step in report.steps)
-    lines = [
-        *textwrap.wrap(
-            f"Plan for {report.target.name}: {counted(report.launches, 'launch')}, "
-            f"{in_bytes(report.bytes)}, peak memory {in_bytes(report.peak_bytes)} "
-            f"({', '.join(f'{count:,} {kind}' for kind, count in kinds.items()) or 'none'})",
-            width,
-        ),
+    totals = (
+        f"Plan for {report.target.name}: {counted(report.launches, 'launch')}, "
+        f"{in_bytes(report.bytes)}, peak memory {in_bytes(report.peak_bytes)}",
+        "Kinds: " + (", ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "none"),
         f"Estimated time {in_seconds(report.estimated_seconds)}, not measured",
-    ]
+    )
+    lines = [line for text in totals for line in textwrap.wrap(text, width)]
     for title, steps in (("launch", report.steps), ("launch that runs once", report.setup)):
         if steps:
             rows, note = rows_of(steps, MOST_ROWS)
