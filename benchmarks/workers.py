@@ -11,6 +11,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 
 class Workers:
@@ -49,7 +50,9 @@ class Workers:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs, self.module, self.log))
-        process.start()
+        # Python frees the semaphores of a killed process, and would say so below the results.
+        with mock.patch.dict(os.environ, PYTHONWARNINGS="ignore:resource_tracker"):
+            process.start()
         theirs.close()
         self._started.append((process, ours))
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
 import re
 import shlex
 import textwrap
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,18 @@ class Mismatch(AssertionError):
     culprit: str
     shrunk: str | None = None
     script: Path | None = None
+
+
+@contextlib.contextmanager
+def _without_trace_records() -> Iterator[None]:
+    """With pytest's handlers attached, torch logs each step of its tracing, burying a failure."""
+    logger = logging.getLogger("torch.__trace")
+    handlers = logger.handlers
+    logger.handlers = [each for each in handlers if not type(each).__module__.startswith("_pytest")]
+    try:
+        yield
+    finally:
+        logger.handlers = handlers
 
 
 def assert_matches(
@@ -58,7 +72,7 @@ def assert_matches(
     settings: dict[str, Any] = {"train": train, "dynamic": dynamic, "sizes": sizes, "seed": seed}
     sides = sides_of(subject, inputs, named_inputs, options=options, **settings)
     want = sides.expected()
-    with checked():
+    with checked(), _without_trace_records():
         try:
             difference = sides.difference(want, tolerance)
         except Exception as error:
@@ -92,7 +106,8 @@ def assert_plan(
     require_amounts(max_launches=max_launches, max_bytes=max_bytes, max_peak_bytes=max_peak_bytes)
     if isinstance(subject, Report) and (inputs or explained):
         raise TriweldError("a report is already planned, so it takes no inputs or options")
-    report = subject if isinstance(subject, Report) else explain(subject, *inputs, **explained)
+    with _without_trace_records():
+        report = subject if isinstance(subject, Report) else explain(subject, *inputs, **explained)
     limits = (
         (report.launches, "launches", max_launches),
         (report.bytes, "bytes moved", max_bytes),

@@ -89,17 +89,17 @@ def test_a_users_own_parametrisation_or_fixture_wins(pytester, run):
 
 def test_a_failed_plan_points_at_the_users_line(pytester, run, capsys):
     pytester.makepyfile(test_plans="""
-        import triweld as tw
+        import torch
 
-        PROGRAM = tw.parse("x: f32[64, 64]; return matmul(tanh(matmul(x, x)), x)")
+        CASE = lambda x: (x @ x).tanh() @ x, torch.empty(64, 64, device="meta")
 
         def test_enough(tw_assert_plan):
-            assert tw_assert_plan(PROGRAM, max_launches=2).target.name == "sm_80"
+            assert tw_assert_plan(*CASE, max_launches=2).target.name == "sm_80"
 
         def test_too_few(tw_assert_plan):
-            tw_assert_plan(PROGRAM, max_launches=1)
+            tw_assert_plan(*CASE, max_launches=1)
     """)  # fmt: skip
     assert run("--triweld-target=sm_80") == {"test_enough": "passed", "test_too_few": "failed"}
     printed = capsys.readouterr().out
     assert "2 launches, but at most 1 may be" in printed
-    assert "test_plans.py:9: AssertionError" in printed
+    assert "test_plans.py:9: AssertionError" in printed and "torch.__trace" not in printed

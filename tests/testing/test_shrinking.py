@@ -90,7 +90,7 @@ def test_a_fault_in_a_backward_is_cut_down_to_its_torch_op(plant):
     plant.setattr(tw.ops.cos, "spellings", {"float": "libdevice.cosh({0})"})
     found = mismatch(model, sample(4, 8), sample(8, 8, grad=True))
     assert found.difference.startswith("gradient of input 1")
-    assert found.shrunk.endswith("def shrunk(in0):\n    sin = torch.sin(in0)\n    return (sin,)\n")
+    assert found.shrunk == "def shrunk(in0):\n    sin = torch.sin(in0)\n    return (sin,)\n"
     assert_reproduces_until_fixed(found, plant)
 
 

@@ -49,7 +49,7 @@ class Reproducer:
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
     def sides(self, options: Options) -> Sides:
-        scope: dict[str, Any] = {}
+        scope: dict[str, Any] = {"torch": torch}
         if self.is_program:
             scope["shrunk"] = parse(self.source)
         else:

@@ -177,7 +177,7 @@ def _source_of(graph: fx.Graph) -> str:
     body = re.sub(r";\s+[\w =]+ = None$", "", code.src.strip(), flags=re.MULTILINE)
     body = re.sub(r"def forward\(self,? ?", "def shrunk(", body, count=1)
     used = {name: x for name, x in code.globals.items() if re.search(rf"(?<![\w.]){name}\b", body)}
-    imports = "\n".join(_import_of(name, item) for name, item in used.items())
+    imports = "\n".join(_import_of(name, item) for name, item in used.items() if name != "torch")
     return f"{imports}\n\n\n{body}\n".lstrip()
 
 
