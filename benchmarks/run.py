@@ -11,38 +11,22 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-import triweld as tw
 from benchmarks import contenders, tables, workloads
 from benchmarks.machine import Gpu, Machine, describe
-from benchmarks.plans import eager_peak, meets_goal, plan, print_plans  # noqa: F401
+from benchmarks.plans import print_plans
 from benchmarks.results import Results, RowResults
 from benchmarks.rows import GROUPS, Row, all_rows, select
 from benchmarks.schedule import Schedule, trials_for
-from benchmarks.steps import Step, relative_error
 from benchmarks.workers import Workers
 
 QUICK_MINUTES = 8
 SECONDS_TO_START_AND_FINISH = 30  # imports before the clock starts, and the chart after it stops
 TRIAL_SECONDS, QUICK_TRIAL_SECONDS = 900, 90
-
-stepper = Step
-BACKENDS: dict[str, Any] = {"eager": None, "inductor": "inductor", "triweld": tw.backend}
-
-
-def measure(workload: workloads.Workload, timer: Callable[..., float]) -> dict[str, float]:
-    want, times = Step(workload)(), {}
-    for name, backend in BACKENDS.items():
-        step = Step(workload, backend)
-        if not relative_error(step(), want) <= 2e-2:
-            raise ArithmeticError(f"{name} differs from eager")
-        times[name] = timer(step)
-    return times
 
 
 def _parser() -> argparse.ArgumentParser:

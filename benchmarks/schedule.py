@@ -15,7 +15,7 @@ from benchmarks.machine import Machine
 from benchmarks.results import Results
 from benchmarks.rows import Row
 from benchmarks.trials import WHOLE_GROUPS, Trial
-from benchmarks.workers import Workers
+from benchmarks.workers import SETBACKS, Workers
 
 
 def trials_for(
@@ -45,18 +45,19 @@ class Schedule:
         return self.workers.call(job, min(left, self.trial_seconds), new)
 
     def run(self, trials: Sequence[Trial], results: Results, path: Path) -> None:
-        """Trials that `results` has in full are not repeated."""
+        """Trials that `results` has in full are left out, and those that went wrong come last."""
         rows = {row.name: row for row in results.rows}
+
+        def earlier(trial: Trial) -> dict[str, Any]:
+            return rows[trial.row.name].trials.get(trial.contender.name, {})
+
+        again = [trial for trial in trials if earlier(trial).keys() & SETBACKS]
+        trials = [*(trial for trial in trials if not earlier(trial)), *again]
         results.save(path, goals.judge(results))
         with tempfile.TemporaryDirectory(prefix="triweld-bench-") as folder:
             try:
                 for done, trial in enumerate(trials):
                     row, name = rows[trial.row.name], trial.contender.name
-                    if name in row.trials and not row.trials[name].keys() & {
-                        "failed",
-                        "unfinished",
-                    }:
-                        continue
                     if time.monotonic() >= self.deadline:
                         print(f"Time is up after {done} of {len(trials)} trials; --resume goes on.")
                         return

@@ -6,8 +6,9 @@ from benchmarks import goals, launch_chain
 from benchmarks.contenders import CONTENDERS, CUBLAS, EAGER, TRIWELD, Contender
 from benchmarks.results import Results, RowResults, ratio
 from benchmarks.trials import WHOLE_GROUPS
+from benchmarks.workers import SETBACKS
 
-TROUBLES = ("failed", "unfinished", "skipped")
+TROUBLES = (*SETBACKS, "skipped")
 Column = tuple[str, Callable[[RowResults], str]]
 
 

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+SETBACKS = ("failed", "unfinished")
+
 
 class Workers:
     """One process works at a time. `spares` more import `module` meanwhile, and then wait."""
@@ -38,7 +40,7 @@ class Workers:
         except (EOFError, ConnectionError):
             process.join(5)
             found = {"failed": f"its process ended with code {process.exitcode}; see {self.log}"}
-        if found.keys() & {"failed", "unfinished"}:
+        if found.keys() & SETBACKS:
             self._retire()
         return found
 

@@ -18,11 +18,13 @@ MODES = []
 
 
 def in_place_of_inductor(module, inputs, mode="default"):
-    """On a CPU, Inductor would build C++. This leaves a kernel behind, as it does on a GPU."""
+    """On a CPU, Inductor would build C++. This times and caches a kernel, as on a GPU."""
     MODES.append(mode)
     kernel = Path(os.environ["TRITON_CACHE_DIR"], "kernel.cubin")
     kernel.parent.mkdir(parents=True, exist_ok=True)
-    kernel.touch()
+    if not kernel.exists():
+        kernel.touch()
+        torch.cuda.Event.elapsed_time(None, None)
     return module
 
 
@@ -61,6 +63,7 @@ def rehearse(monkeypatch, tmp_path):
     monkeypatch.setattr(run, "all_rows", lambda: [all_rows()[name] for name in names])
     monkeypatch.setattr(run, "Workers", lambda *args: rehearse.workers)
     monkeypatch.setattr(launch_chain, "LENGTH", 3)
+    monkeypatch.setattr(torch.cuda.Event, "elapsed_time", lambda start, end: 1.0)
     MODES.clear()
     return rehearse
 
@@ -76,7 +79,8 @@ def test_a_run_measures_every_kind_of_row_and_survives_a_wrong_contender(
     assert [len(row) for row in found.values()] == [4, 0, 3, 2, 2]
     for trial in (trial for row in found.values() for trial in row.values()):
         assert trial["relative_error"] < 1e-2 and trial["seconds"]["step"][1] > 0
-    assert [softmax["inductor"][start]["kernels_compiled"] for start in ("cold", "warm")] == [1, 0]
+    for count in ("kernels_compiled", "timings_taken"):
+        assert [softmax["inductor"][start][count] for start in ("cold", "warm")] == [1, 0]
     assert softmax["eager"]["tracing"]["seconds"] > 0
     assert softmax["triweld"]["planned_bytes"] == 2 * 2 * 37 * 48
     assert rehearse.workers.calls[2:4] == [("measure", True), ("start_warm", True)]
