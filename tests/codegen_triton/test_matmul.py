@@ -101,7 +101,7 @@ def test_half_products_are_pipelined_onto_tensor_cores(dtype, target, instructio
     assert_fits_the_gpu(report)
     ptx = report.kernels[0].compile().ptx
     assert instruction in ptx
-    assert "cp.async.bulk.tensor" in ptx
+    assert ("cp.async.cg" if target == "sm_80" else "cp.async.bulk.tensor") in ptx
 
 
 def test_fp32_uses_no_tensor_cores_by_default():
