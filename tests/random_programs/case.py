@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 import triweld as tw
+from tests.helpers import small_chip
 from tests.random_programs import vocabulary
 from triweld.fusion.target import TARGETS
 from triweld.runtime.loader import execute
@@ -16,7 +17,8 @@ from triweld.runtime.loader import execute
 LAYOUTS = ("dense", "reversed", "shuffled", "offset", "rows apart", "stepped", "expanded")
 # The small chips make toy sizes fill them, and the slow ones make toy tensors worth a launch.
 CHIPS = TARGETS | {
-    "tiny": dataclasses.replace(TARGETS["sm_90"], multiprocessors=2),
+    "tiny": small_chip(),
+    "tiny sm_80": small_chip(80),
     "small": dataclasses.replace(TARGETS["sm_90"], multiprocessors=8, shared_bytes=48 << 10),
     "slow memory": dataclasses.replace(TARGETS["sm_90"], multiprocessors=4, bandwidth=1e7),
     "slow lanes": dataclasses.replace(TARGETS["sm_80"], multiprocessors=16, scalar_rate=1e7),
@@ -51,6 +53,7 @@ class Case:
     calls: tuple = ({},)  # the symbolic sizes of each
     options: dict = dataclasses.field(default_factory=dict)
     chip: str = "sm_90"
+    form: int = 0  # each matmul takes this of its candidates, where 0 is the best
     flags: tuple = ()  # "tf32", "deterministic", "dynamic"
 
     def __repr__(self):

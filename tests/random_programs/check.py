@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from unittest import mock
 
 import torch
 
@@ -10,6 +11,7 @@ from tests.helpers import DEVICE, assert_round_trips
 from tests.random_programs import oracle
 from tests.random_programs.case import CHIPS
 from tests.random_programs.rules import Watch
+from triweld.fusion.products import ranked_tiles
 from triweld.graph.indexing import same_layout
 from triweld.runtime.memory import checked
 
@@ -20,7 +22,7 @@ class NoReference(Exception):
 
 def check(case, for_the_gpu=False):
     """Gives the rules that fired. `for_the_gpu` also compiles each kernel for sm_90."""
-    with checked(), _flags(case), warnings.catch_warnings(action="ignore"):
+    with checked(), _flags(case), _forms(case), warnings.catch_warnings(action="ignore"):
         try:
             oracles = [oracle.Oracle(case, call) for call in range(len(case.calls))]
         except RuntimeError as error:  # such as a gradient through a value that was overwritten
@@ -50,6 +52,17 @@ def _flags(case):
     finally:
         matmul.fp32_precision = precision
         torch.use_deterministic_algorithms(False)
+
+
+def _forms(case):
+    """Tuning may pick any of a matmul's candidates, so each has to be right."""
+
+    def rotated(*arguments):
+        candidates = ranked_tiles(*arguments)
+        first = case.form % len(candidates)
+        return candidates[first:] + candidates[:first]
+
+    return mock.patch("triweld.fusion.schedule.ranked_tiles", rotated)
 
 
 def _through_builder(case, oracles, options, watch):

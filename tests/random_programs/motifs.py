@@ -186,7 +186,8 @@ def _scores(d, q, k):
             masks = "where({y}, {s}, -inf); where({y}, {s}, -10000); where({y}, -inf, {s})"
             s = one_of(d, "{s} + {y}; {s} * {y}" if other.is_float else masks, s=s, y=other)
         else:
-            changes = """where({j} <= {i}, {s}, -inf); where({i} < {j}, -inf, {s}); tanh({s} / 4) * 4;
+            changes = """where({j} <= {i}, {s}, -inf); where({i} < {j}, -inf, {s});
+                tanh({s} / 4) * 4;
                 where({j} < {i}, {s}, -inf); where(({j} <= {i}) & ({i} - {j} < 20), {s}, -inf);
                 where({j} <= {i} + 7, {s}, -10000); {s} - abs({i} - {j}) * 0.125; relu({s});
                 where({j} >= {i}, {s}, -inf); {s} + where({j} > {i}, full([], -inf, {s}), 0)"""

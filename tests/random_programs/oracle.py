@@ -68,7 +68,7 @@ class Oracle:
                 if self._noisy_runs == MOST_NOISY_RUNS:
                     at = tuple(wrong.nonzero()[0].tolist())
                     return (
-                        f"result {position} at {list(at)} is {got[at]}, but eager gives {want[at]}, "
+                        f"result {position} at {list(at)} is {got[at]}, eager's {want[at]}, "
                         f"which noise moves by {self.moved[position][at]:.3g} "
                         f"({int(wrong.sum())} of {wrong.numel()} elements differ)"
                     )

@@ -34,6 +34,10 @@ FORMS = {
     "matmuls in one accumulator": lambda s, n: len(n.products) > 1 and not n.partners,
     "factor sums in a matmul": lambda s, n: n.operand_sums,
     "row statistics in a matmul": lambda s, n: n.products and n.part_size,
+    "matmul by TMA": lambda s, n: s.tiles.tma,
+    "persistent matmul": lambda s, n: s.tiles.persistent,
+    "matmul stored in halves": lambda s, n: s.tiles.halves,
+    "skinny matmul": lambda s, n: n.products and s.tiles.blocks["m"] == 16 and _is_16_bit(n),
     "input updated in place": lambda s, n: _has(s, write) and any(map(computes, s.body)),
 }
 
@@ -98,3 +102,7 @@ class Watch:
 
 def _computes(node):
     return bool(node.results) and computes(node)
+
+
+def _is_16_bit(nest):
+    return nest.products[0].operands[0].dtype.itemsize == 2

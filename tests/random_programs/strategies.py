@@ -27,7 +27,7 @@ WEIGHTS = {
     steps.update_a_cache: 1,
     motifs.product: 8,
     motifs.attention: 3,
-    motifs.aligned_product: 2,
+    motifs.aligned_product: 3,
     motifs.gated: 2,
     motifs.summed: 2,
     motifs.product_and_factor_sums: 2,
@@ -73,6 +73,7 @@ def cases(draw, frontend, only=None):
         tuple(d.calls),
         options,
         d.choice(list(CHIPS)) if d.chance(0.7) else "sm_90",
+        d.number(1, 40) if options["gpu_tiles"] and d.chance(0.5) else 0,
         tuple(name for name, is_set in flags.items() if is_set),
     )
 

@@ -1,4 +1,4 @@
-"""The functions that a random program calls, so that one source runs on tensors and on variables."""
+"""What a random program may call, so that one source runs on tensors and on variables."""
 
 import functools
 import math

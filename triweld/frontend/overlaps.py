@@ -55,7 +55,7 @@ def _pairs_within_reach(
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     try:
-        return np.shares_memory(_addresses(a), _addresses(b), max_work=MOST_CANDIDATES)
+        return np.shares_memory(_addresses(a), _addresses(b), MOST_CANDIDATES)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from triweld.fusion.setting import ALIGNMENT, Setting
 from triweld.graph.indexing import Shape
-from triweld.graph.sizes import Expr, Size, _bound, _by_variable, as_atom, at_most, divide
+from triweld.graph.sizes import Expr, Size, as_atom, at_most, bound, by_variable, divide
 
 MOST_AXES = 5
 PER_PROGRAM = frozenset("b")  # loops that take one value in a program
@@ -29,7 +29,7 @@ class Window(NamedTuple):
 
 def window_of(offset: Size, itemsize: int, setting: Setting) -> Window | None:
     """The window through which the access at `offset` can go, if there is one."""
-    weights = _by_variable(offset)
+    weights = by_variable(offset)
     start = weights.pop((), 0)
     if any(len(atoms) > 1 for atoms in weights):
         return None
@@ -40,7 +40,7 @@ def window_of(offset: Size, itemsize: int, setting: Setting) -> Window | None:
     if not len(tile) == len(walked) == 2 or tile[1][1] != 1 or len(axes) > MOST_AXES:
         return None
     strides = tuple(stride for _, stride in batch + tile)
-    last = [_bound(i, upper=True) for i, _ in batch + tile]
+    last = [bound(i, upper=True) for i, _ in batch + tile]
     if None in last or min(map(setting.smallest, strides)) <= 0 or not at_most(0, start):
         return None
     skipped = divide(start, strides[-2])

@@ -178,7 +178,7 @@ def at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` can be proved."""
     if isinstance(gap := b - a, int):
         return gap >= 0
-    lowest = _bound(gap, upper=False)
+    lowest = bound(gap, upper=False)
     return lowest is not None and all(
         count > 0 and all(map(_never_negative, atoms)) for atoms, count in _terms(lowest).items()
     )
@@ -233,7 +233,7 @@ def divide(a: Size, b: Size) -> tuple[Size, Size]:
 def recombine(size: Size) -> Size:
     """Join the digits of a split index again: `x // b * b + x % b` is `x`."""
     while True:
-        parts = _by_variable(size)
+        parts = by_variable(size)
         for atoms, weight in parts.items():
             if len(atoms) == 1 and atoms[0].kind == "%":
                 joined = _join_digits(size, parts, atoms[0], weight)
@@ -355,7 +355,7 @@ def _without(atoms: Monomial, removed: Monomial) -> Monomial | None:
     return tuple(left)
 
 
-def _by_variable(size: Size) -> dict[Monomial, Size]:
+def by_variable(size: Size) -> dict[Monomial, Size]:
     """For each product of index atoms, the size that multiplies it."""
     parts: dict[Monomial, Any] = {}
     for atoms, count in _terms(size).items():
@@ -368,7 +368,7 @@ def _by_variable(size: Size) -> dict[Monomial, Size]:
 def _split(a: Size, b: Size) -> tuple[Size, Size]:
     """`whole` and `rest` such that `a == whole * b + rest`."""
     whole: Size = 0
-    for atoms, weight in _by_variable(a).items():
+    for atoms, weight in by_variable(a).items():
         quotient = exact_quotient(weight, b)
         if quotient is None and not atoms:
             terms = (_collect([term]) for term in _terms(weight).items())
@@ -387,7 +387,7 @@ def _within(size: Size, extent: Size) -> bool:
 
 def _common_factors(a: Size, b: Size) -> Iterator[Size]:
     """Proper factors of `b` that also divide a part of `a`."""
-    for weight in _by_variable(a).values():
+    for weight in by_variable(a).values():
         shared = math.gcd(*_terms(weight).values(), *_terms(b).values())
         for factor in (weight, shared):
             if factor not in (1, b) and at_most(0, factor) and exact_quotient(b, factor):
@@ -398,7 +398,7 @@ def _join_digits(size: Size, parts: dict[Monomial, Size], low: Atom, weight: Siz
     whole, base = low.args
     high = whole // base
     split = weight * _lift(low)
-    pieces = _by_variable(high * base * weight)
+    pieces = by_variable(high * base * weight)
     if all(parts.get(atoms) == piece for atoms, piece in pieces.items() if atoms):
         return size - split - high * base * weight + whole * weight
     for atoms, other_weight in parts.items():
@@ -416,7 +416,7 @@ def _never_negative(atom: Atom) -> bool:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _bound(size: Size, upper: bool) -> Size | None:
+def bound(size: Size, upper: bool) -> Size | None:
     """A bound in terms of size symbols alone."""
     total: Size = 0
     for atoms, count in _terms(size).items():
@@ -437,7 +437,7 @@ def _atom_bound(atom: Atom, upper: bool) -> Size | None:
         return atom.args[-1] - 1 if upper else 0
     if not atom.variables:
         return _lift(atom)
-    end, divisor = _bound(atom.args[0], upper), atom.args[1]
+    end, divisor = bound(atom.args[0], upper), atom.args[1]
     if atom.kind != "//" or end is None:
         return None
     steps = exact_quotient(end + 1, divisor) if upper else None

@@ -94,8 +94,8 @@ def _rewritten(function: Any, source: str) -> Any:
     code = function.__code__
     tree = stock.ASTTransformer().visit(ast.parse("\n" * code.co_firstlineno + source))
     namespace = function.__globals__ | {"interpreter_semantic": stock.interpreter_semantic}
-    exec(compile(ast.fix_missing_locations(tree), code.co_filename, "exec"), namespace, made := {})
-    return made[function.__name__]
+    exec(compile(ast.fix_missing_locations(tree), code.co_filename, "exec"), namespace)
+    return namespace[function.__name__]
 
 
 def _as_argument(parameter: Any, argument: Any, memory: Memory) -> Any:

@@ -35,7 +35,9 @@ class Slot:
 def _operator(target: str) -> Any:
     """Only an operator will do: `torch.ops` also leads to functions such as `load_library`."""
     names = target.split(".")
-    found = functools.reduce(lambda owner, name: getattr(owner, name, None), names, torch.ops)
+    found: Any = torch.ops
+    for name in names:
+        found = getattr(found, name, None)
     if len(names) > 3 or not isinstance(found, _OPERATOR_TYPES):
         raise TriweldError(f"torch has no operator {target!r}")
     return found

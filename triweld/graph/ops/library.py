@@ -10,7 +10,7 @@ from torch.nn import grad
 
 from triweld.graph.errors import DTypeError, ShapeError
 from triweld.graph.indexing import picked, replaced
-from triweld.graph.nodes import Op, Value
+from triweld.graph.nodes import Input, Op, Value
 from triweld.graph.ops.creation import filled_like
 from triweld.graph.ops.norms import channel_axis
 from triweld.graph.ops.pooling import as_pair
@@ -84,8 +84,15 @@ def _conv_by_weight(
     return grad.conv2d_weight(x.permute(order), shape, dy.permute(order), *_geometry(attrs))
 
 
-def _conv_gradient_type(dy: Value, other: Value, *, shape: Any, **attrs: Any) -> TensorType:
-    return TensorType(dy.dtype, shape)
+def _conv_gradient_type(dy: Value, other: Value, shape: Any, side: int, attrs: Any) -> TensorType:
+    """The type of the operand on `side` of a convolution that gives `dy`'s."""
+    if attrs.keys() != {"strides", "paddings", "dilations", "groups", "data_format"}:
+        raise ShapeError(f"a convolution's gradient takes its attributes, not {sorted(attrs)}")
+    operand = Input("operand", TensorType(dy.dtype, shape))
+    operands = (other, operand) if side else (operand, other)
+    if (made := conv2d(*operands, **attrs).type) != dy.type:
+        raise ShapeError(f"the convolution gives {made}, so its gradient cannot be {dy.type}")
+    return operand.type
 
 
 # A convolution and its two gradients are each other's gradients.
@@ -103,7 +110,7 @@ conv2d = Op(
 )
 conv2d_input_grad: Op = Op(
     "conv2d_input_grad",
-    infer=_conv_gradient_type,
+    infer=lambda dy, w, *, shape, **attrs: _conv_gradient_type(dy, w, shape, 0, attrs),
     reference=_conv_by_input,
     gradient=lambda ddx, dx, dy, w, *, shape, **attrs: (
         conv2d(ddx, w, **attrs),
@@ -113,7 +120,7 @@ conv2d_input_grad: Op = Op(
 )
 conv2d_weight_grad: Op = Op(
     "conv2d_weight_grad",
-    infer=_conv_gradient_type,
+    infer=lambda dy, x, *, shape, **attrs: _conv_gradient_type(dy, x, shape, 1, attrs),
     reference=_conv_by_weight,
     gradient=lambda ddw, dw, dy, x, *, shape, **attrs: (
         conv2d(x, ddw, **attrs),

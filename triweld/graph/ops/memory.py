@@ -36,6 +36,8 @@ def _alias(
 
 
 def _alias_type(x: Value, *, shape: Shape, strides: Shape, offset: Size, of: Shape) -> TensorType:
+    if (len(strides), len(of)) != (len(shape), x.rank):
+        raise ShapeError(f"an alias of {x.type} as {list(shape)} needs a stride for each axis")
     return TensorType(x.dtype, shape)
 
 

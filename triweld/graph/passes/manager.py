@@ -15,6 +15,7 @@ from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.group import body_of, make_group
 from triweld.graph.ops.memory import materialize
 from triweld.graph.program import Program
+from triweld.graph.progress import with_progress
 
 A = TypeVar("A")
 Analysis = Callable[[Program], A]
@@ -211,7 +212,7 @@ class PassManager:
         if self.verify:
             program.verify(trusted)
         context = PassContext(program, self.settings)
-        for current in self.passes:
+        for current in with_progress(self.passes, "passes", len(self.passes)):
             with _blaming(current):
                 is_chosen = current.level <= self.level and current.runs_on(context.program)
             if is_chosen:
