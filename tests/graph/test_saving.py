@@ -286,7 +286,7 @@ def test_a_custom_operator_loads_only_when_it_is_allowed(file):
     with pytest.raises(tw.TriweldError, match=r"allow=\['saving_test'\]"):
         tw.load(file)
     x = sample(2)
-    assert_same(tw.evaluate(tw.load(file, allow=["saving_test"]), x), x * 2)
+    assert_same(tw.evaluate(tw.load(file, allow={"saving_test"}), x), x * 2)
 
 
 @pytest.mark.parametrize(

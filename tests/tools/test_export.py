@@ -237,6 +237,7 @@ def test_a_module_refuses_other_devices_and_another_programs_tensors(tmp_path):
         ("return get_parameter(name='w', shape=(), dtype=f32)", {}, "'w' has no value"),
         ("return iota(size=size('n'))", {}, "no input has the size 'n'"),
         ("x: f32[n]; return x", {"sizes": {"m": 1}}, "unknown size 'm'"),
+        ("x: f32[n]; return x", {"sizes": 8}, "sizes are given by name"),
         ("x: f32[n]; return x", {"sizes": {"n": -1}}, "its largest value or a rising range"),
         ("x: f32[n]; return x", {"sizes": {"n": range(9, 0, -1)}}, "or a rising range"),
     ],

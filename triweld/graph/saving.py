@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +32,8 @@ def save(program: Program, path: PathLike) -> None:
     try:
         read_text(text, stored=tensors)
     except TriweldError as error:
-        raise TriweldError(
-            f"this program cannot be saved, since it would not load: {error}"
-        ) from None
+        message = f"this program cannot be saved, since it would not load: {error}"
+        raise TriweldError(message) from None
     keys: dict[torch.Tensor, str] = {}
     parameters = {
         name: keys.setdefault(tensor, f"parameter/{name}")
@@ -57,18 +56,18 @@ def save(program: Program, path: PathLike) -> None:
 
 @blaming_the_caller
 def load(
-    path: PathLike, *, device: torch.device | str = "cpu", allow: Iterable[str] = ()
+    path: PathLike, *, device: torch.device | str = "cpu", allow: Collection[str] = ()
 ) -> Program:
     """The program that `Program.save` wrote, with its parameters on `device`. No code is run.
 
     It may call ATen's tensor operators, and those of the namespaces in `allow`.
     """
-    device = as_device(device)
+    device, trusted = as_device(device), allow if isinstance(allow, Set) else as_list(allow)
     with accessing(path, "read") as file:
         text, parameters, tensors = _contents(file)
     try:
         program = read_text(text, stored=tensors)
-        check_operators(program, as_list(allow))
+        check_operators(program, trusted)
     except TriweldError as error:
         error.message = f"cannot load {file}: {error.message}"
         raise

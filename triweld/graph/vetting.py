@@ -81,9 +81,8 @@ def check_product(sizes: Iterable[Any]) -> None:
 
 def check_operators(program: Program, trusted: Collection[str]) -> None:
     """Refuse calls of anything but torch's tensor operators, and of those that are `trusted`."""
-    for target in {
-        node.attrs["target"] for node in all_nodes(program) if node.op in CALLS.values()
-    }:
+    calls = (node for node in all_nodes(program) if node.op in CALLS.values())
+    for target in dict.fromkeys(node.attrs["target"] for node in calls):
         namespace = target.partition(".")[0]
         if namespace in trusted:
             continue
@@ -91,7 +90,9 @@ def check_operators(program: Program, trusted: Collection[str]) -> None:
             hint = f"if you trust the file, pass allow=[{namespace!r}] or --allow {namespace}"
             raise TriweldError(f"the program calls {target}, which is not part of ATen", hint=hint)
         if not _only_computes(target):
-            raise TriweldError(f"the program calls {target}, which is not a tensor operator")
+            hint = None if target.count(".") == 2 else "name an overload, as in aten.exp.default"
+            message = f"the program calls {target}, which is not a tensor operator"
+            raise TriweldError(message, hint=hint)
 
 
 def all_nodes(program: Program) -> Iterator[Node]:
@@ -103,7 +104,7 @@ def all_nodes(program: Program) -> Iterator[Node]:
 @functools.cache
 def _annotations(op: Op) -> dict[str, str]:
     """A user's own op sees to its attributes itself."""
-    is_built_in = inspect.unwrap(op.infer).__module__.startswith("triweld.")
+    is_built_in = str(inspect.unwrap(op.infer).__module__).startswith("triweld.")
     return {name: p.annotation for name, p in op.signature.parameters.items() if is_built_in}
 
 
@@ -111,9 +112,7 @@ def _check_call(operands: int, target: str, args: Any, kwargs: Any, results: Any
     if not (isinstance(args, tuple) and isinstance(kwargs, dict)):
         raise TriweldError("a call's args are a tuple, and its kwargs a dict")
     for slot in tree_leaves((args, kwargs)):
-        if isinstance(slot, Slot) and not (
-            is_integer(slot.position) and 0 <= slot.position < operands
-        ):
+        if isinstance(slot, Slot) and not (is_integer(k := slot.position) and 0 <= k < operands):
             raise TriweldError(f"this call has no {slot}")
     for position, dtype, shape, strides in results:
         is_laid_out = _is_shape(shape) and _is_shape(strides) and len(shape) == len(strides)

@@ -73,6 +73,8 @@ def export(
 
 
 def _ranges(interface: Interface, given: Mapping[str, int | range]) -> dict[str, range]:
+    if not isinstance(given, Mapping):
+        raise TriweldError(f'sizes are given by name, as in {{"batch": 64}}, not as {given!r}')
     conditions = interface.conditions
     conditions.check_all_known({size_name(n) for x in interface.core.inputs for n in x.shape})
     ranges = dict.fromkeys(sorted(conditions.symbols), ANY_SIZE)
@@ -134,9 +136,8 @@ class _Writer:
         names = [namer.like(x.name) for x in self.program.inputs]
         takes = ", ".join(f"{name}: {x.type}" for name, x in zip(names, self.program.inputs))
         gives = ", ".join(str(value.type) for value in self.program.outputs)
-        summary = (
-            f"{self.program.name}({takes}) -> {gives if self.program.single else f'({gives})'}"
-        )
+        gives = gives if self.program.single else f"({gives})"
+        summary = f"{self.program.name}({takes}) -> {gives}"
         listed = ", ".join(names)
         return _function(f"forward({listed})", [repr(summary), f"return _forward([{listed}])"])
 
@@ -180,11 +181,8 @@ class _Writer:
         bases = {x: f"{given}.to(device)" for x, given in self.given.items()}
         bases |= {base: f"results[{k}]" for k, base in enumerate(interface.bases)}
         outputs = [bases[base] + "".join(map(view_suffix, views)) for base, views in interface.ends]
-        yield (
-            f"return {outputs[0]}"
-            if self.program.single
-            else f"return tuple([{', '.join(outputs)}])"
-        )
+        listed = "".join(f"{output}, " for output in outputs).rstrip()
+        yield f"return {outputs[0]}" if self.program.single else f"return ({listed})"
 
 
 def _function(head: str, lines: Iterable[str]) -> str:
