@@ -90,9 +90,9 @@ def check_operators(program: Program, trusted: Collection[str]) -> None:
             hint = f"if you trust the file, pass allow=[{namespace!r}] or --allow {namespace}"
             raise TriweldError(f"the program calls {target}, which is not part of ATen", hint=hint)
         if not _only_computes(target):
-            hint = None if target.count(".") == 2 else "name an overload, as in aten.exp.default"
+            advice = None if target.count(".") == 2 else "name an overload, as in aten.exp.default"
             message = f"the program calls {target}, which is not a tensor operator"
-            raise TriweldError(message, hint=hint)
+            raise TriweldError(message, hint=advice)
 
 
 def all_nodes(program: Program) -> Iterator[Node]:
