@@ -54,7 +54,7 @@ class Case:
     options: dict = dataclasses.field(default_factory=dict)
     chip: str = "sm_90"
     form: int = 0  # each matmul takes this of its candidates, where 0 is the best
-    flags: tuple = ()  # "tf32", "deterministic", "dynamic"
+    flags: tuple = ()  # "tf32", "deterministic", "dynamic", "wide"
 
     def __repr__(self):
         def spelt(item):

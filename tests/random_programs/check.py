@@ -12,6 +12,7 @@ from tests.random_programs import oracle
 from tests.random_programs.case import CHIPS
 from tests.random_programs.rules import Watch
 from triweld.fusion.products import ranked_tiles
+from triweld.fusion.schedule import LARGEST_NARROW_INDEX
 from triweld.graph.indexing import same_layout
 from triweld.runtime.memory import checked
 
@@ -55,14 +56,19 @@ def _flags(case):
 
 
 def _forms(case):
-    """Tuning may pick any of a matmul's candidates, so each has to be right."""
+    """Tuning may pick any of a matmul's candidates, so each has to be right.
+
+    So do the 64-bit forms, which small tensors would never take.
+    """
 
     def rotated(*arguments):
         candidates = ranked_tiles(*arguments)
         first = case.form % len(candidates)
         return candidates[first:] + candidates[:first]
 
-    return mock.patch("triweld.fusion.schedule.ranked_tiles", rotated)
+    narrow = -1 if "wide" in case.flags else LARGEST_NARROW_INDEX
+    changes = {"ranked_tiles": rotated, "LARGEST_NARROW_INDEX": narrow}
+    return mock.patch.multiple("triweld.fusion.schedule", **changes)
 
 
 def _through_builder(case, oracles, options, watch):

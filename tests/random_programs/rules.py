@@ -38,6 +38,7 @@ FORMS = {
     "persistent matmul": lambda s, n: s.tiles.persistent,
     "matmul stored in halves": lambda s, n: s.tiles.halves,
     "skinny matmul": lambda s, n: n.products and s.tiles.blocks["m"] == 16 and _is_16_bit(n),
+    "64-bit offsets": lambda s, n: s.is_wide,
     "input updated in place": lambda s, n: _has(s, write) and any(map(computes, s.body)),
 }
 

@@ -63,6 +63,7 @@ def cases(draw, frontend, only=None):
     gradients = _gradients(d, outputs[0]) if d.chance(0.4) else ()
     options = {"gpu_tiles": d.chance(0.6)} | ({"level": d.number(0, 3)} if d.chance(0.1) else {})
     flags = {"tf32": d.chance(0.15), "deterministic": d.chance(0.05), "dynamic": d.chance(0.5)}
+    flags["wide"] = d.chance(0.1)
     return Case(
         frontend,
         tuple(d.inputs),
