@@ -76,7 +76,9 @@ def test_kernels_that_reach_far_are_wide(kind, rows):
     assert all(map(is_wide, far))
     assert all(0 < kernel.programs <= interpreter.LARGEST_GRID[0] for kernel in kernels)
     if (list(KINDS).index(kind) % 2 == 0) == (rows == ROWS):
-        assert re.search(r"(mul|mad)\.lo\.s64|shl\.b64", far[0].compile().ptx)
+        ptx = far[0].compile().ptx
+        (number,) = re.findall(r"(%r\d+), %ctaid\.x", ptx)
+        assert re.search(rf"(cvt\.[su]64|\.wide)\.[su]32\s+%rd\d+, {number}\b", ptx)
 
 
 @pytest.mark.parametrize("is_symbolic", [False, True])
@@ -119,11 +121,13 @@ def test_one_compiled_program_goes_from_near_to_far_and_back():
 @pytest.mark.parametrize("length", [9, "length"])
 def test_a_step_or_a_bound_past_32_bits_on_a_small_tensor(length):
     def function(b, x):
-        return [x[:: 2**40] + 1, x[1 : 2**35] + 1, b.repeat(x, 2**32)[:: 2**32] + 1]
+        views = [x[:: 2**40], x[:: 2**30], x[1 : 2**35], b.repeat(x, 2**32)[:: 2**32]]
+        return [b.grad(views[0], x), *(view + 1 for view in views)]
 
-    x = sample(9)
-    got = tw.compile(program_of(function, (length,), "float32"))(x)
-    assert_same(got, [x[:1] + 1, x[1:] + 1, x + 1])
+    x = sample(9, 4)
+    got = tw.compile(program_of(function, (length, 4), "float32"))(x)
+    first_row = (torch.arange(9, device=DEVICE) == 0)[:, None].expand(9, 4).float()
+    assert_same(got, [first_row, x[:1] + 1, x[:1] + 1, x[1:] + 1, x + 1])
 
 
 @pytest.fixture
