@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import triweld as tw
 from tests.random_programs import vocabulary
-from tests.random_programs.case import LAYOUTS, Input
+from tests.random_programs.case import CHIPS, LAYOUTS, Input
 from triweld.graph.types import DTYPE_NAMES
 
 FLOATS = ("f32", "f64", "bf16", "f16")
@@ -57,6 +57,8 @@ class Draft:
         self.inputs, self.lines, self.values, self.writes = [], [], [], []
         self.most_elements = MOST_ELEMENTS
         self.dtype = self.choice(FLOATS + ("f32", "f32", "bf16"))
+        self.chip = self.choice(list(CHIPS)) if self.chance(0.7) else "sm_90"
+        self.gpu_tiles = self.chance(0.5)
         self.is_special = self.chance(0.2)
         self.sizes = [self.choice([2, 3, 4, 5, 6, 8, 12, 16, 17, 24, 35, 64]) for _ in range(3)]
         self.sizes += [self.choice([1, 1, 0])] if self.chance(0.25) else []

@@ -57,10 +57,11 @@ def product(d):
 def aligned_product(d):
     """Shapes that the tensor cores take whole: skinny, several tiles, ragged in one way only."""
     d.most_elements = 1 << 17
-    dtype = d.choice(["bf16", "f16", "bf16", "f32"])
+    d.gpu_tiles, d.chip = True, d.choice(["tiny", "tiny", "small", d.chip])
+    dtype = d.choice(["bf16", "f16", "bf16", "f16", "f32"])
     symbols = [size for size in d.sizes if isinstance(size, str)]
-    rows = d.choice([128, 1, 2, 4, 8, 16, 64, 72, 130, 256, 384, *symbols * 2])
-    depth, columns = d.choice([64, 16, 32, 72, 128, 256]), d.choice([128, 1, 8, 16, 64, 136, 256])
+    rows = d.choice([256, 1, 4, 16, 64, 72, 128, 130, 200, 384, *symbols])
+    depth, columns = d.choice([64, 16, 32, 72, 128]), d.choice([128, 1, 8, 64, 136, 256, 264])
     x = matrix(d, rows, depth, dtype, [2] * d.chance(0.2))
     d.choice([_plain, _plain, gated, summed])(d, x, columns)
 

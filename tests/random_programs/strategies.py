@@ -4,7 +4,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 from tests.random_programs import motifs, steps
-from tests.random_programs.case import CHIPS, Case
+from tests.random_programs.case import Case
 from tests.random_programs.draft import Draft
 
 WEIGHTS = {
@@ -61,7 +61,7 @@ def cases(draw, frontend, only=None):
     if d.chance(0.3):
         outputs.append(d.choice(d.values))
     gradients = _gradients(d, outputs[0]) if d.chance(0.4) else ()
-    options = {"gpu_tiles": d.chance(0.6)} | ({"level": d.number(0, 3)} if d.chance(0.1) else {})
+    options = {"gpu_tiles": d.gpu_tiles} | ({"level": d.number(0, 3)} if d.chance(0.1) else {})
     flags = {"tf32": d.chance(0.15), "deterministic": d.chance(0.05), "dynamic": d.chance(0.5)}
     flags["wide"] = d.chance(0.1)
     return Case(
@@ -73,8 +73,8 @@ def cases(draw, frontend, only=None):
         gradients,
         tuple(d.calls),
         options,
-        d.choice(list(CHIPS)) if d.chance(0.7) else "sm_90",
-        d.number(1, 40) if options["gpu_tiles"] and d.chance(0.5) else 0,
+        d.chip,
+        d.number(1, 40) if d.gpu_tiles and d.chance(0.5) else 0,
         tuple(name for name, is_set in flags.items() if is_set),
     )
 

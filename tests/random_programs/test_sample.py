@@ -1,13 +1,71 @@
 """The quick form: a seeded sample, and proof that it would notice a fault."""
 
 import pytest
+import torch
 
 from tests.helpers import DEVICE
+from tests.random_programs import motifs
 from tests.random_programs.campaign import Campaign
+from tests.random_programs.case import Case, Input
+from tests.random_programs.check import check
+from tests.random_programs.oracle import Oracle
+from triweld.graph.passes import simplification
 
-SCALE = 1 if DEVICE.type == "cpu" else 4  # a GPU has to compile every kernel
+FEWER = 1 if DEVICE.type == "cpu" else 3  # a GPU has to compile every kernel
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_through_the_builder(seed):
-    Campaign(gpu_every=20).run("builder", 24 // SCALE, seed)
+@pytest.mark.parametrize(
+    ("frontend", "count", "only"),
+    [
+        ("builder", 40, None),
+        ("builder", 8, motifs.aligned_product),
+        ("builder", 8, motifs.attention),
+        ("torch", 6, None),
+    ],
+)
+def test_a_sample_agrees_with_eager(frontend, count, only):
+    campaign = Campaign(gpu_every=count // 2)
+    campaign.run(frontend, count // FEWER, seed=0, only=only, shrink=False)
+    assert campaign.counts["passed"] == count // FEWER
+
+
+def case_of(*lines, dtype="f32", values="normal"):
+    return Case("builder", (Input("x", dtype, (5, 40), values=values),), lines, ("y",))
+
+
+def test_a_rounding_that_a_pass_skips_is_noticed(monkeypatch):
+    case = case_of("y = cast(cast(x, f16), f32) * 3")
+    check(case)
+    monkeypatch.setattr(simplification, "_holds_exactly", lambda wide, narrow: True)
+    with pytest.raises(AssertionError, match="fused, call 0: result 0"):
+        check(case)
+
+
+@pytest.mark.parametrize(
+    ("line", "dtype", "error"),
+    [
+        ("y = x * x + 1", "f64", 2**-52),
+        ("y = x * x + 1", "bf16", 2**-7),
+        ("y = softmax(x, -1)", "f32", 2e-4),
+        ("y = x @ swap(x)", "f64", 1e-12),
+        ("y = x @ swap(x)", "f16", 2e-2),
+    ],
+)
+def test_a_small_error_in_one_element_is_noticed(line, dtype, error):
+    oracle = Oracle(case_of(line, dtype=dtype), 0)
+    y, x = (tensor.clone() for tensor in oracle.wanted)
+    y.view(-1)[y.argmax()] *= 1 + error
+    assert "(1 of" in oracle.difference([y, x])
+
+
+def test_a_lost_nan_is_noticed():
+    oracle = Oracle(case_of("y = sum(x / x, [1], False)", values="coarse"), 0)
+    y, x = oracle.wanted
+    assert y.isnan().any()
+    assert oracle.difference([y.nan_to_num(), x])
+
+
+def test_what_turns_on_the_order_of_a_sum_is_let_pass():
+    oracle = Oracle(case_of("y = sum(x - mean(x, [1], True), [1], False) > 0"), 0)
+    y, x = oracle.wanted
+    assert oracle.difference([torch.logical_not(y), x]) is None
