@@ -211,6 +211,7 @@ def test_a_size_that_no_input_has_is_quoted():
         ("y = exp(x)", "2, column 1", "a program ends with `return`"),
         ("return x\nreturn x", "2, column 1", "`return` comes last"),
         ("with group:\n  y = exp(x)\nreturn y", "2, column 1", "a group ends with `yield`"),
+        ("with group:\n  y: f32[2]\n  yield y\nreturn y", "3, column 3", "cannot declare an input"),
         ("with group:\n  yield x\nreturn x", "2, column 1", "yields names that it defines"),
         ("with group:\n y = exp(x)\n z = sin(y)\n yield z\nreturn y", "6, column 8", "a group"),
         ("größe = add(x, z)\nreturn größe", "2, column 16", "z is not defined"),

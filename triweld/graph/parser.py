@@ -214,6 +214,8 @@ class _Parser:
         with self._at(statement):
             match statement:
                 case ast.AnnAssign(target=ast.Name(id=name), annotation=annotation, value=None):
+                    if self.depths[limits.GROUP_NESTING]:
+                        raise TriweldError(f"{name} has no op, and a group cannot declare an input")
                     self._declare(name, annotation)
                     return []
                 case ast.AnnAssign(target=target, annotation=annotation, value=ast.Call() as call):
