@@ -1,6 +1,7 @@
 """Everything that is asked of one case."""
 
 import contextlib
+import itertools
 import warnings
 from unittest import mock
 
@@ -119,7 +120,16 @@ def _other_layout(case, results, wanted):
     for position, (got, want) in enumerate(zip(results[: len(case.outputs)], wanted)):
         if got.numel() and not same_layout(want.shape, got.stride(), want.stride()):
             return f"result {position} has the strides {got.stride()}, not {want.stride()}"
+    if _sharing(case, results) != _sharing(case, wanted):
+        return f"{_sharing(case, results)} share storage, not {_sharing(case, wanted)}"
     return None
+
+
+def _sharing(case, results):
+    """The pairs among the outputs and inputs that are views of one storage."""
+    tensors = results[: len(case.outputs)] + results[-len(case.inputs) :]
+    storages = {k: x.untyped_storage().data_ptr() for k, x in enumerate(tensors) if x.numel()}
+    return [(a, b) for a, b in itertools.combinations(storages, 2) if storages[a] == storages[b]]
 
 
 def _compile_for_sm_90(case):

@@ -46,9 +46,8 @@ def product(d):
         w = matrix(d, x.shape[-1], d.size(), x.dtype, depth=x.shape[-1])
         y = d.let(f"{x} @ expand({w}, {listed([*x.sizes()[:-2], *w.sizes()])})")
     elif d.chance(0.3):
-        y = d.let(
-            f"{x} @ swap({d.pick(lambda y: y.rank <= x.rank < 4 and y.shape[-1:] == x.shape[-1:])})"
-        )
+        other = d.pick(lambda y: 1 < y.rank <= x.rank < 4 and y.shape[-1:] == x.shape[-1:])
+        y = d.let(f"{x} @ swap({other})")
     else:
         y = times_weights(d, x)
     epilogue(d, one_of(d, "{y} * 0.125; swap({y}); {y} / 2; {y} * 3", y=y) if d.chance(0.3) else y)
@@ -141,6 +140,38 @@ def long_rows(d):
 def across_a_transpose(d):
     x = d.input([*[2] * d.chance(0.3), d.choice([16, 40, 70]), d.choice([17, 64, 66])], d.dtype)
     d.let(f"{d.input([*x.shape[:-2], x.shape[-1], x.shape[-2]], d.dtype)} + swap({x})")
+
+
+def image_layer(d):
+    found = [x for x in d.values if x.rank == 4 and x.is_float]
+    x = d.choice(found) if found else d.input([2, d.choice([3, 1]), d.size(), d.size()], d.dtype)
+    if d.chance(0.3):
+        w = d.input([d.choice([4, 1]), x.shape[1], 3, 3], x.dtype, 0.25)
+        x = d.let(f"conv({x}, {w}, {d.number(1, 2)})")
+    else:
+        window = d.choice(["2, 2, 0", "3, 2, 1", "3, 1, 1", "2, 3, 1"])
+        x = d.let(f"{d.choice(['max_pool', 'avg_pool'])}({x}, {window})")
+    epilogue(d, x)
+
+
+def torch_layer(d):
+    """What only reaches the compiler by way of ATen."""
+    x = factor(d, 2)
+    names = {"x": x, "w": d.input([d.size(), x.shape[-1]], x.dtype, 0.25)}
+    names |= {"bias": d.input(names["w"].shape[:1], x.dtype)}
+    names |= {"c": d.input(x.shape[1:2], x.dtype), "i": steps.indices(d, x, 1, x.shape[:1])}
+    templates = """F.linear({x}, {w}, {bias});
+        F.gelu(F.linear({x}, {w}, {bias}), approximate='tanh');
+        torch.einsum('...k,nk->n...', {x}, {w});
+        torch.addmm({x}, {x} @ {w}.T, {w}, beta=2, alpha=3);
+        F.cross_entropy({x}, {i}); F.cross_entropy({x}, {i}, ignore_index=1, reduction='none');
+        F.batch_norm({x}, {c}, {c} * {c} + 1, training=False);
+        F.batch_norm({x}, None, None, {c}, {c}, training=True); F.group_norm({x}, 1, {c}, {c});
+        F.normalize({x}); torch.lerp({x}, {x}.flip(0), 0.25); {x}.std(-1, correction=0);
+        F.interpolate({x}[None, None].flatten(3), scale_factor=2); {x}.topk(2).values;
+        {x}.index_put(({i} * 0,), {x}, accumulate=True);
+        {x}.clone().as_strided((2, 2), (1, 2), 1)"""
+    epilogue(d, one_of(d, templates, **names))
 
 
 def attention(d):

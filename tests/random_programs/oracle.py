@@ -53,6 +53,7 @@ class Oracle:
         function = case.function()
         self.wanted = self._run()
         self.moved = [torch.zeros(x.shape, dtype=torch.float64) for x in self.wanted]
+        self._gradients = range(len(case.outputs), len(case.outputs) + len(case.gradients))
         self._noisy_runs = 0
 
     def difference(self, results):
@@ -64,6 +65,8 @@ class Oracle:
                 )
             got = got.cpu()
             distance = _distance(got, want)
+            if position in self._gradients:  # whether inf or NaN comes out depends on the formula
+                distance[~got.isfinite() & ~want.isfinite()] = 0
             while (wrong := distance > self._allowed(position, got)).any():
                 if self._noisy_runs == MOST_NOISY_RUNS:
                     at = tuple(wrong.nonzero()[0].tolist())

@@ -38,7 +38,7 @@ def resized(x, axis, size):
 
 def new_input(d):
     dtype = d.choice([*FLOATS, *INTEGERS, "bool"]) if d.chance(0.3) else d.dtype
-    return d.input([d.size() for _ in range(d.choice([2, 2, 3, 1, 2, 3, 4, 0]))], dtype)
+    return d.input([d.size() for _ in range(d.choice([2, 2, 3, 1, 2, 3, 0, 4, 2, 3]))], dtype)
 
 
 def unary(d, x=None):

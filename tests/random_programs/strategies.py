@@ -36,10 +36,15 @@ WEIGHTS = {
     motifs.deep_product: 1,
     motifs.long_rows: 2,
     motifs.across_a_transpose: 1,
+    motifs.image_layer: 3,
 }
 ONLY_FOR = {
     "builder": {steps.write_an_input: 5},
-    "torch": {steps.mutate: 12, steps.only_in_torch: 10},
+    "torch": {
+        steps.mutate: 12,
+        steps.only_in_torch: 10,
+        motifs.torch_layer: 6,
+    },
 }
 
 
@@ -50,11 +55,9 @@ def cases(draw, frontend, only=None):
     menu = [step for step, weight in (WEIGHTS | ONLY_FOR[frontend]).items() for _ in range(weight)]
     with d.attempt():
         steps.new_input(d)
-    for _ in range(d.number(0, 1) if only else d.choice([1, 2, 2, 3, 3, 4, 6])):
-        with d.attempt():
-            d.choice(menu)(d)
-    with d.attempt():
-        (only or d.choice(menu))(d)
+    for _ in range(d.number(0, 1) if only else d.choice([1, 1, 2, 2, 3, 3, 4, 6])):
+        _add_one_of(d, menu)
+    _add_one_of(d, [only] if only else menu)
     written = {new for _, new in d.writes}
     outputs = [x for x in reversed(d.unread()) if x.name not in written or d.chance(0.3)]
     assume(outputs)
@@ -77,6 +80,15 @@ def cases(draw, frontend, only=None):
         d.number(1, 40) if d.gpu_tiles and d.chance(0.5) else 0,
         tuple(name for name, is_set in flags.items() if is_set),
     )
+
+
+def _add_one_of(d, menu):
+    length = len(d.lines)
+    for _ in range(4):
+        with d.attempt():
+            d.choice(menu)(d)
+        if len(d.lines) > length:
+            return
 
 
 def _gradients(d, output):

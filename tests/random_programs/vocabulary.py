@@ -50,6 +50,12 @@ SHARED = {
     "layer_norm": (lambda x, w, bias: F.layer_norm(x, w.shape, w, bias), "layer_norm"),
     "rms_norm": (lambda x, w: F.rms_norm(x, w.shape, w, 1e-6), "rms_norm"),
     "sorted": (lambda x, axis: torch.sort(x, dim=axis, stable=True).values, "sort"),
+    "conv": (
+        lambda x, w, stride: F.conv2d(x, w, None, stride, 1),
+        lambda b, x, w, stride: b.conv2d(x, w, stride, 1),
+    ),
+    "max_pool": (F.max_pool2d, lambda b, x, *window: b.pool2d(x, "max", *window)),
+    "avg_pool": (F.avg_pool2d, lambda b, x, *window: b.pool2d(x, "avg", *window, exclusive=False)),
     "permute": (torch.permute, "transpose"),
     "swap": (lambda x: x.transpose(-1, -2), lambda b, x: x.T),
     "expand": (torch.broadcast_to, "broadcast_to"),
