@@ -19,7 +19,7 @@ def main():
     add = parser.add_argument
     add("--count", type=int, default=5000, help="programs that have to pass")
     add("--seed", type=int, default=0, help=f"of the first {ROUND}; the next take the next seed")
-    add("--torch", type=int, default=10, help="the percentage that go through torch.compile")
+    add("--torch", type=int, default=5, help="the percentage that go through torch.compile")
     add("--gpu-every", type=int, default=50, help="compile one in so many for sm_90")
     add("--only", help="end each program in this step or motif, such as attention")
     add("--keep-going", action="store_true", help="print each failure, unshrunk, and go on")

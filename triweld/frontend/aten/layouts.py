@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, contiguous_format
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -52,7 +53,7 @@ def with_eager_strides(table: Mapping[Any, Decomposition]) -> dict[Any, Decompos
         for name in names.split():
             op = functools.reduce(getattr, name.split("."), aten)
             corrected[op] = functools.partial(_laid_out, op, table.get(op), is_elementwise)
-    return corrected
+    return corrected | {aten.index.Tensor: _indexed}
 
 
 def _in_format(
@@ -79,4 +80,20 @@ def _laid_out(
     if not is_elementwise:
         return y
     strides = compute_elementwise_output_strides(*(x.expand(y.shape) for x in tensors))
+    return aten.copy(y.new_empty_strided(y.shape, strides), y)
+
+
+def _indexed(x: Tensor, indices: list[Tensor | None]) -> Any:
+    """To eager, `x` and the indices are an elementwise op's operands. Tracing looks only at `x`."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    is_mask = any(index.dtype in (torch.bool, torch.uint8) for index in given.values())
+    if is_mask or all(map(is_contiguous_or_false, given.values())):
+        return NotImplemented
+    y = aten.index(x, [index if index is None else index.contiguous() for index in indices])
+    kept = [stride for axis, stride in enumerate(x.stride()) if axis not in given]
+    start = min(given) if max(given) - min(given) < len(given) else 0
+    kept[start:start] = [0] * (block := y.ndim - len(kept))
+    trailing = (..., *[None] * (y.ndim - start - block))
+    operands = (index[trailing].expand(y.shape) for index in given.values())
+    strides = compute_elementwise_output_strides(x.new_empty_strided(y.shape, kept), *operands)
     return aten.copy(y.new_empty_strided(y.shape, strides), y)
