@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import os
 import platform
 import shutil
@@ -78,6 +78,8 @@ def _python_headers() -> str:
 
 
 def _graphviz() -> str:
+    if not (importlib.util.find_spec("graphviz") and shutil.which("dot")):
+        raise TriweldError("install the Python package graphviz, and Graphviz's program dot")
     return ".".join(map(str, _module("graphviz").version()))
 
 
