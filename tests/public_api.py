@@ -10,6 +10,7 @@ import dataclasses
 import dis
 import enum
 import inspect
+import itertools
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -35,7 +36,8 @@ def describe():
     for kind in HANDED_OUT:
         lines += [line for line in _lines(kind.__name__, kind) if "__init__" not in line]
     lines += [f"pass {name}" for name, found in PASSES.items() if found.built_in]
-    lines += [f"op {op.name}{_signature(op.infer)}" for op in tw.ops.OPS.values() if _is_ours(op)]
+    ops = filter(_is_ours, tw.ops.OPS.values())
+    lines += [f"op {op.name}{_signature(op.infer, has_operands=True)}" for op in ops]
     choices = CHOICES | {"target": TARGETS}
     lines += [f"option {name}={value!r}" for name in choices for value in choices[name]]
     group = SimpleNamespace(addoption=lambda flag, **_: lines.append(f"pytest {flag}"))
@@ -91,16 +93,22 @@ def _members(kind):
     return [*vars(kind), *fields, *(step.argval for step in steps if step.opname == "STORE_ATTR")]
 
 
-def _signature(function):
-    """With no annotations, and `...` for a default that has no lasting spelling."""
+def _signature(function, has_operands=False):
+    """With no annotations, and `...` for a default that has no lasting spelling.
 
-    def plain(parameter):
+    An op's operands are given by position, so their names do not count.
+    """
+
+    def plain(position, parameter):
+        if has_operands and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            parameter = parameter.replace(name=f"x{position}", kind=parameter.POSITIONAL_ONLY)
         default = parameter.default
         is_spelt = isinstance(default, int | float | str | tuple | torch.dtype | None)
         kept = default if is_spelt or default is parameter.empty else ...
         return parameter.replace(annotation=parameter.empty, default=kept)
 
-    return str(inspect.Signature(map(plain, inspect.signature(function).parameters.values())))
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature(itertools.starmap(plain, enumerate(parameters))))
 
 
 def _flags(command, parser):
