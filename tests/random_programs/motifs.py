@@ -6,6 +6,8 @@ from tests.random_programs import steps
 from tests.random_programs.draft import INTEGERS
 from tests.random_programs.steps import listed, one_of
 
+EPILOGUE_STEPS = [steps.binary, steps.unary, steps.view] * 2 + [steps.with_its_own_view]
+
 
 def matrix(d, rows, columns, dtype, batch=(), depth=1):
     """An operand that may be stored transposed. It keeps a product of that depth near 1."""
@@ -34,7 +36,7 @@ def times_weights(d, x, columns=None):
 def epilogue(d, x):
     for _ in range(d.number(0, 3)):
         with d.attempt():
-            x = d.choice([steps.binary, steps.unary, steps.binary, steps.view])(d, x)
+            x = d.choice(EPILOGUE_STEPS)(d, x)
     return x
 
 
@@ -124,11 +126,13 @@ def deep_product(d):
 
 def long_rows(d):
     """Too long for the registers, and then too long for one program."""
-    d.most_elements, length = 1 << 19, d.choice([8200, 16384, 20_001, 135_000])
+    d.most_elements, length = 1 << 19, d.choice([8200, 135_000, 16384, 20_001, 135_000])
     shape = [length, d.choice([2, 9])] if d.chance(0.2) else [d.choice([1, 2]), length]
     x = d.input(shape, d.choice(["f32", "f32", "f64", "bf16", "i32"]))
     axis = shape.index(length)
-    templates = "sum({x}, [{axis}], True); amax({x}, [{axis}], False); argmin({x}, {axis}, False)"
+    templates = (
+        "sum({x}, [{axis}], True); amax(-1 - abs({x}), [{axis}], False); argmin({x}, {axis}, False)"
+    )
     if x.is_float:
         templates += "; logsumexp({x}, [{axis}], True); var({x}, [0, 1], False)"
     if length < 100_000:

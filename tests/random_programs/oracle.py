@@ -113,11 +113,15 @@ class _Noise(TorchDispatchMode):
         wide_args, wide_kwargs = tree_map(self._widened, (args, kwargs))
         results = op(*args, **kwargs)
         if any(map(_is_float, tree_leaves(results))):
+            operands = list(filter(_is_float, tree_leaves(args)))
             precise = op(*wide_args, **wide_kwargs)
             for result, value in zip(tree_leaves(results), tree_leaves(precise)):
                 if _is_float(result) and 0 not in result.stride():
                     # A formula may cancel inside, as 1 + erf(x) does.
                     floor = torch.finfo(torch.promote_types(result.dtype, torch.float32)).eps
+                    # The roundings of a long sum of like terms add up, where noise in them cancels.
+                    terms = max(map(torch.numel, operands), default=1) / max(value.numel(), 1)
+                    floor = floor * (1 + value.abs().nan_to_num(0, 0) * math.sqrt(terms))
                     result.copy_(self._shaken(value, result.dtype) + floor * self._unit(value))
         return results
 

@@ -70,6 +70,15 @@ def binary(d, x=None):
     return one_of(d, BINARY_OF_INTEGERS if has_bits else BINARY, x=x, y=y)
 
 
+def with_its_own_view(d, x=None):
+    """Two places of one value meet, so neither reader can be where the value is made."""
+    x = x or d.pick(lambda x: x.rank)
+    templates = "{x} + flip({x}, [{axis}]); {x} * reshape(swap({x}), {shape}); {x} - {x}{first}"
+    templates += "; {x} + reshape(swap({x}) - amax(swap({x}), [-1], True), {shape})"
+    axis = d.axis(x)
+    return one_of(d, templates, x=x, axis=axis, shape=listed(x.sizes()), first=at(axis, ":1"))
+
+
 def with_positions(d):
     x = d.pick(lambda x: x.rank)
     templates = "{x} + arange({n}, {x}) % 3; {x} * {n}; where(arange({n}, {x}) < 2, {x}, 1)"
@@ -226,7 +235,7 @@ def gather(d):
 
 
 def scatter(d, x=None):
-    x = x or d.pick(lambda x: x.rank)
+    x = x or (scatter(d) if d.chance(0.15) else d.pick(lambda x: x.rank))
     axis, kind = d.axis(x), d.choice(["index_add", "scatter_add", "index_copy", "scatter"])
     if kind == "index_copy":
         index = distinct_indices(d, x, axis)
@@ -236,7 +245,8 @@ def scatter(d, x=None):
     new = d.partner(shape, x.dtype)
     index = indices(d, x, axis, shape[axis : axis + 1] if kind == "index_add" else shape)
     operands = f"{index}, {new}" if kind == "scatter" else f"{new}, {index}"
-    return d.let(f"{kind}({x}, {operands}, {axis})")
+    y = d.let(f"{kind}({x}, {operands}, {axis})")
+    return d.let(f"{y} + {x}") if d.chance(0.3) else y
 
 
 def _can_be_written(x):
@@ -247,8 +257,9 @@ def write_an_input(d):
     """For the builder, in which a write comes last."""
     free = {i.name for i in d.inputs if not i.const and "expanded" not in i.layouts}
     x = d.pick(lambda x: x.name in free - {target for target, _ in d.writes})
+    updates = [binary, assign, scatter, with_its_own_view]
     same = [y for y in d.values if (y.shape, y.dtype) == (x.shape, x.dtype) and y is not x]
-    new = d.choice(same) if same and d.chance(0.3) else d.choice([binary, assign, scatter])(d, x)
+    new = d.choice(same) if same and d.chance(0.3) else d.choice(updates)(d, x)
     if d.chance(0.2) and new.rank:
         new = one_of(
             d, "flip({x}, [0]); {x} + flip({y}, [0]); {x} * amax({y}, [-1], True)", x=new, y=x

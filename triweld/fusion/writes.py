@@ -12,6 +12,7 @@ from triweld.fusion.analysis import analyse
 from triweld.fusion.cost import CostModel
 from triweld.fusion.layout import overwritten, strides_of
 from triweld.graph.indexing import flatten
+from triweld.graph.names import Namer
 from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.group import body_of, make_group
 from triweld.graph.ops.memory import alias, materialize, write
@@ -69,7 +70,8 @@ def _writing_in_place(node: Node, slot: int, target: Value, costs: CostModel) ->
     operands = list(node.operands)
     if target not in operands:
         operands.append(target)
-        body = body.replace(inputs=[*body.inputs, Input(f"in{len(body.inputs)}", target.type)])
+        name = Namer(value.name for value in body.inputs).numbered("in")
+        body = body.replace(inputs=[*body.inputs, Input(name, target.type)])
     inner = body.inputs[operands.index(target)]
     body = body.rebuild_with_originals(
         lambda new, old: write(inner, *new.operands) if old is buffer else None
