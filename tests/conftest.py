@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import triweld.frontend  # noqa: F401  (registers the backend in a bare checkout)
+from benchmarks import stub_driver
+from tests.runtime.emulated_gpu import EmulatedGpu
 
 torch.set_num_threads(1)  # the tests already run side by side
 os.environ.setdefault("TRIWELD_CHECKED", "1")  # stray accesses, races and unwritten outputs
@@ -20,3 +22,20 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def gpu():
+    """CPU tensors take the path of CUDA tensors."""
+    if torch.cuda.is_available():
+        pytest.skip("the stub driver would hide the real one")
+    with stub_driver.installed(EmulatedGpu) as emulated:
+        yield emulated
+    emulated.unplug()
+    assert not emulated.failures
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIWELD_CACHE_DIR", str(folder := tmp_path / "cache"))
+    return folder

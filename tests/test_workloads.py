@@ -30,7 +30,7 @@ def test_softmax_is_one_kernel_with_128_bit_loads():
     assert_fits_the_gpu(report)
 
 
-@pytest.mark.parametrize("name", [name for name in workloads.NAMES if "attention" not in name])
+@pytest.mark.parametrize("name", workloads.NAMES)
 def test_the_plan_meets_its_goal_and_fits_the_chip(name):
     report = plans.plan(name)
     assert plans.meets_goal(name, report)
@@ -41,6 +41,7 @@ def test_the_plan_meets_its_goal_and_fits_the_chip(name):
         is_product = kernel.kind == "matmul"
         if kernel.bytes > 10e6:
             assert kernel.programs >= report.target.multiprocessors * (3 / 4 if is_product else 2)
+        assert kernel.kind != "attention" or "wgmma" in kernel.compile().ptx
         if is_product:
             ptx = kernel.compile().ptx
             assert ("cp.async.bulk.tensor" if "TMA" in kernel.choice else "cp.async.cg") in ptx
@@ -58,7 +59,7 @@ def test_values_and_gradients_match_eager(name):
     assert steps.relative_error(got, want) < 1e-4
     # The rules that meet the goal fire at these sizes too.
     report = tw.explain(workload.function, *workload.inputs, train=workload.train)
-    assert report.launches <= workloads.FIGURES[name][1][0] or "attention" in name
+    assert report.launches <= workloads.FIGURES[name][1][0]
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="it watches the interpreter")

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
+from triweld.fusion.attention.fusing import fuse_attention
 from triweld.fusion.layout import is_fusible
 from triweld.fusion.target import Target, find_target, target_of
 from triweld.graph.arguments import as_argument, find_device, find_sizes
 from triweld.graph.errors import TriweldError, blaming_the_caller, unknown
 from triweld.graph.interface import Call, Interface
-from triweld.graph.nodes import Node
+from triweld.graph.nodes import Node, Origin
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.memory import materialize, write
@@ -38,6 +39,8 @@ SIMPLIFY = (
     "accumulate_products",
 )
 GROUP = (
+    "fuse_attention",
+    "drop_hints",
     "order_scatters",
     "split_products",
     "reduce_in_parts",
@@ -53,6 +56,7 @@ CHOICES: dict[str, Sequence[Any]] = {
     "gpu_tiles": (False, True),
     "debug": (False, True),
     "mode": MODES,
+    "attention": ("auto", "kernel", "library"),
 }
 
 
@@ -70,6 +74,7 @@ class Options:
     debug: bool = False
     mode: str = "default"
     tuning_seconds: float = 10.0
+    attention: str = "auto"
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> Options:
@@ -94,6 +99,10 @@ class Options:
     @property
     def tuning_budget(self) -> float | None:
         return self.tuning_seconds if self.mode.startswith("max-autotune") else None
+
+    @property
+    def fuses_attention(self) -> bool:
+        return self.fuse and self.level >= fuse_attention.level
 
     @property
     def uses_graphs(self) -> bool:
@@ -131,10 +140,12 @@ class Pipeline:
         """`sizes` are hints: the result runs at any."""
         options, target = self.options, self.options.target_for(device)
         passes = [*GROUP, *self._last] if program.nodes else []
-        grouped = self._run(passes, program, target=target, hints=sizes, fuse=options.fuse)
+        notes: dict[Origin | None, str] = {}
+        settings = {"target": target, "hints": sizes, "fuse": options.fuse, "notes": notes}
+        grouped = self._run(passes, program, **settings)
         named = None if options.target is None else target
         return Executable(
-            grouped, named, options.gpu_tiles, options.tuning_budget, options.uses_graphs
+            grouped, named, options.gpu_tiles, options.tuning_budget, options.uses_graphs, notes
         )
 
     def allow_fallback(self, name: str, line: object) -> None:

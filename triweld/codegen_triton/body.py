@@ -16,13 +16,15 @@ from triweld.codegen_triton.helpers import HELPERS
 from triweld.codegen_triton.terms import Term, arithmetic_dtype, bare, constant, convert
 from triweld.codegen_triton.writer import Writer, loops_of
 from triweld.graph.indexing import Index, broadcast_index, flatten, offset_of
-from triweld.graph.nodes import Input, Literal, Node, Value
+from triweld.graph.nodes import Input, Literal, Node, Op, Value
 from triweld.graph.ops.creation import fill_constant, iota, random
 from triweld.graph.ops.lookup import take
+from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.pointwise import Pointwise
 from triweld.graph.ops.reductions import Scan
 from triweld.graph.ops.views import View, look_through_views
 from triweld.graph.sizes import Expr, Size, at_most, variable
+from triweld.graph.types import widened
 
 Guards = tuple[Term, ...]
 Request = tuple[Value, Index, Guards]
@@ -38,6 +40,10 @@ class Emitter:
         self.writer, self.pointers = writer, pointers
         self.settled: dict[Value, Term] = {}
         self.scan: Callable[[Node, Term], Term] | None = None
+        self.product: Callable[[Node, Index], Term] | None = None
+        # Inside attention, which counts as one op: what stays in fp32, and quicker spellings.
+        self.unrounded: set[Node] = set()
+        self.spellings: dict[Op, str] = {}
 
     def value(self, value: Value, at: Index, guards: Guards = ()) -> Term:
         return self.run(self._wanted((value, at, guards)))
@@ -115,20 +121,26 @@ class Emitter:
             template = f"uniform({{0}}, {{1}}, {int(node.attrs['stream'])})"
             code = self.apply(template, [seed, element])
             return self.writer.assign(code, torch.float32, element.loops)
+        if node.op is matmul and self.product is not None:
+            return self.product(node, at)
         assert isinstance(node.op, Scan) and self.scan is not None, node
         return self.scan(node, (yield node.operands[0], at, ()))
 
     def _emit_pointwise(self, op: Pointwise, node: Node, at: Index, guards: Guards) -> Emission:
-        operands = []
+        operands, stays_wide = [], node in self.unrounded
         for read, dtype in zip(op.reads(node, at), op.input_dtypes(node), strict=True):
-            term = convert((yield read.value, read.at, guards), dtype)
-            operands.append(term if op.exact else convert(term, arithmetic_dtype(dtype)))
-        dtype, template = operands[-1].dtype, op.spelling(operands[-1].dtype)
+            term = yield read.value, read.at, guards
+            if not stays_wide or term.dtype == read.value.dtype:
+                term = convert(term, dtype)
+            wide = widened(dtype) if op.exact else arithmetic_dtype(dtype)
+            operands.append(term if op.exact and not stays_wide else convert(term, wide))
+        dtype = operands[-1].dtype
+        template = (dtype == torch.float32 and self.spellings.get(op)) or op.spelling(dtype)
         result, code = operands[0], None
         if template != "{0}":
             code = self.apply(template, operands)
             result = Term(f"({code})", torch.bool if op.predicate else dtype, loops_of(operands))
-        rounded = convert(result, node.result.dtype)
+        rounded = result if stays_wide else convert(result, node.result.dtype)
         if code is not None and rounded is result:
             return self.writer.assign(code, result.dtype, result.loops)
         return self._named(rounded)

@@ -24,32 +24,32 @@ class Folds:
     def operand(self, node: Node, term: Term | None = None) -> Term:
         """A full tile of the operand, with the fold's identity beyond the folded axis's end."""
         term = term or self.emitter.value(node.operands[0], self.reads[node])
-        return self._padded(term, _identity(node), _tile_axis(node))
+        return self.padded(term, _identity(node), _tile_axis(node))
 
     def accumulate(self, node: Node) -> Term:
         """Each lane keeps its own total, so threads exchange nothing until the loop ends."""
-        total = self._declare(_identity(node), self.tile)
-        self._update(total, self._combined(_combine(node), total, self.operand(node)))
+        total = self.declare(_identity(node), self.tile)
+        self.update(total, self.combined(_combine(node), total, self.operand(node)))
         return total
 
     def finish(self, node: Node, tile: Term) -> None:
         axis = _tile_axis(node)
         kept = frozenset([self.variables[1 - axis]])
-        total = self.writer.assign(self._reduced(_combine(node), tile, axis), tile.dtype, kept)
+        total = self.writer.assign(self.reduced(_combine(node), tile, axis), tile.dtype, kept)
         self.emitter.settled[node.result] = convert(total, node.result.dtype)
 
     def accumulate_exponentials(self, node: Node, x: Value) -> tuple[Term, Term]:
         """The sum of `exp(x - peak)`, below a running peak, so that no pass has to find one."""
         lowest, assign = constant(-math.inf, x.dtype), self.writer.assign
-        tile = self._padded(self.emitter.value(x, self.reads[node]), lowest, 1)
-        peak, total = self._declare(lowest, self.tile), self._declare(_identity(node), self.tile)
-        higher = assign(self._combined(maximum, peak, tile), x.dtype, self.tile).code
+        tile = self.padded(self.emitter.value(x, self.reads[node]), lowest, 1)
+        peak, total = self.declare(lowest, self.tile), self.declare(_identity(node), self.tile)
+        higher = assign(self.combined(maximum, peak, tile), x.dtype, self.tile).code
         shift = assign(
             f'tl.where(tl.abs({higher}) < float("inf"), {higher}, 0)', x.dtype, self.tile
         ).code
         rescaled = f"{total.code} * libdevice.exp({peak.code} - {shift})"
-        self._update(total, f"{rescaled} + libdevice.exp({tile.code} - {shift})")
-        self._update(peak, higher)
+        self.update(total, f"{rescaled} + libdevice.exp({tile.code} - {shift})")
+        self.update(peak, higher)
         return peak, total
 
     def finish_exponentials(self, node: Node, shift: Value, peak: Term, total: Term) -> None:
@@ -62,40 +62,40 @@ class Folds:
         code = f"tl.associative_scan({tile.code}, 1, {self._combiner(combine, tile.dtype)})"
         running = self.writer.assign(code, tile.dtype, self.tile)
         if self.writer.schedule.is_looped:
-            carry = self._declare(_identity(node), frozenset(self.variables[:1]))
+            carry = self.declare(_identity(node), frozenset(self.variables[:1]))
             running = self.writer.assign(
-                self._combined(combine, carry, running), tile.dtype, self.tile
+                self.combined(combine, carry, running), tile.dtype, self.tile
             )
-            step = Term(self._reduced(combine, tile, 1), tile.dtype)
-            self._update(carry, self._combined(combine, carry, step))
+            step = Term(self.reduced(combine, tile, 1), tile.dtype)
+            self.update(carry, self.combined(combine, carry, step))
         return convert(running, node.result.dtype)
 
-    def _padded(self, term: Term, identity: Term, axis: int) -> Term:
+    def padded(self, term: Term, identity: Term, axis: int) -> Term:
         term = convert(term, identity.dtype)
         for mask in self.writer.loop_masks([self.variables[axis]]):
             code = f"tl.where({mask.code}, {term.code}, {identity.code})"
             term = self.writer.assign(code, term.dtype, loops_of([mask, term]))
         return self.writer.spread(term, self.tile)
 
-    def _declare(self, start: Term, loops: frozenset[str]) -> Term:
+    def declare(self, start: Term, loops: frozenset[str]) -> Term:
         total = Term(self.writer.namer.numbered("total"), start.dtype, loops)
         shape, type = self.writer.block_shape(loops), triton_type(total.dtype)
         self.writer.write(f"{total.code} = tl.full({shape}, {start.code}, {type})")
         return total
 
-    def _update(self, total: Term, code: str) -> None:
+    def update(self, total: Term, code: str) -> None:
         self.writer.write(f"{total.code} = {code}", self.tile)
 
-    def _combined(self, combine: Pointwise, a: Term, b: Term) -> str:
+    def combined(self, combine: Pointwise, a: Term, b: Term) -> str:
         return self.emitter.apply(combine.spelling(a.dtype), [a, b])
 
     def _combiner(self, combine: Pointwise, dtype: torch.dtype) -> str:
         name = f"{combine.name}_{'floats' if dtype.is_floating_point else 'integers'}"
-        combined = self._combined(combine, Term("a", dtype), Term("b", dtype))
+        combined = self.combined(combine, Term("a", dtype), Term("b", dtype))
         self.writer.helpers[name] = f"@triton.jit\ndef {name}(a, b):\n    return {combined}\n"
         return name
 
-    def _reduced(self, combine: Pointwise, tile: Term, axis: int) -> str:
+    def reduced(self, combine: Pointwise, tile: Term, axis: int) -> str:
         if combine is add:
             return f"tl.sum({tile.code}, {axis}, keep_dims=True)"
         combiner = self._combiner(combine, tile.dtype)

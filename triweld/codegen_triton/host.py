@@ -59,7 +59,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Module:
-    """`choices` says for some groups which form of them runs, and why."""
+    """`choices` says which form of a group runs, and why. `notes` are on fusions that failed."""
 
     program: Program
     steps: list[Launch | Node]
@@ -68,6 +68,7 @@ class Module:
     direct_source: str
     source: str
     choices: Mapping[Node, str] = field(default_factory=dict)
+    notes: Mapping[Origin | None, str] = field(default_factory=dict)
 
     @property
     def launches(self) -> list[Launch]:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from triweld.codegen_triton.attention import emit_attention
 from triweld.codegen_triton.body import Emitter
 from triweld.codegen_triton.loops import emit_pointwise, emit_reduction
 from triweld.codegen_triton.tiled import emit_tiled
 from triweld.codegen_triton.writer import Descriptor, Writer, block_name
+from triweld.fusion.attention.nest import ScoreNest
 from triweld.fusion.layout import overwritten
+from triweld.fusion.nest import Nest
 from triweld.fusion.schedule import Schedule
 from triweld.graph.nodes import Node, Origin, Value
 from triweld.graph.program import Program
@@ -65,25 +68,20 @@ def generate_kernel(schedule: Schedule, program_id: str = PROGRAM_ID) -> Kernel:
     nest, tiles = schedule.analysis.nest, schedule.tiles
     pointers, writer = pointer_names(schedule.body), Writer(schedule, program_id)
     tensors = passed_tensors(pointers)
-    emit = (
-        emit_tiled
-        if "m" in nest.extents
-        else emit_reduction
-        if "r" in nest.extents
-        else emit_pointwise
-    )
-    emit(Emitter(writer, pointers))
+    _loop_nest(nest)(Emitter(writer, pointers))
     blocks = {block_name(loop): block for loop, block in tiles.blocks.items()}
     parameters = (*tensors.values(), *writer.descriptors.values(), *writer.sizes.values())
     parameters += tuple(f"{name}: tl.constexpr" for name in blocks)
     # A fused multiply-add would skip one of eager's roundings, and eager keeps subnormals.
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
-    options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+    # In 16-bit attention a subnormal weight is lost anyway, and `exp2` is then one instruction.
+    may_flush = isinstance(nest, ScoreNest) and nest.is_16_bit
+    options |= {"enable_fp_fusion": False, "enable_reflect_ftz": may_flush}
     if writer.has_checks:
         options |= {"debug": True, "sanitize_overflow": False}
     each = {**tiles.blocks, "x": nest.part_size or tiles.blocks.get("x", 1), "b": 1}
     counts = [
-        ceil_divide(nest.extents[loop], each[loop]) for loop in sorted(nest.everywhere - {"r"})
+        ceil_divide(nest.extents[loop], each[loop]) for loop in sorted(schedule.analysis.grid)
     ]
     programs = product(larger(count, 1) if nest.operand_sums else count for count in counts)
     if tiles.persistent:
@@ -91,6 +89,14 @@ def generate_kernel(schedule: Schedule, program_id: str = PROGRAM_ID) -> Kernel:
     code = KernelCode(parameters, tuple(writer.lines), tuple(writer.helpers.values()))
     sizes, descriptors = tuple(writer.sizes), tuple(writer.descriptors)
     return Kernel((schedule,), code, tuple(tensors), sizes, blocks, options, programs, descriptors)
+
+
+def _loop_nest(nest: Nest) -> Callable[[Emitter], None]:
+    if isinstance(nest, ScoreNest):
+        return emit_attention
+    if "m" in nest.extents:
+        return emit_tiled
+    return emit_reduction if "r" in nest.extents else emit_pointwise
 
 
 def origins(nodes: Iterable[Node]) -> list[Origin]:

@@ -8,7 +8,7 @@ from functools import partial
 
 from triweld.codegen_triton.body import Emitter
 from triweld.codegen_triton.folds import Folds
-from triweld.codegen_triton.terms import Term
+from triweld.codegen_triton.terms import Term, convert
 from triweld.fusion.layout import overwritten
 from triweld.graph.indexing import offset_of
 from triweld.graph.nodes import Node, Value
@@ -34,7 +34,7 @@ def store_all(
             at, guards = emitter.run(emitter.indices(node, node.operands[2:], at, ()))
             function = "tl.atomic_add" if node.attrs["add"] else function
         else:
-            term = emitter.value(value, at)
+            term = convert(emitter.value(value, at), value.dtype)
         offset = offset_of(at, writer.schedule.strides[value])
         is_fresh = not guards and overwritten(value) is None
         if is_fresh and (line := writer.store_box(value, emitter.pointers[value], offset, term)):

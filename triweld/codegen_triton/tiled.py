@@ -8,14 +8,14 @@ from __future__ import annotations
 import torch
 
 from triweld.codegen_triton.body import Emitter
+from triweld.codegen_triton.dots import dot, factor_tile
 from triweld.codegen_triton.folds import Folds
 from triweld.codegen_triton.loops import store_all
 from triweld.codegen_triton.terms import Term, bare, constant, convert, triton_type
-from triweld.codegen_triton.writer import Writer, loops_of
+from triweld.codegen_triton.writer import Writer, indented
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.matmul import contracted_size, matmul, matmul_reads
 from triweld.graph.ops.parts import Partial
-from triweld.graph.ops.views import view_base
 from triweld.graph.sizes import variable
 from triweld.graph.types import widened
 
@@ -33,11 +33,12 @@ def emit_tiled(emitter: Emitter) -> None:
     if not writer.schedule.tiles.persistent:
         _emit_tile(emitter, writer.program_id)
         return
-    _emit_tile(emitter, "tl.cast(visit, tl.int32)")
-    count = f"tiles_m * tiles_n * ({writer.index(writer.extents['b']).code})"
+    index_type = triton_type(writer.index_dtype)
+    _emit_tile(emitter, f"tl.cast(visit, {index_type})")
+    count = f"tl.cast(tiles_m, {index_type}) * tiles_n * ({writer.index(writer.extents['b']).code})"
     # Flattened with the loop over k, so that the next tile's loads overlap this one's epilogue.
     visits = f"tl.range({writer.program_id}, {count}, tl.num_programs(0), flatten=True)"
-    writer.lines[first:] = [f"for visit in {visits}:", *(f"    {x}" for x in writer.lines[first:])]
+    writer.lines[first:] = [f"for visit in {visits}:", *indented(writer.lines[first:])]
 
 
 def _emit_tile(emitter: Emitter, number: str) -> None:
@@ -85,11 +86,12 @@ def _multiply(emitter: Emitter, nodes: list[Node]) -> None:
     with writer.loop("k"):
         factors = [[_factor(emitter, node, side).code for side in (0, 1)] for node in nodes]
         for total, (left, right) in zip(totals, factors):
-            _dot(writer, total.code, left, right, dtype, "tf32")
+            writer.write(f"{total.code} = {dot(writer, left, right, total.code, dtype)}", _IN_LOOP)
         for side in sides:
             # A product with ones sums on the tensor cores, where `tl.sum` would stall the loop.
             tile = (factors[0][0], f"tl.trans({factors[0][1]})")[side]
-            _dot(writer, f"sums{side}", tile, "ones", dtype, "tf32x3")
+            code = dot(writer, tile, "ones", f"sums{side}", dtype, "tf32x3")
+            writer.write(f"sums{side} = {code}", _IN_LOOP)
     for node, total in zip(nodes, totals):
         if node.attrs["alpha"] != 1:
             scale = bare(constant(node.attrs["alpha"], total.dtype))
@@ -139,32 +141,10 @@ def _pick_tile(writer: Writer, number: str) -> None:
 
 
 def _factor(emitter: Emitter, node: Node, side: int) -> Term:
-    """A full tile of one factor, zero beyond the end of the contracted axis."""
     writer, (outer, k) = emitter.writer, _FACTOR_LOOPS[side]
     at = writer.schedule.analysis.nest.places[node.result].at
     read = matmul_reads(node, at, variable(k, writer.extents["k"]))[side]
-    # A lone row is loaded as a masked tile, which can then go straight to shared memory.
-    guards = tuple(writer.loop_masks([outer])) if writer.extents[outer] == 1 else ()
-    term = emitter.value(read.value, read.at, guards)
-    is_zeroed_by_load = view_base(read.value).node is None and k in term.loops
-    masks = [] if is_zeroed_by_load else writer.loop_masks([k])
-    # Triton 3.8 fails to compile a product of a plain broadcast for sm_80, so this selects.
-    missing = sorted({outer, k} - term.loops - loops_of(masks))
-    masks += [Term(f"({name} >= 0)", torch.bool, frozenset([name])) for name in missing]
-    if not masks:
-        return term
-    mask = writer.all_of(masks)
-    code = f"tl.where({mask.code}, {term.code}, {constant(0, term.dtype).code})"
-    return writer.assign(code, term.dtype, loops_of([mask, term]))
-
-
-def _dot(writer: Writer, total: str, left: str, right: str, dtype: torch.dtype, tf32: str) -> None:
-    precision = tf32 if writer.schedule.setting.tf32 else "ieee"
-    options = {
-        torch.float32: f', input_precision="{precision}"',
-        torch.float64: ", out_dtype=tl.float64",
-    }
-    writer.write(f"{total} = tl.dot({left}, {right}, {total}{options.get(dtype, '')})", _IN_LOOP)
+    return factor_tile(emitter, read, outer, k)
 
 
 def _first_tile_only(writer: Writer, value: Value) -> list[Term]:

@@ -27,6 +27,10 @@ VARIABLES = {
     "n": ("n", 1),
     "k_left": ("k", 1),
     "k_right": ("k", 0),
+    "j": ("j", 1),
+    "j_down": ("j", 0),
+    "d": ("d", 1),
+    "e": ("e", 1),
 }
 
 
@@ -85,12 +89,17 @@ class Writer:
         names = [name for name, (counted, _) in VARIABLES.items() if counted == loop]
         end = self.index(part_size or self.extents[loop]).code
         end = f"tl.cast({end}, tl.int64)" if self.schedule.is_wide else end
-        self._inner_loops = frozenset(names)
-        for name in names:
-            self.start_variable(name, f"part * {part_size} + start" if part_size else "start")
-        yield
-        self.lines.append(f"for start in range(0, {end}, {block_name(loop)}):")
-        self.lines += [f"    {line}" for line in self._inner_lines]
+        with self.repeating(names) as lines:
+            for name in names:
+                self.start_variable(name, f"part * {part_size} + start" if part_size else "start")
+            yield
+        self.lines += [f"for start in range(0, {end}, {block_name(loop)}):", *indented(lines)]
+
+    @contextlib.contextmanager
+    def repeating(self, variables: Iterable[str]) -> Iterator[list[str]]:
+        """The statements written in here that vary with `variables`, for the caller's own loop."""
+        self._inner_loops = frozenset(variables)
+        yield self._inner_lines
         self.forget(self._inner_loops)
         self._inner_lines, self._inner_loops = [], frozenset()
 
@@ -161,7 +170,9 @@ class Writer:
     def load_box(self, tensor: Value, pointer: str, offset: Size) -> Term | None:
         """A factor's tile by TMA, if it can come that way. It is loaded as it lies in memory."""
         loops = self.index(offset).loops
-        if not loops & self._inner_loops or not (found := self._box(tensor, pointer, offset)):
+        if not loops & self._inner_loops - {"j"} or not (
+            found := self._box(tensor, pointer, offset)
+        ):
             return None
         name, corner, box, names = found
         code = f"{name}.load({corner})"
@@ -215,6 +226,10 @@ class Writer:
 
 def _bound_tightly(index: Term) -> str:
     return index.code if index.code.isidentifier() or index.code.isdigit() else f"({index.code})"
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
 def block_name(loop: str) -> str:

@@ -1,38 +1,97 @@
-"""Keeping `scaled_dot_product_attention` one library call when a plan is made from meta tensors.
-
-A GPU has a fused kernel for it, but on the meta device torch would spell it out in fp32.
-"""
+"""`scaled_dot_product_attention`: a library call, or spelt out to become Triweld's kernel."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx import GraphModule
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from triweld.frontend.torch_internals import example_value
+from triweld.graph.indexing import inverse_order
+from triweld.graph.types import widened
+
+_SDPA = (F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default)
 
 
-def keep_attention_whole(module: GraphModule) -> None:
+def route_attention(module: GraphModule, takes_the_kernel: Callable[[Node], bool]) -> None:
+    """Change Dynamo's graph, since a forward and its backward have to go the same way."""
     for graph_module in [child for child in module.modules() if isinstance(child, GraphModule)]:
-        for node in graph_module.graph.find_nodes(
-            op="call_function", target=F.scaled_dot_product_attention
-        ):
-            result = node.meta.get("example_value")
-            if isinstance(result, torch.Tensor) and result.is_meta and result.ndim == 4:
-                node.target = fused_attention
-                graph_module.recompile()
+        calls = [node for node in graph_module.graph.nodes if _is_attention(node)]
+        for node in calls:
+            result = node.meta["example_value"]
+            if node.target not in _SDPA:
+                node.target = _multi_head_spelt_out if takes_the_kernel(node) else node.target
+            elif takes_the_kernel(node):
+                strides = [example_value(stride, 1) for stride in result.stride()]
+                node.target = spelt_out
+                node.update_kwarg("order", sorted(range(result.ndim), key=lambda k: -strides[k]))
+            elif result.is_meta and result.ndim == 4:
+                node.target = _kept_whole
+        if calls:
+            graph_module.recompile()
 
 
-def fused_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
+def _is_attention(node: Node) -> bool:
+    if node.op != "call_function" or node.target not in (*_SDPA, F.multi_head_attention_forward):
+        return False
+    result = node.meta.get("example_value")
+    return result is not None and not getattr(result, "is_nested", False)
+
+
+def spelt_out(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> torch.Tensor:
+    order: Sequence[int] = (),
+) -> Tensor:
+    """The result's axes lie in memory in `order`, as the code after it was traced to expect."""
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
+    products = query @ key.mT
+    scores = products.to(widened(products.dtype))
+    scores = (
+        scores * scale if scale is not None else scores / torch.sym_sqrt(max(query.size(-1), 1))
+    )
+    if is_causal:
+        rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
+        scores = scores.masked_fill(columns > rows[:, None], -math.inf)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        scores = scores.masked_fill(~attn_mask, -math.inf)
+    elif attn_mask is not None:
+        scores = scores + attn_mask
+    weights = F.dropout(torch.ops.aten._safe_softmax(scores, -1), dropout_p)
+    result = weights.to(products.dtype) @ value
+    return result.permute(*order).contiguous().permute(inverse_order(order)) if order else result
+
+
+def _multi_head_spelt_out(*args: Any, **kwargs: Any) -> Any:
+    """Dynamo keeps this function whole, so torch is asked to spell out the call inside it."""
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.multi_head_attention_forward(*args, **kwargs)
+
+
+def _kept_whole(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A GPU has a fused kernel, but on the meta device torch would spell it out in fp32."""
     if (attn_mask is not None and attn_mask.requires_grad) or query.size(-1) != value.size(-1):
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa

@@ -10,7 +10,8 @@ from torch.fx import GraphModule
 
 from triweld.compiler import Options, Pipeline
 from triweld.frontend.aten.decompositions import decompositions
-from triweld.frontend.attention import keep_attention_whole
+from triweld.frontend.attention import route_attention
+from triweld.frontend.attention_choice import takes_the_kernel
 from triweld.frontend.fx_runner import GraphRunner
 from triweld.frontend.partition import partition
 from triweld.frontend.torch_internals import (
@@ -30,22 +31,24 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="triweld")` calls."""
     pipeline = Pipeline(Options.of({"mode": mode, **(options or {})}))
-    return through_autograd(
-        module, example_inputs, functools.partial(GraphRunner, pipeline=pipeline)
-    )
+    compile_graph = functools.partial(GraphRunner, pipeline=pipeline)
+    return through_autograd(module, example_inputs, compile_graph, pipeline.options)
 
 
 def through_autograd(
-    module: GraphModule, example_inputs: Sequence[Any], compile_graph: GraphCompiler
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    compile_graph: GraphCompiler,
+    options: Options,
 ) -> Callable[..., Any]:
     def compiler(name: str) -> Callable[..., Any]:
         return lambda graph, inputs: boxed(compile_graph(graph, name))
 
-    keep_attention_whole(module)
+    route_attention(module, functools.partial(takes_the_kernel, options=options))
     return aot_autograd(
         fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),
-        partition_fn=partition,
+        partition_fn=functools.partial(partition, fuses_attention=options.fuses_attention),
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(module, example_inputs)

@@ -16,6 +16,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves, tree_map
 
 from triweld.frontend.aten import Decline, find_lowering, fitted
+from triweld.frontend.aten.attention import knowing
 from triweld.frontend.fx_nodes import (
     SCALARS,
     example,
@@ -28,6 +29,7 @@ from triweld.frontend.fx_nodes import (
 )
 from triweld.frontend.symbolic import Symbols
 from triweld.frontend.torch_internals import schema_of
+from triweld.fusion.attention.gradients import same_as
 from triweld.graph import nodes as ir
 from triweld.graph.nodes import Input, Value
 from triweld.graph.ops.calls import CALLS, Slot
@@ -114,6 +116,10 @@ class Importer:
             result = self._value(node.args[0])[node.args[1]]
         elif node.target is torch.ops.triweld.seed.default:
             result = self._seed
+        elif node.target is knowing:
+            result, left, right, saved = map(self._value, node.args)
+            product = find_lowering(aten.bmm.default)(saved.type, left, right)
+            collect([same_as.apply(product, saved)], self._nodes, origin_of(node))
         elif node.target is aten.as_strided.default:
             result = self._in_memory(node)
         else:

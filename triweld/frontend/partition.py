@@ -18,6 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from triweld.frontend.aten.randomness import share_one_seed
 from triweld.frontend.aten.table import LOWERINGS, aten, prims
 from triweld.frontend.fx_nodes import example, is_view, tensors_in
+from triweld.frontend.scores import MADE_AGAIN, keep_scores_out
 from triweld.frontend.torch_internals import (
     example_value,
     inputs_updated_after_the_forward,
@@ -30,6 +31,7 @@ RESULT_COUNT = "triweld_result_count"  # a forward's other outputs are saved for
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
 _FREE_TO_REPEAT = (
     aten._to_copy,
+    aten.floor_divide,
     aten.full,
     aten.scalar_tensor,
     aten.arange,
@@ -40,7 +42,7 @@ _FREE_TO_REPEAT = (
 
 
 def partition(
-    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
+    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, fuses_attention: bool, **options: Any
 ) -> tuple[GraphModule, GraphModule]:
     nodes = list(joint.graph.nodes)
     # A user's checkpoints have priority, and torch knows which inputs an update makes unsafe.
@@ -51,9 +53,14 @@ def partition(
     for updated in inputs_updated_after_the_forward(joint.graph):
         for reader in _readers(updated):
             reader.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # the old value will be gone
+    outputs: Any = joint.graph.output_node().args[0]
+    returned = {node for node in outputs[:num_fwd_outputs] if isinstance(node, Node)}
+    forward = _needed_for(returned)
+    updated_here = (node.all_input_nodes[0] for node in nodes if node.target is aten.copy_.default)
+    if fuses_attention:
+        keep_scores_out(joint.graph, forward, {x for node in updated_here for x in _readers(node)})
     if not is_constrained:
-        outputs: Any = joint.graph.output_node().args[0]
-        _mark_cheapest_cut([node for node in outputs[:num_fwd_outputs] if isinstance(node, Node)])
+        _mark_cheapest_cut(forward, returned)
     halves = min_cut_rematerialization_partition(
         joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
     )
@@ -61,13 +68,17 @@ def partition(
     return halves
 
 
-def _mark_cheapest_cut(outputs: list[Node]) -> None:
-    forward, pending = set[Node](), list(outputs)
+def _needed_for(outputs: set[Node]) -> set[Node]:
+    found, pending = set[Node](), list(outputs)
     while pending:
-        if (node := pending.pop()) not in forward and tensors_in(example(node)):
-            forward.add(node)
+        if (node := pending.pop()) not in found and tensors_in(example(node)):
+            found.add(node)
             pending += node.all_input_nodes
-    ordered, returned = sorted(forward), set(outputs)
+    return found
+
+
+def _mark_cheapest_cut(forward: set[Node], returned: set[Node]) -> None:
+    ordered = sorted(forward)
     needs = {
         node: [x for x in node.all_input_nodes if x in forward]
         if _can_repeat(node, forward)
@@ -83,7 +94,12 @@ def _mark_cheapest_cut(outputs: list[Node]) -> None:
         if needs[node] is not None:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     for node in repeated:
-        node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+        node.meta |= MADE_AGAIN
+
+
+def _is_of_scores(node: Node) -> bool:
+    """Nothing else is marked so before the cut is chosen."""
+    return node.meta.get("recompute") is CheckpointPolicy.MUST_RECOMPUTE
 
 
 def _packet(node: Node) -> Any:
@@ -112,7 +128,7 @@ def _reads_from_memory(node: Node) -> bool:
 
 def _can_repeat(node: Node, forward: set[Node]) -> bool:
     """Whether a kernel of the backward could compute it in passing."""
-    if is_view(node):
+    if is_view(node) or _is_of_scores(node):
         return True
     if node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:
         return False
@@ -126,9 +142,11 @@ def _can_repeat(node: Node, forward: set[Node]) -> bool:
 def _cost_of_saving(node: Node, forward: set[Node], returned: set[Node]) -> float:
     """The backward's read, and the forward's write unless that happens anyway."""
     traced = example(node)
-    if is_view(node) or not isinstance(traced, torch.Tensor):
-        return math.inf if is_view(node) else 0
-    sizes = (n if isinstance(n, int) else example_value(n, UNKNOWN_SIZE) for n in traced.shape)
+    if is_view(node) or _is_of_scores(node):
+        return math.inf
+    if not isinstance(traced, torch.Tensor):
+        return 0
+    sizes = (example_value(n, UNKNOWN_SIZE) for n in traced.shape)
     readers = forward.intersection(_readers(node))
     is_made_in_memory = node.target not in LOWERINGS and node.target is not operator.getitem
     if node.op == "placeholder":

@@ -74,8 +74,10 @@ def with_its_data(gradient: Any) -> Any:
     return gradient.clone() if gradient._is_zerotensor() else gradient.resolve_neg()
 
 
-def example_value(number: torch.SymInt, otherwise: int) -> int:
+def example_value(number: int | torch.SymInt, otherwise: int) -> int:
     """The value that a symbolic integer had when it was traced. It adds no guard."""
+    if isinstance(number, int):
+        return number
     return otherwise if number.node.hint is None else int(number.node.hint)
 
 
@@ -111,3 +113,8 @@ def _meta_gradients() -> Iterator[None]:
         for op in hidden:
             op.py_kernels.pop(keys.AutogradMeta, None)
             op._dispatch_cache.clear()
+
+
+def fake_mode_of(traced: Any) -> contextlib.AbstractContextManager[Any]:
+    """The mode in which ops on this traced tensor give others like it."""
+    return traced.fake_mode

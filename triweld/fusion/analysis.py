@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from triweld.fusion.attention.form import Form, form_of
+from triweld.fusion.attention.nest import Mismatch
 from triweld.fusion.layout import is_elementwise, is_fusible
 from triweld.fusion.nest import Nest, Place
 from triweld.graph.errors import TriweldError
@@ -24,12 +27,21 @@ class Analysis:
     nest: Nest
     stores: dict[Value, Place]
     loads: dict[Value, list[Place]]
+    form: Form | None = None  # of an attention kernel
+
+    @property
+    def grid(self) -> frozenset[str]:
+        """The loops whose blocks go to different programs."""
+        return self.nest.everywhere - {"r"} if self.form is None else self.form.nest.grid
 
 
 def analyse(
     body: Program, memory_order: Callable[[Value], Axes], nest: Nest | None = None
 ) -> Analysis:
     """`nest` is for a group of nothing but pointwise ops, which may be walked in any way."""
+    if (form := attention_form(body)) is not None:
+        places = {value: form.nest.places[value] for value in body.outputs}
+        return Analysis(form.nest, places, form.loads, form)
     nest = nest or _place_forward(body)
     uses: dict[Value, dict[Place, None]] = defaultdict(dict)
     stores: dict[Value, Place] = {}
@@ -48,6 +60,17 @@ def analyse(
     if len(stores) < len(outputs):
         raise _not_one_kernel("it gives back one of its inputs")
     return Analysis(nest, stores, {value: list(uses[value]) for value in body.inputs})
+
+
+def attention_form(body: Program) -> Form | None:
+    """For a group with a product that no ordinary kernel can hold."""
+    if any(node.op is matmul for node in body) and all(map(is_fusible, body)):
+        try:
+            _place_forward(body)
+        except TriweldError:
+            with contextlib.suppress(Mismatch):
+                return form_of(body)
+    return None
 
 
 def _stored_alike(a: Value, b: Value) -> bool:

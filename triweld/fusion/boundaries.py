@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from triweld.fusion.analysis import attention_form
 from triweld.fusion.stages import MOST_OPS_IN_A_KERNEL
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.calls import display_name
@@ -38,6 +39,8 @@ def reason_apart(value: Value, reader: Node) -> str:
             for position, operand in enumerate(node.operands):
                 if view_base(operand) is name and (node.op, position) in _READS_MEMORY:
                     return _READS_MEMORY[node.op, position]
+    if any(attention_form(body) for body in (maker, *(body for body, _ in readers))):
+        return "attention takes its heads from memory, and leaves its result there"
     if made.op is put:
         return "a scatter has to end before its result is read"
     if isinstance(made.op, Partial):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 
+from triweld.fusion.assembly import Assembly
 from triweld.fusion.cost import CostModel
 from triweld.fusion.layout import overwritten, strides_of
 from triweld.graph.nodes import Node, Value
@@ -72,13 +73,9 @@ def _is_small(node: Node, costs: CostModel) -> bool:
 
 
 def _assembled(program: Program, launches: list[list[Node]]) -> Program:
-    latest: dict[Value, Value] = {}
-    nodes = []
+    assembly = Assembly()
     for members in launches:
         results = [value for member in members for value in member.results]
         node = make_group(*extract("bundle", members, results)) if members[1:] else members[0]
-        nodes.append(node.with_operands([latest.get(value, value) for value in node.operands]))
-        latest.update(zip(results, nodes[-1].results, strict=True))
-    return program.replace(
-        outputs=[latest.get(value, value) for value in program.outputs], nodes=nodes
-    )
+        assembly.add(node, results)
+    return assembly.program(program)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from itertools import pairwise
 
+from triweld.fusion.assembly import Assembly
 from triweld.fusion.buffers import plan_buffers
 from triweld.fusion.cost import CostModel
 from triweld.fusion.homes import assign_homes
@@ -53,24 +54,18 @@ def _assemble(
     is_group: Callable[[Stage], bool],
     stays_outside: Callable[[Node], bool],
 ) -> Program:
-    latest: dict[Value, Value] = {}
-    nodes: list[Node] = []
-
-    def add(node: Node, stands_for: list[Value]) -> None:
-        nodes.append(node.with_operands([latest.get(value, value) for value in node.operands]))
-        latest.update(zip(stands_for, nodes[-1].results, strict=True))
-
+    assembly = Assembly()
     for stage in _in_order(stages):
         is_kernel = is_fusible(stage.nodes[0]) and is_group(stage)
         inside = [node for node in stage.nodes if is_kernel and not stays_outside(node)]
         for node in filter(stays_outside, stage.nodes) if is_kernel else stage.nodes:
-            if not any(value in latest for value in node.results):
-                add(node, list(node.results))
+            if not any(value in assembly.latest for value in node.results):
+                assembly.add(node)
         if inside:
             made = {node.result for node in inside}
             outputs = [value for value in stage.outputs if value in made]
-            add(_group(inside, outputs, stage.reads), outputs)
-    return program.replace(outputs=[latest.get(v, v) for v in program.outputs], nodes=nodes)
+            assembly.add(_group(inside, outputs, stage.reads), outputs)
+    return assembly.program(program)
 
 
 def _group(nodes: list[Node], outputs: list[Value], reads: set[Value]) -> Node:

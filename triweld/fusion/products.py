@@ -40,6 +40,7 @@ _SKINNY_TILES = (
     (16, 16, 256, 2, 4),
 )
 SKINNY_ROWS = 16
+MOST_PROGRAMS = 2**31 - 1  # in a grid
 
 CACHE_SPEEDUP = 3.2  # of a multiprocessor's loads, over its share of the memory's bandwidth
 TMA_SPEEDUP = 1.13
@@ -98,6 +99,7 @@ def _forms(product: Product, target: Target) -> Iterator[Tiles]:
             product.is_plain and plain.blocks["n"] >= 128 and rows >= 128,
         )
         for tma, persistent, halves in itertools.product(*({False, may} for may in allowed)):
+            persistent |= tile_count(plain, product) > MOST_PROGRAMS
             tiles = Tiles(plain.blocks, warps, stages, tma, persistent, halves)
             while tiles.stages > 1 and _shared_bytes(tiles, product) > target.shared_bytes:
                 tiles = dataclasses.replace(tiles, stages=tiles.stages - 1)

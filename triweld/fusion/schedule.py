@@ -10,6 +10,7 @@ import torch
 
 from triweld.fusion.accesses import Accesses, best_accesses
 from triweld.fusion.analysis import Analysis
+from triweld.fusion.attention.tiles import attention_tiles
 from triweld.fusion.cost import work
 from triweld.fusion.layout import strides_of
 from triweld.fusion.nest import Nest
@@ -28,10 +29,10 @@ from triweld.graph.indexing import Shape, offset_of
 from triweld.graph.nodes import Value
 from triweld.graph.ops.matmul import contracted_size
 from triweld.graph.program import Program
-from triweld.graph.sizes import Size
+from triweld.graph.sizes import Expr, Size, atoms_of
 
 # The interpreter's time goes by programs far more than by elements.
-INTERPRETER_BLOCKS = {"x": 1 << 16, "r": 1 << 14, "m": 128, "n": 1024, "k": 256}
+INTERPRETER_BLOCKS = {"x": 1 << 16, "r": 1 << 14, "m": 128, "n": 1024, "k": 256, "j": 256}
 # Where epilogues begin to spill on sm_90, found by compiling them.
 LIGHT_WORK, MODERATE_WORK, HEAVY_WORK = 12, 33, 70
 LARGEST_NARROW_INDEX = 2**31 - 1 - 2 * max(INTERPRETER_BLOCKS.values())
@@ -62,10 +63,11 @@ def schedule(
     accesses = best_accesses(body, strides, setting.costs)
     found, nest = accesses.found, accesses.nest
     extents = {name: setting.largest(extent) for name, extent in nest.extents.items()}
-    spans = [offset_of(tuple(n - 1 for n in value.shape), strides[value]) for value in strides]
-    counts = [value.type.numel for node in body for value in (*node.operands, *node.results)]
-    is_wide = max(map(setting.largest, {*spans, *counts})) > LARGEST_NARROW_INDEX
-    if nest.products:
+    is_wide = _is_wide(body, accesses, strides, setting)
+    if found.form is not None:
+        may_use_tma = setting.target.has_tma and is_aligned and not is_wide
+        candidates = attention_tiles(body, found.form, extents, setting, may_use_tma)
+    elif nest.products:
         product = _product(body, accesses, extents, setting, is_aligned, is_wide)
         candidates = ranked_tiles(product, setting.target)
     else:
@@ -76,6 +78,29 @@ def schedule(
     if setting.large_tiles:
         tiles = _enlarged(tiles, nest, masked, setting)
     return Schedule(body, found, strides, setting, tiles, candidates, masked, is_looped, is_wide)
+
+
+def _is_wide(
+    body: Program, accesses: Accesses, strides: Mapping[Value, Shape], setting: Setting
+) -> bool:
+    spans = [offset_of(tuple(n - 1 for n in value.shape), strides[value]) for value in strides]
+    if (form := accesses.found.form) is None:
+        counts = [value.type.numel for node in body for value in (*node.operands, *node.results)]
+    else:  # it has many scores, but seldom counts them
+        counts = [part for index in form.indices for part in _with_its_parts(index)]
+    # A slice of at most one element may have any step, which is still a number in the source.
+    steps = [node.attrs.get("step", 0) for node in body]
+    steps += [
+        abs(n) for _, at in accesses.offsets if isinstance(at, Expr) for n in at.terms.values()
+    ]
+    return max(map(setting.largest, {*spans, *counts, *steps})) > LARGEST_NARROW_INDEX
+
+
+def _with_its_parts(index: Size) -> list[Size]:
+    return [
+        index,
+        *(x for atom in atoms_of(index) for arg in atom.args for x in _with_its_parts(arg)),
+    ]
 
 
 def _lengths(nest: Nest, loop: str) -> list[Size]:
@@ -148,7 +173,7 @@ def _enlarged(tiles: Tiles, nest: Nest, masked: frozenset[str], setting: Setting
     blocks = dict(tiles.blocks)
     for name in reversed(blocks):
         lengths = list(map(setting.largest, _lengths(nest, name)))
-        limit = INTERPRETER_BLOCKS[name] // (blocks.get("r", 1) if name == "x" else 1)
+        limit = INTERPRETER_BLOCKS.get(name, 1) // (blocks.get("r", 1) if name == "x" else 1)
         limit = nest.part_size if nest.part_size and name in "xn" else limit
         while blocks[name] < min(limit, max(lengths)):
             if name not in masked and any(length % (2 * blocks[name]) for length in lengths):

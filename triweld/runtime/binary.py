@@ -77,7 +77,7 @@ def identity(launch: Launch) -> str:
     return cache.key_of("binary", compiled, capability, internals.compiler_environment())
 
 
-def compile_for(launch: Launch, target: Target, sizes: object = None) -> Binary:
+def compile_for(launch: Launch, target: Target) -> Binary:
     """For another target than the one that it was planned for, the kernel is scheduled anew."""
     if target != launch.setting.target:
         launch = Alone(launch, target).launch_with(None)

@@ -30,7 +30,7 @@ def directory() -> Path:
 
 def key_of(*parts: object) -> str:
     versions = triweld.__version__, torch.__version__, triton.__version__
-    return hashlib.sha256(repr((versions, parts)).encode()).hexdigest()
+    return hashlib.sha256(ascii((versions, parts)).encode()).hexdigest()
 
 
 def read(key: str) -> Any:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from triweld.codegen_triton.host import Launch, Module
+from triweld.fusion.assembly import Assembly
 from triweld.fusion.tiles import Tiles
 from triweld.fusion.vendor import cublas, with_cublas
-from triweld.graph.nodes import Node, Value
+from triweld.graph.nodes import Node
 from triweld.graph.program import Program
 from triweld.runtime import cache
 from triweld.runtime.binary import identity
@@ -78,31 +79,21 @@ def applied(
     tiles = {launch.node.attrs["body"]: choice.tiles for launch, choice in choices.items()}
     by_node = {launch.node: (launch, choice) for launch, choice in choices.items()}
     told: dict[Node, str] = {}
-    latest: dict[Value, Value] = {}
-
-    def copied(node: Node, values: dict[Value, Value], note: str) -> Node:
-        copy = node.with_operands([values.get(value, value) for value in node.operands])
-        values.update(zip(node.results, copy.results))
-        told[copy] = note
-        return copy
-
+    assembly = Assembly()
     for node in module.program:
         launch, choice = by_node.get(node, (None, None))
         other = launch and choice and allows_cublas and choice.is_cublas and cublas_form(launch)
-        if not (other and choice):
-            copied(node, latest, choice.told(False) if choice else "")
-            continue
-        inner: dict[Value, Value] = {
-            x: latest.get(v, v) for x, v in zip(other.inputs, node.operands)
-        }
-        for each in other:
-            copied(each, inner, choice.told(True) if each.op is cublas else "")
-        latest.update(zip(node.results, (inner[value] for value in other.outputs)))
-    outputs = [latest.get(value, value) for value in module.program.outputs]
-    module = generate(module.program.replace(nodes=told, outputs=outputs), tiles)
+        if other and choice:
+            calls = [each for each in assembly.inline(other, node) if each.op is cublas]
+            told.update(dict.fromkeys(calls, choice.told(True)))
+        else:
+            told[assembly.add(node)] = choice.told(False) if choice else ""
+    module = generate(assembly.program(module.program), tiles)
     return dataclasses.replace(module, choices=told)
 
 
 def cublas_form(launch: Launch) -> Program | None:
     schedule = launch.kernel.schedules[0]
+    if schedule.analysis.form is not None:
+        return None  # it would store the scores
     return with_cublas(schedule.body, schedule.strides, launch.setting.costs)

@@ -22,7 +22,7 @@ from triweld.graph import sizes as algebra
 from triweld.graph.errors import TriweldError
 from triweld.graph.evaluate import concrete
 from triweld.graph.indexing import Shape
-from triweld.graph.nodes import Value
+from triweld.graph.nodes import Origin, Value
 from triweld.graph.program import Program
 from triweld.runtime.gpu import DirectFunction, Gpu, gpu_of
 from triweld.runtime.graphs import Replayer, gains_from_a_graph
@@ -43,9 +43,11 @@ class Executable:
         gpu_tiles: bool = False,
         tuning_budget: float | None = None,
         uses_graphs: bool = False,
+        notes: Mapping[Origin | None, str] | None = None,
     ) -> None:
         self.program, self.target, self.gpu_tiles = program, target, gpu_tiles
         self.tuning_budget, self.uses_graphs = tuning_budget, uses_graphs
+        self.notes = notes or {}
         self._variants: dict[Hashable, Callable[[], HostFunction]] = {}
         self._calls: dict[Hashable, tuple[HostFunction, dict[str, int], Gpu | None]] = {}
 
@@ -80,7 +82,8 @@ class Executable:
         """The module that a GPU would run for such a call, and the sizes that it would be given."""
         layouts, sizes = self._layouts(strides, sizes)
         setting = Setting(target, _size_classes(sizes), allows_tf32())
-        return Variant(self.program, layouts, setting, (), self.tuning_budget).planned(), sizes
+        module = Variant(self.program, layouts, setting, (), self.tuning_budget).planned()
+        return dataclasses.replace(module, notes=self.notes), sizes
 
     def _prepare(
         self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device

@@ -124,21 +124,31 @@ class _Trial:
         if value.weak:
             return 1
         shape = concrete(value.shape, self._sizes)
-        span = max(1 + sum((size - 1) * stride for size, stride in zip(shape, strides)), 0)
-        flat = torch.empty(span, dtype=value.dtype, device=self._gpu.device)
-        if not value.dtype.is_floating_point:
-            flat.random_(0, 2, generator=self._generator)
-        elif is_exact:
-            flat.random_(-1, 2, generator=self._generator).div_(4)
-        else:
-            flat.normal_(generator=self._generator)
-        return flat.as_strided(shape, strides)
+        return random_tensor(shape, strides, value.dtype, self._generator, is_exact)
 
     @staticmethod
     def _copy(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
             return x
         return x.new_empty(0).set_(x.untyped_storage().clone(), 0, x.shape, x.stride())
+
+
+def random_tensor(
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    generator: torch.Generator,
+    is_exact: bool = False,
+) -> torch.Tensor:
+    span = max(1 + sum((size - 1) * stride for size, stride in zip(shape, strides)), 0)
+    flat = torch.empty(span, dtype=dtype, device=generator.device)
+    if not dtype.is_floating_point:
+        flat.random_(0, 2, generator=generator)
+    elif is_exact:
+        flat.random_(-1, 2, generator=generator).div_(4)
+    else:
+        flat.normal_(generator=generator)
+    return flat.as_strided(shape, strides)
 
 
 def _agree(got: torch.Tensor, expected: torch.Tensor) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from triweld.codegen_triton.host import Launch, Module, generate_module
+from triweld.fusion.attention.fusing import unfused_where_too_wide
 from triweld.fusion.setting import Setting
 from triweld.fusion.tiles import Tiles
 from triweld.graph.indexing import Shape
@@ -67,6 +68,7 @@ class Variant:
         return module, gpu.load(module, binaries)
 
     def _generate(self, program: Program, tiles: Mapping[Program, Tiles]) -> Module:
+        program = unfused_where_too_wide(program, self.setting)
         return generate_module(program, self.layouts, self.setting, self.misaligned, tiles)
 
     def _with_choices(

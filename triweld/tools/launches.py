@@ -41,7 +41,9 @@ def describe(module: Module, sizes: Mapping[str, int], target: Target) -> Iterat
                 "it reads nothing from earlier launches, and only small kernels are bundled",
             )
         if isinstance(step, Launch):
-            report: LaunchReport = _describe_kernel(step, reasons, sizes, target)
+            report: LaunchReport = _describe_kernel(
+                step, reasons + _notes(step, module), sizes, target
+            )
         else:
             report = _describe_call(step, reasons, module, sizes)
         names[node] = report.name
@@ -70,6 +72,12 @@ def _describe_call(
     return LaunchReport(name, kind, (name,), lines, moved, reasons, source_lines=found)
 
 
+def _notes(launch: Launch, module: Module) -> tuple[str, ...]:
+    ordinary = (each for each in launch.kernel.schedules if each.analysis.form is None)
+    found = origins(node for each in ordinary for node in each.body)
+    return tuple(dict.fromkeys(module.notes[origin] for origin in found if origin in module.notes))
+
+
 def _default_choice(step: Launch | Node) -> str:
     first = step.kernel.schedules[0] if isinstance(step, Launch) else None
     return f"{first.tiles}: by the cost model" if first and first.candidates[1:] else ""
@@ -96,7 +104,6 @@ def _describe_kernel(
         config=kernel.blocks | {name: kernel.options[name] for name in ("num_warps", "num_stages")},
         target=target,
         _launch=launch,
-        _sizes=sizes,
     )
 
 

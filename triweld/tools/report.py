@@ -38,14 +38,13 @@ class LaunchReport:
 
 @dataclass(frozen=True)
 class KernelReport(LaunchReport):
-    """A launch of a "pointwise", "reduction", "matmul" or "scatter" kernel, or a "bundle"."""
+    """Its kind is "pointwise", "reduction", "matmul", "attention", "scatter" or "bundle"."""
 
     source: str = field(repr=False)
     programs: int
     config: Mapping[str, int]
     target: Target = field(repr=False)
     _launch: Launch = field(repr=False)
-    _sizes: Mapping[str, int] = field(repr=False, default_factory=dict)
 
     def compile(self, target: str | Target | None = None) -> Binary:
         """Compile for the report's target. For another one, the kernel is scheduled anew."""

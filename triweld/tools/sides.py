@@ -242,7 +242,9 @@ class FunctionSides(Sides):
                 stretch.call = functools.partial(_recording, found, stretch)
             return runner
 
-        recording = functools.partial(through_autograd, compile_graph=compile_graph)
+        recording = functools.partial(
+            through_autograd, compile_graph=compile_graph, options=self.options
+        )
         with contextlib.suppress(TriweldError):  # the call that raised is the last one recorded
             observe(self.through(recording, self.dynamic))
         return found

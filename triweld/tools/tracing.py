@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -63,9 +64,10 @@ def trace(
         runners[name].append(runner := GraphRunner(module, name, pipeline))
         return lambda arguments: [_stand_in(output) for output in runner.outputs]
 
-    compiled = compile_afresh(
-        function, lambda module, inputs: through_autograd(module, inputs, compile_graph), dynamic
+    recording = functools.partial(
+        through_autograd, compile_graph=compile_graph, options=pipeline.options
     )
+    compiled = compile_afresh(function, recording, dynamic)
     with torch.set_grad_enabled(train):
         compiled(*args, **kwargs)
     return runners["forward"] + runners["backward"][::-1]

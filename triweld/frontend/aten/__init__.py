@@ -1,6 +1,7 @@
 """ATen in terms of Triweld's ops. Importing this fills the table of lowerings."""
 
 from triweld.frontend.aten import (  # noqa: F401
+    attention,
     creation,
     elementwise,
     indexing,

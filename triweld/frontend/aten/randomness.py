@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
+from triweld.frontend.aten.operators import define
 from triweld.graph.evaluate import run_node
 from triweld.graph.nodes import Input, Op
 from triweld.graph.ops import creation, fills
@@ -23,14 +24,6 @@ from triweld.graph.types import widened
 aten = torch.ops.aten
 Draw = Callable[[Any], torch.Tensor]
 _MOST_INTEGERS = 2**32  # a draw has 48 bits, and more integers would come up unevenly
-_LIBRARY = torch.library.Library("triweld", "DEF")
-
-
-def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any], *tags: Any) -> Any:
-    name = _LIBRARY.define(schema, tags=tags)
-    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"triweld::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.triweld, name).default
 
 
 def _define_fill(name: str, op: Op) -> Any:
@@ -45,12 +38,12 @@ def _define_fill(name: str, op: Op) -> Any:
         return run_node(node, [seed], {}, seed.device)[0]
 
     schema = f"{name}(Tensor seed, SymInt[] shape, int stream, ScalarType dtype) -> Tensor"
-    return _define(
+    return define(
         schema, real, lambda seed, shape, stream, dtype: seed.new_empty(shape, dtype=dtype)
     )
 
 
-seed = _define(
+seed = define(
     "seed(Device device) -> Tensor",
     lambda device: torch.randint(2**62, (), device=device),
     lambda device: torch.empty((), dtype=torch.int64, device=device),

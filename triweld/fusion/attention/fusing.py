@@ -1,0 +1,157 @@
+"""The pass that makes attention's kernels into groups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+
+from triweld.fusion.analysis import attention_form
+from triweld.fusion.assembly import Assembly
+from triweld.fusion.attention.gradients import rewritten, same_as
+from triweld.fusion.attention.nest import WIDEST_HEAD, Mismatch
+from triweld.fusion.attention.regions import Kernel, Region, Survey
+from triweld.fusion.cost import CostModel
+from triweld.fusion.grouping import cluster
+from triweld.fusion.setting import Setting
+from triweld.graph.algorithms import topological_order
+from triweld.graph.nodes import Node, Origin, Value
+from triweld.graph.ops.group import body_of, make_group
+from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.memory import write
+from triweld.graph.ops.pointwise import exp
+from triweld.graph.passes.cleanup import dce, decompose
+from triweld.graph.passes.manager import PassContext, PassManager, graph_pass
+from triweld.graph.program import Program, collect, producers
+
+Found = list[tuple[Region, list[Kernel]]]
+
+
+@graph_pass(level=2, built_in=True)
+def fuse_attention(program: Program, context: PassContext) -> Program:
+    """The setting `notes`, a dict, is told why the attention at an origin stays as it is."""
+    primitive = dce(decompose(program))
+    if not (
+        {matmul, exp} <= {node.op for node in primitive} and context.settings.get("fuse", True)
+    ):
+        return program
+    costs, notes = CostModel.of(context.settings), context.settings.get("notes", {})
+    found = list(_find(primitive, costs, notes))
+    if not found:
+        return program
+    saved = {
+        product: node.operands[1]
+        for node in primitive
+        if node.op is same_as and (product := node.operands[0].made_by(matmul))
+    }
+    changes = {sink: new for region, _ in found for sink, new in rewritten(region, saved).items()}
+    if changes or saved:
+        primitive = dce(_without_hints(_changed(primitive, changes)))
+        found = list(_find(primitive, costs, notes))
+    return _grouped(primitive, found)
+
+
+@graph_pass(built_in=True)
+def drop_hints(program: Program) -> Program:
+    """What a backward is told about its forward is for `fuse_attention` alone."""
+    return _without_hints(program)
+
+
+def unfused_where_too_wide(program: Program, setting: Setting) -> Program:
+    """A head of symbolic size can outgrow the kernel after the first call has been grouped."""
+
+    def is_too_wide(node: Node) -> bool:
+        body = body_of(node)
+        form = attention_form(body) if body is not None else None
+        heads = [form.nest.extents.get(name, 0) for name in "de"] if form else []
+        return any(setting.largest(size) > WIDEST_HEAD for size in heads)
+
+    wide = set(filter(is_too_wide, program)) if setting.ranges else set()
+    if not wide:
+        return program
+    passes = PassManager(
+        [cluster], settings={"target": setting.target, "hints": setting.costs.hints}
+    )
+    assembly = Assembly()
+    for node in program:
+        if node in wide:
+            assembly.inline(passes.run(node.attrs["body"]), node)
+        else:
+            assembly.add(node)
+    return assembly.program(program)
+
+
+def _without_hints(program: Program) -> Program:
+    return program.rebuild(lambda node: [] if node.op is same_as else None)
+
+
+def _find(
+    program: Program, costs: CostModel, notes: dict[Origin | None, str]
+) -> Iterator[tuple[Region, list[Kernel]]]:
+    taken: set[Value] = set()
+    for region in list(Survey(program, costs).regions()):
+        if region.peak and not region.ends_in_a_product:
+            continue
+        try:
+            kernels = region.kernels()
+            results = {value for kernel in kernels for value in kernel.results}
+            if not taken.isdisjoint(results):
+                raise Mismatch("two softmaxes meet before their matmul")
+        except Mismatch as reason:
+            if region.ends_in_a_product:
+                notes[region.weights.origin] = f"this attention is not one kernel: {reason}"
+            continue
+        taken |= results
+        yield region, kernels
+
+
+def _changed(program: Program, changes: Mapping[Node, Value]) -> Program:
+    """The new values are built on old ones, which may come later or be replaced themselves."""
+    known = dict.fromkeys(program.nodes)
+    for node, new in changes.items():
+        collect(producers([new]), known, node.origin)
+    position = {node: k for k, node in enumerate(program)}
+    needs = {
+        node: producers([changes[node]] if node in changes else node.operands) for node in known
+    }
+    assembly = Assembly()
+    for node in topological_order(needs, lambda node: (node.op is write, position.get(node, -1))):
+        if node in changes:
+            assembly.latest[node.result] = assembly.latest[changes[node]]
+        else:
+            assembly.add(node)
+    return assembly.program(program)
+
+
+def _grouped(program: Program, found: Found) -> Program:
+    owners = {x: (region, k) for region, kernels in found for k in kernels for x in k.results}
+    needs: dict[Node | Kernel, set[Node | Kernel]] = {}
+    wanted: set[Value] = set(program.outputs)
+
+    def maker(value: Value) -> Node | Kernel | None:
+        return owners[value][1] if value in owners else value.node
+
+    effects = [node for node in program if node.op.effect]
+    pending = [*filter(None, map(maker, program.outputs)), *effects]
+    while pending:
+        if (unit := pending.pop()) not in needs:
+            read = unit.leaves if isinstance(unit, Kernel) else unit.operands
+            wanted.update(read)
+            needs[unit] = set(filter(None, map(maker, read)))
+            pending += needs[unit]
+    for earlier, later in pairwise(effects):
+        needs[later].add(earlier)
+    position = {node: k for k, node in enumerate(program)}
+
+    def priority(unit: Node | Kernel) -> tuple[bool, int]:
+        node = unit if isinstance(unit, Node) else producers(unit.results)[0]
+        return node.op is write, position[node]
+
+    assembly = Assembly()
+    for unit in topological_order(needs, priority):
+        if isinstance(unit, Node):
+            assembly.add(unit)
+            continue
+        outputs = [value for value in unit.results if value in wanted]
+        body, operands = owners[outputs[0]][0].body_of(unit, outputs)
+        assembly.add(make_group(dce(body), operands), outputs)
+    return assembly.program(program)

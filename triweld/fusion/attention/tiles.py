@@ -1,0 +1,93 @@
+"""The tiles of an attention kernel: the largest that its registers and shared memory can hold."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from triweld.fusion.attention.form import Form
+from triweld.fusion.cost import work
+from triweld.fusion.setting import Setting
+from triweld.fusion.tiles import Tiles, power_of_two_above
+from triweld.graph.ops.matmul import contracted_size
+from triweld.graph.program import Program
+from triweld.graph.sizes import variables_of
+
+# (rows, keys, warps). Each warp takes 16 whole rows, so that a softmax stays inside it.
+_TENSOR_CORE_TILES = (
+    (128, 128, 8),
+    (128, 64, 8),
+    (64, 64, 4),
+    (128, 32, 8),
+    (64, 32, 4),
+    (128, 16, 8),
+    (64, 16, 4),
+)
+_SCALAR_CORE_TILES = ((32, 32, 8), (32, 16, 8), (16, 16, 8))
+FREE_REGISTERS = 173  # of a thread's 255. This and the weights below were found by compiling.
+LONG_OP = 20  # instructions
+SCRATCH_BYTES = 4096
+
+
+class _Demand(NamedTuple):
+    """What a kernel holds, in columns for each row or key unless it says otherwise."""
+
+    totals: int
+    resident: int  # the heads of the program's own rows
+    streamed: int  # bytes for each key
+    beside: int  # bytes loaded for each score
+    tiles: float  # of scores, alive at once
+    overhead: float  # registers
+
+
+def attention_tiles(
+    body: Program, form: Form, extents: Mapping[str, int], setting: Setting, may_use_tma: bool
+) -> list[Tiles]:
+    nest, target = form.nest, setting.target
+    itemsize = max(node.operands[0].dtype.itemsize for node in nest.products)
+    heads = {name: max(power_of_two_above(extents[name]), 16) for name in "de" if name in extents}
+    demand = _demand(body, form, heads)
+
+    def rank(tiles: Tiles) -> tuple[float, bool, bool, bool]:
+        rows, keys, threads = tiles.blocks["m"], tiles.blocks["j"], 32 * tiles.warps
+        registers = rows * (demand.totals + keys * demand.tiles) * max(itemsize // 4, 1) / threads
+        registers += demand.overhead + (not tiles.tma) * keys * demand.streamed / (8 * threads)
+        is_starved = rows > 64 and extents["b"] * -(-extents["m"] // rows) < target.multiprocessors
+        is_too_large = rows >= 2 * max(extents["m"], 64) or keys >= 2 * max(extents["j"], 32)
+        return max(registers - FREE_REGISTERS, 0), tiles.stages < 2, is_too_large, is_starved
+
+    found = []
+    is_fast = itemsize == 2 or (itemsize == 4 and setting.tf32)
+    for rows, keys, warps in _TENSOR_CORE_TILES if is_fast else _SCALAR_CORE_TILES:
+        own = rows * demand.resident * itemsize
+        held = (
+            SCRATCH_BYTES + rows * keys * itemsize * (itemsize > 2) + own * (not nest.has_one_tile)
+        )
+        step = keys * (demand.streamed + rows * demand.beside) + own * nest.has_one_tile
+        stages = min((target.shared_bytes - held) // max(step, 1), 3)
+        plain = Tiles({"m": rows, "j": keys, **heads}, warps, max(stages, 1))
+        has_boxes = may_use_tma and itemsize == 2 and not nest.has_one_tile
+        found += [dataclasses.replace(plain, tma=True)] * has_boxes + [plain]
+    return sorted(found, key=rank)
+
+
+def _demand(body: Program, form: Form, heads: Mapping[str, int]) -> _Demand:
+    nest = form.nest
+    loads = {(x, variables_of(place.at)) for x, places in form.loads.items() for place in places}
+    resident = sum(heads[nest.head(contracted_size(node))] for node in form.inner)
+    beside = sum(x.dtype.itemsize for x, loops in loads if loops >= {"m", "j"})
+    long_ops = sum(work(node) // LONG_OP for node in body)
+    return _Demand(
+        totals=sum(heads.get(x, 0) for n in nest.totals for x in nest.places[n.result].loops or ()),
+        resident=resident,
+        streamed=sum(
+            heads.get(name, 0) * x.dtype.itemsize
+            for x, used in loads
+            if "j" in used
+            for name in used
+        ),
+        beside=beside,
+        tiles=len(form.inner) + (1 if form.softmax else 0.5) + beside / 4 + long_ops / 2,
+        overhead=resident / 64 + 4 * bool(body.symbols),
+    )
