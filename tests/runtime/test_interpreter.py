@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 
 import triweld as tw
+from triweld.runtime import interpreter
 from triweld.runtime.interpreter import InterpretedKernel
 from triweld.runtime.loader import load_kernel
 
@@ -37,6 +38,32 @@ def test_a_stray_access_is_caught_and_triton_is_left_as_it_was(offsets):
     assert [names.items() <= now.items() for names, now in zip(before, patched_names())] == [
         True
     ] * 5
+
+
+ARITHMETIC = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def arithmetic(left, right, results):
+    i = tl.arange(0, 4)
+    a, b = tl.load(left + i[:, None]), tl.load(right + i)
+    for k, value in enumerate([{}]):
+        tl.store(results + 16 * k + 4 * i[:, None] + i, value)
+"""
+
+
+@pytest.mark.parametrize("left", [torch.int32, torch.int64])
+@pytest.mark.parametrize("right", [torch.int32, torch.int64, torch.uint8])
+def test_the_quick_index_arithmetic_gives_what_tritons_own_does(left, right, monkeypatch):
+    forms = [f"a {sign} {b}" for sign in "+ - * // % & < >=".split() for b in ("b", "-7", "2**30")]
+    kernel = InterpretedKernel(load_kernel(ARITHMETIC.format(", ".join(forms)), "arithmetic"))
+    operands = torch.tensor([-9, 0, 5, 2**31 - 1]).to(left), torch.tensor([-4, 1, 5, 99]).to(right)
+    quick, own = torch.empty(2, len(forms), 16, dtype=torch.int64)
+    kernel[(1,)](*operands, quick)
+    monkeypatch.setattr(interpreter, "_hurry_index_arithmetic", lambda patch: None)
+    kernel[(1,)](*operands, own)
+    assert torch.equal(quick, own)
 
 
 def test_a_fresh_process_interprets_says_so_once_and_then_compiles(tmp_path):

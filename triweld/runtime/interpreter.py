@@ -2,8 +2,8 @@
 
 The interpreter patches `triton.language` for the whole process, so a launch holds `LOCK` and undoes
 every patch. The further patches here make it compute what a GPU computes (bf16, NaN in min and
-max, libdevice) and check each memory access. This module and `binary` alone use Triton's private
-names.
+max, libdevice) and check each memory access. This module and `triton_internals` alone use Triton's
+private names.
 """
 
 from __future__ import annotations
@@ -143,42 +143,28 @@ def _act_like_a_gpu(patch: Callable[[Any, str, Any], None], math_functions: set[
 
 def _hurry_index_arithmetic(patch: Callable[[Any, str, Any], None]) -> None:
     """Most of a kernel is this, and Triton takes far longer over its types than NumPy over it."""
-
-    def hurried(name: str, operation: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-        stock_method = getattr(tl.tensor, name)
-
-        def method(a: Any, b: Any) -> Any:
-            is_tensor = isinstance(b, tl.tensor)
-            other = b.dtype.name if is_tensor else "int32" if _is_small_int(b) else None
-            if name == "__add__" and a.dtype.is_ptr() and other in ("int32", "int64"):
-                left = a.handle.data.view(np.int64)
-            elif (a.dtype.name, other) in _INDEX_TYPES or (
-                name == "__and__" and a.dtype.name == other == "int1"
-            ):
-                left = a.handle.data
-            else:
-                return stock_method(a, b)
-            data = operation(left, b.handle.data if is_tensor else b)
-            is_block = a.type.is_block() or (is_tensor and b.type.is_block())
-            return _as_tensor(data, tl.int1 if data.dtype == bool else a.dtype, is_block)
-
-        return method
-
-    for name, operation in (
-        ("__add__", np.add),
-        ("__sub__", np.subtract),
-        ("__mul__", np.multiply),
-        ("__floordiv__", _truncated_quotient),
-        ("__mod__", np.fmod),
-        ("__lt__", np.less),
-        ("__ge__", np.greater_equal),
-        ("__and__", np.bitwise_and),
-    ):
-        patch(tl.tensor, name, hurried(name, operation))
+    operations: dict[str, Any] = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
+    operations |= {"lt": np.less, "ge": np.greater_equal, "mod": np.fmod, "and": np.bitwise_and}
+    for name, operation in (*operations.items(), ("floordiv", _truncated_quotient)):
+        method = f"__{name}__"
+        patch(tl.tensor, method, _hurried(getattr(tl.tensor, method), operation))
 
 
-def _is_small_int(x: Any) -> bool:
-    return type(x) is int and -(2**31) <= x < 2**31
+def _hurried(stock_method: Callable[..., Any], operation: Any) -> Callable[[Any, Any], Any]:
+    def method(a: Any, b: Any) -> Any:
+        is_tensor, is_small = isinstance(b, tl.tensor), type(b) is int and abs(b) < 2**31
+        names = a.dtype.name, b.dtype.name if is_tensor else "int32" if is_small else None
+        if operation is np.add and a.dtype.is_ptr() and names[1] in ("int32", "int64"):
+            left = a.handle.data.view(np.int64)
+        elif names in _INDEX_TYPES or (operation is np.bitwise_and and names == ("int1", "int1")):
+            left = a.handle.data
+        else:
+            return stock_method(a, b)
+        data = operation(left, b.handle.data if is_tensor else b)
+        is_block = a.type.is_block() or (is_tensor and b.type.is_block())
+        return _as_tensor(data, tl.int1 if data.dtype == bool else a.dtype, is_block)
+
+    return method
 
 
 def _as_tensor(data: np.ndarray, dtype: Any, is_block: bool) -> Any:
