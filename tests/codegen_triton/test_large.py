@@ -92,7 +92,7 @@ def test_kernels_that_reach_far_are_wide(kind, rows, monkeypatch):
 
 
 @pytest.mark.parametrize("is_symbolic", [False, True])
-@pytest.mark.parametrize("batch", [ROWS])
+@pytest.mark.parametrize("batch", [ROWS, 2**31 + 5])
 def test_a_batch_of_products_fits_the_grid(batch, is_symbolic):
     program = program_of(lambda b, x: x @ x, ("batch" if is_symbolic else batch, 2, 2))
     (kernel,) = tw.explain(program, sizes={"batch": batch} if is_symbolic else {}).kernels
@@ -128,7 +128,7 @@ def test_one_compiled_program_goes_from_near_to_far_and_back():
         assert_same(run(x), x.flip(0) + 1)
 
 
-@pytest.mark.parametrize("length", [9])
+@pytest.mark.parametrize("length", [9, "length"])
 def test_a_step_or_a_bound_past_32_bits_on_a_small_tensor(length):
     def function(b, x):
         views = [x[:: 2**40], x[:: 2**30], x[1 : 2**35], b.repeat(x, 2**32)[:: 2**32]]

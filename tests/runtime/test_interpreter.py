@@ -54,7 +54,7 @@ def arithmetic(left, right, results):
 
 
 @pytest.mark.parametrize("left", [torch.int32, torch.int64])
-@pytest.mark.parametrize("right", [torch.int32, torch.int64, torch.uint8])
+@pytest.mark.parametrize("right", [torch.int32, torch.int64, torch.int8])
 def test_the_quick_index_arithmetic_gives_what_tritons_own_does(left, right, monkeypatch):
     forms = [f"a {sign} {b}" for sign in "+ - * // % & < >=".split() for b in ("b", "-7", "2**30")]
     kernel = InterpretedKernel(load_kernel(ARITHMETIC.format(", ".join(forms)), "arithmetic"))
