@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import importlib.util
+import inspect
 import os
 import subprocess
 import sys
@@ -111,7 +112,20 @@ def test_a_module_gives_the_programs_values_and_updates_its_parameters(build, ex
 
 def test_every_library_op_has_a_spelling():
     built_in = [op for op in tw.ops.OPS.values() if op.infer.__module__.startswith("triweld.")]
-    assert {op.name for op in built_in if op.library and op not in CALLS.values()} <= set(SPELLINGS)
+    library = {op.name for op in built_in if op.library and op not in CALLS.values()}
+    assert library - set(SPELLINGS) == {"same_as"}  # a hint, which is dropped before planning
+
+
+def test_fused_attention_is_exported(exported):
+    program = tw.parse("""
+        q: f16[2, n, 16]; k: f16[2, n, 16]; v: f16[2, n, 16]
+        return matmul(softmax(matmul(q, k, transpose_y=True, alpha=0.25), axis=2), v)
+    """)
+    module = exported(program, sizes={"n": 4096})
+    assert inspect.getsource(module.run).count("num_warps") == 1
+    for n in (1, 70):
+        inputs = [sample(2, n, 16, dtype=torch.float16) for _ in range(3)]
+        assert_same(module.forward(*inputs), tw.evaluate(program, *inputs), rtol=5e-3, atol=5e-3)
 
 
 def test_numbers_ties_and_names_that_are_no_identifiers(exported):
