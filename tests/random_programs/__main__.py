@@ -7,24 +7,25 @@ import time
 import torch
 
 import triweld.frontend  # noqa: F401  (registers the backend in a bare checkout)
-from tests.random_programs import motifs, steps
 from tests.random_programs.campaign import Campaign
 from tests.random_programs.rules import every_rule
+from tests.random_programs.strategies import WEIGHTS
 
 ROUND = 100
 
 
 def main():
     parser = argparse.ArgumentParser(description="Compare random programs with eager.")
+    steps = {step.__name__: step for step in WEIGHTS}
     add = parser.add_argument
     add("--count", type=int, default=5000, help="programs that have to pass")
     add("--seed", type=int, default=0, help=f"of the first {ROUND}; the next take the next seed")
     add("--torch", type=int, default=5, help="the percentage that go through torch.compile")
     add("--gpu-every", type=int, default=50, help="compile one in so many for sm_90")
-    add("--only", help="end each program in this step or motif, such as attention")
+    add("--only", choices=steps, metavar="STEP", help=f"end each program in: {', '.join(steps)}")
     add("--keep-going", action="store_true", help="print each failure, unshrunk, and go on")
     options = parser.parse_args()
-    only = options.only and (vars(steps) | vars(motifs))[options.only]
+    only = steps.get(options.only)
     torch.set_num_threads(1)
     campaign, start = Campaign(options.gpu_every, options.keep_going), time.process_time()
     for seed in itertools.count(options.seed):

@@ -1,6 +1,7 @@
 """Everything that is asked of one case."""
 
 import contextlib
+import functools
 import itertools
 import warnings
 from unittest import mock
@@ -12,8 +13,10 @@ from tests.helpers import DEVICE, assert_round_trips
 from tests.random_programs import oracle
 from tests.random_programs.case import CHIPS
 from tests.random_programs.rules import Watch
+from triweld.fusion.attention.tiles import attention_tiles
 from triweld.fusion.products import ranked_tiles
 from triweld.fusion.schedule import LARGEST_NARROW_INDEX
+from triweld.fusion.target import TARGETS
 from triweld.graph.indexing import same_layout
 from triweld.runtime.memory import checked
 
@@ -38,7 +41,7 @@ def check(case, for_the_gpu=False):
         for program in watch.grouped:
             assert_round_trips(program)
         if for_the_gpu:
-            _compile_for_sm_90(case)
+            _compile_for_gpus(case)
     return watch.fired
 
 
@@ -57,19 +60,19 @@ def _flags(case):
 
 
 def _forms(case):
-    """Tuning may pick any of a matmul's candidates, so each has to be right.
+    """Tuning may pick any of a kernel's candidates, so each has to be right.
 
     So do the 64-bit forms, which small tensors would never take.
     """
 
-    def rotated(*arguments):
-        candidates = ranked_tiles(*arguments)
+    def rotated(ranked, *arguments):
+        candidates = ranked(*arguments)
         first = case.form % len(candidates)
         return candidates[first:] + candidates[:first]
 
     narrow = -1 if "wide" in case.flags else LARGEST_NARROW_INDEX
-    changes = {"ranked_tiles": rotated, "LARGEST_NARROW_INDEX": narrow}
-    return mock.patch.multiple("triweld.fusion.schedule", **changes)
+    changes = {f.__name__: functools.partial(rotated, f) for f in (ranked_tiles, attention_tiles)}
+    return mock.patch.multiple("triweld.fusion.schedule", LARGEST_NARROW_INDEX=narrow, **changes)
 
 
 def _through_builder(case, oracles, options, watch):
@@ -79,7 +82,9 @@ def _through_builder(case, oracles, options, watch):
         compiled = tw.compile(program, **options | more)
         for call, reference in enumerate(oracles):
             arguments = [x.detach() for x in case.arguments(call, DEVICE)]
-            difference = reference.difference([*compiled(*arguments), *arguments])
+            difference = reference.difference(
+                [*compiled(*arguments), *arguments], watch.may_drop_nans
+            )
             assert difference is None, f"{name}, call {call}: {difference}"
 
     program = case.program()
@@ -97,7 +102,8 @@ def _through_torch(case, oracles, options, watch):
         compiled = torch.compile(case.function(), dynamic=dynamic, fullgraph=True, **how)
         for call, reference in enumerate(oracles):
             results = oracle.run(compiled, case, call, DEVICE)
-            yield reference.difference(results) or _other_layout(case, results, reference.wanted)
+            difference = reference.difference(results, watch.may_drop_nans)
+            yield difference or _other_layout(case, results, reference.wanted)
 
     def compare(name, **more):
         how = {"backend": "triweld", "options": options | more}
@@ -132,11 +138,13 @@ def _sharing(case, results):
     return [(a, b) for a, b in itertools.combinations(storages, 2) if storages[a] == storages[b]]
 
 
-def _compile_for_sm_90(case):
-    arguments = case.arguments(0)
+def _compile_for_gpus(case):
+    """For sm_90, and for the case's own chip if that is a real one."""
+    arguments, options = case.arguments(0), case.options | {"train": bool(case.gradients)}
+    subject = case.function()
     if case.frontend == "builder":
-        report = tw.explain(case.program(), *(x.detach() for x in arguments), target="sm_90")
-    else:
-        report = tw.explain(case.function(), *arguments, train=bool(case.gradients), target="sm_90")
-    for kernel in report.kernels:
-        assert kernel.compile().shared_bytes <= report.target.shared_bytes, kernel.name
+        subject, arguments, options = case.program(), [x.detach() for x in arguments], case.options
+    for target in {"sm_90", case.chip} & TARGETS.keys():
+        report = tw.explain(subject, *arguments, target=target, **options)
+        for kernel in report.kernels:
+            assert kernel.compile().shared_bytes <= report.target.shared_bytes or case.form

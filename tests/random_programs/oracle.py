@@ -56,7 +56,7 @@ class Oracle:
         self._gradients = range(len(case.outputs), len(case.outputs) + len(case.gradients))
         self._noisy_runs = 0
 
-    def difference(self, results):
+    def difference(self, results, may_drop_nans=False):
         """The first result that noise cannot explain, in words. Noise is tried only as needed."""
         for position, (got, want) in enumerate(zip(results, self.wanted, strict=True)):
             if (got.dtype, got.shape) != (want.dtype, want.shape):
@@ -67,6 +67,8 @@ class Oracle:
             distance = _distance(got, want)
             if position in self._gradients:  # whether inf or NaN comes out depends on the formula
                 distance[~got.isfinite() & ~want.isfinite()] = 0
+            if may_drop_nans:
+                distance[want.isnan()] = 0
             while (wrong := distance > self._allowed(position, got)).any():
                 if self._noisy_runs == MOST_NOISY_RUNS:
                     at = tuple(wrong.nonzero()[0].tolist())

@@ -5,12 +5,15 @@ from unittest import mock
 
 from triweld.codegen_triton.host import Launch
 from triweld.compiler import GROUP, SIMPLIFY
+from triweld.fusion.attention.skipping import ruled_out
 from triweld.fusion.layout import computes, overwritten
 from triweld.graph.ops.lookup import put, take
 from triweld.graph.ops.memory import write
 from triweld.graph.ops.reductions import Scan, shifted_exponential
 from triweld.graph.passes.manager import PASSES, PassManager
 from triweld.graph.passes.rewriting import RuleSet
+
+SKIPPING = "attention that skips masked blocks"
 
 
 def _has(schedule, *ops):
@@ -43,8 +46,19 @@ FORMS = {
 }
 
 
+# Each is asked of an attention kernel's schedule and of its form.
+ATTENTION_FORMS = {
+    "attention forward": lambda s, f: f.softmax,
+    "attention backward": lambda s, f: not f.softmax and not f.nest.has_one_tile,
+    "attention bias gradient": lambda s, f: f.nest.has_one_tile,
+    "attention with dropped weights": lambda s, f: any(f.gates.values()),
+    "attention by TMA": lambda s, f: s.tiles.tma,
+    SKIPPING: lambda s, f: ruled_out(f) is not None,
+}
+
+
 def every_rule():
-    rules = set(FORMS) | {"value recomputed", "scatter into an input"}
+    rules = {*FORMS, *ATTENTION_FORMS} | {"value recomputed", "scatter into an input"}
     for each in (PASSES[name] for name in (*SIMPLIFY, *GROUP)):
         if isinstance(each, RuleSet):
             rules.update(rule.name for listed in each.rules.values() for rule in listed)
@@ -58,6 +72,11 @@ class Watch:
 
     def __init__(self):
         self.fired, self.grouped = set(), []
+
+    @property
+    def may_drop_nans(self):
+        """A NaN in a block that is skipped does not spread, as it does in eager."""
+        return SKIPPING in self.fired
 
     @contextlib.contextmanager
     def compiling(self):
@@ -74,8 +93,9 @@ class Watch:
         def watched_launch(launch, *args, **kwargs):
             make(launch, *args, **kwargs)
             for schedule in launch.kernel.schedules:
-                nest = schedule.analysis.nest
-                self.fired.update(name for name, holds in FORMS.items() if holds(schedule, nest))
+                form, nest = schedule.analysis.form, schedule.analysis.nest
+                table, subject = (ATTENTION_FORMS, form) if form else (FORMS, nest)
+                self.fired.update(name for name, holds in table.items() if holds(schedule, subject))
 
         with (
             mock.patch.object(PassManager, "run", watched_run),

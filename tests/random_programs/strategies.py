@@ -4,6 +4,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 from tests.random_programs import motifs, steps
+from tests.random_programs.attention import attention
 from tests.random_programs.case import Case
 from tests.random_programs.draft import Draft
 
@@ -27,7 +28,7 @@ WEIGHTS = {
     steps.singular: 1,
     steps.update_a_cache: 1,
     motifs.product: 8,
-    motifs.attention: 3,
+    attention: 3,
     motifs.aligned_product: 3,
     motifs.gated: 2,
     motifs.summed: 2,
@@ -66,6 +67,7 @@ def cases(draw, frontend, only=None):
         outputs.append(d.choice(d.values))
     gradients = _gradients(d, outputs[0]) if d.chance(0.4) else ()
     options = {"gpu_tiles": d.gpu_tiles} | ({"level": d.number(0, 3)} if d.chance(0.1) else {})
+    options |= {"attention": d.choice(["kernel", "auto", "library"])} if frontend == "torch" else {}
     flags = {"tf32": d.chance(0.15), "deterministic": d.chance(0.05), "dynamic": d.chance(0.5)}
     flags["wide"] = d.chance(0.1)
     return Case(

@@ -5,6 +5,7 @@ import torch
 
 from tests.helpers import DEVICE
 from tests.random_programs import motifs
+from tests.random_programs.attention import attention
 from tests.random_programs.campaign import Campaign
 from tests.random_programs.case import Case, Input
 from tests.random_programs.check import check
@@ -19,7 +20,7 @@ FEWER = 1 if DEVICE.type == "cpu" else 3  # a GPU has to compile every kernel
     [
         ("builder", 40, None),
         ("builder", 8, motifs.aligned_product),
-        ("builder", 8, motifs.attention),
+        ("builder", 8, attention),
         ("torch", 6, None),
     ],
 )
