@@ -8,15 +8,16 @@ import torch
 
 import triweld as tw
 from tests.helpers import assert_same
-from triweld.runtime import cache, triton_internals
+from triweld.internals import of_triton
+from triweld.runtime import cache
 
 TEXT = "x: f32[8]; return exp(x)"
 WARM_START = """
 import torch, triweld as tw
 from benchmarks import stub_driver
-from triweld.runtime import triton_internals
+from triweld.internals import of_triton
 
-triton_internals.compile_kernel = None
+of_triton.compile_kernel = None
 with stub_driver.installed() as gpu:
     gpu.seconds = None
     tw.compile(tw.parse({text!r}), mode="max-autotune")(*torch.ones(2, 16, 16).half())
@@ -25,8 +26,8 @@ with stub_driver.installed() as gpu:
 
 @pytest.fixture
 def compiles(monkeypatch, empty_cache):
-    calls, real = [], triton_internals.compile_kernel
-    monkeypatch.setattr(triton_internals, "compile_kernel", lambda *x: calls.append(x) or real(*x))
+    calls, real = [], of_triton.compile_kernel
+    monkeypatch.setattr(of_triton, "compile_kernel", lambda *x: calls.append(x) or real(*x))
     return calls
 
 

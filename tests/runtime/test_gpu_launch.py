@@ -9,7 +9,7 @@ import torch
 import triweld as tw
 from benchmarks import stub_driver
 from tests.helpers import assert_same, compiled, small_chip
-from triweld.runtime import triton_internals
+from triweld.internals import of_triton
 
 
 def product(rows, depth, columns, **options):
@@ -101,13 +101,13 @@ def test_a_dead_buffer_serves_again_and_a_returned_one_never(gpu):
 
 
 def test_kernels_compile_side_by_side_and_equal_ones_once(gpu, empty_cache, monkeypatch):
-    both, calls, real = threading.Barrier(2, timeout=30), [], triton_internals.compile_kernel
+    both, calls, real = threading.Barrier(2, timeout=30), [], of_triton.compile_kernel
 
     def compile_kernel(*arguments):
         calls.append(both.wait())
         return real(*arguments)
 
-    monkeypatch.setattr(triton_internals, "compile_kernel", compile_kernel)
+    monkeypatch.setattr(of_triton, "compile_kernel", compile_kernel)
     monkeypatch.setattr("os.sched_getaffinity", lambda process: {0, 1})
     x = torch.randn(8)
     for text in ("tanh(exp(tanh(exp(x))))", "exp(tanh(x))"):

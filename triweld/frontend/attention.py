@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from triweld.frontend.torch_internals import example_value
 from triweld.graph.indexing import inverse_order
 from triweld.graph.types import widened
+from triweld.internals.of_torch import example_value
 
 _SDPA = (F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default)
 

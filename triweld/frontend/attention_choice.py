@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate, map_arg
 
 from triweld.compiler import Options, Pipeline
@@ -19,7 +18,7 @@ from triweld.frontend.aten.decompositions import decompositions
 from triweld.frontend.attention import spelt_out
 from triweld.frontend.fx_nodes import tensors_in
 from triweld.frontend.fx_runner import GraphRunner
-from triweld.frontend.torch_internals import example_value
+from triweld.internals.of_torch import example_value, make_fx
 from triweld.runtime import cache, executable
 from triweld.runtime.gpu import Gpu
 from triweld.runtime.tuning import random_tensor
@@ -63,7 +62,7 @@ def _described(x: Any, trains: bool) -> Any:
             tuple(example_value(n, 1) for n in sizes) for sizes in (x.shape, x.stride())
         )
         return _Like(shape, strides, x.dtype, trains and x.requires_grad)
-    return x.node.hint if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) else x
+    return example_value(x, 1)
 
 
 def _timed(call: Any, gpu: Gpu, options: Options) -> dict[str, float]:

@@ -14,7 +14,7 @@ from triweld.frontend.attention import route_attention
 from triweld.frontend.attention_choice import takes_the_kernel
 from triweld.frontend.fx_runner import GraphRunner
 from triweld.frontend.partition import partition
-from triweld.frontend.torch_internals import (
+from triweld.internals.of_torch import (
     aot_autograd,
     boxed,
 )

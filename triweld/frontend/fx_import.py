@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves, tree_map
 
 from triweld.frontend.aten import Decline, find_lowering, fitted
 from triweld.frontend.aten.attention import knowing
@@ -28,7 +27,6 @@ from triweld.frontend.fx_nodes import (
     tensors_in,
 )
 from triweld.frontend.symbolic import Symbols
-from triweld.frontend.torch_internals import schema_of
 from triweld.fusion.attention.gradients import same_as
 from triweld.graph import nodes as ir
 from triweld.graph.nodes import Input, Value
@@ -39,6 +37,7 @@ from triweld.graph.ops.pointwise import converted
 from triweld.graph.ops.views import expanded
 from triweld.graph.program import Program, collect, producers
 from triweld.graph.types import TensorType
+from triweld.internals.of_torch import schema_of, tree_leaves, tree_map
 
 aten = torch.ops.aten
 

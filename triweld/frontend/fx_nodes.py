@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
-from triweld.frontend.torch_internals import OpOverload, schema_of
 from triweld.graph.errors import PACKAGE_FOLDER, SourceLine
 from triweld.graph.nodes import Origin
 from triweld.graph.types import DTYPE_NAMES
+from triweld.internals.of_torch import OpOverload, schema_of, tree_leaves
 
 aten = torch.ops.aten
 _METADATA = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from triweld.compiler import Pipeline
 from triweld.frontend import fx_nodes as fx
@@ -21,7 +20,7 @@ from triweld.frontend.fx_import import Importer
 from triweld.frontend.fx_nodes import SCALARS, example, tensors_in
 from triweld.frontend.fx_steps import Attribute, Step, Stretch, TorchStep, Written
 from triweld.frontend.symbolic import Getter, Symbols
-from triweld.frontend.torch_internals import OpOverload, schema_of
+from triweld.internals.of_torch import OpOverload, schema_of, tree_leaves
 
 aten = torch.ops.aten
 

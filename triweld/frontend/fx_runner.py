@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from triweld.compiler import Pipeline
 from triweld.frontend.fx_planner import Planner
-from triweld.frontend.fx_steps import Stretch
+from triweld.frontend.fx_steps import Step, Stretch
 from triweld.frontend.partition import RESULT_COUNT
-from triweld.frontend.torch_internals import with_its_data
+from triweld.frontend.symbolic import Getter
+from triweld.internals.of_torch import with_its_data
+from triweld.runtime.loader import execute
 
 
 class GraphRunner:
@@ -24,36 +27,49 @@ class GraphRunner:
         outputs: Any = module.graph.output_node().args[0]
         self.outputs = outputs
         self.results_for_the_caller: Any = outputs[: module.meta.get(RESULT_COUNT)]
-        self._gradients = [node for node in self.inputs if node.name.startswith("tangents")]
-        self._definitions = planner.input_symbols
-        last_user = {node: step for step in self.steps for node in (*step.results, *step.operands)}
-        returned = set(module.graph.output_node().all_input_nodes)
-        self._unused = [
-            node for node in self.inputs if node not in last_user and node not in returned
-        ]
-        self._dying = [
-            [
-                node
-                for node in (*step.operands, *step.results)
-                if last_user[node] is step and node not in returned
-            ]
-            for step in self.steps
-        ]
+        self._run = self._straight_line(planner.input_symbols)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
-        values = dict(zip(self.inputs, arguments, strict=True))
-        arguments.clear()
-        values.update((node, with_its_data(values[node])) for node in self._gradients)
-        symbols = {name: read(values[node]) for name, node, read in self._definitions}
-        _forget(values, self._unused)
-        for step, dying in zip(self.steps, self._dying):
-            operands = [values[node] for node in step.operands]
-            _forget(values, dying)
-            values.update(zip(step.results, step.run(operands, symbols)))
-            _forget(values, dying)
-        return [values[node] if isinstance(node, Node) else node for node in self.outputs]
+        return self._run(arguments)
 
+    def _straight_line(
+        self, definitions: Sequence[tuple[str, Node, Getter]]
+    ) -> Callable[[list[Any]], list[Any]]:
+        """The walk over the steps as one function, which drops each value after its last reader."""
+        names = {node: f"v{k}" for k, node in enumerate(self.module.graph.nodes)}
+        last_user = {node: step for step in self.steps for node in (*step.results, *step.operands)}
+        returned = set(self.module.graph.output_node().all_input_nodes)
 
-def _forget(values: dict[Node, Any], nodes: list[Node]) -> None:
-    for node in nodes:
-        values.pop(node, None)
+        def listed(nodes: Iterable[Node]) -> str:
+            return f"[{', '.join(names[node] for node in nodes)}]"
+
+        def dropped(nodes: Iterable[Node], step: Step | None) -> str:
+            dead = (
+                x for x in dict.fromkeys(nodes) if last_user.get(x) is step and x not in returned
+            )
+            return f"del {listed(dead)}"
+
+        gradients = [names[node] for node in self.inputs if node.name.startswith("tangents")]
+        sizes = (f"{name!r}: read[{k}]({names[x]})" for k, (name, x, _) in enumerate(definitions))
+        lines = [
+            f"{listed(self.inputs)} = arguments",
+            "arguments.clear()",
+            *(f"{name} = with_its_data({name})" for name in gradients),
+            f"known = {{{', '.join(sizes)}}}",
+            dropped(self.inputs, None),
+        ]
+        for k, step in enumerate(self.steps):
+            lines += [f"operands = {listed(step.operands)}", dropped(step.operands, step)]
+            lines += [f"{listed(step.results)} = steps[{k}](operands, known)"]
+            lines += [dropped(step.results, step)]
+        outputs = (
+            names[x] if isinstance(x, Node) else f"fixed[{k}]" for k, x in enumerate(self.outputs)
+        )
+        lines.append(f"return [{', '.join(outputs)}]")
+        namespace = {
+            "steps": [step.run for step in self.steps],
+            "read": [read for *_, read in definitions],
+            "fixed": self.outputs,
+            "with_its_data": with_its_data,
+        }
+        return execute("\n    ".join(["def run(arguments):", *lines]) + "\n", namespace)["run"]

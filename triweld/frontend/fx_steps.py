@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
 from triweld.compiler import Pipeline
 from triweld.frontend.fx_import import Importer
@@ -17,6 +16,7 @@ from triweld.frontend.fx_nodes import example, is_metadata, tensors_in
 from triweld.frontend.overlaps import detach_overlaps
 from triweld.frontend.symbolic import Symbols
 from triweld.graph import sizes
+from triweld.internals.of_torch import tree_leaves
 
 
 class Step:
@@ -69,9 +69,15 @@ class TorchStep(Step):
             for position, leaf in enumerate(tree_leaves(example(node)))
             for name, read in symbols.define(leaf).items()
         ]
+        # Most are views with fixed sizes, and there may be one for each parameter.
+        is_fixed = not any(isinstance(x, Node) for x in tree_leaves((node.args[1:], node.kwargs)))
+        is_first = len(self.operands) == 1 and self.operands == list(node.args[:1])
+        self._is_of_one_tensor = is_fixed and is_first and not self._definitions
 
     def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
         node: Any = self.node
+        if self._is_of_one_tensor:
+            return [node.target(*arguments, *node.args[1:], **node.kwargs)]
         if self._size is not None:
             return [
                 sizes.evaluate(

@@ -19,13 +19,13 @@ from triweld.frontend.aten.randomness import share_one_seed
 from triweld.frontend.aten.table import LOWERINGS, aten, prims
 from triweld.frontend.fx_nodes import example, is_view, tensors_in
 from triweld.frontend.scores import MADE_AGAIN, keep_scores_out
-from triweld.frontend.torch_internals import (
+from triweld.fusion.cost import UNKNOWN_SIZE
+from triweld.graph.algorithms import beyond_minimum_cut
+from triweld.internals.of_torch import (
     example_value,
     inputs_updated_after_the_forward,
     min_cut_rematerialization_partition,
 )
-from triweld.fusion.cost import UNKNOWN_SIZE
-from triweld.graph.algorithms import beyond_minimum_cut
 
 RESULT_COUNT = "triweld_result_count"  # a forward's other outputs are saved for the backward
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)

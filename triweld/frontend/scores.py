@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -22,9 +21,9 @@ from triweld.frontend.aten import randomness
 from triweld.frontend.aten.attention import knowing
 from triweld.frontend.aten.table import LOWERINGS, aten, prims
 from triweld.frontend.fx_nodes import example, is_view, tensors_in
-from triweld.frontend.torch_internals import example_value, fake_mode_of
 from triweld.fusion.attention.nest import WIDEST_HEAD
 from triweld.graph.types import widened
+from triweld.internals.of_torch import example_value, fake_mode_of, statically_known_true
 
 MADE_AGAIN = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)

@@ -10,11 +10,16 @@ from typing import Any
 
 import torch
 
-from triweld.frontend.torch_internals import example_value, is_plain_integer, never_negative
 from triweld.fusion.cost import UNKNOWN_SIZE
 from triweld.graph import sizes
 from triweld.graph.indexing import Shape
 from triweld.graph.sizes import Size
+from triweld.internals.of_torch import (
+    example_value,
+    expression_of,
+    is_plain_integer,
+    never_negative,
+)
 
 Getter = Callable[[Any], int]
 
@@ -48,23 +53,25 @@ class Symbols:
                 found.append((read(example), read))
         getters = {}
         for number, read in found:
-            is_symbol = is_plain_integer(number) and number.node.expr.is_Symbol
-            if is_symbol and (name := number.node.expr.name) not in self.hints:
+            is_symbol = is_plain_integer(number) and expression_of(number).is_Symbol
+            if is_symbol and (name := expression_of(number).name) not in self.hints:
                 self.hints[name], getters[name] = example_value(number, UNKNOWN_SIZE), read
         return getters
 
     def knows(self, number: Any) -> bool:
         """Whether every symbol in an integer has been defined."""
         is_symbolic = isinstance(number, torch.SymInt)
-        return not is_symbolic or all(s.name in self.hints for s in number.node.expr.free_symbols)
+        return not is_symbolic or all(
+            s.name in self.hints for s in expression_of(number).free_symbols
+        )
 
     def integer(self, number: int | torch.SymInt) -> Size | None:
         """None if it is neither a polynomial in sizes nor known not to be negative."""
-        return number if isinstance(number, int) else self._convert(number.node.expr, number)
+        return number if isinstance(number, int) else self._convert(expression_of(number), number)
 
     def size(self, number: int | torch.SymInt) -> Size:
         converted = self.integer(number)
-        return self._opaque(number.node.expr) if converted is None else converted  # type: ignore[union-attr]
+        return self._opaque(expression_of(number)) if converted is None else converted
 
     def shape(self, numbers: Iterable[int | torch.SymInt]) -> Shape:
         return tuple(map(self.size, numbers))

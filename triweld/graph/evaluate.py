@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from triweld.graph import sizes
 from triweld.graph.nodes import Input, Literal, Node, Value
@@ -17,6 +16,7 @@ from triweld.graph.ops.pointwise import Pointwise
 from triweld.graph.ops.reductions import Fold
 from triweld.graph.ops.views import View
 from triweld.graph.program import Program
+from triweld.internals.of_torch import tree_map_only
 
 Bindings = Mapping[str, int]
 NodeRunner = Callable[[Node, list[Any], Bindings, torch.device], Sequence[torch.Tensor]]

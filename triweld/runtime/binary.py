@@ -23,8 +23,8 @@ from triweld.fusion.setting import ALIGNMENT
 from triweld.fusion.target import Target
 from triweld.graph.progress import with_progress
 from triweld.graph.types import DTYPE_NAMES
+from triweld.internals import of_triton
 from triweld.runtime import cache
-from triweld.runtime import triton_internals as internals
 from triweld.runtime.loader import load_kernel
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ def parameters_of(launch: Launch) -> list[tuple[str, int]]:
         for value in launch.tensors
     ]
     for tensor, _, _, box in kernel.descriptors:
-        found.append((f"{internals.DESCRIPTOR}<{_POINTEES[tensor.dtype]}{list(box)}>", 1))
+        found.append((f"{of_triton.DESCRIPTOR}<{_POINTEES[tensor.dtype]}{list(box)}>", 1))
     for size in kernel.sizes:
         is_narrow = setting.smallest(size) >= -(2**31) and setting.largest(size) < 2**31
         found.append(("i32" if is_narrow else "i64", setting.divisor(size)))
@@ -74,7 +74,7 @@ def identity(launch: Launch) -> str:
     """Equal for launches that can share a binary, whatever their kernels are called."""
     kernel, capability = launch.kernel, launch.setting.target.capability
     compiled = kernel.code, parameters_of(launch), kernel.blocks, kernel.options
-    return cache.key_of("binary", compiled, capability, internals.compiler_environment())
+    return cache.key_of("binary", compiled, capability, of_triton.compiler_environment())
 
 
 def compile_for(launch: Launch, target: Target) -> Binary:
@@ -89,7 +89,7 @@ def compile_launch(launch: Launch) -> Binary:
     if (entry := cache.read(key)) is not None:
         return Binary(**entry | {"cubin": base64.b64decode(entry["cubin"])})
     kernel, target = launch.kernel, launch.setting.target
-    cubin, ptx, metadata = internals.compile_kernel(
+    cubin, ptx, metadata = of_triton.compile_kernel(
         load_kernel(launch.source, launch.name),
         parameters_of(launch),
         kernel.blocks,
@@ -130,6 +130,6 @@ def _resource_usage(cubin: bytes) -> dict[str, int]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "kernel.cubin")
         file.write_bytes(cubin)
-        command = [internals.cuobjdump(), "-res-usage", str(file)]
+        command = [of_triton.cuobjdump(), "-res-usage", str(file)]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return {name: int(amount) for name, amount in re.findall(r"(REG|STACK):(\d+)", listing)}

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 import triton.testing
-from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from triweld.codegen_triton.host import Launch, Module
 from triweld.fusion.target import target_of
 from triweld.graph.errors import TriweldError
-from triweld.runtime import triton_internals as internals
+from triweld.internals import of_triton
+from triweld.internals.of_torch import empty_on_the_current_gpu
 from triweld.runtime.binary import Binary, compile_all, identity, in_parallel, parameters_of
 from triweld.runtime.loader import eager_steps, execute
 
@@ -27,11 +27,11 @@ MOST_REMEMBERED_DESCRIPTORS = 256  # for each of a kernel's parameters
 class Gpu:
     """Kernels stay loaded for the life of the process: a launch or a graph may still need one."""
 
-    empty: Any = staticmethod(_empty_strided_cuda)  # on the current device
+    empty: Any = staticmethod(empty_on_the_current_gpu)
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.target = device, target_of(device)
-        self.stream = functools.partial(internals.stream_getter(), device.index)
+        self.stream = functools.partial(of_triton.stream_getter(), device.index)
         self._kernels: dict[str, tuple[Callable[..., None], list[Callable[..., Any]]]] = {}
         self._graphs: dict[int, weakref.WeakSet[torch.cuda.CUDAGraph]] = {}
         self._capturing = threading.Lock()
@@ -82,7 +82,7 @@ class Gpu:
         binaries |= {keys[launch]: binary for launch, binary in missing.items()}
 
         def launcher(key: str) -> Callable[..., None]:
-            return internals.launcher(
+            return of_triton.launcher(
                 [x for x, _ in parameters_of(new[key])], binaries[key].metadata
             )
 
@@ -112,11 +112,11 @@ class Gpu:
             @functools.lru_cache(MOST_REMEMBERED_DESCRIPTORS)
             def encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
                 self.attach_thread()
-                return internals.encode_descriptor(metadata, number, address, shape, strides)
+                return of_triton.encode_descriptor(metadata, number, address, shape, strides)
 
             return encode
 
-        bound = internals.bind(run, binary.cubin, metadata, self.device.index)
+        bound = of_triton.bind(run, binary.cubin, metadata, self.device.index)
         return bound, list(map(encoder, range(len(launch.kernel.descriptors))))
 
 

@@ -1,21 +1,16 @@
 """Running a kernel on CPU tensors with Triton's interpreter, in a process that also compiles.
 
-The interpreter patches `triton.language` for the whole process, so a launch holds `LOCK` and undoes
-every patch. The further patches here make it compute what a GPU computes (bf16, NaN in min and
-max, libdevice) and check each memory access. This module and `triton_internals` alone use Triton's
-private names.
+The patches here make it compute what a GPU computes (bf16, NaN in min and max, libdevice) and check
+each memory access.
 """
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import functools
 import itertools
 import math
 import re
-import threading
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,15 +19,22 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
-from triton.runtime import interpreter as stock
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from triweld.graph.errors import TriweldError
+from triweld.internals.of_triton import (
+    BUILDER,
+    HOOKS,
+    Handle,
+    Patch,
+    as_interpreted,
+    as_python,
+    interpreting,
+    numpy_type,
+)
 from triweld.runtime.memory import Memory, memory_for
 
-LOCK = threading.RLock()
 LARGEST_GRID = (2**31 - 1, 65535, 65535)  # CUDA's
-_BUILDER = stock.interpreter_builder
 _INDEX_TYPES = {("int32", "int32"), ("int64", "int64"), ("int64", "int32")}
 _BLANKS: dict[Any, Any] = {}
 # Where torch's function has another name, or unlike CUDA's is inexact.
@@ -58,90 +60,69 @@ class InterpretedKernel:
         name, given = self.kernel.__name__, dict(zip(self.kernel.arg_names, arguments)) | keywords
         if not all(0 <= size <= most for size, most in zip(grid, LARGEST_GRID)):
             raise TriweldError(f"the kernel {name} has the grid {grid}, which CUDA cannot launch")
-        with LOCK, np.errstate(all="ignore"):
-            scope = stock._LangPatchScope()
-            try:
-                for change in _stock_patches():
-                    scope.set_attr(*change)
-                _act_like_a_gpu(scope.set_attr, self.math_functions)
-                _hurry_index_arithmetic(scope.set_attr)
-                _use_memory(scope.set_attr, memory := memory_for(name, math.prod(grid)))
-                function = _rewritten(self.kernel.fn, self.kernel.src)
-                handles = [_as_argument(p, given[p.name], memory) for p in self.kernel.params]
-                _BUILDER.set_grid_dim(*grid)
-                for instance in itertools.product(*map(range, grid)):
-                    _BUILDER.set_grid_idx(*instance)
-                    function(*handles)
-                    memory.end_instance()
-                memory.end_launch()
-            finally:
-                scope.restore()
+        memory = memory_for(name, math.prod(grid))
 
+        def prepare(patch: Patch) -> None:
+            _act_like_a_gpu(patch, self.math_functions)
+            _hurry_index_arithmetic(patch)
+            _use_memory(patch, memory)
 
-@functools.cache
-def _stock_patches() -> list[tuple[Any, str, Any]]:
-    """What makes `tl` interpret. Finding that out takes longer than most launches do."""
-    scope = stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-    try:
-        return [(owner, name, getattr(owner, name)) for owner, name, _ in scope._changes]
-    finally:
-        scope.restore()
+        def run_instances() -> None:
+            function = as_python(self.kernel)
+            handles = [_as_argument(p, given[p.name], memory) for p in self.kernel.params]
+            BUILDER.set_grid_dim(*grid)
+            for instance in itertools.product(*map(range, grid)):
+                BUILDER.set_grid_idx(*instance)
+                function(*handles)
+                memory.end_instance()
+            memory.end_launch()
 
-
-@functools.lru_cache(maxsize=4096)
-def _rewritten(function: Any, source: str) -> Any:
-    """Takes a `JITFunction`'s parts, since hashing the whole fails while `tl` is patched."""
-    code = function.__code__
-    tree = stock.ASTTransformer().visit(ast.parse("\n" * code.co_firstlineno + source))
-    namespace = function.__globals__ | {"interpreter_semantic": stock.interpreter_semantic}
-    exec(compile(ast.fix_missing_locations(tree), code.co_filename, "exec"), namespace)
-    return namespace[function.__name__]
+        with np.errstate(all="ignore"):
+            interpreting(prepare, run_instances)
 
 
 def _as_argument(parameter: Any, argument: Any, memory: Memory) -> Any:
     if parameter.is_constexpr:
         return argument
     if isinstance(argument, torch.Tensor):
-        pointer = stock._implicit_cvt(argument)
+        pointer = as_interpreted(argument)
         pointer.handle.data[0] = memory.add(parameter.name, argument)
         return pointer
     if isinstance(argument, TensorDescriptor):
-        descriptor = stock._implicit_cvt(argument)
+        descriptor = as_interpreted(argument)
         descriptor.handle.base.data[0] = memory.add(parameter.name, argument.base)
         return descriptor
-    numpy_type, type = (
+    element, type = (
         (np.float32, tl.float32)
         if isinstance(argument, float)
         else (np.int32, tl.int32)
         if -(2**31) <= argument < 2**31
         else (np.int64, tl.int64)
     )
-    return tl.tensor(stock.TensorHandle(np.array([argument], numpy_type), type), type)
+    return tl.tensor(Handle(np.array([argument], element), type), type)
 
 
-def _act_like_a_gpu(patch: Callable[[Any, str, Any], None], math_functions: set[str]) -> None:
+def _act_like_a_gpu(patch: Patch, math_functions: set[str]) -> None:
     # Functions such as `tl.sum` were made compilable at import; here they have to be interpreted.
-    patch(
-        triton.JITFunction,
-        "__call__",
-        lambda f, *args, **kwargs: _rewritten(f.fn, f.src)(*args, **kwargs),
-    )
+    patch(*HOOKS["call"], lambda kernel, *args, **kwargs: as_python(kernel)(*args, **kwargs))
     patch(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
     patch(tl, "device_assert", _device_assert)
-    patch(_BUILDER, "options", dataclasses.replace(_BUILDER.options, sanitize_overflow=False))
-    patch(_BUILDER, "cast_impl", functools.partial(_cast, _BUILDER.cast_impl))
-    patch(_BUILDER, "create_fp_to_fp", lambda x, type, rounding: _BUILDER.cast_impl(x, type))
-    patch(_BUILDER, "binary_op", functools.partial(_binary, _BUILDER.binary_op))
-    patch(_BUILDER, "create_dot", _dot)
-    patch(_BUILDER, "create_splat", _splat)
-    patch(_BUILDER, "create_idiv", lambda a, b: _BUILDER.binary_op(a, b, _truncated_quotient))
-    patch(stock.ReduceOps, "generic_reduce", _reduce_by_halves)
-    patch(stock.ScanOps, "generic_scan", _scan_by_doubling)
+    patch(
+        *HOOKS["options"], dataclasses.replace(getattr(*HOOKS["options"]), sanitize_overflow=False)
+    )
+    patch(*HOOKS["cast"], cast := functools.partial(_cast, getattr(*HOOKS["cast"])))
+    patch(*HOOKS["round"], lambda x, type, rounding: cast(x, type))
+    patch(*HOOKS["binary"], binary := functools.partial(_binary, getattr(*HOOKS["binary"])))
+    patch(*HOOKS["dot"], _dot)
+    patch(*HOOKS["splat"], _splat)
+    patch(*HOOKS["quotient"], lambda a, b: binary(a, b, _truncated_quotient))
+    patch(*HOOKS["reduce"], _reduce_by_halves)
+    patch(*HOOKS["scan"], _scan_by_doubling)
     for name in math_functions:
         patch(libdevice, name, functools.partial(_math_function, name))
 
 
-def _hurry_index_arithmetic(patch: Callable[[Any, str, Any], None]) -> None:
+def _hurry_index_arithmetic(patch: Patch) -> None:
     """Most of a kernel is this, and Triton takes far longer over its types than NumPy over it."""
     operations: dict[str, Any] = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
     operations |= {"lt": np.less, "ge": np.greater_equal, "mod": np.fmod, "and": np.bitwise_and}
@@ -172,7 +153,7 @@ def _as_tensor(data: np.ndarray, dtype: Any, is_block: bool) -> Any:
     if (key := (dtype.name, data.shape if is_block else None)) not in _BLANKS:
         _BLANKS[key] = tl.tensor(None, tl.block_type(dtype, [*data.shape]) if is_block else dtype)
     tensor = object.__new__(tl.tensor)
-    vars(tensor).update(vars(_BLANKS[key]), handle=stock.TensorHandle(data, dtype))
+    vars(tensor).update(vars(_BLANKS[key]), handle=Handle(data, dtype))
     return tensor
 
 
@@ -183,20 +164,20 @@ def _to_torch(handle: Any) -> torch.Tensor:
 
 def _widened(handle: Any) -> Any:
     is_half = handle.dtype in (tl.bfloat16, tl.float16)
-    return stock.TensorHandle(_to_torch(handle).float().numpy(), tl.float32) if is_half else handle
+    return Handle(_to_torch(handle).float().numpy(), tl.float32) if is_half else handle
 
 
 def _cast(stock_cast: Callable[..., Any], handle: Any, type: Any) -> Any:
     """The stock cast to bf16 truncates; a GPU rounds to nearest."""
     if type.scalar != tl.bfloat16:
         return stock_cast(_widened(handle), type)
-    return stock.TensorHandle(_to_torch(handle).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+    return Handle(_to_torch(handle).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
 
 
 def _binary(stock_binary: Callable[..., Any], a: Any, b: Any, operation: Any) -> Any:
     assert a.dtype != tl.bfloat16, "the interpreter would compute on the raw bits of bf16"
     result = stock_binary(a, b, operation)
-    return stock.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+    return Handle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
 def _truncated_quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -205,13 +186,13 @@ def _truncated_quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _splat(type: Any, scalar: Any) -> Any:
     """The stock version writes out every element."""
-    data = np.asarray(scalar.data.flat[0]).astype(stock._get_np_dtype(scalar.dtype))
-    return stock.TensorHandle(np.broadcast_to(data, type.shape), scalar.dtype.scalar)
+    data = np.asarray(scalar.data.flat[0]).astype(numpy_type(scalar.dtype))
+    return Handle(np.broadcast_to(data, type.shape), scalar.dtype.scalar)
 
 
 def _dot(a: Any, b: Any, total: Any, *precision: Any) -> Any:
     product = _to_torch(_widened(a)) @ _to_torch(_widened(b))
-    return stock.TensorHandle(product.numpy() + total.data, total.dtype)
+    return Handle(product.numpy() + total.data, total.dtype)
 
 
 def _math_function(name: str, *operands: Any) -> Any:
@@ -249,15 +230,15 @@ def _scan_by_doubling(fold: Any, tiles: Sequence[Any]) -> list[Any]:
     return [fold.to_tensor(np.moveaxis(data, 0, fold.axis), tile.dtype)]
 
 
-def _use_memory(patch: Callable[[Any, str, Any], None], memory: Memory) -> None:
+def _use_memory(patch: Patch, memory: Memory) -> None:
     def advance(pointers: Any, offsets: Any) -> Any:
-        return stock.TensorHandle(pointers.data.view(np.int64) + offsets.data, pointers.dtype)
+        return Handle(pointers.data.view(np.int64) + offsets.data, pointers.dtype)
 
     def load(pointers: Any, mask: Any, other: Any, *hints: Any, **named_hints: Any) -> Any:
         dtype = pointers.get_element_ty()
-        zeros = np.broadcast_to(np.zeros((), stock._get_np_dtype(dtype)), mask.data.shape)
+        zeros = np.broadcast_to(np.zeros((), numpy_type(dtype)), mask.data.shape)
         loaded = memory.load(pointers.data, mask.data, zeros if other is None else other.data)
-        return stock.TensorHandle(loaded, dtype)
+        return Handle(loaded, dtype)
 
     def store(pointers: Any, values: Any, mask: Any, *hints: Any) -> None:
         memory.store(pointers.data, values.data, mask.data, add=False)
@@ -267,11 +248,11 @@ def _use_memory(patch: Callable[[Any, str, Any], None], memory: Memory) -> None:
         memory.store(pointers.data, values.data, mask.data, add=True)
         return values
 
-    patch(_BUILDER, "create_addptr", advance)
-    patch(_BUILDER, "create_masked_load", load)
-    patch(_BUILDER, "create_masked_store", store)
-    patch(_BUILDER, "create_atomic_rmw", atomic_add)
-    patch(stock.TensorDescHandle, "materialize_pointers", _described_block)
+    patch(*HOOKS["advance"], advance)
+    patch(*HOOKS["load"], load)
+    patch(*HOOKS["store"], store)
+    patch(*HOOKS["atomic"], atomic_add)
+    patch(*HOOKS["box"], _described_block)
 
 
 def _described_block(descriptor: Any, starts: Sequence[Any]) -> tuple[Any, Any]:
@@ -284,4 +265,4 @@ def _described_block(descriptor: Any, starts: Sequence[Any]) -> tuple[Any, Any]:
     for at, size, stride in zip(np.ix_(*ranges), descriptor.shape, descriptor.strides):
         addresses = addresses + at * stride.data.item()
         mask = mask & (at >= 0) & (at < size.data.item())
-    return stock.TensorHandle(addresses, base.dtype), stock.TensorHandle(mask, tl.int1)
+    return Handle(addresses, base.dtype), Handle(mask, tl.int1)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import linecache
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,23 +21,30 @@ from triweld.graph.nodes import Node
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.creation import constant
 from triweld.graph.ops.memory import alias, with_strides
+from triweld.internals.of_triton import let_go
 
 HostFunction = Callable[[list[Any], Mapping[str, int], torch.device], list[torch.Tensor]]
+_SERIAL_NUMBERS = itertools.count()
+
+
+class _Lifeline:
+    """It lives in a generated module, so it dies with the last of the module's functions."""
 
 
 def execute(source: str, namespace: dict[str, Any]) -> dict[str, Any]:
     """Run a generated module. Its source stays visible to `inspect` and in tracebacks."""
     name = f"triweld_generated_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-    file = f"<{name}>"
+    namespace |= {"__name__": name, "__lifeline__": (lifeline := _Lifeline())}
+    file = f"<{name} {next(_SERIAL_NUMBERS)}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    namespace["__name__"] = name
+    weakref.finalize(lifeline, linecache.cache.pop, file, None)
     exec(compile(source, file, "exec", dont_inherit=True), namespace)
+    let_go(namespace)
     return namespace
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=64)
 def load_kernel(source: str, name: str) -> Any:
-    """One object for each distinct kernel, so that Triton compiles it once."""
     return execute(source, {})[name]
 
 
@@ -60,7 +69,7 @@ def _eager_step(node: Node) -> HostFunction:
                 raise TriweldError(f"{display_name(node)} was to give {value.type} but gave {gave}")
         results = list(results if node.op is alias else map(_as_planned, results, strides))
         if node.op is constant:
-            kept.extend(results)
+            kept[:] = results
         return results
 
     return step

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
 from triweld.graph.evaluate import run_program
 from triweld.graph.program import Program
+from triweld.internals.of_torch import tree_map
 
 _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves, tree_map
 
 from triweld.frontend.fx_nodes import origin_of
 from triweld.graph.evaluate import run_node, run_program
@@ -25,6 +24,7 @@ from triweld.graph.interface import Interface
 from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.memory import materialize, write
 from triweld.graph.program import Program, extract
+from triweld.internals.of_torch import tree_leaves, tree_map
 from triweld.tools.blame import copied, same_random_numbers
 from triweld.tools.comparison import Tolerance
 from triweld.tools.reproducers import Reproducer

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from triweld.compiler import CompiledProgram, Options, Pipeline
 from triweld.frontend.backend import backend, through_autograd
@@ -27,6 +26,7 @@ from triweld.graph.ops.group import body_of
 from triweld.graph.program import Program, extract
 from triweld.graph.sizes import symbol
 from triweld.graph.types import TensorType
+from triweld.internals.of_torch import tree_leaves
 from triweld.tools.blame import Evidence, copied, numbered, same_random_numbers
 from triweld.tools.comparison import Tolerance
 from triweld.tools.precision import InFp64, run_in_fp64, widen_in_place

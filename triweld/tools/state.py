@@ -9,8 +9,8 @@ from inspect import ismodule
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
+from triweld.internals.of_torch import tree_leaves, tree_map
 from triweld.tools.blame import numbered
 
 

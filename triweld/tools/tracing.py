@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_map_only
 
 from triweld.compiler import Pipeline
 from triweld.frontend.backend import through_autograd
 from triweld.frontend.fx_nodes import example
 from triweld.frontend.fx_runner import GraphRunner
-from triweld.frontend.torch_internals import compiling_everything_at_once, example_value
 from triweld.graph.errors import TriweldError
+from triweld.internals.of_torch import compiling_everything_at_once, example_value, tree_map_only
 
 
 def compile_afresh(

@@ -1,15 +1,20 @@
 """ATen in terms of Triweld's ops. Importing this fills the table of lowerings."""
 
-from triweld.frontend.aten import (  # noqa: F401
-    attention,
-    creation,
-    elementwise,
-    indexing,
-    layers,
-    pooling,
-    reductions,
-    views,
-)
-from triweld.frontend.aten.table import Decline, find_lowering, fitted
+import torch
+
+from triweld.internals.versions import needing
+
+with needing(torch):  # the table names private operators too
+    from triweld.frontend.aten import (  # noqa: F401
+        attention,
+        creation,
+        elementwise,
+        indexing,
+        layers,
+        pooling,
+        reductions,
+        views,
+    )
+    from triweld.frontend.aten.table import Decline, find_lowering, fitted
 
 __all__ = ["Decline", "find_lowering", "fitted"]

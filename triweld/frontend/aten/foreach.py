@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from triweld.frontend.aten.table import aten
-from triweld.frontend.torch_internals import schema_of
 from triweld.graph.types import widened
+from triweld.internals.of_torch import schema_of
 
 _AS_IN_TORCH = """
     abs acos add asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp expm1 floor frac

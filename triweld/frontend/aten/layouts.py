@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, contiguous_format
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from triweld.frontend.aten.table import Decomposition, aten
-from triweld.frontend.torch_internals import (
+from triweld.internals.of_torch import (
     compute_elementwise_output_strides,
     is_contiguous_or_false,
     suggest_memory_format,
+    tree_leaves,
+    tree_map_only,
 )
 
 _ELEMENTWISE = """

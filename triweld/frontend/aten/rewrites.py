@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from triweld.frontend.aten.table import Decomposition, aten
-from triweld.frontend.torch_internals import get_decompositions
 from triweld.graph.types import HALF_FLOATS, widened
+from triweld.internals.of_torch import get_decompositions, tree_leaves, tree_map_only
 
 REWRITES: dict[Any, Decomposition] = {}
 _NONE, _MEAN = 0, 1  # a loss's `reduction`

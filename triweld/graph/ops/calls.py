@@ -6,11 +6,11 @@ import functools
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from triweld.graph.errors import TriweldError
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.types import TensorType
+from triweld.internals.of_torch import tree_leaves, tree_map_only
 
 _OPERATOR_TYPES = (type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor))
 

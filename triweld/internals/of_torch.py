@@ -1,24 +1,40 @@
-"""The private parts of torch that the backend needs, in one place."""
+"""The private parts of torch that Triweld needs."""
 
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch._dynamo
-import torch._functorch.config
-from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
-from torch._dynamo.backends import registry
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._prims_common import (
-    compute_elementwise_output_strides,
-    is_contiguous_or_false,
-    suggest_memory_format,
-)
+
+from triweld.internals.versions import having, needing
+
+with needing(torch):
+    import torch._dynamo
+    import torch._functorch.config
+    from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+    from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
+    from torch._dynamo.backends import registry
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+    from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+    from torch._prims_common import (
+        compute_elementwise_output_strides,
+        is_contiguous_or_false,
+        suggest_memory_format,
+    )
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.sym_node import SymNode
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+    from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+    having(torch, "_C._dispatch_has_kernel _C.DispatchKey.AutogradMeta Tensor._is_zerotensor")
+    having(torch._dynamo.config, "recompile_limit accumulated_recompile_limit")
+    having(torch._functorch.config, "force_non_lazy_backward_lowering")
+    having(torch.ops.aten.add.Tensor, "_schema _dispatch_cache py_kernels py_impl")
+    having(SymNode, "expr hint")
 
 __all__ = [
     "HigherOrderOperator",
@@ -29,9 +45,16 @@ __all__ = [
     "core_aten_decompositions",
     "get_decompositions",
     "is_contiguous_or_false",
+    "make_fx",
     "min_cut_rematerialization_partition",
+    "statically_known_true",
     "suggest_memory_format",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
 ]
+empty_on_the_current_gpu = _empty_strided_cuda  # it skips torch's dispatcher
+_PATCHING = threading.RLock()
 
 
 def register_backend(name: str, backend: Callable[..., Any]) -> None:
@@ -48,6 +71,15 @@ def boxed(function: Any) -> Any:
 
 def schema_of(operator: Any) -> torch.FunctionSchema:
     return operator._schema
+
+
+def has_kernel(operator: Any) -> bool:
+    return bool(torch._C._dispatch_has_kernel(operator.name()))
+
+
+def expression_of(number: Any) -> Any:
+    """A symbolic number's sympy expression."""
+    return number.node.expr
 
 
 def never_negative(expression: Any, number: Any) -> bool:
@@ -74,11 +106,11 @@ def with_its_data(gradient: Any) -> Any:
     return gradient.clone() if gradient._is_zerotensor() else gradient.resolve_neg()
 
 
-def example_value(number: int | torch.SymInt, otherwise: int) -> int:
-    """The value that a symbolic integer had when it was traced. It adds no guard."""
-    if isinstance(number, int):
-        return number
-    return otherwise if number.node.hint is None else int(number.node.hint)
+def example_value(number: Any, otherwise: int) -> Any:
+    """The value that a symbolic number had when it was traced. It adds no guard."""
+    if isinstance(number, torch.SymInt):
+        return otherwise if number.node.hint is None else int(number.node.hint)
+    return number.node.hint if isinstance(number, torch.SymFloat | torch.SymBool) else number
 
 
 @contextlib.contextmanager
@@ -86,7 +118,7 @@ def compiling_everything_at_once() -> Iterator[None]:
     """Compile a backward with its forward, and never give up on a frame for its recompiles."""
     limits = {"recompile_limit": 1 << 30, "accumulated_recompile_limit": 1 << 30}
     eager_backward = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
-    with torch._dynamo.config.patch(limits), eager_backward, _meta_gradients():
+    with _PATCHING, torch._dynamo.config.patch(limits), eager_backward, _meta_gradients():
         yield
 
 
@@ -102,7 +134,7 @@ def _meta_gradients() -> Iterator[None]:
         for op in decomposition_table
         if isinstance(op, OpOverload)
         and keys.AutogradMeta not in op.py_kernels
-        and torch._C._dispatch_has_kernel(op.name())
+        and has_kernel(op)
         and op.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd)
     ]
     try:
