@@ -4,7 +4,6 @@ import gc
 import itertools
 import signal
 import sys
-import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -110,35 +109,31 @@ def test_ctrl_c_anywhere_in_a_run(tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_anywhere_in_a_compile_for_a_gpu(gpu, empty_cache, tmp_path, monkeypatch):
     gpu.runs_kernels, x, calls = False, torch.randn(3, 8), 1
-    run = tw.compile(softmax_times(3))
-    while interrupted(lambda: run(x), calls):
-        calls += 1 + calls // 8
+    while interrupted(lambda n=calls: tw.compile(softmax_times(n))(x), calls):
+        calls += 1 + calls // 6
     gpu.runs_kernels = True
-    assert calls > 100
-    assert_same(run(x), (x * 3).softmax(1))
-    assert list(empty_cache.iterdir()) == cache.entries()
+    assert calls > 1000
+    assert_same(tw.compile(softmax_times(3))(x), (x * 3).softmax(1))
+    assert set(empty_cache.iterdir()) == set(cache.entries())
     assert_triton_still_compiles(tmp_path, monkeypatch)
 
 
 def growth(work, warm_up, rounds):
-    """In bytes that Python holds, once the caches that have a bound are full."""
-    tracemalloc.start()
-    try:
-        sizes = []
-        for numbers in (range(warm_up), range(warm_up, warm_up + rounds)):
-            for number in numbers:
-                work(number)
-            gc.collect()
-            sizes.append(tracemalloc.get_traced_memory()[0])
-    finally:
-        tracemalloc.stop()
-    return sizes[1] - sizes[0]
+    """In blocks of memory that Python holds, once the caches that have a bound are full."""
+    counts = []
+    for numbers in (range(warm_up), range(warm_up, warm_up + rounds)):
+        for number in numbers:
+            work(number)
+        gc.collect()
+        sys._clear_type_cache()
+        counts.append(sys.getallocatedblocks())
+    return counts[1] - counts[0]
 
 
 def test_ten_thousand_calls_hold_on_to_nothing(gpu):
     gpu.unplug()
     run = tw.compile(tw.parse("x: f32[8]; return exp(tanh(x))"), fuse=False)
-    assert growth(lambda number: run(torch.zeros(8)), 100, 10_000) < 10_000
+    assert growth(lambda number: run(torch.zeros(8)), 100, 10_000) < 100
 
 
 def test_five_hundred_dropped_programs_leave_nothing_behind():
@@ -148,5 +143,5 @@ def test_five_hundred_dropped_programs_leave_nothing_behind():
         programs.add(run := tw.compile(tw.parse(f"x: f32[8]; return add(x, {number})")))
         run(x)
 
-    assert growth(work, 100, 500) < 100_000
+    assert growth(work, 100, 500) < 250
     assert not programs

@@ -12,7 +12,6 @@ from typing import Any
 
 import networkx as nx
 import torch
-from torch.utils._pytree import tree_leaves
 
 from triweld.graph import limits
 from triweld.graph.errors import TriweldError, blaming_the_caller
@@ -20,6 +19,7 @@ from triweld.graph.files import PathLike
 from triweld.graph.nodes import Input, Literal, Node, Origin, Value
 from triweld.graph.sizes import Expr, symbols_of
 from triweld.graph.types import per_tensor
+from triweld.internals.of_torch import tree_leaves
 
 Replacement = Value | Sequence[Value] | None
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from triweld.graph import limits
 from triweld.graph.errors import ShapeError, TriweldError
@@ -21,6 +20,7 @@ from triweld.graph.ops.group import body_of
 from triweld.graph.program import Program
 from triweld.graph.sizes import Expr, at_most
 from triweld.graph.types import DTYPE_NAMES, is_integer
+from triweld.internals.of_torch import OpOverload, has_kernel, schema_of, tree_leaves
 
 TORCHS_OWN = ("aten", "prims")
 
@@ -125,8 +125,9 @@ def _only_computes(target: str) -> bool:
     if target.count(".") != 2:
         return False
     operator: Any = functools.reduce(getattr, target.split("."), torch.ops)
-    schema = getattr(operator, "_schema", None)
-    if schema is None or schema.is_mutable or not torch._C._dispatch_has_kernel(operator.name()):
+    if not isinstance(operator, OpOverload):
+        return False
+    if (schema := schema_of(operator)).is_mutable or not has_kernel(operator):
         return False
     gives_a_tensor = any("Tensor" in str(result.type) for result in schema.returns)
     return gives_a_tensor and all(argument.name != "filename" for argument in schema.arguments)

@@ -1,7 +1,7 @@
 """The private parts of Triton that Triweld needs: to interpret, to compile and to launch.
 
-Interpreting patches `triton.language` for the whole process. So it holds `LOCK`, as does the part of
-compiling that looks there.
+Interpreting patches `triton.language` for the whole process. So it holds `LOCK`, as does the part
+of compiling that looks there.
 """
 
 from __future__ import annotations

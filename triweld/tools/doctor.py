@@ -15,6 +15,7 @@ from typing import Any
 
 import triweld
 from triweld.graph.errors import TriweldError
+from triweld.internals.versions import TESTED
 
 _TRIAL = "x: f32[33, 16]; w: f32[16, 24]; return softmax(matmul(x, w), axis=1)"
 
@@ -45,10 +46,10 @@ def _module(name: str) -> Any:
     return importlib.import_module(name)
 
 
-def _version(name: str, oldest: tuple[int, int]) -> str:
-    version = _module(name).__version__
-    if tuple(map(int, version.split(".")[:2])) < oldest:
-        raise TriweldError(f"{version} is too old; install {name}>={oldest[0]}.{oldest[1]}")
+def _version(name: str) -> str:
+    version, oldest = _module(name).__version__, TESTED[name][0]
+    if [*map(int, version.split(".")[:2])] < [*map(int, oldest.split("."))]:
+        raise TriweldError(f"{version} is too old; install {name}>={oldest}")
     return str(version)
 
 
@@ -92,8 +93,8 @@ def _trial_run() -> str:
 _ESSENTIALS: dict[str, Callable[[], str]] = {
     "Triweld": lambda: f"{triweld.__version__} ({Path(triweld.__file__).parent})",
     "Python": lambda: f"{platform.python_version()} ({sys.executable})",
-    "torch": lambda: _version("torch", (2, 11)),
-    "Triton": lambda: _version("triton", (3, 6)),
+    "torch": lambda: _version("torch"),
+    "Triton": lambda: _version("triton"),
     "device": _device,
 }
 _FOR_A_GPU: dict[str, Callable[[], str]] = {

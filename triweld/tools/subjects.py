@@ -11,7 +11,6 @@ from typing import IO, Any, NamedTuple
 
 import torch
 from torch.export.passes import move_to_device_pass
-from torch.utils._pytree import tree_map_only
 
 from triweld.graph import limits
 from triweld.graph.errors import TriweldError
@@ -20,6 +19,7 @@ from triweld.graph.parser import read_text
 from triweld.graph.program import Program
 from triweld.graph.saving import is_safetensors, load
 from triweld.graph.vetting import check_operators
+from triweld.internals.of_torch import tree_map_only
 
 ARCHIVE_SUFFIX = ".pt2"
 
