@@ -32,7 +32,7 @@ def route_attention(module: GraphModule, takes_the_kernel: Callable[[Node], bool
                 node.target = spelt_out
                 node.update_kwarg("order", sorted(range(result.ndim), key=lambda k: -strides[k]))
             elif result.is_meta and result.ndim == 4:
-                node.target = _kept_whole
+                node.target = fused_attention
         if calls:
             graph_module.recompile()
 
@@ -81,7 +81,7 @@ def _multi_head_spelt_out(*args: Any, **kwargs: Any) -> Any:
         return F.multi_head_attention_forward(*args, **kwargs)
 
 
-def _kept_whole(
+def fused_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,

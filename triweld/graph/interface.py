@@ -8,7 +8,7 @@ afterwards, so they cost no launch and are views, as in eager.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +40,7 @@ class Interface:
         self.program, self.device = program, device
         self.read: dict[str, Input] = {}
         self.set: dict[str, Value] = {}
+        self._checked: dict[Hashable, tuple[dict[str, int], torch.device]] = {}  # the last call
         closed = program.rebuild(self._lift_parameter)
         ends = [_trailing_views(value) for value in closed.outputs]
         # A view of the caller's own tensor needs no buffer. Ours are never handed out.
@@ -65,11 +66,18 @@ class Interface:
             *(given[x.name] for x in self.program.inputs),
             *map(self.program.parameters.get, self.read),
         ]
+        facts = tuple(map(_facts_of, values))
+        if (known := self._checked.get(facts)) is not None:
+            return Call([x.detach() for x in values], *known, wants_numpy)
         inputs = self.core.inputs
         arguments = [as_argument(value, x) for value, x in zip(inputs, values, strict=True)]
         sizes = find_sizes(inputs, arguments)
         self.conditions.check(sizes)
         device = find_device(inputs, arguments) or torch.empty(0, device=self.device).device
+        if facts and all(
+            x and x[0] == device and not value.weak for value, x in zip(inputs, facts)
+        ):
+            self._checked = {facts: (sizes, device)}
         arguments = [x if value.weak else x.to(device) for value, x in zip(inputs, arguments)]
         return Call(arguments, sizes, device, wants_numpy)
 
@@ -108,6 +116,12 @@ class Interface:
 def evaluate(program: Program, /, *args: Any, **kwargs: Any) -> Any:
     """Run a program op by op in eager. This is the reference for everything that is compiled."""
     return Interface(program).evaluate(*args, **kwargs)
+
+
+def _facts_of(x: Any) -> tuple[torch.device, torch.dtype, torch.Size] | None:
+    """All that checking a call looks at, for a tensor that can be passed on as it is."""
+    is_plain = isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_neg()
+    return (x.device, x.dtype, x.shape) if is_plain and not x.is_nested else None
 
 
 def _trailing_views(value: Value) -> tuple[Value, list[Node]]:
