@@ -1,5 +1,7 @@
 """What attention launches and stores, and what its kernels compile to."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -64,6 +66,17 @@ def squares_its_weights(q, k, v):
     return scores(q, k).softmax(-1).square() @ v
 
 
+def keeps_the_best_scores(q, k, v):
+    s = scores(q, k)
+    return s.masked_fill(s < s.topk(3).values[..., -1:], -math.inf).softmax(-1) @ v
+
+
+def marks_the_best_score(q, k, v):
+    peak = (s := scores(q, k)).amax(-1, keepdim=True)
+    weights = (s - peak).exp()
+    return weights @ v, (weights * (s == peak)) @ v
+
+
 def normalises_the_queries(q, k, v):
     return scores(q, k).softmax(-2) @ v
 
@@ -83,6 +96,19 @@ def test_the_report_says_why_the_ordinary_kernels_run(function, size, reason):
     assert kinds_of(report) == ["matmul", "reduction", "matmul"]
     assert any(reason in text for text in report.steps[1].reasons)
     assert_same(compiled(function)(*inputs), function(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (keeps_the_best_scores, "its scores are themselves needed"),
+        (marks_the_best_score, "its scores are compared with their maximum"),
+    ],
+)
+def test_scores_that_are_compared_with_each_other_are_made_only_once(function, reason):
+    report = tw.explain(function, *(sample(2, 9, 8) for _ in range(3)))
+    assert "attention" not in kinds_of(report)
+    assert any(reason in text for step in report.steps for text in step.reasons)
 
 
 def built(length=37, keys=45):

@@ -35,6 +35,12 @@ def written(b, x):
     return total
 
 
+def attended(b, x):
+    heads, places = x[:, :16], b.arange(x.shape[0])
+    y = b.softmax(b.select(places <= places[:, None], heads @ heads.T * 0.25, -1e4)) @ heads
+    return [y, b.grad(y, heads, heads)]
+
+
 def weights(b, rows, columns):
     return b.cast(b.reshape(b.arange(rows * columns) % 5 - 2, (rows, columns)), "float16")
 
@@ -53,6 +59,7 @@ KINDS = {
     "write": written,
     "matmul": lambda b, x: b.relu(x @ weights(b, x.shape[1], 16)),
     "deep matmul": lambda b, x: x.T @ x[:, :16],
+    "attention": attended,
     "row statistics": lambda b, x: b.logsumexp(x @ weights(b, x.shape[1], 160), -1),
 }
 
@@ -98,6 +105,15 @@ def test_a_batch_of_products_fits_the_grid(batch, is_symbolic):
     (kernel,) = tw.explain(program, sizes={"batch": batch} if is_symbolic else {}).kernels
     assert 0 < kernel.programs <= interpreter.LARGEST_GRID[0]
     assert is_wide(kernel) == (batch > ROWS)
+    assert kernel.compile().ptx
+
+
+@pytest.mark.parametrize("shape", [(ROWS, 12, 512, 64), ("batch", 12, 512, 64), (1, 1, 2**17, 64)])
+def test_attention_is_wide_for_its_heads_and_not_for_its_scores(shape):
+    program = program_of(lambda b, x: b.softmax(x @ x.T) @ x, shape)
+    (kernel,) = tw.explain(program, sizes=dict.fromkeys(program.symbols, ROWS)).kernels
+    assert 0 < kernel.programs <= interpreter.LARGEST_GRID[0]
+    assert is_wide(kernel) == (shape[0] != 1)
     assert kernel.compile().ptx
 
 

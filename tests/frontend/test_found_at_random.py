@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.helpers import assert_same, compiled, sample
+import triweld as tw
+from tests.helpers import assert_fits_the_gpu, assert_same, compiled, sample
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -24,3 +25,25 @@ def test_an_input_is_written_by_a_kernel_that_reads_none_of_it(fuse):
     x, new = sample(1, 3), sample(1, 3)
     compiled(function, fuse=fuse)(x, new)
     assert_same(x, new * 2)
+
+
+def attention_by_hand(b, q, k, v):
+    scores = q @ k.T / 3
+    weights = b.exp(scores - b.reduce_max(scores, -1, True))
+    return (v.T @ (weights / b.reduce_sum(weights, -1, True)).T).T
+
+
+def test_the_gradient_of_attentions_maximum_finds_the_score_that_it_came_from():
+    b = tw.NetBuilder()
+    heads = [b.create_input("float16", (20, 16)) for _ in "qkv"]
+    y = attention_by_hand(b, *heads)
+    program = b.build([y, *b.grad(y, heads)])
+    inputs = [sample(20, 16, dtype=torch.float16) for _ in "qkv"]
+    assert_same(tw.compile(program)(*inputs), tw.evaluate(program, *inputs), atol=1e-2)
+
+
+def test_float64_attention_with_a_mask_in_memory_compiles():
+    b = tw.NetBuilder()
+    q, k, v = (b.create_input("float64", (64, 32)) for _ in "qkv")
+    program = b.build(b.softmax(b.select(b.create_input("bool", (64, 64)), q @ k.T, -1e4)) @ v)
+    assert_fits_the_gpu(tw.explain(program, target="sm_90"))

@@ -82,9 +82,7 @@ def _through_builder(case, oracles, options, watch):
         compiled = tw.compile(program, **options | more)
         for call, reference in enumerate(oracles):
             arguments = [x.detach() for x in case.arguments(call, DEVICE)]
-            difference = reference.difference(
-                [*compiled(*arguments), *arguments], watch.may_drop_nans
-            )
+            difference = reference.difference([*compiled(*arguments), *arguments], watch.fired)
             assert difference is None, f"{name}, call {call}: {difference}"
 
     program = case.program()
@@ -102,7 +100,7 @@ def _through_torch(case, oracles, options, watch):
         compiled = torch.compile(case.function(), dynamic=dynamic, fullgraph=True, **how)
         for call, reference in enumerate(oracles):
             results = oracle.run(compiled, case, call, DEVICE)
-            difference = reference.difference(results, watch.may_drop_nans)
+            difference = reference.difference(results, watch.fired)
             yield difference or _other_layout(case, results, reference.wanted)
 
     def compare(name, **more):

@@ -13,6 +13,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tests.random_programs.rules import BACKWARD, SKIPPING
+
 MOST_NOISY_RUNS = 48
 MARGIN = 4
 # In units of the last place. A 16-bit op computes in fp32, and so errs only by its last rounding.
@@ -35,7 +37,7 @@ def run(function, case, call, device="cpu", noise=None):
         outputs = list(function(*arguments))
         if case.gradients:
             if noise:
-                noise.exact = EXACT
+                noise.exact, noise.least = EXACT, noise.least_in_backward
             wanted = [x for x, each in zip(arguments, case.inputs) if each.name in case.gradients]
             outputs += _gradients(outputs[0], wanted, arguments[-1])
     return [x.detach() for x in (*outputs, *arguments)]
@@ -55,8 +57,9 @@ class Oracle:
         self.moved = [torch.zeros(x.shape, dtype=torch.float64) for x in self.wanted]
         self._gradients = range(len(case.outputs), len(case.outputs) + len(case.gradients))
         self._noisy_runs = 0
+        self._input_dtypes = {x.dtype for x in self.wanted[-len(case.inputs) :]} & NOISE.keys()
 
-    def difference(self, results, may_drop_nans=False):
+    def difference(self, results, fired=()):
         """The first result that noise cannot explain, in words. Noise is tried only as needed."""
         for position, (got, want) in enumerate(zip(results, self.wanted, strict=True)):
             if (got.dtype, got.shape) != (want.dtype, want.shape):
@@ -67,7 +70,7 @@ class Oracle:
             distance = _distance(got, want)
             if position in self._gradients:  # whether inf or NaN comes out depends on the formula
                 distance[~got.isfinite() & ~want.isfinite()] = 0
-            if may_drop_nans:
+            if SKIPPING in fired:  # a NaN in a skipped block does not spread, as in eager
                 distance[want.isnan()] = 0
             while (wrong := distance > self._allowed(position, got)).any():
                 if self._noisy_runs == MOST_NOISY_RUNS:
@@ -77,7 +80,7 @@ class Oracle:
                         f"which noise moves by {self.moved[position][at]:.3g} "
                         f"({int(wrong.sum())} of {wrong.numel()} elements differ)"
                     )
-                self._add_noisy_run()
+                self._add_noisy_run(self._input_dtypes if BACKWARD in fired else ())
         return None
 
     def _allowed(self, position, got):
@@ -87,9 +90,9 @@ class Oracle:
             ~got.isfinite() & (moved > want.double().abs().clamp(min=1)), math.inf, MARGIN * moved
         )
 
-    def _add_noisy_run(self):
+    def _add_noisy_run(self, dtypes):
         self._noisy_runs += 1
-        results = self._run(_Noise(self._noisy_runs))
+        results = self._run(_Noise(self._noisy_runs, dtypes))
         self.moved = list(map(torch.maximum, self.moved, map(_distance, results, self.wanted)))
 
 
@@ -103,8 +106,10 @@ def _distance(a, b):
 class _Noise(TorchDispatchMode):
     """Each inexact op gives what float64 makes of slightly changed operands, slightly changed."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, dtypes):
+        """Attention's backward is one op, as coarse as its heads are: one of `dtypes`."""
         super().__init__()
+        self.least, self.least_in_backward = 0, max(map(_noise_of, dtypes), default=0)
         self.generator, self.exact = torch.Generator().manual_seed(seed), EXACT | ROUNDED_ONCE
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -115,17 +120,23 @@ class _Noise(TorchDispatchMode):
         wide_args, wide_kwargs = tree_map(self._widened, (args, kwargs))
         results = op(*args, **kwargs)
         if any(map(_is_float, tree_leaves(results))):
-            operands = list(filter(_is_float, tree_leaves(args)))
             precise = op(*wide_args, **wide_kwargs)
             for result, value in zip(tree_leaves(results), tree_leaves(precise)):
                 if _is_float(result) and 0 not in result.stride():
-                    # A formula may cancel inside, as 1 + erf(x) does.
-                    floor = torch.finfo(torch.promote_types(result.dtype, torch.float32)).eps
-                    # The roundings of a long sum of like terms add up, where noise in them cancels.
-                    terms = max(map(torch.numel, operands), default=1) / max(value.numel(), 1)
-                    floor = floor * (1 + value.abs().nan_to_num(0, 0) * math.sqrt(terms))
-                    result.copy_(self._shaken(value, result.dtype) + floor * self._unit(value))
+                    slack = self._slack(name, args, value, result.dtype)
+                    result.copy_(self._shaken(value, result.dtype) + slack * self._unit(value))
         return results
+
+    def _slack(self, name, args, value, dtype):
+        """The error that changing operands and result by a fraction does not show."""
+        # A formula may cancel inside, as 1 + erf(x) does, and a long sum's roundings add up.
+        terms = max((x.numel() for x in args if _is_float(x)), default=1) / max(value.numel(), 1)
+        unit = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+        slack = unit * (1 + value.abs().nan_to_num(0, 0) * math.sqrt(terms))
+        # Attention's backward takes each row's sum from the forward's rounded output.
+        if name == "_softmax_backward_data":
+            return slack + self.least * args[1]
+        return slack + self.least * (name == "sum")
 
     def _widened(self, x):
         if isinstance(x, torch.dtype) and x.is_floating_point:
@@ -135,10 +146,14 @@ class _Noise(TorchDispatchMode):
         return x
 
     def _shaken(self, x, dtype):
-        return x.double() * (1 + NOISE[dtype] * torch.finfo(dtype).eps * self._unit(x))
+        return x.double() * (1 + max(_noise_of(dtype), self.least) * self._unit(x))
 
     def _unit(self, like):
         return torch.empty_like(like, dtype=torch.float64).uniform_(-1, 1, generator=self.generator)
+
+
+def _noise_of(dtype):
+    return NOISE[dtype] * torch.finfo(dtype).eps
 
 
 def _is_float(x):

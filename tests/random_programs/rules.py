@@ -13,7 +13,7 @@ from triweld.graph.ops.reductions import Scan, shifted_exponential
 from triweld.graph.passes.manager import PASSES, PassManager
 from triweld.graph.passes.rewriting import RuleSet
 
-SKIPPING = "attention that skips masked blocks"
+BACKWARD, SKIPPING = "attention backward", "attention that skips masked blocks"
 
 
 def _has(schedule, *ops):
@@ -49,7 +49,7 @@ FORMS = {
 # Each is asked of an attention kernel's schedule and of its form.
 ATTENTION_FORMS = {
     "attention forward": lambda s, f: f.softmax,
-    "attention backward": lambda s, f: not f.softmax and not f.nest.has_one_tile,
+    BACKWARD: lambda s, f: not f.softmax and not f.nest.has_one_tile,
     "attention bias gradient": lambda s, f: f.nest.has_one_tile,
     "attention with dropped weights": lambda s, f: any(f.gates.values()),
     "attention by TMA": lambda s, f: s.tiles.tma,
@@ -72,11 +72,6 @@ class Watch:
 
     def __init__(self):
         self.fired, self.grouped = set(), []
-
-    @property
-    def may_drop_nans(self):
-        """A NaN in a block that is skipped does not spread, as it does in eager."""
-        return SKIPPING in self.fired
 
     @contextlib.contextmanager
     def compiling(self):

@@ -11,6 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+import torch
+
 from triweld.fusion.attention.form import form_of
 from triweld.fusion.attention.nest import TILE, WIDEST_HEAD, Mismatch, ScoreNest
 from triweld.fusion.cost import CostModel, work
@@ -43,7 +45,7 @@ class Survey:
         self.positional: dict[Value, int] = {}  # needs no memory, and takes so much work
         self.sinks: set[Node] = set()
         self._product: dict[Value, Node] = {}  # that a value is an elementwise function of
-        self._peak: dict[Value, Node] = {}
+        self.peak_in: dict[Value, Node] = {}  # likewise
         for node in program:
             for value in dict.fromkeys(node.operands):
                 self.users[value].append(node)
@@ -55,7 +57,7 @@ class Survey:
                 self._product.get(node.operands[-1], node) if node.operands[2:] else node
             )
         elif isinstance(node.op, Reduce) and node.op.combine is maximum:
-            self._peak[node.result] = node
+            self.peak_in[node.result] = node
         elif is_elementwise(node) and not isinstance(node.op, Copy):
             value, operands = node.result, [x for x in node.operands if not x.weak]
             if all(x in self.positional for x in operands):
@@ -63,8 +65,8 @@ class Survey:
             for x in reversed(operands):
                 if x in self._product and x.type.numel == value.type.numel:
                     self._product[value] = self._product[x]
-                if x in self._peak and x not in self._product:
-                    self._peak[value] = self._peak[x]
+                if x in self.peak_in and x not in self._product:
+                    self.peak_in[value] = self.peak_in[x]
 
     def regions(self) -> Iterator[Region]:
         """One for each `exp(scores - shift)`. A backward is given its shift as an input."""
@@ -73,7 +75,7 @@ class Survey:
             scores, shift = difference.operands if difference else (None, None)
             if scores in self._product and shift is not None and scores is not None:
                 is_given = view_base(shift).node is None and not shift.weak
-                peak = self._peak.get(shift)
+                peak = self.peak_in.get(shift)
                 if (peak or is_given) and 0 not in scores.shape:
                     yield Region(self, self._product[scores], node, peak)
 
@@ -136,6 +138,7 @@ class Region:
     def kernels(self) -> list[Kernel]:
         """Raises `Mismatch` if the ordinary kernels have to run."""
         self._check_width(contracted_size(self.scores))
+        self._check_that_the_scores_stay_inside()
         found, left = self._forward() if self.peak else ([], self.sinks)
         forward, stored = found.copy(), self.following & self.survey.returned
         for sink in left:
@@ -151,6 +154,20 @@ class Region:
                 raise Mismatch("its weights are themselves needed, so they have to be stored")
             found += [self._checked(kernel)] if len(kernel.inner) > 1 else []
         return found
+
+    def _check_that_the_scores_stay_inside(self) -> None:
+        """A kernel's scores differ from stored ones in their last bits, so the two must not meet.
+
+        They would in the gradient of a maximum, which looks for the score that equals it.
+        """
+        survey, nest = self.survey, self.nests[0]
+        for value in nest.places.keys() - self.following:
+            outside = {user for user in survey.users[value] if not _is_in(user, nest)}
+            if value in survey.returned or outside - {self.peak}:
+                raise Mismatch("its scores are themselves needed, so they have to be stored")
+            operands = value.node.operands if value.node and value.dtype == torch.bool else ()
+            if self.peak and self.peak in map(survey.peak_in.get, operands):
+                raise Mismatch("its scores are compared with their maximum")
 
     def _forward(self) -> tuple[list[Kernel], list[Node]]:
         """The softmax's own kernel, and the sinks that are left for others."""
@@ -280,6 +297,9 @@ class Region:
     def _checked(self, kernel: Kernel) -> Kernel:
         body, _ = self.body_of(kernel, kernel.results)
         nest = form_of(body).nest
+        is_double = any(node.operands[0].dtype == torch.float64 for node in nest.products)
+        if is_double and any(x.dtype.itemsize < 8 and not x.weak for x in body.inputs):
+            raise Mismatch("Triton cannot feed a float64 matmul from narrower tensors")
         for name in nest.extents.keys() & {"d", "e"}:
             self._check_width(nest.extents[name])
         return kernel
