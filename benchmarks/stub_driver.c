@@ -18,6 +18,7 @@ SUCCEEDS(cuInit) SUCCEEDS(cuCtxGetDevice) SUCCEEDS(cuCtxGetLimit) SUCCEEDS(cuCtx
 SUCCEEDS(cuCtxSetLimit) SUCCEEDS(cuDeviceGet) SUCCEEDS(cuDeviceGetCount) SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuDevicePrimaryCtxRetain) SUCCEEDS(cuDriverGetVersion) SUCCEEDS(cuFuncSetAttribute)
 SUCCEEDS(cuFuncSetCacheConfig) SUCCEEDS(cuModuleLoadData) SUCCEEDS(cuOccupancyMaxActiveClusters)
+SUCCEEDS(cuStreamIsCapturing)
 
 CUresult cuGetErrorString(CUresult error, const char **text) {
   *text = "the stub driver refused";

@@ -21,12 +21,10 @@ from triweld.runtime.gpu import Gpu
 class StubGpu(Gpu):
     """An H100 whose tensors are the CPU's."""
 
+    empty = staticmethod(torch._C._dynamo.guards._empty_strided_cpu)  # as strict as CUDA's
+
     def __init__(self) -> None:
         super().__init__(torch.device("cpu", 0))
-
-    @staticmethod
-    def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty_strided(shape, strides, dtype=dtype)
 
     def is_current(self) -> bool:
         return True

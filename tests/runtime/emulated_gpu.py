@@ -59,6 +59,7 @@ class EmulatedGpu(stub_driver.StubGpu):
 
     def empty(self, shape, strides, dtype):
         """Like torch's CUDA allocator, it hands out freed blocks again, a graph's scratch aside."""
+        super().empty(shape, strides, dtype)  # it checks the arguments
         self.allocations += 1
         count = max(1 + sum((n - 1) * step for n, step in zip(shape, strides)), 1)
         free = self._free[count, dtype]

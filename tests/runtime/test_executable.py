@@ -55,3 +55,12 @@ def test_an_op_that_breaks_its_promise_is_named():
 def test_meta_tensors_are_for_planning():
     with pytest.raises(tw.TriweldError, match="runs on cuda and cpu tensors, not on meta"):
         row_sums((3, 4))(torch.empty(3, 4, device="meta"))
+
+
+def test_a_library_call_keeps_its_dtype_under_autocast():
+    b = tw.NetBuilder()
+    x, w = sample(1, 2, 5, 5), sample(3, 2, 3, 3)
+    run = tw.compile(b.build(b.conv2d(*(b.create_input("float32", t.shape) for t in (x, w)))))
+    want = run(x, w)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert_same(run(x, w), want)

@@ -91,3 +91,13 @@ def test_a_fallback_keeps_its_graph_out_of_capture(gpu):
     for _ in range(4):
         assert_same(fast(x), function(x))
     assert gpu.captures == 0
+
+
+def test_a_graph_that_finds_no_memory_leaves_the_launches_as_they_are(gpu):
+    def capture(work):
+        work()
+        raise torch.OutOfMemoryError
+
+    gpu.capture, (program, run), x = capture, replaying(TEXT), sample(4, 8)
+    for _ in range(5):
+        assert_same(run(x), tw.evaluate(program, x))

@@ -144,3 +144,12 @@ def test_a_kernel_that_updates_its_input_is_tuned_on_copies(gpu):
 def test_a_negative_budget_is_refused():
     with pytest.raises(tw.TriweldError, match="tuning_seconds is a time of 0 or more, not -1"):
         tw.compile(layer()[0], tuning_seconds=-1)
+
+
+def test_a_candidate_that_triton_fails_on_is_dropped(gpu, monkeypatch):
+    def compile_launch(launch):
+        raise RuntimeError("PassManager::run failed")
+
+    monkeypatch.setattr(tuning, "compile_launch", compile_launch)
+    watch = Stopwatch(gpu, [1e-6])
+    assert [running(gpu, *layer(), mode=TUNED)] == watch.timed

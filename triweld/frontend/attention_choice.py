@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -50,9 +51,9 @@ def takes_the_kernel(node: Node, options: Options) -> bool:
     times = cache.read(key)
     if times is None and gpu is not None and result.dtype == tensors_in(examples)[0].dtype:
         # torch keeps the state of the trace in progress for each thread, and this is another trace.
-        with ThreadPoolExecutor(1) as thread:
+        with ThreadPoolExecutor(1) as thread, contextlib.suppress(torch.OutOfMemoryError):
             times = thread.submit(_timed, call, gpu, options).result()
-        cache.write(key, times)
+            cache.write(key, times)
     return times is not None and times["kernel"] < times["library"]
 
 
@@ -77,7 +78,9 @@ def _timed(call: Any, gpu: Gpu, options: Options) -> dict[str, float]:
         return [result, *(torch.autograd.grad(result, trained, result) if trained else ())]
 
     devices = [gpu.device] * (gpu.device.type == "cuda")
-    with gpu.as_current(), torch.random.fork_rng(devices):
+    # Autograd's own thread may be the one that waits for this, in a checkpoint's backward.
+    on_this_thread = torch.autograd.set_multithreading_enabled(False)
+    with gpu.as_current(), torch.random.fork_rng(devices), on_this_thread:
         tensors = [_drawn(like, gpu.device) for like in likes]
         tracer = make_fx(lambda *xs: step(spelt_out, *xs), decompositions(), tracing_mode="fake")
         plain = dataclasses.replace(options, mode="max-autotune-no-cudagraphs", fallback="allow")

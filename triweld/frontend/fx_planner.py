@@ -85,7 +85,8 @@ class Planner:
             return node.args[0] in self._imported
         if not isinstance(node.target, OpOverload) or schema_of(node.target).is_mutable:
             return False
-        return not fx.is_view(node) and not fx.is_collective(node) and self._fits_the_ir(node)
+        is_torchs = fx.is_view(node) or fx.is_collective(node) or fx.has_a_wandering_seed(node)
+        return not is_torchs and self._fits_the_ir(node)
 
     def _can_write(self, node: Node) -> bool:
         if node.target is not aten.copy_.default:

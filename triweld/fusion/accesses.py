@@ -55,10 +55,10 @@ class Accesses:
         names = [(x, offset.variables) for x, offset in self.offsets if not isinstance(offset, int)]
         return [x for x, used in names if loops <= used and "k" not in used]
 
-    def factor_offsets(self) -> list[tuple[Value, Size]]:
-        """Of the loads that fill a tile inside a matmul's loop."""
+    def factor_offsets(self, walked: str, others: str) -> list[tuple[Value, Size]]:
+        """Of the loads that fill a tile over the loop `walked` and one of the `others`."""
         used = ((value, offset, variables_of([offset])) for value, offset in self.offsets)
-        return [(x, offset) for x, offset, names in used if "k" in names and names - {"k", "b"}]
+        return [(x, offset) for x, offset, names in used if walked in names and names & {*others}]
 
     def bytes_adjacent_along(self, loop: str) -> int:
         adjacent = (value for value, offset in self.offsets if self._step(offset, loop) == 1)

@@ -65,8 +65,8 @@ def schedule(
     extents = {name: setting.largest(extent) for name, extent in nest.extents.items()}
     is_wide = _is_wide(body, accesses, strides, setting)
     if found.form is not None:
-        may_use_tma = setting.target.has_tma and is_aligned and not is_wide
-        candidates = attention_tiles(body, found.form, extents, setting, may_use_tma)
+        is_aligned = is_aligned and _have_windows(accesses.factor_offsets("j", "de"), setting)
+        candidates = attention_tiles(body, found.form, extents, setting, is_aligned, is_wide)
     elif nest.products:
         product = _product(body, accesses, extents, setting, is_aligned, is_wide)
         candidates = ranked_tiles(product, setting.target)
@@ -138,10 +138,13 @@ def _product(
         epilogue_bytes=sum(each.itemsize for each in stored + loaded),
         staged_bytes=sum(each.itemsize for each in (*set(stored), *set(loaded))),
         epilogue_work=sum(map(work, body)),
-        has_windows=may_use_tma
-        and all(window_of(at, x.dtype.itemsize, setting) for x, at in accesses.factor_offsets()),
+        has_windows=may_use_tma and _have_windows(accesses.factor_offsets("k", "mn"), setting),
         is_plain=loops == 1 and not (nest.operand_sums or nest.part_size or is_wide),
     )
+
+
+def _have_windows(offsets: Sequence[tuple[Value, Size]], setting: Setting) -> bool:
+    return all(window_of(offset, value.dtype.itemsize, setting) for value, offset in offsets)
 
 
 def _tiles(accesses: Accesses, extents: Mapping[str, int], target: Target) -> Tiles:

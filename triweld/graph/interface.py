@@ -62,7 +62,7 @@ class Interface:
         if unset := [name for name in self.read if name not in self.program.parameters]:
             hint = f"set program.parameters[{unset[0]!r}]"
             raise TriweldError(f"the parameter {unset[0]!r} has no value", hint=hint)
-        values = [
+        values: list[Any] = [
             *(given[x.name] for x in self.program.inputs),
             *map(self.program.parameters.get, self.read),
         ]

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from triweld.graph.errors import TriweldError
 
-TESTED = {"torch": ("2.11", "2.14"), "triton": ("3.6", "3.8")}  # the oldest and the newest
+TESTED = {"torch": ("2.11", "2.16"), "triton": ("3.6", "3.9")}  # the oldest and the newest
 
 
 @contextlib.contextmanager

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import threading
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import triton.testing
+from torch.cuda import Stream
 
 from triweld.codegen_triton.host import Launch, Module
 from triweld.fusion.target import target_of
@@ -33,13 +35,14 @@ class Gpu:
         self.device, self.target = device, target_of(device)
         self.stream = functools.partial(of_triton.stream_getter(), device.index)
         self._kernels: dict[str, tuple[Callable[..., None], list[Callable[..., Any]]]] = {}
-        self._graphs: dict[int, weakref.WeakSet[torch.cuda.CUDAGraph]] = {}
+        # For each of the caller's streams: one to record on, and the graphs that are still alive.
+        self._recorders: dict[Stream, tuple[Stream, weakref.WeakSet[torch.cuda.CUDAGraph]]] = {}
         self._capturing = threading.Lock()
 
     def is_current(self) -> bool:
         return torch.cuda.current_device() == self.device.index
 
-    def as_current(self) -> AbstractContextManager[object]:
+    def as_current(self) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.device(self.device)
 
     def is_capturing(self) -> bool:
@@ -55,23 +58,24 @@ class Gpu:
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """Record `work` without running it. Graphs for one stream share their scratch memory."""
-        graph = torch.cuda.CUDAGraph()
-        with self._capturing:
-            others = self._graphs.setdefault(self.stream(), weakref.WeakSet())
+        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
+        with self._capturing, _without_collection():
+            if current not in self._recorders:
+                self._recorders[current] = Stream(self.device), weakref.WeakSet()
+            side, others = self._recorders[current]
             other = next(iter(others), None)
-            pool = None if other is None else other.pool()
-            with torch.cuda.stream(self._side_stream):
+            # Beginning a capture resets the generator's offset, which queued replays still read.
+            side.wait_stream(current)
+            with torch.cuda.stream(side):
+                pool = None if other is None else other.pool()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     work()
                 finally:
                     graph.capture_end()
+            current.wait_stream(side)
             others.add(graph)
         return graph.replay
-
-    @functools.cached_property
-    def _side_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.device)
 
     def load(self, module: Module, known: Mapping[Launch, Binary] | None = None) -> DirectFunction:
         """The module's host function. `known` holds binaries that are already at hand."""
@@ -118,6 +122,18 @@ class Gpu:
 
         bound = of_triton.bind(run, binary.cubin, metadata, self.device.index)
         return bound, list(map(encoder, range(len(launch.kernel.descriptors))))
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Destroying an old graph would spoil a capture that is under way."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from triweld.runtime.gpu import DirectFunction, Gpu
 MOST_GRAPHS = 64
 MOST_REMEMBERED_ADDRESSES = 1024
 
-Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
 
 def gains_from_a_graph(module: Module) -> bool:
@@ -58,14 +58,18 @@ class Replayer:
         key = stream, *[x.data_ptr() if isinstance(x, torch.Tensor) else repr(x) for x in values]
 
         def work() -> None:
-            for output, made in zip(
-                outputs, self._run(inputs, sizes, device, gpu.stream(), outputs)
-            ):
+            results = self._run(inputs.copy(), sizes, device, gpu.stream(), outputs)
+            for output, made in zip(outputs, results):
                 if made is not output:
                     output.copy_(made)
 
         if (replay := self._graphs.get(key)) is None and self._is_worth_recording(key):
-            replay = self._graphs[key] = gpu.capture(work)
+            try:
+                replay = self._graphs[key] = gpu.capture(work)
+            except (
+                torch.OutOfMemoryError
+            ):  # a graph's scratch comes on top of what torch has cached
+                self._can_record = False
         (replay or work)()
         return outputs
 
@@ -85,7 +89,7 @@ class Replayer:
                 is_a_view = x.untyped_storage().data_ptr() in storages
                 self._can_record &= not (is_a_view or (0 in x.stride() and not x.is_contiguous()))
                 storages.add(x.untyped_storage().data_ptr())
-            outputs.append(tensors.get(id(x), (x.shape, x.stride(), x.dtype)))
+            outputs.append(tensors.get(id(x), (tuple(x.shape), x.stride(), x.dtype)))
             tensors.setdefault(id(x), position)
         self._outputs = outputs
         return results

@@ -6,6 +6,7 @@ A search runs on tensors of its own, drawn from a generator of its own.
 from __future__ import annotations
 
 import functools
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -35,11 +36,24 @@ def first_that_fits(launch: Launch, binary: Binary) -> Choice | None:
         return None
     alone, tried = Alone(launch), [(schedule.tiles, binary)]
     for tiles in _smaller(schedule.tiles, schedule.candidates):
-        tried.append((tiles, compile_launch(alone.launch_with(tiles))))
-        if tried[-1][1].fits(target):
-            break
+        if (other := _candidate(alone.launch_with(tiles))) is not None:
+            tried.append((tiles, other))
+            if other.fits(target):
+                break
     tiles, _ = min(tried, key=lambda x: (x[1].shared_bytes > target.shared_bytes, x[1].spill_bytes))
     return Choice(tiles)
+
+
+def _candidate(launch: Launch) -> Binary | None:
+    """A form that Triton cannot compile is one form fewer."""
+    try:
+        return compile_launch(launch)
+    except Exception as error:
+        form = launch.kernel.schedules[0].tiles
+        logging.getLogger("triweld").warning(
+            "Triton failed on %s as %s: %s", launch.name, form, error
+        )
+        return None
 
 
 def _smaller(tiles: Tiles, candidates: Sequence[Tiles]) -> list[Tiles]:
@@ -69,12 +83,12 @@ def search(
         )
     others = [tiles for tiles in _pruned(launch.kernel.schedules[0].candidates) if tiles != start]
     modules, cut_at = list(map(alone.module_with, others)), None
-    with in_parallel(compile_launch, [module.launches[0] for module in modules]) as binaries:
+    with in_parallel(_candidate, [module.launches[0] for module in modules]) as binaries:
         for tiles, module in zip(others, modules):
             if time.monotonic() >= deadline:
                 cut_at = budget
                 break
-            if (binary := next(binaries)).fits(launch.setting.target):
+            if (binary := next(binaries)) and binary.fits(launch.setting.target):
                 times.append((trial.seconds(module, binary), tiles))
     right = [(seconds, tiles) for seconds, tiles in times if seconds is not None]
     seconds, tiles = min(right, key=lambda timed: timed[0])

@@ -42,17 +42,25 @@ class _Demand(NamedTuple):
 
 
 def attention_tiles(
-    body: Program, form: Form, extents: Mapping[str, int], setting: Setting, may_use_tma: bool
+    body: Program,
+    form: Form,
+    extents: Mapping[str, int],
+    setting: Setting,
+    is_aligned: bool,
+    is_wide: bool,
 ) -> list[Tiles]:
+    """`is_aligned` says that the heads that `j` walks can be loaded 16 bytes at a time."""
     nest, target = form.nest, setting.target
     itemsize = max(node.operands[0].dtype.itemsize for node in nest.products)
     heads = {name: max(power_of_two_above(extents[name]), 16) for name in "de" if name in extents}
     demand = _demand(body, form, heads)
+    pointers = 2 * demand.streamed / (16 if is_aligned else itemsize)  # words for each key
+    may_use_tma = target.has_tma and is_aligned and not is_wide
 
     def rank(tiles: Tiles) -> tuple[float, bool, bool, bool]:
         rows, keys, threads = tiles.blocks["m"], tiles.blocks["j"], 32 * tiles.warps
         registers = rows * (demand.totals + keys * demand.tiles) * max(itemsize // 4, 1) / threads
-        registers += demand.overhead + (not tiles.tma) * keys * demand.streamed / (8 * threads)
+        registers += demand.overhead + (not tiles.tma) * keys * pointers / threads
         is_starved = rows > 64 and extents["b"] * -(-extents["m"] // rows) < target.multiprocessors
         is_too_large = rows >= 2 * max(extents["m"], 64) or keys >= 2 * max(extents["j"], 32)
         return max(registers - FREE_REGISTERS, 0), tiles.stages < 2, is_too_large, is_starved
