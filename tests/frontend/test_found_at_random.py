@@ -47,3 +47,14 @@ def test_float64_attention_with_a_mask_in_memory_compiles():
     q, k, v = (b.create_input("float64", (64, 32)) for _ in "qkv")
     program = b.build(b.softmax(b.select(b.create_input("bool", (64, 64)), q @ k.T, -1e4)) @ v)
     assert_fits_the_gpu(tw.explain(program, target="sm_90"))
+
+
+def test_the_best_score_has_a_weight_of_exactly_one_before_it_is_normalised():
+    def function(q, k, v):
+        scores = q @ k.T
+        return (scores - scores.amax(-1, keepdim=True)).exp() @ v
+
+    q = sample(16, 64, dtype=torch.bfloat16)  # each query matches itself by far the best
+    inputs = q, q.clone(), sample(16, 16, dtype=torch.bfloat16)
+    assert [kernel.kind for kernel in tw.explain(function, *inputs).kernels] == ["attention"]
+    assert_same(compiled(function)(*inputs), inputs[2])

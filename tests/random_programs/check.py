@@ -48,14 +48,15 @@ def check(case, for_the_gpu=False):
 @contextlib.contextmanager
 def _flags(case):
     """The interpreter takes tf32's tiles and keeps fp32's digits. A GPU would not keep them."""
-    matmul, precision = torch.backends.cuda.matmul, torch.backends.cuda.matmul.fp32_precision
-    if "tf32" in case.flags and DEVICE.type == "cpu":
-        matmul.fp32_precision = "tf32"
+    matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    before = matmul.fp32_precision, conv.fp32_precision
+    matmul.fp32_precision = "tf32" if "tf32" in case.flags and DEVICE.type == "cpu" else "ieee"
+    conv.fp32_precision = "ieee"
     torch.use_deterministic_algorithms("deterministic" in case.flags, warn_only=True)
     try:
         yield
     finally:
-        matmul.fp32_precision = precision
+        matmul.fp32_precision, conv.fp32_precision = before
         torch.use_deterministic_algorithms(False)
 
 
@@ -101,7 +102,8 @@ def _through_torch(case, oracles, options, watch):
         for call, reference in enumerate(oracles):
             results = oracle.run(compiled, case, call, DEVICE)
             difference = reference.difference(results, watch.fired)
-            yield difference or _other_layout(case, results, reference.wanted)
+            on_this_device = oracle.run(case.function(), case, call, DEVICE)
+            yield difference or _other_layout(case, results, on_this_device)
 
     def compare(name, **more):
         how = {"backend": "triweld", "options": options | more}

@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from tests.random_programs.rules import BACKWARD, SKIPPING
+from tests.random_programs.rules import BACKWARD, FORWARD, SKIPPING
 
 MOST_NOISY_RUNS = 48
 MARGIN = 4
@@ -37,7 +37,7 @@ def run(function, case, call, device="cpu", noise=None):
         outputs = list(function(*arguments))
         if case.gradients:
             if noise:
-                noise.exact, noise.least = EXACT, noise.least_in_backward
+                noise.exact = EXACT
             wanted = [x for x, each in zip(arguments, case.inputs) if each.name in case.gradients]
             outputs += _gradients(outputs[0], wanted, arguments[-1])
     return [x.detach() for x in (*outputs, *arguments)]
@@ -61,6 +61,7 @@ class Oracle:
 
     def difference(self, results, fired=()):
         """The first result that noise cannot explain, in words. Noise is tried only as needed."""
+        heads = self._input_dtypes if FORWARD in fired or BACKWARD in fired else ()
         for position, (got, want) in enumerate(zip(results, self.wanted, strict=True)):
             if (got.dtype, got.shape) != (want.dtype, want.shape):
                 return (
@@ -70,8 +71,9 @@ class Oracle:
             distance = _distance(got, want)
             if position in self._gradients:  # whether inf or NaN comes out depends on the formula
                 distance[~got.isfinite() & ~want.isfinite()] = 0
-            if SKIPPING in fired:  # a NaN in a skipped block does not spread, as in eager
-                distance[want.isnan()] = 0
+            # Attention spreads no NaN from a block that it skips, and its scores do not overflow.
+            if SKIPPING in fired or torch.float16 in heads:
+                distance[~want.isfinite()] = 0
             while (wrong := distance > self._allowed(position, got)).any():
                 if self._noisy_runs == MOST_NOISY_RUNS:
                     at = tuple(wrong.nonzero()[0].tolist())
@@ -80,7 +82,7 @@ class Oracle:
                         f"which noise moves by {self.moved[position][at]:.3g} "
                         f"({int(wrong.sum())} of {wrong.numel()} elements differ)"
                     )
-                self._add_noisy_run(self._input_dtypes if BACKWARD in fired else ())
+                self._add_noisy_run(heads)
         return None
 
     def _allowed(self, position, got):
@@ -107,9 +109,9 @@ class _Noise(TorchDispatchMode):
     """Each inexact op gives what float64 makes of slightly changed operands, slightly changed."""
 
     def __init__(self, seed, dtypes):
-        """Attention's backward is one op, as coarse as its heads are: one of `dtypes`."""
+        """Attention is one op, as coarse as its heads are: one of `dtypes`."""
         super().__init__()
-        self.least, self.least_in_backward = 0, max(map(_noise_of, dtypes), default=0)
+        self.least = max(map(_noise_of, dtypes), default=0)
         self.generator, self.exact = torch.Generator().manual_seed(seed), EXACT | ROUNDED_ONCE
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -136,7 +138,7 @@ class _Noise(TorchDispatchMode):
         # Attention's backward takes each row's sum from the forward's rounded output.
         if name == "_softmax_backward_data":
             return slack + self.least * args[1]
-        return slack + self.least * (name == "sum")
+        return slack + self.least * (name == "sum" and self.exact is EXACT)
 
     def _widened(self, x):
         if isinstance(x, torch.dtype) and x.is_floating_point:

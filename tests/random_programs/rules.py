@@ -13,7 +13,8 @@ from triweld.graph.ops.reductions import Scan, shifted_exponential
 from triweld.graph.passes.manager import PASSES, PassManager
 from triweld.graph.passes.rewriting import RuleSet
 
-BACKWARD, SKIPPING = "attention backward", "attention that skips masked blocks"
+FORWARD, BACKWARD = "attention forward", "attention backward"
+SKIPPING = "attention that skips masked blocks"
 
 
 def _has(schedule, *ops):
@@ -48,7 +49,7 @@ FORMS = {
 
 # Each is asked of an attention kernel's schedule and of its form.
 ATTENTION_FORMS = {
-    "attention forward": lambda s, f: f.softmax,
+    FORWARD: lambda s, f: f.softmax,
     BACKWARD: lambda s, f: not f.softmax and not f.nest.has_one_tile,
     "attention bias gradient": lambda s, f: f.nest.has_one_tile,
     "attention with dropped weights": lambda s, f: any(f.gates.values()),

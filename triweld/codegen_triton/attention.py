@@ -112,7 +112,9 @@ class _Attention:
     def _weigh(self, softmax: Softmax, peak: Term) -> Term:
         """Raise the peak, and give what the totals so far have to be multiplied by."""
         folds, assign, dtype = self.folds, self.writer.assign, peak.dtype
-        tile = folds.padded(self.emitter.value(*softmax.scores[:2]), constant(-math.inf, dtype), 1)
+        # A softmax written out in 16 bits has a rounded peak, which has to be one of its scores.
+        scores = convert(self.emitter.value(*softmax.scores[:2]), softmax.scores.value.dtype)
+        tile = folds.padded(scores, constant(-math.inf, dtype), 1)
         highest = Term(folds.reduced(p.maximum, tile, 1), dtype)
         higher = assign(folds.combined(p.maximum, peak, highest), dtype, TILE, "peak")
         code = f'tl.where(tl.abs({higher.code}) < float("inf"), {higher.code}, 0)'
