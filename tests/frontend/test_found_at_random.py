@@ -1,5 +1,7 @@
 """What random programs have found, each with its right value."""
 
+import math
+
 import pytest
 import torch
 
@@ -58,3 +60,14 @@ def test_the_best_score_has_a_weight_of_exactly_one_before_it_is_normalised():
     inputs = q, q.clone(), sample(16, 16, dtype=torch.bfloat16)
     assert [kernel.kind for kernel in tw.explain(function, *inputs).kernels] == ["attention"]
     assert_same(compiled(function)(*inputs), inputs[2])
+
+
+@pytest.mark.parametrize("length", [4, 9000])
+def test_logsumexp_gives_finite_elements_no_gradient_beside_an_infinity(length):
+    b = tw.NetBuilder()
+    y = b.logsumexp(given := b.create_input("float32", (3, length)), 1)
+    x = sample(3, length)
+    x[0, 0], x[0, 1], x[1] = math.inf, 1e4, -math.inf
+    want = x.requires_grad_().logsumexp(1)
+    got = tw.compile(b.build([y, b.grad(y, given)]))(x.detach())
+    assert_same(got, [want, *torch.autograd.grad(want.sum(), x)])

@@ -35,9 +35,8 @@ def check(case, for_the_gpu=False):
         options, watch = dict(case.options), Watch()
         if DEVICE.type == "cpu":
             options["target"] = CHIPS[case.chip]
-        (_through_builder if case.frontend == "builder" else _through_torch)(
-            case, oracles, options, watch
-        )
+        compare = _through_builder if case.frontend == "builder" else _through_torch
+        compare(case, oracles, options, watch)
         for program in watch.grouped:
             assert_round_trips(program)
         if for_the_gpu:

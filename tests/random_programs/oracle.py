@@ -7,6 +7,7 @@ An element that no such op reaches has to be exact.
 """
 
 import contextlib
+import functools
 import math
 
 import torch
@@ -51,8 +52,7 @@ def _gradients(output, wanted, upstream):
 
 class Oracle:
     def __init__(self, case, call):
-        self._run = lambda noise=None: run(function, case, call, noise=noise)
-        function = case.function()
+        self._run = functools.partial(run, case.function(), case, call)
         self.wanted = self._run()
         self.moved = [torch.zeros(x.shape, dtype=torch.float64) for x in self.wanted]
         self._gradients = range(len(case.outputs), len(case.outputs) + len(case.gradients))
@@ -94,7 +94,7 @@ class Oracle:
 
     def _add_noisy_run(self, dtypes):
         self._noisy_runs += 1
-        results = self._run(_Noise(self._noisy_runs, dtypes))
+        results = self._run(noise=_Noise(self._noisy_runs, dtypes))
         self.moved = list(map(torch.maximum, self.moved, map(_distance, results, self.wanted)))
 
 

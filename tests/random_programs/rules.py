@@ -7,6 +7,7 @@ from triweld.codegen_triton.host import Launch
 from triweld.compiler import GROUP, SIMPLIFY
 from triweld.fusion.attention.skipping import ruled_out
 from triweld.fusion.layout import computes, overwritten
+from triweld.graph.ops.group import body_of
 from triweld.graph.ops.lookup import put, take
 from triweld.graph.ops.memory import write
 from triweld.graph.ops.reductions import Scan, shifted_exponential
@@ -45,8 +46,6 @@ FORMS = {
     "64-bit offsets": lambda s, n: s.is_wide,
     "input updated in place": lambda s, n: _has(s, write) and any(map(computes, s.body)),
 }
-
-
 # Each is asked of an attention kernel's schedule and of its form.
 ATTENTION_FORMS = {
     FORWARD: lambda s, f: f.softmax,
@@ -56,10 +55,15 @@ ATTENTION_FORMS = {
     "attention by TMA": lambda s, f: s.tiles.tma,
     SKIPPING: lambda s, f: ruled_out(f) is not None,
 }
+# Each is asked of the record of `cluster`.
+GROUPINGS = {
+    "value recomputed": lambda record: _work(record.after) > _work(record.before),
+    "scatter into an input": lambda record: any(map(_is_done_by_a_scatter, record.after)),
+}
 
 
 def every_rule():
-    rules = {*FORMS, *ATTENTION_FORMS} | {"value recomputed", "scatter into an input"}
+    rules = {*FORMS, *ATTENTION_FORMS, *GROUPINGS}
     for each in (PASSES[name] for name in (*SIMPLIFY, *GROUP)):
         if isinstance(each, RuleSet):
             rules.update(rule.name for listed in each.rules.values() for rule in listed)
@@ -105,20 +109,16 @@ class Watch:
         elif record.after.nodes != record.before.nodes:
             self.fired.add(record.name)
         if record.name == "cluster":
-            bodies = [node.attrs["body"] for node in record.after if "body" in node.attrs]
-            if sum(computes(node) for body in bodies for node in body) > sum(
-                map(_computes, record.before)
-            ):
-                self.fired.add("value recomputed")
-            if any(
-                node.op is write and overwritten(node.operands[1]) is node.operands[0]
-                for node in record.after
-            ):
-                self.fired.add("scatter into an input")
+            self.fired.update(name for name, holds in GROUPINGS.items() if holds(record))
 
 
-def _computes(node):
-    return bool(node.results) and computes(node)
+def _work(program):
+    nodes = (inner for node in program for inner in body_of(node) or [node])
+    return sum(computes(node) for node in nodes if node.results)
+
+
+def _is_done_by_a_scatter(node):
+    return node.op is write and overwritten(node.operands[1]) is node.operands[0]
 
 
 def _is_16_bit(nest):

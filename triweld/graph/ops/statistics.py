@@ -10,7 +10,7 @@ from triweld.graph.indexing import Axes, picked
 from triweld.graph.nodes import Literal, Value
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.activations import require_float
-from triweld.graph.ops.arithmetic import as_float, is_inf, is_nan
+from triweld.graph.ops.arithmetic import as_float, is_nan
 from triweld.graph.ops.composite import Composite, composite
 from triweld.graph.ops.creation import iota
 from triweld.graph.ops.reductions import (
@@ -87,8 +87,9 @@ def _peak(x: Value, axes: Axes) -> Value:
 @composite()
 def logsumexp(x: Value, *, axes: Any = None, keepdim: bool = False) -> Value:
     x = as_float(x)
-    peak = _peak(x, axes)
-    peak = p.select(is_inf(peak), 0.0, peak)
+    # Beside an infinity, finite elements must get no weight, or their gradients overflow.
+    largest = torch.finfo(x.dtype).max
+    peak = p.minimum(p.maximum(_peak(x, axes), -largest), largest)
     total = p.log(reduce_sum(p.exp(x - peak), axes=axes, keepdim=True)) + peak
     return reshaped(total, reduced_shape(x.shape, axes, keepdim))
 
