@@ -3,8 +3,7 @@
 import gc
 import time
 from collections.abc import Callable
-
-import torch
+from functools import partial
 
 import triweld as tw
 from benchmarks import workloads
@@ -38,31 +37,29 @@ def chain(links: list[Link], length: int) -> tw.Program:
     return b.build(x)
 
 
-def seconds(program: tw.Program, repeats: int = 3) -> float:
+def seconds(work: Callable[[], object], repeats: int = 3) -> float:
     """The least processor time of a few runs."""
     times = []
     for _ in range(repeats):
         gc.collect()
         start = time.process_time()
-        tw.explain(program)
+        work()
         times.append(time.process_time() - start)
     return min(times)
 
 
 def block_seconds(name: str) -> float:
     """From the ATen graphs of the forward and the backward to their source; tracing is left out."""
-    with torch.device("meta"):
-        workload = workloads.build(name)
+    workload = workloads.on_meta(name)
     graphs = trace(workload.function, workload.inputs, {}, Pipeline(tw.Options()), True, False)
-    times = []
-    for _ in range(3):
-        start = time.process_time()
+
+    def to_source() -> None:
         for traced in graphs:
             for stretch in GraphRunner(traced.module, name, Pipeline(tw.Options())).stretches:
                 strides = [example(node).stride() for node in stretch.operands]
                 stretch.executable.plan(strides, {}, DEFAULT_TARGET)
-        times.append(time.process_time() - start)
-    return min(times)
+
+    return seconds(to_source)
 
 
 def main() -> None:
@@ -71,7 +68,7 @@ def main() -> None:
     print(f"| Chain | {LENGTHS[0]:,} ops | {LENGTHS[1]:,} ops | Growth (goal: {MOST_GROWTH}) |")
     print("|---|---|---|---|")
     for name, links in CHAINS.items():
-        short, long = (seconds(chain(links, length)) for length in LENGTHS)
+        short, long = (seconds(partial(tw.explain, chain(links, length))) for length in LENGTHS)
         print(f"| {name} | {short:.2f} s | {long:.2f} s | {long / short:.1f} |", flush=True)
 
 

@@ -2,23 +2,18 @@
 
 from collections.abc import Iterable
 
-import torch
-
 import triweld as tw
 from benchmarks import workloads
 from benchmarks.memory import eager_peak_bytes
 
 
 def plan(name: str) -> tw.Report:
-    with torch.device("meta"):
-        workload = workloads.build(name)
+    workload = workloads.on_meta(name)
     return tw.explain(workload.function, *workload.inputs, train=workload.train)
 
 
 def eager_peak(name: str) -> int:
-    with torch.device("meta"):
-        workload = workloads.build(name)
-    return eager_peak_bytes(workload)
+    return eager_peak_bytes(workloads.on_meta(name))
 
 
 def meets_goal(name: str, report: tw.Report) -> bool:

@@ -105,3 +105,9 @@ FIGURES = {
     "causal_attention_train": ((9, 12629.0), (4, 1250)),
 }
 NAMES = list(FIGURES)
+
+
+def on_meta(name: str) -> Workload:
+    """At full size, with no data."""
+    with torch.device("meta"):
+        return build(name)

@@ -6,7 +6,7 @@ import torch
 
 import triweld as tw
 from tests.pages import AWKWARD_NAMES, Page, long_chain, named_everywhere, needs_dot
-from triweld.graph.picture import printable
+from triweld.graph.wording import printable
 
 GROUPED = """
 def f(x: f32[4, 8], w: f32[8, 8], unused: i64[()]):

@@ -12,8 +12,7 @@ import torch
 import triweld as tw
 from tests.helpers import DEVICE
 from tests.pages import AWKWARD_NAMES, Page, long_chain, named_everywhere, needs_dot
-from triweld.graph.picture import printable
-from triweld.tools.report_forms import in_bytes, in_seconds
+from triweld.graph.wording import in_bytes, in_seconds, printable
 
 
 @pytest.fixture

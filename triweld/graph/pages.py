@@ -17,17 +17,9 @@ from pygments.token import Token
 from triweld.graph.errors import TriweldError
 from triweld.graph.nodes import Node
 from triweld.graph.ops.group import body_of
-from triweld.graph.picture import (
-    MOST_BOXES,
-    Caption,
-    as_svg,
-    count_ops,
-    counted,
-    draw,
-    printable,
-    shortened,
-)
+from triweld.graph.picture import MOST_BOXES, Caption, as_svg, count_ops, draw
 from triweld.graph.program import Program
+from triweld.graph.wording import counted, printable, shortened
 
 MOST_LINES = 300  # of one listing in a notebook
 LONGEST_LINE = 400

@@ -5,10 +5,8 @@ from __future__ import annotations
 import ast
 import contextlib
 import itertools
-import math
 import operator
 import re
-import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -22,16 +20,13 @@ from triweld.graph.nodes import OPS, Input, Literal, Node, Origin, Value, as_num
 from triweld.graph.ops.calls import Slot
 from triweld.graph.ops.group import make_group
 from triweld.graph.ops.memory import write
+from triweld.graph.printer import WORDS
 from triweld.graph.program import Program, collect, extract
-from triweld.graph.types import DTYPE_NAMES, TensorType, as_dtype, as_shape, as_size
+from triweld.graph.source_text import SourceText, Syntax
+from triweld.graph.types import TensorType, as_dtype, as_shape, as_size
 from triweld.graph.vetting import check_node, check_product, check_shape
 
-Syntax = ast.expr | ast.stmt | ast.arg | ast.keyword
-WIDEST_EXCERPT = 160
-LONGEST_MESSAGE = 1000
-_MARGIN = re.compile(r"^[ \t]+", re.MULTILINE)
 _CALLED = re.compile(r"(?<![\w.])([\w.]++)\(")
-_WORDS = {"inf": math.inf, "nan": math.nan} | {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -72,41 +67,6 @@ def read_text(
     return _Parser(text, stored or {}, file).program()
 
 
-class _Source:
-    """The text as `ast` needs it, and errors that point into the text as it was given."""
-
-    def __init__(self, text: str) -> None:
-        text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-        self.dedented = textwrap.dedent(_MARGIN.sub(lambda found: found[0].expandtabs(4), text))
-        self.given_lines, self.lines = text.split("\n"), self.dedented.split("\n")
-
-    def statements(self) -> list[ast.stmt]:
-        try:
-            return ast.parse(self.dedented).body
-        except SyntaxError as error:
-            raise self.error(error.msg, error.lineno or 1, (error.offset or 1) - 1) from None
-        except (RecursionError, MemoryError):  # how Python's parser says that its stack is full
-            raise ParseError("this text has an expression that is too long or too deep") from None
-        except ValueError as error:
-            raise ParseError(f"this text is not a program: {error}") from None
-
-    def error_at(self, syntax: Syntax, message: str) -> ParseError:
-        before = self.lines[syntax.lineno - 1].encode()[: syntax.col_offset]  # ast counts bytes
-        return self.error(message, syntax.lineno, len(before.decode()))
-
-    def error(self, message: str, line: int, column: int) -> ParseError:
-        line = min(line, len(self.lines))
-        given = self.given_lines[line - 1]
-        column = max(max(column, 0) + len(given) - len(self.lines[line - 1]), 0)
-        if len(message) > LONGEST_MESSAGE:
-            message = f"{message[: LONGEST_MESSAGE // 2]} ... {message[-LONGEST_MESSAGE // 2 :]}"
-        error = ParseError(f"line {line}, column {column + 1}: {message}")
-        start = max(column - WIDEST_EXCERPT // 2, 0) if len(given) > WIDEST_EXCERPT else 0
-        excerpt = given[start : start + WIDEST_EXCERPT].replace("\t", " ")
-        error.seen = [excerpt, " " * (column - start) + "^"]
-        return error
-
-
 def _check_that_writes_come_last(program: Program) -> None:
     following = itertools.dropwhile(lambda node: node.op is not write, program)
     if late := [node for node in following if not node.op.effect]:
@@ -115,7 +75,7 @@ def _check_that_writes_come_last(program: Program) -> None:
 
 class _Parser:
     def __init__(self, text: str, stored: Mapping[str, torch.Tensor], file: str | None) -> None:
-        self.source, self.stored, self.file = _Source(text), stored, file
+        self.source, self.stored, self.file = SourceText(text), stored, file
         self.depths: Counter[limits.Limit] = Counter()
         self.results = 0
         self.statements = self.source.statements()
@@ -202,7 +162,7 @@ class _Parser:
             raise TriweldError(f"two inputs are named {name!r}")
 
     def _bind(self, name: str, value: Value) -> None:
-        if name in self.values or name in _WORDS:
+        if name in self.values or name in WORDS:
             raise TriweldError(f"the name {name} is already taken")
         self.values[name] = value
 
@@ -281,7 +241,7 @@ class _Parser:
 
     def _operand(self, syntax: ast.expr) -> Value:
         with self._at(syntax):
-            if isinstance(syntax, ast.Name) and syntax.id not in _WORDS:
+            if isinstance(syntax, ast.Name) and syntax.id not in WORDS:
                 if syntax.id not in self.values:
                     raise self._undefined(syntax.id)
                 return self.values[syntax.id]
@@ -319,7 +279,7 @@ class _Parser:
     def _compound(self, syntax: ast.expr) -> Any:
         match syntax:
             case ast.Name(id=name):
-                return _WORDS[name] if name in _WORDS else self._size(syntax)
+                return WORDS[name] if name in WORDS else self._size(syntax)
             case ast.Tuple(elts=items) | ast.List(elts=items):
                 return (tuple if isinstance(syntax, ast.Tuple) else list)(map(self._attr, items))
             case ast.Dict(keys=keys, values=items) if all(keys):
@@ -358,7 +318,7 @@ class _Parser:
     def _size(self, word: ast.Name) -> sizes.Expr:
         if word.id not in self.size_names:
             error = self.source.error_at(word, f"{word.id} is neither a dtype nor an input's size")
-            known = [*self.size_names, *_WORDS, "True", "False", "None"]
+            known = [*self.size_names, *WORDS, "True", "False", "None"]
             error.hint = unknown("", word.id, known).hint or "text goes in quotes"
             raise error
         return sizes.symbol(word.id)

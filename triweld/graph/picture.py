@@ -19,6 +19,7 @@ from triweld.graph.ops.group import body_of
 from triweld.graph.ops.memory import get_parameter, set_parameter
 from triweld.graph.program import Program
 from triweld.graph.types import is_integer
+from triweld.graph.wording import counted, printable, shortened
 
 if TYPE_CHECKING:
     from graphviz import Digraph
@@ -102,19 +103,6 @@ def count_ops(nodes: Iterable[Node]) -> Counter[str]:
         body = body_of(node)
         counts.update([display_name(node)] if body is None else count_ops(body))
     return counts
-
-
-def printable(text: object) -> str:
-    """With line breaks, terminal codes and the like spelt as Python would."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
-
-
-def shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
 class _Painter:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import keyword
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,7 +16,8 @@ from triweld.graph.program import Program
 from triweld.graph.sizes import Atom, Expr, render, symbols_of
 from triweld.graph.types import DTYPE_NAMES, TensorType
 
-RESERVED_WORDS = frozenset({"inf", "nan", *DTYPE_NAMES.values()})
+# What these names mean in the text, so no value may take one.
+WORDS = {"inf": math.inf, "nan": math.nan} | {name: dtype for dtype, name in DTYPE_NAMES.items()}
 INDENT = "    "
 
 
@@ -26,13 +28,13 @@ def format_program(program: Program, stored: dict[str, torch.Tensor] | None = No
 
 def _is_plain(name: str) -> bool:
     is_identifier = name.isascii() and name.isidentifier()
-    return is_identifier and not keyword.iskeyword(name) and name not in RESERVED_WORDS
+    return is_identifier and not keyword.iskeyword(name) and name not in WORDS
 
 
 class _Printer:
     def __init__(self, program: Program, stored: dict[str, torch.Tensor] | None) -> None:
         self.program, self.stored = program, stored
-        self.namer = Namer(RESERVED_WORDS)
+        self.namer = Namer(WORDS)
         self.names: dict[Value, str] = {}
         # Any other size is quoted, so that the parser never takes a misspelt word for one.
         declared = symbols_of(size for value in program.inputs for size in value.shape)

@@ -7,8 +7,7 @@ in. Each kernel then runs alone, on eager's values, beside its own group.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,26 +21,11 @@ from triweld.graph.nodes import Node
 from triweld.graph.ops.group import body_of
 from triweld.graph.passes.manager import PassRecord
 from triweld.graph.program import Program, extract
+from triweld.graph.storage import copied
 from triweld.runtime.executable import Executable
 from triweld.tools.comparison import Tolerance
 from triweld.tools.precision import run_in_fp64
-
-
-@contextmanager
-def same_random_numbers(seed: int = 0) -> Iterator[None]:
-    """Draw as every other such block does, and leave the user's generators as they were."""
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        torch.manual_seed(seed)
-        yield
-
-
-def copied(value: Any) -> Any:
-    """A copy with the same strides, for a run that may write to its inputs."""
-    if not isinstance(value, torch.Tensor):
-        return value
-    copy = torch.empty(0, dtype=value.dtype, device=value.device)
-    copy.set_(value.untyped_storage().clone(), value.storage_offset(), value.shape, value.stride())
-    return copy.requires_grad_(value.requires_grad)
+from triweld.tools.state import numbered, same_random_numbers
 
 
 @dataclass
@@ -108,7 +92,3 @@ class Evidence:
 
         self._evaluated(whole.program, run=run_both)
         return next(iter(found), None)
-
-
-def numbered(stem: str, values: Sequence[Any]) -> dict[str, Any]:
-    return {f"{stem} {position}": value for position, value in enumerate(values)}

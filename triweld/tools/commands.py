@@ -11,13 +11,15 @@ from typing import Any
 import torch
 
 from triweld.compiler import Options, Pipeline
-from triweld.graph.errors import TriweldError, unknown
+from triweld.graph.errors import TriweldError
 from triweld.graph.files import accessing
 from triweld.graph.interface import Interface
 from triweld.graph.passes.manager import PassManager
 from triweld.graph.program import Program
 from triweld.graph.types import as_device
+from triweld.graph.wording import counted
 from triweld.runtime import cache as disk_cache
+from triweld.tools.arguments import check_size_names, fastest_device
 from triweld.tools.checker import SubGraphChecker
 from triweld.tools.explain import explain as explain_subject
 from triweld.tools.export import export as export_program
@@ -26,7 +28,7 @@ from triweld.tools.tracing import trace
 
 
 def explain(given: Namespace) -> int:
-    subject = _subject(given, _fastest_device())
+    subject = _subject(given, fastest_device())
     settings = _options(given) | {"train": given.train}
     if isinstance(subject, Program):
         report = explain_subject(subject, sizes=dict(given.size), **settings)
@@ -54,7 +56,7 @@ def bench(given: Namespace) -> int:
         return 1
     speed = checker.check_speed(given.repeats)
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    print(f"Median of {given.repeats} calls on {where}")
+    print(f"Median of {counted(given.repeats, 'call')} on {where}")
     print(f"  eager    {speed.eager * 1e3:10.3f} ms\n  triweld  {speed.compiled * 1e3:10.3f} ms")
     if device.type == "cuda":
         print(f"  speedup  {speed.eager / speed.compiled:10.2f} x")
@@ -64,7 +66,7 @@ def bench(given: Namespace) -> int:
 
 
 def opt(given: Namespace) -> int:
-    subject = _subject(given, device := _fastest_device())
+    subject = _subject(given, device := fastest_device())
     options = Options.of(_options(given))
     programs = [subject] if isinstance(subject, Program) else _imported(subject, options, given)
     if given.save is not None and not isinstance(subject, Program):
@@ -105,7 +107,7 @@ def cache(given: Namespace) -> int:
     for entry in disk_cache.entries():
         with accessing(entry, "read"), contextlib.suppress(FileNotFoundError):  # cleared meanwhile
             sizes.append(entry.stat().st_size)
-    print(f"{folder}: {sum(sizes) / 1e6:,.2f} MB in {len(sizes):,} file{'s' * (len(sizes) != 1)}")
+    print(f"{folder}: {sum(sizes) / 1e6:,.2f} MB in {counted(len(sizes), 'file')}")
     return 0
 
 
@@ -118,8 +120,7 @@ def _subject(given: Namespace, device: torch.device) -> Program | Archive:
         return subject
     if given.train:
         raise TriweldError("--train is for an archive; a program's backward is part of it")
-    for name in dict(given.size).keys() - subject.symbols:
-        raise unknown("size", name, subject.symbols)
+    check_size_names(dict(given.size), subject.symbols)
     return subject
 
 
@@ -140,13 +141,9 @@ def _options(given: Namespace) -> dict[str, Any]:
     return options
 
 
-def _fastest_device() -> torch.device:
-    return as_device("cuda" if torch.cuda.is_available() else "cpu")
-
-
 def _checker(given: Namespace) -> tuple[SubGraphChecker, torch.device]:
     asked = given.device or dict(given.option).get("device")
-    subject = _subject(given, device := as_device(asked) if asked else _fastest_device())
+    subject = _subject(given, device := as_device(asked) if asked else fastest_device())
     options = _options(given) | {"device": device}
     settings = {"seed": given.seed, "rtol": given.rtol, "atol": given.atol, "options": options}
     if isinstance(subject, Archive):

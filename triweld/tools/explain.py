@@ -14,15 +14,21 @@ from triweld.frontend.fx_nodes import example, is_library_call, name_of, origin_
 from triweld.frontend.fx_runner import GraphRunner
 from triweld.frontend.fx_steps import Stretch, TorchStep
 from triweld.fusion.cost import UNKNOWN_SIZE
-from triweld.fusion.target import DEFAULT_TARGET, Target, target_of
-from triweld.graph.errors import TriweldError, blaming_the_caller, unknown
+from triweld.fusion.target import Target, target_of
+from triweld.graph.errors import blaming_the_caller
 from triweld.graph.evaluate import concrete
 from triweld.graph.indexing import dense_strides
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
 from triweld.runtime.executable import Executable
+from triweld.tools.arguments import (
+    check_size_names,
+    fastest_device,
+    refuse_training_a_program,
+    uncompiled,
+)
 from triweld.tools.launches import describe, distinct_elements
-from triweld.tools.memory import Lifetimes
+from triweld.tools.lifetimes import Lifetimes
 from triweld.tools.report import LaunchReport, Report
 from triweld.tools.tracing import at_example_sizes, trace
 
@@ -44,30 +50,20 @@ def explain(
     A function or module needs `inputs` (and `kwargs`), for which meta tensors will do; `train` adds
     its backward. A program needs none: `sizes` gives its named sizes, which are otherwise 256.
     """
-    if isinstance(subject, CompiledProgram):
-        options = vars(subject.pipeline.options) | options
-        subject = subject.program
+    subject, options = uncompiled(subject, options)
     if isinstance(subject, Program):
         named = {x.name for x in subject.inputs} - {field.name for field in fields(Options)}
         kwargs = {**(kwargs or {}), **{name: options.pop(name) for name in named & options.keys()}}
-    options["target"] = target or options.get("target") or _own_gpu() or DEFAULT_TARGET
+    options["target"] = target or options.get("target") or target_of(fastest_device())
     pipeline = Pipeline(Options.of(options), keep_records=True)
     report = Report(pipeline.options.target_for(torch.device("meta")), passes=pipeline.records)
     if isinstance(subject, Program):
-        if train:
-            hint = "add it with builder.grad"
-            raise TriweldError("a program's backward is part of it", hint=hint)
+        refuse_training_a_program(train)
         compiled = CompiledProgram(subject, pipeline)
         _explain_program(compiled, inputs, kwargs or {}, sizes or {}, report)
     else:
         _explain_graphs(trace(subject, inputs, kwargs or {}, pipeline, train, dynamic), report)
     return report
-
-
-def _own_gpu() -> Target | None:
-    if not torch.cuda.is_available():
-        return None
-    return target_of(torch.device("cuda", torch.cuda.current_device()))
 
 
 def _explain_program(
@@ -78,8 +74,7 @@ def _explain_program(
     report: Report,
 ) -> None:
     symbols = compiled.program.symbols
-    for name in given.keys() - symbols:
-        raise unknown("size", name, symbols)
+    check_size_names(given, symbols)
     sizes, strides = dict.fromkeys(sorted(symbols), UNKNOWN_SIZE) | dict(given), {}
     if args or kwargs:
         call = compiled.interface.bind(args, kwargs, {})

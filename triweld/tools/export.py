@@ -20,7 +20,7 @@ from triweld.fusion.layout import overwritten
 from triweld.fusion.setting import ALIGNMENT, Setting
 from triweld.fusion.vendor import cublas
 from triweld.graph.arguments import size_name
-from triweld.graph.errors import TriweldError, blaming_the_caller, unknown
+from triweld.graph.errors import TriweldError, blaming_the_caller
 from triweld.graph.files import PathLike, accessing, replacing
 from triweld.graph.indexing import dense_strides
 from triweld.graph.interface import Interface
@@ -29,10 +29,11 @@ from triweld.graph.nodes import Value
 from triweld.graph.printer import format_program
 from triweld.graph.program import Program
 from triweld.graph.saving import checksum_of, parameters_on_the_cpu
-from triweld.graph.types import as_device, is_integer
+from triweld.graph.types import is_integer
 from triweld.runtime.executable import allows_tf32
 from triweld.runtime.variants import Variant
 from triweld.tools import export_support
+from triweld.tools.arguments import check_size_names, fastest_device, uncompiled
 from triweld.tools.export_calls import spelt, step_lines, view_suffix
 
 ANY_SIZE = range(2**31)
@@ -51,9 +52,7 @@ def export(
 
     `sizes` gives the largest value of a named size, or a range of its values.
     """
-    if isinstance(program, CompiledProgram):
-        options = vars(program.pipeline.options) | options
-        program = program.program
+    program, options = uncompiled(program, options)
     with accessing(path, "write") as file:
         if file.suffix != ".py":
             raise TriweldError(f"the name of a module ends in .py, unlike {str(file)!r}")
@@ -62,7 +61,7 @@ def export(
     if unset := interface.read.keys() - program.parameters.keys():
         raise TriweldError(f"the parameter {min(unset)!r} has no value to export")
 
-    device = as_device("cuda" if torch.cuda.is_available() else "cpu")
+    device = fastest_device()
     typical = {name: ranges[name][-1] for name in sizes or {}}
     grouped = pipeline.group(pipeline.simplify(interface.core), typical, device).program
     bounds = {name: _bounds(allowed) for name, allowed in ranges.items()}
@@ -78,9 +77,8 @@ def _ranges(interface: Interface, given: Mapping[str, int | range]) -> dict[str,
     conditions = interface.conditions
     conditions.check_all_known({size_name(n) for x in interface.core.inputs for n in x.shape})
     ranges = dict.fromkeys(sorted(conditions.symbols), ANY_SIZE)
+    check_size_names(given, ranges)
     for name, allowed in given.items():
-        if name not in ranges:
-            raise unknown("size", name, ranges)
         span: Any = range(allowed + 1) if is_integer(allowed) else allowed  # type: ignore[operator]
         if not (isinstance(span, range) and span and 0 <= span[0] <= span[-1] < 2**63):
             message = f"give the size {name!r} its largest value or a rising range, not {allowed!r}"

@@ -6,13 +6,14 @@ import itertools
 import shutil
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from triweld.graph.pages import MOST_LINES, picture_of, render
 from triweld.graph.passes.manager import PassRecord
-from triweld.graph.picture import COLOURS, GREY, Caption, counted, printable, shortened
+from triweld.graph.picture import COLOURS, GREY, Caption
+from triweld.graph.wording import abridged, counted, in_bytes, in_seconds, printable, shortened
 
 if TYPE_CHECKING:
     from triweld.tools.report import LaunchReport, Report
@@ -104,17 +105,13 @@ def _text_table(title: str, rows: Sequence[Row], width: int) -> Iterator[str]:
         step = row.step
         figures = in_bytes(step.bytes), in_seconds(step.estimated_seconds)
         yield line(row.number, name, step.kind, *figures)
-        yield from detail("ops", _abridged(row.ops, 12))
-        yield from detail("at", _abridged(step.lines, 6))
+        yield from detail("ops", abridged(row.ops, 12))
+        yield from detail("at", abridged(step.lines, 6))
         yield from detail("form", step.choice)
         for reason in itertools.islice(row.reasons, 4):
             yield from detail("why", reason)
         if len(row.reasons) > 4:
             yield from detail("why", f"and {len(row.reasons) - 4} more")
-
-
-def _abridged(items: Sequence[str], most: int) -> str:
-    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
 
 
 def as_html(report: Report, is_whole: bool) -> str:
@@ -136,7 +133,7 @@ def as_html(report: Report, is_whole: bool) -> str:
     return render(
         "page.html" if is_whole else "report.html",
         report=report,
-        title=_abridged(list(dict.fromkeys(program.name for program in report.programs)), 3),
+        title=abridged(list(dict.fromkeys(program.name for program in report.programs)), 3),
         steps=steps,
         setup=setup,
         counts=Counter(step.kind for step in report.steps),
@@ -158,20 +155,3 @@ def _changes(record: PassRecord) -> bool:
 
 def _colour_of(kind: str) -> str:
     return KIND_COLOURS.get(kind, GREY)
-
-
-def in_bytes(count: int) -> str:
-    return f"{count} B" if count < 1000 else _scaled(count / 1000, ("kB", "MB", "GB", "TB"))
-
-
-def in_seconds(seconds: float) -> str:
-    return _scaled(seconds * 1e6, ("µs", "ms", "s"))
-
-
-def _scaled(amount: float, units: Iterable[str]) -> str:
-    *smaller, largest = units
-    for unit in smaller:
-        if round(amount, 1) < 1000:
-            return f"{amount:.1f} {unit}"
-        amount /= 1000
-    return f"{amount:,.1f} {largest}"

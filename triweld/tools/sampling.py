@@ -9,7 +9,6 @@ import torch
 
 from triweld.fusion.layout import is_elementwise
 from triweld.graph.arguments import as_argument, find_device, find_sizes
-from triweld.graph.errors import unknown
 from triweld.graph.evaluate import concrete
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.group import body_of
@@ -18,6 +17,7 @@ from triweld.graph.ops.pointwise import fmod, quotient
 from triweld.graph.passes.cleanup import decompose
 from triweld.graph.program import Program, inline
 from triweld.graph.types import as_shape
+from triweld.tools.arguments import check_size_names, fastest_device
 
 FLOAT_RANGE = 0.2
 FIRST_DRAWN_SIZE = 33  # named sizes get 33, 35, ...: ragged, and unlike each other
@@ -31,8 +31,7 @@ def complete_inputs(
     device: torch.device | str | None,
 ) -> tuple[list[Any], dict[str, int]]:
     """The inputs that are given, drawn ones that fit them, and the value of each named size."""
-    for name in sizes.keys() - program.symbols:
-        raise unknown("size", name, program.symbols)
+    check_size_names(sizes, program.symbols)
     as_shape(list(sizes.values()))
     values = [value for value in program.inputs if value.name in given]
     tensors = [as_argument(value, given[value.name]) for value in values]
@@ -50,8 +49,8 @@ def complete_inputs(
 
 def default_device(program: Program, asked: torch.device | str | None) -> torch.device:
     """The device asked for, or else the parameters', or else the fastest."""
-    fastest = "cuda" if torch.cuda.is_available() else "cpu"
-    return torch.device(asked or next((x.device for x in program.parameters.values()), fastest))
+    held = (x.device for x in program.parameters.values())
+    return torch.device(asked or next(held, None) or fastest_device())
 
 
 def _draw(

@@ -24,11 +24,13 @@ from triweld.graph.interface import Interface
 from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.memory import materialize, write
 from triweld.graph.program import Program, extract
+from triweld.graph.storage import copied
 from triweld.internals.of_torch import tree_leaves, tree_map
-from triweld.tools.blame import copied, same_random_numbers
 from triweld.tools.comparison import Tolerance
 from triweld.tools.reproducers import Reproducer
-from triweld.tools.sides import FunctionSides, ProgramSides, Sides, observe
+from triweld.tools.sides import FunctionSides, ProgramSides, Sides
+from triweld.tools.sides.base import observe
+from triweld.tools.state import same_random_numbers
 
 T = TypeVar("T")
 

@@ -1,17 +1,29 @@
-"""The tensors that a call is given, may change, and gives back, wherever they are held."""
+"""What a call is given, may change, and gives back: tensors, wherever held, and random state."""
 
 from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from inspect import ismodule
 from typing import Any
 
 import torch
 
 from triweld.internals.of_torch import tree_leaves, tree_map
-from triweld.tools.blame import numbered
+
+
+@contextmanager
+def same_random_numbers(seed: int = 0) -> Iterator[None]:
+    """Draw as every other such block does, and leave the user's generators as they were."""
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        torch.manual_seed(seed)
+        yield
+
+
+def numbered(stem: str, values: Sequence[Any]) -> dict[str, Any]:
+    return {f"{stem} {position}": value for position, value in enumerate(values)}
 
 
 def leaves_of(tree: Any) -> list[Any]:

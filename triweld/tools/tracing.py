@@ -15,6 +15,7 @@ from triweld.frontend.backend import through_autograd
 from triweld.frontend.fx_nodes import example
 from triweld.frontend.fx_runner import GraphRunner
 from triweld.graph.errors import TriweldError
+from triweld.graph.storage import span_of
 from triweld.internals.of_torch import compiling_everything_at_once, example_value, tree_map_only
 
 
@@ -81,7 +82,5 @@ def _stand_in(output: Any) -> Any:
     if not isinstance(traced, torch.Tensor):
         return at_example_sizes(traced)
     shape, strides = at_example_sizes((tuple(traced.shape), traced.stride()))
-    reach = sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides))
-    return torch.zeros(reach + 1, dtype=traced.dtype, device=traced.device).as_strided(
-        shape, strides
-    )
+    flat = torch.zeros(span_of(shape, strides), dtype=traced.dtype, device=traced.device)
+    return flat.as_strided(shape, strides)
