@@ -255,16 +255,25 @@ def test_an_error_points_into_the_text_as_it_was_indented():
     )
 
 
-def test_a_group_that_cannot_be_one_kernel_evaluates_but_does_not_compile():
-    program = tw.parse("""
+def chained_products(count):
+    return tw.parse(f"""
         x: f32[4, 4]
         with group:
-            y = matmul(matmul(x, x), x)
+            y = {"matmul(" * count}x{", x)" * count}
             yield y
         return y
     """)
-    x = sample(4, 4)
-    assert_same(tw.evaluate(program, x), x @ x @ x)
+
+
+def test_a_group_of_two_chained_products_is_one_kernel_like_attention():
+    program, x = chained_products(2), sample(4, 4)
+    assert [step.kind for step in tw.explain(program).steps] == ["attention"]
+    assert_same(tw.compile(program)(x), x @ x @ x)
+
+
+def test_a_group_that_cannot_be_one_kernel_evaluates_but_does_not_compile():
+    program, x = chained_products(3), sample(4, 4)
+    assert_same(tw.evaluate(program, x), x @ x @ x @ x)
     with pytest.raises(tw.TriweldError, match="this group cannot be one kernel"):
         tw.compile(program)(x)
 
