@@ -197,3 +197,12 @@ def test_keys_that_the_forward_overwrites():
 
     q, k, v = heads()
     assert_same(*(step(f, [q, k.detach().clone(), v]) for f in (fused(function), function)))
+
+
+def test_two_layers_share_a_learned_bias(kinds):
+    def function(q, k, v, bias):
+        bias = bias * 0.5
+        return (scores((scores(q, k) + bias).softmax(-1) @ k, k) + bias).softmax(-1) @ v
+
+    assert_agrees(function, [*heads(), sample(2, 2, 37, 45, grad=True)])
+    assert "matmul" not in kinds

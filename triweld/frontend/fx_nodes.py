@@ -50,13 +50,18 @@ def is_view(node: Node) -> bool:
     return isinstance(source.target, OpOverload) and source.target.is_view
 
 
+def packet_of(node: Node) -> Any:
+    """The node's operator, whichever overload it calls."""
+    return getattr(node.target, "overloadpacket", None)
+
+
 def is_metadata(node: Node) -> bool:
     """Whether it asks for a tensor's size or stride, and so reads none of its data."""
-    return getattr(node.target, "overloadpacket", None) in _METADATA
+    return packet_of(node) in _METADATA
 
 
 def is_bookkeeping(node: Node) -> bool:
-    is_size_check = getattr(node.target, "overloadpacket", None) in _SIZE_CHECKS
+    is_size_check = packet_of(node) in _SIZE_CHECKS
     return node.target is operator.getitem or is_size_check or is_metadata(node)
 
 

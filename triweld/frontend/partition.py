@@ -17,7 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from triweld.frontend.aten.randomness import share_one_seed
 from triweld.frontend.aten.table import LOWERINGS, aten, prims
-from triweld.frontend.fx_nodes import example, is_view, tensors_in
+from triweld.frontend.fx_nodes import example, is_view, packet_of, tensors_in
 from triweld.frontend.scores import MADE_AGAIN, keep_scores_out
 from triweld.fusion.cost import UNKNOWN_SIZE
 from triweld.graph.algorithms import beyond_minimum_cut
@@ -102,10 +102,6 @@ def _is_of_scores(node: Node) -> bool:
     return node.meta.get("recompute") is CheckpointPolicy.MUST_RECOMPUTE
 
 
-def _packet(node: Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
-
-
 def _is_backward_reader(user: Node, forward: set[Node]) -> bool:
     return user not in forward and bool(tensors_in(example(user)))
 
@@ -121,7 +117,7 @@ def _readers(node: Node) -> list[Node]:
 
 
 def _reads_from_memory(node: Node) -> bool:
-    return _packet(node) in _PRODUCTS or (
+    return packet_of(node) in _PRODUCTS or (
         node.target not in LOWERINGS and node.target is not operator.getitem
     )
 
@@ -134,7 +130,7 @@ def _can_repeat(node: Node, forward: set[Node]) -> bool:
         return False
     target: Any = node.target
     is_elementwise = target in LOWERINGS and (
-        torch.Tag.pointwise in target.tags or _packet(node) in _FREE_TO_REPEAT
+        torch.Tag.pointwise in target.tags or packet_of(node) in _FREE_TO_REPEAT
     )
     return is_elementwise and not any(map(_reads_from_memory, set(_readers(node)) - forward))
 

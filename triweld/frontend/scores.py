@@ -20,7 +20,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from triweld.frontend.aten import randomness
 from triweld.frontend.aten.attention import knowing
 from triweld.frontend.aten.table import LOWERINGS, aten, prims
-from triweld.frontend.fx_nodes import example, is_view, tensors_in
+from triweld.frontend.fx_nodes import example, is_view, packet_of, tensors_in
 from triweld.fusion.attention.nest import WIDEST_HEAD
 from triweld.graph.types import widened
 from triweld.internals.of_torch import example_value, fake_mode_of, statically_known_true
@@ -45,26 +45,33 @@ _ELEMENTWISE = (
     prims.convert_element_type,
     randomness.uniform.overloadpacket,
 )
+_LINEAR = (*_ELEMENTWISE, aten.clone, aten.div, aten.masked_fill, aten.mul, aten.where)
 
 
 def keep_scores_out(joint: Graph, forward: set[Node], unsafe: Collection[Node]) -> None:
     """`forward` gains the new nodes. Those in `unsafe` read an input that the forward updates."""
+    untouchable = {*unsafe, *(node for node in forward if "recompute" in node.meta)}
     for softmax in [node for node in sorted(forward) if node.target in _SOFTMAXES]:
-        after = _reached([softmax], lambda node: forward.intersection(node.users), softmax)
-        ends = {user for node in after for user in forward.intersection(node.users)} - after
-        is_returned = any(user.op == "output" for node in after for user in node.users)
-        if is_returned or not ends or not all(end.target in _PRODUCTS[:2] for end in ends):
-            continue
-        tiles = _reached(after, _operands_of_a_tile, softmax)
-        starts = [node for node in tiles if node.target in _PRODUCTS]
-        heads = [example(node.all_input_nodes[-1]).shape[-2] for node in starts]
-        heads += [example(end).shape[-1 if end.args[0] in after else -2] for end in ends]
-        is_free = not any("recompute" in node.meta for node in tiles) and tiles.isdisjoint(unsafe)
-        if starts and is_free and all(example_value(n, WIDEST_HEAD) <= WIDEST_HEAD for n in heads):
-            for node in tiles | _copies_of_heads([*starts, *ends], tiles, unsafe):
+        weights = _reached([softmax], _users_among(forward), softmax)
+        tiles = _reached(weights, _operands_of_a_tile, softmax)
+        starts = {node for node in tiles if node.target in _PRODUCTS}
+        scores = _reached(starts, _users_among(tiles), softmax)
+        readers = {user for node in scores | weights for user in node.users} - tiles
+        ends = {node for node in readers if node in forward or node.op == "output"}
+        if tiles.isdisjoint(untouchable) and _will_fuse(starts, weights, ends):
+            for node in tiles | _copies_of_heads(starts | ends, tiles, untouchable):
                 node.meta |= MADE_AGAIN
             _tell_the_backward(joint, softmax, min(ends))
             _spell_out(joint, softmax, forward)
+
+
+def _will_fuse(starts: set[Node], weights: set[Node], ends: set[Node]) -> bool:
+    if not (starts and ends) or not all(end.target in _PRODUCTS[:2] for end in ends):
+        return False
+    heads = [example(node.all_input_nodes[-1]).shape[-2] for node in starts]
+    heads += [example(end).shape[-1 if end.args[0] in weights else -2] for end in ends]
+    is_linear = all(is_view(node) or packet_of(node) in _LINEAR for node in sorted(weights)[1:])
+    return is_linear and all(example_value(n, WIDEST_HEAD) <= WIDEST_HEAD for n in heads)
 
 
 def _copies_of_heads(
@@ -77,7 +84,7 @@ def _copies_of_heads(
         while node.op == "call_function" and node not in unsafe:
             tensors = [x for x in node.all_input_nodes if tensors_in(example(x))]
             is_free = is_view(node) or node.target in (*_COPIES, *_SCALINGS)
-            if not is_free or len(tensors) != 1 or "recompute" in node.meta:
+            if not is_free or len(tensors) != 1:
                 break
             chain.append(node)
             node = tensors[0]
@@ -85,6 +92,10 @@ def _copies_of_heads(
             chain = list(itertools.takewhile(lambda x: x.target not in _SCALINGS, chain))
         found.update(x for x in chain if not is_view(x))
     return found
+
+
+def _users_among(nodes: set[Node]) -> Callable[[Node], Iterable[Node]]:
+    return lambda node: nodes.intersection(node.users)
 
 
 def _operands_of_a_tile(node: Node) -> Iterable[Node]:
@@ -111,10 +122,9 @@ def _reached(
 
 def _is_elementwise(node: Node) -> bool:
     target: Any = node.target
-    if node.op != "call_function" or not (is_view(node) or target in LOWERINGS):
-        return False
+    is_pointwise = target in LOWERINGS and torch.Tag.pointwise in target.tags
     return (
-        is_view(node) or torch.Tag.pointwise in target.tags or target.overloadpacket in _ELEMENTWISE
+        is_view(node) or is_pointwise or (target in LOWERINGS and packet_of(node) in _ELEMENTWISE)
     )
 
 
