@@ -24,6 +24,9 @@ MASKS = {
     "negative remainders": (lambda i, j: (i - j) % 64 < 5, False),
     "negative quotients": (lambda i, j: (j - i) // 20 == -1, False),
     "wrapping": (lambda i, j: (j * 5).to(torch.int8) > i, False),
+    "hash in a cast": (lambda i, j: (j * 2654435761).int() > 0, False),
+    "hash in int64": (lambda i, j: (j * 1103515245 + 12345) * 1103515245 * 251 > 0, False),
+    "hash in int32": (lambda i, j: j.int() * 251 * 251 * 251 * 251 > 0, False),
     "exclusive or": (lambda i, j: (i < 40) ^ (j >= 40), True),
 }
 
@@ -44,7 +47,7 @@ def test_a_block_is_ruled_out_only_if_no_query_sees_any_key(name):
         ruled_out(kernel._launch.kernel.schedules[0].analysis.form),
         torch.arange(LENGTH),
     )
-    seen, blocks = sees(steps[:, None], steps), steps.split(BLOCK)
+    seen, blocks = sees(steps[:, None], steps).expand(LENGTH, -1), steps.split(BLOCK)
     for rows in blocks:
         for keys in blocks:
             ends = map(int, (rows[0], rows[-1], keys[0], keys[-1]))
@@ -66,3 +69,11 @@ def test_each_kernel_multiplies_only_the_blocks_that_count(monkeypatch):
     assert (counted, len(products)) == (12, 2 * counted)
     assert_same(*(torch.autograd.grad(y.sum(), inputs) for y in (got, want)))
     assert len(products) == (2 + 4 + 3) * counted
+
+
+@pytest.mark.parametrize(
+    "sees", [lambda i, j: (j / 41).floor() == (i / 41).floor(), lambda i, j: (j + 1) / (i + 1) >= 1]
+)
+def test_a_mask_divides_exactly(sees):
+    inputs = sample(3, 96, 8)
+    assert_same(compiled(attending(sees))(*inputs), attending(sees)(*inputs))

@@ -9,6 +9,7 @@ An element that no such op reaches has to be exact.
 import contextlib
 import functools
 import math
+import re
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -57,6 +58,7 @@ class Oracle:
         self.moved = [torch.zeros(x.shape, dtype=torch.float64) for x in self.wanted]
         self._gradients = range(len(case.outputs), len(case.outputs) + len(case.gradients))
         self._noisy_runs = 0
+        self._has_flat_steps = re.search(r"\b(floor|round|sign)\(", "".join(case.lines))
         self._input_dtypes = {x.dtype for x in self.wanted[-len(case.inputs) :]} & NOISE.keys()
 
     def difference(self, results, fired=()):
@@ -71,6 +73,8 @@ class Oracle:
             distance = _distance(got, want)
             if position in self._gradients:  # whether inf or NaN comes out depends on the formula
                 distance[~got.isfinite() & ~want.isfinite()] = 0
+                if self._has_flat_steps:  # the builder has no gradient there, and eager a zero
+                    distance[want.isnan()] = 0
             # Attention spreads no NaN from a block that it skips, and its scores do not overflow.
             if SKIPPING in fired or torch.float16 in heads:
                 distance[~want.isfinite()] = 0

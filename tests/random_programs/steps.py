@@ -311,5 +311,6 @@ def only_in_torch(d):
         {x}.unfold({axis}, 2, 1).clone(); {x}.contiguous(); {x}.chunk(2, {axis})[-1];
         torch.stack([{x}, {x} * 2], {axis}); {x}.repeat(*[2] * {x}.ndim); {x}.max({axis}).values;
         {x}.masked_fill({x} < 0, 1); {x}.unbind({axis})[0]; torch.zeros_like({x}); {x}.flatten();
-        F.pad({x}[None, None], (1, 1, 0, 0), 'replicate'); F.avg_pool1d({x}, 2); {x}.sum()"""
+        F.pad({x}[None, None], (1, 1, 0, 0), 'replicate'); F.avg_pool1d({x}, 2); {x}.sum();
+        {x}.clamp(-1, 2)"""
     one_of(d, templates, x=x, axis=d.axis(x))

@@ -15,6 +15,11 @@ def _assigned(x, patch, axis, start, end, step):
     return torch.slice_scatter(x, patch, axis, start, end, step)
 
 
+def _clamped(x, low, high):
+    """At a bound and at a NaN, the gradient of `torch.clamp` depends on torch's version."""
+    return torch.where(x < low, low, torch.where(x > high, high, x))
+
+
 def _padded(x, axis, before, after, value):
     return F.pad(x, [0, 0] * (x.ndim - 1 - axis) + [before, after], value=value)
 
@@ -34,7 +39,7 @@ SHARED = {
     "gelu": (F.gelu, "gelu"),
     "silu": (F.silu, "silu"),
     "cast": (lambda x, dtype: x.to(dtype), "cast"),
-    "clamp": (torch.clamp, "clip"),
+    "clamp": (_clamped, "clip"),
     "where": (torch.where, "select"),
     "sum": (torch.sum, "reduce_sum"),
     "prod": (torch.prod, "reduce_prod"),

@@ -135,7 +135,8 @@ class Emitter:
             wide = widened(dtype) if op.exact else arithmetic_dtype(dtype)
             operands.append(term if op.exact and not stays_wide else convert(term, wide))
         dtype = operands[-1].dtype
-        template = (dtype == torch.float32 and self.spellings.get(op)) or op.spelling(dtype)
+        is_quick = stays_wide and dtype == torch.float32  # a mask's own arithmetic stays exact
+        template = (is_quick and self.spellings.get(op)) or op.spelling(dtype)
         result, code = operands[0], None
         if template != "{0}":
             code = self.apply(template, operands)

@@ -155,7 +155,9 @@ class _Ranges:
             for ends, dtype in zip(found, node.op.input_dtypes(node))
         ]
         ends = _of_op(node, operands, found[0])
-        return ends and (p.converted(ends[0], value.dtype), p.converted(ends[1], value.dtype))
+        ends = ends and (p.converted(ends[0], value.dtype), p.converted(ends[1], value.dtype))
+        is_integer = not value.dtype.is_floating_point and value.dtype != torch.bool
+        return _unless_wrapped(node, found, ends) if ends and is_integer else ends
 
     def _of_index(self, index: Size) -> Bounds | None:
         parts: list[Bounds] = []
@@ -183,6 +185,17 @@ class _Ranges:
             return None
         by = _number(atom.args[1], torch.int64)
         return _quotients(inner, by) if atom.kind == "//" else _remainders(inner, by)
+
+
+def _unless_wrapped(node: Node, operands: list[Bounds], ends: Bounds) -> Bounds:
+    """An integer that may have wrapped around, as a hash of positions does, can be anything."""
+    if node.op not in (p.cast, p.add, p.subtract, p.multiply, p.negative, p.absolute):
+        return ends
+    wide = [(p.converted(a, torch.float64), p.converted(b, torch.float64)) for a, b in operands]
+    low, high = _of_op(node, wide, wide[0]) or (_number(math.inf, torch.float64),) * 2
+    limits = torch.iinfo(node.result.dtype)
+    fits = (low > limits.min / 2) & (high < limits.max / 2)
+    return p.select(fits, ends[0], limits.min), p.select(fits, ends[1], limits.max)
 
 
 def _reads(node: Node, at: Index) -> list[tuple[Value, Index]]:
@@ -236,18 +249,13 @@ def _of_op(node: Node, operands: list[Bounds], unconverted: Bounds) -> Bounds | 
             p.select(low, first_high, p.select(high, most, other_high)),
         )
     fixed = by if by is not None else number_in(node.operands[0])
-    if op is p.multiply and (is_bool or (fixed is not None and _is_tame(fixed, low.dtype))):
+    if op is p.multiply and (is_bool or (fixed is not None and math.isfinite(fixed))):
         return _hull(low * other_low, high * other_high)
     if by is not None and 0 < by < math.inf and op in (p.divide, p.quotient):
         return op(low, other_low), op(high, other_low)
     if by is not None and by > 0 and op is p.fmod and not low.dtype.is_floating_point:
         return _remainders(operands[0], other_low)
     return None
-
-
-def _is_tame(factor: float, dtype: torch.dtype) -> bool:
-    """A product with it makes no NaN and does not wrap around."""
-    return abs(factor) < (math.inf if dtype.is_floating_point else 2 ** (dtype.itemsize * 8 - 24))
 
 
 def _unequal(a: Bounds, b: Bounds) -> Bounds:
