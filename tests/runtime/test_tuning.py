@@ -62,7 +62,7 @@ def test_the_fastest_runs_is_reported_and_is_remembered(gpu):
     assert torch.equal(state, torch.get_rng_state())
     assert all(map(torch.equal, inputs, copies))
     choice = tw.explain(program, mode=TUNED).kernels[0].choice
-    assert choice.startswith(f"{watch.timed[1]}: 1.0 us, the fastest of 3 measured; against cuBLAS")
+    assert choice.startswith(f"{watch.timed[1]}: 1.0 µs, the fastest of 3 measured; against cuBLAS")
     for mode in (TUNED, "default"):
         assert running(gpu, program, inputs, mode=mode) == watch.timed[1]
     assert len(watch.timed) == 3
@@ -73,7 +73,7 @@ def test_cublas_wins_only_under_max_autotune(gpu):
     assert list(running(gpu, program, inputs, mode=TUNED).blocks) == ["x"]
     library, epilogue = tw.explain(program, mode=TUNED).steps
     assert (library.name, library.kind, epilogue.kind) == ("cublas", "library", "pointwise")
-    assert library.choice.startswith("cuBLAS and a separate epilogue: 2.0 us measured")
+    assert library.choice.startswith("cuBLAS and a separate epilogue: 2.0 µs measured")
     assert running(gpu, program, inputs) == watch.timed[0]
 
 

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from triweld.frontend.aten.randomness import share_one_seed
 from triweld.frontend.aten.table import LOWERINGS, aten, prims
 from triweld.frontend.fx_nodes import example, is_view, packet_of, tensors_in
-from triweld.frontend.scores import MADE_AGAIN, keep_scores_out
+from triweld.frontend.scores import MADE_AGAIN, PRODUCTS, keep_scores_out
 from triweld.fusion.cost import UNKNOWN_SIZE
 from triweld.graph.algorithms import beyond_minimum_cut
 from triweld.internals.of_torch import (
@@ -28,7 +28,6 @@ from triweld.internals.of_torch import (
 )
 
 RESULT_COUNT = "triweld_result_count"  # a forward's other outputs are saved for the backward
-_PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
 _FREE_TO_REPEAT = (
     aten._to_copy,
     aten.floor_divide,
@@ -117,7 +116,7 @@ def _readers(node: Node) -> list[Node]:
 
 
 def _reads_from_memory(node: Node) -> bool:
-    return packet_of(node) in _PRODUCTS or (
+    return node.target in PRODUCTS or (
         node.target not in LOWERINGS and node.target is not operator.getitem
     )
 

@@ -27,7 +27,7 @@ from triweld.internals.of_torch import example_value, fake_mode_of, statically_k
 
 MADE_AGAIN = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
-_PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
+PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 _COPIES = (aten.clone.default, aten._unsafe_view.default)
 _SCALINGS = (
     aten.mul.Tensor,
@@ -54,7 +54,7 @@ def keep_scores_out(joint: Graph, forward: set[Node], unsafe: Collection[Node]) 
     for softmax in [node for node in sorted(forward) if node.target in _SOFTMAXES]:
         weights = _reached([softmax], _users_among(forward), softmax)
         tiles = _reached(weights, _operands_of_a_tile, softmax)
-        starts = {node for node in tiles if node.target in _PRODUCTS}
+        starts = {node for node in tiles if node.target in PRODUCTS}
         scores = _reached(starts, _users_among(tiles), softmax)
         readers = {user for node in scores | weights for user in node.users} - tiles
         ends = {node for node in readers if node in forward or node.op == "output"}
@@ -66,7 +66,7 @@ def keep_scores_out(joint: Graph, forward: set[Node], unsafe: Collection[Node]) 
 
 
 def _will_fuse(starts: set[Node], weights: set[Node], ends: set[Node]) -> bool:
-    if not (starts and ends) or not all(end.target in _PRODUCTS[:2] for end in ends):
+    if not (starts and ends) or not all(end.target in PRODUCTS[:2] for end in ends):
         return False
     heads = [example(node.all_input_nodes[-1]).shape[-2] for node in starts]
     heads += [example(end).shape[-1 if end.args[0] in weights else -2] for end in ends]
@@ -99,7 +99,7 @@ def _users_among(nodes: set[Node]) -> Callable[[Node], Iterable[Node]]:
 
 
 def _operands_of_a_tile(node: Node) -> Iterable[Node]:
-    return node.all_input_nodes[:-2] if node.target in _PRODUCTS else node.all_input_nodes
+    return node.all_input_nodes[:-2] if node.target in PRODUCTS else node.all_input_nodes
 
 
 def _reached(
@@ -109,7 +109,7 @@ def _reached(
     found, pending = set(first), list(first)
     while pending:
         for node in neighbours(pending.pop()):
-            is_start = node.target in _PRODUCTS and node < softmax
+            is_start = node.target in PRODUCTS and node < softmax
             if (
                 node not in found
                 and (is_start or _is_elementwise(node))

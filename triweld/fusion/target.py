@@ -46,7 +46,9 @@ DEFAULT_TARGET = TARGETS["sm_90"]
 
 def find_target(name: str | Target) -> Target:
     if not isinstance(name, Target) and name not in list(TARGETS):
-        raise unknown("target", name, TARGETS)
+        error = unknown("target", name, TARGETS)
+        error.hint = "an A100 is sm_80, an H100 sm_90 and a B200 sm_100"
+        raise error
     return name if isinstance(name, Target) else TARGETS[name]
 
 

@@ -12,6 +12,7 @@ from triweld.fusion.tiles import Tiles
 from triweld.fusion.vendor import cublas, with_cublas
 from triweld.graph.nodes import Node
 from triweld.graph.program import Program
+from triweld.graph.wording import in_seconds
 from triweld.runtime import cache
 from triweld.runtime.binary import identity
 
@@ -35,10 +36,10 @@ class Choice:
     def told(self, uses_cublas: bool) -> str:
         if self.seconds is None:
             return f"{self.tiles}: the cost model's best that fits the chip"
-        own = f"{self.tiles}: {self.seconds * 1e6:,.1f} us, the fastest of {self.timed} measured"
+        own = f"{self.tiles}: {in_seconds(self.seconds)}, the fastest of {self.timed} measured"
         if self.cublas_seconds is None:
             return own
-        other = f"cuBLAS and a separate epilogue: {self.cublas_seconds * 1e6:,.1f} us measured"
+        other = f"cuBLAS and a separate epilogue: {in_seconds(self.cublas_seconds)} measured"
         return f"{other}; against {own}" if uses_cublas else f"{own}; against {other}"
 
 

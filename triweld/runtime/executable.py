@@ -175,7 +175,7 @@ def allows_tf32() -> bool:
 def _size_class(size: int) -> tuple[int, int]:
     top = max(power_of_two_above(size), SMALLEST_SIZE_CLASS)
     bottom = top // 2 + 1 if top > SMALLEST_SIZE_CLASS else 0
-    return bottom, top if size % 16 == 0 else top - 1
+    return bottom, top if size % ALIGNMENT == 0 else top - 1
 
 
 def _size_classes(sizes: Mapping[str, int]) -> dict[str, tuple[int, int]]:

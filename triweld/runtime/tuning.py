@@ -20,6 +20,7 @@ from triweld.fusion.tiles import Tiles
 from triweld.graph.evaluate import concrete
 from triweld.graph.nodes import Value
 from triweld.graph.program import inline
+from triweld.graph.storage import copied, span_of
 from triweld.runtime.binary import Binary, compile_launch, in_parallel
 from triweld.runtime.choices import Choice, cublas_form
 from triweld.runtime.gpu import Gpu
@@ -123,7 +124,7 @@ class _Trial:
         """None if the module computes other values than the first one did."""
         run = self._gpu.load(module, {module.launches[0]: binary} if binary else {})
         call = functools.partial(self._call, run)
-        results = call([self._copy(x) for x in self._exact] if self._writes else self._exact)
+        results = call(list(map(copied, self._exact)) if self._writes else self._exact)
         self._expected = self._expected or results
         if not all(map(_agree, results, self._expected)):
             return None
@@ -140,12 +141,6 @@ class _Trial:
         shape = concrete(value.shape, self._sizes)
         return random_tensor(shape, strides, value.dtype, self._generator, is_exact)
 
-    @staticmethod
-    def _copy(x: Any) -> Any:
-        if not isinstance(x, torch.Tensor):
-            return x
-        return x.new_empty(0).set_(x.untyped_storage().clone(), 0, x.shape, x.stride())
-
 
 def random_tensor(
     shape: Sequence[int],
@@ -154,8 +149,7 @@ def random_tensor(
     generator: torch.Generator,
     is_exact: bool = False,
 ) -> torch.Tensor:
-    span = max(1 + sum((size - 1) * stride for size, stride in zip(shape, strides)), 0)
-    flat = torch.empty(span, dtype=dtype, device=generator.device)
+    flat = torch.empty(span_of(shape, strides), dtype=dtype, device=generator.device)
     if not dtype.is_floating_point:
         flat.random_(0, 2, generator=generator)
     elif is_exact:
