@@ -46,6 +46,8 @@ class Survey:
         self.sinks: set[Node] = set()
         self._product: dict[Value, Node] = {}  # that a value is an elementwise function of
         self.peak_in: dict[Value, Node] = {}  # likewise
+        self.weights_in: dict[Value, frozenset[Node]] = defaultdict(frozenset)  # likewise
+        self._softmaxes: list[tuple[Node, Node, Node | None]] = []  # product, weights, peak
         for node in program:
             for value in dict.fromkeys(node.operands):
                 self.users[value].append(node)
@@ -67,17 +69,21 @@ class Survey:
                     self._product[value] = self._product[x]
                 if x in self.peak_in and x not in self._product:
                     self.peak_in[value] = self.peak_in[x]
+                if x.type.numel == value.type.numel:
+                    self.weights_in[value] |= self.weights_in[x]
+            if node.op is exp and (difference := node.operands[0].made_by(subtract)):
+                self._note_weights(node, *difference.operands)
+
+    def _note_weights(self, node: Node, scores: Value, shift: Value) -> None:
+        """A backward is given its shift as an input."""
+        peak, is_given = self.peak_in.get(shift), view_base(shift).node is None and not shift.weak
+        if scores in self._product and (peak or is_given) and 0 not in scores.shape:
+            self._softmaxes.append((self._product[scores], node, peak))
+            self.weights_in[node.result] = frozenset([node])
 
     def regions(self) -> Iterator[Region]:
-        """One for each `exp(scores - shift)`. A backward is given its shift as an input."""
-        for node in self.program:
-            difference = node.operands[0].made_by(subtract) if node.op is exp else None
-            scores, shift = difference.operands if difference else (None, None)
-            if scores in self._product and shift is not None and scores is not None:
-                is_given = view_base(shift).node is None and not shift.weak
-                peak = self.peak_in.get(shift)
-                if (peak or is_given) and 0 not in scores.shape:
-                    yield Region(self, self._product[scores], node, peak)
+        """One for each `exp(scores - shift)`."""
+        return (Region(self, *softmax) for softmax in self._softmaxes)
 
     def is_used_by_sinks_since(self, values: Iterable[Value], first: Node) -> bool:
         """Whether any of `values` needs a sink from `first` on, so that merging risks a cycle."""
@@ -125,7 +131,8 @@ class Region:
         heapq.heapify(pending)
         while pending and len(nest.places) < MOST_OPS_IN_A_KERNEL:
             node = survey.program.nodes[heapq.heappop(pending)]
-            if _is_in(node, nest):
+            # Where two layers' tiles meet, as in a shared bias's gradient, each stores its own.
+            if _is_in(node, nest) or any(len(survey.weights_in[x]) > 1 for x in node.results):
                 continue
             if node.op is matmul and node.operands[2:] and nest.is_tile(node.operands[2]):
                 nest.places[node.result] = nest.places[node.operands[2]]
