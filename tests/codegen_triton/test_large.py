@@ -159,16 +159,16 @@ def test_a_step_or_a_bound_past_32_bits_on_a_small_tensor(length):
 @pytest.fixture
 def only_the_last_instance(monkeypatch):
     """The interpreter would take minutes over them all. A GPU runs them all."""
-    launch, place = interpreter.InterpretedKernel._launch, interpreter._BUILDER.set_grid_idx
+    launch, place = interpreter.InterpretedKernel._launch, interpreter.BUILDER.set_grid_idx
 
     def last(kernel, grid, *arguments, **keywords):
         monkeypatch.setattr(
-            interpreter._BUILDER, "set_grid_idx", lambda *_: place(grid[0] - 1, 0, 0)
+            interpreter.BUILDER, "set_grid_idx", lambda *_: place(grid[0] - 1, 0, 0)
         )
-        monkeypatch.setattr(interpreter._BUILDER, "set_grid_dim", lambda *_: size(*grid))
+        monkeypatch.setattr(interpreter.BUILDER, "set_grid_dim", lambda *_: size(*grid))
         launch(kernel, (1, 1, 1), *arguments, **keywords)
 
-    size = interpreter._BUILDER.set_grid_dim
+    size = interpreter.BUILDER.set_grid_dim
     monkeypatch.setattr(interpreter.InterpretedKernel, "_launch", last)
     with checked(False):
         yield

@@ -157,7 +157,7 @@ def launchable(monkeypatch):
         InterpretedKernel(kernel)[grid(named) if callable(grid) else grid](*positional, BLOCK=block)
 
     if DEVICE.type == "cpu":
-        monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+        monkeypatch.setattr("torch.utils._triton.has_triton", lambda **devices: True)
         monkeypatch.setattr(triton.JITFunction, "run", interpreted)
 
 

@@ -80,6 +80,12 @@ def test_explain_takes_sizes_and_options_and_cites_the_files_lines(triweld, fold
     assert "3 launches" in triweld("explain layer.txt -O fuse=False -O passes=cse,dce")
 
 
+def test_explain_cites_a_file_as_it_is_now(triweld, folder):
+    for op in ("exp", "tanh"):
+        (folder / "edited.txt").write_text(f"x: f32[8]\nreturn {op}(x)\n", "utf-8")
+        assert f"# edited.txt:2  return {op}(x)" in triweld("explain edited.txt --source")
+
+
 def test_train_adds_an_archives_backward(triweld):
     assert "def backward(" in triweld("opt layer.pt2 --train")
 

@@ -28,7 +28,6 @@ from triweld.internals.of_torch import example_value, fake_mode_of, statically_k
 MADE_AGAIN = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
-_COPIES = (aten.clone.default, aten._unsafe_view.default)
 _SCALINGS = (
     aten.mul.Tensor,
     aten.mul.Scalar,
@@ -40,7 +39,6 @@ _FILLS = "empty empty_like empty_strided full full_like ones_like zeros_like".sp
 _ELEMENTWISE = (
     *(getattr(aten, name) for name in _FILLS),
     aten._to_copy,
-    aten._unsafe_view,
     aten.copy,
     prims.convert_element_type,
     randomness.uniform.overloadpacket,
@@ -83,7 +81,7 @@ def _copies_of_heads(
         chain: list[Node] = []
         while node.op == "call_function" and node not in unsafe:
             tensors = [x for x in node.all_input_nodes if tensors_in(example(x))]
-            is_free = is_view(node) or node.target in (*_COPIES, *_SCALINGS)
+            is_free = is_view(node) or node.target in (aten.clone.default, *_SCALINGS)
             if not is_free or len(tensors) != 1:
                 break
             chain.append(node)

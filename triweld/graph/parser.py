@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import itertools
+import linecache
 import operator
 import re
 from collections import Counter
@@ -76,6 +77,8 @@ def _check_that_writes_come_last(program: Program) -> None:
 class _Parser:
     def __init__(self, text: str, stored: Mapping[str, torch.Tensor], file: str | None) -> None:
         self.source, self.stored, self.file = SourceText(text), stored, file
+        if file is not None:  # reports quote its lines, and it may have changed since the last one
+            linecache.checkcache(file)
         self.depths: Counter[limits.Limit] = Counter()
         self.results = 0
         self.statements = self.source.statements()

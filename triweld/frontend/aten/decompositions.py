@@ -16,6 +16,7 @@ _BEYOND_THE_CORE = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update
     _batch_norm_with_update_functional _euclidean_dist _log_softmax _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
+    _unsafe_view
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d as_strided_copy
     batch_norm_backward bucketize conj_physical dist elu grid_sampler_2d leaky_relu
     linalg_vector_norm narrow_copy native_batch_norm rrelu_with_noise_backward tril_indices

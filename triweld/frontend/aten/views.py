@@ -26,7 +26,7 @@ from triweld.graph.sizes import Size, larger
 from triweld.graph.types import TensorType, as_axes, as_axis
 
 
-@lowers(aten.view.default, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze)
+@lowers(aten.view.default, aten.reshape, aten.squeeze, aten.unsqueeze)
 @lowers(aten.alias, aten.detach, aten.lift_fresh, aten.view_copy.default, aten._reshape_copy)
 @lowers(prims.squeeze, prims.split_dim, prims.collapse_view, prims.view_of, prims.reshape)
 def reshape(out: TensorType, x: Value, *args: Any) -> Value:
