@@ -64,6 +64,7 @@ class Oracle:
     def difference(self, results, fired=()):
         """The first result that noise cannot explain, in words. Noise is tried only as needed."""
         heads = self._input_dtypes if FORWARD in fired or BACKWARD in fired else ()
+        is_merged = heads or "add_in_the_accumulator" in fired
         for position, (got, want) in enumerate(zip(results, self.wanted, strict=True)):
             if (got.dtype, got.shape) != (want.dtype, want.shape):
                 return (
@@ -75,8 +76,8 @@ class Oracle:
                 distance[~got.isfinite() & ~want.isfinite()] = 0
                 if self._has_flat_steps:  # the builder has no gradient there, and eager a zero
                     distance[want.isnan()] = 0
-            # Attention spreads no NaN from a block that it skips, and its scores do not overflow.
-            if SKIPPING in fired or torch.float16 in heads:
+            # Attention spreads no NaN from a block that it skips, and one op overflows only once.
+            if SKIPPING in fired or (is_merged and torch.float16 in self._input_dtypes):
                 distance[~want.isfinite()] = 0
             while (wrong := distance > self._allowed(position, got)).any():
                 if self._noisy_runs == MOST_NOISY_RUNS:
