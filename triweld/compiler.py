@@ -133,7 +133,7 @@ class Pipeline:
     def simplify(self, program: Program) -> Program:
         program = self._run([*self._first, *SIMPLIFY], program)
         for node in filter(is_fallback, program):
-            self.allow_fallback(display_name(node), node.origin and node.origin.line)
+            self.allow_fallback(display_name(node), node.line)
         return program
 
     def group(self, program: Program, sizes: Mapping[str, int], device: torch.device) -> Executable:

@@ -205,7 +205,7 @@ class Emitter:
         code = f"({index.code} >= 0) & ({index.code} < {size})"
         is_valid = writer.assign(code, torch.bool, index.loops, "valid")
         active = writer.active(index.loops, guards)
-        where = f" ({node.origin.line})" if node.origin and node.origin.line else ""
+        where = f" ({node.line})" if node.line else ""
         message = f"an index is out of range for axis {axis}, of size {extent}{where}"
         test = f"{is_valid.code} | ~{active.code}" if active else is_valid.code
         loops = loops_of([is_valid, active or is_valid])

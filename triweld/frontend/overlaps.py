@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from triweld.graph.errors import TriweldError
+from triweld.graph.storage import span_of
 
 MOST_CANDIDATES = 1 << 16  # whether two strided tensors meet is a search, so it needs an end
 
@@ -49,8 +50,7 @@ def _pairs_within_reach(
         x = arguments[position]
         ends = {other: end for other, end in ends.items() if end > start}
         yield from ((other, position) for other in ends)
-        reach = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-        ends[position] = start + (reach + 1) * x.itemsize
+        ends[position] = start + span_of(x.shape, x.stride()) * x.itemsize
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

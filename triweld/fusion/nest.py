@@ -31,7 +31,7 @@ from triweld.graph.ops.reductions import Fold, Scan, reduce_sum
 from triweld.graph.ops.views import View, broadcast_to, look_through_views, view_base
 from triweld.graph.sizes import Size, ceil_divide, product, variable
 
-Kind = Literal["pointwise", "reduction", "matmul", "scatter"]
+Kind = Literal["pointwise", "reduction", "matmul", "attention", "scatter"]
 
 
 class Place(NamedTuple):
@@ -100,17 +100,18 @@ class Nest:
 
     def admit(self, node: Node) -> bool:
         """Give `node` a place if it can have one."""
-        if node.op is matmul:
-            place = self._product_place(node)
-        elif isinstance(node.op, Partial):
-            place = self._partial_place(node)
-        elif isinstance(node.op, Fold):
-            place = self._operand_sum_place(node) if self.products else self._fold_place(node)
-        else:
-            place = self._elementwise_place(node)
-        if place is not None:
+        if (place := self._place_for(node)) is not None:
             self.places[node.result] = place
         return place is not None
+
+    def _place_for(self, node: Node) -> Place | None:
+        if node.op is matmul:
+            return self._product_place(node)
+        if isinstance(node.op, Partial):
+            return self._partial_place(node)
+        if isinstance(node.op, Fold):
+            return self._operand_sum_place(node) if self.products else self._fold_place(node)
+        return self._elementwise_place(node)
 
     def reads(self, node: Node, place: Place) -> list[tuple[Value, Place]]:
         """Where `node` reads its operands when it is computed at `place`."""

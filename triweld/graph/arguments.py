@@ -127,7 +127,7 @@ class SizeConditions:
 
     def wording(self, size: algebra.Size) -> str:
         node = self.conditions[size]
-        where = f" at {node.origin.line}" if node.origin and node.origin.line else ""
+        where = f" at {node.line}" if node.line else ""
         return f"{node.origin.op if node.origin else node.op.name}{where} needs {size} >= 0"
 
 

@@ -129,6 +129,11 @@ class Node:
     def result(self) -> Value:
         return self.results[0]
 
+    @property
+    def line(self) -> SourceLine | None:
+        """The user's line that it comes from, if that is known."""
+        return self.origin.line if self.origin else None
+
     def with_operands(self, operands: Sequence[Value]) -> Node:
         """The same op on other values of the same types."""
         if all(new is old for new, old in zip(operands, self.operands, strict=True)):

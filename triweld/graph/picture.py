@@ -204,7 +204,7 @@ def _title(node: Node) -> str:
 def _details(node: Node) -> Iterator[str]:
     yield display_name(node)
     yield from (f"{name} = {reprlib.repr(attr)}" for name, attr in node.attrs.items())
-    if node.origin and (line := node.origin.line):
+    if line := node.line:
         yield f"{line}  {line.code}"
 
 

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from triweld.graph.errors import TriweldError
+from triweld.graph.storage import span_of
 
 Access = Literal["reads", "writes", "adds to"]
 
@@ -54,8 +55,7 @@ class _Argument:
 
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         self.name, self.tensor = name, tensor
-        reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-        self.length = reach + 1 if tensor.numel() else 0
+        self.length = span_of(tensor.shape, tensor.stride())
         self.bytes = tensor.detach().as_strided((self.length,), (1,)).view(torch.uint8).numpy()
         self.is_new = bool(_NEW_OUTPUT.match(name))
 

@@ -120,5 +120,5 @@ def _operator_call(node: Node) -> str:
 
 
 def _refusal(node: Node, cause: str, hint: str | None) -> TriweldError:
-    where = f" at {node.origin.line}" if node.origin and node.origin.line else ""
+    where = f" at {node.line}" if node.line else ""
     return TriweldError(f"{display_name(node)}{where} cannot be exported: {cause}", hint=hint)

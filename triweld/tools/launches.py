@@ -66,7 +66,7 @@ def _describe_call(
         distinct_elements(*concrete((v.shape, module.strides[v]), sizes)) * v.dtype.itemsize
         for v in tensors
     )
-    found = (node.origin.line,) if node.origin and node.origin.line else ()
+    found = (node.line,) if node.line else ()
     name, kind = display_name(node), "fallback" if is_fallback(node) else "library"
     lines = tuple(map(str, found))
     return LaunchReport(name, kind, (name,), lines, moved, reasons, source_lines=found)

@@ -112,7 +112,7 @@ def _program_graph(
             new.const = isinstance(old, Input) and old.const  # that decides what is folded
         outputs = [value for value in part.outputs if not value.made_by(write)]
         shrunk = part.replace(name="shrunk", outputs=outputs)
-        lines = [str(node.origin.line) for node in nodes if node.origin and node.origin.line]
+        lines = [str(node.line) for node in nodes if node.line]
         known = {"sizes": {name: sizes[name] for name in sorted(shrunk.symbols)}}
         return Reproducer(str(shrunk), True, [values[x] for x in free], len(nodes), lines, known)
 

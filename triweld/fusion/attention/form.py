@@ -14,7 +14,7 @@ from triweld.fusion.attention.factors import Factor, factors_of
 from triweld.fusion.attention.nest import TILE, Mismatch, ScoreNest
 from triweld.fusion.layout import is_elementwise
 from triweld.fusion.nest import Place
-from triweld.graph.indexing import Index, flatten
+from triweld.graph.indexing import flatten
 from triweld.graph.nodes import Node, Read, Value
 from triweld.graph.ops.creation import random
 from triweld.graph.ops.matmul import matmul
@@ -23,6 +23,7 @@ from triweld.graph.ops.reductions import Reduce
 from triweld.graph.program import Program
 from triweld.graph.sizes import Size
 
+OTHER_KEYS = "its softmax and its second matmul do not run over the same keys"
 NOT_LINEAR = "the code between its softmax and its second matmul is not linear in the weights"
 
 
@@ -42,7 +43,7 @@ class Form:
 
     nest: ScoreNest
     softmax: Softmax | None = None
-    inner: dict[Node, list[Index]] = field(default_factory=lambda: defaultdict(list))
+    inner: set[Node] = field(default_factory=set)
     late: dict[Node, list[Factor]] = field(default_factory=dict)
     gates: dict[Node, list[Factor]] = field(default_factory=dict)
     of_scores: set[Node] = field(default_factory=set)  # made from inner products, in the loop
@@ -59,10 +60,7 @@ def form_of(body: Program) -> Form:
                 return _checked(body, _placed(body, ScoreNest(scores, by_columns)))
             except Mismatch as reason:
                 reasons.append(reason)
-    raise max(reasons, key=lambda reason: str(reason) != _UNPLACED)
-
-
-_UNPLACED = "its softmax and its second matmul do not run over the same keys"
+    raise max(reasons, key=lambda reason: str(reason) != OTHER_KEYS)
 
 
 def _placed(body: Program, nest: ScoreNest) -> ScoreNest:
@@ -71,13 +69,13 @@ def _placed(body: Program, nest: ScoreNest) -> ScoreNest:
         if follows and node.result not in nest.places and not nest.admit(node):
             is_later_product = node.op is matmul and node.operands[2:]
             if not (is_elementwise(node) or is_later_product):
-                raise Mismatch(_UNPLACED)
+                raise Mismatch(OTHER_KEYS)
         elif not (follows or is_elementwise(node) or node.op is matmul):
-            raise Mismatch(_UNPLACED)
+            raise Mismatch(OTHER_KEYS)
     places = [nest.places.get(value) for value in body.outputs]
     nest.has_one_tile |= not nest.totals
     if any(place is None or (place.loops == TILE) != nest.has_one_tile for place in places):
-        raise Mismatch(_UNPLACED)
+        raise Mismatch(OTHER_KEYS)
     return nest
 
 
@@ -118,7 +116,7 @@ def _follow_reads(body: Program, form: Form, scored: set[Value]) -> None:
                     raise Mismatch("a row of its softmax is read by other rows")
                 place = own
             elif node.op is matmul:
-                form.inner[node].append(place.at)
+                form.inner.add(node)
             reads = nest.reads(node, place)
             heads = reads[node in nest.totals : 2] if node.op is matmul else []
             if any(head in scored for head, _ in heads):

@@ -9,7 +9,8 @@ from triweld.fusion.analysis import attention_form
 from triweld.fusion.assembly import Assembly
 from triweld.fusion.attention.gradients import rewritten, same_as
 from triweld.fusion.attention.nest import WIDEST_HEAD, Mismatch
-from triweld.fusion.attention.regions import Kernel, Region, Survey
+from triweld.fusion.attention.regions import Kernel, Region
+from triweld.fusion.attention.survey import Survey
 from triweld.fusion.cost import CostModel
 from triweld.fusion.grouping import cluster
 from triweld.fusion.setting import Setting
@@ -88,7 +89,9 @@ def _find(
     program: Program, costs: CostModel, notes: dict[Origin | None, str]
 ) -> Iterator[tuple[Region, list[Kernel]]]:
     taken: set[Value] = set()
-    for region in list(Survey(program, costs).regions()):
+    survey = Survey(program, costs)
+    # All are made first, since each has to know the sinks of the others.
+    for region in [Region(survey, *softmax) for softmax in survey.softmaxes]:
         if region.peak and not region.ends_in_a_product:
             continue
         try:

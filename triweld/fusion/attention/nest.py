@@ -31,7 +31,7 @@ class ScoreNest(Nest):
 
     def __init__(self, scores: Node, by_columns: bool) -> None:
         *batch, rows, columns = swapped(scores.result.shape, by_columns)
-        super().__init__("attention", b=product(batch), m=rows, j=columns)  # type: ignore[arg-type]
+        super().__init__("attention", b=product(batch), m=rows, j=columns)
         at = (*self.index("b", tuple(batch)), self.counter("m"), self.counter("j"))
         self.places[scores.result] = Place(swapped(at, by_columns), TILE)
         self.totals: dict[Node, Read] = {}  # each with the tile that it adds up
@@ -63,16 +63,12 @@ class ScoreNest(Nest):
     def is_tile(self, value: Value) -> bool:
         return value in self.places and self.places[value].loops == TILE
 
-    def admit(self, node: Node) -> bool:
+    def _place_for(self, node: Node) -> Place | None:
         if node.op is matmul:
-            place = self._product_place(node)
-        elif isinstance(node.op, Reduce):
-            place = self._total_place(node, node.op)
-        else:
-            place = self._elementwise_place(node)
-        if place is not None:
-            self.places[node.result] = place
-        return place is not None
+            return self._product_place(node)
+        if isinstance(node.op, Reduce):
+            return self._total_place(node, node.op)
+        return self._elementwise_place(node)
 
     def reads(self, node: Node, place: Place) -> list[tuple[Value, Place]]:
         if node.op is not matmul:

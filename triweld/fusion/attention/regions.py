@@ -7,15 +7,13 @@ reads them in the end is a *sink*. Each sink's kernel makes them again, from the
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
 
-from triweld.fusion.attention.form import form_of
+from triweld.fusion.attention.form import OTHER_KEYS, form_of
 from triweld.fusion.attention.nest import TILE, WIDEST_HEAD, Mismatch, ScoreNest
-from triweld.fusion.cost import CostModel, work
+from triweld.fusion.attention.survey import Survey
 from triweld.fusion.layout import is_elementwise, strides_of
 from triweld.fusion.nest import Place
 from triweld.fusion.stages import MOST_OPS_IN_A_KERNEL
@@ -25,76 +23,13 @@ from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.lookup import take
 from triweld.graph.ops.matmul import contracted_size, matmul
 from triweld.graph.ops.memory import Copy, materialize
-from triweld.graph.ops.pointwise import Pointwise, cast, divide, exp, maximum, multiply, subtract
-from triweld.graph.ops.reductions import Reduce
+from triweld.graph.ops.pointwise import Pointwise, cast, divide, multiply
 from triweld.graph.ops.views import View, is_plain_view, view_base
-from triweld.graph.program import Program, extract, producers
+from triweld.graph.program import Program, extract
 from triweld.graph.sizes import Size, variables_of
 
 MOST_WORK_FOR_AN_INDEX = 40
 MOST_TOTALS_WIDTH = 256  # columns of all the products that one kernel accumulates
-
-
-class Survey:
-    """What one sweep over the program tells about every value."""
-
-    def __init__(self, program: Program, costs: CostModel) -> None:
-        self.program, self.costs, self.returned = program, costs, set(program.outputs)
-        self.position = {node: position for position, node in enumerate(program)}
-        self.users: dict[Value, list[Node]] = defaultdict(list)
-        self.positional: dict[Value, int] = {}  # needs no memory, and takes so much work
-        self.sinks: set[Node] = set()
-        self._product: dict[Value, Node] = {}  # that a value is an elementwise function of
-        self.peak_in: dict[Value, Node] = {}  # likewise
-        self.weights_in: dict[Value, frozenset[Node]] = defaultdict(frozenset)  # likewise
-        self._softmaxes: list[tuple[Node, Node, Node | None]] = []  # product, weights, peak
-        for node in program:
-            for value in dict.fromkeys(node.operands):
-                self.users[value].append(node)
-            self._note(node)
-
-    def _note(self, node: Node) -> None:
-        if node.op is matmul:
-            self._product[node.result] = (
-                self._product.get(node.operands[-1], node) if node.operands[2:] else node
-            )
-        elif isinstance(node.op, Reduce) and node.op.combine is maximum:
-            self.peak_in[node.result] = node
-        elif is_elementwise(node) and not isinstance(node.op, Copy):
-            value, operands = node.result, [x for x in node.operands if not x.weak]
-            if all(x in self.positional for x in operands):
-                self.positional[value] = work(node) + sum(self.positional[x] for x in set(operands))
-            for x in reversed(operands):
-                if x in self._product and x.type.numel == value.type.numel:
-                    self._product[value] = self._product[x]
-                if x in self.peak_in and x not in self._product:
-                    self.peak_in[value] = self.peak_in[x]
-                if x.type.numel == value.type.numel:
-                    self.weights_in[value] |= self.weights_in[x]
-            if node.op is exp and (difference := node.operands[0].made_by(subtract)):
-                self._note_weights(node, *difference.operands)
-
-    def _note_weights(self, node: Node, scores: Value, shift: Value) -> None:
-        """A backward is given its shift as an input."""
-        peak, is_given = self.peak_in.get(shift), view_base(shift).node is None and not shift.weak
-        if scores in self._product and (peak or is_given) and 0 not in scores.shape:
-            self._softmaxes.append((self._product[scores], node, peak))
-            self.weights_in[node.result] = frozenset([node])
-
-    def regions(self) -> Iterator[Region]:
-        """One for each `exp(scores - shift)`."""
-        return (Region(self, *softmax) for softmax in self._softmaxes)
-
-    def is_used_by_sinks_since(self, values: Iterable[Value], first: Node) -> bool:
-        """Whether any of `values` needs a sink from `first` on, so that merging risks a cycle."""
-        seen, pending = set[Node](), producers(values)
-        while pending:
-            if (node := pending.pop()) not in seen and self.position[node] >= self.position[first]:
-                if node in self.sinks:
-                    return True
-                seen.add(node)
-                pending += producers(node.operands)
-        return False
 
 
 @dataclass(eq=False)
@@ -186,7 +121,7 @@ class Region:
         own = [sink for sink in self.sinks if self._takes(nest, sink)]
         own = [x for x in own if self._traced(self._around(nest, [x])).inner <= inner]
         if not any(sink.op is matmul for sink in own):
-            raise Mismatch("its softmax and its second matmul do not run over the same keys")
+            raise Mismatch(OTHER_KEYS)
         kernel = self._checked(self._traced(self._around(nest, [self.peak, *own])))
         if self.survey.is_used_by_sinks_since(kernel.leaves, self.peak):
             raise Mismatch("its values are made from attention that comes after its scores")
