@@ -4,6 +4,7 @@ It needs a machine with no GPU. On one with a GPU, `make bench` has the row `lau
 """
 
 import functools
+import gc
 import time
 import timeit
 from collections.abc import Callable
@@ -49,6 +50,7 @@ def main() -> None:
     with stub_driver.installed():
         compare("pointwise, 3 tensors", chain((64, 64), lambda x, y: x * y))
         compare("matmul with 3 TMA descriptors", chain((4096, 1024), lambda x, y: x @ y))
+        gc.collect()  # Triton unloads its own kernels through the driver
 
 
 if __name__ == "__main__":

@@ -19,6 +19,11 @@ def pytest_configure(config):
     config.add_cleanup(cache.cleanup)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left to end on them alone."""
+    items.sort(key=lambda item: item.get_closest_marker("pretrained") is None)
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -17,6 +17,8 @@ def _assigned(x, patch, axis, start, end, step):
 
 def _clamped(x, low, high):
     """At a bound and at a NaN, the gradient of `torch.clamp` depends on torch's version."""
+    if not x.is_floating_point():
+        return torch.clamp(x, low, high)
     return torch.where(x < low, low, torch.where(x > high, high, x))
 
 
