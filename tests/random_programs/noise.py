@@ -1,0 +1,103 @@
+"""Eager, with the errors that docs/numerics.md allows a kernel."""
+
+import math
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+# In units of the last place. A 16-bit op computes in fp32, and so errs only by its last rounding.
+NOISE = {torch.float64: 16, torch.float32: 16, torch.float16: 1, torch.bfloat16: 1}
+ROUNDED_ONCE = {"add", "sub", "rsub", "mul"}  # but a backward may be spelt in any way
+EXACT = set(
+    """
+    _to_copy _unsafe_view abs amax amin cat clamp clone constant_pad_nd copy embedding empty_like
+    fill flip floor full_like gather index index_copy index_select masked_fill max maximum minimum
+    neg new_empty new_empty_strided new_full new_zeros ones_like relu repeat roll round scatter
+    sign slice_scatter sort stack tril triu where zero zeros_like
+    """.split()
+)
+PRODUCTS = {"mm", "bmm", "mv", "dot"}
+
+
+class Noise(TorchDispatchMode):
+    """Each inexact op gives what float64 makes of slightly changed operands, slightly changed."""
+
+    def __init__(self, seed, strength, dtypes, merges):
+        """Attention is as coarse as one of `dtypes`. `merges` rounds a sum of matmuls once."""
+        super().__init__()
+        self.strength, self.merges, self._unrounded = strength, merges, {}
+        self.least = max(map(_noise_of, dtypes), default=0)
+        self.generator, self.exact = torch.Generator().manual_seed(seed), EXACT | ROUNDED_ONCE
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, op.overloadpacket.__name__.removesuffix("_")
+        is_assignment = name == "index_put" and not any(args[3:4])
+        if name == "add" and not kwargs and all(map(self._is_a_product, args)):
+            total = sum(map(self._before_rounding, args))
+            return self._rounded(op(*args), total, is_product=True)
+        if op.is_view or name in self.exact or is_assignment:
+            return op(*args, **kwargs)
+        wide_args, wide_kwargs = tree_map(self._widened, (args, kwargs))
+        results = op(*args, **kwargs)
+        if any(map(_is_float, tree_leaves(results))):
+            precise = op(*wide_args, **wide_kwargs)
+            for result, value in zip(tree_leaves(results), tree_leaves(precise)):
+                if _is_float(result) and 0 not in result.stride():
+                    slack = self._slack(name, args, value, result.dtype)
+                    value = self._shaken(value, result.dtype) + slack * self._unit(value)
+                    self._rounded(result, value, name in PRODUCTS)
+        return results
+
+    def _rounded(self, result, value, is_product):
+        """A product's digits are kept by its storage, so that any view of it finds them."""
+        if is_product and self.merges:
+            storage = result.untyped_storage()
+            digits = value.new_zeros(storage.nbytes() // result.itemsize)
+            _laid_out_like(result, digits).copy_(value)
+            self._unrounded[storage] = digits
+        return result.copy_(value)
+
+    def _is_a_product(self, x):
+        return _is_float(x) and x.untyped_storage() in self._unrounded
+
+    def _before_rounding(self, x):
+        digits = _laid_out_like(x, self._unrounded[x.untyped_storage()])
+        return torch.where(digits.to(x.dtype) == x, digits, x)  # it may have been overwritten
+
+    def _slack(self, name, args, value, dtype):
+        """The error that changing operands and result by a fraction does not show."""
+        # A formula may cancel inside, as 1 + erf(x) does, and a long sum's roundings add up.
+        terms = max((x.numel() for x in args if _is_float(x)), default=1) / max(value.numel(), 1)
+        unit = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+        slack = unit * (1 + value.abs().nan_to_num(0, 0) * math.sqrt(terms))
+        # Attention's backward takes each row's sum from the forward's rounded output.
+        if name == "_softmax_backward_data":
+            return slack + self.least * args[1]
+        return slack + self.least * (name == "sum" and self.exact is EXACT)
+
+    def _widened(self, x):
+        if isinstance(x, torch.dtype) and x.is_floating_point:
+            return torch.float64
+        if isinstance(x, torch.Tensor):
+            return self._shaken(x, x.dtype) if x.is_floating_point() else x.clone()
+        return x
+
+    def _shaken(self, x, dtype):
+        return x.double() * (1 + max(_noise_of(dtype), self.least) * self._unit(x))
+
+    def _unit(self, like):
+        unit = torch.empty_like(like, dtype=torch.float64)
+        return unit.uniform_(-1, 1, generator=self.generator) * self.strength
+
+
+def _laid_out_like(x, storage):
+    return storage.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def _noise_of(dtype):
+    return NOISE[dtype] * torch.finfo(dtype).eps
+
+
+def _is_float(x):
+    return isinstance(x, torch.Tensor) and x.is_floating_point()
