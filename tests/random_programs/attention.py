@@ -24,6 +24,7 @@ CHANGES = """
     tanh({s} / 4) * 4; {s} - abs({i} - {j}) * 0.125; relu({s}); -{s}; {s} * 8; clamp({s}, -2, 2);
     flip({s}, [-1]); flip({s}, [-2]); {s} - 9000; {s} * {s} * 0.125; {s}[..., 1:]
 """
+DROPOUTS = "where({kept}, {p} * 2, 0); {p} * {kept} * 1.25"
 
 
 def attention(d):
@@ -53,6 +54,23 @@ def attention(d):
         out = d.let(f"reshape(permute({out}, [0, 2, 1, 3]), [{a}, {rows}, {heads} * {columns}])")
     if d.chance(0.5):
         epilogue(d, out)
+
+
+def trained_attention(d):
+    """With a gradient, and often with a learned bias or dropped weights."""
+    d.most_elements, d.gpu_tiles, d.trains = 1 << 16, d.chance(0.5), True
+    dtype, batch = d.choice(["bf16", "f16", "f32", "f64"]), d.choice([[2], [3, 2], [2, 1]])
+    queries, keys, width = d.choice([5, 32, 70]), d.choice([16, 33, 70]), d.choice([16, 24, 32])
+    q, k, v = (_heads(d, batch, length, width, dtype) for length in (queries, keys, keys))
+    first, s = len(d.values), _scores(d, q, k)
+    if d.chance(0.6):
+        shape = [*d.choice([[], batch[1:]]), d.choice([queries, queries, 1]), s.shape[-1]]
+        s = d.let(f"{s} + {d.input(shape, d.choice([s.dtype, s.dtype, 'f32']))}")
+    p = d.let(f"softmax({s}, -1)")
+    if d.chance(0.4):
+        p = one_of(d, DROPOUTS, p=p, kept=d.input(p.shape, "bool"))
+    d.let(f"cast({p}, {dtype}) @ {v}[..., -{p.size(-1)}:, :]")
+    del d.values[first:-1]
 
 
 def _heads(d, batch, length, width, dtype):
@@ -103,6 +121,6 @@ def _weights(d, s, dtype):
         p = one_of(d, softmaxes + "; exp({s} - logsumexp({s}, [-1], True))", s=s)
     if d.chance(0.3):
         kept = d.input(p.shape, "bool") if d.chance(0.6) else one_of(d, VISIBLE, **_places(p))
-        changes = "where({kept}, {p} * 2, 0); {p} * {kept} * 1.25; where({kept}, {p}, 0.5)"
-        p = one_of(d, changes + "; where({p} == {p}, {p}, 0); {p} * {p}", p=p, kept=kept)
+        others = "; where({kept}, {p}, 0.5); where({p} == {p}, {p}, 0); {p} * {p}"
+        p = one_of(d, DROPOUTS + others, p=p, kept=kept)
     return d.let(f"cast({p}, {dtype})")

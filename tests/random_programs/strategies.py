@@ -4,7 +4,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 from tests.random_programs import motifs, steps
-from tests.random_programs.attention import attention
+from tests.random_programs.attention import attention, trained_attention
 from tests.random_programs.case import Case
 from tests.random_programs.draft import Draft
 
@@ -29,6 +29,7 @@ WEIGHTS = {
     steps.update_a_cache: 1,
     motifs.product: 8,
     attention: 3,
+    trained_attention: 1,
     motifs.aligned_product: 3,
     motifs.gated: 2,
     motifs.summed: 2,
@@ -48,12 +49,15 @@ ONLY_FOR = {
         motifs.torch_layer: 6,
     },
 }
+# A gradient is of the last value, so only a program that ends in attention is sure to train it.
+ENDING_IN_ATTENTION = {"builder": 0.05, "torch": 0.15}
 
 
 @st.composite
 def cases(draw, frontend, only=None):
     """With `only`, a step or a motif, the program ends in that one."""
     d = Draft(draw, frontend)
+    only = only or (trained_attention if d.chance(ENDING_IN_ATTENTION[frontend]) else None)
     menu = [step for step, weight in (WEIGHTS | ONLY_FOR[frontend]).items() for _ in range(weight)]
     with d.attempt():
         steps.new_input(d)
@@ -65,7 +69,7 @@ def cases(draw, frontend, only=None):
     assume(outputs)
     if d.chance(0.3):
         outputs.append(d.choice(d.values))
-    gradients = _gradients(d, outputs[0]) if d.chance(0.4) else ()
+    gradients = _gradients(d, outputs[0]) if d.trains or d.chance(0.4) else ()
     options = {"gpu_tiles": d.gpu_tiles} | ({"level": d.number(0, 3)} if d.chance(0.1) else {})
     options |= {"attention": d.choice(["kernel", "auto", "library"])} if frontend == "torch" else {}
     flags = {"tf32": d.chance(0.15), "deterministic": d.chance(0.05), "dynamic": d.chance(0.5)}
