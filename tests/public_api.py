@@ -22,7 +22,7 @@ from triweld import pytest_plugin
 from triweld.__main__ import build_parser
 from triweld.compiler import CHOICES
 from triweld.fusion.target import TARGETS
-from triweld.graph.passes.manager import PASSES
+from triweld.graph.passes.base import PASSES
 from triweld.runtime.binary import Binary
 from triweld.tools.report import KernelReport, LaunchReport
 

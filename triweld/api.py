@@ -11,19 +11,13 @@ from triweld.graph.ops.composite import composite
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.pointwise import Domain, Pointwise
 from triweld.graph.parser import parse
-from triweld.graph.passes.manager import (
-    Pass,
-    PassContext,
-    PassError,
-    PassManager,
-    PassRecord,
-    graph_pass,
-)
+from triweld.graph.passes.base import Pass, PassContext, graph_pass
+from triweld.graph.passes.manager import PassError, PassManager, PassRecord
 from triweld.graph.passes.rewriting import Capture, Pattern, RuleSet, is_number
 from triweld.graph.program import Program
 from triweld.graph.saving import load
 from triweld.graph.types import BFloat16, Bool, Float, Int, TensorType, UInt
-from triweld.runtime.memory import checked
+from triweld.runtime.checking import checked
 from triweld.tools.checker import CheckResult, Speed, SubGraphChecker
 from triweld.tools.explain import explain
 from triweld.tools.export import export

@@ -21,8 +21,9 @@ from triweld.graph.nodes import Node, Origin
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.memory import materialize, write
+from triweld.graph.passes.base import Pass, find_passes
 from triweld.graph.passes.folding import split_constant_work
-from triweld.graph.passes.manager import Pass, PassManager, PassRecord, find_passes
+from triweld.graph.passes.manager import PassManager, PassRecord
 from triweld.graph.program import Program
 from triweld.runtime.executable import Executable
 

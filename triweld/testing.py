@@ -16,7 +16,7 @@ from typing import Any
 from triweld.compiler import CompiledProgram
 from triweld.graph.errors import TriweldError
 from triweld.graph.program import Program
-from triweld.runtime.memory import checked
+from triweld.runtime.checking import checked
 from triweld.tools.comparison import Tolerance, require_amounts
 from triweld.tools.explain import explain
 from triweld.tools.report import Report

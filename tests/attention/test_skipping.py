@@ -10,7 +10,7 @@ from tests.attention.spellings import scores
 from tests.helpers import DEVICE, assert_same, compiled, sample
 from triweld.fusion.attention.skipping import ruled_out
 from triweld.graph.evaluate import run_program
-from triweld.runtime import interpreter
+from triweld.runtime import arithmetic
 
 LENGTH, BLOCK = 75, 16
 # Whether a query sees a key, and whether every block that the mask rules out is found.
@@ -58,10 +58,10 @@ def test_a_block_is_ruled_out_only_if_no_query_sees_any_key(name):
             assert is_skipped == is_empty if is_exact else is_empty or not is_skipped
 
 
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="it watches the interpreter")
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="it watches the arithmetic")
 def test_each_kernel_multiplies_only_the_blocks_that_count(monkeypatch):
-    products, dot = [], interpreter._dot
-    monkeypatch.setattr(interpreter, "_dot", lambda *x: products.append(1) or dot(*x))
+    products, dot = [], arithmetic._dot
+    monkeypatch.setattr(arithmetic, "_dot", lambda *x: products.append(1) or dot(*x))
     sees, steps = MASKS["window and first keys"][0], torch.arange(160)
     counted = int(sees(steps[:, None], steps).view(5, 32, 5, 32).any(3).any(1).sum())
     inputs = [sample(160, 8, grad=True) for _ in range(3)]

@@ -12,7 +12,7 @@ import triton
 import triweld as tw
 from tests.helpers import DEVICE, assert_same, sample
 from triweld.runtime import cache, interpreter
-from triweld.runtime.memory import checked
+from triweld.runtime.checking import checked
 
 ROWS, COLUMNS = 70_000, 32_768  # more rows than a grid's second axis holds
 

@@ -18,7 +18,7 @@ from triweld.fusion.products import ranked_tiles
 from triweld.fusion.schedule import LARGEST_NARROW_INDEX
 from triweld.fusion.target import TARGETS
 from triweld.graph.indexing import same_layout
-from triweld.runtime.memory import checked
+from triweld.runtime.checking import checked
 
 
 class NoReference(Exception):

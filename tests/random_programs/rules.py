@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from triweld.codegen_triton.host import Launch
+from triweld.codegen_triton.module import Launch
 from triweld.compiler import GROUP, SIMPLIFY
 from triweld.fusion.attention.skipping import ruled_out
 from triweld.fusion.layout import computes, overwritten
@@ -11,7 +11,8 @@ from triweld.graph.ops.group import body_of
 from triweld.graph.ops.lookup import put, take
 from triweld.graph.ops.memory import write
 from triweld.graph.ops.reductions import Scan, shifted_exponential
-from triweld.graph.passes.manager import PASSES, PassManager
+from triweld.graph.passes.base import PASSES
+from triweld.graph.passes.manager import PassManager
 from triweld.graph.passes.rewriting import RuleSet
 
 FORWARD, BACKWARD = "attention forward", "attention backward"

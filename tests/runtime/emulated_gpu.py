@@ -16,9 +16,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from benchmarks import stub_driver
 from triweld.runtime.binary import parameters_of
+from triweld.runtime.checking import checked
 from triweld.runtime.interpreter import InterpretedKernel
 from triweld.runtime.loader import load_kernel
-from triweld.runtime.memory import checked
 
 UNKNOWN_LENGTH = 1 << 28
 WORDS = {"i32": ctypes.c_int32, "i64": ctypes.c_int64}

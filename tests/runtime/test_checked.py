@@ -8,9 +8,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import triweld as tw
 from triweld.runtime import variants
+from triweld.runtime.checking import checked
 from triweld.runtime.interpreter import InterpretedKernel
 from triweld.runtime.loader import load_kernel
-from triweld.runtime.memory import checked
 
 
 @pytest.fixture(autouse=True)

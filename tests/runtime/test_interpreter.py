@@ -61,7 +61,7 @@ def test_the_quick_index_arithmetic_gives_what_tritons_own_does(left, right, mon
     operands = torch.tensor([-9, 0, 5, 2**31 - 1]).to(left), torch.tensor([-4, 1, 5, 99]).to(right)
     quick, own = torch.empty(2, len(forms), 16, dtype=torch.int64)
     kernel[(1,)](*operands, quick)
-    monkeypatch.setattr(interpreter, "_hurry_index_arithmetic", lambda patch: None)
+    monkeypatch.setattr(interpreter, "hurry_index_arithmetic", lambda patch: None)
     kernel[(1,)](*operands, own)
     assert torch.equal(quick, own)
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import triweld as tw
 from tests.helpers import DEVICE, sample
-from triweld.runtime import memory
+from triweld.runtime import checking
 from triweld.testing import Mismatch, assert_matches, assert_plan
 from triweld.tools.comparison import Tolerance
 from triweld.tools.precision import InFp64
@@ -117,9 +117,9 @@ def test_what_cannot_be_compared_is_said():
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="only the interpreter is checked")
 def test_kernels_run_checked(monkeypatch):
-    made, original = [], memory.CheckedMemory
+    made, original = [], checking.CheckedMemory
     monkeypatch.delenv("TRIWELD_CHECKED", raising=False)
-    monkeypatch.setattr(memory, "CheckedMemory", lambda *args: made.append(1) or original(*args))
+    monkeypatch.setattr(checking, "CheckedMemory", lambda *args: made.append(1) or original(*args))
     assert_matches(tw.parse("x: f32[4]; return exp(x)"))
     assert made
 

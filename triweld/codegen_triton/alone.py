@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
-from triweld.codegen_triton.host import Launch, Module, generate_module
+from triweld.codegen_triton.host import generate_module
+from triweld.codegen_triton.module import Launch, Module
 from triweld.fusion.target import Target
 from triweld.fusion.tiles import Tiles
 from triweld.graph.program import Program, extract

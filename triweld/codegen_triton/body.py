@@ -17,7 +17,8 @@ from triweld.codegen_triton.terms import Term, arithmetic_dtype, bare, constant,
 from triweld.codegen_triton.writer import Writer, loops_of
 from triweld.graph.indexing import Index, broadcast_index, flatten, offset_of
 from triweld.graph.nodes import Input, Literal, Node, Op, Value
-from triweld.graph.ops.creation import fill_constant, iota, random
+from triweld.graph.ops.creation import fill_constant, iota
+from triweld.graph.ops.generator import random
 from triweld.graph.ops.lookup import take
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.pointwise import Pointwise

@@ -11,11 +11,11 @@ addresses to `launch[i]` and `boxes[i][j]`, allocates with `empty`, and takes th
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 
 from triweld.codegen_triton.bundle import generate_bundle
 from triweld.codegen_triton.helpers import HELPERS
 from triweld.codegen_triton.kernel import IMPORTS, Kernel, KernelCode, generate_kernel, origins
+from triweld.codegen_triton.module import Launch, Module
 from triweld.fusion.bundling import is_bundle
 from triweld.fusion.layout import computes, overwritten, strides_of
 from triweld.fusion.schedule import schedule
@@ -40,39 +40,6 @@ _RESERVED = (
 """.split()
     + list(HELPERS)
 )
-
-
-@dataclass(frozen=True, eq=False)
-class Launch:
-    node: Node
-    kernel: Kernel
-    name: str
-    source: str  # a module that defines just this kernel
-    tensors: tuple[Value, ...]  # what the kernel's tensors are in the whole program
-    strides: Mapping[Value, Shape]
-    misaligned: Collection[Value]  # those that may not start on 16 bytes
-
-    @property
-    def setting(self) -> Setting:
-        return self.kernel.schedules[0].setting
-
-
-@dataclass(frozen=True)
-class Module:
-    """`choices` says which form of a group runs, and why. `notes` are on fusions that failed."""
-
-    program: Program
-    steps: list[Launch | Node]
-    strides: Mapping[Value, Shape]
-    host_source: str
-    direct_source: str
-    source: str
-    choices: Mapping[Node, str] = field(default_factory=dict)
-    notes: Mapping[Origin | None, str] = field(default_factory=dict)
-
-    @property
-    def launches(self) -> list[Launch]:
-        return [step for step in self.steps if isinstance(step, Launch)]
 
 
 def generate_module(

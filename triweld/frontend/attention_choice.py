@@ -19,10 +19,10 @@ from triweld.frontend.aten.decompositions import decompositions
 from triweld.frontend.attention import spelt_out
 from triweld.frontend.fx_nodes import tensors_in
 from triweld.frontend.fx_runner import GraphRunner
+from triweld.graph.storage import random_tensor
 from triweld.internals.of_torch import example_value, make_fx
 from triweld.runtime import cache, executable
 from triweld.runtime.gpu import Gpu
-from triweld.runtime.tuning import random_tensor
 
 
 @dataclasses.dataclass(frozen=True)

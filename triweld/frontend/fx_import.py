@@ -31,7 +31,7 @@ from triweld.fusion.attention.gradients import same_as
 from triweld.graph import nodes as ir
 from triweld.graph.nodes import Input, Value
 from triweld.graph.ops.calls import CALLS, Slot
-from triweld.graph.ops.creation import seed
+from triweld.graph.ops.generator import seed
 from triweld.graph.ops.memory import alias, materialize, write
 from triweld.graph.ops.pointwise import converted
 from triweld.graph.ops.views import expanded

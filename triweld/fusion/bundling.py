@@ -12,7 +12,7 @@ from triweld.graph.ops.group import body_of, make_group
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import alias
-from triweld.graph.passes.manager import PassContext, graph_pass
+from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.program import Program, extract, node_symbols
 from triweld.graph.sizes import symbols_of
 

@@ -10,7 +10,7 @@ from triweld.fusion.target import DEFAULT_TARGET, Target, find_target
 from triweld.graph import sizes
 from triweld.graph.indexing import Axes, Shape
 from triweld.graph.nodes import Node, Value
-from triweld.graph.ops.creation import random
+from triweld.graph.ops.generator import random
 from triweld.graph.ops.pointwise import Domain, Pointwise, divide, exp, exp2, rsqrt, sigmoid, sqrt
 from triweld.graph.ops.views import is_plain_view
 from triweld.graph.sizes import Size

@@ -19,8 +19,8 @@ from triweld.graph.ops.creation import fill_constant, filled_like
 from triweld.graph.ops.group import make_group
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import write
+from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.passes.cleanup import dce, decompose
-from triweld.graph.passes.manager import PassContext, graph_pass
 from triweld.graph.program import Program, extract, inline
 
 

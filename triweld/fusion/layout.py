@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from triweld.graph.indexing import Shape, dense_strides
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.calls import CALLS
-from triweld.graph.ops.creation import fill_constant, iota, random
+from triweld.graph.ops.creation import fill_constant, iota
+from triweld.graph.ops.generator import random
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.lookup import put, take
 from triweld.graph.ops.matmul import matmul

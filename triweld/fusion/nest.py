@@ -7,28 +7,37 @@ if it reads such values exactly there. Everything else can be computed at any in
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Literal, NamedTuple
 
+from triweld.fusion.axes import (
+    factor_keys,
+    fold_axes,
+    fold_extents,
+    fold_index,
+    matrix_axes,
+    reduced_index,
+    share_a_factor,
+    summand_key,
+)
 from triweld.graph.indexing import (
     Axes,
     Index,
     Shape,
     broadcast_index,
+    counter,
     flatten,
     inverse_order,
-    other_axes,
     picked,
     unflatten,
 )
 from triweld.graph.nodes import Node, Value
-from triweld.graph.ops.creation import random
+from triweld.graph.ops.generator import random
 from triweld.graph.ops.lookup import put, take
 from triweld.graph.ops.matmul import contracted_size, matmul, matmul_reads
 from triweld.graph.ops.parts import Partial, spread_parts
 from triweld.graph.ops.pointwise import Pointwise
-from triweld.graph.ops.reductions import Fold, Scan, reduce_sum
-from triweld.graph.ops.views import View, broadcast_to, look_through_views, view_base
+from triweld.graph.ops.reductions import Fold, Scan
+from triweld.graph.ops.views import View, broadcast_to, view_base
 from triweld.graph.sizes import Size, ceil_divide, product, variable
 
 Kind = Literal["pointwise", "reduction", "matmul", "attention", "scatter"]
@@ -64,7 +73,7 @@ class Nest:
         if node.op is put:
             return Nest("scatter", x=node.operands[1].type.numel)
         if node.op is matmul:
-            batch, rows, columns = map(product, _matrix_axes(node))
+            batch, rows, columns = map(product, matrix_axes(node))
             nest = Nest("matmul", b=batch, m=rows, n=columns, k=contracted_size(node))
         elif isinstance(node.op, Partial) and node.attrs["axis"] == 1:
             nest = Nest("reduction", b=1, **dict(zip("mn", node.operands[0].shape)))
@@ -75,6 +84,9 @@ class Nest:
 
     def loop(self, name: str) -> Size:
         return variable(name, self.extents[name])
+
+    def counter(self, name: str) -> Size:
+        return counter(name, self.extents[name])
 
     def index(self, name: str, shape: Shape) -> Index:
         return unflatten(self.loop(name), shape)
@@ -92,8 +104,7 @@ class Nest:
             names = [name for name in self.extents if name in loops]
             extents = tuple(self.extents[name] for name in names)
             if names and product(extents) == product(shape):
-                counters = tuple(_counter(name, self.extents[name]) for name in names)
-                flat = flatten(counters, extents)
+                flat = flatten(tuple(map(self.counter, names)), extents)
                 at = picked(unflatten(flat, picked(shape, order)), inverse_order(order))
                 return Place(at, frozenset(names))
         return None
@@ -190,7 +201,7 @@ class Nest:
         (x,), axes = node.operands, fold_axes(node)
         if fold_extents(node) != (self.extents.get("x"), self.extents.get("r")):
             return None
-        at = _fold_index(node, self.loop("x"), self.loop("r"))
+        at = fold_index(node, self.loop("x"), self.loop("r"))
         if x in self.places:
             folded = picked(x.shape, axes)
             at, loops, _ = self.places[x]
@@ -200,11 +211,11 @@ class Nest:
         self.fold_reads[node] = at
         if isinstance(node.op, Scan):
             return Place(at, self.everywhere)
-        return Place(_reduced_index(node, at), frozenset("x"))
+        return Place(reduced_index(node, at), frozenset("x"))
 
     def _product_place(self, node: Node) -> Place | None:
         """A further product continues an accumulation, or shares a factor with the first."""
-        axes = _matrix_axes(node)
+        axes = matrix_axes(node)
         if self.kind != "matmul" or [*map(product, axes)] != [self.extents[name] for name in "bmn"]:
             return None
         at = tuple(i for name, shape in zip("bmn", axes) for i in self.index(name, shape))
@@ -230,7 +241,7 @@ class Nest:
         names = "mn" if axis else "xr"
         if x.shape != tuple(map(self.extents.get, names)) or self.extents.get("b", 1) != 1:
             return None
-        at = tuple(_counter(name, self.extents[name]) for name in names)
+        at = tuple(map(self.counter, names))
         is_misplaced = x in self.places and not (
             self._is_at(x, at) and self.places[x].loops == self.everywhere
         )
@@ -243,10 +254,7 @@ class Nest:
         if size != self.part_size:
             return None
         divided, kept = ("n", "m") if axis else ("x", "r")
-        at = (
-            _counter("part", ceil_divide(self.extents[divided], size)),
-            _counter(kept, self.extents[kept]),
-        )
+        at = counter("part", ceil_divide(self.extents[divided], size)), self.counter(kept)
         return Place(at[::-1] if axis else at, frozenset(["part", kept]))
 
     def _operand_sum_place(self, node: Node) -> Place | None:
@@ -254,79 +262,5 @@ class Nest:
         if (key := summand_key(node)) is None or key not in keys:
             return None
         side = self.operand_sums[node] = keys.index(key)
-        at = self.fold_reads[node] = _fold_index(node, self.loop("mn"[side]), self.loop("k"))
-        return Place(_reduced_index(node, at), frozenset("mn"[side]))
-
-
-def fold_axes(node: Node) -> Axes:
-    return node.attrs["axes"] if "axes" in node.attrs else (node.attrs["axis"],)
-
-
-def fold_extents(node: Node) -> tuple[Size, Size]:
-    """The number of rows, and the length of each. Partial reductions visit a matrix by rows."""
-    if isinstance(node.op, Partial):
-        return node.operands[0].shape[0], node.operands[0].shape[1]
-    shape, axes = node.operands[0].shape, fold_axes(node)
-    return product(picked(shape, other_axes(len(shape), axes))), product(picked(shape, axes))
-
-
-def is_over_last_axes(node: Node) -> bool:
-    """Whether a fold's kernel visits the rows of its operand, as they lie if it is contiguous."""
-    rank, axes = node.operands[0].rank, fold_axes(node)
-    return isinstance(node.op, Partial) or axes == tuple(range(rank - len(axes), rank))
-
-
-def share_a_factor(a: Node, b: Node) -> bool:
-    is_alike = a.result.shape == b.result.shape and len(a.operands) == len(b.operands) == 2
-    return is_alike and any(mine == other for mine, other in zip(factor_keys(a), factor_keys(b)))
-
-
-def _matrix_axes(node: Node) -> tuple[Shape, Shape, Shape]:
-    """The sizes that `b`, `m` and `n` count. A batch with one right factor is just more rows."""
-    *batch, rows, columns = node.result.shape
-    if product(node.operands[1].shape[:-2]) == 1 and not node.attrs["transpose_x"]:
-        return (), (*batch, rows), (columns,)
-    return tuple(batch), (rows,), (columns,)
-
-
-def summand_key(node: Node) -> Hashable | None:
-    """Equal to one of `factor_keys` if `node` sums that factor over the contracted axis."""
-    if node.op is not reduce_sum:
-        return None
-    rows, length = fold_extents(node)
-    at = _fold_index(node, variable("j", rows), variable("k", length))
-    return _element_key(node.operands[0], at, rows, length)
-
-
-def factor_keys(node: Node) -> list[Hashable]:
-    """What identifies each factor as a matrix. A batch of products has no such keys."""
-    batch, outer, inner = _matrix_axes(node)
-    rows, columns, length = product(outer), product(inner), contracted_size(node)
-    if product(batch) != 1 or 0 in (rows, columns):
-        return []
-    at = (*[0] * len(batch), *unflatten(variable("j", rows), outer), _counter("j", columns))
-    left, right = matmul_reads(node, at, _counter("k", length))
-    return [_element_key(*left[:2], rows, length), _element_key(*right[:2], columns, length)]
-
-
-def _counter(name: str, extent: Size) -> Size:
-    return unflatten(variable(name, extent), (extent,))[0]
-
-
-def _element_key(value: Value, at: Index, *extents: Size) -> Hashable:
-    base, index = look_through_views(value, at)
-    return base, flatten(index, base.shape), extents
-
-
-def _fold_index(node: Node, row: Size, position: Size) -> Index:
-    shape, axes = node.operands[0].shape, fold_axes(node)
-    kept = other_axes(len(shape), axes)
-    parts = unflatten(row, picked(shape, kept)) + unflatten(position, picked(shape, axes))
-    return picked(parts, inverse_order(kept + axes))
-
-
-def _reduced_index(node: Node, at: Index) -> Index:
-    axes = node.attrs["axes"]
-    if node.attrs["keepdim"]:
-        return tuple(0 if axis in axes else i for axis, i in enumerate(at))
-    return picked(at, other_axes(len(at), axes))
+        at = self.fold_reads[node] = fold_index(node, self.loop("mn"[side]), self.loop("k"))
+        return Place(reduced_index(node, at), frozenset("mn"[side]))

@@ -5,8 +5,8 @@ Both rewrites spare a whole pass over the data and add no launch.
 
 from __future__ import annotations
 
+from triweld.fusion.axes import fold_extents, is_over_last_axes
 from triweld.fusion.cost import CostModel
-from triweld.fusion.nest import fold_extents, is_over_last_axes
 from triweld.fusion.stages import Stage, Stages
 from triweld.fusion.tiles import LONGEST_ROW_IN_REGISTERS, power_of_two_above
 from triweld.graph.indexing import flatten
@@ -16,8 +16,8 @@ from triweld.graph.ops.lookup import take
 from triweld.graph.ops.parts import PARTIALS, spread_parts
 from triweld.graph.ops.reductions import Fold, Reduce, reduce_sum, shifted_exponential
 from triweld.graph.ops.views import reshaped
+from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.passes.cleanup import cse
-from triweld.graph.passes.manager import PassContext, graph_pass
 from triweld.graph.program import Program
 
 TILE_COLUMNS = 128

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from triweld.fusion.axes import factor_keys, fold_extents, summand_key
 from triweld.fusion.cost import CostModel
-from triweld.fusion.nest import Nest, factor_keys, fold_extents, summand_key
+from triweld.fusion.nest import Nest
 from triweld.fusion.products import Product, estimated_seconds, ranked_tiles
 from triweld.fusion.setting import ALIGNMENT
 from triweld.fusion.tiles import FEWEST_ADJACENT_ROWS, power_of_two_above
@@ -19,7 +20,7 @@ from triweld.graph.ops.matmul import contracted_size, matmul
 from triweld.graph.ops.pointwise import converted, widen
 from triweld.graph.ops.reductions import Reduce, reduce_sum
 from triweld.graph.ops.views import overlay, reshaped, transpose
-from triweld.graph.passes.manager import PassContext, graph_pass
+from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.program import Program
 from triweld.graph.sizes import ceil_divide, product
 from triweld.graph.types import widened

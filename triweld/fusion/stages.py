@@ -10,9 +10,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import combinations
 
-from triweld.fusion.layout import computes, is_elementwise, is_fusible
-from triweld.fusion.nest import (
-    Nest,
+from triweld.fusion.axes import (
     factor_keys,
     fold_axes,
     fold_extents,
@@ -20,6 +18,8 @@ from triweld.fusion.nest import (
     share_a_factor,
     summand_key,
 )
+from triweld.fusion.layout import computes, is_elementwise, is_fusible
+from triweld.fusion.nest import Nest
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.matmul import matmul

@@ -12,9 +12,9 @@ from triweld.graph import sizes as algebra
 from triweld.graph.errors import DTypeError, ShapeError, TriweldError, unknown
 from triweld.graph.nodes import Input, Node
 from triweld.graph.ops.creation import number_tensor
+from triweld.graph.ops.group import all_nodes
 from triweld.graph.passes.cleanup import dce, decompose
 from triweld.graph.program import Program
-from triweld.graph.vetting import all_nodes
 
 
 def by_name(

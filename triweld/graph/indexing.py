@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from triweld.graph.errors import ShapeError
-from triweld.graph.sizes import Size, product, recombine
+from triweld.graph.sizes import Size, product, recombine, variable
 
 Shape: TypeAlias = tuple[Size, ...]
 Index: TypeAlias = tuple[Size, ...]
@@ -96,3 +96,8 @@ def other_axes(rank: int, axes: Sequence[int]) -> Axes:
 
 def inverse_order(order: Sequence[int]) -> Axes:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def counter(name: str, extent: Size) -> Size:
+    """A loop's variable as an index, which is 0 if the loop runs at most once."""
+    return unflatten(variable(name, extent), (extent,))[0]

@@ -18,7 +18,7 @@ from triweld.graph.errors import TriweldError, blaming_the_caller
 from triweld.graph.files import PathLike
 from triweld.graph.nodes import Input, Literal, Node, Origin, Value
 from triweld.graph.sizes import Expr, symbols_of
-from triweld.graph.types import per_tensor
+from triweld.graph.storage import per_tensor
 from triweld.internals.of_torch import tree_leaves
 
 Replacement = Value | Sequence[Value] | None

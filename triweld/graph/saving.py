@@ -19,7 +19,8 @@ from triweld.graph.files import PathLike, accessing, replacing
 from triweld.graph.parser import read_text
 from triweld.graph.printer import format_program
 from triweld.graph.program import Program
-from triweld.graph.types import as_device, as_dtype, as_list, is_integer, per_tensor
+from triweld.graph.storage import as_device, per_tensor
+from triweld.graph.types import as_dtype, as_list, is_integer
 from triweld.graph.vetting import check_operators
 
 FORMAT_VERSION = 1

@@ -1,11 +1,13 @@
-"""Real tensors as runs of storage, for code that has to keep their strides."""
+"""Real tensors: their devices, and making or copying them with their strides and ties kept."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+
+from triweld.graph.errors import TriweldError
 
 
 def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -20,3 +22,44 @@ def copied(value: Any) -> Any:
     copy = torch.empty(0, dtype=value.dtype, device=value.device)
     copy.set_(value.untyped_storage().clone(), value.storage_offset(), value.shape, value.stride())
     return copy.requires_grad_(value.requires_grad)
+
+
+def as_device(spec: Any) -> torch.device:
+    """A device that this machine has."""
+    try:
+        return torch.empty(0, device=spec).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise TriweldError(f"the device {spec!r} cannot be used: {cause}") from None
+
+
+def per_tensor(change: Callable[[Any], torch.Tensor], named: Mapping[str, Any]) -> dict[str, Any]:
+    """`change` of each value. Names that are tied to one tensor stay tied."""
+
+    def identity(x: Any) -> Any:
+        has_memory = isinstance(x, torch.Tensor) and x.layout == torch.strided and x.data_ptr()
+        return (
+            (x.device, x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_neg())
+            if has_memory
+            else id(x)
+        )
+
+    changed = {key: change(x) for key, x in {identity(x): x for x in named.values()}.items()}
+    return {name: changed[identity(x)] for name, x in named.items()}
+
+
+def random_tensor(
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    generator: torch.Generator,
+    is_exact: bool = False,
+) -> torch.Tensor:
+    flat = torch.empty(span_of(shape, strides), dtype=dtype, device=generator.device)
+    if not dtype.is_floating_point:
+        flat.random_(0, 2, generator=generator)
+    elif is_exact:
+        flat.random_(-1, 2, generator=generator).div_(4)
+    else:
+        flat.normal_(generator=generator)
+    return flat.as_strided(shape, strides)

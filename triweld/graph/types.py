@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
 from triweld.graph import limits
-from triweld.graph.errors import DTypeError, ShapeError, TriweldError
+from triweld.graph.errors import DTypeError, ShapeError
 from triweld.graph.indexing import Axes, Shape
 from triweld.graph.sizes import Expr, Size, product, symbol
 
@@ -83,30 +83,6 @@ def as_dtype(spec: Any) -> torch.dtype:
         known = ", ".join(str(dtype).removeprefix("torch.") for dtype in DTYPE_NAMES)
         raise DTypeError(f"{spec!r} is not a supported dtype; use one of {known}")
     return _SPELLINGS[name]
-
-
-def as_device(spec: Any) -> torch.device:
-    """A device that this machine has."""
-    try:
-        return torch.empty(0, device=spec).device
-    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise TriweldError(f"the device {spec!r} cannot be used: {cause}") from None
-
-
-def per_tensor(change: Callable[[Any], torch.Tensor], named: Mapping[str, Any]) -> dict[str, Any]:
-    """`change` of each value. Names that are tied to one tensor stay tied."""
-
-    def identity(x: Any) -> Any:
-        has_memory = isinstance(x, torch.Tensor) and x.layout == torch.strided and x.data_ptr()
-        return (
-            (x.device, x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_neg())
-            if has_memory
-            else id(x)
-        )
-
-    changed = {key: change(x) for key, x in {identity(x): x for x in named.values()}.items()}
-    return {name: changed[identity(x)] for name, x in named.items()}
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

@@ -7,7 +7,7 @@ import functools
 import inspect
 import math
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from triweld.graph import limits
 from triweld.graph.errors import ShapeError, TriweldError
 from triweld.graph.nodes import Node, Op
 from triweld.graph.ops.calls import CALLS, Slot
-from triweld.graph.ops.group import body_of
+from triweld.graph.ops.group import all_nodes
 from triweld.graph.program import Program
 from triweld.graph.sizes import Expr, at_most
 from triweld.graph.types import DTYPE_NAMES, is_integer
@@ -93,12 +93,6 @@ def check_operators(program: Program, trusted: Collection[str]) -> None:
             advice = None if target.count(".") == 2 else "name an overload, as in aten.exp.default"
             message = f"the program calls {target}, which is not a tensor operator"
             raise TriweldError(message, hint=advice)
-
-
-def all_nodes(program: Program) -> Iterator[Node]:
-    """Those inside groups too."""
-    for node in program:
-        yield from all_nodes(body) if (body := body_of(node)) is not None else [node]
 
 
 @functools.cache

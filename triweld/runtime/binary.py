@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import torch
 
 from triweld.codegen_triton.alone import Alone
-from triweld.codegen_triton.host import Launch
+from triweld.codegen_triton.module import Launch
 from triweld.fusion.setting import ALIGNMENT
 from triweld.fusion.target import Target
 from triweld.graph.progress import with_progress

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from triweld.codegen_triton.host import Launch, Module
+from triweld.codegen_triton.module import Launch, Module
 from triweld.fusion.assembly import Assembly
 from triweld.fusion.tiles import Tiles
 from triweld.fusion.vendor import cublas, with_cublas

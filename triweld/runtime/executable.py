@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from triweld.codegen_triton.host import Module
+from triweld.codegen_triton.module import Module
 from triweld.fusion.setting import ALIGNMENT, Setting
 from triweld.fusion.target import Target, target_of
 from triweld.fusion.tiles import power_of_two_above

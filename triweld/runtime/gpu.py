@@ -14,7 +14,7 @@ import torch
 import triton.testing
 from torch.cuda import Stream
 
-from triweld.codegen_triton.host import Launch, Module
+from triweld.codegen_triton.module import Launch, Module
 from triweld.fusion.target import target_of
 from triweld.graph.errors import TriweldError
 from triweld.internals import of_triton

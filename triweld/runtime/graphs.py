@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from triweld.codegen_triton.host import Launch, Module
-from triweld.graph.ops.creation import constant, seed
+from triweld.codegen_triton.module import Launch, Module
+from triweld.graph.ops.creation import constant
+from triweld.graph.ops.generator import seed
 from triweld.graph.ops.memory import alias
 from triweld.runtime.gpu import DirectFunction, Gpu
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from triweld.codegen_triton.host import Launch, Module
+from triweld.codegen_triton.module import Launch, Module
 from triweld.fusion.layout import strides_of
 from triweld.fusion.setting import ALIGNMENT
 from triweld.graph.errors import TriweldError

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 
 from triweld.codegen_triton.alone import Alone
-from triweld.codegen_triton.host import Launch, Module
+from triweld.codegen_triton.module import Launch, Module
 from triweld.fusion.tiles import Tiles
 from triweld.graph.evaluate import concrete
 from triweld.graph.nodes import Value
 from triweld.graph.program import inline
-from triweld.graph.storage import copied, span_of
+from triweld.graph.storage import copied, random_tensor
 from triweld.runtime.binary import Binary, compile_launch, in_parallel
 from triweld.runtime.choices import Choice, cublas_form
 from triweld.runtime.gpu import Gpu
@@ -140,23 +140,6 @@ class _Trial:
             return 1
         shape = concrete(value.shape, self._sizes)
         return random_tensor(shape, strides, value.dtype, self._generator, is_exact)
-
-
-def random_tensor(
-    shape: Sequence[int],
-    strides: Sequence[int],
-    dtype: torch.dtype,
-    generator: torch.Generator,
-    is_exact: bool = False,
-) -> torch.Tensor:
-    flat = torch.empty(span_of(shape, strides), dtype=dtype, device=generator.device)
-    if not dtype.is_floating_point:
-        flat.random_(0, 2, generator=generator)
-    elif is_exact:
-        flat.random_(-1, 2, generator=generator).div_(4)
-    else:
-        flat.normal_(generator=generator)
-    return flat.as_strided(shape, strides)
 
 
 def _agree(got: torch.Tensor, expected: torch.Tensor) -> bool:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
-from triweld.codegen_triton.host import Launch, Module, generate_module
+from triweld.codegen_triton.host import generate_module
+from triweld.codegen_triton.module import Launch, Module
 from triweld.fusion.attention.fusing import unfused_where_too_wide
 from triweld.fusion.setting import Setting
 from triweld.fusion.tiles import Tiles

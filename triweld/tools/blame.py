@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from triweld.codegen_triton.host import Launch
+from triweld.codegen_triton.module import Launch
 from triweld.fusion.target import target_of
 from triweld.graph.errors import TriweldError
 from triweld.graph.evaluate import run_node, run_program

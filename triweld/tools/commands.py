@@ -16,7 +16,7 @@ from triweld.graph.files import accessing
 from triweld.graph.interface import Interface
 from triweld.graph.passes.manager import PassManager
 from triweld.graph.program import Program
-from triweld.graph.types import as_device
+from triweld.graph.storage import as_device
 from triweld.graph.wording import counted
 from triweld.runtime import cache as disk_cache
 from triweld.tools.arguments import check_size_names, fastest_device

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from triweld import __version__
-from triweld.codegen_triton.host import Launch, Module
+from triweld.codegen_triton.module import Launch, Module
 from triweld.compiler import CompiledProgram, Options, Pipeline
 from triweld.fusion.layout import overwritten
 from triweld.fusion.setting import ALIGNMENT, Setting

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from triweld.codegen_triton.host import Launch, Module
 from triweld.codegen_triton.kernel import origins
+from triweld.codegen_triton.module import Launch, Module
 from triweld.compiler import is_fallback
 from triweld.fusion.boundaries import reason_apart
 from triweld.fusion.nest import Nest, Place

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import accumulate
 
-from triweld.codegen_triton.host import Launch, Module
+from triweld.codegen_triton.module import Launch, Module
 from triweld.fusion.layout import overwritten
 from triweld.graph.evaluate import concrete
 from triweld.graph.nodes import Value

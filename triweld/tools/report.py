@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from triweld.codegen_triton.host import Launch
+from triweld.codegen_triton.module import Launch
 from triweld.fusion.target import Target, find_target
 from triweld.graph.errors import SourceLine
 from triweld.graph.files import PathLike, replacing

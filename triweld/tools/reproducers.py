@@ -13,7 +13,7 @@ import torch
 
 from triweld.compiler import Options
 from triweld.graph.parser import parse
-from triweld.graph.passes.manager import find_passes
+from triweld.graph.passes.base import find_passes
 from triweld.tools.comparison import Tolerance
 from triweld.tools.sides import Sides, sides_of
 

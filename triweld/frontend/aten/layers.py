@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 
-from triweld.frontend.aten.table import aten, broadcastable, fitted, lowers, wide
+from triweld.frontend.aten.table import Types, aten, broadcastable, fitted, lowers, wide
 from triweld.graph.nodes import Value
 from triweld.graph.ops.matmul import general_matmul, matmul
 from triweld.graph.ops.norms import moments
 from triweld.graph.ops.pointwise import converted, rsqrt, widen
 from triweld.graph.ops.reductions import reduce_sum
 from triweld.graph.types import TensorType, widened
-
-Types = list[TensorType]
 
 
 def _product(x: Value, y: Value, dtype: torch.dtype) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from triweld.frontend.aten.creation import filled
-from triweld.frontend.aten.table import Decline, aten, fitted, lowers
+from triweld.frontend.aten.table import Decline, Types, aten, fitted, lowers
 from triweld.graph.autodiff import gradients
 from triweld.graph.indexing import Shape
 from triweld.graph.nodes import Value, as_value
@@ -21,8 +21,6 @@ from triweld.graph.ops.reductions import reduce_max, reduce_min, reduce_sum
 from triweld.graph.ops.views import along, reshaped
 from triweld.graph.sizes import Size, ceil_divide, product
 from triweld.graph.types import TensorType
-
-Types = list[TensorType]
 
 
 def _sliding(x: Value, rank: int, *geometry: Any) -> Sliding:

@@ -18,7 +18,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from triweld.frontend.aten.operators import define
 from triweld.graph.evaluate import run_node
 from triweld.graph.nodes import Input, Op
-from triweld.graph.ops import creation, fills
+from triweld.graph.ops import fills
+from triweld.graph.ops.generator import seed as new_seed
 from triweld.graph.types import widened
 
 aten = torch.ops.aten
@@ -32,9 +33,7 @@ def _define_fill(name: str, op: Op) -> Any:
     def real(
         seed: torch.Tensor, shape: Sequence[int], stream: int, dtype: torch.dtype
     ) -> torch.Tensor:
-        node = op.apply(
-            Input("seed", creation.seed().type), shape=shape, stream=stream, dtype=dtype
-        )
+        node = op.apply(Input("seed", new_seed().type), shape=shape, stream=stream, dtype=dtype)
         return run_node(node, [seed], {}, seed.device)[0]
 
     schema = f"{name}(Tensor seed, SymInt[] shape, int stream, ScalarType dtype) -> Tensor"

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from triweld.frontend.aten.table import aten, axes_of, broadcastable, lowers, prims
+from triweld.frontend.aten.table import Types, aten, axes_of, broadcastable, lowers, prims
 from triweld.frontend.aten.views import reshape
 from triweld.graph.nodes import Op, Value
 from triweld.graph.ops import reductions as r
@@ -15,8 +15,6 @@ from triweld.graph.ops import statistics as s
 from triweld.graph.ops.pointwise import converted, sqrt, widen
 from triweld.graph.ops.views import reshaped
 from triweld.graph.types import TensorType
-
-Types = list[TensorType]
 
 
 def _over_dims(op: Op, in_result_dtype: bool = False) -> Callable[..., Value]:

@@ -17,11 +17,12 @@ from triweld.graph.nodes import Value, as_value
 from triweld.graph.ops.pointwise import converted
 from triweld.graph.ops.views import restate
 from triweld.graph.sizes import Size, at_most, larger, smaller
-from triweld.graph.types import as_axes, widened
+from triweld.graph.types import TensorType, as_axes, widened
 from triweld.internals.of_torch import OpOverloadPacket
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 Decomposition = Callable[..., Any]
+Types = list[TensorType]
 aten, prims = torch.ops.aten, torch.ops.prims
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 

@@ -9,6 +9,7 @@ import torch
 
 from triweld.frontend.aten.creation import filled
 from triweld.frontend.aten.table import (
+    Types,
     aten,
     axes_of,
     broadcastable,
@@ -62,14 +63,14 @@ def select_index(out: TensorType, x: Value, dim: int, index: Size) -> Value:
 
 
 @lowers(aten.split_with_sizes, aten.split.Tensor)
-def split(outs: list[TensorType], x: Value, sizes: Any, dim: int) -> list[Value]:
+def split(outs: Types, x: Value, sizes: Any, dim: int) -> list[Value]:
     lengths = [out.shape[dim] for out in outs]
     starts = itertools.accumulate(lengths, initial=0)
     return [v.narrow(x, axis=dim, start=start, length=n) for start, n in zip(starts, lengths)]
 
 
 @lowers(aten.unbind.int, aten.unbind_copy.int)
-def unbind(outs: list[TensorType], x: Value, dim: int) -> list[Value]:
+def unbind(outs: Types, x: Value, dim: int) -> list[Value]:
     return [select_index(out, x, dim, index) for index, out in enumerate(outs)]
 
 

@@ -1,12 +1,12 @@
 """NetBuilder: write a program op by op. Its methods are split over this package by topic."""
 
-from triweld.frontend.builder.core import Variable
 from triweld.frontend.builder.elementwise import ElementwiseOps
 from triweld.frontend.builder.gradients import GradientOps
 from triweld.frontend.builder.layers import LayerOps
 from triweld.frontend.builder.shapes import ShapeOps
 from triweld.frontend.builder.sources import SourceOps
 from triweld.frontend.builder.statistics import ReductionOps
+from triweld.frontend.builder.variable import Variable
 
 __all__ = ["NetBuilder", "Variable"]
 

@@ -1,20 +1,19 @@
-"""What every builder method stands on: variables, recording ops, blaming a line, and `build`."""
+"""What every builder method stands on: recording ops, and `build`."""
 
 from __future__ import annotations
 
-import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 from triweld.frontend.builder.cells import Cells
+from triweld.frontend.builder.mistakes import explaining, how_to_make_a_variable
+from triweld.frontend.builder.variable import Variable
 from triweld.graph.errors import TriweldError, calling_line
-from triweld.graph.indexing import Shape
-from triweld.graph.nodes import Input, Literal, Node, Number, Op, Origin, Value, as_number
-from triweld.graph.operators import Operators
+from triweld.graph.nodes import Input, Literal, Node, Op, Origin, Value, as_number
 from triweld.graph.ops.memory import get_parameter, set_parameter
 from triweld.graph.ops.views import reshaped
 from triweld.graph.program import Program, collect, producers
@@ -25,83 +24,6 @@ Operand: TypeAlias = "Variable | bool | int | float | Expr"
 SizeLike: TypeAlias = int | str | Expr
 DTypeLike: TypeAlias = torch.dtype | str | np.dtype[Any] | type[np.generic]
 AxesLike: TypeAlias = int | Sequence[int] | None
-
-
-class Variable(Operators):
-    """A tensor in the program being built. Python's operators and slicing work on it."""
-
-    __slots__ = ("builder", "name", "value")
-
-    def __init__(self, builder: Any, value: Value, name: str | None = None) -> None:
-        self.builder, self.value, self.name = builder, value, name
-
-    @property
-    def type(self) -> TensorType:
-        return self.value.type
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.value.dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self.value.shape
-
-    @property
-    def ndim(self) -> int:
-        return self.value.rank
-
-    @property
-    def T(self) -> Variable:
-        """The last two axes swapped. A vector stays as it is."""
-        if self.ndim < 2:
-            return self
-        return self.builder.transpose(self, (*range(self.ndim - 2), -1, -2))
-
-    def __eq__(self, other: object) -> Any:
-        return self.builder.equal(self, other) if _is_comparable(other) else NotImplemented
-
-    def __ne__(self, other: object) -> Any:
-        return self.builder.not_equal(self, other) if _is_comparable(other) else NotImplemented
-
-    __hash__ = object.__hash__  # as with tensors, a variable is a key by identity
-
-    if not TYPE_CHECKING:  # an editor should still flag an attribute that is not there
-
-        def __getattr__(self, name: str) -> Any:
-            is_public = not name.startswith("_") and name not in self.__slots__
-            is_method = is_public and hasattr(type(self.builder), name)
-            hint = f"; ops belong to the builder: builder.{name}(x, ...)" if is_method else ""
-            raise AttributeError(f"a variable has no attribute {name!r}{hint}")
-
-    def __pos__(self) -> Variable:
-        return self
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        raise _located(
-            f"{self!r} cannot be changed", "slice_assign and scatter give a new variable"
-        )
-
-    def __bool__(self) -> bool:
-        hint = "choose between values with select(condition, x, y); compare variables with `is`"
-        raise _located(f"{self!r} has no truth value until the program runs", hint)
-
-    def __getitem__(self, key: Any) -> Variable:
-        return self.builder.subscript(self, key)
-
-    def __iter__(self) -> Any:
-        raise _located(f"{self!r} is one value, and cannot be unpacked", "split gives several")
-
-    def _operate(self, name: str, *operands: Any) -> Variable:
-        return getattr(self.builder, name)(*operands)
-
-    def __repr__(self) -> str:
-        node = self.value.node
-        return f"{self.name or (node.op.name if node else 'input')}: {self.type}"
-
-
-def _is_comparable(other: object) -> bool:
-    return isinstance(other, Variable | Number | np.generic | np.ndarray | torch.Tensor)
 
 
 def _kind(source: Value) -> tuple[TensorType, bool | None]:
@@ -115,60 +37,11 @@ def _sources(program: Program) -> dict[Value, str]:
     return parameters | {x: x.name for x in read if isinstance(x, Input)}
 
 
-def _how_to_make_a_variable(x: object) -> str | None:
-    if isinstance(x, list | tuple) and x and isinstance(x[0], Variable):
-        return "these are several variables; pick one of them"
-    if isinstance(x, torch.Tensor | np.ndarray | list):
-        return "bring data in with create_input, parameter or constant"
-    return f"fill_constant((), {x}) makes it a variable" if isinstance(x, Number) else None
-
-
-def _located(message: str, hint: str) -> TriweldError:
-    error = TriweldError(message, hint=hint)
-    error.line = calling_line()
-    return error
-
-
-def _misuse(method: Callable[..., Any], args: Any, kwargs: Any, error: Exception) -> TriweldError:
-    """A Python error that a method's arguments caused."""
-    signature = inspect.signature(method)
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as mismatch:
-        plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-        hint = f"it is called as {method.__name__}{inspect.Signature(plain[1:])}"
-        return TriweldError(f"{method.__name__}: {mismatch}", hint=hint)
-    return TriweldError(f"{method.__name__}: bad argument: {error}")
-
-
-def _explaining(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Make whatever goes wrong a TriweldError that shows the user's line and the operands."""
-
-    @functools.wraps(method)
-    def explained(*args: Any, **kwargs: Any) -> Any:
-        args[0]._follow_the_notebook()
-        try:
-            try:
-                return method(*args, **kwargs)
-            except (TypeError, ValueError, IndexError, OverflowError, ZeroDivisionError) as error:
-                raise _misuse(method, args, kwargs, error) from error
-        except TriweldError as error:
-            given = (*args[1:], *kwargs.values())
-            flat = [
-                x for item in given for x in (item if isinstance(item, list | tuple) else [item])
-            ]
-            error.line = calling_line()
-            error.seen = list(map(repr, dict.fromkeys(x for x in flat if isinstance(x, Variable))))
-            raise
-
-    return explained
-
-
 class BuilderCore:
     def __init_subclass__(cls) -> None:
         for name, method in list(vars(cls).items()):
             if inspect.isfunction(method) and not name.startswith("_"):
-                setattr(cls, name, _explaining(method))
+                setattr(cls, name, explaining(method))
 
     def __init__(self, name: str = "program") -> None:
         self.name = str(name)
@@ -181,7 +54,7 @@ class BuilderCore:
         self._seed: Value | None = None
         self._streams = 0
 
-    @_explaining
+    @explaining
     def build(self, outputs: Variable | Sequence[Variable] | None = None) -> Program:
         """A list gives a tuple when run, and one variable gives one tensor.
 
@@ -204,7 +77,7 @@ class BuilderCore:
         owned = {name: x.clone() for name, x in self._parameters.items() if name in read}
         return program.replace(parameters=owned)
 
-    @_explaining
+    @explaining
     def apply(self, op: Op, *operands: Operand, **attrs: Any) -> Any:
         """Use any op, such as one of your own. Several results come as a tuple."""
         if not isinstance(op, Op):
@@ -260,7 +133,7 @@ class BuilderCore:
     def _tensor(self, x: Any) -> Value:
         if not isinstance(x, Variable):
             message = f"expected a builder's variable, not {type(x).__name__}"
-            raise TriweldError(message, hint=_how_to_make_a_variable(x))
+            raise TriweldError(message, hint=how_to_make_a_variable(x))
         if x.builder is not self:
             raise TriweldError(
                 f"{x!r} belongs to another builder, {x.builder.name!r}, not to {self.name!r}"

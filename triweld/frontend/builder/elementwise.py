@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeVar
 
-from triweld.frontend.builder.core import BuilderCore, DTypeLike, Operand, Variable
+from triweld.frontend.builder.core import BuilderCore, DTypeLike, Operand
+from triweld.frontend.builder.variable import Variable
 from triweld.graph.errors import ShapeError, TriweldError
 from triweld.graph.nodes import Op, Value
 from triweld.graph.ops import activations as act

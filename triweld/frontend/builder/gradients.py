@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, overload
 
-from triweld.frontend.builder.core import BuilderCore, Variable
+from triweld.frontend.builder.core import BuilderCore
+from triweld.frontend.builder.variable import Variable
 from triweld.graph.autodiff import gradients
 from triweld.graph.errors import TriweldError
 from triweld.graph.nodes import Op

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from triweld.frontend.builder.core import BuilderCore, Variable
+from triweld.frontend.builder.core import BuilderCore
+from triweld.frontend.builder.variable import Variable
 from triweld.graph.nodes import Literal, Value
-from triweld.graph.ops import library, matmul, norms, pooling, statistics
+from triweld.graph.ops import convolution, matmul, norms, pooling, statistics
 
 Pair: TypeAlias = int | Sequence[int]
 
@@ -98,7 +99,7 @@ class LayerOps(BuilderCore):
     ) -> Variable:
         """A library call. `w` is (out, in / groups, height, width) in either format."""
         return self._op(
-            library.conv2d,
+            convolution.conv2d,
             x,
             w,
             strides=strides,

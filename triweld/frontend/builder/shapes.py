@@ -6,14 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from triweld.frontend.builder import slicing
-from triweld.frontend.builder.core import (
-    AxesLike,
-    BuilderCore,
-    DTypeLike,
-    Operand,
-    SizeLike,
-    Variable,
-)
+from triweld.frontend.builder.core import AxesLike, BuilderCore, DTypeLike, Operand, SizeLike
+from triweld.frontend.builder.variable import Variable
 from triweld.graph.errors import ShapeError
 from triweld.graph.indexing import other_axes, picked, replaced
 from triweld.graph.ops import lookup, shaping, views

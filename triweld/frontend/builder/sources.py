@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from triweld.frontend.builder.core import BuilderCore, DTypeLike, SizeLike, Variable
+from triweld.frontend.builder.core import BuilderCore, DTypeLike, SizeLike
+from triweld.frontend.builder.variable import Variable
 from triweld.graph.errors import TriweldError, unknown
 from triweld.graph.nodes import Input, Op, Value
-from triweld.graph.ops import creation, fills, memory
+from triweld.graph.ops import creation, fills, generator, memory
 from triweld.graph.types import TensorType, as_dtype, as_shape, as_size, is_integer
 
 
@@ -131,7 +132,7 @@ class SourceOps(BuilderCore):
         if seed:
             fixed = creation.fill_constant(shape=(), value=int(seed) % 2**63, dtype=torch.int64)
             return self._record(op(*operands, fixed, stream=0, **attrs))
-        self._seed = creation.seed() if self._seed is None else self._seed
+        self._seed = generator.seed() if self._seed is None else self._seed
         self._streams += 1
         return self._record(op(*operands, self._seed, stream=self._streams, **attrs))
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from triweld.frontend.builder.core import AxesLike, BuilderCore, SizeLike, Variable
+from triweld.frontend.builder.core import AxesLike, BuilderCore, SizeLike
+from triweld.frontend.builder.variable import Variable
 from triweld.graph.nodes import Op
-from triweld.graph.ops import library, reductions, statistics
+from triweld.graph.ops import reductions, sorting, statistics
 from triweld.graph.types import as_axes, as_list
 
 
@@ -56,17 +57,17 @@ class ReductionOps(BuilderCore):
 
     def sort(self, x: Variable, axis: int = -1, is_ascend: bool = True) -> Variable:
         """A stable sort. It is a library call, as are the next two."""
-        return self._along(library.sort, x, axis, descending=not is_ascend)
+        return self._along(sorting.sort, x, axis, descending=not is_ascend)
 
     def argsort(self, x: Variable, axis: int = -1, is_ascend: bool = True) -> Variable:
-        return self._along(library.sort, x, axis, result=1, descending=not is_ascend)
+        return self._along(sorting.sort, x, axis, result=1, descending=not is_ascend)
 
     def top_k(
         self, x: Variable, k: SizeLike, axis: int = -1, largest: bool = True
     ) -> tuple[Variable, ...]:
         """The values, best first, and their positions."""
         return self._record_all(
-            library.top_k.apply(self._tensor(x), k=k, axis=axis, largest=bool(largest))
+            sorting.top_k.apply(self._tensor(x), k=k, axis=axis, largest=bool(largest))
         )
 
     def _reduce(

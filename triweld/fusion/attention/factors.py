@@ -8,11 +8,11 @@ from typing import Literal as Kind
 from typing import NamedTuple
 
 from triweld.graph.indexing import Index, flatten
-from triweld.graph.nodes import Literal, Value
-from triweld.graph.ops.creation import fill_constant
+from triweld.graph.nodes import Value
+from triweld.graph.ops.creation import number_in
 from triweld.graph.ops.pointwise import cast, divide, multiply, select
 from triweld.graph.ops.views import look_through_views
-from triweld.graph.sizes import Expr, variables_of
+from triweld.graph.sizes import variables_of
 
 MOST_FACTORS = 64
 
@@ -33,13 +33,6 @@ class Factor(NamedTuple):
         number = number_in(self.value)
         element = self.value, flatten(self.at, self.value.shape)
         return self.kind, element if number is None else number
-
-
-def number_in(value: Value) -> float | None:
-    """The one fixed number that all elements hold, if there is one."""
-    fill = value.made_by(fill_constant)
-    number = fill.attrs["value"] if fill else value.number if isinstance(value, Literal) else None
-    return None if isinstance(number, Expr) else number
 
 
 def factors_of(value: Value, at: Index) -> list[Factor]:

@@ -16,7 +16,7 @@ from triweld.fusion.layout import is_elementwise
 from triweld.fusion.nest import Place
 from triweld.graph.indexing import flatten
 from triweld.graph.nodes import Node, Read, Value
-from triweld.graph.ops.creation import random
+from triweld.graph.ops.generator import random
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.pointwise import exp, maximum, subtract
 from triweld.graph.ops.reductions import Reduce

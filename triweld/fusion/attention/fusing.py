@@ -20,8 +20,9 @@ from triweld.graph.ops.group import body_of, make_group
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import write
 from triweld.graph.ops.pointwise import exp
+from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.passes.cleanup import dce, decompose
-from triweld.graph.passes.manager import PassContext, PassManager, graph_pass
+from triweld.graph.passes.manager import PassManager
 from triweld.graph.program import Program, collect, producers
 
 Found = list[tuple[Region, list[Kernel]]]

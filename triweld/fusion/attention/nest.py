@@ -50,9 +50,6 @@ class ScoreNest(Nest):
     def is_16_bit(self) -> bool:
         return all(node.operands[0].dtype.itemsize == 2 for node in self.products)
 
-    def counter(self, name: str) -> Size:
-        return self.index(name, (self.extents[name],))[0]
-
     def head(self, size: Size) -> str:
         """The loop over the elements of a head of this size."""
         for name in "de":

@@ -10,14 +10,9 @@ import torch.nn.functional as F
 from triweld.graph.errors import DTypeError, unknown
 from triweld.graph.nodes import Value
 from triweld.graph.ops import pointwise as p
-from triweld.graph.ops.composite import composite
+from triweld.graph.ops.composite import composite, require_float
 
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
-
-
-def require_float(name: str, x: Value) -> None:
-    if not x.dtype.is_floating_point:
-        raise DTypeError(f"{name} takes floats, not {x.type}", hint="cast it first")
 
 
 def _refuse_bools(name: str, x: Value) -> None:

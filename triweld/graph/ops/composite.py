@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from triweld.graph.errors import DTypeError
 from triweld.graph.nodes import Op, Value, promoted_dtype
 from triweld.graph.ops.pointwise import converted, widen
 from triweld.graph.types import HALF_FLOATS
@@ -51,3 +52,8 @@ def composite(
 ) -> Callable[[Callable[..., Any]], Composite]:
     """Make a function of values an op. Its keyword-only parameters are the op's attributes."""
     return lambda define: Composite(name or define.__name__, define, promote, **rules)
+
+
+def require_float(name: str, x: Value) -> None:
+    if not x.dtype.is_floating_point:
+        raise DTypeError(f"{name} takes floats, not {x.type}", hint="cast it first")

@@ -1,15 +1,14 @@
-"""Primitives that make a tensor from no tensor, and the counter-based random generator."""
+"""Primitives that make a tensor from no tensor."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from triweld.graph.errors import DTypeError, TriweldError
 from triweld.graph.indexing import Shape
-from triweld.graph.nodes import Number, Op, Value, as_number
+from triweld.graph.nodes import Literal, Number, Op, Value, as_number
 from triweld.graph.sizes import Expr, Size
 from triweld.graph.types import DTYPE_NAMES, TensorType, as_dtype, as_shape
 
@@ -38,25 +37,6 @@ def _fill_type(*, shape: Shape, value: Number, dtype: torch.dtype = torch.float3
     return TensorType(dtype, shape)
 
 
-def _random_type(seed: Value, *, shape: Shape, stream: int) -> TensorType:
-    if seed.type != _SEED:
-        raise DTypeError(f"a seed is {_SEED}, not {seed.type}")
-    return TensorType(torch.float32, shape)
-
-
-def _philox_uniform(seed: torch.Tensor, *, shape: tuple[int, ...], stream: int) -> torch.Tensor:
-    """Philox 4x32-10 of (element, stream), as Triton computes it; 24 bits make a float."""
-    low = 0xFFFFFFFF
-    element: Any = np.arange(np.prod(shape, dtype=np.int64), dtype=np.uint64)
-    a, b, c, d = element & low, element >> 32, element * 0 + stream, element * 0
-    key0, key1 = int(seed) & 0xFFFFFFFF, int(seed) >> 32
-    for _ in range(10):
-        first, second = a * 0xD2511F53, c * 0xCD9E8D57
-        a, b, c, d = (second >> 32) ^ b ^ key0, second & low, (first >> 32) ^ d ^ key1, first & low
-        key0, key1 = (key0 + 0x9E3779B9) & 0xFFFFFFFF, (key1 + 0xBB67AE85) & 0xFFFFFFFF
-    return torch.from_numpy((a >> 8).astype(np.float32) / 2**24).reshape(shape).to(seed.device)
-
-
 def _iota_type(*, size: Size) -> TensorType:
     return TensorType(torch.int64, (size,))
 
@@ -75,8 +55,6 @@ def _constant_type(*, value: torch.Tensor) -> TensorType:
 def filled_like(x: Value, value: Number) -> Value:
     return fill_constant(shape=x.shape, value=value, dtype=x.dtype)
 
-
-_SEED = TensorType(torch.int64, ())
 
 fill_constant = Op(
     "fill_constant",
@@ -97,9 +75,10 @@ constant = Op(
     normalize=_own_copy,
     library=True,
 )
-# Drawing the seed is the only effect; `random` is pure, so a kernel may recompute it.
-seed = Op(
-    "seed", infer=lambda: _SEED, reference=lambda: torch.randint(2**62, ()), effect=True,
-    library=True,
-)  # fmt: skip
-random = Op("random", infer=_random_type, reference=_philox_uniform)
+
+
+def number_in(value: Value) -> float | None:
+    """The one fixed number that all elements hold, if there is one."""
+    fill = value.made_by(fill_constant)
+    number = fill.attrs["value"] if fill else value.number if isinstance(value, Literal) else None
+    return None if isinstance(number, Expr) else number

@@ -11,9 +11,9 @@ from triweld.graph.errors import DTypeError, ShapeError, TriweldError
 from triweld.graph.indexing import Shape
 from triweld.graph.nodes import Literal, Number, Value, as_number
 from triweld.graph.ops import pointwise as p
-from triweld.graph.ops.activations import require_float
-from triweld.graph.ops.composite import composite
-from triweld.graph.ops.creation import iota, random, require_fit
+from triweld.graph.ops.composite import composite, require_float
+from triweld.graph.ops.creation import iota, require_fit
+from triweld.graph.ops.generator import random
 from triweld.graph.ops.views import narrow, reshaped
 from triweld.graph.sizes import Expr, ceil_divide, larger
 from triweld.graph.types import is_integer, widened

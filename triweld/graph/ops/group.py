@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from triweld.graph.errors import TriweldError
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.program import Program
@@ -32,3 +34,9 @@ def make_group(body: Program, operands: list[Value]) -> Node:
 
 def body_of(node: Node) -> Program | None:
     return node.attrs["body"] if node.op in (group, writing_group) else None
+
+
+def all_nodes(program: Program) -> Iterator[Node]:
+    """Those inside groups too."""
+    for node in program:
+        yield from all_nodes(body) if (body := body_of(node)) is not None else [node]

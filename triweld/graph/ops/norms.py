@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from triweld.graph.errors import ShapeError, unknown
 from triweld.graph.indexing import Axes, Shape, other_axes
 from triweld.graph.nodes import Value
-from triweld.graph.ops.activations import require_float
-from triweld.graph.ops.composite import composite
+from triweld.graph.ops.composite import composite, require_float
 from triweld.graph.ops.pointwise import converted, rsqrt, widen
 from triweld.graph.ops.statistics import average, count, stop_gradient
 from triweld.graph.ops.views import along, reshaped

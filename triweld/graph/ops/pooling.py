@@ -8,8 +8,7 @@ from typing import Any
 
 from triweld.graph.errors import ShapeError, unknown
 from triweld.graph.nodes import Number, Value
-from triweld.graph.ops.activations import require_float
-from triweld.graph.ops.composite import composite
+from triweld.graph.ops.composite import composite, require_float
 from triweld.graph.ops.creation import fill_constant
 from triweld.graph.ops.norms import channel_axis
 from triweld.graph.ops.pointwise import equal, select

@@ -9,9 +9,8 @@ import torch
 from triweld.graph.indexing import Axes, picked
 from triweld.graph.nodes import Literal, Value
 from triweld.graph.ops import pointwise as p
-from triweld.graph.ops.activations import require_float
 from triweld.graph.ops.arithmetic import as_float, is_nan
-from triweld.graph.ops.composite import Composite, composite
+from triweld.graph.ops.composite import Composite, composite, require_float
 from triweld.graph.ops.creation import iota
 from triweld.graph.ops.reductions import (
     Reduce,

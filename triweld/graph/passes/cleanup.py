@@ -13,7 +13,7 @@ from triweld.graph.ops.lookup import ordered_put, put
 from triweld.graph.ops.memory import materialize
 from triweld.graph.ops.pointwise import Pointwise, converted
 from triweld.graph.ops.views import expanded
-from triweld.graph.passes.manager import graph_pass, with_body
+from triweld.graph.passes.base import graph_pass, with_body
 from triweld.graph.program import Program
 
 

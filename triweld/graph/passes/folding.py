@@ -8,14 +8,14 @@ import torch
 
 from triweld.graph.evaluate import run_node
 from triweld.graph.nodes import Input, Literal, Node, Value, exact_key
-from triweld.graph.ops.creation import constant, fill_constant, iota, number_tensor
+from triweld.graph.ops.creation import constant, fill_constant, iota, number_in, number_tensor
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.memory import Copy
 from triweld.graph.ops.pointwise import Pointwise, fmod, quotient
 from triweld.graph.ops.views import View, is_plain_view
-from triweld.graph.passes.manager import graph_pass
+from triweld.graph.passes.base import graph_pass
 from triweld.graph.program import Program, node_symbols
-from triweld.graph.sizes import Expr, symbols_of
+from triweld.graph.sizes import symbols_of
 
 
 @graph_pass(level=1, built_in=True)
@@ -25,7 +25,7 @@ def fold_constants(program: Program) -> Program:
     def fold(node: Node) -> Value | None:
         if not isinstance(node.op, Pointwise | View) or isinstance(node.op, Copy):
             return None
-        numbers = [_the_one_number(value) for value in node.operands]
+        numbers = [number_in(value) for value in node.operands]
         if any(number is None for number in numbers):
             return None
         value = _moved(numbers) if isinstance(node.op, View) else _computed(node, numbers)
@@ -54,12 +54,6 @@ def _computed(node: Node, numbers: list[Any]) -> float | None:
         for x, number in zip(node.operands, numbers)
     ]
     return run_node(node, operands, {}, torch.device("cpu"))[0].item()
-
-
-def _the_one_number(value: Value) -> float | None:
-    node = value.made_by(fill_constant)
-    number = node.attrs["value"] if node else value.number if isinstance(value, Literal) else None
-    return None if isinstance(number, Expr) else number
 
 
 def split_constant_work(program: Program) -> tuple[Program, Program]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from triweld.graph.errors import TriweldError, unknown
 from triweld.graph.nodes import Literal, Node, Op, Value, exact_key, find_op
-from triweld.graph.passes.manager import Pass, PassContext
+from triweld.graph.passes.base import Pass, PassContext
 from triweld.graph.program import Program, check_replacement, collect, producers
 
 Captures = dict[str, Any]

@@ -1,0 +1,97 @@
+"""What a builder's methods take and give."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from triweld.graph.errors import TriweldError, calling_line
+from triweld.graph.indexing import Shape
+from triweld.graph.nodes import Number, Value
+from triweld.graph.operators import Operators
+from triweld.graph.types import TensorType
+
+
+class Variable(Operators):
+    """A tensor in the program being built. Python's operators and slicing work on it."""
+
+    __slots__ = ("builder", "name", "value")
+
+    def __init__(self, builder: Any, value: Value, name: str | None = None) -> None:
+        self.builder, self.value, self.name = builder, value, name
+
+    @property
+    def type(self) -> TensorType:
+        return self.value.type
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.value.rank
+
+    @property
+    def T(self) -> Variable:
+        """The last two axes swapped. A vector stays as it is."""
+        if self.ndim < 2:
+            return self
+        return self.builder.transpose(self, (*range(self.ndim - 2), -1, -2))
+
+    def __eq__(self, other: object) -> Any:
+        return self.builder.equal(self, other) if _is_comparable(other) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return self.builder.not_equal(self, other) if _is_comparable(other) else NotImplemented
+
+    __hash__ = object.__hash__  # as with tensors, a variable is a key by identity
+
+    if not TYPE_CHECKING:  # an editor should still flag an attribute that is not there
+
+        def __getattr__(self, name: str) -> Any:
+            is_public = not name.startswith("_") and name not in self.__slots__
+            is_method = is_public and hasattr(type(self.builder), name)
+            hint = f"; ops belong to the builder: builder.{name}(x, ...)" if is_method else ""
+            raise AttributeError(f"a variable has no attribute {name!r}{hint}")
+
+    def __pos__(self) -> Variable:
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise _located(
+            f"{self!r} cannot be changed", "slice_assign and scatter give a new variable"
+        )
+
+    def __bool__(self) -> bool:
+        hint = "choose between values with select(condition, x, y); compare variables with `is`"
+        raise _located(f"{self!r} has no truth value until the program runs", hint)
+
+    def __getitem__(self, key: Any) -> Variable:
+        return self.builder.subscript(self, key)
+
+    def __iter__(self) -> Any:
+        raise _located(f"{self!r} is one value, and cannot be unpacked", "split gives several")
+
+    def _operate(self, name: str, *operands: Any) -> Variable:
+        return getattr(self.builder, name)(*operands)
+
+    def __repr__(self) -> str:
+        node = self.value.node
+        return f"{self.name or (node.op.name if node else 'input')}: {self.type}"
+
+
+def _is_comparable(other: object) -> bool:
+    return isinstance(other, Variable | Number | np.generic | np.ndarray | torch.Tensor)
+
+
+def _located(message: str, hint: str) -> TriweldError:
+    error = TriweldError(message, hint=hint)
+    error.line = calling_line()
+    return error

@@ -1,0 +1,193 @@
+"""Interval arithmetic over a block of scores, on whatever depends on positions alone.
+
+The bounds are ordinary ops, in the variables `m_first`, `m_last`, `j_first` and `j_last`. None
+stands for "not known".
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from triweld.graph.indexing import Index
+from triweld.graph.nodes import Literal, Node, Value, as_value
+from triweld.graph.ops import pointwise as p
+from triweld.graph.ops.creation import fill_constant, iota, number_in
+from triweld.graph.ops.views import look_through_views
+from triweld.graph.sizes import Atom, Expr, Size, by_variable, variable
+
+Bounds = tuple[Value, Value]  # for a bool: whether it surely holds, and whether it may
+MOST_DEPTH = 48
+_RISING = (p.add, p.maximum, p.minimum, p.bitwise_and, p.bitwise_or, p.floor, p.ceil, p.trunc)
+# The operands' order under which each says "smaller", and its opposite.
+_ORDERS = {
+    p.less_than: (1, p.less_than, p.greater_equal),
+    p.less_equal: (1, p.less_equal, p.greater_than),
+    p.greater_than: (-1, p.less_than, p.greater_equal),
+    p.greater_equal: (-1, p.less_equal, p.greater_than),
+}
+
+
+def _number(number: Any, dtype: torch.dtype) -> Value:
+    return fill_constant(shape=(), value=number, dtype=dtype)
+
+
+def _hull(*ends: Value) -> Bounds:
+    return functools.reduce(p.minimum, ends), functools.reduce(p.maximum, ends)
+
+
+def remembered(method: Callable[..., Any]) -> Callable[..., Any]:
+    """It also passes through views, and gives up at a depth that no mask has."""
+
+    def visit(self: Intervals, value: Value, at: Index, *rest: Any) -> Any:
+        key = (method, *look_through_views(value, at), *rest)
+        if key not in self.memo and self.depth < MOST_DEPTH:
+            self.depth += 1
+            self.memo[key] = method(self, *key[1:])
+            self.depth -= 1
+        return self.memo.get(key)
+
+    return visit
+
+
+class Intervals:
+    def __init__(self) -> None:
+        self.memo: dict[Any, Any] = {}
+        self.depth, self.saw_keys = 0, False
+
+    @remembered
+    def bounds(self, value: Value, at: Index) -> Bounds | None:
+        node = value.node
+        if isinstance(value, Literal):
+            return value, value
+        if node is not None and node.op is fill_constant:
+            return (only := _number(node.attrs["value"], value.dtype)), only
+        if node is not None and node.op is iota:
+            return self._of_index(at[0])
+        is_narrow = value.dtype.itemsize < 4 and not value.dtype.is_floating_point
+        if (
+            node is None
+            or not isinstance(node.op, p.Pointwise)
+            or (is_narrow and value.dtype != torch.bool)
+        ):
+            return None
+        found = [self.bounds(*read) for read in operand_reads(node, at)]
+        if node.op in (p.bitwise_and, p.bitwise_or) and value.dtype == torch.bool and any(found):
+            either = _number(False, torch.bool), _number(True, torch.bool)
+            found = [ends or either for ends in found]
+        if not all(found):
+            return None
+        operands = [
+            (p.converted(ends[0], dtype), p.converted(ends[1], dtype))
+            for ends, dtype in zip(found, node.op.input_dtypes(node))
+        ]
+        ends = _of_op(node, operands, found[0])
+        ends = ends and (p.converted(ends[0], value.dtype), p.converted(ends[1], value.dtype))
+        is_integer = not value.dtype.is_floating_point and value.dtype != torch.bool
+        return _unless_wrapped(node, found, ends) if ends and is_integer else ends
+
+    def _of_index(self, index: Size) -> Bounds | None:
+        parts: list[Bounds] = []
+        for atoms, weight in by_variable(index).items():
+            if not any(atom.variables & {"m", "j"} for atom in atoms):
+                fixed = _number(Expr({atoms: 1}) * weight if atoms else weight, torch.int64)
+                parts.append((fixed, fixed))
+            elif atoms[1:] or (ends := self._of_atom(atoms[0])) is None:
+                return None
+            else:
+                by = _number(weight, torch.int64)
+                parts.append(ends if weight == 1 else _hull(by * ends[0], by * ends[1]))
+        lows, highs = zip(*parts or [(_number(0, torch.int64),) * 2])
+        return functools.reduce(p.add, lows), functools.reduce(p.add, highs)
+
+    def _of_atom(self, atom: Atom) -> Bounds | None:
+        if atom.kind == "variable":
+            self.saw_keys |= atom.name == "j"
+            first, last = (
+                variable(f"{atom.name}_{end}", atom.args[0]) for end in ("first", "last")
+            )
+            return _number(first, torch.int64), _number(last, torch.int64)
+        inner = self._of_index(atom.args[0]) if atom.kind in ("//", "%") else None
+        if inner is None:
+            return None
+        by = _number(atom.args[1], torch.int64)
+        return _quotients(inner, by) if atom.kind == "//" else _remainders(inner, by)
+
+
+def _unless_wrapped(node: Node, operands: list[Bounds], ends: Bounds) -> Bounds:
+    """An integer that may have wrapped around, as a hash of positions does, can be anything."""
+    if node.op not in (p.cast, p.add, p.subtract, p.multiply, p.negative, p.absolute):
+        return ends
+    wide = [(p.converted(a, torch.float64), p.converted(b, torch.float64)) for a, b in operands]
+    low, high = _of_op(node, wide, wide[0]) or (_number(math.inf, torch.float64),) * 2
+    limits = torch.iinfo(node.result.dtype)
+    fits = (low > limits.min / 2) & (high < limits.max / 2)
+    return p.select(fits, ends[0], limits.min), p.select(fits, ends[1], limits.max)
+
+
+def operand_reads(node: Node, at: Index) -> list[tuple[Value, Index]]:
+    return [read[:2] for read in p.add.reads(node, at)]
+
+
+def _quotients(ends: Bounds, by: Value) -> Bounds:
+    return p.quotient(ends[0], by), p.quotient(ends[1], by)
+
+
+def _remainders(ends: Bounds, by: Value) -> Bounds:
+    """A remainder has the sign of the dividend, and rises with it until the quotient changes."""
+    (low, high), is_one_run = ends, p.equal(*_quotients(ends, by))
+    least, most = p.select(low < 0, 1 - by, 0), p.select(high > 0, by - 1, 0)
+    return p.select(is_one_run, p.fmod(low, by), least), p.select(
+        is_one_run, p.fmod(high, by), most
+    )
+
+
+def _of_op(node: Node, operands: list[Bounds], unconverted: Bounds) -> Bounds | None:
+    op: Any = node.op
+    (low, high), (other_low, other_high) = operands[0], operands[-1]
+    is_bool, by = low.dtype == torch.bool, number_in(node.operands[-1])
+    if op is p.cast and is_bool:
+        zero = _number(0, unconverted[0].dtype) if not unconverted[0].weak else as_value(0)
+        return _unequal(unconverted, (zero, zero))
+    if op is p.cast:
+        is_exact_enough = (
+            low.dtype.is_floating_point or not node.operands[0].dtype.is_floating_point
+        )
+        return (low, high) if is_exact_enough else None
+    if op in _RISING and (is_bool or op.domain is not p.Domain.BITS):
+        return op(*(ends[0] for ends in operands)), op(*(ends[1] for ends in operands))
+    if op is p.negative or (op is p.bitwise_not and is_bool):
+        return op(high), op(low)
+    if op is p.subtract:
+        return low - other_high, high - other_low
+    if op is p.absolute:
+        return p.maximum(p.maximum(low, -high), 0), p.maximum(-low, high)
+    if op in _ORDERS:
+        order, smaller, not_smaller = _ORDERS[op]
+        (low, high), (other_low, other_high) = operands[::order]
+        return smaller(high, other_low), ~not_smaller(low, other_high)
+    if op in (p.not_equal, p.equal) or (op is p.bitwise_xor and is_bool):
+        surely, maybe = _unequal(*operands)
+        return (~maybe, ~surely) if op is p.equal else (surely, maybe)
+    if op is p.select:
+        (first_low, first_high), (least, most) = operands[1], _hull(*operands[1], *operands[2])
+        return (
+            p.select(low, first_low, p.select(high, least, other_low)),
+            p.select(low, first_high, p.select(high, most, other_high)),
+        )
+    fixed = by if by is not None else number_in(node.operands[0])
+    if op is p.multiply and (is_bool or (fixed is not None and math.isfinite(fixed))):
+        return _hull(low * other_low, high * other_high)
+    if by is not None and 0 < by < math.inf and op in (p.divide, p.quotient):
+        return op(low, other_low), op(high, other_low)
+    if by is not None and by > 0 and op is p.fmod and not low.dtype.is_floating_point:
+        return _remainders(operands[0], other_low)
+    return None
+
+
+def _unequal(a: Bounds, b: Bounds) -> Bounds:
+    return (a[1] < b[0]) | (a[0] > b[1]), ~(p.equal(a[0], b[1]) & p.equal(a[1], b[0]))
