@@ -15,7 +15,7 @@ from triweld.internals import of_torch, of_triton
 PACKAGE = Path(tw.__file__).parent
 PRIVATE = re.compile(
     r"torch(?!\.ops\.)(\.\w+)*\.(_[^_]|experimental)|triton\.(_[^_]|runtime|backends|compiler)"
-    r"|.*\.(_schema|node\.(expr|hint|shape_env)|fake_mode)$"
+    r"|.*\.(_base|_schema|inner_exception|node\.(expr|hint|shape_env)|fake_mode)$"
 )
 
 

@@ -16,6 +16,7 @@ from typing import Any
 from triweld.compiler import CompiledProgram
 from triweld.graph.errors import TriweldError
 from triweld.graph.program import Program
+from triweld.internals.of_torch import TRACE_LOG
 from triweld.runtime.checking import checked
 from triweld.tools.comparison import Tolerance, require_amounts
 from triweld.tools.explain import explain
@@ -38,7 +39,7 @@ class Mismatch(AssertionError):
 @contextlib.contextmanager
 def _without_trace_records() -> Iterator[None]:
     """With pytest's handlers attached, torch logs each step of its tracing, burying a failure."""
-    logger = logging.getLogger("torch.__trace")
+    logger = logging.getLogger(TRACE_LOG)
     handlers = logger.handlers
     logger.handlers = [each for each in handlers if not type(each).__module__.startswith("_pytest")]
     try:
@@ -153,12 +154,8 @@ def _mismatch(difference: str, sides: Sides, tolerance: Tolerance, seconds: floa
     text, shrunk, script = _shrunk(sides, tolerance, None, seconds) if seconds else ("", None, None)
     blame = f"It first goes wrong in {culprit.splitlines()[0] if shrunk else culprit}"
     error = Mismatch(f"Triweld differs from eager in {difference}\n{blame}\n{text}".rstrip())
-    error.difference, error.culprit, error.shrunk, error.script = (
-        difference,
-        culprit,
-        shrunk,
-        script,
-    )
+    error.difference, error.culprit = difference, culprit
+    error.shrunk, error.script = shrunk, script
     return error
 
 

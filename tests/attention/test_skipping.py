@@ -58,7 +58,7 @@ def test_a_block_is_ruled_out_only_if_no_query_sees_any_key(name):
             assert is_skipped == is_empty if is_exact else is_empty or not is_skipped
 
 
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="it watches the arithmetic")
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="it watches the interpreter")
 def test_each_kernel_multiplies_only_the_blocks_that_count(monkeypatch):
     products, dot = [], arithmetic._dot
     monkeypatch.setattr(arithmetic, "_dot", lambda *x: products.append(1) or dot(*x))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 
 from triweld.codegen_triton.host import generate_module
 from triweld.codegen_triton.module import Launch, Module
@@ -21,13 +22,12 @@ class Alone:
         self.misaligned = [inner for inner, value in pairs if value in launch.misaligned]
         self._body = node.attrs["body"]
 
-    def module(self, program: Program) -> Module:
+    def module(self, program: Program, tiles: Mapping[Program, Tiles] | None = None) -> Module:
         """For a program with the same inputs."""
-        return generate_module(program, self.strides, self.setting, self.misaligned)
+        return generate_module(program, self.strides, self.setting, self.misaligned, tiles)
 
     def module_with(self, tiles: Tiles | None) -> Module:
-        chosen = {} if tiles is None else {self._body: tiles}
-        return generate_module(self.program, self.strides, self.setting, self.misaligned, chosen)
+        return self.module(self.program, None if tiles is None else {self._body: tiles})
 
     def launch_with(self, tiles: Tiles | None) -> Launch:
         return self.module_with(tiles).launches[0]

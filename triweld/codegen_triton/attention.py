@@ -12,7 +12,7 @@ from triweld.codegen_triton.dots import dot, factor_tile
 from triweld.codegen_triton.folds import Folds
 from triweld.codegen_triton.loops import store_all
 from triweld.codegen_triton.runs import walk_keys
-from triweld.codegen_triton.terms import Term, bare, constant, convert
+from triweld.codegen_triton.terms import Term, bare, constant, convert, triton_type
 from triweld.codegen_triton.writer import indented, loops_of
 from triweld.fusion.attention.form import Form, Softmax
 from triweld.graph.indexing import Index
@@ -66,8 +66,7 @@ class _Attention:
         writer = self.writer
         writer.write(f"b = {writer.program_id}")
         for name in sorted(self.nest.grid - {"b"}):
-            block = writer.block(name)
-            count = f"(({writer.index(writer.extents[name]).code} + {block} - 1) // {block})"
+            block, count = writer.block(name), f"({writer.count_blocks(name)})"
             writer.write(f"b, tile_{name} = b // {count}, b % {count}")
             for each in ("j", "j_down") if name == "j" else "m":
                 writer.start_variable(each, f"tile_{name} * {block}")
@@ -79,16 +78,14 @@ class _Attention:
         for node, tile in self.nest.totals.items():
             total = self.folds.declare(constant(0, widened(tile.value.dtype)), TILE)
             with writer.repeating(["g"]) as lines:
-                writer.write(f"g = tl.cast(step, {self._index_type})", frozenset("g"))
+                writer.write(
+                    f"g = tl.cast(step, {triton_type(writer.index_dtype)})", frozenset("g")
+                )
                 term = convert(self.emitter.value(tile.value, tile.at), total.dtype)
                 writer.write(f"{total.code} += {term.code}", frozenset("g"))
             count = writer.index(writer.extents["g"]).code
             writer.lines += [f"for step in range(0, {count}):", *indented(lines)]
             self.emitter.settled[node.result] = convert(total, node.result.dtype)
-
-    @property
-    def _index_type(self) -> str:
-        return "tl.int64" if self.writer.schedule.is_wide else "tl.int32"
 
     def _sum_over_the_keys(self) -> None:
         emitter, softmax = self.emitter, self.form.softmax
@@ -117,8 +114,7 @@ class _Attention:
         tile = folds.padded(scores, constant(-math.inf, dtype), 1)
         highest = Term(folds.reduced(p.maximum, tile, 1), dtype)
         higher = assign(folds.combined(p.maximum, peak, highest), dtype, TILE, "peak")
-        code = f'tl.where(tl.abs({higher.code}) < float("inf"), {higher.code}, 0)'
-        shift = assign(code, dtype, TILE, "shift")
+        shift = folds.shift_below(higher)
         self.emitter.settled[softmax.weights] = self._exp(tile, shift)
         rescale = self._exp(peak, shift)
         folds.update(peak, higher.code)
@@ -159,11 +155,8 @@ class _Attention:
     def _finish(self, node: Node, rescale: Term | None) -> None:
         writer, total = self.writer, self.totals[node]
         scales = [rescale.code] if rescale else []
-        scales += (
-            [bare(constant(alpha, total.dtype))]
-            if (alpha := node.attrs.get("alpha", 1)) != 1
-            else []
-        )
+        if (alpha := node.attrs.get("alpha", 1)) != 1:
+            scales.append(bare(constant(alpha, total.dtype)))
         for kind, value, at in self.form.late[node]:
             factor = convert(self.emitter.value(value, at), total.dtype).code
             scales.append(factor if kind == "times" else f"(1 / {factor})")

@@ -43,14 +43,17 @@ class Folds:
         lowest, assign = constant(-math.inf, x.dtype), self.writer.assign
         tile = self.padded(self.emitter.value(x, self.reads[node]), lowest, 1)
         peak, total = self.declare(lowest, self.tile), self.declare(_identity(node), self.tile)
-        higher = assign(self.combined(maximum, peak, tile), x.dtype, self.tile).code
-        shift = assign(
-            f'tl.where(tl.abs({higher}) < float("inf"), {higher}, 0)', x.dtype, self.tile
-        ).code
+        higher = assign(self.combined(maximum, peak, tile), x.dtype, self.tile)
+        shift = self.shift_below(higher).code
         rescaled = f"{total.code} * libdevice.exp({peak.code} - {shift})"
         self.update(total, f"{rescaled} + libdevice.exp({tile.code} - {shift})")
-        self.update(peak, higher)
+        self.update(peak, higher.code)
         return peak, total
+
+    def shift_below(self, peak: Term) -> Term:
+        """What is subtracted before `exp`. An infinite peak would make NaNs of its equals."""
+        code = f'tl.where(tl.abs({peak.code}) < float("inf"), {peak.code}, 0)'
+        return self.writer.assign(code, peak.dtype, self.tile, "shift")
 
     def finish_exponentials(self, node: Node, shift: Value, peak: Term, total: Term) -> None:
         at = tuple(0 if size == 1 else i for i, size in zip(self.reads[node], shift.shape))

@@ -30,6 +30,7 @@ from triweld.graph.ops.memory import alias, write
 from triweld.graph.passes.cleanup import dce, decompose
 from triweld.graph.program import Program
 from triweld.graph.sizes import Atom, Expr, Size, render
+from triweld.graph.wording import printable
 
 _HOST_IMPORTS = "import struct\n\nimport torch\n"
 _DESCRIPTOR_IMPORT = "from triton.tools.tensor_descriptor import TensorDescriptor\n"
@@ -214,7 +215,7 @@ class _HostWriter:
         self._drop()
         self.private.difference_update(node.operands)
         call = f"eager[{self.eager_count}]([{self._listed(node.operands)}], sizes, device)"
-        self._write(f"[{self._listed(node.results)}] = {call}  # {_one_line(display_name(node))}")
+        self._write(f"[{self._listed(node.results)}] = {call}  # {printable(display_name(node))}")
         self.steps.append(node)
         self.eager_count += 1
 
@@ -260,8 +261,4 @@ def _kernel_stem(found: Sequence[Origin]) -> str:
 
 def _comments(found: Sequence[Origin]) -> str:
     lines = dict.fromkeys(origin.line for origin in found if origin.line is not None)
-    return "".join(f"# {_one_line(f'{line}  {line.code}'.rstrip())}\n" for line in lines)
-
-
-def _one_line(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
+    return "".join(f"# {printable(f'{line}  {line.code}'.rstrip())}\n" for line in lines)

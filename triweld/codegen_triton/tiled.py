@@ -117,8 +117,7 @@ def _start_product(emitter: Emitter, node: Node) -> Term:
 def _count_tiles(writer: Writer) -> None:
     extents, nest = writer.extents, writer.schedule.analysis.nest
     for name in "mn":
-        block = f"{name.upper()}_BLOCK"
-        count = f"({writer.index(extents[name]).code} + {block} - 1) // {block}"
+        count = writer.count_blocks(name)
         if nest.operand_sums and not isinstance(extents[name], int):
             count = f"tl.maximum({count}, 1)"  # the sums are wanted even if the product is empty
         writer.write(f"tiles_{name} = {count}")

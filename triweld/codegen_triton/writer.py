@@ -110,6 +110,10 @@ class Writer:
     def block(self, loop: str) -> str:
         return block_name(loop) + " // 2" * (loop in self.halved)
 
+    def count_blocks(self, loop: str) -> str:
+        block = block_name(loop)
+        return f"({self.index(self.extents[loop]).code} + {block} - 1) // {block}"
+
     def index(self, size: Size) -> Term:
         """Integer arithmetic. Unlike other terms, its code may need parentheses."""
         names: Any = () if isinstance(size, int) else size.variables

@@ -14,10 +14,7 @@ from triweld.frontend.attention import route_attention
 from triweld.frontend.attention_choice import takes_the_kernel
 from triweld.frontend.fx_runner import GraphRunner
 from triweld.frontend.partition import partition
-from triweld.internals.of_torch import (
-    aot_autograd,
-    boxed,
-)
+from triweld.internals.of_torch import aot_autograd, boxed
 
 GraphCompiler = Callable[[GraphModule, str], Callable[[list[Any]], Sequence[Any]]]
 

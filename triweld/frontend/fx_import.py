@@ -7,7 +7,7 @@ stretches, each with the strides that torch traced for it.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.fx.node import map_arg
 
 from triweld.frontend.aten import Decline, find_lowering, fitted
 from triweld.frontend.aten.attention import knowing
+from triweld.frontend.aten.table import broadcastable
 from triweld.frontend.fx_nodes import (
     SCALARS,
     example,
@@ -63,13 +64,9 @@ class Importer:
 
     def add_write(self, node: Node) -> None:
         target, source = (self._value(operand) for operand in node.args[:2])
-        new = converted(
-            fitted(source, target.shape[target.rank - source.rank :], True), target.dtype
-        )
-        self.writes.append(write.apply(target, expanded(new, target.shape)))
-        collect(
-            [*producers([new]), *producers(self.writes[-1].operands)], self._nodes, origin_of(node)
-        )
+        new = expanded(converted(broadcastable(source, target.shape), target.dtype), target.shape)
+        self._keep(producers([target, new]), node)
+        self.writes.append(write.apply(target, new))
         self.writes[-1].origin = origin_of(node)
 
     def program(self, name: str, outputs: Sequence[Node]) -> Program:
@@ -77,6 +74,9 @@ class Importer:
         return Program(
             name, self.inputs.values(), buffers, [*self._nodes, *producers(buffers), *self.writes]
         )
+
+    def _keep(self, made: Iterable[ir.Node], source: Node) -> None:
+        collect(made, self._nodes, origin_of(source))
 
     def _value(self, node: Any) -> Any:
         """Import the views that lead up to `node`, if this stretch has not seen them yet."""
@@ -118,7 +118,7 @@ class Importer:
         elif node.target is knowing:
             result, left, right, saved = map(self._value, node.args)
             product = find_lowering(aten.bmm.default)(saved.type, left, right)
-            collect([same_as.apply(product, saved)], self._nodes, origin_of(node))
+            self._keep([same_as.apply(product, saved)], node)
         elif node.target is aten.as_strided.default:
             result = self._in_memory(node)
         else:
@@ -127,11 +127,7 @@ class Importer:
             except Decline:
                 result = self._in_memory(node) if is_view(node) else self._call(node)
         self.values[node] = result
-        collect(
-            producers(filter(lambda x: isinstance(x, Value), tree_leaves(result))),
-            self._nodes,
-            origin_of(node),
-        )
+        self._keep(producers(x for x in tree_leaves(result) if isinstance(x, Value)), node)
 
     def _lowered(self, node: Node) -> Any:
         lowering, schema = find_lowering(node.target), schema_of(node.target)
@@ -183,7 +179,7 @@ class Importer:
         )
         op = CALLS[is_library_call(node), is_random(node)]
         made = op.apply(*operands, target=name_of(node), args=args, kwargs=kwargs, results=results)
-        collect([made], self._nodes, origin_of(node))
+        self._keep([made], node)
         by_position = {position: value for (position, *_), value in zip(results, made.results)}
         positions = iter(range(len(tree_leaves(example(node)))))
         return tree_map(lambda _: by_position.get(next(positions)), example(node))
@@ -198,7 +194,7 @@ class Importer:
             value = self._value(root)
             is_given = value is self.inputs.get(root)
             self._buffers[root] = value if is_given else materialize(value, strides=strides)
-            collect(producers([self._buffers[root]]), self._nodes, origin_of(root))
+            self._keep(producers([self._buffers[root]]), root)
         if root is node:
             return self._buffers[root]
 
@@ -226,9 +222,8 @@ def _as_traced(result: Value, type: TensorType) -> Value:
 def _is_used(node: Node, position: int) -> bool:
     """Unused results, such as a library's scratch space, need not be what was traced."""
     picks = [user.args[1] for user in node.users if user.target is operator.getitem]
-    is_flat = len(tensors_in(example(node))) > 1 and len(tree_leaves(example(node))) == len(
-        example(node)
-    )
+    traced = example(node)
+    is_flat = len(tensors_in(traced)) > 1 and len(tree_leaves(traced)) == len(traced)
     return position in picks or not is_flat or len(picks) < len(node.users)
 
 

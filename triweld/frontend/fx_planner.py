@@ -20,7 +20,7 @@ from triweld.frontend.fx_import import Importer
 from triweld.frontend.fx_nodes import SCALARS, example, tensors_in
 from triweld.frontend.fx_steps import Attribute, Step, Stretch, TorchStep, Written
 from triweld.frontend.symbolic import Getter, Symbols
-from triweld.internals.of_torch import OpOverload, schema_of, tree_leaves
+from triweld.internals.of_torch import OpOverload, makes_new_sizes, schema_of, tree_leaves
 
 aten = torch.ops.aten
 
@@ -74,10 +74,9 @@ class Planner:
             return node.args[0] not in self._left_to_torch
         if fx.is_view(node):
             return self._fits_the_ir(node)
-        is_number = isinstance(example(node), SCALARS) and not node.meta.get("unbacked_bindings")
-        reads_data = tensors_in(list(map(example, node.all_input_nodes))) and not fx.is_metadata(
-            node
-        )
+        is_number = isinstance(example(node), SCALARS) and not makes_new_sizes(node)
+        takes_tensors = tensors_in(list(map(example, node.all_input_nodes)))
+        reads_data = takes_tensors and not fx.is_metadata(node)
         return is_number and not reads_data and self.symbols.knows(example(node))
 
     def _can_import(self, node: Node) -> bool:
@@ -102,7 +101,7 @@ class Planner:
         if not made or not all(map(self._is_kernel_tensor, made)):
             return False
         is_reinterpreted = fx.is_view(node) and made[0].dtype != taken[0].dtype
-        if is_reinterpreted or node.meta.get("unbacked_bindings"):
+        if is_reinterpreted or makes_new_sizes(node):
             return False
         return all(self._is_kernel_tensor(x) or _is_passed_as_a_number(x) for x in taken)
 

@@ -115,10 +115,12 @@ def _readers(node: Node) -> list[Node]:
     return readers
 
 
+def _has_no_kernel(node: Node) -> bool:
+    return node.target not in LOWERINGS and node.target is not operator.getitem
+
+
 def _reads_from_memory(node: Node) -> bool:
-    return node.target in PRODUCTS or (
-        node.target not in LOWERINGS and node.target is not operator.getitem
-    )
+    return node.target in PRODUCTS or _has_no_kernel(node)
 
 
 def _can_repeat(node: Node, forward: set[Node]) -> bool:
@@ -143,10 +145,9 @@ def _cost_of_saving(node: Node, forward: set[Node], returned: set[Node]) -> floa
         return 0
     sizes = (example_value(n, UNKNOWN_SIZE) for n in traced.shape)
     readers = forward.intersection(_readers(node))
-    is_made_in_memory = node.target not in LOWERINGS and node.target is not operator.getitem
     if node.op == "placeholder":
         tenths = 9  # on a tie, keeping an input holds no further memory
-    elif is_made_in_memory or node in returned or any(map(_reads_from_memory, readers)):
+    elif _has_no_kernel(node) or node in returned or any(map(_reads_from_memory, readers)):
         tenths = 10
     else:
         tenths = 15 if len(readers) > 1 else 20  # one with several readers is often stored for them

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import pairwise
+from typing import TypeVar
 
-from triweld.graph.nodes import Node, Value
+from triweld.graph.algorithms import topological_order
+from triweld.graph.nodes import Node, Op, Value
+from triweld.graph.ops.memory import write
 from triweld.graph.program import Program
+
+T = TypeVar("T", bound=Hashable)
 
 
 class Assembly:
@@ -33,3 +39,15 @@ class Assembly:
 
     def program(self, old: Program) -> Program:
         return old.replace(outputs=self.now(old.outputs), nodes=self.nodes)
+
+
+def in_running_order(
+    needs: Mapping[T, set[T]], op_of: Callable[[T], Op], position_of: Callable[[T], int]
+) -> list[T]:
+    """As near to the program's order as the needs allow. Effects keep theirs.
+
+    Writes go last, since everything else has to see the inputs as they were.
+    """
+    effects = sorted((launch for launch in needs if op_of(launch).effect), key=position_of)
+    following = {later: needs[later] | {earlier} for earlier, later in pairwise(effects)}
+    return topological_order({**needs, **following}, lambda x: (op_of(x) is write, position_of(x)))

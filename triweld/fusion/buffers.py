@@ -10,7 +10,7 @@ from triweld.fusion.nest import Nest
 from triweld.graph.indexing import offset_of, same_layout
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import constant, fill_constant, iota
-from triweld.graph.ops.group import body_of
+from triweld.graph.ops.group import body_of, inside_its_group
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import alias, get_parameter, materialize, write
@@ -106,9 +106,8 @@ def _scattered_into(node: Node) -> list[int]:
 
 
 def _is_own_buffer(value: Value) -> bool:
-    if value.node is not None and (body := body_of(value.node)) is not None:
-        value = body.outputs[value.node.results.index(value)]
-    return value.made_by(materialize) is not None
+    inner = inside_its_group(value)
+    return (value if inner is None else inner).made_by(materialize) is not None
 
 
 def _laid_out(base: Value, view: Node) -> Value:

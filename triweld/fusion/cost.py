@@ -41,6 +41,10 @@ class CostModel:
             find_target(settings.get("target", DEFAULT_TARGET)), settings.get("hints", {})
         )
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"target": self.target, "hints": self.hints}
+
     def guess(self, size: Size) -> int:
         if isinstance(size, int):
             return size

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import pairwise
 
-from triweld.fusion.assembly import Assembly
+from triweld.fusion.assembly import Assembly, in_running_order
 from triweld.fusion.buffers import plan_buffers
 from triweld.fusion.cost import CostModel
 from triweld.fusion.homes import assign_homes
@@ -13,12 +12,10 @@ from triweld.fusion.in_place import small_overlays_as_puts
 from triweld.fusion.layout import is_fusible
 from triweld.fusion.stages import Stage
 from triweld.fusion.writes import place_writes
-from triweld.graph.algorithms import topological_order
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import fill_constant, filled_like
 from triweld.graph.ops.group import make_group
 from triweld.graph.ops.matmul import matmul
-from triweld.graph.ops.memory import write
 from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.passes.cleanup import dce, decompose
 from triweld.graph.program import Program, extract, inline
@@ -81,15 +78,10 @@ def _group(nodes: list[Node], outputs: list[Value], reads: set[Value]) -> Node:
 
 
 def _in_order(stages: list[Stage]) -> list[Stage]:
-    """As near to the program's own order as the stages' needs allow."""
     maker = {
         value: stage
         for stage in stages
         for value in (stage.outputs if stage.nest else stage.nodes[0].results)
     }
     needs = {stage: {maker[x] for x in stage.reads if x in maker} - {stage} for stage in stages}
-    effects = sorted((s for s in stages if s.nodes[0].op.effect), key=lambda stage: stage.position)
-    for earlier, later in pairwise(effects):
-        needs[later].add(earlier)
-    # Writes go last: everything else has to see the inputs as they were.
-    return topological_order(needs, lambda stage: (stage.nodes[0].op is write, stage.position))
+    return in_running_order(needs, lambda stage: stage.nodes[0].op, lambda stage: stage.position)

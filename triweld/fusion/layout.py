@@ -9,7 +9,7 @@ from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.calls import CALLS
 from triweld.graph.ops.creation import fill_constant, iota
 from triweld.graph.ops.generator import random
-from triweld.graph.ops.group import body_of
+from triweld.graph.ops.group import body_of, inside_its_group
 from triweld.graph.ops.lookup import put, take
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import alias, materialize, write
@@ -55,6 +55,6 @@ def strides_of(value: Value, given: Mapping[Value, Shape] | None = None) -> Shap
         return node.attrs["results"][node.results.index(value)][-1]
     if (earlier := overwritten(value)) is not None:
         return strides_of(earlier, given)
-    if (body := body_of(node)) is not None:
-        return strides_of(body.outputs[node.results.index(value)])
+    if (inner := inside_its_group(value)) is not None:
+        return strides_of(inner)
     return dense_strides(value.shape)

@@ -105,12 +105,9 @@ def _can_begin_in_epilogue(node: Node, stages: Stages) -> bool:
         return False
     if not (isinstance(columns, int) and columns > TILE_COLUMNS and x.dtype.is_floating_point):
         return False
-    is_matrix = (nest.extents["m"], nest.extents["n"]) == (rows, columns) and is_over_last_axes(
-        node
-    )
-    return is_matrix and flatten(nest.places[x].at, x.shape) == nest.loop(
-        "m"
-    ) * columns + nest.loop("n")
+    if (nest.extents["m"], nest.extents["n"]) != (rows, columns) or not is_over_last_axes(node):
+        return False
+    return flatten(nest.places[x].at, x.shape) == nest.loop("m") * columns + nest.loop("n")
 
 
 def _row_statistic_in_parts(node: Node) -> Value:

@@ -1,4 +1,4 @@
-"""A reduction with too few rows to fill the chip becomes partial reductions and a finishing one.
+"""A reduction or a matmul that cannot fill the chip becomes partial ones and a finishing fold.
 
 The partial results are ordinary values and no atomics add them, so each run gives the same bits.
 """

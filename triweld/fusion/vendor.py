@@ -70,8 +70,7 @@ def with_cublas(body: Program, strides: Mapping[Value, Shape], costs: CostModel)
         product = product if alpha == 1 else product * alpha
         return converted(sum(totals, product), node.result.dtype)
 
-    settings = {"target": costs.target, "hints": costs.hints}
-    passes = PassManager(["split_reductions", "cluster"], settings=settings)
+    passes = PassManager(["split_reductions", "cluster"], settings=costs.settings)
     return passes.run(body.rebuild(with_bias).rebuild(alone))
 
 

@@ -20,6 +20,7 @@ from triweld.graph.evaluate import run_node, run_program
 from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.memory import get_parameter, materialize, set_parameter
 from triweld.graph.ops.views import broadcast_to, narrow, reshape, transpose
+from triweld.graph.passes.cleanup import dce
 from triweld.graph.program import Program
 
 
@@ -100,7 +101,7 @@ class Interface:
     @functools.cached_property
     def _live(self) -> Program:
         """Unused ops are not compiled, so they must not fail an evaluation either."""
-        return self.core.keeping(self.core.live_nodes())
+        return dce(self.core)
 
     def _lift_parameter(self, node: Node) -> list[Value] | None:
         if node.op is get_parameter:

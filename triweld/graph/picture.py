@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from triweld.graph.errors import TriweldError
 from triweld.graph.nodes import Literal, Node, Value
 from triweld.graph.ops.calls import display_name
-from triweld.graph.ops.group import body_of
+from triweld.graph.ops.group import all_nodes, body_of
 from triweld.graph.ops.memory import get_parameter, set_parameter
 from triweld.graph.program import Program
 from triweld.graph.types import is_integer
@@ -98,11 +98,7 @@ def as_svg(graph: Digraph) -> str:
 
 def count_ops(nodes: Iterable[Node]) -> Counter[str]:
     """By name, with the ops inside groups in place of the groups."""
-    counts: Counter[str] = Counter()
-    for node in nodes:
-        body = body_of(node)
-        counts.update([display_name(node)] if body is None else count_ops(body))
-    return counts
+    return Counter(map(display_name, all_nodes(nodes)))
 
 
 class _Painter:

@@ -7,7 +7,7 @@ Only this module and `algorithms` touch networkx.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Reversible, Sequence
 from typing import Any
 
 import networkx as nx
@@ -97,11 +97,7 @@ class Program:
 
     def live_nodes(self) -> set[Node]:
         """The nodes that an output or an effect depends on."""
-        live = {*producers(self.outputs), *(node for node in self.nodes if node.op.effect)}
-        for node in reversed(self.nodes):
-            if node in live:
-                live.update(producers(node.operands))
-        return live
+        return _needed(self.nodes, producers(self.outputs))
 
     def replace(self, **changes: Any) -> Program:
         fields = ("name", "inputs", "outputs", "nodes", "parameters", "single")
@@ -146,10 +142,7 @@ class Program:
         if tuple(ordered) == self.nodes and not replaced:
             return self
         outputs = [replaced.get(value, value) for value in self.outputs]
-        needed = {*producers(outputs), *unused, *(node for node in ordered if node.op.effect)}
-        for node in reversed(ordered):
-            if node in needed:
-                needed.update(producers(node.operands))
+        needed = _needed(ordered, [*producers(outputs), *unused])
         return self.replace(outputs=outputs, nodes=[node for node in ordered if node in needed])
 
     def subprogram(self, nodes: Iterable[Node]) -> Program:
@@ -189,6 +182,16 @@ class Program:
 
 def producers(values: Iterable[Value]) -> list[Node]:
     return [value.node for value in values if value.node is not None]
+
+
+def _needed(nodes: Reversible[Node], roots: Iterable[Node]) -> set[Node]:
+    """The roots, the effects among `nodes`, and all that those depend on."""
+    needed = set(roots)
+    for node in reversed(nodes):
+        if node in needed or node.op.effect:
+            needed.add(node)
+            needed.update(producers(node.operands))
+    return needed
 
 
 def node_symbols(node: Node) -> frozenset[str]:

@@ -10,12 +10,10 @@ import reprlib
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-import torch
-
 from triweld.graph import limits
 from triweld.graph.errors import ShapeError, TriweldError
 from triweld.graph.nodes import Node, Op
-from triweld.graph.ops.calls import CALLS, Slot
+from triweld.graph.ops.calls import CALLS, Slot, find_operator
 from triweld.graph.ops.group import all_nodes
 from triweld.graph.program import Program
 from triweld.graph.sizes import Expr, at_most
@@ -118,7 +116,7 @@ def _only_computes(target: str) -> bool:
     """ATen also has TorchScript's built-ins, such as `save`, and `from_file`."""
     if target.count(".") != 2:
         return False
-    operator: Any = functools.reduce(getattr, target.split("."), torch.ops)
+    operator = find_operator(target)
     if not isinstance(operator, OpOverload):
         return False
     if (schema := schema_of(operator)).is_mutable or not has_kernel(operator):

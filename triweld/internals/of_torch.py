@@ -18,6 +18,7 @@ with needing(torch):
     from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
     from torch._dynamo.backends import registry
     from torch._dynamo.backends.common import aot_autograd
+    from torch._dynamo.exc import BackendCompilerFailed
     from torch._functorch.partitioners import min_cut_rematerialization_partition
     from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
     from torch._prims_common import (
@@ -30,7 +31,8 @@ with needing(torch):
     from torch.fx.experimental.symbolic_shapes import statically_known_true
     from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-    having(torch, "_C._dispatch_has_kernel _C.DispatchKey.AutogradMeta Tensor._is_zerotensor")
+    having(torch, "_C._dispatch_has_kernel _C.DispatchKey.AutogradMeta")
+    having(torch.Tensor, "_base _is_zerotensor")
     having(torch._dynamo.config, "recompile_limit accumulated_recompile_limit")
     having(torch._functorch.config, "force_non_lazy_backward_lowering")
     having(torch.ops.aten.add.Tensor, "_schema _dispatch_cache py_kernels py_impl")
@@ -54,6 +56,7 @@ __all__ = [
     "tree_map_only",
 ]
 empty_on_the_current_gpu = _empty_strided_cuda  # it skips torch's dispatcher
+TRACE_LOG = "torch.__trace"
 _PATCHING = threading.RLock()
 
 
@@ -150,3 +153,18 @@ def _meta_gradients() -> Iterator[None]:
 def fake_mode_of(traced: Any) -> contextlib.AbstractContextManager[Any]:
     """The mode in which ops on this traced tensor give others like it."""
     return traced.fake_mode
+
+
+def base_of(view: torch.Tensor) -> Any:
+    """The tensor that autograd knows `view` to be a view of, or None."""
+    return view._base
+
+
+def backend_error_in(error: Exception) -> BaseException | None:
+    """What a backend raised, if Dynamo has wrapped that in `error`."""
+    return error.inner_exception if isinstance(error, BackendCompilerFailed) else None
+
+
+def makes_new_sizes(node: torch.fx.Node) -> bool:
+    """Whether the sizes of a node's result depend on its operands' values."""
+    return bool(node.meta.get("unbacked_bindings"))

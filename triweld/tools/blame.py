@@ -7,7 +7,7 @@ in. Each kernel then runs alone, on eager's values, beside its own group.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ from triweld.graph.passes.manager import PassRecord
 from triweld.graph.program import Program, extract
 from triweld.graph.storage import copied
 from triweld.runtime.executable import Executable
-from triweld.tools.comparison import Tolerance
+from triweld.tools.comparison import Results, Tolerance
 from triweld.tools.precision import run_in_fp64
 from triweld.tools.state import numbered, same_random_numbers
 
@@ -41,17 +41,19 @@ class Evidence:
     def culprit(self, tolerance: Tolerance) -> str | None:
         return self._first_wrong_pass(tolerance) or self._first_wrong_kernel(tolerance)
 
-    def _evaluated(self, program: Program, **hook: Any) -> dict[str, Any]:
-        arguments = list(map(copied, self.arguments))
-        with same_random_numbers():
-            results = run_program(program, arguments, self.sizes, self.device, **hook)
-        return numbered("result", results) | numbered("input", arguments)
-
-    def _in_fp64(self, program: Program, arguments: Sequence[Any]) -> dict[str, Any]:
+    def _outcome(
+        self, run: Callable[..., Any], program: Program, arguments: Sequence[Any]
+    ) -> Results:
         arguments = list(map(copied, arguments))
         with same_random_numbers():
-            results = run_in_fp64(program, arguments, self.sizes, self.device)
+            results = run(program, arguments, self.sizes, self.device)
         return numbered("result", results) | numbered("input", arguments)
+
+    def _evaluated(self, program: Program, **hook: Any) -> Results:
+        return self._outcome(functools.partial(run_program, **hook), program, self.arguments)
+
+    def _in_fp64(self, program: Program, arguments: Sequence[Any]) -> Results:
+        return self._outcome(run_in_fp64, program, arguments)
 
     def _first_wrong_pass(self, tolerance: Tolerance) -> str | None:
         changes = [record for record in self.records if record.after is not record.before]

@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from triweld.graph.evaluate import run_program
+from triweld.graph.passes.cleanup import dce
 from triweld.graph.program import Program
 from triweld.internals.of_torch import tree_map
 
@@ -38,7 +39,7 @@ def run_in_fp64(
     """`arguments` become fp64 too, so that they show what is written to them."""
     widen_in_place(arguments)
     with InFp64():
-        return run_program(program.keeping(program.live_nodes()), arguments, sizes, device)
+        return run_program(dce(program), arguments, sizes, device)
 
 
 def widen_in_place(items: Iterable[Any]) -> None:

@@ -23,6 +23,7 @@ from triweld.graph.evaluate import run_node, run_program
 from triweld.graph.interface import Interface
 from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.memory import materialize, write
+from triweld.graph.passes.cleanup import dce
 from triweld.graph.program import Program, extract
 from triweld.graph.storage import copied
 from triweld.internals.of_torch import tree_leaves, tree_map
@@ -96,7 +97,7 @@ def _graphs(sides: Sides) -> Iterator[Graph]:
 def _program_graph(
     program: Program, arguments: Sequence[Any], sizes: Mapping[str, int], device: torch.device
 ) -> Graph:
-    program = program.keeping(program.live_nodes())
+    program = dce(program)
     values: dict[Value, Any] = {}
 
     def recording(node: Node, operands: list[Any], *where: Any) -> Sequence[torch.Tensor]:

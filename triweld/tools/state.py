@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from triweld.internals.of_torch import tree_leaves, tree_map
+from triweld.internals.of_torch import base_of, tree_leaves, tree_map
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def own_copy(tree: Any) -> Any:
         elif _has_grad(x):  # and leaves a parameter's gradient behind
             copy.deepcopy(x, memo).grad = copy.deepcopy(x.grad, memo)
         elif _is_plain_view(x):  # and forgets the base, which torch.compile needs to update it
-            base: Any = copy.deepcopy(x._base, memo)
+            base: Any = copy.deepcopy(base_of(x), memo)
             memo.setdefault(id(x), base.as_strided(x.shape, x.stride(), x.storage_offset()))
     return tree_map(lambda leaf: copy.deepcopy(leaf, memo) if held[id(leaf)] else leaf, tree)
 
@@ -76,7 +76,7 @@ def _has_grad(x: Any) -> bool:
 
 
 def _is_plain_view(x: torch.Tensor) -> bool:
-    base = x._base
+    base = base_of(x)
     if type(base) is not torch.Tensor or x.requires_grad or base.requires_grad:
         return False
     return base.dtype == x.dtype and not (x.is_conj() or x.is_neg())

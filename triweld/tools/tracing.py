@@ -16,7 +16,12 @@ from triweld.frontend.fx_nodes import example
 from triweld.frontend.fx_runner import GraphRunner
 from triweld.graph.errors import TriweldError
 from triweld.graph.storage import span_of
-from triweld.internals.of_torch import compiling_everything_at_once, example_value, tree_map_only
+from triweld.internals.of_torch import (
+    backend_error_in,
+    compiling_everything_at_once,
+    example_value,
+    tree_map_only,
+)
 
 
 def compile_afresh(
@@ -41,8 +46,7 @@ def compile_afresh(
             try:
                 return compiled(*args, **kwargs)
             except RuntimeError as error:
-                inner = getattr(error, "inner_exception", None)
-                if isinstance(inner, TriweldError):
+                if isinstance(inner := backend_error_in(error), TriweldError):
                     raise inner from None
                 raise
 

@@ -15,17 +15,12 @@ from triweld.graph.ops.lookup import put, put_add, take
 from triweld.graph.ops.pointwise import converted, equal, maximum, minimum, select, widen
 from triweld.graph.ops.reductions import cumsum, positions, reduce_sum
 from triweld.graph.ops.statistics import reduce_any
-from triweld.graph.ops.views import expanded, narrow, reshaped
+from triweld.graph.ops.views import expanded, narrow, reshaped, with_an_axis
 from triweld.graph.sizes import Size, at_most, product
 from triweld.graph.types import TensorType
 
 _MASKS = (torch.bool, torch.uint8)
 _MOST_COMPARISONS = 1024  # for each element of `isin`; beyond that, sorting is faster
-
-
-def _with_an_axis(x: Value) -> Value:
-    """torch lets a 0-d tensor stand for one of one element."""
-    return x if x.weak else reshaped(x, x.shape or (1,))
 
 
 @lowers(aten.embedding.default)
@@ -35,14 +30,14 @@ def embedding(out: TensorType, table: Value, ids: Value, *for_the_backward: Any)
 
 @lowers(aten.index_select.default)
 def index_select(out: TensorType, x: Value, dim: int, index: Value) -> Value:
-    return reshape(out, shaping.index_select(_with_an_axis(x), index, axis=dim))
+    return reshape(out, shaping.index_select(with_an_axis(x), index, axis=dim))
 
 
 @lowers(aten.gather.default)
 def gather(out: TensorType, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     if 0 in out.shape:
         return filled_like(index, 0)
-    return reshape(out, shaping.gather(_with_an_axis(x), _with_an_axis(index), axis=dim))
+    return reshape(out, shaping.gather(with_an_axis(x), with_an_axis(index), axis=dim))
 
 
 def _positions(x: Value, indices: list[Value | None]) -> tuple[list[Value], tuple[Size, ...]]:
@@ -94,7 +89,7 @@ def scatter(
         raise Decline
     if 0 in index.shape:
         return x
-    operands = map(_with_an_axis, (x, index, as_value(new)))
+    operands = map(with_an_axis, (x, index, as_value(new)))
     return reshape(out, shaping.scatter(*operands, axis=dim, add=reduce == "add"))
 
 

@@ -13,7 +13,7 @@ from triweld.graph.nodes import Op, Value
 from triweld.graph.ops import reductions as r
 from triweld.graph.ops import statistics as s
 from triweld.graph.ops.pointwise import converted, sqrt, widen
-from triweld.graph.ops.views import reshaped
+from triweld.graph.ops.views import reshaped, with_an_axis
 from triweld.graph.types import TensorType
 
 
@@ -82,7 +82,7 @@ def variance_and_mean(outs: Types, x: Value, dims: Any, **options: Any) -> list[
 
 def _along_dim(op: Op) -> Callable[..., Value]:
     def lowering(out: TensorType, x: Value, dim: int, *flags: Any, **_: Any) -> Value:
-        return reshape(out, op(reshaped(converted(x, out.dtype), x.shape or (1,)), axis=dim))
+        return reshape(out, op(with_an_axis(converted(x, out.dtype)), axis=dim))
 
     return lowering
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from triweld.frontend.aten.table import Decomposition, aten
+from triweld.graph.indexing import other_axes
 from triweld.graph.types import HALF_FLOATS, widened
 from triweld.internals.of_torch import get_decompositions, tree_leaves, tree_map_only
 
@@ -119,15 +120,13 @@ def linspace(start: Any, end: Any, steps: int, **kwargs: Any) -> Tensor:
     return torch.where(counts < steps // 2, rising, falling).to(dtype)
 
 
-def _other_axes(x: Tensor, dim: int) -> list[int]:
-    return [axis for axis in range(x.ndim) if axis != dim]
-
-
 @_rewrites(aten._weight_norm_interface.default)
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
     if v.ndim < 2:
         return NotImplemented
-    norm = torch.linalg.vector_norm(_wide(v), dim=_other_axes(v, dim), keepdim=True).view(g.shape)
+    norm = torch.linalg.vector_norm(_wide(v), dim=other_axes(v.ndim, [dim]), keepdim=True).view(
+        g.shape
+    )
     return (v * (g / norm)).to(v.dtype), norm
 
 
@@ -136,7 +135,7 @@ def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
 def weight_norm_backward(dout: Tensor, v: Tensor, g: Tensor, norm: Tensor, dim: int) -> Any:
     if v.ndim < 2:
         return NotImplemented
-    by_g = (dout * v).sum(_other_axes(v, dim), keepdim=True) / norm
+    by_g = (dout * v).sum(other_axes(v.ndim, [dim]), keepdim=True) / norm
     return (g / norm * (dout - v * (by_g / norm))).contiguous(), by_g.view(g.shape)
 
 

@@ -15,7 +15,8 @@ from triweld.frontend.builder.variable import Variable
 from triweld.graph.errors import TriweldError, calling_line
 from triweld.graph.nodes import Input, Literal, Node, Op, Origin, Value, as_number
 from triweld.graph.ops.memory import get_parameter, set_parameter
-from triweld.graph.ops.views import reshaped
+from triweld.graph.ops.views import reshaped, with_an_axis
+from triweld.graph.passes.cleanup import dce
 from triweld.graph.program import Program, collect, producers
 from triweld.graph.sizes import Expr
 from triweld.graph.types import TensorType, as_list
@@ -114,7 +115,7 @@ class BuilderCore:
         standing = {*program.inputs, *(x for node in self._cells.nodes for x in node.results)}
         if _sources(program).keys() <= standing:
             return program
-        program = program.keeping(program.live_nodes())
+        program = dce(program)
         outdated = {x: name for x, name in _sources(program).items() if x not in standing}
         for value, name in outdated.items():
             if (latest := self._declared.get(name)) is not None and latest.value is not value:
@@ -147,10 +148,10 @@ class BuilderCore:
         return self._record(op(*map(self._tensor, xs), **attrs))
 
     def _along(self, op: Op, x: Any, axis: Any, result: int = 0, **attrs: Any) -> Variable:
-        """An op that keeps the shape. As in torch, a 0-d value counts as a vector of one."""
+        """An op that keeps the shape."""
         value, axes = self._tensor(x), as_list(axis)
         axis = axes[0] if len(axes) == 1 else axis  # CINN gives it in a list
-        node = op.apply(reshaped(value, value.shape or (1,)), axis=axis, **attrs)
+        node = op.apply(with_an_axis(value), axis=axis, **attrs)
         return self._record(reshaped(node.results[result], value.shape))
 
     def _elementwise(self, op: Op, *operands: Value, **attrs: Any) -> Variable:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 
 from triweld.fusion.analysis import attention_form
-from triweld.fusion.assembly import Assembly
+from triweld.fusion.assembly import Assembly, in_running_order
 from triweld.fusion.attention.gradients import rewritten, same_as
 from triweld.fusion.attention.nest import WIDEST_HEAD, Mismatch
 from triweld.fusion.attention.regions import Kernel, Region
@@ -47,7 +46,7 @@ def fuse_attention(program: Program, context: PassContext) -> Program:
     }
     changes = {sink: new for region, _ in found for sink, new in rewritten(region, saved).items()}
     if changes or saved:
-        primitive = dce(_without_hints(_changed(primitive, changes)))
+        primitive = dce(drop_hints(_changed(primitive, changes)))
         found = list(_find(primitive, costs, notes))
     return _grouped(primitive, found)
 
@@ -55,7 +54,9 @@ def fuse_attention(program: Program, context: PassContext) -> Program:
 @graph_pass(built_in=True)
 def drop_hints(program: Program) -> Program:
     """What a backward is told about its forward is for `fuse_attention` alone."""
-    return _without_hints(program)
+    if not any(node.op is same_as for node in program):
+        return program
+    return program.rebuild(lambda node: [] if node.op is same_as else None)
 
 
 def unfused_where_too_wide(program: Program, setting: Setting) -> Program:
@@ -70,9 +71,7 @@ def unfused_where_too_wide(program: Program, setting: Setting) -> Program:
     wide = set(filter(is_too_wide, program)) if setting.ranges else set()
     if not wide:
         return program
-    passes = PassManager(
-        [cluster], settings={"target": setting.target, "hints": setting.costs.hints}
-    )
+    passes = PassManager([cluster], settings=setting.costs.settings)
     assembly = Assembly()
     for node in program:
         if node in wide:
@@ -80,10 +79,6 @@ def unfused_where_too_wide(program: Program, setting: Setting) -> Program:
         else:
             assembly.add(node)
     return assembly.program(program)
-
-
-def _without_hints(program: Program) -> Program:
-    return program.rebuild(lambda node: [] if node.op is same_as else None)
 
 
 def _find(
@@ -142,16 +137,10 @@ def _grouped(program: Program, found: Found) -> Program:
             wanted.update(read)
             needs[unit] = set(filter(None, map(maker, read)))
             pending += needs[unit]
-    for earlier, later in pairwise(effects):
-        needs[later].add(earlier)
     position = {node: k for k, node in enumerate(program)}
-
-    def priority(unit: Node | Kernel) -> tuple[bool, int]:
-        node = unit if isinstance(unit, Node) else producers(unit.results)[0]
-        return node.op is write, position[node]
-
+    first = {x: x if isinstance(x, Node) else producers(x.results)[0] for x in needs}
     assembly = Assembly()
-    for unit in topological_order(needs, priority):
+    for unit in in_running_order(needs, lambda x: first[x].op, lambda x: position[first[x]]):
         if isinstance(unit, Node):
             assembly.add(unit)
             continue

@@ -141,9 +141,8 @@ def _remainders(ends: Bounds, by: Value) -> Bounds:
     """A remainder has the sign of the dividend, and rises with it until the quotient changes."""
     (low, high), is_one_run = ends, p.equal(*_quotients(ends, by))
     least, most = p.select(low < 0, 1 - by, 0), p.select(high > 0, by - 1, 0)
-    return p.select(is_one_run, p.fmod(low, by), least), p.select(
-        is_one_run, p.fmod(high, by), most
-    )
+    first, last = p.fmod(low, by), p.fmod(high, by)
+    return p.select(is_one_run, first, least), p.select(is_one_run, last, most)
 
 
 def _of_op(node: Node, operands: list[Bounds], unconverted: Bounds) -> Bounds | None:

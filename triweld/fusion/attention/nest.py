@@ -108,9 +108,8 @@ class ScoreNest(Nest):
         if not (is_known and self.is_tile(x) and x.dtype.is_floating_point) or self.has_one_tile:
             return None
         at, kept, sizes = self.places[x].at, other_axes(x.rank, axes), picked(x.shape, axes)
-        is_along_j = product(sizes) == self.extents["j"] and picked(at, axes) == self.index(
-            "j", sizes
-        )
+        has_all_keys = product(sizes) == self.extents["j"]
+        is_along_j = has_all_keys and picked(at, axes) == self.index("j", sizes)
         loops = TILE - {"j"}
         if not is_along_j or "j" in variables_of(picked(at, kept)):
             batch = [axis for axis in range(x.rank) if variables_of([at[axis]]) <= {"b"}]

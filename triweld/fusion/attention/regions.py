@@ -30,6 +30,7 @@ from triweld.graph.sizes import Size, variables_of
 
 MOST_WORK_FOR_AN_INDEX = 40
 MOST_TOTALS_WIDTH = 256  # columns of all the products that one kernel accumulates
+WEIGHTS_NEEDED = "its weights are themselves needed, so they have to be stored"
 
 
 @dataclass(eq=False)
@@ -93,7 +94,7 @@ class Region:
         for value in (x for x in self.nests[0].places if x in stored):
             kernel = self._traced(Kernel(self.nests[0].copy(), [], [value]))
             if forward and kernel.inner <= forward[0].inner:
-                raise Mismatch("its weights are themselves needed, so they have to be stored")
+                raise Mismatch(WEIGHTS_NEEDED)
             found += [self._checked(kernel)] if len(kernel.inner) > 1 else []
         return found
 
@@ -160,7 +161,7 @@ class Region:
         """The sinks, and the ops after them that are best done before the store."""
         nest = tiles.copy()
         if not all(not is_elementwise(sink) and nest.admit(sink) for sink in sinks):
-            raise Mismatch("its weights are themselves needed, so they have to be stored")
+            raise Mismatch(WEIGHTS_NEEDED)
         results = [sink.result for sink in sinks]
         for value in results:  # it grows
             for user in self.survey.users[value]:

@@ -32,7 +32,7 @@ class Slot:
 
 
 @functools.cache
-def _operator(target: str) -> Any:
+def find_operator(target: str) -> Any:
     """Only an operator will do: `torch.ops` also leads to functions such as `load_library`."""
     names = target.split(".")
     found: Any = torch.ops
@@ -47,13 +47,13 @@ def _call_types(
     *operands: Value, target: str, args: Any, kwargs: Any, results: Any
 ) -> list[TensorType]:
     """`results` holds (position among the flattened results, dtype, shape, strides)."""
-    _operator(target)
+    find_operator(target)
     return [TensorType(dtype, shape) for _, dtype, shape, _ in results]
 
 
 def _call(*operands: Any, target: str, args: Any, kwargs: Any, results: Any) -> list[torch.Tensor]:
     args, kwargs = tree_map_only(Slot, lambda slot: operands[slot.position], (args, kwargs))
-    returned = tree_leaves(_operator(target)(*args, **kwargs))
+    returned = tree_leaves(find_operator(target)(*args, **kwargs))
     return [returned[position] for position, *_ in results]
 
 

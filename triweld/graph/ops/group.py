@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from triweld.graph.errors import TriweldError
 from triweld.graph.nodes import Node, Op, Value
@@ -36,7 +36,13 @@ def body_of(node: Node) -> Program | None:
     return node.attrs["body"] if node.op in (group, writing_group) else None
 
 
-def all_nodes(program: Program) -> Iterator[Node]:
-    """Those inside groups too."""
-    for node in program:
+def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
+    """With the ops inside each group in its place."""
+    for node in nodes:
         yield from all_nodes(body) if (body := body_of(node)) is not None else [node]
+
+
+def inside_its_group(value: Value) -> Value | None:
+    """For a result of a group, the output of the sub-program that it stands for."""
+    node = value.made_by(group, writing_group)
+    return None if node is None else node.attrs["body"].outputs[node.results.index(value)]

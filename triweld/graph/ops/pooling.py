@@ -149,9 +149,8 @@ def global_pool2d(x: Value, pooling_type: str, data_format: str) -> Value:
 
 
 def _first_maximum_gradient(dy: Value, y: Value, patches: Value) -> Value:
-    place = positions(patches, patches.rank - 2) * patches.shape[-1] + positions(
-        patches, patches.rank - 1
-    )
+    row, column = (positions(patches, patches.rank - k) for k in (2, 1))
+    place = row * patches.shape[-1] + column
     winner = argmax(patches, axes=(-2, -1), keepdim=True)
     return select(equal(place, winner), reshaped(dy, winner.shape), 0.0)
 

@@ -301,6 +301,11 @@ def expanded(x: Value, shape: Shape) -> Value:
     return x if x.shape == tuple(shape) else broadcast_to(x, shape=shape)
 
 
+def with_an_axis(x: Value) -> Value:
+    """torch lets a 0-d tensor stand for a vector of one element."""
+    return x if x.weak else reshaped(x, x.shape or (1,))
+
+
 def along(vector: Value, axis: int, rank: int) -> Value:
     """A vector laid along one of `rank` axes, ready to broadcast."""
     return reshaped(vector, replaced((1,) * rank, axis, vector.shape[0]))

@@ -14,6 +14,7 @@ from triweld.graph.ops.memory import Copy
 from triweld.graph.ops.pointwise import Pointwise, fmod, quotient
 from triweld.graph.ops.views import View, is_plain_view
 from triweld.graph.passes.base import graph_pass
+from triweld.graph.passes.cleanup import dce
 from triweld.graph.program import Program, node_symbols
 from triweld.graph.sizes import symbols_of
 
@@ -70,7 +71,7 @@ def split_constant_work(program: Program) -> tuple[Program, Program]:
         return [stand_ins[value] for value in original.results] if is_cached else None
 
     rest = program.rebuild_with_originals(read_cache)
-    rest = rest.keeping(rest.live_nodes())
+    rest = dce(rest)
     read = {*rest.outputs, *(value for node in rest for value in node.operands)}
     needed = {value: stand_in for value, stand_in in stand_ins.items() if stand_in in read}
     once = Program(f"{program.name}_constants", (x for x in program.inputs if x.const), needed)
