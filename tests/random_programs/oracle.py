@@ -14,7 +14,7 @@ import re
 import torch
 
 from tests.random_programs.noise import EXACT, NOISE, Noise
-from tests.random_programs.rules import BACKWARD, FORWARD, SKIPPING
+from tests.random_programs.rules import BACKWARD, DROPPING, FORWARD, SKIPPING
 
 # Strong noise finds how far a value can move, and weak noise finds near ties.
 STRENGTHS = (*[1] * 48, *(2.0**-k for k in (1, 2, 3, 4, 6, 8, math.inf) for _ in range(2)))
@@ -64,6 +64,8 @@ class Oracle:
                 distance[~got.isfinite() & ~want.isfinite()] = 0
                 if self._has_flat_steps:  # the builder has no gradient there, and eager a zero
                     distance[want.isnan()] = 0
+                if {BACKWARD, DROPPING} <= set(fired) and not self.wanted[0].isfinite().all():
+                    distance[~got.isfinite()] = 0  # each row's sum is taken from that result
             # Attention spreads no NaN from a block that it skips, and its scores are fp32.
             if SKIPPING in fired or torch.float16 in heads:
                 distance[~want.isfinite()] = 0

@@ -17,6 +17,7 @@ from triweld.graph.passes.rewriting import RuleSet
 
 FORWARD, BACKWARD = "attention forward", "attention backward"
 SKIPPING = "attention that skips masked blocks"
+DROPPING = "attention with dropped weights"
 
 
 def _has(schedule, *ops):
@@ -52,7 +53,7 @@ ATTENTION_FORMS = {
     FORWARD: lambda s, f: f.softmax,
     BACKWARD: lambda s, f: not f.softmax and not f.nest.has_one_tile,
     "attention bias gradient": lambda s, f: f.nest.has_one_tile,
-    "attention with dropped weights": lambda s, f: any(f.gates.values()),
+    DROPPING: lambda s, f: any(f.gates.values()),
     "attention by TMA": lambda s, f: s.tiles.tma,
     SKIPPING: lambda s, f: ruled_out(f) is not None,
 }
