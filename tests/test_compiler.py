@@ -212,6 +212,14 @@ def test_work_on_a_constant_input_runs_once_for_each_value(doublings):
     assert len(doublings) == 2
 
 
+def test_work_on_a_constant_input_is_not_kept_from_tf32_for_full_precision(doublings, monkeypatch):
+    run, x, w = tw.compile(tw.parse(WITH_CONSTANT)), sample(2, 3), sample(3)
+    for precision in ("tf32", "ieee", "ieee"):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+        run(x, w)
+    assert len(doublings) == 2
+
+
 @pytest.mark.parametrize("is_bound_first", [False, True])
 def test_a_constant_input_is_copied_in_and_cached_values_are_copied_out(doublings, is_bound_first):
     run, x, w = tw.compile(tw.parse(WITH_CONSTANT)), sample(2, 3), sample(3)

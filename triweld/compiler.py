@@ -25,7 +25,7 @@ from triweld.graph.passes.base import Pass, find_passes
 from triweld.graph.passes.folding import split_constant_work
 from triweld.graph.passes.manager import PassManager, PassRecord
 from triweld.graph.program import Program
-from triweld.runtime.executable import Executable
+from triweld.runtime.executable import Executable, allows_tf32
 
 SIMPLIFY = (
     "simplify",
@@ -180,18 +180,18 @@ class CompiledProgram:
         self._once = once.replace(outputs=map(materialize, once.outputs))
         self._executables: dict[bool, tuple[Executable, Executable]] = {}
         self._bound: dict[str, Any] = {}
-        self._cached: dict[torch.device, list[torch.Tensor]] = {}
+        self._cached: dict[tuple[torch.device, bool], list[torch.Tensor]] = {}
 
     @blaming_the_caller
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self.interface.bind(args, kwargs, self._bound)
         once, each_run = self.executables(call.sizes, call.device)
         self._keep_constants(call)
-        if call.device not in self._cached:
+        if (key := (call.device, allows_tf32())) not in self._cached:
             constants = [x for value, x in zip(self.program.inputs, call.arguments) if value.const]
             cached = once(constants, call.sizes, call.device) if self._once.outputs else []
-            self._cached[call.device] = cached
-        results = each_run([*call.arguments, *self._cached[call.device]], call.sizes, call.device)
+            self._cached[key] = cached
+        results = each_run([*call.arguments, *self._cached[key]], call.sizes, call.device)
         return self.interface.finish(results, call)
 
     @blaming_the_caller

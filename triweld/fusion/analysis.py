@@ -6,6 +6,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from triweld.fusion.attention.form import Form, form_of
 from triweld.fusion.attention.nest import Mismatch
@@ -18,6 +19,8 @@ from triweld.graph.ops.lookup import put
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import write
 from triweld.graph.program import Program
+
+_FORMS: WeakKeyDictionary[Program, Form | None] = WeakKeyDictionary()  # they take long to derive
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,13 @@ def analyse(
     body: Program, memory_order: Callable[[Value], Axes], nest: Nest | None = None
 ) -> Analysis:
     """`nest` is for a group of nothing but pointwise ops, which may be walked in any way."""
-    if (form := attention_form(body)) is not None:
+    try:
+        nest = nest or _place_forward(body)
+    except TriweldError:
+        if (form := attention_form(body)) is None:
+            raise
         places = {value: form.nest.places[value] for value in body.outputs}
         return Analysis(form.nest, places, form.loads, form)
-    nest = nest or _place_forward(body)
     uses: dict[Value, dict[Place, None]] = defaultdict(dict)
     stores: dict[Value, Place] = {}
     outputs = set(body.outputs)
@@ -64,6 +70,12 @@ def analyse(
 
 def attention_form(body: Program) -> Form | None:
     """For a group with a product that no ordinary kernel can hold."""
+    if body not in _FORMS:
+        _FORMS[body] = _derived_form(body)
+    return _FORMS[body]
+
+
+def _derived_form(body: Program) -> Form | None:
     if any(node.op is matmul for node in body) and all(map(is_fusible, body)):
         try:
             _place_forward(body)

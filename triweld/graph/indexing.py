@@ -79,7 +79,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 def broadcast_index(at: Index, shape: Shape) -> Index:
     """Where an operand of `shape` is read for the result's element `at`."""
-    return tuple(0 if size == 1 else i for i, size in zip(at[len(at) - len(shape) :], shape))
+    at = at[len(at) - len(shape) :]
+    return tuple(0 if size == 1 else i for i, size in zip(at, shape)) if 1 in shape else at
 
 
 def replaced(sizes: Shape, axis: int, size: Size) -> Shape:

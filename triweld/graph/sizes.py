@@ -125,6 +125,7 @@ def symbol(name: str) -> Expr:
     return _lift(Atom("symbol", name))
 
 
+@functools.lru_cache(maxsize=1 << 10)
 def variable(name: str, extent: Size) -> Expr:
     """A loop variable or a loaded index, somewhere in [0, extent)."""
     return _lift(Atom("variable", name, (extent,)))
