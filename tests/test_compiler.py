@@ -212,10 +212,14 @@ def test_work_on_a_constant_input_runs_once_for_each_value(doublings):
     assert len(doublings) == 2
 
 
-def test_work_on_a_constant_input_is_not_kept_from_tf32_for_full_precision(doublings, monkeypatch):
+def test_work_on_a_constant_input_is_not_kept_from_tf32_for_full_precision(doublings):
     run, x, w = tw.compile(tw.parse(WITH_CONSTANT)), sample(2, 3), sample(3)
-    for precision in ("tf32", "ieee", "ieee"):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+    try:
+        torch.set_float32_matmul_precision("high")
+        run(x, w)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    for _ in range(2):
         run(x, w)
     assert len(doublings) == 2
 
