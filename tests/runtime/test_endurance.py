@@ -4,6 +4,7 @@ import gc
 import itertools
 import signal
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from tqdm import tqdm
 from triton.backends.compiler import GPUTarget
 
 import triweld as tw
@@ -116,6 +118,18 @@ def test_ctrl_c_anywhere_in_a_compile_for_a_gpu(gpu, empty_cache, tmp_path, monk
     assert_same(tw.compile(softmax_times(3))(x), (x * 3).softmax(1))
     assert set(empty_cache.iterdir()) == set(cache.entries())
     assert_triton_still_compiles(tmp_path, monkeypatch)
+
+
+def test_ctrl_c_leaves_progress_bars_to_other_threads():
+    """All of tqdm's bars share one lock, which it does not take in a way that is safe from that."""
+    program, calls = softmax_times(2), 0
+    while interrupted(lambda: tw.PassManager(["dce"]).run(program), calls):
+        calls += 1
+    assert calls > 20
+    other = threading.Thread(target=lambda: tqdm(disable=True), daemon=True)
+    other.start()
+    other.join(30)
+    assert not other.is_alive()
 
 
 def growth(work, warm_up, rounds):

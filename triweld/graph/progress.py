@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from tqdm.std import tqdm
+
+from triweld.interrupts import uninterrupted
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 2
@@ -16,7 +18,19 @@ class _Bar(tqdm):
     monitor_interval = 0  # no thread of its own
 
 
-def with_progress(items: Iterable[T], title: str, total: int) -> Iterable[T]:
-    """Terminals and notebooks get the bar; a log file does not."""
+def with_progress(items: Iterable[T], title: str, total: int) -> Iterator[T]:
+    """Terminals and notebooks get the bar; a log file does not.
+
+    Ctrl-C inside tqdm could leave its lock taken, and every other thread's bar would then hang.
+    """
     hidden = False if "ipykernel" in sys.modules else None  # None: unless there is a terminal
-    return _Bar(items, f"triweld: {title}", total, False, delay=PATIENCE_SECONDS, disable=hidden)
+    with uninterrupted():
+        bar = _Bar(None, f"triweld: {title}", total, False, delay=PATIENCE_SECONDS, disable=hidden)
+    try:
+        for item in items:
+            yield item
+            with uninterrupted():
+                bar.update()
+    finally:
+        with uninterrupted():
+            bar.close()

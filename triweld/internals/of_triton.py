@@ -7,12 +7,10 @@ of compiling that looks there.
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import json
-import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +18,7 @@ import triton
 import triton.language as tl
 
 from triweld.internals.versions import having, needing
+from triweld.interrupts import uninterrupted
 
 with needing(triton):
     from triton._C.libtriton import get_cache_invalidating_env_vars
@@ -61,35 +60,19 @@ DESCRIPTOR = "tensordesc"
 Patch = Callable[[Any, str, Any], None]
 
 
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C waits until the block ends. Only the main thread ever gets one."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    caught: list[object] = []
-    usual = signal.signal(signal.SIGINT, lambda *signal_and_frame: caught.append(None))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, usual)
-        if caught:
-            signal.raise_signal(signal.SIGINT)
-
-
 def interpreting(prepare: Callable[[Patch], None], work: Callable[[], None]) -> None:
     """Do `work` while `tl` interprets and the patches of `prepare` hold. All are then undone."""
     scope = stock._LangPatchScope()
     with LOCK:
         try:
             try:
-                with _uninterrupted():
+                with uninterrupted():
                     for change in _stock_patches():
                         scope.set_attr(*change)
                     prepare(scope.set_attr)
                 work()
             finally:
-                with _uninterrupted():
+                with uninterrupted():
                     scope.restore()
         finally:
             scope.restore()  # for a Ctrl-C that came just before the first
