@@ -103,6 +103,18 @@ def test_a_cpu_scalar_tensor_is_not_rounded_to_16_bits():
     assert_same(compiled(function)(x, scale), function(x, scale), rtol=2**-10, atol=2**-24)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((), torch.float32), ((), torch.int64), ((1,), torch.int64)]
+)
+def test_an_operand_of_one_element_is_rounded_only_where_a_cpu_rounds_it(shape, dtype):
+    def function(x, y):
+        whole = x // y, torch.div(x, y, rounding_mode="floor")
+        return x * y, y * x, x + y, y - x, x / y, y / x, *whole
+
+    x, y = half(512).cpu() * 30_000, torch.full(shape, 1027, dtype=dtype)
+    assert_same(compiled(function)(x, y), function(x, y), rtol=0, atol=0)
+
+
 def test_an_integer_range_truncates_its_ends_first():
     def function(start):
         integers = {"dtype": torch.int32, "device": DEVICE}
@@ -234,6 +246,10 @@ def test_foreach_ops_with_a_number_for_each_tensor():
 
 
 DISTRIBUTIONS = {
+    "bernoulli": (lambda x: torch.bernoulli(x + 0.2), 0.2, 0.4),
+    "bernoulli_": (lambda x: x.half().bernoulli_(0.8), 0.8, 0.4),
+    "rand_like": (torch.rand_like, 0.5, 12**-0.5),
+    "randn": (lambda x: torch.randn(x.shape, device=x.device), 0, 1),
     "uniform": (lambda x: x.clone().uniform_(2, 5), 3.5, math.sqrt(9 / 12)),
     "normal": (lambda x: x.clone().normal_(1, 2), 1, 2),
     "normal_of_tensors": (lambda x: torch.normal(x + 1, x + 2), 1, 2),
@@ -261,3 +277,11 @@ def test_16_bit_draws_stay_inside_their_range():
     uniform, exponential = run(half(4096))
     assert uniform.min() >= 1 and uniform.max() < 2
     assert exponential.log().isfinite().all()
+
+
+def test_a_draw_inside_a_branch_that_torch_runs():
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: x + torch.rand_like(x), lambda x: -x, [x])
+
+    drawn = compiled(function, fallback="allow")(torch.ones(100, 100, device=DEVICE)) - 1
+    assert drawn.min() >= 0 and drawn.max() <= 1 and abs(drawn.mean() - 0.5) < 0.02

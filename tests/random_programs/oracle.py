@@ -12,6 +12,7 @@ import math
 import re
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.random_programs.noise import EXACT, NOISE, Noise
 from tests.random_programs.rules import BACKWARD, DROPPING, FORWARD, SKIPPING
@@ -22,9 +23,13 @@ MARGIN = 4
 
 
 def run(function, case, call, device="cpu", noise=None):
+    return run_on(function, case, case.arguments(call, device), noise)
+
+
+def run_on(function, case, arguments, noise=None):
     """The outputs, then the gradients, then the inputs as the call has left them."""
-    arguments = case.arguments(call, device)
-    with noise or contextlib.nullcontext():
+    promotion = _AsOnAGpu() if case.frontend == "builder" else contextlib.nullcontext()
+    with noise or contextlib.nullcontext(), promotion:
         outputs = list(function(*arguments))
         if case.gradients:
             if noise:
@@ -32,6 +37,17 @@ def run(function, case, call, device="cpu", noise=None):
             wanted = [x for x, each in zip(arguments, case.inputs) if each.name in case.gradients]
             outputs += _gradients(outputs[0], wanted, arguments[-1])
     return [x.detach() for x in (*outputs, *arguments)]
+
+
+class _AsOnAGpu(TorchDispatchMode):
+    """A builder's program means the same anywhere, but a CPU does not round a lone factor."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket.__name__ in ("mul", "div", "floor_divide") and torch.is_tensor(
+            args[1]
+        ):
+            args = [x.to(torch.result_type(*args)) if torch.is_tensor(x) else x for x in args]
+        return op(*args, **kwargs or {})
 
 
 def _gradients(output, wanted, upstream):

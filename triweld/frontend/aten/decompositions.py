@@ -35,11 +35,11 @@ _WIDENED = """
 
 def decompositions() -> dict[Any, Decomposition]:
     """A table for one compilation."""
-    return _from_torch() | REWRITES | foreach_loops() | RandomDecompositions().table()
+    return _fixed() | foreach_loops() | RandomDecompositions().table()
 
 
 @functools.cache
-def _from_torch() -> dict[Any, Decomposition]:
+def _fixed() -> dict[Any, Decomposition]:
     further = get_decompositions([getattr(aten, name) for name in _BEYOND_THE_CORE.split()])
     known: dict[Any, Decomposition] = dict(core_aten_decompositions().items()) | further
     table = {}
@@ -47,4 +47,4 @@ def _from_torch() -> dict[Any, Decomposition]:
         name = op.overloadpacket.__name__
         if op not in LOWERINGS and name not in _KEPT_WHOLE.split():
             table[op] = rounding_once(decomposition) if name in _WIDENED.split() else decomposition
-    return with_eager_strides(table)
+    return with_eager_strides(table | REWRITES)

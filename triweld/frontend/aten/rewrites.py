@@ -15,10 +15,17 @@ from torch import Tensor
 from triweld.frontend.aten.table import Decomposition, aten
 from triweld.graph.indexing import other_axes
 from triweld.graph.types import HALF_FLOATS, widened
-from triweld.internals.of_torch import get_decompositions, tree_leaves, tree_map_only
+from triweld.internals.of_torch import (
+    get_decompositions,
+    statically_known_true,
+    tree_leaves,
+    tree_map_only,
+)
 
 REWRITES: dict[Any, Decomposition] = {}
 _NONE, _MEAN = 0, 1  # a loss's `reduction`
+_SUMS = (aten.add.Tensor, aten.sub.Tensor)
+_WHOLE_QUOTIENTS = (aten.floor_divide.default, aten.div.Tensor_mode)
 
 
 def rounding_once(decomposition: Decomposition) -> Decomposition:
@@ -52,22 +59,25 @@ def _torchs(op: Any) -> Decomposition:
     return get_decompositions([op])[op]
 
 
-def _with_cpu_scalar(op: Any, x: Any, y: Any, **kwargs: Any) -> Any:
-    """Eager reads a 0-d CPU tensor as a number, which it does not round to 16 bits first."""
-    if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
-        return NotImplemented
-    tensor, scalar = (x, y) if x.ndim else (y, x)
-    is_number = scalar.ndim == 0 and scalar.is_cpu and not scalar.is_complex()
-    if not (tensor.ndim and is_number) or tensor.dtype not in {*HALF_FLOATS} - {scalar.dtype}:
-        return NotImplemented
-    if tensor.is_cpu and (scalar is x or op in (aten.add.Tensor, aten.sub.Tensor)):
-        return NotImplemented  # the CPU's own kernels do round these
-    operands = (_wide(tensor), scalar) if scalar is y else (scalar, _wide(tensor))
-    return op(*operands, **kwargs).to(tensor.dtype)
+def _read_as_a_number(op: Any, x: Tensor, y: Tensor) -> Tensor | None:
+    """The operand that eager does not round to 16 bits first, if there is one."""
+    if x.is_cpu and y.is_cpu:
+        return y if op not in _SUMS and statically_known_true(y.numel() == 1) else None
+    operands = [y] if op in _WHOLE_QUOTIENTS else [x, y]
+    return next((operand for operand in operands if operand.is_cpu and operand.ndim == 0), None)
 
 
-for _op in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
-    REWRITES[_op] = functools.partial(_with_cpu_scalar, _op)
+def _with_a_wide_number(op: Any, x: Any, y: Any, **kwargs: Any) -> Any:
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor)) or x.dtype == y.dtype:
+        return NotImplemented
+    number, dtype = _read_as_a_number(op, x, y), torch.result_type(x, y)
+    if number is None or dtype not in {*HALF_FLOATS} - {number.dtype}:
+        return NotImplemented
+    return op(*((_wide(x), y) if number is y else (x, _wide(y))), **kwargs).to(dtype)
+
+
+for _op in (*_SUMS, aten.mul.Tensor, aten.div.Tensor, *_WHOLE_QUOTIENTS):
+    REWRITES[_op] = functools.partial(_with_a_wide_number, _op)
 
 
 @_rewrites(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
