@@ -21,7 +21,7 @@ def main():
     add("--count", type=int, default=5000, help="programs that have to pass")
     add("--seed", type=int, default=0, help=f"of the first {ROUND}; the next take the next seed")
     add("--torch", type=int, default=5, help="the percentage that go through torch.compile")
-    add("--gpu-every", type=int, default=50, help="compile one in so many for sm_90")
+    add("--gpu-every", type=int, default=50, help="one in so many is compiled and launched")
     add("--only", choices=steps, metavar="STEP", help=f"end each program in: {', '.join(steps)}")
     add("--keep-going", action="store_true", help="print each failure, unshrunk, and go on")
     options = parser.parse_args()

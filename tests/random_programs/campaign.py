@@ -59,6 +59,6 @@ class Campaign:
             f"went through {'NetBuilder' if case.frontend == 'builder' else 'torch.compile'}": True,
             "had gradients": case.gradients,
             "had symbolic sizes": case.calls[0],
-            "were compiled for sm_90": for_the_gpu,
+            "were compiled for sm_90 and launched": for_the_gpu,
         }
         self.counts.update(fact for fact, holds in facts.items() if holds)

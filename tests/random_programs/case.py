@@ -81,6 +81,11 @@ class Case:
             outputs = [f"{name}_before" for name in outputs]
         return self._defined(lines, outputs, vocabulary.for_torch())
 
+    def compiled(self, **how):
+        torch.compiler.reset()
+        dynamic = bool(self.calls[0]) and ("dynamic" in self.flags or None)
+        return torch.compile(self.function(), dynamic=dynamic, fullgraph=True, **how)
+
     def program(self):
         b = tw.NetBuilder("random")
         inputs = {

@@ -12,11 +12,11 @@ import triweld as tw
 from tests.helpers import DEVICE, assert_round_trips
 from tests.random_programs import oracle
 from tests.random_programs.case import CHIPS
+from tests.random_programs.gpu_path import compile_for_gpus, run_as_on_a_gpu
 from tests.random_programs.rules import Watch
 from triweld.fusion.attention.tiles import attention_tiles
 from triweld.fusion.products import ranked_tiles
 from triweld.fusion.schedule import LARGEST_NARROW_INDEX
-from triweld.fusion.target import TARGETS
 from triweld.graph.indexing import same_layout
 from triweld.runtime.checking import checked
 
@@ -26,7 +26,7 @@ class NoReference(Exception):
 
 
 def check(case, for_the_gpu=False):
-    """Gives the rules that fired. `for_the_gpu` also compiles each kernel for sm_90."""
+    """Gives the rules that fired. `for_the_gpu` also compiles the kernels and launches them."""
     with checked(), _flags(case), _forms(case), warnings.catch_warnings(action="ignore"):
         try:
             oracles = [oracle.Oracle(case, call) for call in range(len(case.calls))]
@@ -40,7 +40,8 @@ def check(case, for_the_gpu=False):
         for program in watch.grouped:
             assert_round_trips(program)
         if for_the_gpu:
-            _compile_for_gpus(case)
+            compile_for_gpus(case)
+            run_as_on_a_gpu(case, oracles, options, watch)
     return watch.fired
 
 
@@ -95,9 +96,7 @@ def _through_builder(case, oracles, options, watch):
 
 def _through_torch(case, oracles, options, watch):
     def differences(**how):
-        torch.compiler.reset()
-        dynamic = bool(case.calls[0]) and ("dynamic" in case.flags or None)
-        compiled = torch.compile(case.function(), dynamic=dynamic, fullgraph=True, **how)
+        compiled = case.compiled(**how)
         for call, reference in enumerate(oracles):
             results = oracle.run(compiled, case, call, DEVICE)
             difference = reference.difference(results, watch.fired)
@@ -135,15 +134,3 @@ def _sharing(case, results):
     tensors = results[: len(case.outputs)] + results[-len(case.inputs) :]
     storages = {k: x.untyped_storage().data_ptr() for k, x in enumerate(tensors) if x.numel()}
     return [(a, b) for a, b in itertools.combinations(storages, 2) if storages[a] == storages[b]]
-
-
-def _compile_for_gpus(case):
-    """For sm_90, and for the case's own chip if that is a real one."""
-    arguments, options = case.arguments(0), case.options | {"train": bool(case.gradients)}
-    subject = case.function()
-    if case.frontend == "builder":
-        subject, arguments, options = case.program(), [x.detach() for x in arguments], case.options
-    for target in {"sm_90", case.chip} & TARGETS.keys():
-        report = tw.explain(subject, *arguments, target=target, **options)
-        for kernel in report.kernels:
-            assert kernel.compile().shared_bytes <= report.target.shared_bytes or case.form
