@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 PYTEST = -m pytest -q -n 2 --dist worksteal $(ARGS)
 
-.PHONY: demo test test-versions test-oldest test-newest lint
+.PHONY: demo test test-versions test-oldest test-newest test-large lint
 .PHONY: bench bench-compile bench-interpreter bench-launch opinfo fuzz fuzz-files
 
 $(READY): pyproject.toml
@@ -28,6 +28,9 @@ test-oldest test-newest: test-%:
 	.venvs/$*/bin/pip install --quiet --editable ".[dev]" $(VERSIONS)
 	.venvs/$*/bin/python -m triweld doctor
 	.venvs/$*/bin/python $(PYTEST)
+
+test-large: $(READY)
+	$(BIN)/python -m pytest -q tests/codegen_triton/large_in_full.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

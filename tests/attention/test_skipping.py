@@ -27,6 +27,9 @@ MASKS = {
     "hash in a cast": (lambda i, j: (j * 2654435761).int() > 0, False),
     "hash in int64": (lambda i, j: (j * 1103515245 + 12345) * 1103515245 * 251 > 0, False),
     "hash in int32": (lambda i, j: j.int() * 251 * 251 * 251 * 251 > 0, False),
+    "repeated positions": (lambda i, j: j[:25].repeat_interleave(3) * 3 <= i, True),
+    "tiled positions": (lambda i, j: j[:25].repeat(3) > i, False),
+    "truth of an integer": (lambda i, j: ~(j // 32 - i // 32).bool(), True),
     "exclusive or": (lambda i, j: (i < 40) ^ (j >= 40), True),
 }
 

@@ -158,7 +158,7 @@ def test_a_step_or_a_bound_past_32_bits_on_a_small_tensor(length):
 
 @pytest.fixture
 def only_the_last_instance(monkeypatch):
-    """The interpreter would take minutes over them all. A GPU runs them all."""
+    """The interpreter would take minutes over them all. A GPU and `make test-large` run them."""
     launch, place = interpreter.InterpretedKernel._launch, interpreter.BUILDER.set_grid_idx
 
     def last(kernel, grid, *arguments, **keywords):

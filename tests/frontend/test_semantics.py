@@ -338,3 +338,14 @@ def test_an_index_out_of_range_is_an_error(bad):
         tw.TriweldError, match=r"out of range for axis 0, of size 5 \(test_semantics"
     ):
         compiled(lambda x, index: x[index] + 1)(sample(5, 3), torch.tensor([0, bad]))
+
+
+@pytest.mark.parametrize("read", [lambda x: x.sum(0), lambda x: x.T.clone(), lambda x: x.sort()[0]])
+def test_an_input_is_read_after_a_scatter_into_it(read):
+    def function(x, index, new):
+        return read(x.index_add_(0, index, new))
+
+    x, index, new = sample(6, 4), torch.tensor([4, 1, 4], device=DEVICE), sample(3, 4)
+    ours = x.clone()
+    assert_same(compiled(function)(ours, index, new), function(x, index, new))
+    assert_same(ours, x)

@@ -229,3 +229,11 @@ def test_each_boundary_has_its_reason(function, reason):
     report = planned(function, (16384, 16384) if "recomputing" in reason else (2048, 2048))
     assert reason in report.steps[-1].reasons[0]
     assert reason in str(report)
+
+
+def test_partial_results_evaluate_in_eager():
+    program = tw.parse("x: f32[9, 8]; w: f32[8, 300]; return logsumexp(matmul(x, w), axes=1)")
+    parted = tw.PassManager(["decompose", "reduce_in_parts"]).run(program)
+    assert {"partial_max", "partial_sum"} <= {node.op.name for node in parted}
+    x, w = sample(9, 8), sample(8, 300)
+    assert_same(tw.evaluate(parted, x, w), (x @ w).logsumexp(1))

@@ -5,7 +5,7 @@ import torch
 
 import triweld as tw
 from tests.helpers import DEVICE, assert_round_trips, assert_same, sample
-from triweld.fusion.stages import MOST_OPS_IN_A_KERNEL
+from triweld.fusion.stages import MOST_OPS_IN_A_KERNEL, MOST_TRACKED
 
 
 def planned(function, *shapes, **options):
@@ -208,3 +208,11 @@ def test_a_group_that_cannot_be_one_kernel_is_refused():
     """
     with pytest.raises(tw.TriweldError, match="cannot be one kernel: add does not fit"):
         tw.explain(tw.parse(text))
+
+
+def test_a_value_made_from_more_kernels_than_are_tracked():
+    def function(b, *xs):
+        total = b.sum([b.reduce_sum(x, 1)[::-1] for x in xs])
+        return b.softmax(total[:, None] * xs[0])
+
+    planned(function, *[(5, 3 + k) for k in range(2 * MOST_TRACKED)])

@@ -175,3 +175,10 @@ def test_a_training_step_lowers_the_loss():
     losses = [float(step(x, x.sum(1))) for _ in range(20)]
     assert losses == sorted(losses, reverse=True)
     assert losses[-1] < 1e-3 * losses[0]
+
+
+def test_a_group_is_differentiated_through_its_ops():
+    b = tw.NetBuilder()
+    x, body = b.create_input("float32", (4,)), tw.parse("x: f32[4]; return sin(exp(x))")
+    program, data = b.build(b.grad(b.apply(tw.ops.group, x, body=body), x)), sample(4)
+    assert_same(tw.compile(program)(data), data.exp().cos() * data.exp())
