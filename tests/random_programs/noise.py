@@ -71,9 +71,12 @@ class Noise(TorchDispatchMode):
         terms = max((x.numel() for x in args if _is_float(x)), default=1) / max(value.numel(), 1)
         unit = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
         slack = unit * (1 + value.abs().nan_to_num(0, 0) * math.sqrt(terms))
-        # Attention's backward takes each row's sum from the forward's rounded output.
-        if name == "_softmax_backward_data":
-            return slack + self.least * args[1]
+        # Attention's backward takes each row's sum from the forward's rounded output. The terms
+        # of that sum, and so its error, are about as large as the gradients of the row's weights.
+        if name == "_softmax_backward_data" and value.numel():
+            gradient, weights, axis = args[:3]
+            largest = gradient.abs().nan_to_num(0, 0).amax(axis, keepdim=True).clamp(min=1)
+            return slack + self.least * weights * largest
         return slack + self.least * (name == "sum" and self.exact is EXACT)
 
     def _widened(self, x):
