@@ -2,32 +2,29 @@
 
 A softmax between two products is spelt out, so that two numbers a row can be saved, and all that
 has an element for each score is marked to be made again. `fuse_attention` then finds the kernels in
-each half. A wrong guess here costs time, and changes no value.
+each half. A wrong guess here costs time, and no accuracy.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
 from triweld.frontend.aten import randomness
-from triweld.frontend.aten.attention import knowing
 from triweld.frontend.aten.table import LOWERINGS, aten, prims
 from triweld.frontend.fx_nodes import example, is_view, packet_of, tensors_in
+from triweld.frontend.score_edits import WIDE_PRODUCTS, spell_out, tell_the_backward, widen_scores
 from triweld.fusion.attention.nest import WIDEST_HEAD
-from triweld.graph.types import widened
-from triweld.internals.of_torch import example_value, fake_mode_of, statically_known_true
+from triweld.internals.of_torch import example_value, statically_known_true
 
 MADE_AGAIN = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
-PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
+PRODUCTS = (*WIDE_PRODUCTS, *WIDE_PRODUCTS.values(), aten.addmm.default, aten.baddbmm.default)
 _SCALINGS = (
     aten.mul.Tensor,
     aten.mul.Scalar,
@@ -59,12 +56,13 @@ def keep_scores_out(joint: Graph, forward: set[Node], unsafe: Collection[Node]) 
         if tiles.isdisjoint(untouchable) and _will_fuse(starts, weights, ends):
             for node in tiles | _copies_of_heads(starts | ends, tiles, untouchable):
                 node.meta |= MADE_AGAIN
-            _tell_the_backward(joint, softmax, min(ends))
-            _spell_out(joint, softmax, forward)
+            tell_the_backward(joint, softmax, min(ends))
+            operand = widen_scores(joint, softmax, scores - weights, forward)
+            spell_out(joint, softmax, operand, forward)
 
 
 def _will_fuse(starts: set[Node], weights: set[Node], ends: set[Node]) -> bool:
-    if not (starts and ends) or not all(end.target in PRODUCTS[:2] for end in ends):
+    if not (starts and ends) or not all(end.target in WIDE_PRODUCTS for end in ends):
         return False
     heads = [example(node.all_input_nodes[-1]).shape[-2] for node in starts]
     heads += [example(end).shape[-1 if end.args[0] in weights else -2] for end in ends]
@@ -130,63 +128,3 @@ def _is_like(node: Node, softmax: Node) -> bool:
     traced = example(node)
     is_tensor = isinstance(traced, torch.Tensor)
     return is_tensor and statically_known_true(traced.numel() == example(softmax).numel())
-
-
-def _caller(joint: Graph, like: Node) -> Callable[..., Node]:
-    """What adds ops in front of `like`, from its line of the user's."""
-
-    def call(target: Any, *args: Any, **kwargs: Any) -> Node:
-        with joint.inserting_before(like):
-            node = joint.call_function(target, args, kwargs)
-        with fake_mode_of(example(like)):
-            traced = target(*map_arg(args, example), **kwargs)
-        node.meta = {key: item for key, item in like.meta.items() if key != "tensor_meta"}
-        node.meta["val"] = traced
-        return node
-
-    return call
-
-
-def _tell_the_backward(joint: Graph, softmax: Node, product: Node) -> None:
-    """The sum in a softmax's gradient can be had from the second product's result."""
-    names, readers = [softmax], list[Node]()
-    for name in names:  # it grows
-        names += filter(is_view, name.users)
-        readers += (
-            user for user in name.users if user.target is aten._softmax_backward_data.default
-        )
-    for reader in readers:
-        reader.update_arg(
-            0, _caller(joint, reader)(knowing, reader.args[0], *product.args, product)
-        )
-
-
-def _spell_out(joint: Graph, softmax: Node, forward: set[Node]) -> None:
-    add, dtype, dim = _caller(joint, softmax), example(softmax).dtype, softmax.args[1]
-
-    def tile(target: Any, *args: Any, **kwargs: Any) -> Node:
-        forward.add(node := add(target, *args, **kwargs))
-        return node
-
-    def row(target: Any, *args: Any, **kwargs: Any) -> Node:
-        node = tile(target, *args, **kwargs)
-        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        return node
-
-    def or_zero(x: Node, tested: Node, special: float) -> Node:
-        if softmax.target is not aten._safe_softmax.default:
-            return x
-        zero = row(aten.scalar_tensor.default, 0, dtype=widened(dtype), device=example(x).device)
-        return row(aten.where.self, row(aten.eq.Scalar, tested, special), zero, x)
-
-    scores = tile(prims.convert_element_type.default, softmax.args[0], widened(dtype))
-    peak = row(aten.amax.default, scores, [dim], True)
-    weights = tile(aten.exp.default, tile(aten.sub.Tensor, scores, or_zero(peak, peak, -math.inf)))
-    total = row(aten.sum.dim_IntList, weights, [dim], True)
-    scale = or_zero(row(aten.reciprocal.default, total), total, 0)
-    result = tile(prims.convert_element_type.default, tile(aten.mul.Tensor, weights, scale), dtype)
-    softmax.replace_all_uses_with(
-        tile(aten.clone.default, result, memory_format=torch.contiguous_format)
-    )
-    forward.remove(softmax)
-    joint.erase_node(softmax)

@@ -60,21 +60,19 @@ def drop_hints(program: Program) -> Program:
 
 
 def unfused_where_too_wide(program: Program, setting: Setting) -> Program:
-    """A head of symbolic size can outgrow the kernel after the first call has been grouped."""
+    """A head of symbolic size can outgrow the kernel after the first call has been grouped.
 
-    def is_too_wide(node: Node) -> bool:
-        body = body_of(node)
-        form = attention_form(body) if body is not None else None
-        heads = [form.nest.extents.get(name, 0) for name in "de"] if form else []
-        return any(setting.largest(size) > WIDEST_HEAD for size in heads)
-
-    wide = set(filter(is_too_wide, program)) if setting.ranges else set()
-    if not wide:
+    Then no attention stays fused, since kernels that share a maximum have to round scores alike.
+    """
+    bodies = {node: body for node in program if setting.ranges and (body := body_of(node))}
+    forms = {node: form for node, body in bodies.items() if (form := attention_form(body))}
+    heads = (form.nest.extents.get(name, 0) for form in forms.values() for name in "de")
+    if all(setting.largest(size) <= WIDEST_HEAD for size in heads):
         return program
     passes = PassManager([cluster], settings=setting.costs.settings)
     assembly = Assembly()
     for node in program:
-        if node in wide:
+        if node in forms:
             assembly.inline(passes.run(node.attrs["body"]), node)
         else:
             assembly.add(node)

@@ -1,0 +1,32 @@
+"""A forward and its backward are compiled apart, and it may be that only one of them fuses."""
+
+import math
+
+import pytest
+import torch
+
+from tests.helpers import compiled, sample
+from triweld.fusion.attention.fusing import fuse_attention
+
+SCORES = {
+    "plain": lambda s, bias: s,
+    "scaled and masked": lambda s, bias: (s / 0.7).masked_fill(bias > 1, -math.inf),
+    "scaled after a sum": lambda s, bias: (s * 0.9 + bias) * 1.1,
+    "capped": lambda s, bias: 50 * (s / 50).tanh(),
+    "in fp32": lambda s, bias: s.float() * 0.9,
+}
+
+
+@pytest.mark.parametrize("fused", ["forward", "backward"])
+@pytest.mark.parametrize("name", SCORES)
+def test_the_weights_that_a_backward_makes_again_sum_to_one(name, fused, monkeypatch):
+    """Large scores are rounded coarsely, so each half has to round them alike."""
+
+    def function(q, k, v, bias):
+        return SCORES[name](q @ k.mT, bias).softmax(-1).to(v.dtype) @ v
+
+    monkeypatch.setattr(fuse_attention, "applies", lambda program: program.name == fused)
+    q, k, v = (sample(40, 16, dtype=torch.bfloat16) * 3 for _ in range(3))
+    y = compiled(function)(q, k, v.requires_grad_(), sample(40, 40, dtype=torch.bfloat16))
+    (by_v,) = torch.autograd.grad(y[::8].sum(), v)
+    assert by_v[:, 0].float().sum().item() == pytest.approx(5, abs=0.02)
