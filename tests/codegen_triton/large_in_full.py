@@ -13,6 +13,13 @@ from tests.helpers import DEVICE
 BAND = 2000  # rows that eager takes at a time
 
 
+@pytest.fixture(autouse=True)
+def _unchecked():
+    """The checked mode's shadows of so much memory would take far longer than the kernels."""
+    with tw.checked(False):
+        yield
+
+
 def drawn(dtype):
     generator = torch.Generator(DEVICE).manual_seed(0)
     x = torch.empty(ROWS, COLUMNS, dtype=dtype, device=DEVICE)

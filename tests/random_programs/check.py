@@ -113,6 +113,8 @@ def _through_torch(case, oracles, options, watch):
             compare("fused")
         compare("unfused", fuse=False, gpu_tiles=False)
     except Exception as ours:
+        if "modified by an inplace" in str(ours) and "scaled_dot_product" in repr(case):
+            raise NoReference from ours  # eager takes that only if it happens to copy the heads
         try:
             assert not any(differences(backend="aot_eager"))
         except Exception:

@@ -1,5 +1,6 @@
 """Eager, with the errors that docs/numerics.md allows a kernel."""
 
+import itertools
 import math
 
 import torch
@@ -23,9 +24,13 @@ PRODUCTS = {"mm", "bmm", "mv", "dot"}
 class Noise(TorchDispatchMode):
     """Each inexact op gives what float64 makes of slightly changed operands, slightly changed."""
 
-    def __init__(self, seed, strength, dtypes, merges):
-        """Attention is as coarse as one of `dtypes`. `merges` rounds a sum of matmuls once."""
+    def __init__(self, seed, strength, dtypes, merges, first_gaps):
+        """Attention is as coarse as one of `dtypes`. `merges` rounds a sum of matmuls once.
+
+        The runs of one program share `first_gaps`.
+        """
         super().__init__()
+        self._first_gaps, self._comparisons = first_gaps, itertools.count()
         self.strength, self.merges, self._unrounded = strength, merges, {}
         self.least = max(map(_noise_of, dtypes), default=0)
         self.generator, self.exact = torch.Generator().manual_seed(seed), EXACT | ROUNDED_ONCE
@@ -36,6 +41,8 @@ class Noise(TorchDispatchMode):
         if name == "add" and not kwargs and all(map(self._is_a_product, args)):
             total = sum(map(self._before_rounding, args))
             return self._rounded(op(*args), total, is_product=True)
+        if name in ("eq", "ne") and _is_float(args[0]):
+            return self._equality(op, *args)
         if op.is_view or name in self.exact or is_assignment:
             return op(*args, **kwargs)
         wide_args, wide_kwargs = tree_map(self._widened, (args, kwargs))
@@ -46,6 +53,8 @@ class Noise(TorchDispatchMode):
                 if _is_float(result) and 0 not in result.stride():
                     slack = self._slack(name, args, value, result.dtype)
                     value = self._shaken(value, result.dtype) + slack * self._unit(value)
+                    if name == "_softmax_backward_data" and value.numel():
+                        value += self._error_of_a_row_sum(*args[:3])
                     self._rounded(result, value, name in PRODUCTS)
         return results
 
@@ -70,14 +79,21 @@ class Noise(TorchDispatchMode):
         # A formula may cancel inside, as 1 + erf(x) does, and a long sum's roundings add up.
         terms = max((x.numel() for x in args if _is_float(x)), default=1) / max(value.numel(), 1)
         unit = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
-        slack = unit * (1 + value.abs().nan_to_num(0, 0) * math.sqrt(terms))
-        # Attention's backward takes each row's sum from the forward's rounded output. The terms
-        # of that sum, and so its error, are about as large as the gradients of the row's weights.
-        if name == "_softmax_backward_data" and value.numel():
-            gradient, weights, axis = args[:3]
-            largest = gradient.abs().nan_to_num(0, 0).amax(axis, keepdim=True).clamp(min=1)
-            return slack + self.least * weights * largest
+        # For fp64 there is no finer run to show eager's own error, so that gets the worst case.
+        growth = terms if dtype == torch.float64 else math.sqrt(terms)
+        slack = unit * (1 + value.abs().nan_to_num(0, 0) * growth)
         return slack + self.least * (name == "sum" and self.exact is EXACT)
+
+    def _error_of_a_row_sum(self, gradient, weights, axis):
+        """Attention takes it from the forward's rounded result. Its terms are typical gradients."""
+        sizes = gradient.double().abs().nan_to_num(0, 0).mean(axis, keepdim=True)
+        return self.least * weights * sizes.clamp(min=sizes.median()) * self._unit(sizes)
+
+    def _equality(self, op, a, b):
+        """Noise would seldom land on a tie, so one that it has passed over counts."""
+        gap = a.double() - b
+        first = self._first_gaps.setdefault(next(self._comparisons), gap)
+        return op(a, b) ^ (gap * first < 0)
 
     def _widened(self, x):
         if isinstance(x, torch.dtype) and x.is_floating_point:

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.random_programs.noise import EXACT, NOISE, Noise
 from tests.random_programs.rules import BACKWARD, DROPPING, FORWARD, SKIPPING
 
-# Strong noise finds how far a value can move, and weak noise finds near ties.
+# Strong noise finds how far a value can move. Weak noise stays near it, for steps close by.
 STRENGTHS = (*[1] * 48, *(2.0**-k for k in (1, 2, 3, 4, 6, 8, math.inf) for _ in range(2)))
 MARGIN = 4
 
@@ -62,7 +62,7 @@ class Oracle:
         self.wanted = self._run()
         self.moved = [torch.zeros(x.shape, dtype=torch.float64) for x in self.wanted]
         self._gradients = range(len(case.outputs), len(case.outputs) + len(case.gradients))
-        self._noisy_runs = 0
+        self._noisy_runs, self._gaps = 0, {}
         self._has_flat_steps = re.search(r"\b(floor|round|sign)\(", "".join(case.lines))
         self._input_dtypes = {x.dtype for x in self.wanted[-len(case.inputs) :]} & NOISE.keys()
 
@@ -107,7 +107,7 @@ class Oracle:
         """Not every sum of matmuls has become one op, so only every other run makes it one."""
         strength, merges = STRENGTHS[self._noisy_runs], may_merge and self._noisy_runs % 2 == 0
         self._noisy_runs += 1
-        results = self._run(noise=Noise(self._noisy_runs, strength, dtypes, merges))
+        results = self._run(noise=Noise(self._noisy_runs, strength, dtypes, merges, self._gaps))
         self.moved = list(map(torch.maximum, self.moved, map(_distance, results, self.wanted)))
 
 

@@ -85,3 +85,11 @@ def test_only_a_sum_of_matmuls_that_became_one_op_may_be_rounded_once(dtype, siz
     assert Oracle(case, 0).difference([torch.ones_like(y), x])
     fired = {"add_in_the_accumulator"}
     assert Oracle(case, 0).difference([torch.ones_like(y), x], fired) is None
+
+
+def test_a_tie_is_let_pass_only_where_noise_reaches_it():
+    oracle = Oracle(case_of("y = mean(x, [1], True) * 40 - sum(x, [1], True) == x * 1e-9"), 0)
+    y, x = oracle.wanted
+    assert oracle.difference([torch.ones_like(y), x]) is None
+    oracle = Oracle(case_of("y = sum(x, [1], True) == x"), 0)
+    assert oracle.difference([torch.ones_like(y), x])
