@@ -19,13 +19,8 @@ from triweld.internals.of_torch import fake_mode_of
 
 WIDE_PRODUCTS = {aten.mm.default: aten.mm.dtype, aten.bmm.default: aten.bmm.dtype}
 _CONVERT = prims.convert_element_type.default
-_UNROUNDED = (
-    *(
-        getattr(aten, name)
-        for name in "_to_copy clone div exp mul neg reciprocal tanh where".split()
-    ),
-    prims.convert_element_type,
-)
+# What an attention kernel does to its scores without rounding them.
+_UNROUNDED = "_to_copy clone convert_element_type div exp mul neg reciprocal tanh where".split()
 
 
 def _caller(joint: Graph, like: Node, half: set[Node]) -> Callable[..., Node]:
@@ -53,9 +48,8 @@ def tell_the_backward(joint: Graph, softmax: Node, product: Node) -> None:
             user for user in name.users if user.target is aten._softmax_backward_data.default
         )
     for reader in readers:
-        reader.update_arg(
-            0, _caller(joint, reader, set())(knowing, reader.args[0], *product.args, product)
-        )
+        add = _caller(joint, reader, half=set())
+        reader.update_arg(0, add(knowing, reader.args[0], *product.args, product))
 
 
 def widen_scores(joint: Graph, softmax: Node, scores: set[Node], forward: set[Node]) -> Node:
@@ -85,11 +79,8 @@ def _in_fp32(
     operands = (x for x in node.all_input_nodes if x in scores or x in unrounded)
     narrow = [x for x in operands if example(x).dtype in HALF_FLOATS]
     is_a_view = is_view(node) and node.target is not aten.view.dtype
-    if (
-        not narrow
-        or not (is_a_view or packet_of(node) in _UNROUNDED)
-        or node.kwargs.get("rounding_mode")
-    ):
+    is_listed = getattr(packet_of(node), "__name__", "") in _UNROUNDED
+    if not (narrow and (is_a_view or is_listed)) or node.kwargs.get("rounding_mode"):
         return None
     wide = {x: unrounded.get(x) or add(_CONVERT, x, torch.float32) for x in narrow}
     return add(node.target, *map_arg(node.args, lambda x: wide.get(x, x)), **node.kwargs)
