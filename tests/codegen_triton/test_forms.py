@@ -102,7 +102,7 @@ def test_every_form_compiles_without_spills(target, count):
         assert ("wgmma" in binaries[each].ptx) == (target == "sm_90")
 
 
-@pytest.mark.parametrize(("rows", "target"), itertools.product((1, 16), ("sm_80", "sm_90")))
+@pytest.mark.parametrize(("rows", "target"), [*itertools.product((1, 16), ("sm_80", "sm_90"))])
 def test_a_skinny_product_fills_the_chip(rows, target):
     for columns, depth, launches in ((4096, 4096, 1), (256, 16384, 2)):
         b = tw.NetBuilder()
@@ -117,7 +117,7 @@ def test_a_skinny_product_fills_the_chip(rows, target):
         assert first.compile().fits(report.target)
 
 
-@pytest.mark.parametrize(("depth", "is_named"), itertools.product((4096, 4100), (False, True)))
+@pytest.mark.parametrize(("depth", "is_named"), [*itertools.product((4096, 4100), (False, True))])
 def test_rows_that_do_not_end_on_16_bytes_keep_their_pointers(depth, is_named):
     b, k = tw.NetBuilder(), "k" if is_named else depth
     program = b.build(b.create_input("bfloat16", (4096, k)) @ b.create_input("bfloat16", (k, 4096)))
