@@ -20,6 +20,7 @@ from tests.random_programs.rules import BACKWARD, DROPPING, FORWARD, SKIPPING
 # Strong noise finds how far a value can move. Weak noise stays near it, for steps close by.
 STRENGTHS = (*[1] * 48, *(2.0**-k for k in (1, 2, 3, 4, 6, 8, math.inf) for _ in range(2)))
 MARGIN = 4
+FLAT_STEP = re.compile(r"\b(floor|round|sign)\(|assign\(.*, None, None, 1\)")
 
 
 def run(function, case, call, device="cpu", noise=None):
@@ -63,7 +64,7 @@ class Oracle:
         self.moved = [torch.zeros(x.shape, dtype=torch.float64) for x in self.wanted]
         self._gradients = range(len(case.outputs), len(case.outputs) + len(case.gradients))
         self._noisy_runs, self._gaps = 0, {}
-        self._has_flat_steps = re.search(r"\b(floor|round|sign)\(", "".join(case.lines))
+        self._has_flat_steps = any(map(FLAT_STEP.search, case.lines))
         self._input_dtypes = {x.dtype for x in self.wanted[-len(case.inputs) :]} & NOISE.keys()
 
     def difference(self, results, fired=()):

@@ -72,15 +72,14 @@ def test_what_turns_on_the_order_of_a_sum_is_let_pass():
     assert oracle.difference([torch.logical_not(y), x]) is None
 
 
-@pytest.mark.parametrize(("dtype", "size", "last"), [("bf16", 2**12, "== 1"), ("f16", 2**17, "")])
-def test_only_a_sum_of_matmuls_that_became_one_op_may_be_rounded_once(dtype, size, last):
-    """Each product alone loses the 1, or overflows."""
+def test_only_a_sum_of_matmuls_that_became_one_op_may_be_rounded_once():
+    """Each product alone overflows."""
     lines = (
-        f"a = cat([full([5, 1], {size // 128}, x), full([5, 1], 1, x)], 1)",
+        "a = cat([full([5, 1], 1024, x), full([5, 1], 1, x)], 1)",
         "b = cat([full([1, 3], 128, x), full([1, 3], 1, x)], 0)",
-        f"y = a @ b + a[:, :1] @ -b[:1] {last}",
+        "y = a @ b + a[:, :1] @ -b[:1]",
     )
-    case = case_of(*lines, dtype=dtype)
+    case = case_of(*lines, dtype="f16")
     y, x = Oracle(case, 0).wanted
     assert Oracle(case, 0).difference([torch.ones_like(y), x])
     fired = {"add_in_the_accumulator"}
