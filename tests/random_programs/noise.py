@@ -80,7 +80,9 @@ class Noise(TorchDispatchMode):
         terms = max((x.numel() for x in args if _is_float(x)), default=1) / max(value.numel(), 1)
         unit = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
         # For fp64 there is no finer run to show eager's own error, so that gets the worst case.
-        growth = terms if dtype == torch.float64 else math.sqrt(terms)
+        growth = (
+            max(terms, _length_of_a_sum(name, args)) if dtype == torch.float64 else math.sqrt(terms)
+        )
         slack = unit * (1 + value.abs().nan_to_num(0, 0) * growth)
         return slack + self.least * (name == "sum" and self.exact is EXACT)
 
@@ -91,7 +93,7 @@ class Noise(TorchDispatchMode):
 
     def _equality(self, op, a, b):
         """Noise would seldom land on a tie, so one that it has passed over counts."""
-        gap = a.double() - b
+        gap = a.double() - torch.as_tensor(b, dtype=torch.float64)
         first = self._first_gaps.setdefault(next(self._comparisons), gap)
         return op(a, b) ^ (gap * first < 0)
 
@@ -108,6 +110,13 @@ class Noise(TorchDispatchMode):
     def _unit(self, like):
         unit = torch.empty_like(like, dtype=torch.float64)
         return unit.uniform_(-1, 1, generator=self.generator) * self.strength
+
+
+def _length_of_a_sum(name, args):
+    """For the ops whose result is about as large as their operands."""
+    if name in ("cumsum", "cumprod") and args[0].ndim:
+        return args[0].shape[args[1]]
+    return args[0].shape[-1] if name in PRODUCTS else 1
 
 
 def _laid_out_like(x, storage):
