@@ -22,6 +22,13 @@ def _clamped(x, low, high):
     return torch.where(x < low, low, torch.where(x > high, high, x))
 
 
+def _convolved(x, w, stride):
+    """From no channels torch makes none, so it is given one of zeros."""
+    if w.shape[1] == 0:
+        x, w = (_padded(each, 1, 0, 1, 0) for each in (x, w))
+    return F.conv2d(x, w, None, stride, 1)
+
+
 def _padded(x, axis, before, after, value):
     return F.pad(x, [0, 0] * (x.ndim - 1 - axis) + [before, after], value=value)
 
@@ -58,7 +65,7 @@ SHARED = {
     "rms_norm": (lambda x, w: F.rms_norm(x, w.shape, w, 1e-6), "rms_norm"),
     "sorted": (lambda x, axis: torch.sort(x, dim=axis, stable=True).values, "sort"),
     "conv": (
-        lambda x, w, stride: F.conv2d(x, w, None, stride, 1),
+        _convolved,
         lambda b, x, w, stride: b.conv2d(x, w, stride, 1),
     ),
     "max_pool": (F.max_pool2d, lambda b, x, *window: b.pool2d(x, "max", *window)),

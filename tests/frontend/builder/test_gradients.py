@@ -182,3 +182,13 @@ def test_a_group_is_differentiated_through_its_ops():
     x, body = b.create_input("float32", (4,)), tw.parse("x: f32[4]; return sin(exp(x))")
     program, data = b.build(b.grad(b.apply(tw.ops.group, x, body=body), x)), sample(4)
     assert_same(tw.compile(program)(data), data.exp().cos() * data.exp())
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_convolution_of_no_channels_gives_zeros(groups):
+    b = tw.NetBuilder()
+    x, w = b.create_input("float32", (2, 0, 5, 5)), b.create_input("float32", (4, 0, 3, 3))
+    y = b.conv2d(x, w, groups=groups)
+    program, inputs = b.build([y, *b.grad(y, [x, w])]), [sample(*x.shape), sample(*w.shape)]
+    for got in (tw.evaluate(program, *inputs), tw.compile(program)(*inputs)):
+        assert_same(got, [torch.zeros(2, 4, 3, 3, device=DEVICE), *inputs])

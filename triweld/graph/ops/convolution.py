@@ -63,13 +63,17 @@ def _geometry(attrs: dict[str, Any]) -> list[Any]:
 
 
 def _conv(x: torch.Tensor, w: torch.Tensor, *, data_format: str, **attrs: Any) -> torch.Tensor:
-    y = F.conv2d(x.permute(_TO_NCHW[data_format]), w, None, *_geometry(attrs))
-    return y.permute(_FROM_NCHW[data_format])
+    x = x.permute(_TO_NCHW[data_format])
+    if w.shape[1] == 0:  # torch would give no channels either, where each is a sum of nothing
+        x, w = F.pad(x, (0, 0, 0, 0, 0, attrs["groups"])), F.pad(w, (0, 0, 0, 0, 0, 1))
+    return F.conv2d(x, w, None, *_geometry(attrs)).permute(_FROM_NCHW[data_format])
 
 
 def _conv_by_input(
     dy: torch.Tensor, w: torch.Tensor, *, shape: Any, data_format: str, **attrs: Any
 ) -> torch.Tensor:
+    if 0 in shape:
+        return dy.new_empty(shape)
     order = _TO_NCHW[data_format]
     dx = grad.conv2d_input(picked(shape, order), w, dy.permute(order), *_geometry(attrs))
     return dx.permute(_FROM_NCHW[data_format])
@@ -78,6 +82,8 @@ def _conv_by_input(
 def _conv_by_weight(
     dy: torch.Tensor, x: torch.Tensor, *, shape: Any, data_format: str, **attrs: Any
 ) -> torch.Tensor:
+    if 0 in shape:
+        return dy.new_empty(shape)
     order = _TO_NCHW[data_format]
     return grad.conv2d_weight(x.permute(order), shape, dy.permute(order), *_geometry(attrs))
 
