@@ -16,10 +16,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.random_programs.noise import EXACT, NOISE, Noise
 from tests.random_programs.rules import BACKWARD, DROPPING, FORWARD, SKIPPING
+from triweld.tools.precision import InFp64, widen_in_place
 
 # Strong noise finds how far a value can move. Weak noise stays near it, for steps close by.
 STRENGTHS = (*[1] * 48, *(2.0**-k for k in (1, 2, 3, 4, 6, 8, math.inf) for _ in range(2)))
 MARGIN = 4
+OF_A_GRADIENT_RULE = 2**-7  # the error that a few roundings to fp16 leave
 FLAT_STEP = re.compile(r"\b(floor|round|sign)\(|assign\(.*, None, None, 1\)")
 
 
@@ -59,6 +61,7 @@ def _gradients(output, wanted, upstream):
 
 class Oracle:
     def __init__(self, case, call):
+        self._case, self._call = case, call
         self._run = functools.partial(run, case.function(), case, call)
         self.wanted = self._run()
         self.moved = [torch.zeros(x.shape, dtype=torch.float64) for x in self.wanted]
@@ -79,6 +82,9 @@ class Oracle:
             distance = _distance(got, want)
             if position in self._gradients:  # whether inf or NaN comes out depends on the formula
                 distance[~got.isfinite() & ~want.isfinite()] = 0
+                if (overflowed := ~want.isfinite() & got.isfinite()).any():  # on eager's way there
+                    is_right = got.double().isclose(self._in_fp64[position], OF_A_GRADIENT_RULE)
+                    distance[overflowed & is_right] = 0
                 if self._has_flat_steps:  # the builder has no gradient there, and eager a zero
                     distance[want.isnan()] = 0
                 if {BACKWARD, DROPPING} <= set(fired) and not self.wanted[0].isfinite().all():
@@ -96,6 +102,13 @@ class Oracle:
                     )
                 self._add_noisy_run(heads, "add_in_the_accumulator" in fired)
         return None
+
+    @functools.cached_property
+    def _in_fp64(self):
+        case, arguments = self._case, self._case.arguments(self._call)
+        widen_in_place(arguments)
+        with InFp64():
+            return run_on(case.function(), case, arguments)
 
     def _allowed(self, position, got):
         """Where noise alone doubles an element, its program is singular, and may overflow."""
