@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import triweld as tw
 from tests.attention import spellings
 from tests.attention.spellings import ages, scores
 from tests.helpers import DEVICE, assert_same, compiled, sample
@@ -90,6 +91,21 @@ def test_symbolic_lengths_and_a_head_that_outgrows_the_kernel(kinds):
         inputs = heads(5, 7, 300)
         assert_same(step(fast, inputs), step(spellings.capped_window, inputs), atol=1e-4)
     assert "matmul" in kinds
+
+
+def test_one_head_that_outgrows_the_kernel_unfuses_every_attention(kinds):
+    program = tw.parse("""
+        narrow: f32[37, 16]; wide: f32[37, d]
+        a = matmul(softmax(matmul(narrow, narrow, transpose_y=True), axis=1), narrow)
+        b = matmul(softmax(matmul(wide, wide, transpose_y=True), axis=1), wide)
+        return a, b
+    """)
+    run = tw.compile(program, gpu_tiles=True, attention="kernel")
+    for size, attention_kernels in ((24, 2), (300, 0)):
+        kinds.clear()
+        inputs = sample(37, 16) / 4, sample(37, size) / 16
+        assert_same(run(*inputs), tw.evaluate(program, *inputs))
+        assert kinds.count("attention") == attention_kernels
 
 
 @pytest.mark.parametrize(

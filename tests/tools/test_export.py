@@ -15,6 +15,7 @@ import triton
 
 import triweld as tw
 from benchmarks import stub_driver
+from tests.frontend.builder.test_gradients import EMPTY_CONVOLUTIONS, empty_convolution
 from tests.graph.test_saving import FIRST_FORMAT, calling
 from tests.graph.test_text import PROGRAMS, inputs_for, outcome, training_step
 from tests.helpers import DEVICE, assert_same, sample, small_chip
@@ -22,7 +23,7 @@ from triweld.__main__ import main
 from triweld.graph.ops.calls import CALLS
 from triweld.runtime import choices
 from triweld.runtime.interpreter import InterpretedKernel
-from triweld.tools.export_calls import SPELLINGS
+from triweld.tools.export_calls import COPIED, SPELLINGS
 
 USER_SCRIPT = """
 import sys, torch
@@ -110,10 +111,16 @@ def test_a_module_gives_the_programs_values_and_updates_its_parameters(build, ex
     assert_same([module.forward(*inputs), list(module.parameters.values())], want)
 
 
+@pytest.mark.parametrize("sizes", EMPTY_CONVOLUTIONS)
+def test_an_empty_convolution_gives_zeros(sizes, exported):
+    program, inputs, want = empty_convolution(**sizes)
+    assert_same(exported(program).forward(*inputs), want)
+
+
 def test_every_library_op_has_a_spelling():
     built_in = [op for op in tw.ops.OPS.values() if op.infer.__module__.startswith("triweld.")]
     library = {op.name for op in built_in if op.library and op not in CALLS.values()}
-    assert library - set(SPELLINGS) == {"same_as"}  # a hint, which is dropped before planning
+    assert library - {*SPELLINGS, *COPIED} == {"same_as"}  # a hint, dropped before planning
 
 
 def test_fused_attention_is_exported(exported):

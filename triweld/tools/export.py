@@ -18,7 +18,6 @@ from triweld.codegen_triton.module import Launch, Module
 from triweld.compiler import CompiledProgram, Options, Pipeline
 from triweld.fusion.layout import overwritten
 from triweld.fusion.setting import ALIGNMENT, Setting
-from triweld.fusion.vendor import cublas
 from triweld.graph.arguments import size_name
 from triweld.graph.errors import TriweldError, blaming_the_caller
 from triweld.graph.files import PathLike, accessing, replacing
@@ -34,7 +33,7 @@ from triweld.runtime.executable import allows_tf32
 from triweld.runtime.variants import Variant
 from triweld.tools import export_support
 from triweld.tools.arguments import check_size_names, fastest_device, uncompiled
-from triweld.tools.export_calls import spelt, step_lines, view_suffix
+from triweld.tools.export_calls import COPIED, spelt, step_lines, view_suffix
 
 ANY_SIZE = range(2**31)
 
@@ -108,6 +107,7 @@ class _Writer:
             _function(f"_step{k}(x, sizes, device)", step_lines(node, self.constants))
             for k, node in enumerate(nodes)
         ]
+        copied = [COPIED[node.op.name] for node in nodes if node.op.name in COPIED]
         tensors = {"parameters": parameters_on_the_cpu(self.program), "constants": self.constants}
         checksum = checksum_of(format_program(self.program, stored={}), {}, self.constants)
         beside = file.with_suffix(".tensors.pt") if any(tensors.values()) else None
@@ -115,8 +115,7 @@ class _Writer:
         parts = [
             f'"""Exported by Triweld {__version__} for {target}. Call `forward`."""',
             module.source,
-            inspect.getsource(export_support).partition("\n")[2],
-            *{inspect.getsource(cublas.reference) for node in nodes if node.op is cublas},
+            *map(_source_of, dict.fromkeys([export_support, *copied])),
             *steps,
             f"eager = [{', '.join(f'_step{k}' for k in range(len(steps)))}]\n"
             f"parameters, _constants = {loading}",
@@ -181,6 +180,12 @@ class _Writer:
         outputs = [bases[base] + "".join(map(view_suffix, views)) for base, views in interface.ends]
         listed = "".join(f"{output}, " for output in outputs).rstrip()
         yield f"return {outputs[0]}" if self.program.single else f"return ({listed})"
+
+
+def _source_of(code: Any) -> str:
+    """A module's first line is its docstring."""
+    source = inspect.getsource(code)
+    return source.partition("\n")[2] if inspect.ismodule(code) else source
 
 
 def _function(head: str, lines: Iterable[str]) -> str:

@@ -12,15 +12,16 @@ from typing import Any
 import torch
 
 from triweld.fusion.layout import strides_of
+from triweld.fusion.vendor import cublas
 from triweld.graph.errors import TriweldError
 from triweld.graph.nodes import Node
+from triweld.graph.ops import convolution_calls
 from triweld.graph.ops.calls import CALLS, Slot, display_name
 from triweld.graph.ops.creation import constant
 from triweld.graph.ops.memory import alias
 from triweld.graph.sizes import Expr, render
 from triweld.graph.vetting import TORCHS_OWN
 
-_GEOMETRY = "{strides}, {paddings}, {dilations}, {groups}"
 # Each gives the op's result, or a tuple of them. Its attributes are filled in by name.
 SPELLINGS = {
     "alias": "_alias(x[0], {shape}, {strides}, {offset}, {of})",
@@ -29,12 +30,11 @@ SPELLINGS = {
     "sort": "x[0].sort(dim={axis}, descending=bool({descending}), stable=True)",
     "top_k": "x[0].topk({k}, {axis}, bool({largest}))",
     "ordered_put": "x[0].index_put([i.expand(x[1].shape) for i in x[2:]], x[1], bool({add}))",
-    "cublas": "_cublas(*x, transpose_x={transpose_x}, transpose_y={transpose_y}, dtype={dtype})",
-    "conv2d": f"torch.conv2d(x[0].permute({{to}}), x[1], None, {_GEOMETRY}).permute({{back}})",
-    "conv2d_input_grad": "torch.nn.grad.conv2d_input([{shape}[k] for k in {to}], x[1], "
-    f"x[0].permute({{to}}), {_GEOMETRY}).permute({{back}})",
-    "conv2d_weight_grad": "torch.nn.grad.conv2d_weight(x[1].permute({to}), {shape}, "
-    f"x[0].permute({{to}}), {_GEOMETRY})",
+}
+# These run their references, whose source is copied into the module.
+COPIED: dict[str, Any] = {
+    "cublas": cublas.reference,
+    **dict.fromkeys(("conv2d", "conv2d_input_grad", "conv2d_weight_grad"), convolution_calls),
 }
 # The views that may end an output, as they follow a tensor's name.
 _VIEWS = {
@@ -55,6 +55,8 @@ def step_lines(node: Node, constants: dict[str, torch.Tensor]) -> Iterator[str]:
         call = SPELLINGS["constant"].format(key=repr(key))
     elif node.op.name in SPELLINGS:
         call = SPELLINGS[node.op.name].format_map(_spelt_attrs(node))
+    elif node.op.name in COPIED:
+        call = f"{node.op.reference.__name__}(*x, **{spelt(dict(node.attrs))})"
     else:
         hint = "define it with tw.composite or tw.Pointwise, which become kernels"
         raise _refusal(node, "it has no kernel, and runs as Python code", hint)
@@ -105,10 +107,7 @@ def spelt(attr: Any) -> str:
 
 
 def _spelt_attrs(node: Node) -> dict[str, str]:
-    attrs = dict(node.attrs)
-    if layout := attrs.get("data_format"):
-        attrs |= {"to": tuple(map(layout.index, "NCHW")), "back": tuple(map("NCHW".index, layout))}
-    return {name: spelt(attr) for name, attr in attrs.items()}
+    return {name: spelt(attr) for name, attr in node.attrs.items()}
 
 
 def _operator_call(node: Node) -> str:

@@ -184,11 +184,36 @@ def test_a_group_is_differentiated_through_its_ops():
     assert_same(tw.compile(program)(data), data.exp().cos() * data.exp())
 
 
-@pytest.mark.parametrize("groups", [1, 2])
-def test_a_convolution_of_no_channels_gives_zeros(groups):
+EMPTY_CONVOLUTIONS = [{name: 0} for name in ("batch", "channels", "height", "filters")]
+
+
+def empty_convolution(batch=2, channels=6, height=5, filters=4, named=False):
+    """A program that gives it and its gradients, the inputs, and the right results."""
+    shapes = [(batch, height, 5, channels), (filters, channels // 2, 1, 3)]
     b = tw.NetBuilder()
-    x, w = b.create_input("float32", (2, 0, 5, 5)), b.create_input("float32", (4, 0, 3, 3))
-    y = b.conv2d(x, w, groups=groups)
-    program, inputs = b.build([y, *b.grad(y, [x, w])]), [sample(*x.shape), sample(*w.shape)]
-    for got in (tw.evaluate(program, *inputs), tw.compile(program)(*inputs)):
-        assert_same(got, [torch.zeros(2, 4, 3, 3, device=DEVICE), *inputs])
+    x = b.create_input("float32", ("n", "h", 5, channels) if named else shapes[0])
+    w = b.create_input("float32", shapes[1])
+    y = b.conv2d(x, w, paddings=1, groups=2, data_format="NHWC")
+    want = [
+        torch.zeros(shape, device=DEVICE) for shape in [(batch, height + 2, 5, filters), *shapes]
+    ]
+    return b.build([y, *b.grad(y, [x, w])]), [sample(*shape) for shape in shapes], want
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("sizes", EMPTY_CONVOLUTIONS)
+def test_an_empty_convolution_gives_zeros(sizes, named):
+    program, inputs, want = empty_convolution(**sizes, named=named)
+    assert_same(tw.evaluate(program, *inputs), want)
+    assert_same(tw.compile(program)(*inputs), want)
+
+
+def test_an_empty_window_is_refused():
+    b = tw.NetBuilder()
+    x = b.create_input("float32", (2, 3, 5, 5))
+    with pytest.raises(tw.TriweldError, match=r"window of f32\[4, 3, 0, 1\] is empty"):
+        b.conv2d(x, b.create_input("float32", (4, 3, 0, 1)))
+    b = tw.NetBuilder()
+    x, w = b.create_input("float32", (2, 3, 5, 5)), b.create_input("float32", (4, 3, "k", 1))
+    with pytest.raises(tw.TriweldError, match=r"conv2d .* but k is 0"):
+        tw.compile(b.build(b.conv2d(x, w)))(sample(2, 3, 5, 5), sample(4, 3, 0, 1))

@@ -4,20 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch.nn import grad
-
 from triweld.graph.errors import DTypeError, ShapeError
-from triweld.graph.indexing import picked
+from triweld.graph.indexing import Shape
 from triweld.graph.nodes import Input, Op, Value
+from triweld.graph.ops import convolution_calls as calls
 from triweld.graph.ops.norms import channel_axis
 from triweld.graph.ops.pooling import as_pair
-from triweld.graph.sizes import at_most
+from triweld.graph.sizes import Size, at_most
 from triweld.graph.types import TensorType, is_integer
-
-_TO_NCHW = {"NCHW": (0, 1, 2, 3), "NHWC": (0, 3, 1, 2)}
-_FROM_NCHW = {"NCHW": (0, 1, 2, 3), "NHWC": (0, 2, 3, 1)}
 
 
 def _conv_normalize(*operands: Value, **attrs: Any) -> dict[str, Any]:
@@ -49,43 +43,22 @@ def _conv_type(
         raise ShapeError(
             f"conv2d cannot apply {w.type} to {channels} channels in {groups} group(s)"
         )
-    batch, _, *plane = picked(x.shape, _TO_NCHW[data_format])
-    for k in (0, 1):
-        room = plane[k] + 2 * paddings[k] - dilations[k] * (w.shape[2 + k] - 1) - 1
-        if at_most(room, -1):
-            raise ShapeError(f"the conv2d window of {w.type} is larger than the padded {x.type}")
-        plane[k] = room // strides[k] + 1
-    return TensorType(x.dtype, picked((batch, w.shape[0], *plane), _FROM_NCHW[data_format]))
+    if 0 in w.shape[2:]:
+        raise ShapeError(f"the conv2d window of {w.type} is empty")
+    geometry = {"strides": strides, "paddings": paddings, "dilations": dilations}
+    shape = calls.convolved_shape(x.shape, w.shape, data_format=data_format, **geometry)
+    if any(at_most(size, 0) for size in _plane(shape, data_format)):
+        raise ShapeError(f"the conv2d window of {w.type} is larger than the padded {x.type}")
+    return TensorType(x.dtype, shape)
 
 
-def _geometry(attrs: dict[str, Any]) -> list[Any]:
-    return [attrs[name] for name in ("strides", "paddings", "dilations", "groups")]
+def _plane(shape: Shape, data_format: str) -> list[Size]:
+    return [shape[data_format.index(axis)] for axis in "HW"]
 
 
-def _conv(x: torch.Tensor, w: torch.Tensor, *, data_format: str, **attrs: Any) -> torch.Tensor:
-    x = x.permute(_TO_NCHW[data_format])
-    if w.shape[1] == 0:  # torch would give no channels either, where each is a sum of nothing
-        x, w = F.pad(x, (0, 0, 0, 0, 0, attrs["groups"])), F.pad(w, (0, 0, 0, 0, 0, 1))
-    return F.conv2d(x, w, None, *_geometry(attrs)).permute(_FROM_NCHW[data_format])
-
-
-def _conv_by_input(
-    dy: torch.Tensor, w: torch.Tensor, *, shape: Any, data_format: str, **attrs: Any
-) -> torch.Tensor:
-    if 0 in shape:
-        return dy.new_empty(shape)
-    order = _TO_NCHW[data_format]
-    dx = grad.conv2d_input(picked(shape, order), w, dy.permute(order), *_geometry(attrs))
-    return dx.permute(_FROM_NCHW[data_format])
-
-
-def _conv_by_weight(
-    dy: torch.Tensor, x: torch.Tensor, *, shape: Any, data_format: str, **attrs: Any
-) -> torch.Tensor:
-    if 0 in shape:
-        return dy.new_empty(shape)
-    order = _TO_NCHW[data_format]
-    return grad.conv2d_weight(x.permute(order), shape, dy.permute(order), *_geometry(attrs))
+def _conv_requires(x: Value, w: Value, **attrs: Any) -> list[Size]:
+    plane = _plane(_conv_type(x, w, **attrs).shape, attrs["data_format"])
+    return [size - 1 for size in (*plane, *w.shape[2:])]
 
 
 def _conv_gradient_type(dy: Value, other: Value, shape: Any, side: int, attrs: Any) -> TensorType:
@@ -104,8 +77,8 @@ conv2d = Op(
     "conv2d",
     infer=_conv_type,
     normalize=_conv_normalize,
-    requires=lambda x, w, **attrs: [size - 1 for size in _conv_type(x, w, **attrs).shape[1:]],
-    reference=_conv,
+    requires=_conv_requires,
+    reference=calls.convolve,
     gradient=lambda dy, y, x, w, **attrs: (
         conv2d_input_grad(dy, w, shape=x.shape, **attrs),
         conv2d_weight_grad(dy, x, shape=w.shape, **attrs),
@@ -115,7 +88,7 @@ conv2d = Op(
 conv2d_input_grad: Op = Op(
     "conv2d_input_grad",
     infer=lambda dy, w, *, shape, **attrs: _conv_gradient_type(dy, w, shape, 0, attrs),
-    reference=_conv_by_input,
+    reference=calls.convolve_to_input,
     gradient=lambda ddx, dx, dy, w, *, shape, **attrs: (
         conv2d(ddx, w, **attrs),
         conv2d_weight_grad(dy, ddx, shape=w.shape, **attrs),
@@ -125,7 +98,7 @@ conv2d_input_grad: Op = Op(
 conv2d_weight_grad: Op = Op(
     "conv2d_weight_grad",
     infer=lambda dy, x, *, shape, **attrs: _conv_gradient_type(dy, x, shape, 1, attrs),
-    reference=_conv_by_weight,
+    reference=calls.convolve_to_weight,
     gradient=lambda ddw, dw, dy, x, *, shape, **attrs: (
         conv2d(x, ddw, **attrs),
         conv2d_input_grad(dy, ddw, shape=x.shape, **attrs),
