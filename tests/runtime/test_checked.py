@@ -119,6 +119,13 @@ def test_equal_bits_may_be_written_twice_only_where_addresses_can_repeat():
         launch((2,), "tl.store(out0 + x % 4, 1.0)", out0=torch.zeros(4))
 
 
+@pytest.mark.parametrize("name", ["in0", "out0"])
+def test_the_lanes_of_one_store_may_share_an_address_only_with_equal_bits(name):
+    launch((1,), f"tl.store({name} + x // 2, x // 2)", **{name: torch.zeros(2)})
+    with pytest.raises(tw.TriweldError, match=r"race.* offset 0, with two values at once"):
+        launch((1,), f"tl.store({name} + x // 2, x)", **{name: torch.zeros(2)})
+
+
 def test_every_axis_of_the_grid_runs_and_is_limited():
     out = torch.empty(2, 3, 2, dtype=torch.int32)
     at = "i = (p * 3 + tl.program_id(1)) * 2 + tl.program_id(2)"

@@ -9,6 +9,7 @@ from functools import partial
 from triweld.codegen_triton.body import Emitter
 from triweld.codegen_triton.folds import Folds
 from triweld.codegen_triton.terms import Term, convert
+from triweld.codegen_triton.writer import VARIABLES
 from triweld.fusion.layout import overwritten
 from triweld.graph.indexing import offset_of
 from triweld.graph.nodes import Node, Value
@@ -35,6 +36,8 @@ def store_all(
             function = "tl.atomic_add" if node.attrs["add"] else function
         else:
             term = convert(emitter.value(value, at), value.dtype)
+        stray = term.loops & VARIABLES.keys() - loops
+        assert not stray, f"{value.type} varies over {set(stray)}, but its address does not"
         offset = offset_of(at, writer.schedule.strides[value])
         is_fresh = not guards and overwritten(value) is None
         if is_fresh and (line := writer.store_box(value, emitter.pointers[value], offset, term)):

@@ -178,13 +178,16 @@ class Nest:
         if place is None:
             return None
         is_aligned = all(
-            self._is_at(value, broadcast_index(place.at, value.shape)) for value in placed
+            self._is_at(value, broadcast_index(place.at, value.shape), place.loops)
+            for value in placed
         )
         return place if is_aligned else None
 
-    def _is_at(self, value: Value, at: Index) -> bool:
-        own = self.places[value].at
-        return own == at or flatten(own, value.shape) == flatten(at, value.shape)
+    def _is_at(self, value: Value, at: Index, loops: frozenset[str] | None) -> bool:
+        """The index of a loop that runs once is 0, so indices alone do not tell loops apart."""
+        own, own_loops, _ = self.places[value]
+        is_same_element = own == at or flatten(own, value.shape) == flatten(at, value.shape)
+        return is_same_element and set(own_loops or ()) <= set(loops or ())
 
     def _broadcast_place(self, value: Value, shape: Shape) -> Place | None:
         padding = len(shape) - value.rank
@@ -230,7 +233,7 @@ class Nest:
                 not totals
                 or totals[0].node is not self.products[-1]
                 or self.partners
-                or not self._is_at(totals[0], at)
+                or not self._is_at(totals[0], at, self.everywhere)
             ):
                 return None
         self.products.append(node)
@@ -243,7 +246,7 @@ class Nest:
             return None
         at = tuple(map(self.counter, names))
         is_misplaced = x in self.places and not (
-            self._is_at(x, at) and self.places[x].loops == self.everywhere
+            self._is_at(x, at, self.everywhere) and self.places[x].loops == self.everywhere
         )
         if is_misplaced or self.part_size not in (None, size):
             return None

@@ -65,6 +65,12 @@ class CheckedMemory(Memory):
                     f"elements of {argument.name} unwritten, the first at {first}"
                 )
 
+    def _write(self, argument: Argument, at: np.ndarray, values: np.ndarray) -> None:
+        super()._write(argument, at, values)
+        bits = values.view(f"i{values.itemsize}")
+        if len(lost := at[argument.bytes.view(bits.dtype).take(at) != bits]):
+            raise self._fault("has a race", argument, "writes", lost, ", with two values at once")
+
     def _check(
         self, argument: Argument, access: Access, at: np.ndarray, values: np.ndarray | None = None
     ) -> None:

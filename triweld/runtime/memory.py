@@ -80,7 +80,7 @@ class Memory:
         if add:
             np.add.at(argument.bytes.view(values.dtype), offsets, values)
         else:
-            argument.bytes.view(values.dtype)[offsets] = values
+            self._write(argument, offsets, values)
 
     def end_instance(self) -> None:
         self._instance += 1
@@ -94,6 +94,9 @@ class Memory:
         if not 0 < number <= len(self._arguments):
             raise TriweldError(f"the kernel {self._kernel_name} reaches outside its tensors")
         return self._arguments[number - 1], addresses - (number << _OFFSET_BITS)
+
+    def _write(self, argument: Argument, at: np.ndarray, values: np.ndarray) -> None:
+        argument.bytes.view(values.dtype)[at] = values
 
     def _check(
         self, argument: Argument, access: Access, at: np.ndarray, values: np.ndarray | None = None
