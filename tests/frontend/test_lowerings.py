@@ -85,6 +85,19 @@ def test_results_have_eagers_strides_where_torch_traces_others(dynamic):
     assert [result.stride() for result in got] == [result.stride() for result in want]
 
 
+@static_and_dynamic
+@pytest.mark.parametrize("dtype", [bf16, torch.float16])
+def test_an_expanded_16_bit_operand_leaves_the_order_of_axes_to_the_other(dtype, dynamic):
+    def function(scale, images):
+        x, y = scale.expand_as(images), images
+        return x + y, x * y, x / y, x.maximum(y), x < y, x.atan2(y), x.lerp(y, y), x.clamp(y), x + x
+
+    images = sample(2, 4, 3, 5, dtype=dtype).contiguous(memory_format=torch.channels_last)
+    args = sample(4, 1, 1, dtype=dtype), images
+    for got, want in zip(compiled(function, dynamic)(*args), function(*args), strict=True):
+        assert_same(got, want, check_stride=True)
+
+
 def test_layers_keep_eagers_memory_format():
     def function(x, images):
         normal = F.batch_norm(x, None, None, training=True)

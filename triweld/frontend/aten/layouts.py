@@ -1,22 +1,27 @@
 """Eager's strides for the ops that torch would trace with others.
 
 Eager orders an elementwise result's axes by looking at all the operands at once. A decomposition
-does so step by step, and so does an op whose tracing rule is a decomposition.
+does so step by step, and so does an op whose tracing rule is a decomposition. And tracing looks at
+16-bit operands after it has widened them, which makes an expanded one dense.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, contiguous_format
 
-from triweld.frontend.aten.table import Decomposition, aten
+from triweld.frontend.aten.table import LOWERINGS, Decomposition, aten
+from triweld.graph.types import HALF_FLOATS
 from triweld.internals.of_torch import (
     compute_elementwise_output_strides,
     is_contiguous_or_false,
+    schema_of,
+    statically_known_true,
     suggest_memory_format,
     tree_leaves,
     tree_map_only,
@@ -25,9 +30,10 @@ from triweld.internals.of_torch import (
 _ELEMENTWISE = """
     addcdiv.default addcmul.default copysign.Tensor div.Tensor_mode elu_backward.default
     floor_divide.default hardsigmoid_backward.default hardswish_backward.default
-    hardtanh_backward.default heaviside.default logaddexp.default logaddexp2.default
-    logical_and.default logical_or.default logical_xor.default logit_backward.default
-    native_dropout_backward.default softplus_backward.default special_xlog1py.default xlogy.Tensor
+    hardtanh_backward.default heaviside.default igamma.default igammac.default ldexp.Tensor
+    logaddexp.default logaddexp2.default logical_and.default logical_or.default logical_xor.default
+    logit_backward.default mish_backward.default native_dropout_backward.default
+    softplus_backward.default special_xlog1py.default xlogy.Tensor
 """
 _CONTIGUOUS = """
     _log_softmax_backward_data.default isin.Tensor_Scalar isin.Tensor_Tensor pow.Scalar
@@ -47,6 +53,9 @@ _FORMATS: dict[str, Callable[[Tensor], Any]] = {
 def with_eager_strides(table: Mapping[Any, Decomposition]) -> dict[Any, Decomposition]:
     """`table`, with copies that put those ops right. The copies cost nothing once fused."""
     corrected = dict(table)
+    for op in (*LOWERINGS, *table):
+        if torch.Tag.pointwise in getattr(op, "tags", ()) and not schema_of(op).is_mutable:
+            corrected[op] = functools.partial(_past_an_expansion, op, table.get(op))
     for op, decomposition in table.items():
         if format_for := _FORMATS.get(op.overloadpacket.__name__):
             corrected[op] = functools.partial(_in_format, decomposition, format_for)
@@ -82,6 +91,24 @@ def _laid_out(
         return y
     strides = compute_elementwise_output_strides(*(x.expand(y.shape) for x in tensors))
     return aten.copy(y.new_empty_strided(y.shape, strides), y)
+
+
+def _past_an_expansion(
+    op: Any, decomposition: Decomposition | None, /, *args: Any, **kwargs: Any
+) -> Any:
+    tensors = [x for x in args if isinstance(x, Tensor) and x.ndim]
+    is_widened = any(x.dtype in HALF_FLOATS and len(_steps(x)) < x.ndim for x in tensors)
+    if len(tensors) > 1 and is_widened and not all(map(_is_row_major, tensors)):
+        return _laid_out(op, decomposition, True, *args, **kwargs)
+    return decomposition(*args, **kwargs) if decomposition else NotImplemented
+
+
+def _steps(x: Tensor) -> list[Any]:
+    return [stride for stride in x.stride() if not statically_known_true(stride == 0)]
+
+
+def _is_row_major(x: Tensor) -> bool:
+    return all(statically_known_true(a >= b) for a, b in itertools.pairwise(_steps(x)))
 
 
 def _indexed(x: Tensor, indices: list[Tensor | None]) -> Any:
