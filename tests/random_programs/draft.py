@@ -63,6 +63,8 @@ class Draft:
         self.is_special = self.chance(0.2)
         self.sizes = [self.choice([2, 3, 4, 5, 6, 8, 12, 16, 17, 24, 35, 64]) for _ in range(3)]
         self.sizes += [self.choice([1, 1, 0])] if self.chance(0.25) else []
+        if self.chance(0.1):  # indices that differ in general may then look alike
+            self.sizes = [1, 1, self.sizes[0]]
         self.calls = [{}, {}] if self.chance(0.1) else [{}]
         if self.chance(0.25):
             first, second = ([2, 3, 7, 16, 20, 33], [4, 9, 1, 32, 0, 17, 40])

@@ -94,6 +94,7 @@ def product_and_factor_sums(d):
     lines = [f"swap({x}) @ {y}", f"sum({x}, [0], False)", f"sum({y}, [0], True)"]
     for line in d.shuffled(lines[: d.number(2, 3)]):
         epilogue(d, d.let(line))
+    _maybe_joined(d)
 
 
 def statistic_of_a_wide_product(d):
@@ -114,6 +115,13 @@ def rows_and_columns(d):
     y = steps.normalise(d, x) if d.chance(0.7) else d.let(f"mean({x}, [-1], True)")
     summand = d.choice([x, f"{x} * {y}", f"sin({x})"])
     d.let(f"sum({summand}, {list(range(x.rank - 1))}, {d.chance(0.5)})")
+    _maybe_joined(d)
+
+
+def _maybe_joined(d):
+    if d.chance(0.4):
+        with d.attempt():
+            steps.two_results(d)
 
 
 def deep_product(d):

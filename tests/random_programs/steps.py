@@ -70,6 +70,15 @@ def binary(d, x=None):
     return one_of(d, BINARY_OF_INTEGERS if has_bits else BINARY, x=x, y=y)
 
 
+def two_results(d):
+    """Values that nothing has read meet, so a kernel that makes both has to line them up."""
+    if len(recent := d.unread()[-3:]) < 2:
+        raise Unfit
+    x, y, *_ = d.shuffled(recent)
+    templates = "{x} - {y}; {x} * {y}; {x} - swap({y}); {x}[..., None] + {y}; maximum({x}, {y})"
+    return one_of(d, templates, x=x, y=y)
+
+
 def with_its_own_view(d, x=None):
     """Two places of one value meet, so neither reader can be where the value is made."""
     x = x or d.pick(lambda x: x.rank)

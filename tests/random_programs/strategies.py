@@ -24,6 +24,7 @@ WEIGHTS = {
     steps.new_input: 2,
     steps.with_positions: 2,
     steps.with_its_own_view: 3,
+    steps.two_results: 4,
     steps.with_a_fill: 1,
     steps.singular: 1,
     steps.update_a_cache: 1,
