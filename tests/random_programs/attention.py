@@ -47,6 +47,7 @@ def attention(d):
         p = _weights(d, _scores(d, q, k), dtype)
         v = v if p.shape[-1] == keys else d.let(f"{v}[..., 1:, :]")
         uses = "{p} @ {v}; " * 5 + "swap(swap({v}) @ swap({p})); {p} @ {v} + {p} @ sin({v})"
+        uses += "; ({p} * expand({p} @ {v}[..., :1], {p}.shape)) @ {v}"
         out = one_of(d, uses, p=p, v=v)
     if d.chance(0.85):  # otherwise a later step may read the scores too
         del d.values[first:-1]

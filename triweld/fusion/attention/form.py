@@ -21,7 +21,7 @@ from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.pointwise import exp, maximum, subtract
 from triweld.graph.ops.reductions import Reduce
 from triweld.graph.program import Program
-from triweld.graph.sizes import Size
+from triweld.graph.sizes import Size, variables_of
 
 OTHER_KEYS = "its softmax and its second matmul do not run over the same keys"
 NOT_LINEAR = "the code between its softmax and its second matmul is not linear in the weights"
@@ -114,6 +114,8 @@ def _follow_reads(body: Program, form: Form, scored: set[Value]) -> None:
                 own = nest.places[value]
                 if flatten(own.at, value.shape) != flatten(place.at, value.shape):
                     raise Mismatch("a row of its softmax is read by other rows")
+                if set(own.loops or ()) - TILE - variables_of(place.at) - set(place.loops or ()):
+                    raise Mismatch("a result with one column is spread over others")
                 place = own
             elif node.op is matmul:
                 form.inner.add(node)
