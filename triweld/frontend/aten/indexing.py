@@ -145,7 +145,8 @@ def masked_scatter(out: TensorType, x: Value, mask: Value, source: Value) -> Val
 def masked_scatter_backward(out: TensorType, dout: Value, mask: Value, shape: Any) -> Value:
     mask = expanded(broadcastable(mask, dout.shape), dout.shape)
     zeros = fill_constant(shape=(out.numel + 1,), value=0, dtype=dout.dtype)
-    padded = put(zeros, dout, _places_in_source(mask))
+    # The places that took nothing meet in a spare element, so they all write the same.
+    padded = put(zeros, select(mask, dout, 0), _places_in_source(mask))
     return reshaped(narrow(padded, axis=0, start=1, length=out.numel), out.shape)
 
 
