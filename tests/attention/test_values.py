@@ -93,6 +93,14 @@ def test_symbolic_lengths_and_a_head_that_outgrows_the_kernel(kinds):
     assert "matmul" in kinds
 
 
+@pytest.mark.parametrize("empty", range(5), ids=["batch", "queries", "keys", "head", "values"])
+@pytest.mark.parametrize("function", [F.scaled_dot_product_attention, spellings.causal])
+def test_training_with_an_empty_axis(function, empty):
+    b, m, n, d, e = (0 if axis == empty else size for axis, size in enumerate((2, 5, 7, 16, 16)))
+    inputs = [sample(b, *shape, grad=True) for shape in ((m, d), (n, d), (n, e))]
+    assert_agrees(function, inputs)
+
+
 def test_one_head_that_outgrows_the_kernel_unfuses_every_attention(kinds):
     program = tw.parse("""
         narrow: f32[37, 16]; wide: f32[37, d]

@@ -47,6 +47,8 @@ def keep_scores_out(joint: Graph, forward: set[Node], unsafe: Collection[Node]) 
     """`forward` gains the new nodes. Those in `unsafe` read an input that the forward updates."""
     untouchable = {*unsafe, *(node for node in forward if "recompute" in node.meta)}
     for softmax in [node for node in sorted(forward) if node.target in _SOFTMAXES]:
+        if statically_known_true(example(softmax).numel() == 0):
+            continue  # there is nothing to save, and an empty row has no maximum
         weights = _reached([softmax], _users_among(forward), softmax)
         tiles = _reached(weights, _operands_of_a_tile, softmax)
         starts = {node for node in tiles if node.target in PRODUCTS}
