@@ -10,6 +10,7 @@ import contextlib
 import functools
 import math
 import re
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -22,7 +23,7 @@ from triweld.tools.precision import InFp64, widen_in_place
 STRENGTHS = (*[1] * 48, *(2.0**-k for k in (1, 2, 3, 4, 6, 8, math.inf) for _ in range(2)))
 MARGIN = 4
 OF_A_GRADIENT_RULE = 2**-7  # the error that a few roundings to fp16 leave
-FLAT_STEP = re.compile(r"\b(floor|round|sign)\(|assign\(.*, None, None, 1\)")
+FLAT_STEP = re.compile(r"\b(floor|round|sign)\(")
 
 
 def run(function, case, call, device="cpu", noise=None):
@@ -63,11 +64,13 @@ class Oracle:
     def __init__(self, case, call):
         self._case, self._call = case, call
         self._run = functools.partial(run, case.function(), case, call)
-        self.wanted = self._run()
+        with mock.patch.object(torch, "slice_scatter", wraps=torch.slice_scatter) as assign:
+            self.wanted = self._run()
+        replaces_all = any(x.shape == new.shape for (x, new, *_), _ in assign.call_args_list)
         self.moved = [torch.zeros(x.shape, dtype=torch.float64) for x in self.wanted]
         self._gradients = range(len(case.outputs), len(case.outputs) + len(case.gradients))
         self._noisy_runs, self._gaps = 0, {}
-        self._has_flat_steps = any(map(FLAT_STEP.search, case.lines))
+        self._has_flat_steps = replaces_all or any(map(FLAT_STEP.search, case.lines))
         self._input_dtypes = {x.dtype for x in self.wanted[-len(case.inputs) :]} & NOISE.keys()
 
     def difference(self, results, fired=()):
