@@ -90,7 +90,8 @@ def test_results_have_eagers_strides_where_torch_traces_others(dynamic):
 def test_an_expanded_16_bit_operand_leaves_the_order_of_axes_to_the_other(dtype, dynamic):
     def function(scale, images):
         x, y = scale.expand_as(images), images
-        return x + y, x * y, x / y, x.maximum(y), x < y, x.atan2(y), x.lerp(y, y), x.clamp(y), x + x
+        alike = x + y, x * y, x / y, x.maximum(y), x < y, x.atan2(y), x.lerp(y, y), x.clamp(y)
+        return *alike, x + x, x.masked_fill(y > 0, 1), x + y.float(), x * (y > 0)
 
     images = sample(2, 4, 3, 5, dtype=dtype).contiguous(memory_format=torch.channels_last)
     args = sample(4, 1, 1, dtype=dtype), images

@@ -54,7 +54,7 @@ def with_eager_strides(table: Mapping[Any, Decomposition]) -> dict[Any, Decompos
     """`table`, with copies that put those ops right. The copies cost nothing once fused."""
     corrected = dict(table)
     for op in (*LOWERINGS, *table):
-        if torch.Tag.pointwise in getattr(op, "tags", ()) and not schema_of(op).is_mutable:
+        if _orders_axes_by_its_operands(op):
             corrected[op] = functools.partial(_past_an_expansion, op, table.get(op))
     for op, decomposition in table.items():
         if format_for := _FORMATS.get(op.overloadpacket.__name__):
@@ -64,6 +64,12 @@ def with_eager_strides(table: Mapping[Any, Decomposition]) -> dict[Any, Decompos
             op = functools.reduce(getattr, name.split("."), aten)
             corrected[op] = functools.partial(_laid_out, op, table.get(op), is_elementwise)
     return corrected | {aten.index.Tensor: _indexed}
+
+
+def _orders_axes_by_its_operands(op: Any) -> bool:
+    """`masked_fill` counts as pointwise, but its result is always contiguous."""
+    is_pointwise = torch.Tag.pointwise in getattr(op, "tags", ())
+    return is_pointwise and not schema_of(op).is_mutable and op.overloadpacket != aten.masked_fill
 
 
 def _in_format(
@@ -98,7 +104,9 @@ def _past_an_expansion(
 ) -> Any:
     tensors = [x for x in args if isinstance(x, Tensor) and x.ndim]
     is_widened = any(x.dtype in HALF_FLOATS and len(_steps(x)) < x.ndim for x in tensors)
-    if len(tensors) > 1 and is_widened and not all(map(_is_row_major, tensors)):
+    # A CPU brings mixed floats to one dtype first, and then does what tracing does.
+    is_mixed = len({x.dtype for x in tensors if x.is_floating_point() and x.is_cpu}) > 1
+    if len(tensors) > 1 and is_widened and not (is_mixed or all(map(_is_row_major, tensors))):
         return _laid_out(op, decomposition, True, *args, **kwargs)
     return decomposition(*args, **kwargs) if decomposition else NotImplemented
 
