@@ -174,9 +174,9 @@ ROOTS = {"positive ** 0.5", "positive ** -0.5"}
 
 @pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS], ids=spelled)
 @pytest.mark.parametrize("family", ELEMENTWISE)
-def test_every_pair_of_special_values(family, dtype, monkeypatch):
-    # With AVX-512, oneDNN's gelu gives NaN for inf, and inf for the largest float.
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+# With AVX-512, oneDNN's gelu gives NaN for inf, and inf for the largest float.
+@torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+def test_every_pair_of_special_values(family, dtype):
     sizes = {"m": 14, "n": 14, "k": 1}
     cases = [case for case in FAMILIES[family] if dtype != torch.float16 or case not in ROOTS]
     unsigned = [case for case in cases if EITHER_ZERO & set(names_in(case))]
