@@ -88,7 +88,9 @@ def _reading_flags() -> argparse.ArgumentParser:
         "a saved program, a text program (- for standard input) or a torch.export archive (.pt2)"
     )
     parser.add_argument("file", metavar="FILE", help=kinds)
-    parser.add_argument("--target", metavar="GPU", help="the GPU to plan for, such as sm_90")
+    parser.add_argument(
+        "--target", metavar="CHIP", help="what to plan for: cpu, or a GPU like sm_90"
+    )
     parser.add_argument("--train", action="store_true", help="add an archive's backward")
     repeated("--size", type=_size, metavar="NAME=N", help="the value of a named size")
     repeated("-O", "--option", type=_option, metavar="NAME=VALUE", help="a compiler option")

@@ -25,7 +25,8 @@ from triweld.graph.passes.base import Pass, find_passes
 from triweld.graph.passes.folding import split_constant_work
 from triweld.graph.passes.manager import PassManager, PassRecord
 from triweld.graph.program import Program
-from triweld.runtime.executable import Executable, allows_tf32
+from triweld.runtime.engines import ENGINES, Engine
+from triweld.runtime.executable import Executable, allows_tf32, engine_for
 
 SIMPLIFY = (
     "simplify",
@@ -58,6 +59,7 @@ CHOICES: dict[str, Sequence[Any]] = {
     "debug": (False, True),
     "mode": MODES,
     "attention": ("auto", "kernel", "library"),
+    "engine": ENGINES,
 }
 
 
@@ -76,6 +78,7 @@ class Options:
     mode: str = "default"
     tuning_seconds: float = 10.0
     attention: str = "auto"
+    engine: str = "auto"
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> Options:
@@ -110,6 +113,7 @@ class Options:
         return self.mode in ("reduce-overhead", "max-autotune")
 
     def target_for(self, device: torch.device) -> Target:
+        """The named target, or else the GPU that tools plan for."""
         return target_of(device) if self.target is None else find_target(self.target)
 
 
@@ -140,14 +144,19 @@ class Pipeline:
     def group(self, program: Program, sizes: Mapping[str, int], device: torch.device) -> Executable:
         """`sizes` are hints: the result runs at any."""
         options, target = self.options, self.options.target_for(device)
+        if options.target is None and device.type == "cpu":
+            target = self.engine_for(device).target
         passes = [*GROUP, *self._last] if program.nodes else []
         notes: dict[Origin | None, str] = {}
         settings = {"target": target, "hints": sizes, "fuse": options.fuse, "notes": notes}
         grouped = self._run(passes, program, **settings)
         named = None if options.target is None else target
-        return Executable(
-            grouped, named, options.gpu_tiles, options.tuning_budget, options.uses_graphs, notes
-        )
+        how = options.gpu_tiles, options.tuning_budget, options.uses_graphs
+        return Executable(grouped, named, *how, notes, options.engine)
+
+    def engine_for(self, device: torch.device) -> Engine:
+        options = self.options
+        return engine_for(device, options.engine, options.gpu_tiles, options.uses_graphs)
 
     def allow_fallback(self, name: str, line: object) -> None:
         if self.options.fallback == "error":

@@ -35,7 +35,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         choices=DTYPES,
         help=f"a dtype for tw_dtype; may be repeated (default: {', '.join(USUAL_DTYPES)})",
     )
-    add("--triweld-target", help="the GPU that tw_assert_plan plans for (default: sm_90)")
+    add("--triweld-target", help="the GPU, or cpu, that tw_assert_plan plans for (default: sm_90)")
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -13,11 +13,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from triweld.compiler import CompiledProgram
 from triweld.graph.errors import TriweldError
 from triweld.graph.program import Program
 from triweld.internals.of_torch import TRACE_LOG
-from triweld.runtime.checking import checked
+from triweld.runtime.checking import checked, is_checked
 from triweld.tools.comparison import Tolerance, require_amounts
 from triweld.tools.explain import explain
 from triweld.tools.report import Report
@@ -66,6 +68,7 @@ def assert_matches(
 
     Against a run in fp64, Triweld may not err much more than eager does; `rtol` and `atol` ask for
     a plain comparison instead. A failure is cut down to a few ops, in a script that reproduces it.
+    CPU tensors are compared twice: in the checked mode, and then as an ordinary call runs them.
     """
     __tracebackhide__ = _is_a_finding
     require_amounts(shrink_seconds=shrink_seconds)
@@ -73,16 +76,11 @@ def assert_matches(
     settings: dict[str, Any] = {"train": train, "dynamic": dynamic, "sizes": sizes, "seed": seed}
     sides = sides_of(subject, inputs, named_inputs, options=options, **settings)
     want = sides.expected()
-    with checked(), _without_trace_records():
-        try:
-            difference = sides.difference(want, tolerance)
-        except Exception as error:
-            if shrink_seconds:
-                error.add_note(_shrunk(sides, tolerance, error, shrink_seconds)[0])
-            raise
-        if difference is not None:
-            _require_repeatable(sides, want, tolerance)
-            raise _mismatch(difference, sides, tolerance, shrink_seconds)
+    with _without_trace_records():
+        with checked():
+            _compare(sides, want, tolerance, shrink_seconds)
+        if not is_checked() and _has_cpu_tensors(want):
+            _compare(sides, want, tolerance, shrink_seconds)
     if isinstance(sides, FunctionSides) and not sides.graphs_compiled:
         warnings.warn("torch.compile found no graph, so both sides ran in eager", stacklevel=3)
 
@@ -131,6 +129,23 @@ def assert_plan(
     if faults:
         raise AssertionError("\n".join([*faults, "", str(report)]))
     return report
+
+
+def _compare(sides: Sides, want: Mapping[str, Any], tolerance: Tolerance, seconds: float) -> None:
+    __tracebackhide__ = _is_a_finding
+    try:
+        difference = sides.difference(want, tolerance)
+    except Exception as error:
+        if seconds:
+            error.add_note(_shrunk(sides, tolerance, error, seconds)[0])
+        raise
+    if difference is not None:
+        _require_repeatable(sides, want, tolerance)
+        raise _mismatch(difference, sides, tolerance, seconds)
+
+
+def _has_cpu_tensors(results: Mapping[str, Any]) -> bool:
+    return any(isinstance(x, torch.Tensor) and x.is_cpu for x in results.values())
 
 
 def _is_a_finding(raised: Any) -> bool:

@@ -3,9 +3,10 @@
 `run(arguments, sizes, device)` empties `arguments` and drops each tensor after its last reader.
 The runtime binds the kernels' names, and `eager`, the list of ops that torch runs.
 
-The function has a second spelling for GPUs, which skips Triton's look at each argument. It passes
-addresses to `launch[i]` and `boxes[i][j]`, allocates with `empty`, and takes the `stream`, and
-`given`: nothing, or a tensor to use for each output.
+The function has a second spelling for compiled kernels, which skips Triton's look at each argument.
+It passes addresses to `launch[i]` and `boxes[i][j]`, and takes the `stream`, and `given`: nothing,
+or a tensor to use for each output. It allocates with `empty`, or with `temporary` if only kernels
+will see the result.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from triweld.fusion.bundling import is_bundle
 from triweld.fusion.layout import computes, overwritten, strides_of
 from triweld.fusion.schedule import schedule
 from triweld.fusion.setting import Setting
+from triweld.fusion.target import Cpu
 from triweld.fusion.tiles import Tiles
 from triweld.graph.indexing import Shape
 from triweld.graph.names import Namer
@@ -37,7 +39,7 @@ _DESCRIPTOR_IMPORT = "from triton.tools.tensor_descriptor import TensorDescripto
 _RESERVED = (
     """
     TensorDescriptor arguments boxes device eager empty float given int launch libdevice max min run
-    sizes stream struct tl torch triton
+    sizes stream struct temporary tl torch triton
 """.split()
     + list(HELPERS)
 )
@@ -75,6 +77,7 @@ class _HostWriter:
         self.lines: list[tuple[str, str]] = []  # in both spellings
         self.returned = {value: k for k, value in reversed(list(enumerate(program.outputs)))}
         self.private: set[Value] = set()  # buffers that no other tensor can be a view of
+        self.temporaries = _temporaries(program) if isinstance(setting.target, Cpu) else set()
         self.dead: list[Value] = []  # since the last step
 
     def module(self) -> Module:
@@ -167,7 +170,8 @@ class _HostWriter:
         for value, spare in spares.items():
             layout = f"{self._sizes(value.shape)}, {self._sizes(self.strides[value])}"
             plain = spare or f"torch.empty_strided({layout}, dtype={value.dtype}, device=device)"
-            direct = spare or f"empty({layout}, {value.dtype})"
+            allocator = "temporary" if value in self.temporaries else "empty"
+            direct = spare or f"{allocator}({layout}, {value.dtype})"
             if value in self.returned:
                 direct = f"given[{self.returned[value]}] if given else {direct}"
             self._write(f"{self.names[value]} = {plain}", f"{self.names[value]} = {direct}")
@@ -177,7 +181,8 @@ class _HostWriter:
 
     def _take_spare(self, value: Value) -> str | None:
         for spare in filter(self.private.__contains__, self.dead):
-            if (spare.type, self.strides[spare]) == (value.type, self.strides[value]):
+            is_alike = (spare.type, self.strides[spare]) == (value.type, self.strides[value])
+            if is_alike and (value in self.temporaries or spare not in self.temporaries):
                 self.dead.remove(spare)
                 return self.names[spare]
         return None
@@ -252,6 +257,17 @@ class _HostWriter:
         if atom.kind == "symbol" and atom.name not in self.size_names:
             self.size_names[atom.name] = self.namer.like(atom.name)
         return self.size_names.get(atom.name) if atom.kind == "symbol" else None
+
+
+def _temporaries(program: Program) -> set[Value]:
+    """The results that only kernels read, and that go by no second name."""
+    groups = {node: body for node in program if (body := body_of(node)) is not None}
+    seen = {*program.outputs, *(x for node in program if node not in groups for x in node.operands)}
+    for node, body in groups.items():
+        is_renamed = any(overwritten(x) is not None or x.node is None for x in body.outputs)
+        if is_renamed or len(set(body.outputs)) < len(body.outputs):
+            seen.update(node.operands, node.results)
+    return {value for node in groups for value in node.results} - seen
 
 
 def _kernel_stem(found: Sequence[Origin]) -> str:

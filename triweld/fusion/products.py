@@ -63,6 +63,7 @@ class Product(NamedTuple):
     epilogue_work: int = 0  # instructions for each element of the product
     has_windows: bool = False  # for all that its loops load
     is_plain: bool = False  # one loop, and an epilogue that treats each element alone
+    stages: bool = False  # on a CPU, whether a factor has to be computed into memory first
 
 
 def ranked_tiles(product: Product, target: Target) -> list[Tiles]:

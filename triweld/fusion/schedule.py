@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from triweld.fusion import cpu_tiles
 from triweld.fusion.accesses import Accesses, best_accesses
 from triweld.fusion.analysis import Analysis
 from triweld.fusion.attention.tiles import attention_tiles
@@ -16,7 +17,7 @@ from triweld.fusion.layout import strides_of
 from triweld.fusion.nest import Nest
 from triweld.fusion.products import Product, ranked_tiles
 from triweld.fusion.setting import Setting
-from triweld.fusion.target import Target
+from triweld.fusion.target import Cpu, Target
 from triweld.fusion.tiles import (
     Tiles,
     matrix_tiles,
@@ -28,6 +29,7 @@ from triweld.fusion.windows import window_of
 from triweld.graph.indexing import Shape, offset_of
 from triweld.graph.nodes import Value
 from triweld.graph.ops.matmul import contracted_size
+from triweld.graph.ops.views import view_base
 from triweld.graph.program import Program
 from triweld.graph.sizes import Expr, Size, atoms_of
 
@@ -64,15 +66,25 @@ def schedule(
     found, nest = accesses.found, accesses.nest
     extents = {name: setting.largest(extent) for name, extent in nest.extents.items()}
     is_wide = _is_wide(body, accesses, strides, setting)
-    if found.form is not None:
+    target = setting.target
+    if found.form is not None and isinstance(target, Cpu):
+        candidates = cpu_tiles.attention_tiles(extents, target)
+    elif found.form is not None:
         is_aligned = is_aligned and _have_windows(accesses.factor_offsets("j", "de"), setting)
         candidates = attention_tiles(body, found.form, extents, setting, is_aligned, is_wide)
     elif nest.products:
         product = _product(body, accesses, extents, setting, is_aligned, is_wide)
-        candidates = ranked_tiles(product, setting.target)
+        if isinstance(target, Cpu):
+            candidates = cpu_tiles.product_tiles(product, target)
+        else:
+            candidates = ranked_tiles(product, target)
+    elif isinstance(target, Cpu):
+        candidates = [_cpu_tiles(accesses, extents, target)]
     else:
-        candidates = [_tiles(accesses, extents, setting.target)]
+        candidates = [_tiles(accesses, extents, target)]
     tiles = tiles or candidates[0]
+    if setting.plain_accesses:
+        tiles = dataclasses.replace(tiles, tma=False, halves=False)
     masked = frozenset(name for name in tiles.blocks if _is_ragged(nest, name, tiles))
     is_looped = extents.get("r", 0) > tiles.blocks.get("r", 0)
     if setting.large_tiles:
@@ -127,6 +139,7 @@ def _product(
     loops = len(nest.products) - len(nest.partners)
     stored = [x.dtype for x in accesses.full_size_tensors() if x in accesses.found.stores]
     loaded = [x.dtype for x in accesses.full_size_tensors() if x not in accesses.found.stores]
+    factors = [x for node in nest.products for x in node.operands[:2]]
     return Product(
         extents={**extents, "k": depth // (1 + len(nest.partners))},
         itemsize=dtype.itemsize,
@@ -140,6 +153,7 @@ def _product(
         epilogue_work=sum(map(work, body)),
         has_windows=may_use_tma and _have_windows(accesses.factor_offsets("k", "mn"), setting),
         is_plain=loops == 1 and not (nest.operand_sums or nest.part_size or is_wide),
+        stages=dtype.itemsize < 4 or any(view_base(x).node is not None for x in factors),
     )
 
 
@@ -154,9 +168,24 @@ def _tiles(accesses: Accesses, extents: Mapping[str, int], target: Target) -> Ti
     if nest.part_size:
         return row_and_column_tiles(extents["r"], nest.part_size)
     if nest.kind == "reduction":
-        along_rows = accesses.bytes_adjacent_along("r") >= accesses.bytes_adjacent_along("x")
+        along_rows = _is_along_rows(accesses)
         return reduction_tiles(extents["x"], extents["r"], along_rows, len(nest.fold_reads), target)
     return pointwise_tiles(extents["x"], len(accesses.full_size_tensors()), target)
+
+
+def _cpu_tiles(accesses: Accesses, extents: Mapping[str, int], cpu: Cpu) -> Tiles:
+    nest = accesses.nest
+    if "m" in extents:
+        return cpu_tiles.matrix_tiles(nest.part_size)
+    if nest.part_size:
+        return cpu_tiles.row_and_column_tiles(extents["r"], nest.part_size, cpu)
+    if nest.kind == "reduction":
+        return cpu_tiles.reduction_tiles(extents["x"], extents["r"], _is_along_rows(accesses), cpu)
+    return cpu_tiles.pointwise_tiles(extents["x"], cpu)
+
+
+def _is_along_rows(accesses: Accesses) -> bool:
+    return accesses.bytes_adjacent_along("r") >= accesses.bytes_adjacent_along("x")
 
 
 def _room_for_accumulators(body: Program, accesses: Accesses) -> int:

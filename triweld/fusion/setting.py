@@ -21,6 +21,7 @@ class Setting:
     ranges: Mapping[str, tuple[int, int]]
     tf32: bool = False
     large_tiles: bool = False
+    plain_accesses: bool = False  # no TMA and no split stores, which only a GPU has a use for
 
     def smallest(self, size: Size) -> int:
         return interval(size, self.ranges)[0]

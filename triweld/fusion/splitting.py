@@ -7,11 +7,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from triweld.fusion import cpu_tiles
 from triweld.fusion.axes import factor_keys, fold_extents, summand_key
 from triweld.fusion.cost import CostModel
 from triweld.fusion.nest import Nest
 from triweld.fusion.products import Product, estimated_seconds, ranked_tiles
 from triweld.fusion.setting import ALIGNMENT
+from triweld.fusion.target import Cpu
 from triweld.fusion.tiles import FEWEST_ADJACENT_ROWS, power_of_two_above
 from triweld.graph.indexing import other_axes, picked, replaced
 from triweld.graph.nodes import Node, Value
@@ -77,7 +79,11 @@ def _depth_parts(node: Node, costs: CostModel) -> int:
     def seconds(parts: int) -> float:
         sizes = {"b": parts, "m": rows, "n": columns, "k": depth // parts}
         part = Product(sizes, dtype.itemsize, dtype.itemsize == 2, has_windows=has_tma)
-        fastest = estimated_seconds(ranked_tiles(part, target)[0], part, target)
+        if isinstance(target, Cpu):
+            best = cpu_tiles.product_tiles(part, target)[0]
+            fastest = cpu_tiles.estimated_seconds(best, part, target)
+        else:
+            fastest = estimated_seconds(ranked_tiles(part, target)[0], part, target)
         summing = target.launch_seconds + parts * rows * columns * 4 / target.bandwidth
         return fastest if parts == 1 else (fastest + summing) * SPLIT_MARGIN
 

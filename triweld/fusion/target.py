@@ -1,9 +1,10 @@
-"""The GPUs that Triweld plans for. Rates are round figures: they rank choices and claim nothing."""
+"""The chips that Triweld plans for. Rates are round figures that rank choices and claim nothing."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ class Target:
     multiprocessors: int
     shared_bytes: int  # for one program
     bandwidth: float  # bytes a second
-    matrix_rate: float  # 16-bit flops a second
+    matrix_rate: float  # flops a second; on a GPU, of 16 bits
     scalar_rate: float  # instructions a second, over all lanes
     launch_seconds: float = 3e-6
 
@@ -29,6 +30,23 @@ class Target:
     @property
     def name(self) -> str:
         return f"sm_{self.capability}"
+
+
+@dataclass(frozen=True)
+class Cpu(Target):
+    """Its multiprocessors are threads, and its shared memory is one core's second cache."""
+
+    vector_bytes: int = 16
+    first_cache_bytes: int = 32 << 10
+
+    @property
+    def name(self) -> str:
+        return "cpu"
+
+    @property
+    def lanes(self) -> int:
+        """Of fp32."""
+        return self.vector_bytes // 4
 
 
 TARGETS = {
@@ -42,19 +60,41 @@ TARGETS = {
     )
 }
 DEFAULT_TARGET = TARGETS["sm_90"]
+TARGET_NAMES = (*TARGETS, "cpu")
+_FIRST_CACHE, _SECOND_CACHE = 188, 191  # glibc's numbers for them in sysconf
 
 
 def find_target(name: str | Target) -> Target:
-    if not isinstance(name, Target) and name not in list(TARGETS):
-        error = unknown("target", name, TARGETS)
+    if isinstance(name, Target):
+        return name
+    if name not in TARGET_NAMES:
+        error = unknown("target", name, TARGET_NAMES)
         error.hint = "an A100 is sm_80, an H100 sm_90 and a B200 sm_100"
         raise error
-    return name if isinstance(name, Target) else TARGETS[name]
+    return this_cpu() if name == "cpu" else TARGETS[name]
+
+
+def this_cpu() -> Cpu:
+    """With as many threads as torch now uses."""
+    threads, features = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
+    vector_bytes = {"AVX512": 64, "AVX2": 32}.get(features, 16)
+    lane_rate = threads * vector_bytes / 4 * 2.5e9
+    return Cpu(
+        capability=0,
+        multiprocessors=threads,
+        shared_bytes=max(os.sysconf(_SECOND_CACHE), 512 << 10),
+        bandwidth=10e9 * min(threads, 8),
+        matrix_rate=4 * lane_rate,
+        scalar_rate=lane_rate,
+        launch_seconds=4e-6,
+        vector_bytes=vector_bytes,
+        first_cache_bytes=max(os.sysconf(_FIRST_CACHE), 32 << 10),
+    )
 
 
 @functools.cache
 def target_of(device: torch.device) -> Target:
-    """The device's own limits, with the rates of the nearest known chip."""
+    """The GPU's own limits, with the rates of the nearest known chip. An H100 stands in for none."""
     if device.type != "cuda":
         return DEFAULT_TARGET
     chip: Any = torch.cuda.get_device_properties(device)

@@ -16,7 +16,7 @@ class Tiles:
     """The last three are for kernels with products, and change their source."""
 
     blocks: Mapping[str, int]
-    warps: int
+    warps: int  # none on a CPU
     stages: int = 1
     tma: bool = False  # whatever has a window goes through it
     persistent: bool = False  # one program for each multiprocessor walks over the tiles
@@ -32,7 +32,8 @@ class Tiles:
         forms = {"TMA": self.tma, "persistent": self.persistent, "split stores": self.halves}
         sizes = "x".join(map(str, self.blocks.values()))
         chosen = [name for name, is_on in forms.items() if is_on]
-        return ", ".join([sizes, f"{self.warps} warps", f"{self.stages} stages", *chosen])
+        on_a_gpu = [f"{self.warps} warps", f"{self.stages} stages"] if self.warps else []
+        return ", ".join([sizes, *on_a_gpu, *chosen])
 
 
 def power_of_two_above(size: int) -> int:

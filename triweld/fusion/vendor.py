@@ -1,4 +1,4 @@
-"""A matmul group done the other way: cuBLAS for its products, and kernels for what is left."""
+"""A matmul group done the other way: a BLAS for its products, and kernels for what is left."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 
 from triweld.fusion.cost import CostModel
 from triweld.fusion.layout import overwritten, strides_of
+from triweld.fusion.target import Cpu
 from triweld.graph.indexing import Shape, offset_of
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops.matmul import matmul
@@ -44,6 +45,7 @@ def _cublas(x: torch.Tensor, y: torch.Tensor, *bias: torch.Tensor, **attrs: Any)
 
 
 cublas = Op("cublas", infer=_cublas_type, reference=_cublas, library=True)
+blas = Op("blas", infer=_cublas_type, reference=_cublas, library=True)  # the same, on a CPU
 
 
 def with_cublas(body: Program, strides: Mapping[Value, Shape], costs: CostModel) -> Program | None:
@@ -55,7 +57,8 @@ def with_cublas(body: Program, strides: Mapping[Value, Shape], costs: CostModel)
     def call(product: Node, *bias: Value, dtype: torch.dtype) -> Value:
         factors = (_without_a_copy(x, strides) for x in product.operands[:2])
         transposes = {name: product.attrs[name] for name in ("transpose_x", "transpose_y")}
-        return cublas(*factors, *bias, **transposes, dtype=dtype)
+        library = blas if isinstance(costs.target, Cpu) else cublas
+        return library(*factors, *bias, **transposes, dtype=dtype)
 
     def with_bias(node: Node) -> Value | None:
         found = _product_and_bias(node)

@@ -11,7 +11,7 @@ import jinja2
 import pygments
 from markupsafe import Markup
 from pygments.formatters import HtmlFormatter
-from pygments.lexers import PythonLexer
+from pygments.lexers import get_lexer_by_name
 from pygments.token import Token
 
 from triweld.graph.errors import TriweldError
@@ -58,24 +58,25 @@ def picture_of(program: Program, captions: Mapping[Node, Caption] | None = None)
     return Picture(svg, points, is_abridged=count_ops(program).total() > MOST_BOXES)
 
 
-def _highlighted(code: object, most_lines: int | None) -> Markup:
-    """Python, or a program's text form. Beyond `most_lines`, the middle is left out."""
+def _highlighted(code: object, most_lines: int | None, language: str) -> Markup:
+    """A program's text form passes for Python. Beyond `most_lines`, the middle is left out."""
     lines = str(code).splitlines()
     if most_lines is not None:
         if (excess := len(lines) - most_lines) > 1:
             head = most_lines * 3 // 4
-            lines[head : head + excess] = [f"    # … {excess:,} lines are left out"]
+            comment = "//" if language == "c" else "#"
+            lines[head : head + excess] = [f"    {comment} … {excess:,} lines are left out"]
         lines = [shortened(line, LONGEST_LINE) for line in lines]
     text = "\n".join(lines)
-    return _coloured(text) if len(text) <= MOST_HIGHLIGHTED else Markup.escape(text)
+    return _coloured(text, language) if len(text) <= MOST_HIGHLIGHTED else Markup.escape(text)
 
 
 @functools.lru_cache(maxsize=64)  # a model's layers share their kernels
-def _coloured(text: str) -> Markup:
+def _coloured(text: str, language: str) -> Markup:
     # Most tokens are names and punctuation, which have no colour and so need no element.
     tokens = (
         (Token.Text if kind in _PLAIN else kind, token)
-        for kind, token in PythonLexer(ensurenl=False).get_tokens(text)
+        for kind, token in get_lexer_by_name(language, ensurenl=False).get_tokens(text)
     )
     return Markup(pygments.format(tokens, HtmlFormatter(nowrap=True, classprefix="tw-")))
 

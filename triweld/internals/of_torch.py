@@ -14,7 +14,10 @@ from triweld.internals.versions import having, needing
 with needing(torch):
     import torch._dynamo
     import torch._functorch.config
-    from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+    from torch._C._dynamo.guards import (  # type: ignore[attr-defined]
+        _empty_strided_cpu,
+        _empty_strided_cuda,
+    )
     from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
     from torch._dynamo.backends import registry
     from torch._dynamo.backends.common import aot_autograd
@@ -31,7 +34,7 @@ with needing(torch):
     from torch.fx.experimental.symbolic_shapes import statically_known_true
     from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-    having(torch, "_C._dispatch_has_kernel _C.DispatchKey.AutogradMeta")
+    having(torch, "_C._dispatch_has_kernel _C.DispatchKey.AutogradMeta autograd._profiler_enabled")
     having(torch.Tensor, "_base _is_zerotensor")
     having(torch._dynamo.config, "recompile_limit accumulated_recompile_limit")
     having(torch._functorch.config, "force_non_lazy_backward_lowering")
@@ -55,7 +58,9 @@ __all__ = [
     "tree_map",
     "tree_map_only",
 ]
-empty_on_the_current_gpu = _empty_strided_cuda  # it skips torch's dispatcher
+# These two skip torch's dispatcher.
+empty_on_the_cpu, empty_on_the_current_gpu = _empty_strided_cpu, _empty_strided_cuda
+is_profiling = torch.autograd._profiler_enabled
 TRACE_LOG = "torch.__trace"
 _PATCHING = threading.RLock()
 

@@ -21,10 +21,10 @@ from triweld.internals.versions import having, needing
 from triweld.interrupts import uninterrupted
 
 with needing(triton):
-    from triton._C.libtriton import get_cache_invalidating_env_vars
+    from triton._C.libtriton import get_cache_invalidating_env_vars, ir, passes
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia import driver as nvidia
-    from triton.compiler import ASTSource
+    from triton.compiler import ASTSource, make_backend
     from triton.runtime import interpreter as stock
     from triton.runtime import jit
 
@@ -146,6 +146,30 @@ def compile_kernel(
         compiled.asm["ptx"],
         json.loads(json.dumps(metadata, default=vars)),
     )
+
+
+def triton_ir(function: Any, types: Sequence[str], constants: Mapping[str, int]) -> str:
+    """What Triton's front end makes of a kernel, with its calls inlined and its asserts kept."""
+    target, context = GPUTarget("cuda", 80, 32), ir.context()
+    backend = make_backend(target)
+    options = backend.parse_options({"debug": True, "sanitize_overflow": False})
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    signature = zip(function.arg_names, [*types, *["constexpr"] * len(constants)], strict=True)
+    helpers = backend.get_codegen_implementation(options), backend.get_module_map()
+    module = _Source(function, dict(signature), constants).make_ir(
+        target, options, *helpers, context
+    )
+    manager, common = ir.pass_manager(context), passes.common
+    for add in (
+        common.add_inliner,
+        common.add_canonicalizer,
+        common.add_cse,
+        common.add_symbol_dce,
+    ):
+        add(manager)
+    manager.run(module, "inline")
+    return module.str_nodebug()
 
 
 def launcher(types: Sequence[str], metadata: Mapping[str, Any]) -> Callable[..., None]:

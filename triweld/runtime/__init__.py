@@ -1,1 +1,1 @@
-"""Loading and running generated modules: compiled on a GPU, interpreted on a CPU."""
+"""Loading and running generated modules: on a GPU, as the machine code of a CPU, or interpreted."""

@@ -25,7 +25,7 @@ _CHECKED: ContextVar[bool] = ContextVar("checked")
 def checked(enabled: bool = True) -> Iterator[None]:
     """Check the kernels that this thread runs on CPU tensors for stray accesses, races and gaps.
 
-    `TRIWELD_CHECKED=1` in the environment does so for the whole process.
+    They are then interpreted. `TRIWELD_CHECKED=1` in the environment does so for the whole process.
     """
     token = _CHECKED.set(enabled)
     try:
@@ -34,9 +34,12 @@ def checked(enabled: bool = True) -> Iterator[None]:
         _CHECKED.reset(token)
 
 
+def is_checked() -> bool:
+    return _CHECKED.get(os.environ.get("TRIWELD_CHECKED", "0") not in ("", "0"))
+
+
 def memory_for(kernel_name: str, instances: int) -> Memory:
-    is_checked = _CHECKED.get(os.environ.get("TRIWELD_CHECKED", "0") not in ("", "0"))
-    return (CheckedMemory if is_checked else Memory)(kernel_name, instances)
+    return (CheckedMemory if is_checked() else Memory)(kernel_name, instances)
 
 
 class CheckedMemory(Memory):

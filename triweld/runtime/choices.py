@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from triweld.codegen_triton.module import Launch, Module
 from triweld.fusion.assembly import Assembly
+from triweld.fusion.target import Cpu
 from triweld.fusion.tiles import Tiles
-from triweld.fusion.vendor import cublas, with_cublas
+from triweld.fusion.vendor import blas, cublas, with_cublas
 from triweld.graph.nodes import Node
 from triweld.graph.program import Program
 from triweld.graph.wording import in_seconds
@@ -33,13 +34,13 @@ class Choice:
     def is_cublas(self) -> bool:
         return (self.cublas_seconds or float("inf")) < (self.seconds or 0)
 
-    def told(self, uses_cublas: bool) -> str:
+    def told(self, uses_cublas: bool, library: str) -> str:
         if self.seconds is None:
             return f"{self.tiles}: the cost model's best that fits the chip"
         own = f"{self.tiles}: {in_seconds(self.seconds)}, the fastest of {self.timed} measured"
         if self.cublas_seconds is None:
             return own
-        other = f"cuBLAS and a separate epilogue: {in_seconds(self.cublas_seconds)} measured"
+        other = f"{library} and a separate epilogue: {in_seconds(self.cublas_seconds)} measured"
         return f"{other}; against {own}" if uses_cublas else f"{own}; against {other}"
 
 
@@ -79,16 +80,17 @@ def applied(
         return module
     tiles = {launch.node.attrs["body"]: choice.tiles for launch, choice in choices.items()}
     by_node = {launch.node: (launch, choice) for launch, choice in choices.items()}
+    library = "BLAS" if isinstance(module.launches[0].setting.target, Cpu) else "cuBLAS"
     told: dict[Node, str] = {}
     assembly = Assembly()
     for node in module.program:
         launch, choice = by_node.get(node, (None, None))
         other = launch and choice and allows_cublas and choice.is_cublas and cublas_form(launch)
         if other and choice:
-            calls = [each for each in assembly.inline(other, node) if each.op is cublas]
-            told.update(dict.fromkeys(calls, choice.told(True)))
+            calls = [each for each in assembly.inline(other, node) if each.op in (cublas, blas)]
+            told.update(dict.fromkeys(calls, choice.told(True, library)))
         else:
-            told[assembly.add(node)] = choice.told(False) if choice else ""
+            told[assembly.add(node)] = choice.told(False, library) if choice else ""
     module = generate(assembly.program(module.program), tiles)
     return dataclasses.replace(module, choices=told)
 

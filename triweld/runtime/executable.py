@@ -8,7 +8,6 @@ whether it is a multiple of 16. There are few of those, and they share their ker
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ import torch
 
 from triweld.codegen_triton.module import Module
 from triweld.fusion.setting import ALIGNMENT, Setting
-from triweld.fusion.target import Target, target_of
+from triweld.fusion.target import Target
 from triweld.fusion.tiles import power_of_two_above
 from triweld.graph import sizes as algebra
 from triweld.graph.errors import TriweldError
@@ -24,8 +23,9 @@ from triweld.graph.evaluate import concrete
 from triweld.graph.indexing import Shape
 from triweld.graph.nodes import Origin, Value
 from triweld.graph.program import Program
-from triweld.runtime.gpu import DirectFunction, Gpu, gpu_of
-from triweld.runtime.graphs import Replayer, gains_from_a_graph
+from triweld.runtime.checking import is_checked
+from triweld.runtime.engines import Cuda, Engine, cpu_engine
+from triweld.runtime.gpu import Gpu, gpu_of
 from triweld.runtime.loader import HostFunction
 from triweld.runtime.variants import Variant
 
@@ -34,7 +34,7 @@ SMALLEST_SIZE_CLASS = 16
 
 
 class Executable:
-    """`target` overrides the device's own. With `gpu_tiles` the interpreter keeps its tiles."""
+    """`target` overrides the device's own. With `gpu_tiles` a CPU keeps a GPU's tiles."""
 
     def __init__(
         self,
@@ -44,10 +44,11 @@ class Executable:
         tuning_budget: float | None = None,
         uses_graphs: bool = False,
         notes: Mapping[Origin | None, str] | None = None,
+        engine: str = "auto",
     ) -> None:
         self.program, self.target, self.gpu_tiles = program, target, gpu_tiles
         self.tuning_budget, self.uses_graphs = tuning_budget, uses_graphs
-        self.notes = notes or {}
+        self.notes, self.engine = notes or {}, engine
         self._variants: dict[Hashable, Callable[[], HostFunction]] = {}
         self._calls: dict[Hashable, tuple[HostFunction, dict[str, int], Gpu | None]] = {}
 
@@ -58,6 +59,7 @@ class Executable:
         key = (
             device,
             allows_tf32(),
+            device.type == "cpu" and (is_checked(), torch.get_num_threads()),
             *sizes.items(),
             *[
                 (x.dtype, x.shape, x.stride(), x.device, x.data_ptr() % ALIGNMENT == 0)
@@ -79,7 +81,7 @@ class Executable:
     def plan(
         self, strides: Sequence[Sequence[int]], sizes: Mapping[str, int], target: Target
     ) -> tuple[Module, dict[str, int]]:
-        """The module that a GPU would run for such a call, and the sizes that it would be given."""
+        """The module that `target` would run for such a call, and the sizes it would be given."""
         layouts, sizes = self._layouts(strides, sizes)
         setting = Setting(target, _size_classes(sizes), allows_tf32())
         module = Variant(self.program, layouts, setting, (), self.tuning_budget).planned()
@@ -97,35 +99,14 @@ class Executable:
             _check_argument(value, x, sizes, device)
         layouts, sizes = self._layouts([() if v.weak else x.stride() for v, x in pairs], sizes)
         misaligned = frozenset(value for value, x in tensors.items() if x.data_ptr() % ALIGNMENT)
-        classes, gpu = _size_classes(sizes), gpu_of(device)
-        key = device, layouts, misaligned, frozenset(classes.items()), allows_tf32()
+        engine = engine_for(device, self.engine, self.gpu_tiles, self.uses_graphs)
+        classes = _size_classes(sizes)
+        key = engine, layouts, misaligned, frozenset(classes.items()), allows_tf32()
         if key not in self._variants:
-            large_tiles = gpu is None and not self.gpu_tiles
-            setting = Setting(self._target_on(device, gpu), classes, allows_tf32(), large_tiles)
+            setting = engine.adapted(Setting(self.target or engine.target, classes, allows_tf32()))
             variant = Variant(self.program, layouts, setting, misaligned, self.tuning_budget)
-            self._variants[key] = self._load(variant, gpu, sizes)
-        return self._variants[key](), sizes, gpu
-
-    def _target_on(self, device: torch.device, gpu: Gpu | None) -> Target:
-        """Another chip's rates may guide the choices, but the binaries have to load on this one."""
-        target = self.target or target_of(device)
-        if gpu is None:
-            return target
-        shared = min(target.shared_bytes, gpu.target.shared_bytes)
-        return dataclasses.replace(target, capability=gpu.target.capability, shared_bytes=shared)
-
-    def _load(
-        self, variant: Variant, gpu: Gpu | None, sizes: Mapping[str, int]
-    ) -> Callable[[], HostFunction]:
-        """What gives each kind of call its function. Graphs hold sizes, so they are not shared."""
-        if gpu is None:
-            on_the_cpu = variant.interpreted()
-            return lambda: on_the_cpu
-        with gpu.as_current():
-            module, run = variant.compiled(gpu, sizes)
-        if self.uses_graphs and gains_from_a_graph(module):
-            return lambda: Replayer(run, gpu)
-        return lambda: functools.partial(_on_the_current_stream, run, gpu.stream)
+            self._variants[key] = engine.prepare(variant, sizes)
+        return self._variants[key](), sizes, gpu_of(device)
 
     def _layouts(
         self, strides: Sequence[Sequence[int]], sizes: Mapping[str, int]
@@ -153,10 +134,12 @@ class Executable:
         return tuple(layouts), sizes
 
 
-def _on_the_current_stream(
-    run: DirectFunction, stream: Callable[[], int], *call: Any
-) -> list[torch.Tensor]:
-    return run(*call, stream(), ())
+def engine_for(device: torch.device, wish: str, gpu_tiles: bool, uses_graphs: bool) -> Engine:
+    if (gpu := gpu_of(device)) is None:
+        return cpu_engine(wish, gpu_tiles)
+    if wish == "interpreter":
+        raise TriweldError(f"the interpreter runs CPU tensors, and these are on {device}")
+    return Cuda(gpu, uses_graphs)
 
 
 def _check_argument(value: Value, x: Any, sizes: Mapping[str, int], device: torch.device) -> None:

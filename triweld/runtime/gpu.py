@@ -19,10 +19,16 @@ from triweld.fusion.target import target_of
 from triweld.graph.errors import TriweldError
 from triweld.internals import of_triton
 from triweld.internals.of_torch import empty_on_the_current_gpu
-from triweld.runtime.binary import Binary, compile_all, identity, in_parallel, parameters_of
-from triweld.runtime.loader import eager_steps, execute
+from triweld.runtime.binary import (
+    Binary,
+    compile_all,
+    compile_launch,
+    identity,
+    in_parallel,
+    parameters_of,
+)
+from triweld.runtime.loader import DirectFunction, direct_function
 
-DirectFunction = Callable[..., list[torch.Tensor]]
 MOST_REMEMBERED_DESCRIPTORS = 256  # for each of a kernel's parameters
 
 
@@ -77,6 +83,9 @@ class Gpu:
             others.add(graph)
         return graph.replay
 
+    def compile_launch(self, launch: Launch) -> Binary:
+        return compile_launch(launch)
+
     def load(self, module: Module, known: Mapping[Launch, Binary] | None = None) -> DirectFunction:
         """The module's host function. `known` holds binaries that are already at hand."""
         keys = {launch: identity(launch) for launch in module.launches}
@@ -91,16 +100,14 @@ class Gpu:
             )
 
         self.attach_thread()
-        with in_parallel(launcher, list(new)) as launchers:  # Triton 3.6 compiles C for each
-            for (key, launch), run in zip(new.items(), launchers):
+        with in_parallel(launcher, list(new)) as runs:  # Triton 3.6 compiles C for each
+            for (key, launch), run in zip(new.items(), runs):
                 self._kernels[key] = self._bind(launch, binaries[key], run)
-        namespace = {
-            "launch": [self._kernels[key][0] for key in keys.values()],
-            "boxes": [self._kernels[key][1] for key in keys.values()],
-            "eager": eager_steps(module),
-            "empty": self.empty,
-        }
-        return execute(module.direct_source, namespace)["run"]
+        launchers = [self._kernels[key][0] for key in keys.values()]
+        boxes = [self._kernels[key][1] for key in keys.values()]
+        return direct_function(
+            module, launchers, boxes=boxes, empty=self.empty, temporary=self.empty
+        )
 
     def _bind(
         self, launch: Launch, binary: Binary, run: Callable[..., None]

@@ -16,7 +16,8 @@ from triweld.codegen_triton.module import Launch, Module
 from triweld.graph.ops.creation import constant
 from triweld.graph.ops.generator import seed
 from triweld.graph.ops.memory import alias
-from triweld.runtime.gpu import DirectFunction, Gpu
+from triweld.runtime.gpu import Gpu
+from triweld.runtime.loader import DirectFunction
 
 MOST_GRAPHS = 64
 MOST_REMEMBERED_ADDRESSES = 1024

@@ -19,6 +19,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from triweld.graph.errors import TriweldError
+from triweld.internals.of_torch import is_profiling
 from triweld.internals.of_triton import (
     BUILDER,
     HOOKS,
@@ -31,6 +32,7 @@ from triweld.internals.of_triton import (
 )
 from triweld.runtime.arithmetic import act_like_a_gpu, hurry_index_arithmetic
 from triweld.runtime.checking import memory_for
+from triweld.runtime.loader import profiled
 from triweld.runtime.memory import Memory
 
 LARGEST_GRID = (2**31 - 1, 65535, 65535)  # CUDA's
@@ -49,7 +51,8 @@ class InterpretedKernel:
         self.math_functions = set(re.findall(r"libdevice\.(\w+)\(", "".join(sources)))
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return functools.partial(self._launch, (*grid, 1, 1)[:3])
+        launch = functools.partial(self._launch, (*grid, 1, 1)[:3])
+        return profiled(self.kernel.__name__, launch) if is_profiling() else launch
 
     def _launch(self, grid: tuple[int, ...], *arguments: Any, **keywords: Any) -> None:
         name, given = self.kernel.__name__, dict(zip(self.kernel.arg_names, arguments)) | keywords

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import linecache
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,9 +21,11 @@ from triweld.graph.nodes import Node
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.creation import constant
 from triweld.graph.ops.memory import alias, with_strides
+from triweld.internals.of_torch import is_profiling
 from triweld.internals.of_triton import let_go
 
 HostFunction = Callable[[list[Any], Mapping[str, int], torch.device], list[torch.Tensor]]
+DirectFunction = Callable[..., list[torch.Tensor]]
 _SERIAL_NUMBERS = itertools.count()
 
 
@@ -46,6 +48,29 @@ def execute(source: str, namespace: dict[str, Any]) -> dict[str, Any]:
 @functools.lru_cache(maxsize=64)
 def load_kernel(source: str, name: str) -> Any:
     return execute(source, {})[name]
+
+
+def direct_function(
+    module: Module, launchers: Sequence[Callable[..., None]], **names: Any
+) -> DirectFunction:
+    """The module's host function. While torch's profiler is on, a copy that reports to it runs."""
+    names["eager"] = eager_steps(module)
+    source, kernels = module.direct_source, [launch.name for launch in module.launches]
+    plain = execute(source, names | {"launch": launchers})["run"]
+
+    @functools.cache
+    def reporting() -> DirectFunction:
+        return execute(source, names | {"launch": list(map(profiled, kernels, launchers))})["run"]
+
+    return lambda *call: (reporting() if is_profiling() else plain)(*call)
+
+
+def profiled(kernel_name: str, launcher: Callable[..., None]) -> Callable[..., None]:
+    def launch(*arguments: Any, **keywords: Any) -> None:
+        with torch.profiler.record_function(f"triweld::{kernel_name}"):
+            launcher(*arguments, **keywords)
+
+    return launch
 
 
 def eager_steps(module: Module) -> list[HostFunction]:

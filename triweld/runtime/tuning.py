@@ -1,4 +1,4 @@
-"""Finding a kernel's form on a GPU: the first that fits, or under max-autotune the fastest.
+"""Finding a kernel's form on the chip itself: the first that fits, or under max-autotune the fastest.
 
 A search runs on tensors of its own, drawn from a generator of its own.
 """
@@ -10,7 +10,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -23,11 +23,23 @@ from triweld.graph.program import inline
 from triweld.graph.storage import copied, random_tensor
 from triweld.runtime.binary import Binary, compile_launch, in_parallel
 from triweld.runtime.choices import Choice, cublas_form
-from triweld.runtime.gpu import Gpu
+from triweld.runtime.loader import DirectFunction
 
 MOST_CANDIDATES = 16
 MOST_OF_ONE_SHAPE = 3  # forms with the same blocks, so that the search covers several
 MOST_RETRIES = 6
+
+
+class Chip(Protocol):
+    """What compiles, loads and times kernels: a `Gpu` or a `Processor`."""
+
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def stream(self) -> Callable[[], int]: ...
+    def compile_launch(self, launch: Launch) -> Any: ...
+    def load(self, module: Module, known: Mapping[Launch, Any]) -> DirectFunction: ...
+    def seconds(self, work: Callable[[], object]) -> float: ...
 
 
 def first_that_fits(launch: Launch, binary: Binary) -> Choice | None:
@@ -37,7 +49,7 @@ def first_that_fits(launch: Launch, binary: Binary) -> Choice | None:
         return None
     alone, tried = Alone(launch), [(schedule.tiles, binary)]
     for tiles in _smaller(schedule.tiles, schedule.candidates):
-        if (other := _candidate(alone.launch_with(tiles))) is not None:
+        if (other := _candidate(compile_launch, alone.launch_with(tiles))) is not None:
             tried.append((tiles, other))
             if other.fits(target):
                 break
@@ -45,10 +57,10 @@ def first_that_fits(launch: Launch, binary: Binary) -> Choice | None:
     return Choice(tiles)
 
 
-def _candidate(launch: Launch) -> Binary | None:
+def _candidate(compile: Callable[[Launch], Any], launch: Launch) -> Any:
     """A form that Triton cannot compile is one form fewer."""
     try:
-        return compile_launch(launch)
+        return compile(launch)
     except Exception as error:
         form = launch.kernel.schedules[0].tiles
         logging.getLogger("triweld").warning(
@@ -69,11 +81,11 @@ def _smaller(tiles: Tiles, candidates: Sequence[Tiles]) -> list[Tiles]:
 
 
 def search(
-    launch: Launch, start: Tiles, gpu: Gpu, sizes: Mapping[str, int], budget: float
+    launch: Launch, start: Tiles, chip: Chip, sizes: Mapping[str, int], budget: float
 ) -> Choice:
     """`start` is known to fit. It is always timed, and says what the right values are."""
     deadline, alone = time.monotonic() + budget, Alone(launch)
-    trial = _Trial(alone, gpu, sizes)
+    trial = _Trial(alone, chip, sizes)
     times = [(trial.seconds(alone.module_with(start)), start)]
     library = cublas_form(launch)
     cublas_seconds = None
@@ -84,7 +96,10 @@ def search(
         )
     others = [tiles for tiles in _pruned(launch.kernel.schedules[0].candidates) if tiles != start]
     modules, cut_at = list(map(alone.module_with, others)), None
-    with in_parallel(_candidate, [module.launches[0] for module in modules]) as binaries:
+    compile = functools.partial(_candidate, chip.compile_launch)
+    with in_parallel(compile, [module.launches[0] for module in modules]) as binaries:
+        if chip.device.type == "cpu":  # compiling would disturb the times
+            binaries = iter([next(binaries) for _ in modules if time.monotonic() < deadline])
         for tiles, module in zip(others, modules):
             if time.monotonic() >= deadline:
                 cut_at = budget
@@ -111,9 +126,9 @@ class _Trial:
     Times are taken on normal draws, since a chip runs faster on data with few bits.
     """
 
-    def __init__(self, alone: Alone, gpu: Gpu, sizes: Mapping[str, int]) -> None:
-        self._gpu, self._sizes = gpu, sizes
-        self._generator = torch.Generator(gpu.device).manual_seed(0)
+    def __init__(self, alone: Alone, chip: Chip, sizes: Mapping[str, int]) -> None:
+        self._chip, self._sizes = chip, sizes
+        self._generator = torch.Generator(chip.device).manual_seed(0)
         layouts = list(zip(alone.program.inputs, concrete(alone.strides, sizes)))
         self._exact = [self._drawn(*layout, is_exact=True) for layout in layouts]
         self._normal = [self._drawn(*layout, is_exact=False) for layout in layouts]
@@ -122,18 +137,18 @@ class _Trial:
 
     def seconds(self, module: Module, binary: Binary | None = None) -> float | None:
         """None if the module computes other values than the first one did."""
-        run = self._gpu.load(module, {module.launches[0]: binary} if binary else {})
+        run = self._chip.load(module, {module.launches[0]: binary} if binary else {})
         call = functools.partial(self._call, run)
         results = call(list(map(copied, self._exact)) if self._writes else self._exact)
         self._expected = self._expected or results
         if not all(map(_agree, results, self._expected)):
             return None
-        return self._gpu.seconds(lambda: call(self._normal))
+        return self._chip.seconds(lambda: call(self._normal))
 
     def _call(
         self, run: Callable[..., list[torch.Tensor]], inputs: list[Any]
     ) -> list[torch.Tensor]:
-        return run(inputs.copy(), self._sizes, self._gpu.device, self._gpu.stream(), ())
+        return run(inputs.copy(), self._sizes, self._chip.device, self._chip.stream(), ())
 
     def _drawn(self, value: Value, strides: Sequence[int], is_exact: bool) -> Any:
         if value.weak:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,6 +12,7 @@ from triweld.codegen_triton.host import generate_module
 from triweld.codegen_triton.module import Launch, Module
 from triweld.fusion.attention.fusing import unfused_where_too_wide
 from triweld.fusion.setting import Setting
+from triweld.fusion.target import Cpu
 from triweld.fusion.tiles import Tiles
 from triweld.graph.indexing import Shape
 from triweld.graph.nodes import Value
@@ -21,9 +20,10 @@ from triweld.graph.program import Program
 from triweld.graph.progress import with_progress
 from triweld.runtime import choices, tuning
 from triweld.runtime.binary import compile_all
-from triweld.runtime.gpu import DirectFunction, Gpu
+from triweld.runtime.cpu.processor import Processor
+from triweld.runtime.gpu import Gpu
 from triweld.runtime.interpreter import InterpretedKernel
-from triweld.runtime.loader import HostFunction, eager_steps, execute, load_kernel
+from triweld.runtime.loader import DirectFunction, HostFunction, eager_steps, execute, load_kernel
 
 
 @dataclass(frozen=True)
@@ -54,19 +54,36 @@ class Variant:
         for key, launch in distinct.items():
             if key not in found and (choice := tuning.first_that_fits(launch, binaries[launch])):
                 found[key] = choices.record(key, choice)
-        if (budget := self.tuning_budget) is not None and not gpu.is_capturing():
-            wanted = [
-                key for key in distinct if _needs_a_search(distinct[key], found.get(key), budget)
-            ]
-            for key in with_progress(wanted, "tuning", len(wanted)):
-                launch = distinct[key]
-                start = found[key].tiles if key in found else launch.kernel.schedules[0].tiles
-                with contextlib.suppress(torch.OutOfMemoryError):  # the run itself may still fit
-                    found[key] = choices.record(
-                        key, tuning.search(launch, start, gpu, sizes, budget)
-                    )
+        if not gpu.is_capturing():
+            self._tune(distinct, found, gpu, sizes)
         module = self._with_choices(module, keys, found)
         return module, gpu.load(module, binaries)
+
+    def native(self, processor: Processor, sizes: Mapping[str, int]) -> DirectFunction:
+        """A GPU's plan runs as it is: times taken here would say nothing of that GPU."""
+        module = self._generate(self.program, {})
+        if isinstance(self.setting.target, Cpu):
+            keys = choices.open_launches(module)
+            found = choices.recall(keys)
+            self._tune({key: launch for launch, key in keys.items()}, found, processor, sizes)
+            module = self._with_choices(module, keys, found)
+        return processor.load(module)
+
+    def _tune(
+        self,
+        launches: Mapping[str, Launch],
+        found: dict[str, choices.Choice],
+        chip: tuning.Chip,
+        sizes: Mapping[str, int],
+    ) -> None:
+        if (budget := self.tuning_budget) is None:
+            return
+        wanted = [key for key in launches if _needs_a_search(launches[key], found.get(key), budget)]
+        for key in with_progress(wanted, "tuning", len(wanted)):
+            launch = launches[key]
+            start = found[key].tiles if key in found else launch.kernel.schedules[0].tiles
+            with contextlib.suppress(torch.OutOfMemoryError):  # the run itself may still fit
+                found[key] = choices.record(key, tuning.search(launch, start, chip, sizes, budget))
 
     def _generate(self, program: Program, tiles: Mapping[Program, Tiles]) -> Module:
         program = unfused_where_too_wide(program, self.setting)
@@ -81,7 +98,6 @@ class Variant:
 
 def interpreted(module: Module) -> HostFunction:
     kernels = {x.name: InterpretedKernel(load_kernel(x.source, x.name)) for x in module.launches}
-    _announce_interpreter()
     return execute(module.host_source, {**kernels, "eager": eager_steps(module)})["run"]
 
 
@@ -91,10 +107,3 @@ def _needs_a_search(launch: Launch, known: choices.Choice | None, budget: float)
     if known is None or known.seconds is None:
         return True
     return known.cut_at is not None and known.cut_at < budget
-
-
-@functools.cache
-def _announce_interpreter() -> None:
-    logging.getLogger("triweld").warning(
-        "Triweld runs CPU tensors under Triton's interpreter, which is for checking, not for speed."
-    )

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from triweld.codegen_triton.module import Launch
-from triweld.fusion.target import target_of
 from triweld.graph.errors import TriweldError
 from triweld.graph.evaluate import run_node, run_program
 from triweld.graph.nodes import Node
@@ -22,7 +21,7 @@ from triweld.graph.ops.group import body_of
 from triweld.graph.passes.manager import PassRecord
 from triweld.graph.program import Program, extract
 from triweld.graph.storage import copied
-from triweld.runtime.executable import Executable
+from triweld.runtime.executable import Executable, engine_for
 from triweld.tools.comparison import Results, Tolerance
 from triweld.tools.precision import run_in_fp64
 from triweld.tools.state import numbered, same_random_numbers
@@ -75,7 +74,8 @@ class Evidence:
         if whole is None:
             return None
         strides = [x.stride() if isinstance(x, torch.Tensor) else () for x in self.arguments]
-        module, _ = whole.plan(strides, self.sizes, whole.target or target_of(self.device))
+        engine = engine_for(self.device, whole.engine, whole.gpu_tiles, uses_graphs=False)
+        module, _ = whole.plan(strides, self.sizes, whole.target or engine.target)
         names = {step.node: step.name for step in module.steps if isinstance(step, Launch)}
 
         def run_both(node: Node, operands: list[Any], *where: Any) -> Sequence[torch.Tensor]:
@@ -83,7 +83,8 @@ class Evidence:
                 return run_node(node, operands, *where)
             alone, free = extract("kernel", [node], node.results)
             given = [copied(operands[node.operands.index(value)]) for value in free]
-            got = Executable(alone, whole.target, whole.gpu_tiles)(list(map(copied, given)), *where)
+            kernel = Executable(alone, whole.target, whole.gpu_tiles, engine=whole.engine)
+            got = kernel(list(map(copied, given)), *where)
             want = run_node(node, operands, *where)
             sides = numbered("result", got), numbered("result", want)
             if difference := tolerance.first_difference(

@@ -85,7 +85,7 @@ class SubGraphChecker:
 
     @blaming_the_caller
     def check_speed(self, repeats: int = 10) -> Speed:
-        """On a CPU the compiled side is interpreted, so its time says nothing about a GPU."""
+        """On the device of the inputs, and on the engine that an ordinary call would take."""
         if not is_integer(repeats) or repeats < 1:
             raise TriweldError(f"repeats is a positive integer, not {repeats!r}")
         runs = self._sides.eager(), self._sides.compiled()

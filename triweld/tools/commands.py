@@ -19,6 +19,7 @@ from triweld.graph.program import Program
 from triweld.graph.storage import as_device
 from triweld.graph.wording import counted
 from triweld.runtime import cache as disk_cache
+from triweld.runtime.engines import Interpreter
 from triweld.tools.arguments import check_size_names, fastest_device
 from triweld.tools.checker import SubGraphChecker
 from triweld.tools.explain import explain as explain_subject
@@ -38,7 +39,7 @@ def explain(given: Namespace) -> int:
         report.save(given.html)
     print(report)
     if given.source:
-        print(f"\n{report.source}", end="")
+        print("", *filter(None, [report.source, report.c_source]), sep="\n", end="")
     return 0
 
 
@@ -58,10 +59,9 @@ def bench(given: Namespace) -> int:
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     print(f"Median of {counted(given.repeats, 'call')} on {where}")
     print(f"  eager    {speed.eager * 1e3:10.3f} ms\n  triweld  {speed.compiled * 1e3:10.3f} ms")
-    if device.type == "cuda":
-        print(f"  speedup  {speed.eager / speed.compiled:10.2f} x")
-    else:
-        print("On a CPU the kernels are interpreted, so these times say nothing about a GPU.")
+    print(f"  speedup  {speed.eager / speed.compiled:10.2f} x")
+    if isinstance(Pipeline(Options.of(_options(given))).engine_for(device), Interpreter):
+        print("The kernels were interpreted, which is for checking and not for speed.")
     return 0
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import triweld
 from triweld.graph.errors import TriweldError
+from triweld.graph.wording import counted
 from triweld.internals.versions import TESTED
 
 _TRIAL = "x: f32[33, 16]; w: f32[16, 24]; return softmax(matmul(x, w), axis=1)"
@@ -24,6 +25,7 @@ def doctor(given: Namespace) -> int:
     """Gives 1 if something is missing that this machine needs."""
     is_sound = [_report(name, look) for name, look in _ESSENTIALS.items()]
     has_gpu = all(is_sound) and _module("torch").cuda.is_available()
+    _report("CPU engine", _cpu_engine, "interpreted, which is slow")
     for name, look in _FOR_A_GPU.items():
         is_there = _report(name, look, "MISSING" if has_gpu else "missing (only a GPU needs it)")
         is_sound.append(is_there or not has_gpu)
@@ -57,10 +59,19 @@ def _device() -> str:
     torch = _module("torch")
     if not torch.cuda.is_available():
         why = "torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA"
-        return f"cpu ({why}); kernels are interpreted, which is for checking, not for speed"
+        return f"cpu ({why})"
     chip = torch.cuda.get_device_properties(index := torch.cuda.current_device())
     details = f"sm_{chip.major}{chip.minor}, {chip.total_memory / 2**30:.0f} GiB"
     return f"cuda:{index} ({chip.name}, {details}, CUDA {torch.version.cuda})"
+
+
+def _cpu_engine() -> str:
+    compilers = _module("triweld.runtime.cpu.toolchain")
+    if (toolchain := compilers.find_toolchain()) is None:
+        raise TriweldError(f"no C compiler was found; {compilers.HOW_TO_INSTALL}")
+    cpu = _module("triweld.fusion.target").this_cpu()
+    chip = f"{cpu.vector_bytes * 8}-bit vectors, {counted(cpu.multiprocessors, 'thread')}"
+    return f"native ({chip}; {toolchain.command[0]}, {toolchain.version})"
 
 
 def _c_compiler() -> str:

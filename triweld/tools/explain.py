@@ -47,6 +47,7 @@ def explain(
 ) -> Report:
     """Plan `subject` for `target`: by default this machine's GPU, or an H100 if it has none.
 
+    With `target="cpu"` it is the plan that CPU tensors run, and each kernel has its `c_source`.
     A function or module needs `inputs` (and `kwargs`), for which meta tensors will do; `train` adds
     its backward. A program needs none: `sizes` gives its named sizes, which are otherwise 256.
     """

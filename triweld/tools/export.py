@@ -6,6 +6,7 @@ out for this one program, what `Interface` does for a call.
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -18,6 +19,7 @@ from triweld.codegen_triton.module import Launch, Module
 from triweld.compiler import CompiledProgram, Options, Pipeline
 from triweld.fusion.layout import overwritten
 from triweld.fusion.setting import ALIGNMENT, Setting
+from triweld.fusion.target import Cpu
 from triweld.graph.arguments import size_name
 from triweld.graph.errors import TriweldError, blaming_the_caller
 from triweld.graph.files import PathLike, accessing, replacing
@@ -55,16 +57,19 @@ def export(
     with accessing(path, "write") as file:
         if file.suffix != ".py":
             raise TriweldError(f"the name of a module ends in .py, unlike {str(file)!r}")
-    interface, pipeline = Interface(program), Pipeline(Options.of(options))
+    device, given = fastest_device(), Options.of(options)
+    if isinstance(target := given.target_for(device), Cpu):
+        hint = "save the program, and call tw.compile where it is to run"
+        raise TriweldError("an exported module is for a GPU: Triton alone runs no CPU", hint=hint)
+    interface, pipeline = Interface(program), Pipeline(dataclasses.replace(given, target=target))
     ranges = _ranges(interface, sizes or {})
     if unset := interface.read.keys() - program.parameters.keys():
         raise TriweldError(f"the parameter {min(unset)!r} has no value to export")
 
-    device = fastest_device()
     typical = {name: ranges[name][-1] for name in sizes or {}}
     grouped = pipeline.group(pipeline.simplify(interface.core), typical, device).program
     bounds = {name: _bounds(allowed) for name, allowed in ranges.items()}
-    setting = Setting(pipeline.options.target_for(device), bounds, allows_tf32())
+    setting = Setting(target, bounds, allows_tf32())
     layouts = [dense_strides(x.shape) for x in grouped.inputs]
     module = Variant(grouped, layouts, setting, (), pipeline.options.tuning_budget).planned()
     _Writer(interface, ranges).write(module, setting.target.name, file)

@@ -12,7 +12,7 @@ from triweld.compiler import is_fallback
 from triweld.fusion.boundaries import reason_apart
 from triweld.fusion.nest import Nest, Place
 from triweld.fusion.schedule import Schedule
-from triweld.fusion.target import Target
+from triweld.fusion.target import Cpu, Target
 from triweld.graph.evaluate import concrete
 from triweld.graph.nodes import Node
 from triweld.graph.ops.calls import display_name
@@ -91,6 +91,7 @@ def _describe_kernel(
     moved = sum(_bytes_moved(schedule, sizes) for schedule in kernel.schedules)
     users = origins(node for schedule in kernel.schedules for node in schedule.body)
     source_lines = tuple(dict.fromkeys(origin.line for origin in users if origin.line))
+    launch_options = () if isinstance(target, Cpu) else ("num_warps", "num_stages")
     return KernelReport(
         name=launch.name,
         kind="bundle" if kinds[1:] else kinds[0],
@@ -101,7 +102,7 @@ def _describe_kernel(
         reasons=reasons,
         source=launch.source,
         programs=concrete(kernel.programs, sizes),
-        config=kernel.blocks | {name: kernel.options[name] for name in ("num_warps", "num_stages")},
+        config=kernel.blocks | {name: kernel.options[name] for name in launch_options},
         target=target,
         _launch=launch,
     )

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from triweld.codegen_triton.module import Launch
-from triweld.fusion.target import Target, find_target
-from triweld.graph.errors import SourceLine
+from triweld.fusion.target import Cpu, Target, find_target
+from triweld.graph.errors import SourceLine, TriweldError
 from triweld.graph.files import PathLike, replacing
 from triweld.graph.passes.manager import PassRecord
 from triweld.graph.program import Program
 from triweld.runtime.binary import Binary, compile_for
+from triweld.runtime.cpu.binary import lowered
 from triweld.tools.report_forms import as_html, as_text
 
 
@@ -46,9 +47,18 @@ class KernelReport(LaunchReport):
     target: Target = field(repr=False)
     _launch: Launch = field(repr=False)
 
+    @property
+    def c_source(self) -> str | None:
+        """What `source` is lowered to, in a plan for the CPU. It takes no C compiler."""
+        return lowered(self._launch).source if isinstance(self.target, Cpu) else None
+
     def compile(self, target: str | Target | None = None) -> Binary:
-        """Compile for the report's target. For another one, the kernel is scheduled anew."""
-        return compile_for(self._launch, self.target if target is None else find_target(target))
+        """Compile for the report's GPU. For another one, the kernel is scheduled anew."""
+        chip = self.target if target is None else find_target(target)
+        if isinstance(chip, Cpu):
+            hint = 'name one, such as "sm_90"; c_source shows a kernel for the CPU'
+            raise TriweldError("registers and shared memory are counted for a GPU", hint=hint)
+        return compile_for(self._launch, chip)
 
 
 @dataclass
@@ -97,6 +107,13 @@ class Report:
     def source(self) -> str:
         """The generated modules: their kernels, and the host functions that launch them."""
         return "\n\n".join(self.sources)
+
+    @property
+    def c_source(self) -> str:
+        """Each distinct kernel's C under its name. It is empty in a plan for a GPU."""
+        kernels = (x for x in (*self.setup, *self.steps) if isinstance(x, KernelReport))
+        listings = (f"// {x.name}\n{code}" for x in kernels if (code := x.c_source))
+        return "\n".join(dict.fromkeys(listings))
 
     def save(self, path: PathLike) -> None:
         """Write one HTML file that needs no other, with every launch and every listing whole."""

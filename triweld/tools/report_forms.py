@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from triweld.fusion.target import Cpu
 from triweld.graph.pages import MOST_LINES, picture_of, render
 from triweld.graph.passes.manager import PassRecord
 from triweld.graph.picture import COLOURS, GREY, Caption
@@ -119,7 +120,8 @@ def as_html(report: Report, is_whole: bool) -> str:
     most_rows = None if is_whole else MOST_ROWS
     steps, setup = rows_of(report.steps, most_rows), rows_of(report.setup, most_rows)
     changed = sum(map(_changes, report.passes))
-    listings = len(steps[0]) + len(setup[0]) + changed + 2 * len(report.programs)
+    languages = 1 + isinstance(report.target, Cpu)
+    listings = languages * (len(steps[0]) + len(setup[0])) + changed + 2 * len(report.programs)
     share = min(max(LINES_IN_ALL // max(listings, 1), 8), MOST_LINES)
     captions = {
         step._launch.node: Caption(step.name, _colour_of(step.kind))

@@ -1,0 +1,148 @@
+"""What is known about each tile before the kernel runs: how it varies, and between which ends."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+
+from triweld.codegen_c.ir import Function, Node, limits
+
+Interval = tuple[int, int]
+Steps = tuple[int | None, ...]
+LINEAR: dict[str, Callable[[int, int], int]] = {
+    "addi": operator.add,
+    "subi": operator.sub,
+    "muli": operator.mul,
+}
+_FROM_MEMORY = ("load", "gather", "copy", "carried", "reduce", "scan", "dot")
+
+
+@dataclass(frozen=True)
+class Fact:
+    """Steps are exact where a tile is linear. Elsewhere they hold from one quotient to the next."""
+
+    varies: frozenset[int]  # the axes along which its elements may differ
+    steps: Steps  # from one element to the next along each axis, if that is a known number
+    is_linear: bool
+    interval: Interval | None  # None if it may have wrapped around, or is a float
+    first: int | None  # equal for tiles whose first elements are; None if that depends on memory
+    loops: frozenset[Node]  # the induction variables that it depends on
+
+
+class Facts(dict[Node, Fact]):
+    """`ranges` holds the ends of each integer parameter, by its position."""
+
+    def __init__(self, function: Function, ranges: Mapping[int, Interval], programs: int) -> None:
+        self._ranges, self._programs = ranges, programs
+        self._firsts: dict[Hashable, int] = {}
+        for node in function.nodes:
+            if node.type:
+                self[node] = self._derive(node)
+
+    def _derive(self, node: Node) -> Fact:
+        varies = self._varies(node)
+        steps = self._steps(node)
+        loops = frozenset([node] if node.kind == "induction" else [])
+        return Fact(
+            varies,
+            tuple(step if axis in varies else 0 for axis, step in enumerate(steps)),
+            not varies or self._is_linear(node),
+            None if node.is_float else self._interval(node),
+            self._first(node),
+            loops.union(*(self[x].loops for x in node.operands)),
+        )
+
+    def _varies(self, node: Node) -> frozenset[int]:
+        if node.kind == "view":
+            moved = (node.attribute[axis] for axis in self[node.operands[0]].varies)
+            return frozenset(axis for axis in moved if axis is not None)
+        if node.kind in ("range", "carried", "reduce", "scan", "dot"):
+            return frozenset(range(len(node.shape)))
+        return frozenset().union(*(self[x].varies for x in node.operands))
+
+    def _steps(self, node: Node) -> Steps:
+        given = [self[x].steps for x in node.operands]
+        if node.kind == "range":
+            return (1,)
+        if node.kind == "view":
+            moved = dict(zip(node.attribute, given[0]))
+            return tuple(map(moved.get, node.axes))
+        if node.kind in ("extsi", "remsi"):
+            return given[0]
+        if node.kind == "divsi":
+            return (0,) * len(node.shape)
+        if node.kind == "muli":
+            for steps, factor in zip(given, reversed(node.operands)):
+                low, high = self[factor].interval or (0, 1)
+                if low == high:
+                    return tuple(step and step * low for step in steps)
+            return tuple(0 if pair == (0, 0) else None for pair in zip(*given))
+        if node.kind in LINEAR:
+            combine = LINEAR[node.kind]
+            return tuple(None if a is None or b is None else combine(a, b) for a, b in zip(*given))
+        return (None,) * len(node.shape)
+
+    def _is_linear(self, node: Node) -> bool:
+        given = [self[x] for x in node.operands]
+        if node.kind == "muli" and all(fact.varies for fact in given):
+            return False
+        if node.kind == "extsi":
+            return given[0].is_linear and given[0].interval is not None
+        return node.kind in ("range", "view", *LINEAR) and all(fact.is_linear for fact in given)
+
+    def _interval(self, node: Node) -> Interval | None:
+        whole = limits(node.type)
+        if node.kind == "view":
+            return self[node.operands[0]].interval
+        if node.kind not in LINEAR:
+            given = [self[x].interval or limits(x.type) for x in node.operands]
+            low, high = self._unwrapped(node, given) or whole
+            return (low, high) if whole[0] <= low <= high <= whole[1] else whole
+        left, right = (self[x].interval for x in node.operands)
+        if left is None or right is None:
+            return None
+        ends = [LINEAR[node.kind](a, b) for a in left for b in right]
+        return (min(ends), max(ends)) if whole[0] <= min(ends) and max(ends) <= whole[1] else None
+
+    def _unwrapped(self, node: Node, given: list[Interval]) -> Interval | None:
+        lows, highs = [low for low, _ in given], [high for _, high in given]
+        match node.kind:
+            case "constant":
+                return node.attribute, node.attribute
+            case "range":
+                return node.attribute, node.attribute + node.shape[0] - 1
+            case "argument":
+                return self._ranges.get(node.attribute)
+            case "program_id" | "num_programs":
+                return 0, self._programs
+            case "induction":
+                return lows[0], max(lows[0], highs[1])
+            case "extsi":
+                return given[0]
+            case "reduce" if node.attribute.combiner in ("minsi", "maxsi"):
+                return given[0]
+            case "select":
+                return min(lows[1:]), max(highs[1:])
+            case "minsi":
+                return min(lows), min(highs)
+            case "maxsi":
+                return max(lows), max(highs)
+            case "divsi" if lows[1] >= 0:  # a divisor of zero counts as one
+                least = max(lows[1], 1)
+                return min(lows[0] // least, 0), max(highs[0] // least, 0)
+            case "remsi" if lows[1] >= 0:
+                return max(min(lows[0], 0), -highs[1]), min(max(highs[0], 0), highs[1])
+        return None
+
+    def _first(self, node: Node) -> int | None:
+        given = tuple(self[x].first for x in node.operands)
+        if node.kind == "induction":
+            key: Hashable = node
+        elif node.kind in _FROM_MEMORY or None in given or node.is_float:
+            return None
+        elif node.kind in ("view", "extsi"):
+            return given[0]
+        else:
+            key = node.kind, node.type, node.attribute, given
+        return self._firsts.setdefault(key, len(self._firsts))

@@ -1,0 +1,49 @@
+// All that a generated kernel needs.
+#pragma once
+#include "functions.h"
+#include "memory.h"
+
+// Runs its statements for the elements from `start` to `end`: `count` of them from `at` on.
+#define EACH_VECTOR(...)                           \
+    {                                              \
+        i64 at = start;                            \
+        for (; at + LANES <= end; at += LANES) {   \
+            const i32 count = LANES;               \
+            __VA_ARGS__                            \
+        }                                          \
+        if (at < end) {                            \
+            const i32 count = end - at;            \
+            __VA_ARGS__                            \
+        }                                          \
+    }
+
+// Leaves in each lane of `total` the combination of all its lanes.
+#define FOLD(T, total, combined)                                                             \
+    FOLD_STEP(T, total, combined, 8) FOLD_STEP(T, total, combined, 4)                        \
+    FOLD_STEP(T, total, combined, 2) FOLD_STEP(T, total, combined, 1)
+#define FOLD_STEP(T, total, combined, distance)                                              \
+    if (distance < LANES) {                                                                  \
+        T##v other = SHUFFLE(T##_mask, total, total, EACH_LANE(PARTNER, distance % LANES));  \
+        total = combined;                                                                    \
+    }
+#define PARTNER(lane, distance) (lane ^ (distance))
+
+#define ENDLESS 0x7fffffff
+
+// How many of `first`, `first + 1`, ... lie below `limit`, up to `most`.
+INLINE i32 count_below(i64 first, i64 limit, i32 most) {
+    return first < limit ? MINIMUM((u64)limit - (u64)first, (u64)most) : 0;
+}
+
+// How many steps it takes for `index < limit` to change.
+INLINE i32 until_crossing(i64 index, i64 step, i64 limit) {
+    if ((index < limit) != (step > 0)) return ENDLESS;
+    u64 distance = step > 0 ? (u64)limit - (u64)index - 1 : (u64)index - (u64)limit;
+    return MINIMUM(distance / (u64)(step > 0 ? step : -step), ENDLESS - 1) + 1;
+}
+
+// How many steps `index / divisor` is sure to stay the same.
+INLINE i32 until_next_quotient(i64 index, i64 step, i64 divisor) {
+    if (index < 0 || divisor <= 0) return 1;
+    return until_crossing(index % divisor, step, step > 0 ? divisor : 0);
+}

@@ -1,0 +1,68 @@
+// Runs a kernel's programs on torch's threads.
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "call.h"
+
+#define MOST_THREADS 256
+#define OUT_OF_MEMORY -1
+
+typedef struct {
+    i64 next, end;
+} __attribute__((aligned(64))) Share;
+
+typedef struct {
+    const Call *call;
+    i32 threads, failure;
+    Share *shares;
+} Launch;
+
+// A thread keeps its scratch memory for its next kernel, and frees it when it ends.
+static pthread_key_t scratch_key;
+static __thread i64 scratch_size;
+
+__attribute__((constructor)) static void make_key(void) { pthread_key_create(&scratch_key, free); }
+
+static char *scratch_for(const Call *call) {
+    i64 packing = call->multiply_f32 || call->multiply_f64 ? PACKING_BYTES : 0;
+    i64 size = packing + call->scratch_bytes + 64;
+    char *memory = pthread_getspecific(scratch_key);
+    if (size > scratch_size) {
+        free(memory);
+        memory = aligned_alloc(64, size);
+        pthread_setspecific(scratch_key, memory);
+        scratch_size = memory ? size : 0;
+    }
+    return memory ? memory + packing : NULL;
+}
+
+// Each thread does its own share of neighbouring programs, and then helps with the others'.
+static void work(void *shared) {
+    Launch *launch = shared;
+    const Call *call = launch->call;
+    char *scratch = scratch_for(call);
+    i32 failure = scratch ? 0 : OUT_OF_MEMORY;
+    i32 own = launch->threads > 1 ? call->thread_number() : 0;
+    for (i32 k = 0; k < launch->threads && !failure; k++) {
+        Share *share = &launch->shares[(own + k) % launch->threads];
+        i64 program;
+        while (!failure &&
+               (program = __atomic_fetch_add(&share->next, 1, __ATOMIC_RELAXED)) < share->end)
+            failure = call->kernel(call, program, scratch);
+    }
+    if (failure) __atomic_store_n(&launch->failure, failure, __ATOMIC_RELAXED);
+}
+
+// Gives what a program that failed gave, or zero.
+EXPORTED i32 launch(const Call *call) {
+    i32 threads = MAXIMUM(MINIMUM(MINIMUM(call->threads, call->programs), MOST_THREADS), 1);
+    Share shares[threads];
+    for (i32 k = 0; k < threads; k++)
+        shares[k] = (Share){call->programs * k / threads, call->programs * (k + 1) / threads};
+    Launch launch = {.call = call, .threads = threads, .shares = shares};
+    if (threads == 1)
+        work(&launch);
+    else  // a team of another size would make OpenMP end or start threads
+        call->in_parallel(work, &launch, call->threads, 0);
+    return launch.failure;
+}

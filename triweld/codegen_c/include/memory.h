@@ -1,0 +1,148 @@
+// Loads and stores of each dtype. `raw_T` is a vector as it lies in memory, and `widen_T` and
+// `narrow_T` take it to and from the kind of register that holds such values.
+#pragma once
+#include "vectors.h"
+
+// AddressSanitizer sees inside `memcpy`, but not inside a masked instruction.
+#if defined(__SANITIZE_ADDRESS__)
+#define SANITIZED 1
+#elif defined(__has_feature)
+#define SANITIZED __has_feature(address_sanitizer)
+#endif
+
+typedef char bytes __attribute__((vector_size(VECTOR_BYTES)));
+
+// The first `size` bytes of a register. No other byte of memory is touched.
+INLINE bytes load_bytes(const void *from, i32 size, const i32 itemsize) {
+    bytes loaded = {0};
+#if LANES == 16 && !SANITIZED
+    return __builtin_ia32_loaddquqi512_mask(from, loaded, size < 64 ? (1UL << size) - 1 : -1);
+#elif LANES == 8 && !SANITIZED
+    if (itemsize >= 4) return (bytes)__builtin_ia32_maskloadps256(from, IOTA < size / 4);
+#endif
+    __builtin_memcpy(&loaded, from, MINIMUM(size, VECTOR_BYTES));
+    return loaded;
+}
+
+INLINE void store_bytes(void *to, bytes value, i32 size, const i32 itemsize) {
+#if LANES == 16 && !SANITIZED
+    return __builtin_ia32_storedquqi512_mask(to, value, size < 64 ? (1UL << size) - 1 : -1);
+#elif LANES == 8 && !SANITIZED
+    if (itemsize >= 4) return __builtin_ia32_maskstoreps256(to, IOTA < size / 4, (f32v)value);
+#endif
+    __builtin_memcpy(to, &value, MINIMUM(size, VECTOR_BYTES));
+}
+
+#define RAW(T) typedef VECTOR_OF(T) raw_##T;
+RAW(i8) RAW(i16) RAW(i32) RAW(i64) RAW(f16) RAW(bf16) RAW(f32) RAW(f64)
+
+#define PLAIN(T, R)                                              \
+    INLINE R##v widen_##T(raw_##T x) { return CONVERT(x, R##v); } \
+    INLINE raw_##T narrow_##T(R##v x) { return CONVERT(x, raw_##T); }
+PLAIN(i32, i32) PLAIN(i64, i64) PLAIN(f32, f32) PLAIN(f64, f64)
+
+// gcc widens and narrows by halves, where x86 has one instruction.
+#if LANES > 4
+typedef i64 quarter __attribute__((vector_size(16)));
+#define WIDENED(instruction, x)                                       \
+    ({                                                                \
+        i32v wide_;                                                   \
+        __asm__(instruction " %1, %0" : "=v"(wide_) : "v"(x));        \
+        wide_;                                                        \
+    })
+INLINE i32v widen_i8(raw_i8 x) {
+    union { quarter padded; raw_i8 raw; } both = {{0}};
+    both.raw = x;
+    return WIDENED("vpmovsxbd", both.padded);
+}
+INLINE i32v widen_i16(raw_i16 x) { return WIDENED("vpmovsxwd", x); }
+#else
+INLINE i32v widen_i8(raw_i8 x) { return CONVERT(CONVERT(x, raw_i16), i32v); }
+INLINE i32v widen_i16(raw_i16 x) { return CONVERT(x, i32v); }
+#endif
+INLINE raw_i16 narrow_i16(i32v x) { return CONVERT(x, raw_i16); }
+INLINE raw_i8 narrow_i8(i32v x) { return CONVERT(narrow_i16(x), raw_i8); }
+
+INLINE f32v widen_bf16(raw_bf16 x) { return (f32v)(widen_i16((raw_i16)x) << 16); }
+INLINE raw_bf16 narrow_bf16(f32v x) { return (raw_bf16)narrow_i16((i32v)x >> 16); }
+INLINE f32v round_bf16(f32v x) {
+    i32v bits = (i32v)x, nearest = (bits + 0x7fff + (bits >> 16 & 1)) & ~0xffff;
+    return (f32v)select_i32(is_nan_f32(x), splat_i32(0x7fc00000), nearest);
+}
+
+#if LANES > 4
+INLINE f32v widen_f16(raw_f16 x) { return (f32v)WIDENED("vcvtph2ps", x); }
+INLINE raw_f16 narrow_f16(f32v x) {
+    raw_f16 narrow;
+    __asm__("vcvtps2ph $0, %1, %0" : "=v"(narrow) : "v"(x));
+    return narrow;
+}
+#else
+INLINE f32v widen_f16(raw_f16 x) {
+    i32v bits = widen_i16((raw_i16)x), size = bits & 0x7fff;
+    i32v rebiased = (size << 13) + ((size >= 0x7c00) & (112 << 23)) + (112 << 23);
+    f32v magnitude = select_f32(size < 0x400, CONVERT(size, f32v) * 0x1p-24f, (f32v)rebiased);
+    return copysign_f32(magnitude, (f32v)bits);
+}
+INLINE raw_f16 narrow_f16(f32v x) {
+    i32v size = (i32v)absolute_f32(x);
+    i32v normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    i32v subnormal = (i32v)(absolute_f32(x) + 0.5f) - 0x3f000000;  // the sum does the rounding
+    i32v bits = select_i32(size < 113 << 23, subnormal, minimum_i32(normal, splat_i32(0x7c00)));
+    return (raw_f16)narrow_i16(bits | (is_nan_f32(x) & 0x200) | ((i32v)x >> 16 & 0x8000));
+}
+#endif
+INLINE f32v round_f16(f32v x) { return widen_f16(narrow_f16(x)); }
+
+#define ACCESSES(T, R)                                                                    \
+    typedef VECTOR_OF(T) __attribute__((aligned(1), may_alias)) unaligned_##T;            \
+    typedef union { bytes registers[2]; raw_##T raw; } pieces_##T;                        \
+    INLINE R##v load_##T(const T *from, i32 count) {                                      \
+        if (count == LANES) return widen_##T(*(const unaligned_##T *)from);               \
+        i32 size = count * sizeof(T), rest = size - VECTOR_BYTES;                         \
+        pieces_##T x = {{load_bytes(from, size, sizeof(T))}};                             \
+        if (sizeof(T) == 8 && rest > 0) x.registers[1] = load_bytes(from + LANES / 2, rest, 8); \
+        return widen_##T(x.raw);                                                          \
+    }                                                                                     \
+    INLINE void store_##T(T *to, R##v value, i32 count) {                                 \
+        if (count == LANES) return (void)(*(unaligned_##T *)to = narrow_##T(value));      \
+        i32 size = count * sizeof(T), rest = size - VECTOR_BYTES;                         \
+        pieces_##T x = {.raw = narrow_##T(value)};                                        \
+        store_bytes(to, x.registers[0], size, sizeof(T));                                 \
+        if (sizeof(T) == 8 && rest > 0) store_bytes(to + LANES / 2, x.registers[1], rest, 8); \
+    }
+ACCESSES(i8, i32) ACCESSES(i16, i32) ACCESSES(i32, i32) ACCESSES(i64, i64)
+ACCESSES(f16, f32) ACCESSES(bf16, f32) ACCESSES(f32, f32) ACCESSES(f64, f64)
+
+#define SUMS(T, R, round)                                              \
+    INLINE void add_##T(T *to, R##v value, i32 count) {                \
+        store_##T(to, round(load_##T(to, count) + value), count);      \
+    }                                                                  \
+    INLINE T sum_##T(T a, R b) { return narrow_##T(round(widen_##T(a - (raw_##T){0}) + b))[0]; }
+SUMS(i32, i32, ) SUMS(i64, i64, ) SUMS(f32, f32, ) SUMS(f64, f64, )
+SUMS(f16, f32, round_f16) SUMS(bf16, f32, round_bf16)
+
+// In these, `wanted` and `element` are expressions in `lane`.
+#define GATHER(T, wanted, element)                                                \
+    ({                                                                            \
+        raw_##T gathered_ = {0};                                                  \
+        if (count == LANES) {                                                     \
+            _Pragma("GCC unroll 16") for (i32 lane = 0; lane < LANES; lane++)     \
+                if (wanted) gathered_[lane] = element;                            \
+        } else {                                                                  \
+            for (i32 lane = 0; lane < count; lane++)                              \
+                if (wanted) gathered_[lane] = element;                            \
+        }                                                                         \
+        widen_##T(gathered_);                                                     \
+    })
+#define SCATTER(T, wanted, element, value)                                        \
+    ({                                                                            \
+        raw_##T scattered_ = narrow_##T(value);                                   \
+        for (i32 lane = 0; lane < count; lane++)                                  \
+            if (wanted) element = scattered_[lane];                               \
+    })
+#define SCATTER_ADD(T, wanted, element, value)                                    \
+    ({                                                                            \
+        for (i32 lane = 0; lane < count; lane++)                                  \
+            if (wanted) element = sum_##T(element, (value)[lane]);                \
+    })

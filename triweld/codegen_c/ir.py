@@ -1,0 +1,107 @@
+"""The small typed IR that a kernel is lowered from. A node is one op and its tile of results.
+
+Beside the elementwise kinds, which keep MLIR's names, there are these:
+
+    kind                        operands                attribute
+    argument                                            its position
+    program_id, num_programs
+    constant                                            the number
+    range                                               the first number
+    view                        tile                    its `Axes`
+    copy                        tile
+    gather                      tile, indices
+    load                        offset, mask, other     the pointer's position
+    store, atomic_add           offset, mask, value     the pointer's position
+    assert                      condition               the message's position
+    reduce, scan                tile                    a `Fold`
+    dot                         left, right, start
+    for                         lower, upper, step      its induction variable
+    induction                   lower, upper
+    carried                                             (a loop's variable, and later its result)
+    assign                      value                   the carried node
+    if, else                    condition
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from triweld.graph.errors import TriweldError
+
+# For each axis of a tile, the axis of its reader that walks it. None stays at the first element.
+Axes = tuple[int | None, ...]
+WRITES = ("store", "atomic_add")
+
+
+@dataclass(eq=False)
+class Node:
+    kind: str
+    type: str = ""  # of an element, such as i1, i32 or bf16
+    shape: tuple[int, ...] = ()
+    operands: list[Node] = field(default_factory=list, repr=False)
+    attribute: Any = None
+    body: list[Node] = field(default_factory=list, repr=False)
+    loops: frozenset[Node] = field(default=frozenset(), repr=False)  # induction variables in scope
+
+    @property
+    def axes(self) -> Axes:
+        return tuple(range(len(self.shape)))
+
+    @property
+    def is_float(self) -> bool:
+        return "f" in self.type
+
+    def is_constant(self, number: float | None) -> bool:
+        return self.kind == "constant" and self.attribute == number
+
+
+class Fold(NamedTuple):
+    combiner: str
+    axis: int
+
+
+@dataclass(frozen=True)
+class Function:
+    """A parameter's type starts with `*` if it is a pointer. `messages` are those of asserts."""
+
+    parameters: list[str]
+    body: list[Node]
+    messages: list[str]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(walk(self.body))
+
+
+def walk(body: Iterable[Node]) -> Iterator[Node]:
+    for node in body:
+        yield node
+        yield from walk(node.body)
+
+
+def composed(inner: Axes, outer: Axes) -> Axes:
+    """The axes of a tile that is read through `inner` by one that is read through `outer`."""
+    return tuple(None if axis is None else outer[axis] for axis in inner)
+
+
+def through_views(node: Node) -> tuple[Node, Axes]:
+    axes = node.axes
+    while node.kind == "view":
+        node, axes = node.operands[0], composed(node.attribute, axes)
+    return node, axes
+
+
+def bits(type: str) -> int:
+    return int(type.lstrip("bfi"))
+
+
+def limits(type: str) -> tuple[int, int]:
+    """Of a signed integer. True is -1."""
+    return -(1 << bits(type) - 1), (1 << bits(type) - 1) - 1
+
+
+def unsupported(what: str) -> TriweldError:
+    hint = 'spell the op in another way, or pass options={"engine": "interpreter"}'
+    return TriweldError(f"the native CPU engine cannot compile {what}", hint=hint)

@@ -1,0 +1,118 @@
+"""A kernel as one C function, which runs one of its programs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from triweld.codegen_c.bounds import Bounds
+from triweld.codegen_c.facts import Facts, Interval
+from triweld.codegen_c.ir import Function, Node, through_views
+from triweld.codegen_c.lanes import ORIGIN, Coordinate, Lanes, Term, counter_name, seen_through
+from triweld.codegen_c.layout import Layout
+from triweld.codegen_c.nest import block, extent, nest_code
+from triweld.codegen_c.parser import parse
+from triweld.codegen_c.spellings import register
+from triweld.codegen_c.steps import Step, order
+from triweld.codegen_c.storage import Storage
+from triweld.graph.names import Namer
+
+
+@dataclass(frozen=True)
+class CKernel:
+    """The function returns zero, or one more than the position of a failed assert's message.
+
+    The source holds no text of the user's, so none can ever be taken for code.
+    """
+
+    source: str
+    messages: list[str]
+    scratch_bytes: int
+    product_types: list[str]
+    is_serial: bool  # its programs add to the same elements
+
+
+def lower(triton_ir: str, ranges: Mapping[int, Interval], programs: int) -> CKernel:
+    """`ranges` holds the ends of the integer parameters. `programs` is the most in a launch."""
+    function = parse(triton_ir)
+    storage = Storage(function, Bounds(function, Facts(function, ranges, programs)))
+    steps = order(function.body, storage)
+    layout = Layout(steps, storage)
+    lines = [*_declarations(function, layout), *_Printer(layout).steps(steps), "return 0;"]
+    head = "EXPORTED i32 kernel(const Call *call, i32 program, char *scratch)"
+    nodes = list(filter(storage.is_live, function.nodes))
+    return CKernel(
+        "\n".join(['#include "kernel.h"', "", *block(head, lines), ""]),
+        function.messages,
+        layout.size,
+        sorted({node.type for node in nodes if node.kind == "dot"}),
+        any(node.kind == "atomic_add" for node in nodes),
+    )
+
+
+def _declarations(function: Function, layout: Layout) -> list[str]:
+    lines = []
+    for k, type in enumerate(function.parameters):
+        ctype = f"{type[1:]} *" if type.startswith("*") else f"{type} "
+        lines.append(f"{ctype}argument{k} = ({ctype.strip()})call->arguments[{k}];")
+    for node, tile in layout.tiles.items():
+        kind = register(node.type)
+        start = f"({kind} *)(scratch + {tile.start})"
+        lines.append(f"{kind} *{tile.name} = {start};  // {list(node.shape)}")
+    return lines
+
+
+class _Printer:
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.storage, self.namer = layout, layout.storage, Namer()
+
+    def steps(self, steps: list[Step]) -> list[str]:
+        lines = []
+        for step in steps:
+            if step.sinks:
+                lines += nest_code(step, self.layout, self.namer)
+            else:
+                scalars = Lanes(self.layout, self.namer)
+                emit = self._product if step.node.kind == "dot" else self._control
+                code = emit(step, scalars)
+                lines += block("", [*scalars.lines[0], *code]) if scalars.lines[0] else code
+        return lines
+
+    def _control(self, step: Step, scalars: Lanes) -> list[str]:
+        node = step.node
+        given = [scalars.value(x, ()).code for x in node.operands]
+        if node.kind == "for":
+            name, (lower, upper, stride) = counter_name(node.attribute), given
+            head = f"for ({node.attribute.type} {name} = {lower}; {name} < {upper}; "
+            head += f"{name} += {stride})"
+        else:
+            head = f"if ({'!' * (node.kind == 'else')}{given[0]})"
+        return block(head, self.steps(step.body))
+
+    def _product(self, step: Step, scalars: Lanes) -> list[str]:
+        dot, bounds = step.node, self.storage.bounds
+        left, right, start = dot.operands
+        sizes = (*dot.shape, left.shape[1])
+        extents = (*bounds.domain(dot), bounds.depth(dot))
+        counts = ", ".join(extent(scalars, *pair) for pair in zip(sizes, extents))
+        matrices = [self._matrix(x, scalars) for x in (left, right, dot)]
+        return [
+            f"call->multiply_{dot.type}(&(Product){{",
+            f"    {counts}, .adds = {int(not start.is_constant(0))},",
+            *(f"    .{name} = {x}," for name, x in zip(("left", "right", "result"), matrices)),
+            "}, scratch);",
+        ]
+
+    def _matrix(self, node: Node, scalars: Lanes) -> str:
+        """Its address, and its strides from one row and from one column to the next."""
+        base, axes = through_views(node)
+        one = Coordinate(Term("1"))
+        points = [seen_through(axes, x) for x in ((ORIGIN, ORIGIN), (one, ORIGIN), (ORIGIN, one))]
+        if base in self.storage.stored:
+            name = self.layout.tiles[self.storage.home(base)].name
+            first, *nexts = (scalars.tile_offset(base, point)[1].code for point in points)
+        else:
+            name = f"argument{base.attribute}"
+            first, *nexts = (scalars.value(base.operands[0], point).code for point in points)
+        strides = ", ".join(x if first == "0" else f"{x} - {first}" for x in nexts)
+        return f"{{{name}{f' + {first}' * (first != '0')}, {strides}}}"

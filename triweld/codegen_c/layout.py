@@ -1,0 +1,101 @@
+"""The axis along which each nest is vectorised, and how each stored tile lies in scratch memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from triweld.codegen_c.ir import WRITES, Axes, Node
+from triweld.codegen_c.steps import Step, destination, flattened, reads_of
+from triweld.codegen_c.storage import Storage
+
+LINE = 64  # bytes
+# Rough cycles, to compare axes: for a vector, for folding its lanes, and for one scattered lane.
+VECTOR_COST, FOLD_COST, LANE_COST = 6, 10, 1.5
+TYPICAL_LANES = 8
+
+
+@dataclass(frozen=True)
+class Tile:
+    name: str
+    start: int  # bytes into the scratch memory
+    strides: tuple[int, ...]
+
+
+class Layout:
+    def __init__(self, steps: list[Step], storage: Storage) -> None:
+        self.storage = storage
+        self.vector_axis: dict[Step, int] = {}
+        self.tiles: dict[Node, Tile] = {}  # those that are read from memory at all
+        self.size = 0  # bytes
+        self._inner_axis: dict[Node, int] = {}
+        everything = list(flattened(steps))
+        nests = [step for step in everything if step.sinks]
+        # Nests that touch the tensors choose first, and the tiles follow them.
+        for nest in sorted(nests, key=lambda nest: not any(self._scattered(nest))):
+            self._choose_axis(nest)
+        touched: set[Node | int] = set()
+        for step in everything:
+            if step.node.kind in ("for", "if", "else"):
+                touched |= {storage.home(x) for x, _ in storage.reads_to_compute(step.node)}
+            else:
+                touched |= {access.memory for access in step.accesses} - step.filled
+        for node in storage.facts:  # in the kernel's order, so that its text is always the same
+            if node in touched and node in storage.stored:
+                self._place(node)
+
+    def _choose_axis(self, nest: Step) -> None:
+        scattered = self._scattered(nest)
+        folded = [sink.attribute.axis for sink in nest.sinks if sink.kind == "reduce"]
+        scanned = [sink.attribute.axis for sink in nest.sinks if sink.kind == "scan"]
+
+        def cost(axis: int) -> float:
+            length = nest.shape[axis]
+            loop = VECTOR_COST / min(length, TYPICAL_LANES)
+            return loop + FOLD_COST * folded.count(axis) / length + LANE_COST * scattered[axis]
+
+        choices = scanned or range(len(nest.shape))[::-1]
+        chosen = self.vector_axis[nest] = min(choices, key=cost, default=0)
+        for tile, axes in self._tiles_of(nest):
+            if chosen in axes:
+                self._inner_axis.setdefault(tile, axes.index(chosen))
+
+    def _scattered(self, nest: Step) -> list[int]:
+        """For each axis, how many accesses would not be to neighbouring elements."""
+        storage, same = self.storage, tuple(range(len(nest.shape)))
+        accesses: set[tuple[Node, Axes]] = {(x, same) for x in nest.sinks if x.kind in WRITES}
+        accesses |= {(x, same) for x in nest.sinks if x.kind == "load"}
+        reads = (read for sink in nest.sinks for read in reads_of(sink, storage))
+        accesses |= {(leaf, axes) for leaf, axes in reads if leaf not in storage.stored}
+        walked = [
+            axis
+            for node, axes in accesses
+            for axis, step in zip(axes, storage.facts[node.operands[0]].steps)
+            if step not in (0, 1)
+        ]
+        for tile, axes in self._tiles_of(nest):
+            inner = self._inner_axis.get(tile)
+            if inner is not None and tile.shape[inner] > 1:
+                walked += [axis for k, axis in enumerate(axes) if k != inner]
+        return [walked.count(axis) * (size > 1) for axis, size in enumerate(nest.shape)]
+
+    def _tiles_of(self, nest: Step) -> Iterator[tuple[Node, Axes]]:
+        for sink in nest.sinks:
+            for leaf, axes in reads_of(sink, self.storage):
+                if leaf in self.storage.stored:
+                    yield self.storage.home(leaf), axes
+            if sink.kind not in (*WRITES, "assert", "reduce"):
+                yield destination(sink, self.storage), sink.axes
+
+    def _place(self, node: Node) -> None:
+        itemsize = 8 if node.type.endswith("64") else 4
+        inner = self._inner_axis.get(node, len(node.shape) - 1)
+        strides, span = [0] * len(node.shape), 1
+        for axis in sorted(range(len(node.shape)), key=lambda axis: (axis != inner, -axis)):
+            strides[axis] = span
+            span *= node.shape[axis]
+            # Rows a large power of two apart would all compete for the same sets of the cache.
+            span += LINE // itemsize * (span * itemsize % 1024 == 0)
+        self.tiles[node] = Tile(f"tile{len(self.tiles)}", self.size, tuple(strides))
+        self.size += math.ceil(span * itemsize / LINE) * LINE

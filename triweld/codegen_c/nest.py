@@ -1,0 +1,161 @@
+"""One loop nest as C: its outer loops, its vector loop, and what each of its sinks writes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from triweld.codegen_c.bounds import Bound, identity
+from triweld.codegen_c.ir import WRITES, Node, unsupported
+from triweld.codegen_c.lanes import (
+    ORIGIN,
+    TRUE,
+    Coordinate,
+    Lanes,
+    Point,
+    Term,
+    each_lane,
+    first_lane,
+)
+from triweld.codegen_c.layout import Layout
+from triweld.codegen_c.spellings import literal, register, spell
+from triweld.codegen_c.steps import Step, destination, inputs_of
+from triweld.graph.names import Namer
+
+ACCUMULATORS = 4  # taken in turn, so that an addition need not wait for the one before
+_SCANS = {"addf": "+", "addi": "+", "mulf": "*", "muli": "*"}
+
+
+def extent(scalars: Lanes, size: int, bounds: Iterable[Bound]) -> str:
+    """How many lanes of an axis count."""
+    count = str(size)
+    for bound in sorted(bounds):
+        sides = bound.comparison.operands
+        first, limit = (scalars.value(x, (ORIGIN,) * len(x.shape)).code for x in sides)
+        count = scalars.define("i32", f"count_below({first}, {limit}, {count})", 0).code
+    return count
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def block(head: str, lines: Iterable[str]) -> list[str]:
+    return [f"{head} {{".lstrip(), *indented(lines), "}"]
+
+
+def nest_code(step: Step, layout: Layout, namer: Namer) -> list[str]:
+    return _Nest(step, layout, namer).code()
+
+
+class _Nest:
+    def __init__(self, step: Step, layout: Layout, namer: Namer) -> None:
+        self.step, self.layout, self.namer = step, layout, namer
+        self.axis = layout.vector_axis[step]
+        self.outer = [axis for axis in range(len(step.shape)) if axis != self.axis]
+        self.lanes = Lanes(layout, namer, len(self.outer), step.filled)
+        terms = {axis: Term(f"i{axis}", level) for level, axis in enumerate(self.outer, 1)}
+        terms[self.axis] = Term("start", self.lanes.run_level, 1)
+        self.point: Point = tuple(Coordinate(terms[k], x) for k, x in enumerate(step.extents))
+        self.before_nest: list[str] = []
+        self.before_row: list[str] = []
+        self.writes: list[str] = []
+        self.after_row: list[str] = []
+
+    def code(self) -> list[str]:
+        step, levels, scalars = self.step, self.lanes.lines, Lanes(self.layout, self.namer)
+        counts = [extent(scalars, *pair) for pair in zip(step.shape, step.extents)] or ["1"]
+        for sink in step.sinks:
+            self._emit(sink)
+        lines = [*levels[-2], "EACH_VECTOR(", *indented([*levels[-1], *self.writes]), ")"]
+        if self.lanes.has_runs:
+            head = f"for (i32 start = 0, end; end = {counts[self.axis]}, start < end; start = end)"
+            lines = block(head, lines)
+        else:
+            lines = [f"const i32 start = 0, end = {counts[self.axis]};", *lines]
+        lines = [*self.before_row, *lines, *self.after_row]
+        for level, axis in reversed(list(enumerate(self.outer, 1))):
+            head = f"for (i32 i{axis} = 0; i{axis} < {counts[axis]}; i{axis}++)"
+            lines = block(head, [*levels[level], *lines])
+        # Loads are moved out of the loops, so an empty nest must not begin.
+        guard = " && ".join(f"{count} > 0" for count in counts if not count.isdigit())
+        lines = block(f"if ({guard})", [*levels[0], *lines]) if guard else [*levels[0], *lines]
+        return block("", [*scalars.lines[0], *self.before_nest, *lines])
+
+    def _emit(self, sink: Node) -> None:
+        if sink.kind in WRITES:
+            offset, mask = (self.lanes.value(x, self.point) for x in sink.operands[:2])
+            value, adds = self._vector(sink.operands[2]), sink.kind == "atomic_add"
+            self._write(f"argument{sink.attribute}", sink.type, offset, mask, value, adds)
+        elif sink.kind == "assert":
+            holds = self._vector(sink.operands[0])
+            self.writes.append(f"if (any_false({holds}, count)) return {sink.attribute + 1};")
+        elif sink.kind == "reduce":
+            self._reduce(sink)
+        elif sink.kind == "scan":
+            self._scan(sink)
+        elif (tile := destination(sink, self.layout.storage)) in self.layout.tiles:
+            source = sink if sink in self.step.filled else inputs_of(sink)[0]
+            self._write_tile(tile, self.point, self._vector(source))
+
+    def _vector(self, node: Node) -> str:
+        return self.lanes.vector(self.lanes.value(node, self.point), node.type).code
+
+    def _write_tile(self, tile: Node, point: Point, value: str) -> None:
+        name, offset = self.lanes.tile_offset(tile, point)
+        self._write(name, register(tile.type), offset, TRUE, value)
+
+    def _write(
+        self, pointer: str, type: str, offset: Term, mask: Term, value: str, adds: bool = False
+    ) -> None:
+        """Sums need no atomic instruction: a kernel that has them runs on one thread."""
+        wanted = "1" if mask.step == 0 else f"{mask.code}[lane]"
+        if mask.step == 0 and offset.step == 1:
+            address = first_lane(pointer, offset)
+            line = f"{'add' if adds else 'store'}_{type}({address}, {value}, count);"
+        else:
+            macro = "SCATTER_ADD" if adds else "SCATTER"
+            line = f"{macro}({type}, {wanted}, {pointer}[{each_lane(offset)}], {value});"
+        self.writes.append(f"if ({mask.code}) {line}" if mask.step == 0 and mask != TRUE else line)
+
+    def _reduce(self, sink: Node) -> None:
+        (combiner, axis), kind = sink.attribute, register(sink.type)
+        value, neutral = self._vector(sink.operands[0]), _neutral(sink)
+        kept = (*self.point[:axis], *self.point[axis + 1 :])
+        name, offset = self.lanes.tile_offset(sink, kept)
+        size = math.prod(sink.shape)
+        self.before_nest.append(f"for (i32 i = 0; i < {size}; i++) {name}[i] = {neutral};")
+        if axis != self.axis:
+            so_far = self.lanes.read(name, kind, offset, TRUE, Term(f"splat_{kind}(0)", 0, None))
+            self._write_tile(sink, kept, _combined(sink, [so_far.code, value]))
+            return
+        count = 1 if sink.operands[0].shape[axis] <= 64 else ACCUMULATORS
+        total, *rest = (self.namer.numbered("total") for _ in range(count))
+        self.before_row += [f"{kind}v {x} = splat_{kind}({neutral});" for x in (total, *rest)]
+        update = f"first_lanes_{kind}(count, {_combined(sink, [total, value])}, {total})"
+        turn = [f"{old} = {new};" for old, new in zip([total, *rest], [*rest, "next"])]
+        self.writes.append(f"{{ {kind}v next = {update}; {' '.join(turn)} }}")
+        self.after_row += [f"{total} = {_combined(sink, [total, x])};" for x in rest]
+        self.after_row.append(f"FOLD({kind}, {total}, {_combined(sink, [total, 'other'])});")
+        self.after_row.append(f"{name}[{offset.code}] = {total}[0];")
+
+    def _scan(self, sink: Node) -> None:
+        """One element after another and floats in fp64, as torch does it on a CPU."""
+        if sink.attribute.combiner not in _SCANS:
+            raise unsupported(f"a scan that combines with {sink.attribute.combiner}")
+        value, kind = self._vector(sink.operands[0]), register(sink.type)
+        running, sign = self.namer.numbered("running"), _SCANS[sink.attribute.combiner]
+        self.before_row.append(f"{'f64' if sink.is_float else kind} {running} = {_neutral(sink)};")
+        name, offset = self.lanes.tile_offset(sink, self.point)
+        element = f"{name}[{each_lane(offset)}] = {running} {sign}= {value}[lane];"
+        self.writes.append(f"for (i32 lane = 0; lane < count; lane++) {element}")
+
+
+def _neutral(fold: Node) -> str:
+    if (number := identity(fold.attribute.combiner, fold.type)) is None:
+        raise unsupported(f"a reduction that combines with {fold.attribute.combiner}")
+    return literal(number, fold.type)
+
+
+def _combined(fold: Node, operands: Sequence[str]) -> str:
+    return spell(Node(fold.attribute.combiner, fold.type, (), [fold, fold]), operands, True)

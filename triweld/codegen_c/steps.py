@@ -1,0 +1,134 @@
+"""The order of a kernel's work: loop nests over tiles, matrix products, and control flow.
+
+Whatever writes a tile is a sink. Sinks over the same lanes share a nest where that is safe.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from triweld.codegen_c.bounds import Extents
+from triweld.codegen_c.ir import WRITES, Axes, Node
+from triweld.codegen_c.storage import STATEMENTS, Storage
+
+
+class Access(NamedTuple):
+    """`place` is equal for two accesses that touch the same element in each iteration of a nest."""
+
+    memory: Node | int  # a tile, or a pointer's position
+    place: Hashable
+    is_write: bool = False
+
+
+@dataclass(eq=False)
+class Step:
+    """A nest if it has sinks. Otherwise `node` is a product, or a loop or branch around `body`."""
+
+    node: Node
+    accesses: set[Access]
+    sinks: list[Node] = field(default_factory=list)
+    shape: tuple[int, ...] = ()
+    extents: Extents = ()
+    body: list[Step] = field(default_factory=list)
+
+    @property
+    def filled(self) -> set[Node]:
+        """The stored tiles that the nest computes lane by lane, and so has in registers."""
+        return {x for x in self.sinks if x.kind not in (*STATEMENTS, "reduce", "scan", "dot")}
+
+
+def order(body: list[Node], storage: Storage) -> list[Step]:
+    steps: list[Step] = []
+    for node in filter(storage.is_live, body):
+        if node.kind in ("for", "if", "else"):
+            inner = order(node.body, storage)
+            accesses = _reads(node.operands, storage).union(*(x.accesses for x in inner))
+            steps.append(Step(node, {x._replace(place=None) for x in accesses}, body=inner))
+            continue
+        if _is_sink(node, storage):
+            _join(steps, _nest(node, storage))
+        if node.kind == "dot":
+            accesses = _reads(node.operands[:2], storage) | {Access(storage.home(node), None, True)}
+            steps.append(Step(node, {x._replace(place=None) for x in accesses}))
+    return steps
+
+
+def flattened(steps: list[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        yield from flattened(step.body)
+
+
+def inputs_of(sink: Node) -> list[Node]:
+    """A product's sink sets its tile to the start that it adds to."""
+    return sink.operands[2:] if sink.kind == "dot" else sink.operands
+
+
+def reads_of(sink: Node, storage: Storage) -> Iterator[tuple[Node, Axes]]:
+    if sink.kind == "gather":
+        yield from storage.reads_to_compute(sink)
+        return
+    for operand in inputs_of(sink):
+        yield from storage.reads(operand)
+
+
+def destination(sink: Node, storage: Storage) -> Node:
+    return storage.home(sink.attribute if sink.kind == "assign" else sink)
+
+
+def _is_sink(node: Node, storage: Storage) -> bool:
+    if node.kind in ("dot", "copy", "assign"):
+        (source,) = inputs_of(node)
+        is_needless = node.kind == "dot" and source.is_constant(0)
+        return not is_needless and storage.home(source) is not destination(node, storage)
+    return node.kind in STATEMENTS or (node in storage.stored and node.kind != "carried")
+
+
+def _nest(sink: Node, storage: Storage) -> Step:
+    shape = sink.operands[0].shape if sink.kind == "reduce" else sink.shape
+    same = tuple(range(len(shape)))
+    accesses = {
+        Access(storage.home(leaf), same if axes == same else None)
+        for leaf, axes in reads_of(sink, storage)
+        if leaf in storage.stored
+    }
+    if sink.kind in ("load", *WRITES):
+        place = None if sink.kind == "atomic_add" else sink.operands[0]
+        accesses.add(Access(sink.attribute, place, sink.kind in WRITES))
+    if sink.kind not in (*WRITES, "assert"):
+        place_in_tile = None if sink.kind in ("reduce", "scan") else same
+        accesses.add(Access(destination(sink, storage), place_in_tile, True))
+    return Step(sink, accesses, [sink], shape, storage.bounds.domain(sink))
+
+
+def _reads(nodes: list[Node], storage: Storage) -> set[Access]:
+    leaves = (leaf for node in nodes for leaf, _ in storage.reads(node))
+    return {Access(storage.home(leaf), None) for leaf in leaves if leaf in storage.stored}
+
+
+def _join(steps: list[Step], nest: Step) -> None:
+    """Move a sink back to the last nest over the same lanes, unless something is in its way."""
+    for step in reversed(steps):
+        conflicts = [
+            (old, new)
+            for old in step.accesses
+            for new in nest.accesses
+            if old.memory == new.memory and (old.is_write or new.is_write)
+        ]
+        is_alike = bool(step.sinks) and (step.shape, step.extents) == (nest.shape, nest.extents)
+        if is_alike and all(_is_harmless(old, new, step) for old, new in conflicts):
+            step.sinks += nest.sinks
+            step.accesses |= nest.accesses
+            return
+        if conflicts or step.node.kind in ("for", "if", "else"):
+            break
+    steps.append(nest)
+
+
+def _is_harmless(old: Access, new: Access, step: Step) -> bool:
+    """A nest computes all of its values for a vector before it writes any."""
+    if old.place is None or old.place != new.place:
+        return False
+    return not old.is_write or (not new.is_write and old.memory in step.filled)

@@ -1,0 +1,122 @@
+"""Which tiles are kept in a thread's scratch memory. The rest are computed where they are read."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from triweld.codegen_c.bounds import Bounds, read_through
+from triweld.codegen_c.ir import WRITES, Axes, Function, Node, composed, through_views
+
+ALWAYS_STORED = ("copy", "carried", "reduce", "scan", "dot")
+STATEMENTS = (*WRITES, "assert", "assign", "for", "if", "else")
+WORTH_STORING = 6  # instructions for each vector; fewer are done again more cheaply
+_WORK = {"view": 0, "constant": 0, "libdevice": 12, "divf": 8, "precise_divf": 8, "exp2": 10}
+_WORK |= {"precise_sqrt": 8, "mulhiui": 4}
+
+Reads = frozenset[tuple[Node, Axes]]
+
+
+class Storage:
+    def __init__(self, function: Function, bounds: Bounds) -> None:
+        self.bounds, self.facts = bounds, bounds.facts
+        nodes = [node for node in function.nodes if self.is_live(node)]
+        self.users: defaultdict[Node, list[Node]] = defaultdict(list)
+        for node in nodes:
+            for operand in dict.fromkeys(node.operands):
+                self.users[operand].append(node)
+        written = {node.attribute for node in nodes if node.kind in WRITES}
+        self.stored = {node for node in nodes if node.kind in ALWAYS_STORED}
+        self.stored |= {x for x in nodes if x.kind == "load" and x.attribute in written}
+        for node in nodes:
+            if node.kind == "dot":
+                self._store_factors(node)
+        self._store_costly(nodes)
+        self._shared: dict[Node, Node] = {}
+        self._reads: dict[Node, Reads] = {}
+        for node in nodes:
+            self._reads[node] = self.reads_to_compute(node)
+            if node.kind == "assign":
+                self._accumulate_in_place(node)
+
+    def is_live(self, node: Node) -> bool:
+        if node.kind == "assign":
+            return node.attribute in self.bounds.demand
+        return node.kind in STATEMENTS or node in self.bounds.demand
+
+    def home(self, node: Node) -> Node:
+        """The node whose memory holds this one."""
+        return self._shared.get(node, node)
+
+    def reads(self, node: Node) -> Reads:
+        """The stored tiles and the loads that reading a node comes down to."""
+        own = {(node, node.axes)} if node in self.stored or node.kind == "load" else set()
+        return frozenset(own) if node in self.stored else self._reads[node] | own
+
+    def reads_to_compute(self, node: Node) -> Reads:
+        found: set[tuple[Node, Axes]] = set()
+        for k, operand in enumerate(node.operands):
+            axes = node.attribute if node.kind == "view" else operand.axes
+            axes = (None,) if (node.kind, k) == ("gather", 0) else axes
+            found |= {(leaf, composed(inner, axes)) for leaf, inner in self.reads(operand)}
+        return frozenset(found)
+
+    def _store_factors(self, dot: Node) -> None:
+        """A factor that lies in memory at fixed strides is multiplied from there."""
+        (rows, columns), depth = self.bounds.domain(dot), self.bounds.depth(dot)
+        for factor, extents in zip(dot.operands, [(rows, depth), (depth, columns)]):
+            base, axes = through_views(factor)
+            if base.kind == "load" and base.type == dot.type:
+                offset, mask, _ = base.operands
+                pairs = zip(self.bounds.of_mask[mask], read_through(axes, extents))
+                is_unmasked = mask in self.bounds.pure_masks and all(a <= b for a, b in pairs)
+                if is_unmasked and self.facts[offset].is_linear:
+                    continue
+            self.stored.add(base)
+
+    def _store_costly(self, nodes: list[Node]) -> None:
+        """A float is stored where it would otherwise be computed several times over."""
+        readers: dict[Node, frozenset[Node]] = {}
+        for node in reversed(nodes):
+            is_sink = node in self.stored or node.kind in STATEMENTS
+            readers[node] = frozenset([node]) if is_sink else self._readers(node, readers)
+        work: dict[Node, int] = {}
+        for node in nodes:
+            total = self._own_work(node) + sum(work[x] for x in node.operands)
+            users = self.users[node]
+            forks = all(readers[user] != self._readers(node, readers) for user in users)
+            repeats = any(user.loops > node.loops or self._is_broadcast(user) for user in users)
+            is_candidate = node.is_float and node.kind not in (*STATEMENTS, "view")
+            if is_candidate and total >= WORTH_STORING and (forks or repeats):
+                self.stored.add(node)
+            work[node] = 0 if node in self.stored else min(total, WORTH_STORING)
+
+    def _readers(self, node: Node, readers: dict[Node, frozenset[Node]]) -> frozenset[Node]:
+        return frozenset().union(*(readers[user] for user in self.users[node]))
+
+    def _own_work(self, node: Node) -> int:
+        if node.kind in STATEMENTS:
+            return 0
+        if node.kind == "load":
+            steps = self.facts[node.operands[0]].steps
+            return 1 if 1 in steps or not self.facts[node].varies else WORTH_STORING
+        if not node.is_float and self.facts[node].first is not None:
+            return 0  # indices and their masks are scalars in the loops
+        return _WORK.get(node.kind, 1)
+
+    def _is_broadcast(self, node: Node) -> bool:
+        if node.kind != "view":
+            return False
+        grows = any(size > 1 for axis, size in enumerate(node.shape) if axis not in node.attribute)
+        return grows or any(map(self._is_broadcast, self.users[node]))
+
+    def _accumulate_in_place(self, assignment: Node) -> None:
+        """A product adds to the loop's variable itself, if nothing else reads the old value."""
+        (copy,), carried = assignment.operands, assignment.attribute
+        if copy.kind != "copy" or (dot := copy.operands[0]).kind != "dot":
+            return
+        inside = [user for user in self.users[carried] if user.loops >= copy.loops]
+        start = dot.operands[2]
+        is_direct = start is carried and inside == [dot]
+        is_scaled = inside == [start] and start.kind == "mulf" and self.users[start] == [dot]
+        if (is_direct or is_scaled) and dot.loops == copy.loops and start not in dot.operands[:2]:
+            self._shared |= {dot: carried, copy: carried}

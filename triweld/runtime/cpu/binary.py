@@ -1,0 +1,62 @@
+"""From a launch's Triton source to its C, and on to machine code."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+from dataclasses import dataclass
+
+from triweld.codegen_c.kernel import CKernel, lower
+from triweld.codegen_triton.module import Launch
+from triweld.fusion.target import Target
+from triweld.internals import of_triton
+from triweld.runtime import cache
+from triweld.runtime.binary import parameters_of
+from triweld.runtime.cpu.toolchain import Toolchain, shared_sources
+from triweld.runtime.loader import load_kernel
+
+
+@dataclass(frozen=True)
+class CpuBinary:
+    kernel: CKernel
+    library: ctypes.CDLL
+
+    def fits(self, target: Target) -> bool:
+        """Tiles lie in memory, so any size will run."""
+        return True
+
+
+def identity(launch: Launch) -> str:
+    """Equal for launches that have the same C, whatever their kernels are called."""
+    kernel = launch.kernel
+    lowered = kernel.code, _types(launch), kernel.blocks, _ranges(launch), _most_programs(launch)
+    return cache.key_of("c", lowered, shared_sources())
+
+
+def lowered(launch: Launch) -> CKernel:
+    """It needs no C compiler."""
+    if (entry := cache.read(key := identity(launch))) is not None:
+        return CKernel(**entry)
+    function = load_kernel(launch.source, launch.name)
+    text = of_triton.triton_ir(function, _types(launch), launch.kernel.blocks)
+    kernel = lower(text, _ranges(launch), _most_programs(launch))
+    cache.write(key, dataclasses.asdict(kernel))
+    return kernel
+
+
+def compile_launch(launch: Launch, toolchain: Toolchain) -> CpuBinary:
+    kernel = lowered(launch)
+    return CpuBinary(kernel, toolchain.library(kernel.source))
+
+
+def _types(launch: Launch) -> list[str]:
+    return [type for type, _ in parameters_of(launch)]
+
+
+def _ranges(launch: Launch) -> dict[int, tuple[int, int]]:
+    setting, sizes = launch.setting, enumerate(launch.kernel.sizes, len(launch.tensors))
+    return {k: (setting.smallest(size), setting.largest(size)) for k, size in sizes}
+
+
+def _most_programs(launch: Launch) -> int:
+    return launch.setting.largest(launch.kernel.programs)

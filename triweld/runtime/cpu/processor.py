@@ -1,0 +1,116 @@
+"""Loading compiled kernels into the process, and launching them on torch's threads."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import struct
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from triweld.codegen_triton.module import Launch, Module
+from triweld.graph.errors import TriweldError
+from triweld.graph.progress import with_progress
+from triweld.runtime.binary import in_parallel
+from triweld.runtime.cpu import binary, buffers
+from triweld.runtime.cpu.binary import CpuBinary
+from triweld.runtime.cpu.toolchain import Toolchain
+from triweld.runtime.loader import DirectFunction, direct_function
+
+TIMING_SECONDS, FEWEST_TIMINGS = 0.05, 3
+_PROCESS = os.getpid()
+
+
+class Processor:
+    """What a launch takes as its stream is here the number of threads."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, toolchain: Toolchain) -> None:
+        self.toolchain = toolchain
+
+    def stream(self) -> int:
+        """A forked child has none of its parent's threads, and OpenMP would wait for them."""
+        return torch.get_num_threads() if os.getpid() == _PROCESS else 1
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """The least of several runs, since whatever else the machine does only adds time."""
+        times: list[float] = []
+        while len(times) < FEWEST_TIMINGS or sum(times) < TIMING_SECONDS:
+            start = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    def compile_launch(self, launch: Launch) -> CpuBinary:
+        return binary.compile_launch(launch, self.toolchain)
+
+    def load(self, module: Module, known: Mapping[Launch, Any] | None = None) -> DirectFunction:
+        """The module's host function. A binary that is `known` is in memory, and found there."""
+        binaries = self._compile_all(module.launches)
+        launchers = [self._launcher(launch, binaries[launch]) for launch in module.launches]
+        return direct_function(module, launchers, empty=buffers.empty, temporary=buffers.temporary)
+
+    def _compile_all(self, launches: Iterable[Launch]) -> dict[Launch, CpuBinary]:
+        """Side by side, and each distinct kernel once. The shared C takes longest, so it leads."""
+        keys = {launch: binary.identity(launch) for launch in launches}
+        distinct = {key: launch for launch, key in keys.items()}
+        reals = {real for launch in distinct.values() for real in _reals_multiplied(launch)}
+        jobs: list[Callable[[], Any]] = [functools.partial(self._gemm, real) for real in reals]
+        jobs += [self._launch] + [
+            functools.partial(self.compile_launch, x) for x in distinct.values()
+        ]
+        with in_parallel(lambda job: job(), jobs) as results:
+            compiled = list(with_progress(results, "compiling", len(jobs)))
+        binaries = dict(zip(distinct, compiled[len(reals) + 1 :]))
+        return {launch: binaries[key] for launch, key in keys.items()}
+
+    def _gemm(self, real: str) -> Any:
+        source = f'#define REAL_BITS {real[1:]}\n#include "gemm.c"\n'
+        return self.toolchain.library(source, ["-ffp-contract=fast"]).multiply
+
+    def _launch(self) -> Any:
+        return self.toolchain.library('#include "launch.c"\n', ["-pthread"]).launch
+
+    def _launcher(self, launch: Launch, compiled: CpuBinary) -> Callable[..., None]:
+        """It packs a `Call`, of call.h. ctypes lets go of the GIL while that runs."""
+        kernel, run = compiled.kernel, self._launch()
+        gemms = [self._gemm(x) if x in kernel.product_types else None for x in ("f32", "f64")]
+        team = _torch_team()
+        fixed = (
+            _address(compiled.library.kernel),
+            kernel.scratch_bytes,
+            *map(_address, gemms + team),
+        )
+        count = len(fixed) + 2 + len(launch.tensors) + len(launch.kernel.sizes)
+        pack = functools.partial(struct.Struct(f"{count}q").pack, *fixed)
+        is_serial = kernel.is_serial or None in team
+
+        def launcher(programs: int, threads: int, *arguments: int) -> None:
+            if failure := run(pack(1 if is_serial else threads, programs, *arguments)):
+                if failure < 0:
+                    raise MemoryError(f"there is no scratch memory for the kernel {launch.name}")
+                raise TriweldError(kernel.messages[failure - 1])
+
+        return launcher
+
+
+def _reals_multiplied(launch: Launch) -> set[str]:
+    products = (x for each in launch.kernel.schedules for x in each.analysis.nest.products)
+    return {"f64" if x.operands[0].dtype == torch.float64 else "f32" for x in products}
+
+
+@functools.cache
+def _torch_team() -> list[Any]:
+    """The entry points of the very OpenMP that torch is linked to, if it is linked to one."""
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+    return [getattr(library, name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,0 +1,118 @@
+"""The three ways to run a grouped program: on a GPU, as a CPU's machine code, and interpreted."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from triweld.fusion.setting import Setting
+from triweld.fusion.target import DEFAULT_TARGET, Cpu, Target, this_cpu
+from triweld.graph.errors import TriweldError
+from triweld.runtime.checking import is_checked
+from triweld.runtime.cpu.processor import Processor
+from triweld.runtime.cpu.toolchain import HOW_TO_INSTALL, find_toolchain
+from triweld.runtime.gpu import Gpu
+from triweld.runtime.graphs import Replayer, gains_from_a_graph
+from triweld.runtime.loader import DirectFunction, HostFunction
+from triweld.runtime.variants import Variant
+
+ENGINES = ("auto", "native", "interpreter")
+
+
+class Engine(Protocol):
+    @property
+    def target(self) -> Target:
+        """What to plan for, unless the user names another."""
+
+    def adapted(self, setting: Setting) -> Setting:
+        """The nearest setting whose kernels run well here."""
+
+    def prepare(self, variant: Variant, sizes: Mapping[str, int]) -> Callable[[], HostFunction]:
+        """What gives each kind of call its function."""
+
+
+@dataclass(frozen=True)
+class Cuda:
+    gpu: Gpu
+    uses_graphs: bool
+
+    @property
+    def target(self) -> Target:
+        return self.gpu.target
+
+    def adapted(self, setting: Setting) -> Setting:
+        """Another chip's rates may guide the choices, but the binaries have to load on this one."""
+        if isinstance(wanted := setting.target, Cpu):
+            raise TriweldError(f'the target "cpu" cannot run tensors on {self.gpu.device}')
+        shared = min(wanted.shared_bytes, self.target.shared_bytes)
+        target = dataclasses.replace(wanted, capability=self.target.capability, shared_bytes=shared)
+        return dataclasses.replace(setting, target=target)
+
+    def prepare(self, variant: Variant, sizes: Mapping[str, int]) -> Callable[[], HostFunction]:
+        """Graphs hold sizes, so they are not shared."""
+        with self.gpu.as_current():
+            module, run = variant.compiled(self.gpu, sizes)
+        if self.uses_graphs and gains_from_a_graph(module):
+            return lambda: Replayer(run, self.gpu)
+        return lambda: functools.partial(_on_the_current_stream, run, self.gpu.stream)
+
+
+@dataclass(frozen=True)
+class Native:
+    processor: Processor
+    target: Target
+
+    def adapted(self, setting: Setting) -> Setting:
+        return dataclasses.replace(setting, plain_accesses=True)
+
+    def prepare(self, variant: Variant, sizes: Mapping[str, int]) -> Callable[[], HostFunction]:
+        run = variant.native(self.processor, sizes)
+        return lambda: functools.partial(_on_the_current_stream, run, self.processor.stream)
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    keeps_tiles: bool
+    target: Target = DEFAULT_TARGET
+
+    def adapted(self, setting: Setting) -> Setting:
+        return dataclasses.replace(setting, large_tiles=not self.keeps_tiles)
+
+    def prepare(self, variant: Variant, sizes: Mapping[str, int]) -> Callable[[], HostFunction]:
+        run = variant.interpreted()
+        return lambda: run
+
+
+def cpu_engine(wish: str, gpu_tiles: bool) -> Engine:
+    """`wish` is one of `ENGINES`. The checked mode interprets whatever it is."""
+    if wish == "interpreter" or is_checked():
+        return Interpreter(gpu_tiles)
+    if (toolchain := find_toolchain()) is not None:
+        return Native(_processor(toolchain), DEFAULT_TARGET if gpu_tiles else this_cpu())
+    if wish == "native":
+        raise TriweldError("the native CPU engine finds no C compiler", hint=HOW_TO_INSTALL)
+    _say_what_to_install()
+    return Interpreter(gpu_tiles)
+
+
+_processor = functools.cache(Processor)
+
+
+@functools.cache
+def _say_what_to_install() -> None:
+    logging.getLogger("triweld").warning(
+        "Triweld finds no C compiler, so it interprets its kernels, which is slow: %s.",
+        HOW_TO_INSTALL,
+    )
+
+
+def _on_the_current_stream(
+    run: DirectFunction, stream: Callable[[], int], *call: Any
+) -> list[torch.Tensor]:
+    return run(*call, stream(), ())
