@@ -21,7 +21,10 @@ Figure = Callable[[RowResults], float | None]
 
 
 class Goal(NamedTuple):
-    """The bar is for the geometric mean, or else for each row. `ours` fails the goal by failing."""
+    """The bar is for the geometric mean, or else for each row. `ours` fails the goal by failing.
+
+    The figure must reach the bar, or with `at_most` must not pass it.
+    """
 
     text: str
     rows: Sequence[RowResults]
@@ -29,28 +32,34 @@ class Goal(NamedTuple):
     bar: float
     on_average: bool = False
     ours: Contender = TRIWELD
+    at_most: bool = False
 
     def judged(self, counts: bool) -> dict[str, str]:
         figures = {row.name: x for row in self.rows if (x := self.figure(row)) is not None}
         failed = [row.name for row in self.rows if row.get(self.ours, "failed")]
         is_whole, falls_short, notes = 0 < len(figures) == len(self.rows), False, []
         if figures:
-            least, worst = min((figure, name) for name, figure in figures.items())
+            worst = (max if self.at_most else min)(figures, key=figures.__getitem__)
             if self.on_average:
                 mean = statistics.geometric_mean(figures.values())
                 notes.append(f"mean {mean:.3f}")
-            falls_short = (is_whole and mean < self.bar) if self.on_average else least < self.bar
-            notes.append(f"least {least:.3f} ({worst})")
+                falls_short = is_whole and self._is_missed_by(mean)
+            else:
+                falls_short = self._is_missed_by(figures[worst])
+            notes.append(f"{'most' if self.at_most else 'least'} {figures[worst]:.3f} ({worst})")
         notes.append(f"{len(figures)} of {len(self.rows)} rows")
         notes += [f"failed on {', '.join(failed)}"] if failed else []
         verdict = "missed" if failed or falls_short else "met" if is_whole else "unmeasured"
-        bar = f"{'geometric mean' if self.on_average else 'each'} at least {self.bar:g}"
+        subject = "geometric mean" if self.on_average else "each"
         return {
             "goal": self.text,
-            "bar": bar,
+            "bar": f"{subject} at {'most' if self.at_most else 'least'} {self.bar:g}",
             "found": "; ".join(notes),
             "verdict": verdict if counts else "unmeasured",
         }
+
+    def _is_missed_by(self, figure: float) -> bool:
+        return figure > self.bar if self.at_most else figure < self.bar
 
 
 def judge(results: Results) -> list[dict[str, str]]:

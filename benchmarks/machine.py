@@ -135,6 +135,13 @@ def time_steps(run: Callable[[], object], machine: Machine) -> dict[str, Quartil
     return {clock: statistics.quantiles(seconds, n=4) for clock, seconds in columns}
 
 
+def versions() -> str:
+    return (
+        f"Triweld {tw.__version__}, torch {torch.__version__}, "
+        f"Triton {triton.__version__}, Python {platform.python_version()}"
+    )
+
+
 def describe(machine: Machine) -> dict[str, Any]:
     """The card, the versions, and the ceilings: a large copy and a large bf16 product."""
     size = machine.size
@@ -146,8 +153,7 @@ def describe(machine: Machine) -> dict[str, Any]:
     product = time_steps(lambda: a @ b, machine)["device"][1]
     return {
         "name": machine.name(),
-        "versions": f"Triweld {tw.__version__}, torch {torch.__version__}, "
-        f"Triton {triton.__version__}, Python {platform.python_version()}",
+        "versions": versions(),
         "bytes_per_second": 2 * source.nbytes / copy,
         "flops_per_second": 2 * len(a) ** 3 / product,
     }

@@ -35,7 +35,9 @@ class RowResults:
         return found
 
     def quartiles(self, contender: Contender) -> list[float] | None:
-        return self.get(contender, "seconds", _CLOCKS.get(self.group, "device"))
+        """A CPU has the one clock, "wall"."""
+        clocks = self.get(contender, "seconds") or {}
+        return clocks.get("wall") or clocks.get(_CLOCKS.get(self.group, "device"))
 
     def seconds(self, contender: Contender) -> float | None:
         quartiles = self.quartiles(contender)
@@ -66,6 +68,7 @@ class Results:
     is_rehearsal: bool = False
     machine: dict[str, Any] = field(default_factory=dict)
     commands: list[str] = field(default_factory=list)
+    on_cpu: bool = False
 
     @staticmethod
     def load(path: Path) -> Results:

@@ -15,16 +15,16 @@ from benchmarks.workloads import Resize, Workload
 
 GROUPS = ("workloads", "memory", "launch", "gemm", "attention", "skinny")  # in the order they run
 SKINNY_ROWS = (1, 2, 4, 8, 16)
-_TALL, _WIDE = (65536, 4096), (4096, 65536)
-_MEMORY_BOUND: dict[str, tuple[Callable[..., torch.Tensor], list[tuple[int, ...]]]] = {
-    "add": (lambda x, y: x + y, [_TALL, _TALL]),
-    "bias_gelu": (lambda x, bias: F.gelu(x + bias), [_TALL, _TALL[1:]]),
-    "widen": (lambda x: x.float(), [_TALL]),
-    "transpose": (lambda x: x.T.contiguous(), [_TALL]),
-    "row_sums": (lambda x: x.sum(1), [_TALL]),
-    "column_sums": (lambda x: x.sum(0), [_TALL]),
-    "layer_norm": (lambda x, gain: F.layer_norm(x, gain.shape, gain), [_TALL, _TALL[1:]]),
-    "long_row_sums": (lambda x: x.sum(1), [_WIDE]),
+TALL, WIDE = (65536, 4096), (4096, 65536)
+MEMORY_BOUND: dict[str, tuple[Callable[..., torch.Tensor], list[tuple[int, ...]]]] = {
+    "add": (lambda x, y: x + y, [TALL, TALL]),
+    "bias_gelu": (lambda x, bias: F.gelu(x + bias), [TALL, TALL[1:]]),
+    "widen": (lambda x: x.float(), [TALL]),
+    "transpose": (lambda x: x.T.contiguous(), [TALL]),
+    "row_sums": (lambda x: x.sum(1), [TALL]),
+    "column_sums": (lambda x: x.sum(0), [TALL]),
+    "layer_norm": (lambda x, gain: F.layer_norm(x, gain.shape, gain), [TALL, TALL[1:]]),
+    "long_row_sums": (lambda x: x.sum(1), [WIDE]),
 }
 
 
@@ -32,6 +32,10 @@ class Row(NamedTuple):
     name: str
     group: str
     build: Callable[[Resize], Workload]
+
+    def matches(self, pattern: str) -> bool:
+        """A pattern is a group, or a row's name with wildcards."""
+        return pattern == self.group or fnmatch.fnmatchcase(self.name, pattern)
 
     def work(self, size: Resize = int) -> roofline.Work:
         with torch.device("meta"):
@@ -57,34 +61,32 @@ def all_rows() -> list[Row]:
             Row("{}_{}x{}x{}_{}".format(group, *gemm), group, partial(bare_gemm, gemm))
             for gemm in dict.fromkeys(shapes)
         ]
-    rows += [Row(name, "memory", partial(memory_bound, name)) for name in _MEMORY_BOUND]
+    rows += [Row(name, "memory", partial(memory_bound, name)) for name in MEMORY_BOUND]
     rows.append(Row("launch_chain", "launch", launch_chain.build))
     return sorted(rows, key=lambda row: GROUPS.index(row.group))
 
 
 def select(rows: Sequence[Row], patterns: Sequence[str]) -> list[Row]:
-    """A pattern is a group, or a row's name with wildcards. With none, all rows are chosen."""
-
-    def matches(row: Row, pattern: str) -> bool:
-        return pattern == row.group or fnmatch.fnmatchcase(row.name, pattern)
-
-    if idle := [each for each in patterns if not any(matches(row, each) for row in rows)]:
+    """With no pattern, all rows are chosen."""
+    if idle := [each for each in patterns if not any(row.matches(each) for row in rows)]:
         raise LookupError(f"no row or group is named {', '.join(idle)}; --list shows them")
-    return [row for row in rows if any(matches(row, each) for each in patterns or ["*"])]
+    return [row for row in rows if any(row.matches(each) for each in patterns or ["*"])]
 
 
-def bare_gemm(gemm: Gemm, size: Resize) -> Workload:
+def bare_gemm(gemm: Gemm, size: Resize, dtype: torch.dtype = torch.bfloat16) -> Workload:
     def factor(rows: int, columns: int, layout: str) -> torch.Tensor:
-        return _data(size, rows, columns) if layout == "n" else _data(size, columns, rows).T
+        if layout == "n":
+            return _data(size, rows, columns, dtype=dtype)
+        return _data(size, columns, rows, dtype=dtype).T
 
     factors = [factor(gemm.m, gemm.k, gemm.layout[0]), factor(gemm.k, gemm.n, gemm.layout[1])]
     return Workload(lambda a, b: a @ b, factors)
 
 
 def memory_bound(name: str, size: Resize) -> Workload:
-    function, shapes = _MEMORY_BOUND[name]
+    function, shapes = MEMORY_BOUND[name]
     return Workload(function, [_data(size, *shape) for shape in shapes])
 
 
-def _data(size: Resize, *shape: int) -> torch.Tensor:
-    return torch.randn(*map(size, shape), dtype=torch.bfloat16)
+def _data(size: Resize, *shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.randn(*map(size, shape), dtype=dtype)

@@ -1,6 +1,6 @@
-"""Times eager, TorchInductor and Triweld side by side on a GPU, after checking their values.
+"""Times eager, TorchInductor and Triweld side by side, after checking their values.
 
-With no GPU it prints Triweld's plans and times nothing. docs/benchmarks.md has the method.
+It times the GPU if there is one, and otherwise the CPU. docs/benchmarks.md has the method.
 """
 
 import argparse
@@ -13,10 +13,16 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks import contenders, tables, workloads
+from benchmarks.cpu import contenders as cpu_contenders
+from benchmarks.cpu import machine as cpu_machine
+from benchmarks.cpu import rows as cpu_rows
+from benchmarks.cpu import schedule as cpu_schedule
+from benchmarks.cpu import tables as cpu_tables
 from benchmarks.machine import Gpu, Machine, describe
 from benchmarks.plans import print_plans
 from benchmarks.results import Results, RowResults
@@ -32,53 +38,90 @@ TRIAL_SECONDS, QUICK_TRIAL_SECONDS = 900, 90
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     add, flag = parser.add_argument, functools.partial(parser.add_argument, action="store_true")
-    add("names", nargs="*", help=f"rows, with wildcards, or groups: {', '.join(GROUPS)}")
+    groups = ", ".join(dict.fromkeys([*GROUPS, *cpu_rows.GROUPS]))
+    names = list(dict.fromkeys([*contenders.NAMES, *cpu_contenders.NAMES]))
+    add("names", nargs="*", help=f"rows, with wildcards, or groups: {groups}")
     flag("--list", help="print the rows, with their arithmetic and bytes")
-    flag("--plans", help="print the plans and time nothing, as with no GPU")
-    add("--only", action="append", choices=contenders.NAMES, help="a contender; may be repeated")
+    flag("--plans", help="print the plans for an H100, and time nothing")
+    flag("--cpu", help="time the CPU, also on a machine with a GPU")
+    flag("--times-only", help="time the CPU's steps alone: no compile times, and no peak memory")
+    add("--only", action="append", choices=names, help="a contender; may be repeated")
     flag("--cuda-graphs", help="every contender of a workload runs in a CUDA graph")
     flag("--quick", help=f"end within {QUICK_MINUTES} minutes, with what matters most first")
     add("--minutes", type=float, help="end within this time")
-    add("--out", type=Path, default=Path("build/bench"), help="the folder for the results")
+    add("--out", type=Path, help="the folder for the results: by default, one under build/")
     flag("--resume", help="keep the results in that folder, and run what they lack")
-    flag("--rehearse", help="go through a run on the CPU at small sizes; its figures mean nothing")
+    flag("--rehearse", help="go through the GPU's run, or --cpu's, on the CPU at small sizes")
     return parser
+
+
+def _settle(asked: argparse.Namespace) -> None:
+    """Decide the device, the folder and the time limit, and refuse what does not fit them."""
+    if asked.minutes is None:
+        asked.minutes = QUICK_MINUTES if asked.quick else math.inf
+    if not asked.minutes >= 1:
+        raise LookupError("--minutes is at least 1")
+    asked.out = asked.out or Path("build/bench-times" if asked.times_only else "build/bench")
+    asked.cpu = asked.cpu or asked.times_only
+    for_a_gpu = _first_for_a_gpu(asked)
+    if asked.cpu and for_a_gpu:
+        raise LookupError(f"{for_a_gpu} is for a run on a GPU, and this one is on a CPU")
+    asked.cpu = asked.cpu or not (for_a_gpu or asked.rehearse or torch.cuda.is_available())
+    names = cpu_contenders.NAMES if asked.cpu else contenders.NAMES
+    asked.only = asked.only or names
+    if misfits := [name for name in asked.only if name not in names]:
+        raise LookupError(f"--only {misfits[0]} is for a run on a CPU, and this one is on a GPU")
+
+
+def _first_for_a_gpu(asked: argparse.Namespace) -> str | None:
+    """An argument that has a meaning on a GPU, and none on a CPU."""
+    flags = {"--plans": asked.plans, "--cuda-graphs": asked.cuda_graphs}
+    found = [flag for flag, is_given in flags.items() if is_given]
+    found += [f"--only {name}" for name in asked.only or () if name not in cpu_contenders.NAMES]
+    rows = cpu_rows.all_rows()
+    strange = [name for name in asked.names if not any(row.matches(name) for row in rows)]
+    found += [name for name in strange if any(row.matches(name) for row in all_rows())]
+    return next(iter(found), None)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     started, parser = time.monotonic(), _parser()
     arguments = sys.argv[1:] if arguments is None else arguments
     asked = parser.parse_intermixed_args(arguments)
-    minutes = (
-        asked.minutes if asked.minutes is not None else QUICK_MINUTES if asked.quick else math.inf
-    )
-    if not minutes >= 1:
-        parser.error("--minutes is at least 1")
-    machine, rows = Machine() if asked.rehearse else Gpu(), all_rows()
     try:
+        _settle(asked)
+        rows = cpu_rows.all_rows() if asked.cpu else all_rows()
         chosen = select(rows, asked.names)
-        results = _earlier_results(asked) if asked.resume else _no_results(rows, machine, asked)
+        results = _earlier_results(asked) if asked.resume else _no_results(rows, asked)
     except LookupError as error:
         parser.error(str(error))
     if asked.list:
         for row in select(results.rows, asked.names):
             work = f"{row.flops / 1e9:10,.1f} GFLOP{row.bytes / 1e6:10,.1f} MB"
-            print(f"{row.group:10}{row.name:32}{work}")
-    elif asked.plans or not (asked.rehearse or torch.cuda.is_available()):
+            print(f"{row.group:10}{row.name:36}{work if row.bytes else ''}".rstrip())
+    elif asked.plans or not (asked.cpu or asked.rehearse or torch.cuda.is_available()):
         print_plans(row.name for row in chosen if row.name in workloads.NAMES)
         if not asked.plans:
             print(tables.goal_table(results))
-            print("\nNo GPU was found, so nothing was timed. The plans are for an H100.")
+            print("\nThese arguments are for a GPU and none was found, so nothing was timed.")
+            print("The plans are for an H100.")
     else:
         results.commands.append(shlex.join([*parser.prog.split(), *arguments]))
-        deadline = started + 60 * minutes - SECONDS_TO_START_AND_FINISH
-        return _run(chosen, machine, results, deadline, asked)
+        deadline = started + 60 * asked.minutes - SECONDS_TO_START_AND_FINISH
+        return _run(chosen, results, deadline, asked)
     return 0
 
 
-def _no_results(rows: Sequence[Row], machine: Machine, asked: argparse.Namespace) -> Results:
-    counted = [RowResults(row.name, row.group, *row.work(machine.size)[:2]) for row in rows]
-    return Results(counted, asked.cuda_graphs, asked.rehearse)
+def _size(asked: argparse.Namespace) -> workloads.Resize:
+    return workloads.small if asked.rehearse else int
+
+
+def _no_results(rows: Sequence[Row], asked: argparse.Namespace) -> Results:
+    if asked.cpu:
+        counted = [cpu_rows.unmeasured(row, _size(asked)) for row in rows]
+    else:
+        counted = [RowResults(row.name, row.group, *row.work(_size(asked))[:2]) for row in rows]
+    return Results(counted, asked.cuda_graphs, asked.rehearse, on_cpu=asked.cpu)
 
 
 def _earlier_results(asked: argparse.Namespace) -> Results:
@@ -87,18 +130,13 @@ def _earlier_results(asked: argparse.Namespace) -> Results:
         results = Results.load(path)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise LookupError(f"{path} cannot be resumed: {error!r}") from None
-    if (results.cuda_graphs, results.is_rehearsal) != (asked.cuda_graphs, asked.rehearse):
+    settings = results.cuda_graphs, results.is_rehearsal, results.on_cpu
+    if settings != (asked.cuda_graphs, asked.rehearse, asked.cpu):
         raise LookupError(f"{path} was made with other settings: {results.commands[0]}")
     return results
 
 
-def _run(
-    rows: Sequence[Row],
-    machine: Machine,
-    results: Results,
-    deadline: float,
-    asked: argparse.Namespace,
-) -> int:
+def _run(rows: Sequence[Row], results: Results, deadline: float, asked: argparse.Namespace) -> int:
     path = asked.out / "results.json"
     try:
         asked.out.mkdir(parents=True, exist_ok=True)
@@ -106,6 +144,33 @@ def _run(
             path.rename(path.with_stem(f"results-{path.stat().st_mtime_ns}"))
     except OSError as error:
         raise SystemExit(f"The results cannot go to {asked.out}: {error.strerror}") from None
+    try:
+        (_time_the_cpu if asked.cpu else _time_the_gpu)(rows, results, deadline, asked)
+    except KeyboardInterrupt:
+        if not results.machine:
+            raise
+        print("Interrupted; --resume goes on.")
+    text = (cpu_tables if asked.cpu else tables).render(results)
+    (asked.out / "results.md").write_text(text + "\n", "utf-8")
+    shown = cpu_tables.summary(results) if asked.times_only else text
+    print(f"\nThe results are in {asked.out}.\n\n{shown}", flush=True)
+    if not asked.times_only:
+        _draw(results, asked.out / "chart.png")
+    return int(any("failed" in found for row in results.rows for found in row.trials.values()))
+
+
+def _draw(results: Results, path: Path) -> None:
+    if importlib.util.find_spec("matplotlib"):
+        module = "benchmarks.cpu.chart" if results.on_cpu else "benchmarks.chart"
+        importlib.import_module(module).draw(results, path)
+    else:
+        print("\nThere is no chart: it needs matplotlib.")
+
+
+def _time_the_gpu(
+    rows: Sequence[Row], results: Results, deadline: float, asked: argparse.Namespace
+) -> None:
+    machine = Machine() if asked.rehearse else Gpu()
     # Spare processes import torch beside the one that is timed, so they need cores of their own.
     spares = min(len(os.sched_getaffinity(0)) // 4, 2)
     workers = Workers("benchmarks.trials", asked.out / "workers.log", spares)
@@ -115,25 +180,32 @@ def _run(
         found = schedule.call(functools.partial(describe, machine))
         if "name" not in found:
             raise SystemExit("The ceilings could not be measured: " + "\n".join(found.values()))
-        results.machine = results.machine or found
-        if any(results.machine[key] != found[key] for key in ("name", "versions")):
-            raise SystemExit("The results to resume are of another card, or of other versions.")
-        trials = trials_for(rows, asked.only or contenders.NAMES, machine, asked.cuda_graphs)
-        schedule.run(trials, results, path)
-    except KeyboardInterrupt:
-        if not results.machine:
-            raise
-        print("Interrupted; --resume goes on.")
+        _note_the_machine(results, found)
+        trials = trials_for(rows, asked.only, machine, asked.cuda_graphs)
+        schedule.run(trials, results, asked.out / "results.json")
     finally:
         workers.close()
-    text = tables.render(results)
-    (asked.out / "results.md").write_text(text + "\n", "utf-8")
-    print(f"\nThe results are in {asked.out}.\n\n{text}", flush=True)
-    if importlib.util.find_spec("matplotlib"):
-        importlib.import_module("benchmarks.chart").draw(results, asked.out / "chart.png")
-    else:
-        print("\nThere is no chart: it needs matplotlib.")
-    return int(any("failed" in found for row in results.rows for found in row.trials.values()))
+
+
+def _time_the_cpu(
+    rows: Sequence[Row], results: Results, deadline: float, asked: argparse.Namespace
+) -> None:
+    _note_the_machine(results, cpu_machine.describe(asked.rehearse))
+    has_starts = not asked.times_only and any(row.group == "workloads" for row in rows)
+    module = "preload" if has_starts and not asked.rehearse else "trials"
+    # Spare processes would take cores from the one that is timed.
+    workers = Workers(f"benchmarks.cpu.{module}", asked.out / "workers.log", spares=0, forks=True)
+    limit = QUICK_TRIAL_SECONDS if asked.quick else TRIAL_SECONDS
+    schedule = cpu_schedule.Schedule(
+        workers, deadline, limit, _size(asked), asked.only, asked.times_only
+    )
+    schedule.run(rows, results, asked.out / "results.json")
+
+
+def _note_the_machine(results: Results, found: dict[str, Any]) -> None:
+    results.machine = results.machine or found
+    if any(results.machine[key] != found[key] for key in ("name", "versions")):
+        raise SystemExit("The results to resume are of another machine, or of other versions.")
 
 
 if __name__ == "__main__":

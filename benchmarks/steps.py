@@ -21,11 +21,14 @@ class WrongValues(ArithmeticError):
 class Step:
     """Runs on its own copy of the workload, and gives the output and the gradients.
 
-    For a workload that returns nothing it gives the inputs. `options` go to `torch.compile`.
+    For a workload that returns nothing it gives the inputs. With `shares`, nothing is copied.
+    `options` go to `torch.compile`.
     """
 
-    def __init__(self, workload: Workload, backend: Any = None, **options: Any) -> None:
-        self.function, self.inputs, self.train = copy.deepcopy(workload)
+    def __init__(
+        self, workload: Workload, backend: Any = None, *, shares: bool = False, **options: Any
+    ) -> None:
+        self.function, self.inputs, self.train = workload if shares else copy.deepcopy(workload)
         self.tensors = tree_leaves(self.inputs)
         is_module = isinstance(self.function, torch.nn.Module)
         self.parameters = list(self.function.parameters()) if is_module else []
@@ -33,7 +36,8 @@ class Step:
         self.upstream: list[torch.Tensor] = []
         if backend is not None:
             torch.compiler.reset()
-            self.function = torch.compile(self.function, backend=backend, dynamic=False, **options)
+            options.setdefault("dynamic", False)
+            self.function = torch.compile(self.function, backend=backend, **options)
 
     def __call__(self) -> list[torch.Tensor]:
         with torch.set_grad_enabled(self.train):

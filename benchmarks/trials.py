@@ -63,7 +63,7 @@ class Trial:
         return {"warm": warm}
 
     def _workload(self, caches: Path) -> Workload:
-        os.environ.update({variable: str(caches / variable) for variable in CACHE_VARIABLES})
+        use_caches(caches)
         torch.manual_seed(0)
         with torch.device(self.machine.device):
             workload = self.row.build(self.machine.size)
@@ -111,6 +111,10 @@ class Trial:
         with torch.device("meta"):
             function, inputs, train = self.row.build(self.machine.size)
         return {"planned_bytes": tw.explain(function, *inputs, train=train).bytes}
+
+
+def use_caches(folder: Path) -> None:
+    os.environ.update({variable: str(folder / variable) for variable in CACHE_VARIABLES})
 
 
 def _compiled_kernels(caches: Path) -> set[tuple[Path, int]]:

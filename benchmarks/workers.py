@@ -17,10 +17,13 @@ SETBACKS = ("failed", "unfinished")
 
 
 class Workers:
-    """One process works at a time. `spares` more import `module` meanwhile, and then wait."""
+    """One process works at a time. `spares` more import `module` meanwhile, and then wait.
 
-    def __init__(self, module: str, log: Path, spares: int) -> None:
-        self.module, self.log, self.spares = module, log, spares
+    With `forks`, each is a fork of a process that has only imported `module`, and starts at once.
+    """
+
+    def __init__(self, module: str, log: Path, spares: int, forks: bool = False) -> None:
+        self.module, self.log, self.spares, self.forks = module, log, spares, forks
         self._started: deque[tuple[multiprocessing.process.BaseProcess, Connection]] = deque()
         self._is_used = False
 
@@ -49,7 +52,9 @@ class Workers:
             self._retire()
 
     def _start(self) -> None:
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver" if self.forks else "spawn")
+        if self.forks:
+            context.set_forkserver_preload([self.module])
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs, self.module, self.log))
         # Python frees the semaphores of a killed process, and would say so below the results.

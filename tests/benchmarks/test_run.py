@@ -133,11 +133,9 @@ def test_misuse_is_explained(rehearse, capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
-def test_without_a_gpu_it_prints_plans_and_says_that_nothing_was_timed(
-    rehearse, monkeypatch, capsys
-):
+def test_arguments_for_a_gpu_print_plans_where_there_is_none(rehearse, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert run.main(["softmax"]) == run.main(["--list", "gemm"]) == 0
+    assert run.main(["softmax", "--cuda-graphs"]) == run.main(["--list", "gemm_768x768*"]) == 0
     printed = capsys.readouterr().out
     assert "nothing was timed" in printed and "| met |" not in printed
     assert "| softmax | 1 / 134.2 | 1 / 134.3 | 1 / 134.2 | 67.1 | 67.1 |" in printed

@@ -1,0 +1,30 @@
+"""Timing in rounds of one call each, so that a machine's noise falls on all contenders alike."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+Runs = Mapping[str, Callable[[], object]]
+
+
+def orders(names: Sequence[str]) -> Iterator[list[str]]:
+    """Each goes first in turn. Then the order is reversed, so none always follows the same one."""
+    for order in itertools.cycle((list(names), list(reversed(names)))):
+        for first in range(len(order)):
+            yield order[first:] + order[:first]
+
+
+def alternate(runs: Runs, least_rounds: int, seconds: float) -> dict[str, list[float]]:
+    """The seconds of each call, after a round that is not timed. They include freeing a result."""
+    for run in runs.values():
+        run()
+    taken: dict[str, list[float]] = {name: [] for name in runs}
+    deadline = time.perf_counter() + seconds
+    for done, order in enumerate(orders(list(runs)) if runs else ()):
+        if done >= least_rounds and time.perf_counter() >= deadline:
+            break
+        for name in order:
+            start = time.perf_counter()
+            runs[name]()
+            taken[name].append(time.perf_counter() - start)
+    return taken

@@ -1,0 +1,222 @@
+"""Whole runs for a CPU, rehearsed in this process, and their goals on figures that are made up."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from benchmarks import run, trials
+from benchmarks.cpu import contenders, goals, peak, rows, schedule, tables
+from benchmarks.results import Results, RowResults
+from benchmarks.workers import attempt
+from tests.benchmarks.test_run import doubling
+
+GEMM = "gemm_333x777x555_tn"
+NAMES = ("softmax", "minilm", GEMM, "widen", "bf16_softmax", "dynamic_softmax")
+
+
+def building_a_library(module, inputs):
+    """In place of a compiler: it runs a command with `-shared` unless its cache has the result."""
+    library = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "kernel.so")
+    library.parent.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["true", "--version"], check=True, capture_output=True)
+    if not library.exists():
+        subprocess.run(["true", "-shared"], check=True)
+        library.touch()
+    return module
+
+
+class InThisProcess:
+    def __init__(self):
+        self.calls = []
+
+    def call(self, job, seconds, new):
+        self.calls.append((job.args[0].__name__, new))
+        return attempt(job)
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def rehearse(monkeypatch, tmp_path):
+    def rehearse(*arguments):
+        code = run.main(["--cpu", "--rehearse", "--out", str(tmp_path), *arguments])
+        return code, {row.name: row.trials for row in Results.load(tmp_path / "results.json").rows}
+
+    def replace(name, backend):
+        for group, members in contenders.CONTENDERS.items():
+            new = [
+                x._replace(backend=backend) if x.name == name and x.backend else x for x in members
+            ]
+            monkeypatch.setitem(contenders.CONTENDERS, group, tuple(new))
+
+    for variable in trials.CACHE_VARIABLES:
+        monkeypatch.setenv(variable, str(tmp_path))  # so that it is restored
+    chosen = [row for row in rows.all_rows() if row.name in NAMES]
+    rehearse.workers, rehearse.replace, rehearse.pool = InThisProcess(), replace, mock.Mock()
+    replace("inductor", "eager")  # Inductor itself would build C++
+    monkeypatch.setattr(rows, "all_rows", lambda: chosen)
+    monkeypatch.setattr(run, "Workers", lambda *args, **options: rehearse.workers)
+    monkeypatch.setattr(schedule, "prime", lambda caches: {})
+    # It would change the allocator of the process that runs the tests.
+    monkeypatch.setattr(peak, "unmap_freed_blocks", lambda: None)
+    monkeypatch.setattr(peak, "empty_triwelds_pool", rehearse.pool.release)
+    return rehearse
+
+
+def test_a_run_measures_every_kind_of_row(rehearse, tmp_path, capsys):
+    code, found = rehearse()
+    printed = capsys.readouterr().out
+    assert code == 0
+    assert "- minilm, triweld: skipped: a pretrained model has no small size" in printed
+    assert "| minilm | not run | not run | not run |" in printed
+    del found["minilm"]
+    assert [len(row) for row in found.values()] == [3, 2, 4, 3, 3]
+    for row in found.values():
+        assert row["triweld"]["relative_error"] < 1e-2
+        assert all(len(trial["seconds"]["wall"]) == 3 for trial in row.values())
+    assert all("peak_bytes" in trial for trial in found["softmax"].values())
+    rehearse.pool.release.assert_called_once()
+    assert set(found[GEMM]["triweld"]["threads"]) == {"1", "2"}
+    assert torch.get_num_threads() == 1
+    jobs = ["start_cold", "start_cold", "start_cold", "start_warm", "time"]
+    assert rehearse.workers.calls[1:6] == [(job, True) for job in jobs]
+    assert (tmp_path / "results.md").read_text("utf-8") in printed
+    saved = json.loads((tmp_path / "results.json").read_bytes())
+    assert {goal["verdict"] for goal in saved["goals"]} == {"unmeasured"}
+
+
+def test_libraries_are_counted_in_a_cold_and_a_warm_start(rehearse):
+    rehearse.replace("triweld", building_a_library)
+    found = rehearse("softmax", "--only=triweld")[1]["softmax"]["triweld"]
+    assert [found[start]["kernels_compiled"] for start in ("cold", "warm")] == [1, 0]
+
+
+def test_times_alone_take_one_job_and_a_wrong_contender_is_not_timed(rehearse, tmp_path, capsys):
+    rehearse.replace("inductor", doubling)
+    code, found = rehearse("softmax", "--times-only")
+    printed = capsys.readouterr().out
+    assert code == 1 and rehearse.workers.calls == [("time", False)]
+    assert ["seconds" in trial for trial in found["softmax"].values()] == [True, False, True]
+    assert " ms ±" in printed and "inductor failed; " in printed and "over eager" in printed
+    assert "WrongValues" in printed and not (tmp_path / "chart.png").exists()
+
+
+def test_a_dynamic_row_fails_if_another_size_compiles_again(rehearse):
+    def specialising(module, inputs):
+        for size in (x for x in inputs if isinstance(x, torch.SymInt)):
+            int(size)
+        return module
+
+    rehearse.replace("triweld", specialising)
+    code, found = rehearse("dynamic", "--only=triweld")
+    assert code == 1 and "recompile" in found["dynamic_softmax"]["triweld"]["failed"]
+
+
+def test_a_run_stops_at_its_deadline_and_can_be_resumed(rehearse, monkeypatch, capsys):
+    clock = SimpleNamespace(monotonic=lambda: 500.0 * len(rehearse.workers.calls))
+    for module in (run, schedule):
+        monkeypatch.setattr(module, "time", clock)
+    arguments = "--quick", "--times-only", "gemm", "memory", "--only=torch.mm", "--only=clone"
+    _, first = rehearse(*arguments)
+    assert "Time is up after 1 of 2 rows" in capsys.readouterr().out and not first["widen"]
+    _, second = rehearse(*arguments, "--resume")
+    assert second["widen"] and second[GEMM] == first[GEMM]
+
+
+@pytest.mark.parametrize("argument", ["--plans", "--cuda-graphs", "--only=cublas", "skinny"])
+def test_what_is_for_a_gpu_is_refused_beside_cpu(rehearse, capsys, argument):
+    with pytest.raises(SystemExit):
+        rehearse(argument)
+    assert "is for a run on a GPU" in capsys.readouterr().err
+
+
+def test_without_a_gpu_the_rows_are_the_cpus(rehearse, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert run.main(["--list", "gemm"]) == 0
+    assert capsys.readouterr().out.split() == ["gemm", GEMM, "0.3", "GFLOP", "3.5", "MB"]
+
+
+def timed(milliseconds):
+    return [milliseconds * share for share in (0.99e-3, 1e-3, 1.01e-3)]
+
+
+def made_up():
+    """Figures that just meet every goal. Triweld takes a millisecond, and a second to compile."""
+
+    def trial(milliseconds, compiling=0, peak_bytes=100e6):
+        return {
+            "seconds": {"wall": timed(milliseconds)},
+            "threads": {"1": timed(1.71), "2": timed(1)},
+            "relative_error": 0.0,
+            "peak_bytes": peak_bytes,
+            "tracing": {"seconds": 2},
+            "cold": {"seconds": 2 + compiling, "kernels_compiled": 3},
+            "warm": {"seconds": 2, "kernels_compiled": 0},
+        }
+
+    figures = {"triweld": (1, 1, 109e6), "inductor": (1.26, 2.1), "eager": (2,)}
+    figures |= {"torch.mm": (0.96,), "clone": (0.86,), "copy_": (0.5,)}
+    names = {"workloads": ("softmax", "minilm", "resnet18"), "memory": ("add", "row_sums")}
+    found = [
+        RowResults(name, group, 10**8, 10**7, {x.name: trial(*figures[x.name]) for x in members})
+        for group, members in contenders.CONTENDERS.items()
+        for name in names.get(group, [f"{group}0"])
+    ]
+    by_name = {row.name: row.trials for row in found}
+    by_name["row_sums"]["triweld"] = trial(0.58)
+    return Results(found, machine={"name": "made up", "versions": "none"}, on_cpu=True), by_name
+
+
+SPEED = "workloads: speed of triweld over inductor"
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "expected"),
+    [
+        ("resnet18", {"seconds": {"wall": timed(9)}}, []),
+        ("softmax", {"seconds": {"wall": timed(1.1)}}, [f"missed {SPEED}"]),
+        ("softmax", {"seconds": {"wall": timed(1.5)}}, [f"missed {SPEED}"] * 2),
+        ("minilm", {"seconds": {}, "skipped": "why"}, [f"unmeasured {SPEED}"] * 2),
+        ("gemm0", {"seconds": {"wall": timed(1.02)}}, ["missed gemm: speed of triweld"]),
+        ("gemm0", {"threads": {"1": timed(1.6), "2": timed(1)}}, ["missed gemm: speed of two"]),
+        ("add", {"seconds": {"wall": timed(1.02)}}, ["missed memory"]),
+        ("row_sums", {"seconds": {"wall": timed(0.6)}}, ["missed memory"]),
+        ("resnet18", {"peak_bytes": 111e6}, ["missed peak memory"]),
+        ("softmax", {"cold": {"seconds": 4, "kernels_compiled": 3}}, ["missed cold compile"]),
+        ("softmax", {"warm": {"kernels_compiled": 1}}, ["missed warm start"]),
+        ("softmax", {"cold": {"seconds": 3, "kernels_compiled": 0}}, ["unmeasured warm start"]),
+        ("bf160", {"failed": "why"}, ["missed bf16"]),
+        ("dynamic0", {"failed": "why"}, ["missed dynamic"]),
+    ],
+)
+def test_each_goal_is_met_missed_or_unmeasured_by_its_own_rows(name, change, expected):
+    results, by_name = made_up()
+    by_name[name]["triweld"] |= change
+    unmet = [f"{x['verdict']} {x['goal']}" for x in goals.judge(results) if x["verdict"] != "met"]
+    assert len(unmet) == len(expected) and all(map(str.startswith, unmet, expected)), unmet
+
+
+def test_the_tables_and_the_summary_give_times_and_ratios():
+    results, _ = made_up()
+    text = tables.render(results)
+    assert "| softmax | 2.000 ms ±1% | 1.260 ms ±1% | 1.000 ms ±1% | 2.00 | 1.26 |" in text
+    assert "| 100.0 | 0.96 | 1.71 | 1.71 |" in text and "| 10.0 | 86% | 50% |" in text
+    assert "| softmax | 100.0 | 100.0 | 109.0 | 1.09 |" in text
+    assert "| 2.00 | 4.10 | 3.00 | 2.10 | 1.00 | 0.48 | 0.73 | 2.00 | 3 | 0 |" in text
+    assert tables.summary(results).startswith("workloads, 2 timed: 1.26 times inductor")
+
+
+def test_the_chart_names_every_workload_that_was_timed(tmp_path):
+    pytest.importorskip("matplotlib")
+    from benchmarks.cpu import chart
+
+    chart.draw(made_up()[0], tmp_path / "chart.svg")
+    drawn = (tmp_path / "chart.svg").read_text("utf-8")
+    assert all(f"<!-- {text} -->" in drawn for text in ("softmax", "resnet18", "1.26", "0.63"))
