@@ -119,7 +119,7 @@ class _Nest:
         self.writes.append(f"if ({mask.code}) {line}" if mask.step == 0 and mask != TRUE else line)
 
     def _reduce(self, sink: Node) -> None:
-        (combiner, axis), kind = sink.attribute, register(sink.type)
+        axis, kind = sink.attribute.axis, register(sink.type)
         value, neutral = self._vector(sink.operands[0]), _neutral(sink)
         kept = (*self.point[:axis], *self.point[axis + 1 :])
         name, offset = self.lanes.tile_offset(sink, kept)

@@ -82,7 +82,7 @@ class _Parser:
 
     def function(self) -> Function:
         header = next(line for line in self.lines if line.startswith("tt.func"))
-        parameters = []
+        parameters: list[str] = []
         for name, pointer, type in re.findall(r"(%[\w.$-]+): (!tt\.ptr<)?(\w+)", header):
             position = len(parameters)
             parameters.append(f"*{'i8' if type == 'i1' else type}" if pointer else type)

@@ -100,9 +100,9 @@ def _unwrapped(node: Node, operands: Sequence[str], v: str) -> str:
         return "minimum_{0}(maximum_{0}({1}, {2}), {3})".format(result, *operands)
     if kind == "compare":
         return _comparison(node.attribute, operands, source, v)
-    if kind in ("divsi", "remsi") and node.operands[1].kind == "constant":
-        if node.operands[1].attribute > 0:  # the C compiler then multiplies instead
-            return f"{operands[0]} {'/' if kind == 'divsi' else '%'} {node.operands[1].attribute}"
+    last = node.operands[-1]
+    if kind in ("divsi", "remsi") and last.kind == "constant" and last.attribute > 0:
+        return f"{operands[0]} {'/' if kind == 'divsi' else '%'} {last.attribute}"  # it multiplies
     if kind in _NAMED and not v:
         return f"{_NAMED[kind].upper()}({', '.join(operands)})"
     if kind in _NAMED:

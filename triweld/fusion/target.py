@@ -94,7 +94,7 @@ def this_cpu() -> Cpu:
 
 @functools.cache
 def target_of(device: torch.device) -> Target:
-    """The GPU's own limits, with the rates of the nearest known chip. An H100 stands in for none."""
+    """A GPU's own limits, with the rates of the nearest known chip. An H100 stands in for none."""
     if device.type != "cuda":
         return DEFAULT_TARGET
     chip: Any = torch.cuda.get_device_properties(device)

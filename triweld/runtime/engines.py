@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -25,7 +25,7 @@ from triweld.runtime.variants import Variant
 ENGINES = ("auto", "native", "interpreter")
 
 
-class Engine(Protocol):
+class Engine(Hashable, Protocol):
     @property
     def target(self) -> Target:
         """What to plan for, unless the user names another."""

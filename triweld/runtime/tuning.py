@@ -1,4 +1,4 @@
-"""Finding a kernel's form on the chip itself: the first that fits, or under max-autotune the fastest.
+"""Finding a kernel's form on the chip: the first that fits, or under max-autotune the fastest.
 
 A search runs on tensors of its own, drawn from a generator of its own.
 """

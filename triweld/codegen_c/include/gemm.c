@@ -72,7 +72,7 @@ INLINE void block(const i32 rows, const i32 vectors, const Product *p, const rea
             __builtin_prefetch(at(p->result, r, 0) + c, 1);
     const i64 left_step = p->left.column_stride, right_step = p->right.row_stride;
     const real **end = ahead + p->depth;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (i64 k = 0; ahead < end; k += left_step, right += right_step) {
         vector row[VECTORS];
         __builtin_prefetch(*ahead++, 0, 2);
