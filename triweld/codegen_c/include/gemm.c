@@ -6,15 +6,19 @@
 #include "call.h"
 
 #if REAL_BITS == 32
+#define FUSED_MULTIPLY_ADD "vfmadd231ps"
 typedef f32 real;
 typedef i32 indices __attribute__((vector_size(VECTOR_BYTES)));
 #else
+#define FUSED_MULTIPLY_ADD "vfmadd231pd"
 typedef f64 real;
 typedef i64 indices __attribute__((vector_size(VECTOR_BYTES)));
 #endif
 #define REAL_BYTES (REAL_BITS / 8)
 #define WIDTH (VECTOR_BYTES / REAL_BYTES)
-typedef real vector __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BYTES), may_alias));
+typedef real vector __attribute__((vector_size(VECTOR_BYTES)));
+typedef vector in_memory __attribute__((aligned(REAL_BYTES), may_alias));
+#define VECTOR_AT(address) (*(in_memory *)(address))
 
 #if WIDTH == 16
 #define EACH_LANE LIST_16
@@ -60,33 +64,50 @@ INLINE Matrix from(Matrix m, i64 row, i64 column) {
 }
 INLINE Matrix transposed(Matrix m) { return (Matrix){m.start, m.column_stride, m.row_stride}; }
 
+// Left to itself, gcc loads all of a step's operands first, and then runs out of registers.
+INLINE vector add_product(vector sum, vector a, vector b) {
+#if VECTOR_BYTES > 16
+    __asm__ volatile(FUSED_MULTIPLY_ADD " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+}
+
 // ---- One block of registers
 
 // Each step of the depth also prefetches one line of `ahead`.
 INLINE void block(const i32 rows, const i32 vectors, const Product *p, const real **ahead) {
-    vector sums[ROWS][VECTORS] = {0};
+    vector sums[ROWS][VECTORS];
     const real *left[ROWS], *right = p->right.start;
-    UNROLLED for (i32 r = 0; r < rows; r++) left[r] = at(p->left, MINIMUM(r, p->rows - 1), 0);
-    UNROLLED for (i32 r = 0; r < rows; r++)
+    UNROLLED for (i32 r = 0; r < rows; r++) {
+        left[r] = at(p->left, MINIMUM(r, p->rows - 1), 0);
+        UNROLLED for (i32 v = 0; v < vectors; v++) sums[r][v] = (vector){0};
         UNROLLED for (i32 c = 0; c < vectors * WIDTH; c += LINE)
             __builtin_prefetch(at(p->result, r, 0) + c, 1);
+    }
     const i64 left_step = p->left.column_stride, right_step = p->right.row_stride;
     const real **end = ahead + p->depth;
+    i64 k = 0;
 #pragma GCC unroll 4
-    for (i64 k = 0; ahead < end; k += left_step, right += right_step) {
+    do {
         vector row[VECTORS];
-        __builtin_prefetch(*ahead++, 0, 2);
-        UNROLLED for (i32 v = 0; v < vectors; v++) row[v] = ((const vector *)right)[v];
+        __builtin_prefetch(*ahead, 0, 2);
+        UNROLLED for (i32 v = 0; v < vectors; v++) row[v] = VECTOR_AT(right + v * WIDTH);
         UNROLLED for (i32 r = 0; r < rows; r++)
-            UNROLLED for (i32 v = 0; v < vectors; v++) sums[r][v] += left[r][k] * row[v];
-    }
+            UNROLLED for (i32 v = 0; v < vectors; v++)
+                sums[r][v] = add_product(sums[r][v], left[r][k] - (vector){0}, row[v]);
+        k += left_step;
+        __asm__("" : "+r"(k));  // one index serves all the rows
+        right += right_step;
+    } while (++ahead < end);
     const i32 live = p->rows, adds = p->adds;
     const Matrix result = p->result;
     UNROLLED for (i32 r = 0; r < rows; r++) {
-        if (r == live) break;
-        vector *to = (vector *)at(result, r, 0);
-        if (adds) UNROLLED for (i32 v = 0; v < vectors; v++) sums[r][v] += to[v];
-        UNROLLED for (i32 v = 0; v < vectors; v++) to[v] = sums[r][v];
+        real *to = at(result, r, 0);
+        if (r < rows - 1 || r < live)
+            UNROLLED for (i32 v = 0; v < vectors; v++)
+                VECTOR_AT(to + v * WIDTH) = adds ? sums[r][v] + VECTOR_AT(to + v * WIDTH) : sums[r][v];
     }
 }
 
@@ -118,8 +139,8 @@ static void any_block(const Product *p, const real **ahead) {
         real *to = at(p->result, r, 0);
         i32 c = 0;
         for (; c + WIDTH <= p->columns; c += WIDTH)
-            if (p->adds) *(vector *)&to[c] += *(vector *)&whole[r][c];
-            else *(vector *)&to[c] = *(vector *)&whole[r][c];
+            if (p->adds) VECTOR_AT(&to[c]) += VECTOR_AT(&whole[r][c]);
+            else VECTOR_AT(&to[c]) = VECTOR_AT(&whole[r][c]);
         for (; c < p->columns; c++) to[c] = whole[r][c] + (p->adds ? to[c] : 0);
     }
 }
@@ -139,9 +160,9 @@ static void any_block(const Product *p, const real **ahead) {
 
 INLINE void transpose_square(real *to, i64 to_stride, const real *from, i64 from_stride) {
     vector rows[WIDTH];
-    UNROLLED for (i32 r = 0; r < WIDTH; r++) rows[r] = *(const vector *)(from + r * from_stride);
+    UNROLLED for (i32 r = 0; r < WIDTH; r++) rows[r] = VECTOR_AT(from + r * from_stride);
     SWAP_SQUARES(rows, 8) SWAP_SQUARES(rows, 4) SWAP_SQUARES(rows, 2) SWAP_SQUARES(rows, 1)
-    UNROLLED for (i32 r = 0; r < WIDTH; r++) *(vector *)(to + r * to_stride) = rows[r];
+    UNROLLED for (i32 r = 0; r < WIDTH; r++) VECTOR_AT(to + r * to_stride) = rows[r];
 }
 
 // Copies a matrix into rows that are `stride` apart, and fills each up to a vector with zeros.
@@ -152,7 +173,7 @@ static void pack(real *to, i64 stride, Matrix m, i32 rows, i32 columns) {
             const real *row = at(m, whole_rows, 0);
             for (i32 c = 0; c < whole_columns; c += WIDTH) {
                 __builtin_prefetch(row + 4 * m.row_stride + c);
-                *(vector *)(to + whole_rows * stride + c) = *(const vector *)(row + c);
+                VECTOR_AT(to + whole_rows * stride + c) = VECTOR_AT(row + c);
             }
         }
     } else if (m.row_stride == 1) {
@@ -162,7 +183,7 @@ static void pack(real *to, i64 stride, Matrix m, i32 rows, i32 columns) {
                 transpose_square(to + r * stride + c, stride, at(m, r, c), m.column_stride);
     }
     for (i32 r = whole_columns == columns ? whole_rows : 0; r < rows; r++) {
-        if (whole_columns < columns) *(vector *)(to + r * stride + whole_columns) = (vector){0};
+        if (whole_columns < columns) VECTOR_AT(to + r * stride + whole_columns) = (vector){0};
         for (i32 c = r < whole_rows ? whole_columns : 0; c < columns; c++)
             to[r * stride + c] = *at(m, r, c);
     }
@@ -244,10 +265,10 @@ INLINE void dots(const i32 rows, const Product *p, i64 ahead) {
     const i64 whole = p->depth / WIDTH * WIDTH;
     for (i64 k = 0; k < whole; k += WIDTH)
         UNROLLED for (i32 c = 0; c < DOT_COLUMNS; c++) {
-            vector column = *(const vector *)(right[c] + k);
+            vector column = VECTOR_AT(right[c] + k);
             __builtin_prefetch(right[c] + k + ahead, 0, 2);
             UNROLLED for (i32 r = 0; r < rows; r++)
-                sums[r][c] += *(const vector *)(left[r] + k) * column;
+                sums[r][c] += VECTOR_AT(left[r] + k) * column;
         }
     real totals[DOT_ROWS][DOT_COLUMNS];
     UNROLLED for (i32 r = 0; r < rows; r++)
