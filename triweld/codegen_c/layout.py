@@ -63,17 +63,7 @@ class Layout:
 
     def _scattered(self, nest: Step) -> list[int]:
         """For each axis, how many accesses would not be to neighbouring elements."""
-        storage, same = self.storage, tuple(range(len(nest.shape)))
-        accesses: set[tuple[Node, Axes]] = {(x, same) for x in nest.sinks if x.kind in WRITES}
-        accesses |= {(x, same) for x in nest.sinks if x.kind == "load"}
-        reads = (read for sink in nest.sinks for read in reads_of(sink, storage))
-        accesses |= {(leaf, axes) for leaf, axes in reads if leaf not in storage.stored}
-        walked = [
-            axis
-            for node, axes in accesses
-            for axis, step in zip(axes, storage.facts[node.operands[0]].steps)
-            if step not in (0, 1)
-        ]
+        walked = list(nest.strided)
         for tile, axes in self._tiles_of(nest):
             inner = self._inner_axis.get(tile)
             if inner is not None and tile.shape[inner] > 1:

@@ -31,6 +31,7 @@ class Step:
     sinks: list[Node] = field(default_factory=list)
     shape: tuple[int, ...] = ()
     extents: Extents = ()
+    strided: list[int] = field(default_factory=list)  # an axis for each access that skips along it
     body: list[Step] = field(default_factory=list)
 
     @property
@@ -100,7 +101,20 @@ def _nest(sink: Node, storage: Storage) -> Step:
     if sink.kind not in (*WRITES, "assert"):
         place_in_tile = None if sink.kind in ("reduce", "scan") else same
         accesses.add(Access(destination(sink, storage), place_in_tile, True))
-    return Step(sink, accesses, [sink], shape, storage.bounds.domain(sink))
+    return Step(sink, accesses, [sink], shape, storage.bounds.domain(sink), _strided(sink, storage))
+
+
+def _strided(sink: Node, storage: Storage) -> list[int]:
+    """The axes along which the sink's loads and stores are not to neighbouring elements."""
+    accesses = {(leaf, axes) for leaf, axes in reads_of(sink, storage) if leaf not in storage.stored}
+    if sink.kind in ("load", *WRITES):
+        accesses.add((sink, sink.axes))
+    return [
+        axis
+        for node, axes in accesses
+        for axis, step in zip(axes, storage.facts[node.operands[0]].steps)
+        if axis is not None and step not in (0, 1)
+    ]
 
 
 def _reads(nodes: list[Node], storage: Storage) -> set[Access]:
@@ -117,14 +131,22 @@ def _join(steps: list[Step], nest: Step) -> None:
             for new in nest.accesses
             if old.memory == new.memory and (old.is_write or new.is_write)
         ]
-        is_alike = bool(step.sinks) and (step.shape, step.extents) == (nest.shape, nest.extents)
-        if is_alike and all(_is_harmless(old, new, step) for old, new in conflicts):
+        if _are_alike(step, nest) and all(_is_harmless(old, new, step) for old, new in conflicts):
             step.sinks += nest.sinks
+            step.strided += nest.strided
             step.accesses |= nest.accesses
             return
         if conflicts or step.node.kind in ("for", "if", "else"):
             break
     steps.append(nest)
+
+
+def _are_alike(step: Step, nest: Step) -> bool:
+    """Nests that walk memory along different axes stay apart, so that each keeps its vectors."""
+    if not step.sinks or (step.shape, step.extents) != (nest.shape, nest.extents):
+        return False
+    old, new = set(step.strided), set(nest.strided)
+    return old <= new or new <= old
 
 
 def _is_harmless(old: Access, new: Access, step: Step) -> bool:

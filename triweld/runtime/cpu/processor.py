@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import struct
 import time
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,24 +17,21 @@ from triweld.graph.progress import with_progress
 from triweld.runtime.binary import in_parallel
 from triweld.runtime.cpu import binary, buffers
 from triweld.runtime.cpu.binary import CpuBinary
+from triweld.runtime.cpu.threads import ENTRY_POINTS, thread_count
 from triweld.runtime.cpu.toolchain import Toolchain
 from triweld.runtime.loader import DirectFunction, direct_function
 
 TIMING_SECONDS, FEWEST_TIMINGS = 0.05, 3
-_PROCESS = os.getpid()
 
 
 class Processor:
     """What a launch takes as its stream is here the number of threads."""
 
     device = torch.device("cpu")
+    stream = staticmethod(thread_count)
 
     def __init__(self, toolchain: Toolchain) -> None:
         self.toolchain = toolchain
-
-    def stream(self) -> int:
-        """A forked child has none of its parent's threads, and OpenMP would wait for them."""
-        return torch.get_num_threads() if os.getpid() == _PROCESS else 1
 
     def seconds(self, work: Callable[[], object]) -> float:
         """The least of several runs, since whatever else the machine does only adds time."""
@@ -81,15 +76,11 @@ class Processor:
         """It packs a `Call`, of call.h. ctypes lets go of the GIL while that runs."""
         kernel, run = compiled.kernel, self._launch()
         gemms = [self._gemm(x) if x in kernel.product_types else None for x in ("f32", "f64")]
-        team = _torch_team()
-        fixed = (
-            _address(compiled.library.kernel),
-            kernel.scratch_bytes,
-            *map(_address, gemms + team),
-        )
+        functions = map(_address, gemms + ENTRY_POINTS)
+        fixed = _address(compiled.library.kernel), kernel.scratch_bytes, *functions
         count = len(fixed) + 2 + len(launch.tensors) + len(launch.kernel.sizes)
         pack = functools.partial(struct.Struct(f"{count}q").pack, *fixed)
-        is_serial = kernel.is_serial or None in team
+        is_serial = kernel.is_serial
 
         def launcher(programs: int, threads: int, *arguments: int) -> None:
             if failure := run(pack(1 if is_serial else threads, programs, *arguments)):
@@ -103,13 +94,6 @@ class Processor:
 def _reals_multiplied(launch: Launch) -> set[str]:
     products = (x for each in launch.kernel.schedules for x in each.analysis.nest.products)
     return {"f64" if x.operands[0].dtype == torch.float64 else "f32" for x in products}
-
-
-@functools.cache
-def _torch_team() -> list[Any]:
-    """The entry points of the very OpenMP that torch is linked to, if it is linked to one."""
-    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
-    return [getattr(library, name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
 
 
 def _address(function: Any) -> int:
