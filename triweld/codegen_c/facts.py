@@ -28,6 +28,7 @@ class Fact:
     interval: Interval | None  # None if it may have wrapped around, or is a float
     first: int | None  # equal for tiles whose first elements are; None if that depends on memory
     loops: frozenset[Node]  # the induction variables that it depends on
+    has_program: bool  # it depends on the program's number
 
 
 class Facts(dict[Node, Fact]):
@@ -51,6 +52,7 @@ class Facts(dict[Node, Fact]):
             None if node.is_float else self._interval(node),
             self._first(node),
             loops.union(*(self[x].loops for x in node.operands)),
+            node.kind == "program_id" or any(self[x].has_program for x in node.operands),
         )
 
     def _varies(self, node: Node) -> frozenset[int]:

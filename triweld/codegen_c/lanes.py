@@ -8,6 +8,7 @@ is cut into those runs.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -62,6 +63,17 @@ class Lanes:
             elif (key := pending.pop()) not in self._terms:
                 self._terms[key] = self._compute(*key, [self._terms[x] for x in wanted])
         return self._terms[node, point]
+
+    def one_turn_later(self, loop: Node | None) -> Lanes:
+        """These lanes in a loop's next iteration, or else in the next program."""
+        later = copy.copy(self)
+        if loop is None:
+            programs = (node for node in self.facts if node.kind == "program_id")
+            later._terms = {(node, ()): Term("(program + 1)") for node in programs}
+        else:
+            counter, stride = counter_name(loop.attribute), self.value(loop.operands[2], ()).code
+            later._terms = {(loop.attribute, ()): Term(f"({counter} + {stride})")}
+        return later
 
     def vector(self, term: Term, type: str) -> Term:
         kind = register(type)

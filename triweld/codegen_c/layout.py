@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from triweld.codegen_c.ir import WRITES, Axes, Node
+from triweld.codegen_c.prefetch import plan_prefetches
 from triweld.codegen_c.steps import Step, destination, flattened, reads_of
 from triweld.codegen_c.storage import Storage
 
@@ -29,6 +30,7 @@ class Layout:
         self.vector_axis: dict[Step, int] = {}
         self.tiles: dict[Node, Tile] = {}  # those that are read from memory at all
         self.size = 0  # bytes
+        self.prefetches = plan_prefetches(steps, storage)
         self._inner_axis: dict[Node, int] = {}
         everything = list(flattened(steps))
         nests = [step for step in everything if step.sinks]
@@ -63,7 +65,7 @@ class Layout:
 
     def _scattered(self, nest: Step) -> list[int]:
         """For each axis, how many accesses would not be to neighbouring elements."""
-        walked = list(nest.strided)
+        walked = nest.strided * 2  # a tile is nearer than a tensor
         for tile, axes in self._tiles_of(nest):
             inner = self._inner_axis.get(tile)
             if inner is not None and tile.shape[inner] > 1:

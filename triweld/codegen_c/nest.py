@@ -18,6 +18,7 @@ from triweld.codegen_c.lanes import (
     first_lane,
 )
 from triweld.codegen_c.layout import Layout
+from triweld.codegen_c.prefetch import Prefetch
 from triweld.codegen_c.spellings import literal, register, spell
 from triweld.codegen_c.steps import Step, destination, inputs_of
 from triweld.graph.names import Namer
@@ -67,6 +68,8 @@ class _Nest:
         counts = [extent(scalars, *pair) for pair in zip(step.shape, step.extents)] or ["1"]
         for sink in step.sinks:
             self._emit(sink)
+        for prefetch in self.layout.prefetches[step]:
+            self._prefetch(prefetch)
         lines = [*levels[-2], "EACH_VECTOR(", *indented([*levels[-1], *self.writes]), ")"]
         if self.lanes.has_runs:
             head = f"for (i32 start = 0, end; end = {counts[self.axis]}, start < end; start = end)"
@@ -97,6 +100,18 @@ class _Nest:
         elif (tile := destination(sink, self.layout.storage)) in self.layout.tiles:
             source = sink if sink in self.step.filled else inputs_of(sink)[0]
             self._write_tile(tile, self.point, self._vector(source))
+
+    def _prefetch(self, prefetch: Prefetch) -> None:
+        access, loop, locality = prefetch
+        offset = access.operands[0]
+        steps, point = self.layout.storage.facts[offset].steps, self.point
+        if steps[self.axis] != 1:  # a transposed tile's lines lie along the other axis
+            if 1 not in steps or len(set(self.step.shape)) > 1:
+                return
+            point = tuple(Coordinate(x.term) for x in reversed(point))
+        later = self.lanes.one_turn_later(loop).value(offset, point)
+        address = first_lane(f"argument{access.attribute}", later)
+        self.writes.append(f"__builtin_prefetch({address}, 0, {locality});")
 
     def _vector(self, node: Node) -> str:
         return self.lanes.vector(self.lanes.value(node, self.point), node.type).code

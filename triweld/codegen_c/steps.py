@@ -75,6 +75,12 @@ def reads_of(sink: Node, storage: Storage) -> Iterator[tuple[Node, Axes]]:
         yield from storage.reads(operand)
 
 
+def tensor_accesses(sink: Node, storage: Storage) -> set[tuple[Node, Axes]]:
+    """The loads and stores that happen in a sink's nest."""
+    loads = {(leaf, axes) for leaf, axes in reads_of(sink, storage) if leaf not in storage.stored}
+    return loads | {(sink, sink.axes)} if sink.kind in ("load", *WRITES) else loads
+
+
 def destination(sink: Node, storage: Storage) -> Node:
     return storage.home(sink.attribute if sink.kind == "assign" else sink)
 
@@ -106,12 +112,9 @@ def _nest(sink: Node, storage: Storage) -> Step:
 
 def _strided(sink: Node, storage: Storage) -> list[int]:
     """The axes along which the sink's loads and stores are not to neighbouring elements."""
-    accesses = {(leaf, axes) for leaf, axes in reads_of(sink, storage) if leaf not in storage.stored}
-    if sink.kind in ("load", *WRITES):
-        accesses.add((sink, sink.axes))
     return [
         axis
-        for node, axes in accesses
+        for node, axes in tensor_accesses(sink, storage)
         for axis, step in zip(axes, storage.facts[node.operands[0]].steps)
         if axis is not None and step not in (0, 1)
     ]

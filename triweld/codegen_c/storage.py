@@ -10,6 +10,7 @@ from triweld.codegen_c.ir import WRITES, Axes, Function, Node, composed, through
 ALWAYS_STORED = ("copy", "carried", "reduce", "scan", "dot")
 STATEMENTS = (*WRITES, "assert", "assign", "for", "if", "else")
 WORTH_STORING = 6  # instructions for each vector; fewer are done again more cheaply
+SHORTEST_LINE = 16  # elements; a narrower tile gains nothing from being transposed
 _WORK = {"view": 0, "constant": 0, "libdevice": 12, "divf": 8, "precise_divf": 8, "exp2": 10}
 _WORK |= {"precise_sqrt": 8, "mulhiui": 4}
 
@@ -30,6 +31,7 @@ class Storage:
         for node in nodes:
             if node.kind == "dot":
                 self._store_factors(node)
+        self._store_transposed(nodes)
         self._store_costly(nodes)
         self._shared: dict[Node, Node] = {}
         self._reads: dict[Node, Reads] = {}
@@ -73,6 +75,20 @@ class Storage:
                     continue
             self.stored.add(base)
 
+    def _store_transposed(self, nodes: list[Node]) -> None:
+        """A load that runs across its store is first copied to a tile, whole lines at a time."""
+        along: dict[Node, set[int]] = defaultdict(set)  # the axes that its stores are contiguous in
+        for node in reversed(nodes):
+            if node.kind in ("load", "store") and min(node.shape, default=0) >= SHORTEST_LINE:
+                steps = self.facts[node.operands[0]].steps
+                if node.kind == "store":
+                    along[node] = {axis for axis, step in enumerate(steps) if step == 1}
+                elif 1 in steps and any(steps[axis] not in (0, 1) for axis in along[node]):
+                    self.stored.add(node)
+            if node.kind != "view" and node not in self.stored:
+                for operand in node.operands:
+                    along[operand] |= along[node]
+
     def _store_costly(self, nodes: list[Node]) -> None:
         """A float is stored where it would otherwise be computed several times over."""
         readers: dict[Node, frozenset[Node]] = {}
@@ -81,7 +97,7 @@ class Storage:
             readers[node] = frozenset([node]) if is_sink else self._readers(node, readers)
         work: dict[Node, int] = {}
         for node in nodes:
-            total = self._own_work(node) + sum(work[x] for x in node.operands)
+            total = self.own_work(node) + sum(work[x] for x in node.operands)
             users = self.users[node]
             forks = all(readers[user] != self._readers(node, readers) for user in users)
             repeats = any(user.loops > node.loops or self._is_broadcast(user) for user in users)
@@ -93,7 +109,7 @@ class Storage:
     def _readers(self, node: Node, readers: dict[Node, frozenset[Node]]) -> frozenset[Node]:
         return frozenset().union(*(readers[user] for user in self.users[node]))
 
-    def _own_work(self, node: Node) -> int:
+    def own_work(self, node: Node) -> int:
         if node.kind in STATEMENTS:
             return 0
         if node.kind == "load":

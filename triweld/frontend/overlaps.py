@@ -21,6 +21,9 @@ MOST_CANDIDATES = 1 << 16  # whether two strided tensors meet is a search, so it
 
 def detach_overlaps(arguments: list[Any], written: Collection[int]) -> None:
     """Replace each argument that is read where another is written by a copy."""
+    storages = [x.untyped_storage() for x in arguments if isinstance(x, torch.Tensor)]
+    if len(set(map(torch.UntypedStorage.data_ptr, storages))) == len(storages):
+        return
     by_storage: dict[int, list[int]] = defaultdict(list)
     for position, x in enumerate(arguments):
         if isinstance(x, torch.Tensor) and x.numel():

@@ -7,6 +7,7 @@ import bisect
 from triweld.fusion.assembly import Assembly
 from triweld.fusion.cost import CostModel
 from triweld.fusion.layout import overwritten, strides_of
+from triweld.fusion.target import Cpu
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.group import body_of, make_group
 from triweld.graph.ops.lookup import put
@@ -18,7 +19,8 @@ from triweld.graph.sizes import symbols_of
 
 MOST_KERNELS_IN_A_BUNDLE = 24
 MOST_TENSORS_OF_A_PART = 16  # a launch has room for 512 pointers
-LONGEST_SMALL_KERNEL = 2  # in launch times
+# In launch times. A GPU's launches overlap its kernels, and a CPU's threads all wait for each.
+LONGEST_SMALL_KERNEL, LONGEST_SMALL_CPU_KERNEL = 2, 100
 
 
 @graph_pass(level=2, built_in=True)
@@ -68,8 +70,9 @@ def _is_small(node: Node, costs: CostModel) -> bool:
     is_fixed = not (node_symbols(node) or symbols_of(n for x in tensors for n in strides_of(x)))
     if not is_fixed or len(tensors) > MOST_TENSORS_OF_A_PART or any(0 in x.shape for x in tensors):
         return False
-    moved = sum(map(costs.bytes, tensors))
-    return moved / costs.target.bandwidth <= LONGEST_SMALL_KERNEL * costs.target.launch_seconds
+    moved, target = sum(map(costs.bytes, tensors)), costs.target
+    longest = LONGEST_SMALL_CPU_KERNEL if isinstance(target, Cpu) else LONGEST_SMALL_KERNEL
+    return moved / target.bandwidth <= longest * target.launch_seconds
 
 
 def _assembled(program: Program, launches: list[list[Node]]) -> Program:

@@ -22,7 +22,7 @@ PROGRAM_SECONDS = 3e-7
 
 
 def pointwise_tiles(numel: int, cpu: Cpu) -> Tiles:
-    return _tiles(x=_shared_out(numel, LARGEST_BLOCK // 4, FEWEST_ELEMENTS, cpu))
+    return _tiles(x=_shared_out(numel, LARGEST_BLOCK // 4, FEWEST_ELEMENTS, cpu, PROGRAMS_FOR_A_THREAD))
 
 
 def matrix_tiles(columns: int | None) -> Tiles:
@@ -35,8 +35,10 @@ def reduction_tiles(rows: int, length: int, along_rows: bool, cpu: Cpu) -> Tiles
     if along_rows:
         columns = columns if columns <= LARGEST_BLOCK else FEWEST_ELEMENTS
         return _tiles(x=_rows_in_the_first_cache(rows, columns, cpu), r=columns)
-    block = _shared_out(rows, 1024, max(FEWEST_ELEMENTS // columns, 4 * cpu.lanes), cpu)
-    return _tiles(x=block, r=columns if block * columns <= LARGEST_TILE else 16)
+    # The hardware streams long stretches of a row best, so each thread takes one.
+    block = _shared_out(rows, FEWEST_ELEMENTS, max(FEWEST_ELEMENTS // columns, 4 * cpu.lanes), cpu, 1)
+    looped = max(FEWEST_ELEMENTS // block, 1)
+    return _tiles(x=block, r=columns if block * columns <= LARGEST_TILE else looped)
 
 
 def row_and_column_tiles(length: int, part_size: int, cpu: Cpu) -> Tiles:
@@ -99,8 +101,9 @@ def _rows_in_the_first_cache(rows: int, columns: int, cpu: Cpu) -> int:
     return min(most, power_of_two_above(rows))
 
 
-def _shared_out(extent: int, block: int, least: int, cpu: Cpu) -> int:
-    while block > least and extent < PROGRAMS_FOR_A_THREAD * cpu.multiprocessors * block:
+def _shared_out(extent: int, block: int, least: int, cpu: Cpu, each: int) -> int:
+    """Halve the block until there are so many programs for each thread."""
+    while block > least and extent < each * cpu.multiprocessors * block:
         block //= 2
     return min(block, power_of_two_above(extent))
 

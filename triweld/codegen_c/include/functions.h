@@ -34,7 +34,14 @@ INLINE f32v horner(f32v x, const f32 *coefficients, const i32 count) {
 #define LN2_LOW 1.42860677e-6f
 
 // A NaN passes through.
-INLINE f32v at_most(f32v x, f32 limit) { return select_f32(x > limit, splat_f32(limit), x); }
+INLINE f32v at_most(f32v x, f32 limit) {
+#if LANES > 4
+    __asm__("vminps %2, %1, %0" : "=v"(x) : "v"(splat_f32(limit)), "v"(x));
+    return x;
+#else
+    return select_f32(x > limit, splat_f32(limit), x);
+#endif
+}
 
 // `x * 2^n`, for `rounded = n + ROUNDER`. It rounds once, also to a subnormal.
 INLINE f32v scaled(f32v x, f32v rounded) {
@@ -125,10 +132,13 @@ INLINE f32v erf_f32(f32v x) {
     // erf(x) / x - 1, for |x| <= 1
     f32v near = POLYNOMIAL(size * size, 0.128379166f, -0.37612626f, 0.112835787f, -0.0268533472f,
                            0.0051871622f, -0.00079978531f, 7.80690316e-05f);
-    // log2(erfc(x)), for 1 <= x <= 4
-    f32v far = POLYNOMIAL(size - 1, -2.66841674f, -3.80722117f, -1.21640646f, -0.0596728139f,
-                          0.0138916923f, -0.00232997234f, 0.000181710726f);
-    return copysign_f32(select_f32(size > 1, 1 - exp2_f32(far), multiply_add(size, near, size)), x);
+    // erfc(x) ^ (1 / 8), for 1 <= x <= 4
+    f32v root = POLYNOMIAL(size - 1, 0.793580174f, -0.26177913f, -0.0404494852f, 0.0186553709f,
+                           0.00278852438f, -0.00154778454f, 0.000144685153f);
+    root *= root;
+    root *= root;
+    f32v far = multiply_add(-root, root, splat_f32(1));
+    return copysign_f32(select_f32(size > 1, far, multiply_add(size, near, size)), x);
 }
 
 // `sin(x + quarters * pi / 2)`. The angle is reduced in fp64, which is enough for a small one.

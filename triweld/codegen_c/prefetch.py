@@ -1,0 +1,72 @@
+"""Which nest prefetches which tensor.
+
+A kernel that makes several passes over a tile would wait for memory in the first and leave it idle
+in the rest, and a tile's short rows end before the hardware has noticed them. So the passes over
+one tile share the job of fetching the next.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from triweld.codegen_c.ir import Node, bits
+from triweld.codegen_c.steps import Step, flattened, inputs_of, tensor_accesses
+from triweld.codegen_c.storage import Storage
+
+FIRST_CACHE_SHARE, SECOND_CACHE_SHARE = 32 << 10, 256 << 10  # bytes that the next tiles may take
+
+
+class Prefetch(NamedTuple):
+    access: Node  # a load or a store
+    loop: Node | None  # the next tile is that of its next iteration, or else of the next program
+    locality: int  # as `__builtin_prefetch` takes it
+
+
+def plan_prefetches(steps: list[Step], storage: Storage) -> dict[Step, list[Prefetch]]:
+    planned: dict[Step, list[Prefetch]] = defaultdict(list)
+    everything = list(flattened(steps))
+    if any(step.node.kind == "dot" for step in everything):
+        return planned  # a product fetches its own factors, and would push out anything else
+    bodies = [(None, steps), *((x.node, x.body) for x in everything if x.node.kind == "for")]
+    for loop, body in bodies:
+        for passes in _passes(body):
+            streams = _streams(passes, loop, storage)
+            size = math.prod(passes[0].shape) * sum(bits(x.type) for x in streams) // 8
+            work = {nest: _work(nest, storage) for nest in passes}
+            for access in streams if size <= SECOND_CACHE_SHARE else ():
+                nest = max(passes, key=lambda x: work[x] / (len(planned[x]) + 1))
+                planned[nest].append(Prefetch(access, loop, 3 if size <= FIRST_CACHE_SHARE else 2))
+    return planned
+
+
+def _passes(body: list[Step]) -> Iterator[list[Step]]:
+    """The nests over each matrix of lanes."""
+    alike = defaultdict(list)
+    for step in body:
+        if step.sinks and len(step.shape) == 2:
+            alike[step.shape, step.extents].append(step)
+    yield from alike.values()
+
+
+def _streams(passes: list[Step], loop: Node | None, storage: Storage) -> list[Node]:
+    """One access for each stretch of memory that differs from this tile to the next."""
+    found: dict[tuple[int, int], Node] = {}
+    for sink in (sink for nest in passes for sink in nest.sinks):
+        for access, axes in tensor_accesses(sink, storage):
+            offset = storage.facts[access.operands[0]]
+            moves = loop.attribute in offset.loops if loop else offset.has_program
+            if moves and offset.is_linear and offset.first is not None and axes == (0, 1):
+                found[access.attribute, offset.first] = access
+    return [found[key] for key in sorted(found)]
+
+
+def _work(nest: Step, storage: Storage) -> int:
+    seen, pending = set(nest.filled), [x for sink in nest.sinks for x in inputs_of(sink)]
+    while pending:
+        if (node := pending.pop()) not in seen and node not in storage.stored:
+            seen.add(node)
+            pending += node.operands
+    return len(nest.sinks) + sum(map(storage.own_work, seen))
