@@ -15,6 +15,7 @@ LINEAR: dict[str, Callable[[int, int], int]] = {
     "subi": operator.sub,
     "muli": operator.mul,
 }
+SHORTEST_STRETCH = 8  # from one quotient to the next; a shorter one leaves a vector half empty
 _FROM_MEMORY = ("load", "gather", "copy", "carried", "reduce", "scan", "dot")
 
 
@@ -70,6 +71,10 @@ class Facts(dict[Node, Fact]):
         if node.kind == "view":
             moved = dict(zip(node.attribute, given[0]))
             return tuple(map(moved.get, node.axes))
+        if node.kind in ("divsi", "remsi"):
+            _, divisor = self[node.operands[1]].interval or (0, 0)
+            if divisor < SHORTEST_STRETCH:
+                return (None,) * len(node.shape)
         if node.kind in ("extsi", "remsi"):
             return given[0]
         if node.kind == "divsi":

@@ -107,6 +107,9 @@ class Lanes:
             code = f"widen_{type}({pointer}[{offset.code}] - (raw_{type}){{0}})"
         elif mask.step == 0 and offset.step == 1:
             code, level = f"load_{type}({first_lane(pointer, offset)}, count)", self.vector_level
+        elif mask.step == 0 and offset.step == 2:
+            address = f"{pointer} + ({offset.code}) + 2 * (at - start)"
+            code, level = f"load_alternate_{type}({address}, count)", self.vector_level
         else:
             wanted = "1" if mask.step == 0 else f"{mask.code}[lane]"
             code = f"GATHER({type}, {wanted}, {pointer}[{each_lane(offset)}])"

@@ -27,6 +27,8 @@ _ALIASES |= {"powi": "pow", "nearbyint": "rint", "finite": "isfinite", "isfinite
 _ALIASES |= {"isnand": "isnan", "isinfd": "isinf", "signbitd": "signbit"}
 _VECTORISED = {"f32": "exp exp2 expm1 log log2 log10 log1p tanh erf sin cos".split(), "f64": []}
 _OWN = "sqrt rsqrt erfinv fmin fmax copysign exp10 isnan isinf isfinite signbit".split()
+# Those that SLEEF gets right over their whole domain.
+_SLEEF = "acos asin atan atan2 atanh cos erf exp exp2 expm1 log log10 log2 pow sin tan tanh".split()
 _LIBM = """
     acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 fabs fdim
     floor fma fmod hypot ilogb j0 j1 ldexp lgamma llrint llround log log10 log1p log2 logb nextafter
@@ -136,4 +138,7 @@ def _function(node: Node, operands: Sequence[str]) -> str:
     if real not in _VECTORISED or name not in _LIBM:
         raise unsupported(f"libdevice.{name}" if node.kind == "libdevice" else f"the op {name}")
     lanes = ", ".join(f"({operand})[lane]" for operand in operands)
-    return f"BY_LANE({register(node.type)}v, __builtin_{name}{'f' * (real == 'f32')}({lanes}))"
+    by_lane = f"BY_LANE({register(node.type)}v, __builtin_{name}{'f' * (real == 'f32')}({lanes}))"
+    if name in _SLEEF and register(node.operands[-1].type) == real:
+        return f"SLEEF({real}, {name}, {operands[0]}, {operands[-1]}, {by_lane})"
+    return by_lane

@@ -1,4 +1,5 @@
-// The common transcendental functions of fp32, a vector at a time. The rest come from libm.
+// The common transcendental functions of fp32, a vector at a time. The rest come from sleef.h
+// and libm.
 //
 // Each polynomial is a minimax fit of the relative error over the interval named beside it, with
 // its coefficients rounded to fp32 one after another, lowest first.

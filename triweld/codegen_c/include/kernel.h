@@ -2,6 +2,7 @@
 #pragma once
 #include "functions.h"
 #include "memory.h"
+#include "sleef.h"
 
 // Runs its statements for the elements from `start` to `end`: `count` of them from `at` on.
 #define EACH_VECTOR(...)                           \

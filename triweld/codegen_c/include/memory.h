@@ -94,6 +94,9 @@ INLINE raw_f16 narrow_f16(f32v x) {
 #endif
 INLINE f32v round_f16(f32v x) { return widen_f16(narrow_f16(x)); }
 
+// Every second element, from two vectors that overlap by one so that none is read past the last.
+#define ALTERNATE(lane, unused) (2 * lane + (2 * lane >= LANES))
+
 #define ACCESSES(T, R)                                                                    \
     typedef VECTOR_OF(T) __attribute__((aligned(1), may_alias)) unaligned_##T;            \
     typedef union { bytes registers[2]; raw_##T raw; } pieces_##T;                        \
@@ -103,6 +106,12 @@ INLINE f32v round_f16(f32v x) { return widen_f16(narrow_f16(x)); }
         pieces_##T x = {{load_bytes(from, size, sizeof(T))}};                             \
         if (sizeof(T) == 8 && rest > 0) x.registers[1] = load_bytes(from + LANES / 2, rest, 8); \
         return widen_##T(x.raw);                                                          \
+    }                                                                                     \
+    INLINE R##v load_alternate_##T(const T *from, i32 count) {                            \
+        i32 span = 2 * count - 1;                                                         \
+        R##v low = load_##T(from, MINIMUM(span, LANES)), high = {0};                      \
+        if (span > LANES) high = load_##T(from + LANES - 1, span - LANES + 1);            \
+        return SHUFFLE(R##_mask, low, high, EACH_LANE(ALTERNATE, 0));                     \
     }                                                                                     \
     INLINE void store_##T(T *to, R##v value, i32 count) {                                 \
         if (count == LANES) return (void)(*(unaligned_##T *)to = narrow_##T(value));      \
