@@ -96,7 +96,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except LookupError as error:
         parser.error(str(error))
     if asked.list:
-        for row in select(results.rows, asked.names):
+        listed = {row.name for row in chosen}
+        for row in (row for row in results.rows if row.name in listed):
             work = f"{row.flops / 1e9:10,.1f} GFLOP{row.bytes / 1e6:10,.1f} MB"
             print(f"{row.group:10}{row.name:36}{work if row.bytes else ''}".rstrip())
     elif asked.plans or not (asked.cpu or asked.rehearse or torch.cuda.is_available()):

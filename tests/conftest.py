@@ -6,6 +6,7 @@ import torch
 
 import triweld.frontend  # noqa: F401  (registers the backend in a bare checkout)
 from benchmarks import stub_driver
+from tests.helpers import DEVICE
 from tests.runtime.emulated_gpu import EmulatedGpu
 
 torch.set_num_threads(1)  # the tests already run side by side
@@ -27,6 +28,21 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def native(monkeypatch):
+    """CPU tensors run as machine code, on two threads."""
+    monkeypatch.setenv("TRIWELD_CHECKED", "0")
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(params=["checked", "native"] if DEVICE.type == "cpu" else ["cuda"])
+def engine(request, monkeypatch):
+    monkeypatch.setenv("TRIWELD_CHECKED", str(int(request.param != "native")))
+    return request.param
 
 
 @pytest.fixture

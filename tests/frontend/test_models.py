@@ -99,7 +99,7 @@ def case(request):
         yield model.to(DEVICE), {name: x.to(DEVICE) for name, x in inputs.items()}
 
 
-def test_inference(case):
+def test_inference(case, native):
     model, inputs = case
     with torch.no_grad():
         got, want = compiled(model.eval(), fullgraph=False)(**inputs), model(**inputs)
@@ -107,7 +107,7 @@ def test_inference(case):
         torch.testing.assert_close(got[name], want[name], rtol=1e-4, atol=1e-4)
 
 
-def test_training_step(case):
+def test_training_step(case, engine):
     eager, inputs = case
     twin = copy.deepcopy(eager.train())
     losses = [run(**inputs)["loss"] for run in (compiled(twin, fullgraph=False), eager)]
@@ -120,7 +120,7 @@ def test_training_step(case):
 
 
 @pytest.mark.parametrize("build", [gpt2, llama])
-def test_one_dynamic_graph_trains_at_new_lengths(build):
+def test_one_dynamic_graph_trains_at_new_lengths(build, native):
     eager = build()[0].to(DEVICE)
     twin = copy.deepcopy(eager)
     run = compiled(twin, dynamic=True, fullgraph=False)

@@ -273,7 +273,7 @@ def _aliases(tensors):
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("name", CASES)
-def test_agrees_with_eager(name, dynamic):
+def test_agrees_with_eager(name, dynamic, engine):
     function, makers = CASES[name]
     mine, eagers = _arguments(makers), _arguments(makers)
     got = tree_leaves([compiled(function, dynamic, gpu_tiles=True)(*mine), mine])

@@ -10,6 +10,7 @@ from tests.helpers import DEVICE
 from tests.opinfo.check import FAILURES, STATUSES
 from tests.opinfo.exceptions import CORNERS, RANDOM, TORCH_FAULTS, UNDEFINED
 from tests.opinfo.samples import MODES, entries
+from triweld.runtime.checking import is_checked
 
 # Each status's heading, and what it means.
 _STATUSES = {
@@ -154,13 +155,14 @@ def render(results, settings):
         elif statuses:
             whole.append(f"`{name}`" + "†" * ("library" in statuses))
     is_gpu = DEVICE.type == "cuda"
+    engine = "under Triton's interpreter" if is_checked() else "as machine code"
     return _PAGE.format(
         entries=len(entries()),
         samples=settings.samples,
         seed=settings.seed,
         torch=torch.__version__.partition("+")[0],
         triton=triton.__version__,
-        device=torch.cuda.get_device_name() if is_gpu else "a CPU, under Triton's interpreter",
+        device=torch.cuda.get_device_name() if is_gpu else f"a CPU, {engine}",
         totals=_totals(results.values()),
         legend=_table(["status", "meaning"], _STATUSES.values()),
         faults=_faults(results.values()),

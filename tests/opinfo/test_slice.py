@@ -27,9 +27,11 @@ SLICES = [
 
 
 @pytest.mark.parametrize("number", range(len(SLICES)))
-def test_a_slice_agrees_with_eager(number):
+def test_a_slice_agrees_with_eager(number, engine):
     mode, settings, count = SLICES[number]
-    names = random.Random(f"{SEED} {number}").sample(sorted(names_for(mode)), count)
+    names = random.Random(f"{SEED} {number}" + " native" * (engine == "native")).sample(
+        sorted(names_for(mode)), count
+    )
     verdicts = [check(mode, name, settings) for name in names]
     assert not [verdict for verdict in verdicts if verdict.status in FAILURES]
     assert any(verdict.status == "kernels" for verdict in verdicts)

@@ -24,10 +24,12 @@ def main():
     add("--gpu-every", type=int, default=50, help="one in so many is compiled and launched")
     add("--only", choices=steps, metavar="STEP", help=f"end each program in: {', '.join(steps)}")
     add("--keep-going", action="store_true", help="print each failure, unshrunk, and go on")
+    add("--native", action="store_true", help="run machine code, and not the checked mode")
     options = parser.parse_args()
     only = steps.get(options.only)
-    torch.set_num_threads(1)
-    campaign, start = Campaign(options.gpu_every, options.keep_going), time.process_time()
+    torch.set_num_threads(2 if options.native else 1)
+    campaign = Campaign(options.gpu_every, options.keep_going, options.native)
+    start = time.process_time()
     for seed in itertools.count(options.seed):
         for frontend, share in (("builder", 100 - options.torch), ("torch", options.torch)):
             if share:

@@ -11,7 +11,7 @@ import torch
 import triweld as tw
 from tests.helpers import small_chip
 from tests.random_programs import vocabulary
-from triweld.fusion.target import TARGETS
+from triweld.fusion.target import TARGETS, this_cpu
 from triweld.runtime.loader import execute
 
 LAYOUTS = ("dense", "reversed", "shuffled", "offset", "rows apart", "stepped", "expanded")
@@ -22,6 +22,14 @@ CHIPS = TARGETS | {
     "small": dataclasses.replace(TARGETS["sm_90"], multiprocessors=8, shared_bytes=48 << 10),
     "slow memory": dataclasses.replace(TARGETS["sm_90"], multiprocessors=4, bandwidth=1e7),
     "slow lanes": dataclasses.replace(TARGETS["sm_80"], multiprocessors=16, scalar_rate=1e7),
+}
+# What stands for each on the native engine, which also has to run a GPU's plan.
+CPUS = dict.fromkeys(CHIPS, "cpu") | {
+    "tiny": CHIPS["tiny"],
+    "sm_80": CHIPS["sm_80"],
+    "small": dataclasses.replace(this_cpu(), multiprocessors=16, first_cache_bytes=1024),
+    "slow memory": dataclasses.replace(this_cpu(), multiprocessors=4, bandwidth=1e7),
+    "slow lanes": dataclasses.replace(this_cpu(), multiprocessors=2, scalar_rate=1e7),
 }
 
 

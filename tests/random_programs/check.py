@@ -11,30 +11,39 @@ import torch
 import triweld as tw
 from tests.helpers import DEVICE, assert_round_trips
 from tests.random_programs import oracle
-from tests.random_programs.case import CHIPS
+from tests.random_programs.case import CHIPS, CPUS
 from tests.random_programs.gpu_path import compile_for_gpus, run_as_on_a_gpu
 from tests.random_programs.rules import Watch
+from triweld.fusion import cpu_tiles
 from triweld.fusion.attention.tiles import attention_tiles
 from triweld.fusion.products import ranked_tiles
 from triweld.fusion.schedule import LARGEST_NARROW_INDEX
 from triweld.graph.indexing import same_layout
 from triweld.runtime.checking import checked
 
+# With these, toy tensors take several programs and loops on a CPU, as large ones do.
+TOY_TILES = {"LARGEST_BLOCK": 128, "LARGEST_TILE": 4096, "FEWEST_ELEMENTS": 32, "STAGED_DEPTH": 16}
+
 
 class NoReference(Exception):
     """Eager refuses the program, or torch's own tracing changes its meaning."""
 
 
-def check(case, for_the_gpu=False):
+def check(case, for_the_gpu=False, natively=False):
     """Gives the rules that fired. `for_the_gpu` also compiles the kernels and launches them."""
-    with checked(), _flags(case), _forms(case), warnings.catch_warnings(action="ignore"):
+    with (
+        checked(not natively),
+        _flags(case),
+        _forms(case),
+        warnings.catch_warnings(action="ignore"),
+    ):
         try:
             oracles = [oracle.Oracle(case, call) for call in range(len(case.calls))]
         except RuntimeError as error:  # such as a gradient through a value that was overwritten
             raise NoReference from error
         options, watch = dict(case.options), Watch()
         if DEVICE.type == "cpu":
-            options["target"] = CHIPS[case.chip]
+            options["target"] = (CPUS if natively else CHIPS)[case.chip]
         compare = _through_builder if case.frontend == "builder" else _through_torch
         compare(case, oracles, options, watch)
         for program in watch.grouped:
@@ -60,6 +69,7 @@ def _flags(case):
         torch.use_deterministic_algorithms(False)
 
 
+@contextlib.contextmanager
 def _forms(case):
     """Tuning may pick any of a kernel's candidates, so each has to be right.
 
@@ -71,9 +81,18 @@ def _forms(case):
         first = case.form % len(candidates)
         return candidates[first:] + candidates[:first]
 
+    def rotating(module, *rankings):
+        changes = {f.__name__: functools.partial(rotated, f) for f in rankings}
+        return mock.patch.multiple(module, **changes)
+
     narrow = -1 if "wide" in case.flags else LARGEST_NARROW_INDEX
-    changes = {f.__name__: functools.partial(rotated, f) for f in (ranked_tiles, attention_tiles)}
-    return mock.patch.multiple("triweld.fusion.schedule", LARGEST_NARROW_INDEX=narrow, **changes)
+    with (
+        mock.patch("triweld.fusion.schedule.LARGEST_NARROW_INDEX", narrow),
+        rotating("triweld.fusion.schedule", ranked_tiles, attention_tiles),
+        rotating(cpu_tiles, cpu_tiles.product_tiles, cpu_tiles.attention_tiles),
+        mock.patch.multiple(cpu_tiles, **TOY_TILES) if case.form % 2 else contextlib.nullcontext(),
+    ):
+        yield
 
 
 def _through_builder(case, oracles, options, watch):

@@ -24,8 +24,8 @@ FEWER = 1 if DEVICE.type == "cpu" else 3  # a GPU has to compile every kernel
         ("torch", 6, None),
     ],
 )
-def test_a_sample_agrees_with_eager(frontend, count, only):
-    campaign = Campaign(gpu_every=count // 2)
+def test_a_sample_agrees_with_eager(frontend, count, only, engine):
+    campaign = Campaign(gpu_every=count // 2, natively=engine == "native")
     campaign.run(frontend, count // FEWER, seed=0, only=only, shrink=False)
     assert campaign.counts["passed"] == count // FEWER
 

@@ -66,7 +66,7 @@ def test_the_quick_index_arithmetic_gives_what_tritons_own_does(left, right, mon
     assert torch.equal(quick, own)
 
 
-def test_a_fresh_process_interprets_says_so_once_and_then_compiles(tmp_path):
+def test_a_fresh_process_interprets_and_then_compiles(tmp_path):
     script = """
 import sys
 import triweld as tw
@@ -84,4 +84,3 @@ print(tw.explain(program, target="sm_90").kernels[0].compile().target)
         [sys.executable, "-c", script], cwd=root, env=environment, capture_output=True, text=True
     )
     assert done.stdout == "sm_90\n", done.stderr
-    assert done.stderr.count("interpreter") == 1

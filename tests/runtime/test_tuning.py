@@ -105,7 +105,7 @@ def test_a_candidate_that_does_not_fit_never_runs(gpu, monkeypatch, misfit, mode
         is_first = launch.kernel.schedules[0].tiles == first
         return dataclasses.replace(real(launch), **misfit if is_first else {})
 
-    for module in (binary, tuning):
+    for module in (binary, tuning, gpu):
         monkeypatch.setattr(module, "compile_launch", compile_launch)
     tiles = running(gpu, program, inputs, mode=mode)
     assert first not in [tiles, *watch.timed]
@@ -150,6 +150,6 @@ def test_a_candidate_that_triton_fails_on_is_dropped(gpu, monkeypatch):
     def compile_launch(launch):
         raise RuntimeError("PassManager::run failed")
 
-    monkeypatch.setattr(tuning, "compile_launch", compile_launch)
+    monkeypatch.setattr(gpu, "compile_launch", compile_launch)
     watch = Stopwatch(gpu, [1e-6])
     assert [running(gpu, *layer(), mode=TUNED)] == watch.timed

@@ -90,10 +90,10 @@ def test_train_adds_an_archives_backward(triweld):
     assert "def backward(" in triweld("opt layer.pt2 --train")
 
 
-def test_bench_times_both_sides_and_says_what_a_cpus_times_are_worth(triweld):
+def test_bench_times_both_sides_and_says_what_the_interpreters_times_are_worth(triweld, engine):
     _, eager, compiled, verdict = triweld("bench layer.tw --repeats 1").splitlines()
     assert float(eager.split()[1]) > 0 and float(compiled.split()[1]) > 0
-    assert ("interpreted" if DEVICE.type == "cpu" else "speedup") in verdict
+    assert ("interpreted" if (DEVICE.type, engine) == ("cpu", "checked") else "speedup") in verdict
 
 
 def test_a_wrong_result_gives_status_1_and_is_not_timed(triweld, folder):

@@ -120,7 +120,8 @@ def test_an_empty_convolution_gives_zeros(sizes, exported):
 def test_every_library_op_has_a_spelling():
     built_in = [op for op in tw.ops.OPS.values() if op.infer.__module__.startswith("triweld.")]
     library = {op.name for op in built_in if op.library and op not in CALLS.values()}
-    assert library - {*SPELLINGS, *COPIED} == {"same_as"}  # a hint, dropped before planning
+    # One is a hint that is dropped before planning, and only a CPU's plan has the other.
+    assert library - {*SPELLINGS, *COPIED} == {"same_as", "blas"}
 
 
 def test_fused_attention_is_exported(exported):

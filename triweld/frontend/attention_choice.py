@@ -19,10 +19,15 @@ from triweld.frontend.aten.decompositions import decompositions
 from triweld.frontend.attention import spelt_out
 from triweld.frontend.fx_nodes import tensors_in
 from triweld.frontend.fx_runner import GraphRunner
+from triweld.fusion.target import Cpu
 from triweld.graph.storage import random_tensor
 from triweld.internals.of_torch import example_value, make_fx
 from triweld.runtime import cache, executable
+from triweld.runtime.engines import Native
 from triweld.runtime.gpu import Gpu
+from triweld.runtime.tuning import Chip
+
+FEW_QUERIES, MANY_KEYS = 4, 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,25 +41,45 @@ class _Like:
 
 
 def takes_the_kernel(node: Node, options: Options) -> bool:
-    """On a CPU it does. On a GPU, and in a plan for one, only if max-autotune finds it faster."""
+    """Under max-autotune, if it is timed to be faster. Otherwise never on a GPU, often on a CPU."""
     if options.attention != "auto":
         return options.attention == "kernel"
     result = tensors_in(node.meta["example_value"])[0]
-    gpu = executable.gpu_of(result.device)
-    if gpu is None and result.is_cpu and options.target is None:
-        return options.fuses_attention
-    if options.tuning_budget is None or node.target is F.multi_head_attention_forward:
-        return False
+    chip: Chip | None = executable.gpu_of(result.device)
+    target = options.target_for(result.device)
+    if chip is None and result.is_cpu and (options.target is None or isinstance(target, Cpu)):
+        engine = Pipeline(options).engine_for(result.device)
+        if not isinstance(engine, Native) and options.target is None:
+            return options.fuses_attention
+        target = target if isinstance(target, Cpu) else engine.target
+        chip = engine.processor if isinstance(engine, Native) else None
+    by_default = isinstance(target, Cpu) and options.fuses_attention
+    if node.target is F.multi_head_attention_forward:
+        return by_default
     examples = map_arg((node.args, node.kwargs), lambda x: x.meta["example_value"])
     call = map_aggregate(examples, functools.partial(_described, trains=result.requires_grad))
-    key = cache.key_of("attention", call, result.dtype, options.target_for(result.device))
-    times = cache.read(key)
-    if times is None and gpu is not None and result.dtype == tensors_in(examples)[0].dtype:
-        # torch keeps the state of the trace in progress for each thread, and this is another trace.
-        with ThreadPoolExecutor(1) as thread, contextlib.suppress(torch.OutOfMemoryError):
-            times = thread.submit(_timed, call, gpu, options).result()
-            cache.write(key, times)
-    return times is not None and times["kernel"] < times["library"]
+    if options.tuning_budget is not None:
+        times = cache.read(key := cache.key_of("attention", call, result.dtype, target))
+        if times is None and chip is not None and result.dtype == tensors_in(examples)[0].dtype:
+            # torch keeps the state of a trace for each thread, and this is another trace.
+            with ThreadPoolExecutor(1) as thread, contextlib.suppress(torch.OutOfMemoryError):
+                times = thread.submit(_timed, call, chip, options).result()
+                cache.write(key, times)
+        if times is not None:
+            return bool(times["kernel"] < times["library"])
+    return by_default and not _library_is_faster(call, result, target)
+
+
+def _library_is_faster(call: Any, result: torch.Tensor, cpu: Any) -> bool:
+    """The cases in which it was measured to be, on a CPU. docs/attention.md has the figures."""
+    names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+    given = dict(zip(names, call[0])) | call[1]
+    queries, keys = given["query"].shape[-2], given["key"].shape[-2]
+    if keys < MANY_KEYS or given.get("dropout_p"):
+        return False
+    if result.requires_grad:  # the kernels make the scores twice, unless a mask spares them half
+        return cpu.vector_bytes < 64 and not given.get("is_causal")
+    return queries <= FEW_QUERIES and result.dtype == torch.float32
 
 
 def _described(x: Any, trains: bool) -> Any:
@@ -66,7 +91,7 @@ def _described(x: Any, trains: bool) -> Any:
     return example_value(x, 1)
 
 
-def _timed(call: Any, gpu: Gpu, options: Options) -> dict[str, float]:
+def _timed(call: Any, chip: Chip, options: Options) -> dict[str, float]:
     """Both ways on made-up tensors, with the backward if there is one."""
     likes: list[_Like] = []
     map_aggregate(call, lambda x: likes.append(x) if isinstance(x, _Like) else None)
@@ -77,11 +102,12 @@ def _timed(call: Any, gpu: Gpu, options: Options) -> dict[str, float]:
         result, trained = attend(*args, **kwargs), [x for x in tensors if x.requires_grad]
         return [result, *(torch.autograd.grad(result, trained, result) if trained else ())]
 
-    devices = [gpu.device] * (gpu.device.type == "cuda")
+    devices = [chip.device] if chip.device.type == "cuda" else []
+    on_the_chip = chip.as_current() if isinstance(chip, Gpu) else contextlib.nullcontext()
     # Autograd's own thread may be the one that waits for this, in a checkpoint's backward.
     on_this_thread = torch.autograd.set_multithreading_enabled(False)
-    with gpu.as_current(), torch.random.fork_rng(devices), on_this_thread:
-        tensors = [_drawn(like, gpu.device) for like in likes]
+    with on_the_chip, torch.random.fork_rng(devices), on_this_thread:
+        tensors = [_drawn(like, chip.device) for like in likes]
         tracer = make_fx(lambda *xs: step(spelt_out, *xs), decompositions(), tracing_mode="fake")
         plain = dataclasses.replace(options, mode="max-autotune-no-cudagraphs", fallback="allow")
         graph = tracer(*tensors)
@@ -89,8 +115,8 @@ def _timed(call: Any, gpu: Gpu, options: Options) -> dict[str, float]:
         ours = GraphRunner(graph, "attention", Pipeline(plain))
         with torch.no_grad():
             ours(tensors.copy())
-            kernel = gpu.seconds(lambda: ours(tensors.copy()))
-        library = gpu.seconds(lambda: step(F.scaled_dot_product_attention, *tensors))
+            kernel = chip.seconds(lambda: ours(tensors.copy()))
+        library = chip.seconds(lambda: step(F.scaled_dot_product_attention, *tensors))
     return {"kernel": kernel, "library": library}
 
 

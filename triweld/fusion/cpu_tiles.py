@@ -22,7 +22,9 @@ PROGRAM_SECONDS = 3e-7
 
 
 def pointwise_tiles(numel: int, cpu: Cpu) -> Tiles:
-    return _tiles(x=_shared_out(numel, LARGEST_BLOCK // 4, FEWEST_ELEMENTS, cpu, PROGRAMS_FOR_A_THREAD))
+    return _tiles(
+        x=_shared_out(numel, LARGEST_BLOCK // 4, FEWEST_ELEMENTS, cpu, PROGRAMS_FOR_A_THREAD)
+    )
 
 
 def matrix_tiles(columns: int | None) -> Tiles:
@@ -36,7 +38,9 @@ def reduction_tiles(rows: int, length: int, along_rows: bool, cpu: Cpu) -> Tiles
         columns = columns if columns <= LARGEST_BLOCK else FEWEST_ELEMENTS
         return _tiles(x=_rows_in_the_first_cache(rows, columns, cpu), r=columns)
     # The hardware streams long stretches of a row best, so each thread takes one.
-    block = _shared_out(rows, FEWEST_ELEMENTS, max(FEWEST_ELEMENTS // columns, 4 * cpu.lanes), cpu, 1)
+    block = _shared_out(
+        rows, FEWEST_ELEMENTS, max(FEWEST_ELEMENTS // columns, 4 * cpu.lanes), cpu, 1
+    )
     looped = max(FEWEST_ELEMENTS // block, 1)
     return _tiles(x=block, r=columns if block * columns <= LARGEST_TILE else looped)
 

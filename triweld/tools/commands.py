@@ -59,9 +59,10 @@ def bench(given: Namespace) -> int:
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     print(f"Median of {counted(given.repeats, 'call')} on {where}")
     print(f"  eager    {speed.eager * 1e3:10.3f} ms\n  triweld  {speed.compiled * 1e3:10.3f} ms")
-    print(f"  speedup  {speed.eager / speed.compiled:10.2f} x")
     if isinstance(Pipeline(Options.of(_options(given))).engine_for(device), Interpreter):
         print("The kernels were interpreted, which is for checking and not for speed.")
+    else:
+        print(f"  speedup  {speed.eager / speed.compiled:10.2f} x")
     return 0
 
 

@@ -152,7 +152,8 @@ INLINE f32v turned_sine(f32v x, i32 quarters) {
     f32v s = r * r, odd = POLYNOMIAL(s, -0.166666538f, 0.00833210163f, -0.000195067973f);
     f32v sine = copysign_f32(multiply_add(r * s, odd, r), r);
     f32v cosine = POLYNOMIAL(s, 1, -0.5f, 0.0416666456f, -0.00138872978f, 2.44300882e-05f);
-    f32v result = (f32v)((i32v)select_f32((quadrant & 1) == 0, sine, cosine) ^ (quadrant & 2) << 30);
+    f32v chosen = select_f32((quadrant & 1) == 0, sine, cosine);
+    f32v result = (f32v)((i32v)chosen ^ (quadrant & 2) << 30);
     i32v is_small = absolute_f32(x) < 0x1p17f;
     if (!any_false(is_small, LANES)) return result;
     f32v exact = BY_LANE(f32v, quarters ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]));

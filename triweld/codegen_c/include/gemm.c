@@ -38,23 +38,17 @@ typedef vector in_memory __attribute__((aligned(REAL_BYTES), may_alias));
 #endif
 #define PANEL (VECTORS * WIDTH)
 #define LINE (64 / REAL_BYTES)
-#ifndef DEPTH
-#define DEPTH 256
-#endif
-#ifndef HEIGHT
-#define HEIGHT 516
-#endif
+#define DEPTH (1024 / REAL_BYTES)  // of a slice, so that a panel stays close to the core
+#define HEIGHT (86 * ROWS)         // of the left factor's packed part, which the second cache holds
 #define FEW_ROWS 16
-#ifndef SWEPT_DEPTH
-#define SWEPT_DEPTH 16
-#endif
+#define SWEPT_DEPTH 16  // rows of an unpacked factor that the hardware prefetches side by side
 #define UNROLLED _Pragma("GCC unroll 16")
 
 typedef struct {
-    real left[HEIGHT * (DEPTH * 4 / REAL_BYTES + LINE) + WIDTH], right[DEPTH * PANEL];
+    real left[HEIGHT * (DEPTH + LINE) + WIDTH], right[DEPTH * PANEL];
     const real *lines[2 * DEPTH * PANEL / LINE + 2 * PANEL + 2 * DEPTH];
 } Packing;
-_Static_assert(sizeof(Packing) <= PACKING_BYTES || 1, "the packed factors have to fit");
+_Static_assert(sizeof(Packing) <= PACKING_BYTES, "the packed factors have to fit");
 
 INLINE real *at(Matrix m, i64 row, i64 column) {
     return (real *)m.start + row * m.row_stride + column * m.column_stride;
@@ -105,9 +99,10 @@ INLINE void block(const i32 rows, const i32 vectors, const Product *p, const rea
     const Matrix result = p->result;
     UNROLLED for (i32 r = 0; r < rows; r++) {
         real *to = at(result, r, 0);
-        if (r < rows - 1 || r < live)
-            UNROLLED for (i32 v = 0; v < vectors; v++)
-                VECTOR_AT(to + v * WIDTH) = adds ? sums[r][v] + VECTOR_AT(to + v * WIDTH) : sums[r][v];
+        if (r < rows - 1 || r < live) UNROLLED for (i32 v = 0; v < vectors; v++) {
+            if (adds) sums[r][v] += VECTOR_AT(to + v * WIDTH);
+            VECTOR_AT(to + v * WIDTH) = sums[r][v];
+        }
     }
 }
 
@@ -198,6 +193,15 @@ static const real **list_lines(const real **to, Matrix m, i32 rows, i32 columns)
     return to;
 }
 
+// Lists the lines of the right factor's panel that comes after the one at row `k` and column `n`.
+static const real **list_next_panel(const real **to, const Product *p, i32 k, i32 n, i32 slice) {
+    n = n + PANEL < p->columns ? n + PANEL : 0;
+    k = n ? k : k + slice;
+    if (k >= p->depth) return to;
+    i32 rows = MINIMUM(slice, p->depth - k), columns = MINIMUM(PANEL, p->columns - n);
+    return list_lines(to, from(p->right, k, n), rows, columns);
+}
+
 // ---- The general form
 
 // All the blocks down one panel. They share out the lines from `ahead` to `end`.
@@ -213,18 +217,15 @@ static void panel(Product p, const real **ahead, const real **end, const real **
 
 static void by_panels(const Product *p, Packing *packing) {
     const i32 is_swept = p->rows <= FEW_ROWS && p->right.column_stride == 1;
-    const i32 most = is_swept ? SWEPT_DEPTH : DEPTH * 4 / REAL_BYTES;
+    const i32 most = is_swept ? SWEPT_DEPTH : DEPTH;
     const i32 slices = (p->depth + most - 1) / most;
     const i32 slice = ((p->depth + slices - 1) / slices + WIDTH - 1) / WIDTH * WIDTH;
     const real **idle = packing->lines, **lines = idle + DEPTH;
     for (i32 k = 0; k < MINIMUM(slice, p->depth); k++) idle[k] = packing->right;
     for (i32 k = 0; k < p->depth; k += slice) {
-        Product part = {p->rows, 0, MINIMUM(slice, p->depth - k), p->adds || k, from(p->left, 0, k)};
-#ifndef NO_PACK_A
+        Product part = {p->rows, 0, MINIMUM(slice, p->depth - k), p->adds || k};
+        part.left = from(p->left, 0, k);
         if (!is_swept && (p->columns > 2 * PANEL || p->left.column_stride != 1)) {
-#else
-        if (!is_swept && (p->left.column_stride != 1)) {
-#endif
             pack(packing->left, slice + LINE, part.left, p->rows, part.depth);
             part.left = (Matrix){packing->left, slice + LINE, 1};
         }
@@ -236,12 +237,8 @@ static void by_panels(const Product *p, Packing *packing) {
                 pack(packing->right, PANEL, part.right, part.depth, part.columns);
                 part.right = (Matrix){packing->right, PANEL, 1};
             }
-            i32 next_n = n + PANEL < p->columns ? n + PANEL : 0, next_k = next_n ? k : k + slice;
-            const real **end = lines;
-            if (!is_swept && next_k < p->depth)
-                end = list_lines(lines, from(p->right, next_k, next_n),
-                                 MINIMUM(slice, p->depth - next_k), MINIMUM(PANEL, p->columns - next_n));
-            for (i32 spare = 0; end > lines && spare < part.depth; spare++) end[spare] = packing->right;
+            const real **end = is_swept ? lines : list_next_panel(lines, p, k, n, slice);
+            for (i32 spare = 0; end > lines && spare < part.depth; spare++) end[spare] = idle[0];
             panel(part, lines, end, idle);
         }
     }
@@ -257,7 +254,9 @@ static void by_panels(const Product *p, Packing *packing) {
 
 // `ahead` is how far past each of its columns a block prefetches.
 INLINE void dots(const i32 rows, const Product *p, i64 ahead) {
-    vector sums[DOT_ROWS][DOT_COLUMNS] = {0};
+    vector sums[DOT_ROWS][DOT_COLUMNS];
+    UNROLLED for (i32 r = 0; r < rows; r++)
+        UNROLLED for (i32 c = 0; c < DOT_COLUMNS; c++) sums[r][c] = (vector){0};
     const real *left[DOT_ROWS], *right[DOT_COLUMNS];
     UNROLLED for (i32 r = 0; r < rows; r++) left[r] = at(p->left, MINIMUM(r, p->rows - 1), 0);
     UNROLLED for (i32 c = 0; c < DOT_COLUMNS; c++)
@@ -268,7 +267,7 @@ INLINE void dots(const i32 rows, const Product *p, i64 ahead) {
             vector column = VECTOR_AT(right[c] + k);
             __builtin_prefetch(right[c] + k + ahead, 0, 2);
             UNROLLED for (i32 r = 0; r < rows; r++)
-                sums[r][c] += VECTOR_AT(left[r] + k) * column;
+                sums[r][c] = add_product(sums[r][c], column, VECTOR_AT(left[r] + k));
         }
     real totals[DOT_ROWS][DOT_COLUMNS];
     UNROLLED for (i32 r = 0; r < rows; r++)
@@ -280,7 +279,8 @@ INLINE void dots(const i32 rows, const Product *p, i64 ahead) {
     for (i32 r = 0; r < p->rows; r++)
         for (i32 c = 0; c < p->columns; c++) {
             real total = totals[r][c], *to = at(p->result, r, c);
-            for (i64 k = whole; k < p->depth; k++) total += *at(p->left, r, k) * *at(p->right, k, c);
+            for (i64 k = whole; k < p->depth; k++)
+                total += *at(p->left, r, k) * *at(p->right, k, c);
             *to = p->adds ? *to + total : total;
         }
 }
@@ -314,7 +314,8 @@ EXPORTED void multiply(const Product *given, char *scratch) {
         p = p.rows <= p.columns ? p : mirrored(p);
         return by_dots(&p);
     }
-    if (p.result.column_stride != 1 || (p.columns == 1 && p.result.row_stride == 1)) p = mirrored(p);
+    if (p.result.column_stride != 1 || (p.columns == 1 && p.result.row_stride == 1))
+        p = mirrored(p);
     for (i32 m = 0, rows = p.rows; m < rows; m += HEIGHT) {
         p.rows = MINIMUM(HEIGHT, rows - m);
         by_panels(&p, (Packing *)(scratch - PACKING_BYTES));

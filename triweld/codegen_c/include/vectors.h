@@ -119,13 +119,17 @@ INLINE u64v high_product_u64(u64v a, u64v b) {
     INLINE T##v maximum_##T(T##v a, T##v b) {                                                 \
         return select_##T(is_nan_##T(a), a, select_##T(less_##T(b, a), a, b));                \
     }                                                                                         \
-    INLINE T##v fmin_##T(T##v a, T##v b) { return select_##T(less_##T(a, b) | is_nan_##T(b), a, b); } \
-    INLINE T##v fmax_##T(T##v a, T##v b) { return select_##T(less_##T(b, a) | is_nan_##T(b), a, b); } \
+    INLINE T##v fmin_##T(T##v a, T##v b) {                                                    \
+        return select_##T(less_##T(a, b) | is_nan_##T(b), a, b);                              \
+    }                                                                                         \
+    INLINE T##v fmax_##T(T##v a, T##v b) {                                                    \
+        return select_##T(less_##T(b, a) | is_nan_##T(b), a, b);                              \
+    }                                                                                         \
     INLINE T##v sqrt_##T(T##v a) { return BY_LANE(T##v, __builtin_sqrt##suffix(a[lane])); }   \
     INLINE T##v rsqrt_##T(T##v a) { return 1 / sqrt_##T(a); }                                 \
     INLINE T##v exp10_##T(T##v a) { return BY_LANE(T##v, __builtin_pow(10, a[lane])); }       \
     INLINE i32v isnan_##T(T##v a) { return -is_nan_##T(a); }                                  \
-    INLINE i32v isinf_##T(T##v a) { return -equal_##T(absolute_##T(a), splat_##T(INFINITE)); }\
-    INLINE i32v isfinite_##T(T##v a) { return -less_##T(absolute_##T(a), splat_##T(INFINITE)); } \
-    INLINE i32v signbit_##T(T##v a) { return -less_##T(copysign_##T(splat_##T(1), a), splat_##T(0)); }
+    INLINE i32v isinf_##T(T##v a) { return -equal_##T(absolute_##T(a), splat_##T(INFINITE)); } \
+    INLINE i32v isfinite_##T(T##v a) { return isnan_##T(a - a) ^ 1; }                         \
+    INLINE i32v signbit_##T(T##v a) { return -CONVERT((T##_mask)a < 0, i32v); }
 FLOATS(f32, f) FLOATS(f64, )

@@ -56,16 +56,15 @@ class Processor:
         keys = {launch: binary.identity(launch) for launch in launches}
         distinct = {key: launch for launch, key in keys.items()}
         reals = {real for launch in distinct.values() for real in _reals_multiplied(launch)}
-        jobs: list[Callable[[], Any]] = [functools.partial(self._gemm, real) for real in reals]
-        jobs += [self._launch] + [
-            functools.partial(self.compile_launch, x) for x in distinct.values()
-        ]
+        jobs: list[Callable[[], Any]] = [functools.partial(self.gemm, real) for real in reals]
+        jobs.append(self._launch)
+        jobs += [functools.partial(self.compile_launch, x) for x in distinct.values()]
         with in_parallel(lambda job: job(), jobs) as results:
             compiled = list(with_progress(results, "compiling", len(jobs)))
         binaries = dict(zip(distinct, compiled[len(reals) + 1 :]))
         return {launch: binaries[key] for launch, key in keys.items()}
 
-    def _gemm(self, real: str) -> Any:
+    def gemm(self, real: str) -> Any:
         source = f'#define REAL_BITS {real[1:]}\n#include "gemm.c"\n'
         return self.toolchain.library(source, ["-ffp-contract=fast"]).multiply
 
@@ -75,15 +74,14 @@ class Processor:
     def _launcher(self, launch: Launch, compiled: CpuBinary) -> Callable[..., None]:
         """It packs a `Call`, of call.h. ctypes lets go of the GIL while that runs."""
         kernel, run = compiled.kernel, self._launch()
-        gemms = [self._gemm(x) if x in kernel.product_types else None for x in ("f32", "f64")]
+        gemms = [self.gemm(x) if x in kernel.product_types else None for x in ("f32", "f64")]
         functions = map(_address, gemms + ENTRY_POINTS)
         fixed = _address(compiled.library.kernel), kernel.scratch_bytes, *functions
         count = len(fixed) + 2 + len(launch.tensors) + len(launch.kernel.sizes)
         pack = functools.partial(struct.Struct(f"{count}q").pack, *fixed)
-        is_serial = kernel.is_serial
 
         def launcher(programs: int, threads: int, *arguments: int) -> None:
-            if failure := run(pack(1 if is_serial else threads, programs, *arguments)):
+            if failure := run(pack(1 if kernel.is_serial else threads, programs, *arguments)):
                 if failure < 0:
                     raise MemoryError(f"there is no scratch memory for the kernel {launch.name}")
                 raise TriweldError(kernel.messages[failure - 1])

@@ -21,7 +21,7 @@ from triweld.runtime import cache
 INCLUDE = Path(str(importlib.resources.files("triweld.codegen_c") / "include"))
 HOW_TO_INSTALL = "install gcc or clang, as with `apt install gcc`, or name a compiler in CC"
 # A fused multiply-add would skip one of eager's roundings, and integers wrap as in torch.
-_FLAGS = """
+FLAGS = """
     -O2 -shared -fPIC -fvisibility=hidden -fwrapv -fno-strict-aliasing -ffp-contract=off
     -fno-math-errno -fno-trapping-math -w
 """.split()
@@ -56,7 +56,7 @@ class Toolchain:
     def _build(self, source: str, flags: Sequence[str], file: Path) -> None:
         wide = ["-mprefer-vector-width=512"] * ("__AVX512F__" in self.macros)
         paths = ["-I", str(INCLUDE), "-o", str(file), "-xc", "-", "-lm"]
-        _run([*self.command, *_FLAGS, *wide, *flags, *paths], source)
+        _run([*self.command, *FLAGS, *wide, *flags, *paths], source)
 
 
 def find_toolchain() -> Toolchain | None:
@@ -79,7 +79,7 @@ def _toolchain(named: str, path: str | None) -> Toolchain | None:
 def shared_sources() -> str:
     """A digest of the lowering and its C, so that no cache entry outlives a change to them."""
     files = sorted([*INCLUDE.glob("*.[ch]"), *INCLUDE.parent.glob("*.py")])
-    return cache.key_of(_FLAGS, *(file.read_bytes() for file in files))
+    return cache.key_of(FLAGS, *(file.read_bytes() for file in files))
 
 
 def _run(command: list[str], source: str) -> str:
