@@ -30,7 +30,7 @@ def assert_only_attention_is_left_to_torch(report, linear_layers):
     assert sum(kernel.kind == "matmul" for kernel in report.kernels) == linear_layers
 
 
-def test_minilm_embeds_padded_sentences():
+def test_minilm_embeds_padded_sentences(engine):
     model, tokenizer = load("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
     batch = dict(tokenizer(SENTENCES, padding=True, return_tensors="pt").to(DEVICE))
     got, want = compiled(model)(**batch), model(**batch)
@@ -39,7 +39,7 @@ def test_minilm_embeds_padded_sentences():
     assert_only_attention_is_left_to_torch(tw.explain(model, kwargs=batch), 6 * 6 + 1)
 
 
-def test_distilgpt2_gives_eagers_logits():
+def test_distilgpt2_gives_eagers_logits(native):
     model, tokenizer = load("AutoModelForCausalLM", "distilbert/distilgpt2")
     ids = tokenizer(" ".join(SENTENCES * 3), return_tensors="pt").input_ids[:, :32].to(DEVICE)
     assert ids.shape == (1, 32)
@@ -47,7 +47,7 @@ def test_distilgpt2_gives_eagers_logits():
     assert_only_attention_is_left_to_torch(tw.explain(model, ids), 6 * 4 + 1)
 
 
-def test_distilgpt2_generates_eagers_tokens():
+def test_distilgpt2_generates_eagers_tokens(native):
     model, tokenizer = load("AutoModelForCausalLM", "distilbert/distilgpt2")
     prompt = tokenizer("The lighthouse keeper", return_tensors="pt").to(DEVICE)
     options = {"max_new_tokens": 5, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
@@ -56,7 +56,7 @@ def test_distilgpt2_generates_eagers_tokens():
     assert model.generate(**prompt, **options).tolist() == want.tolist()
 
 
-def test_smollm2_in_bf16_predicts_eagers_next_tokens():
+def test_smollm2_in_bf16_predicts_eagers_next_tokens(native):
     model, tokenizer = load(
         "AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.bfloat16
     )
@@ -69,7 +69,7 @@ def test_smollm2_in_bf16_predicts_eagers_next_tokens():
     assert tokenizer.decode(got[-1].argmax()) == " Friday"
 
 
-def test_resnet18_gives_eagers_top_classes():
+def test_resnet18_gives_eagers_top_classes(native):
     model = (
         pytest.importorskip("timm")
         .create_model("resnet18.a1_in1k", pretrained=True)

@@ -143,7 +143,7 @@ def test_a_users_text_never_becomes_c():
     name = 'x"; */ abort(); /* \\\n#error ??/'
     b = tw.NetBuilder(name)
     x, at = b.create_input("float32", (name, 4), name), b.create_input("int64", (3,), "int")
-    program = b.build(b.take(x, at))
+    program = b.build(b.embedding(at, x))
     assert "abort" not in tw.explain(program, target="cpu").kernels[0].c_source
     given = torch.randn(5, 4)
     assert_same(tw.compile(program)(given, torch.tensor([4, 0, 1])), given[[4, 0, 1]])

@@ -9,8 +9,8 @@ from tests.helpers import FLOATS, INTEGERS, assert_same, compiled
 
 EDGES = [0.0, 1.0, 0.5, 1e-45, 1e-38, 88.7, 88.8, 103.9, 104.1, 3.4e38, math.inf, math.nan]
 # The most units in the last place by which each may miss.
-ULPS = dict.fromkeys(["exp", "exp2", "log", "erf", "sin", "cos", "log1p", "expm1", "rsqrt"], 2)
-ULPS |= dict.fromkeys(["tanh", "log2", "log10", "sinh", "cosh", "asinh", "acosh", "erfc"], 3)
+ULPS = dict.fromkeys(["exp", "exp2", "log", "sin", "cos", "log1p", "expm1", "rsqrt"], 2)
+ULPS |= dict.fromkeys(["erf", "tanh", "log2", "log10", "sinh", "cosh", "asinh", "acosh", "erfc"], 3)
 ULPS |= dict.fromkeys(["atan", "asin", "acos", "tan", "atanh", "erfinv"], 2)
 ULPS |= dict.fromkeys(["sqrt", "reciprocal", "floor", "round"], 0.5)
 

@@ -69,7 +69,7 @@ class Layout:
         for tile, axes in self._tiles_of(nest):
             inner = self._inner_axis.get(tile)
             if inner is not None and tile.shape[inner] > 1:
-                walked += [axis for k, axis in enumerate(axes) if k != inner]
+                walked += [x for k, x in enumerate(axes) if k != inner and x is not None]
         return [walked.count(axis) * (size > 1) for axis, size in enumerate(nest.shape)]
 
     def _tiles_of(self, nest: Step) -> Iterator[tuple[Node, Axes]]:

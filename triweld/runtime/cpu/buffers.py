@@ -52,8 +52,9 @@ def temporary(
     size = (sum(map(operator.mul, shape, strides)) - sum(strides) + 1) * dtype.itemsize
     if size < SMALLEST_POOLED or 0 in shape:
         return empty_on_the_cpu(shape, strides, dtype)
-    fitting = [x for x in list(_idle.values()) if size <= x.nbytes <= 2 * size]
-    for block in sorted(fitting[::-1], key=torch.Tensor.numel):  # the warmest of the smallest
+    newest_first = list(_idle.values())[::-1]
+    fitting = [x for x in newest_first if size <= x.nbytes <= 2 * size]
+    for block in sorted(fitting, key=torch.Tensor.numel):  # the warmest of the smallest
         if _idle.pop(id(block), None) is not None:
             return Temporary(block)
     return Temporary(empty((size,), (1,), torch.uint8))
