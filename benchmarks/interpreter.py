@@ -14,7 +14,8 @@ GOAL_SECONDS = 15
 def main() -> None:
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
     ids = torch.randint(model.config.vocab_size, (1, 32))
-    compiled = torch.compile(model, backend=tw.backend, options={"fallback": "error"})
+    options = {"fallback": "error", "engine": "interpreter"}
+    compiled = torch.compile(model, backend=tw.backend, options=options)
     for call in ("first forward, with compiling", f"second forward (goal: {GOAL_SECONDS} s)"):
         start = time.perf_counter()
         logits = compiled(ids).logits

@@ -29,11 +29,11 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
             assert main(line.split()) == 0, line
 
 
-def test_the_demo_checks_both_frontends_and_shows_a_kernel(capsys):
+def test_the_demo_checks_and_times_both_frontends_and_shows_a_kernel(capsys, native):
     runpy.run_path(str(ROOT / "examples/demo.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert printed.count("agrees with eager") == 2
-    assert "tl.dot(" in printed
+    assert "tl.dot(" in printed and printed.count(" x\n") == 3
 
 
 def test_fine_tuning_follows_eagers_loss_curve():
