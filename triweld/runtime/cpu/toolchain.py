@@ -23,7 +23,7 @@ HOW_TO_INSTALL = "install gcc or clang, as with `apt install gcc`, or name a com
 # A fused multiply-add would skip one of eager's roundings, and integers wrap as in torch.
 FLAGS = """
     -O2 -shared -fPIC -fvisibility=hidden -fwrapv -fno-strict-aliasing -ffp-contract=off
-    -fno-math-errno -fno-trapping-math -w
+    -fno-math-errno -fno-trapping-math -w -Wno-psabi
 """.split()
 _LOADED: dict[str, ctypes.CDLL] = {}
 
