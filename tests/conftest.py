@@ -7,6 +7,7 @@ import torch
 import triweld.frontend  # noqa: F401  (registers the backend in a bare checkout)
 from benchmarks import stub_driver
 from tests.helpers import DEVICE
+from tests.ptx.engine import simulating
 from tests.runtime.emulated_gpu import EmulatedGpu
 
 torch.set_num_threads(1)  # the tests already run side by side
@@ -37,6 +38,13 @@ def native(monkeypatch):
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def simulated():
+    """CPU tensors run the PTX for an H100, or for the GPU that the options name."""
+    with simulating():
+        yield
 
 
 @pytest.fixture(params=["checked", "native"] if DEVICE.type == "cpu" else ["cuda"])

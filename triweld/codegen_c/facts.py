@@ -127,6 +127,8 @@ class Facts(dict[Node, Fact]):
                 return lows[0], max(lows[0], highs[1])
             case "extsi":
                 return given[0]
+            case "absi" if lows[0] >= 0:
+                return given[0]
             case "reduce" if node.attribute.combiner in ("minsi", "maxsi"):
                 return given[0]
             case "select":

@@ -181,6 +181,11 @@ class Lanes:
         """A form that takes no vector instruction, or fewer."""
         if node.kind == "andi" and TRUE in given:
             return given[given[0] == TRUE]
+        if node.kind == "absi" and (self.facts[node.operands[0]].interval or (-1, 0))[0] >= 0:
+            return given[0]
+        is_equality = node.kind == "compare" and node.attribute == "eq"  # of integers
+        if is_equality and given[0] == given[1]:
+            return TRUE
         if node.kind == "select" and given[0] == TRUE:
             return given[1]
         if (

@@ -8,6 +8,22 @@ def uniform(seed, element, stream):
     bits = tl.philox(seed, low, high, low * 0 + stream, low * 0)[0]
     return (bits >> 8).to(tl.float32) * 5.9604644775390625e-08  # 2 ** -24
 """,
+    # Triton takes a dividend that rises by one not to be negative. It knows nothing of a magnitude,
+    # which is negative only for the lowest integer, and that one divides rightly as it is.
+    "truncated_quotient": """\
+@triton.jit
+def truncated_quotient(a, b):
+    size = tl.abs(a)
+    result = size // b
+    return tl.where(size == a, result, -result)
+""",
+    "truncated_remainder": """\
+@triton.jit
+def truncated_remainder(a, b):
+    size = tl.abs(a)
+    result = size % b
+    return tl.where(size == a, result, -result)
+""",
     "integer_power": """\
 @triton.jit
 def integer_power(base, exponent):

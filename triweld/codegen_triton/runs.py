@@ -41,24 +41,31 @@ def walk_keys(emitter: Emitter, form: Form, peak: Term | None) -> Iterator[None]
     writer.lines += [
         "# The blocks that count come first, then those that are ruled out, then none.",
         f"kind = tl.where(j_first < {keys}, tl.where({is_ruled_out}, 1, 0), 2)",
-        f"turn = kind * {lanes} + block",
         "starts_run = (block == 0) | (kind != tl.gather(kind, tl.maximum(block - 1, 0), 0))",
-        "first = tl.min(turn)",
+        "starts_live = tl.where(starts_run & (kind == 0), 1, 0)",
+        "live_runs = tl.sum(starts_live)",
+        "run_of = tl.where(kind == 0, tl.cumsum(starts_live), 0)",
     ]
+    if peak is not None:
+        writer.lines += [
+            "starts_out = tl.where(starts_run & (kind == 1), 1, 0)",
+            "run_of = tl.where(kind == 1, live_runs + tl.cumsum(starts_out), run_of)",
+        ]
     with writer.repeating(["j", "j_down"]) as lines:
         for name in ("j", "j_down"):
             writer.start_variable(name, "start")
         yield
+    # No position is carried from run to run. Before 3.8, Triton drops a carried value that only an
+    # inner loop's bounds read.
     run = [
-        f"begin = first % {lanes}",
-        f"end = tl.min(tl.where(starts_run & (block > begin), block, {lanes}))",
-        f"following = tl.min(tl.where(turn >= first - begin + end, turn, {2 * lanes}))",
+        f"begin = tl.min(tl.where(run_of == run + 1, block, {lanes}))",
+        "end = tl.max(tl.where(run_of == run + 1, block, 0)) + 1",
     ]
     if peak is not None:
         masks = [f"({peak.code} < {LOW_PEAK})", *(x.code for x in writer.loop_masks("m"))]
         run.append(f"has_low_rows = tl.max(tl.where({' & '.join(masks)}, 1, 0)) != 0")
-        run.append(f"end = tl.where((first < {lanes}) | has_low_rows, end, begin)")
+        run.append("end = tl.where((run < live_runs) | has_low_rows, end, begin)")
     run += ["for start in range(begin * J_BLOCK, end * J_BLOCK, J_BLOCK):", *indented(lines)]
     # A `while` would do, but Triton cannot always carry tiles through one.
-    count = f"tl.sum(tl.where(starts_run & (kind < {2 if peak else 1}), 1, 0))"
-    writer.lines += [f"for run in range(0, {count}):", *indented([*run, "first = following"])]
+    count = "tl.max(run_of)" if peak else "live_runs"
+    writer.lines += [f"for run in range(0, {count}):", *indented(run)]

@@ -223,6 +223,8 @@ class Writer:
             # The host works these out: its division floors, and Triton learns their alignment.
             name = self.from_the_host(Expr({(atom,): 1}), atom.name)
             return f"tl.cast({name}, tl.int64)" if self.schedule.is_wide else name
+        # A dividend is negative only in masked lanes. What Triton wrongly assumes of those stays
+        # within an aligned group of lanes, and no such group has both signs.
         terms = [self.index(arg) for arg in atom.args]
         code = f" {atom.kind} ".join(map(_bound_tightly, terms))
         return self.assign(code, self.index_dtype, loops_of(terms), "i").code

@@ -1,0 +1,94 @@
+"""An engine that runs CPU tensors through the PTX that a GPU would be given."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+
+import triweld as tw
+from tests.ptx.kernel import Kernel
+from tests.ptx.memory import UNSET, require
+from tests.ptx.threads import FailedAssertion
+from tests.ptx.tma import TensorMap
+from triweld.fusion.target import Target, find_target
+from triweld.graph.evaluate import concrete
+from triweld.graph.storage import span_of
+from triweld.runtime import executable
+from triweld.runtime.binary import compile_all
+from triweld.runtime.loader import direct_function
+
+_kernel = functools.lru_cache(256)(Kernel)
+
+
+@dataclass(frozen=True)
+class Simulator:
+    """It meets `Engine`, and stands in for the `Gpu` that a variant compiles for."""
+
+    target: Target
+
+    def adapted(self, setting):
+        return setting
+
+    def prepare(self, variant, sizes):
+        _, run = variant.compiled(self, sizes)
+        return lambda: run
+
+    def is_capturing(self):
+        return True  # so nothing is timed
+
+    def load(self, module, known=None):
+        binaries = compile_all(module.launches)
+        boxes = [_encoders(binaries[launch]) for launch in module.launches]
+
+        def run(arguments, sizes, device):
+            launchers = [_launcher(x, binaries[x], sizes) for x in module.launches]
+            host = direct_function(module, launchers, boxes=boxes, empty=_unset, temporary=_unset)
+            return host(arguments, sizes, device, 0, ())
+
+        return run
+
+
+@contextlib.contextmanager
+def simulating(target="sm_90"):
+    """Inside, CPU tensors get the kernels of `target`, or those of a GPU that the options name."""
+    engine = Simulator(find_target(target))
+    with mock.patch.object(executable, "cpu_engine", lambda wish, gpu_tiles: engine):
+        yield
+
+
+def _launcher(launch, binary, sizes):
+    def run(programs, stream, *arguments):
+        spans = []
+        for value, address in zip(launch.tensors, arguments):
+            if not value.weak:
+                layout = concrete((value.shape, launch.strides[value]), sizes)
+                spans.append((address, address + span_of(*layout) * value.dtype.itemsize))
+        room = launch.setting.target.shared_bytes
+        require(binary.shared_bytes <= room, f"{launch.name} takes too much shared memory")
+        try:
+            _kernel(binary.ptx, binary.shared_bytes).launch(programs, arguments, spans)
+        except FailedAssertion as failed:
+            raise tw.TriweldError(str(failed)) from None
+        except Exception as error:
+            error.add_note(launch.source)
+            raise
+
+    return run
+
+
+def _encoders(binary):
+    def encode(layout, address, shape, strides):
+        box, swizzle_bytes = tuple(layout["block_size"]), 16 << layout["swizzle"]
+        tensor_map = TensorMap(address, shape, strides, box, layout["elem_size"], swizzle_bytes)
+        return tensor_map, *shape, *strides
+
+    return [functools.partial(encode, x) for x in binary.metadata.get("tensordesc_meta") or ()]
+
+
+def _unset(shape, strides, dtype):
+    """So that an element which no thread writes is not right by chance."""
+    tensor = torch.empty_strided(shape, strides, dtype=dtype)
+    tensor.untyped_storage().fill_(UNSET)
+    return tensor
