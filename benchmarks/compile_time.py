@@ -51,7 +51,9 @@ def seconds(work: Callable[[], object], repeats: int = 3) -> float:
 def block_seconds(name: str) -> float:
     """From the ATen graphs of the forward and the backward to their source; tracing is left out."""
     workload = workloads.on_meta(name)
-    graphs = trace(workload.function, workload.inputs, {}, Pipeline(tw.Options()), True, False)
+    graphs = trace(
+        workload.function, workload.inputs, {}, Pipeline(tw.Options()), True, False
+    ).runners
 
     def to_source() -> None:
         for traced in graphs:

@@ -193,7 +193,18 @@ class CompiledProgram:
 
     @blaming_the_caller
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = self.interface.bind(args, kwargs, self._bound)
+        with self.interface.updating():
+            return self._run(self.interface.bind(args, kwargs, self._bound))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has its own parameters, and compiles again."""
+        return (
+            CompiledProgram,
+            (self.program, Pipeline(self.pipeline.options)),
+            {"_bound": self._bound},
+        )
+
+    def _run(self, call: Call) -> Any:
         once, each_run = self.executables(call.sizes, call.device)
         self._keep_constants(call)
         if (key := (call.device, allows_tf32())) not in self._cached:

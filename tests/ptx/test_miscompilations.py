@@ -1,4 +1,4 @@
-"""Programs that the interpreter gets right, and that some release of Triton has compiled wrongly."""
+"""Programs that the interpreter gets right, and that a release of Triton has compiled wrongly."""
 
 import pytest
 import torch

@@ -119,8 +119,9 @@ class Emitter:
         if node.op is random:
             seed = yield node.operands[0], (), ()
             element = self._number(flatten(at, value.shape), torch.int64)
-            template = f"uniform({{0}}, {{1}}, {int(node.attrs['stream'])})"
-            code = self.apply(template, [seed, element])
+            streams = self.writer.streams
+            stream = streams.setdefault(int(node.attrs["stream"]), f"stream{len(streams)}")
+            code = self.apply(f"uniform({{0}}, {{1}}, {stream})", [seed, element])
             return self.writer.assign(code, torch.float32, element.loops)
         if node.op is matmul and self.product is not None:
             return self.product(node, at)

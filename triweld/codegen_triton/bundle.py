@@ -24,6 +24,7 @@ def generate_bundle(body: Program, strides: Mapping[Value, Shape], setting: Sett
     pointers = pointer_names(body)
     parts: list[Kernel] = []
     helpers: list[str] = []
+    streams: dict[int, str] = {}
     lines, first = [f"program = {PROGRAM_ID}"], 0
     for node in body:
         inner = node.attrs["body"]
@@ -33,17 +34,19 @@ def generate_bundle(body: Program, strides: Mapping[Value, Shape], setting: Sett
         assert isinstance(part.programs, int) and not part.sizes, "a bundle's sizes are fixed"
         name, source = _as_device_function(part.code)
         arguments = [f"program - {first}", *(pointers[outer[value]] for value in part.tensors)]
+        arguments += [streams.setdefault(x, f"stream{len(streams)}") for x in part.streams]
         first += part.programs
         lines.append(f"{'elif' if parts else 'if'} program < {first}:")
         lines.append(f"    {name}({', '.join([*arguments, *map(str, part.blocks.values())])})")
         parts.append(part)
         helpers += [*part.code.helpers, source]
     tensors = passed_tensors(pointers)
-    code = KernelCode(tuple(tensors.values()), tuple(lines), tuple(dict.fromkeys(helpers)))
+    parameters = (*tensors.values(), *streams.values())
+    code = KernelCode(parameters, tuple(lines), tuple(dict.fromkeys(helpers)))
     options = {name: setting for part in parts for name, setting in part.options.items()}
     options["num_warps"] = max(part.options["num_warps"] for part in parts)
     schedules = tuple(each for part in parts for each in part.schedules)
-    return Kernel(schedules, code, tuple(tensors), (), {}, options, first)
+    return Kernel(schedules, code, tuple(tensors), (), {}, options, first, streams=tuple(streams))
 
 
 def _as_device_function(code: KernelCode) -> tuple[str, str]:

@@ -5,7 +5,7 @@ HELPERS = {
 @triton.jit
 def uniform(seed, element, stream):
     low, high = element.to(tl.uint32), (element >> 32).to(tl.uint32)
-    bits = tl.philox(seed, low, high, low * 0 + stream, low * 0)[0]
+    bits = tl.philox(seed, low, high, low * 0 + tl.cast(stream, tl.uint32), low * 0)[0]
     return (bits >> 8).to(tl.float32) * 5.9604644775390625e-08  # 2 ** -24
 """,
     # Triton takes a dividend that rises by one not to be negative. It knows nothing of a magnitude,

@@ -198,7 +198,7 @@ class _HostWriter:
             )
             plain.append(f"TensorDescriptor({tensor}, {layout}, {list(box)})")
             direct.append(f"*boxes[{number}][{k}]({tensor}.data_ptr(), {layout})")
-        sizes = list(map(self._size, kernel.sizes))
+        sizes = [*map(self._size, kernel.sizes), *map(str, kernel.streams)]
         keywords = [f"{key}={item}" for key, item in (kernel.blocks | kernel.options).items()]
         self._write(
             f"{name}[({programs},)]({', '.join(plain + sizes + keywords)})",

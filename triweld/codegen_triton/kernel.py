@@ -40,7 +40,10 @@ class KernelCode:
 
 @dataclass(frozen=True)
 class Kernel:
-    """The arguments are `tensors` (inputs, then new outputs), `descriptors`, `sizes`, `blocks`."""
+    """Its arguments are `tensors`, `descriptors`, `sizes`, `streams` and `blocks`, in that order.
+
+    The tensors are the inputs and then the new outputs. Streams are those of random numbers.
+    """
 
     schedules: tuple[Schedule, ...]  # several in a bundle
     code: KernelCode
@@ -50,6 +53,7 @@ class Kernel:
     options: dict[str, Any]
     programs: Size
     descriptors: tuple[Descriptor, ...] = ()
+    streams: tuple[int, ...] = ()
 
 
 def pointer_names(body: Program) -> dict[Value, str]:
@@ -71,7 +75,7 @@ def generate_kernel(schedule: Schedule, program_id: str = PROGRAM_ID) -> Kernel:
     _loop_nest(nest)(Emitter(writer, pointers))
     blocks = {block_name(loop): block for loop, block in tiles.blocks.items()}
     parameters = (*tensors.values(), *writer.descriptors.values(), *writer.sizes.values())
-    parameters += tuple(f"{name}: tl.constexpr" for name in blocks)
+    parameters += (*writer.streams.values(), *(f"{name}: tl.constexpr" for name in blocks))
     # A fused multiply-add would skip one of eager's roundings, and eager keeps subnormals.
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
     # In 16-bit attention a subnormal weight is lost anyway, and `exp2` is then one instruction.
@@ -87,8 +91,8 @@ def generate_kernel(schedule: Schedule, program_id: str = PROGRAM_ID) -> Kernel:
     if tiles.persistent:
         programs = smaller(programs, schedule.setting.target.multiprocessors)
     code = KernelCode(parameters, tuple(writer.lines), tuple(writer.helpers.values()))
-    sizes, descriptors = tuple(writer.sizes), tuple(writer.descriptors)
-    return Kernel((schedule,), code, tuple(tensors), sizes, blocks, options, programs, descriptors)
+    sizes, passed = tuple(writer.sizes), (tuple(writer.descriptors), tuple(writer.streams))
+    return Kernel((schedule,), code, tuple(tensors), sizes, blocks, options, programs, *passed)
 
 
 def _loop_nest(nest: Nest) -> Callable[[Emitter], None]:

@@ -51,6 +51,7 @@ class Writer:
         self.namer = Namer()
         self.lines: list[str] = []
         self.sizes: dict[Expr, str] = {}  # what the host passes
+        self.streams: dict[int, str] = {}  # so do these, so that equal layers share a kernel
         self.descriptors: dict[Descriptor, str] = {}
         self.halved: frozenset[str] = frozenset()  # loops whose blocks are now half as long
         self.helpers: dict[str, str] = {}

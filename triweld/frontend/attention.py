@@ -56,6 +56,8 @@ def spelt_out(
     order: Sequence[int] = (),
 ) -> Tensor:
     """The result's axes lie in memory in `order`, as the code after it was traced to expect."""
+    if attn_mask is not None:
+        attn_mask = _as_autocast_makes_it(attn_mask)
     if enable_gqa:
         key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
     products = query @ key.mT
@@ -73,6 +75,14 @@ def spelt_out(
     weights = F.dropout(torch.ops.aten._safe_softmax(scores, -1), dropout_p)
     result = weights.to(products.dtype) @ value
     return result.permute(*order).contiguous().permute(inverse_order(order)) if order else result
+
+
+def _as_autocast_makes_it(mask: Tensor) -> Tensor:
+    """The heads are narrowed by their products, but a sum would leave the mask as it is."""
+    device = mask.device.type
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    is_narrowed = is_on and mask.is_floating_point() and mask.dtype != torch.float64
+    return mask.to(torch.get_autocast_dtype(device)) if is_narrowed else mask
 
 
 def _multi_head_spelt_out(*args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ from triweld.frontend.attention import route_attention
 from triweld.frontend.attention_choice import takes_the_kernel
 from triweld.frontend.fx_runner import GraphRunner
 from triweld.frontend.partition import partition
+from triweld.frontend.storage_offsets import guard_storage_offsets
 from triweld.internals.of_torch import aot_autograd, boxed
 
 GraphCompiler = Callable[[GraphModule, str], Callable[[list[Any]], Sequence[Any]]]
@@ -41,6 +42,7 @@ def through_autograd(
     def compiler(name: str) -> Callable[..., Any]:
         return lambda graph, inputs: boxed(compile_graph(graph, name))
 
+    guard_storage_offsets(module)
     route_attention(module, functools.partial(takes_the_kernel, options=options))
     return aot_autograd(
         fw_compiler=compiler("forward"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -110,9 +111,12 @@ def name_of(node: Node) -> str:
 def origin_of(node: Node) -> Origin:
     """The innermost line outside torch, and the op's name before any decomposition."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
-    lines = [
-        SourceLine(file, int(line)) for file, line in frames if not file.startswith(_NOT_THE_USERS)
-    ]
     target = node.meta.get("original_aten") or node.target
     name = target.overloadpacket.__name__ if isinstance(target, OpOverload) else name_of(node)
-    return Origin(name, lines[-1] if lines else None)
+    return Origin(name, users_line(SourceLine(file, int(line)) for file, line in frames))
+
+
+def users_line(stack: Iterable[SourceLine]) -> SourceLine | None:
+    """The last one that is neither torch's nor Triweld's."""
+    lines = [line for line in stack if not line.file.startswith(_NOT_THE_USERS)]
+    return lines[-1] if lines else None

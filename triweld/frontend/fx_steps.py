@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from torch.fx.node import map_arg
 from triweld.compiler import Pipeline
 from triweld.frontend.fx_import import Importer
 from triweld.frontend.fx_nodes import example, is_metadata, tensors_in
-from triweld.frontend.overlaps import detach_overlaps
+from triweld.frontend.overlaps import detach_overlaps, lie_apart
 from triweld.frontend.symbolic import Symbols
 from triweld.graph import sizes
+from triweld.graph.storage import span_of
 from triweld.internals.of_torch import tree_leaves
 
 
@@ -41,6 +43,8 @@ class Stretch(Step):
         self.records = pipeline.records[earlier:]
         self.operands, self.results = list(importer.inputs), results
         self._written = {program.inputs.index(node.operands[0]) for node in importer.writes}
+        self._is_tensor = [not value.weak for value in program.inputs]
+        self._spans = _fixed_spans(itertools.compress(self.operands, self._is_tensor))
         self._names = sorted(program.symbols)
         self._cpu_scalars = [
             position
@@ -51,9 +55,19 @@ class Stretch(Step):
     def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
         for position in self._cpu_scalars:
             arguments[position] = arguments[position].item()
-        if self._written:
+        if self._written and not (
+            self._spans and lie_apart(itertools.compress(arguments, self._is_tensor), self._spans)
+        ):
             detach_overlaps(arguments, self._written)
         return self.call(arguments, self.symbols.values(self._names, known), self.device)
+
+
+def _fixed_spans(nodes: Iterable[Node]) -> list[int] | None:
+    """The bytes that each tensor reaches over, unless a size or a stride is symbolic."""
+    tensors = list(map(example, nodes))
+    if not all(isinstance(n, int) for x in tensors for n in (*x.shape, *x.stride())):
+        return None
+    return [span_of(x.shape, x.stride()) * x.itemsize for x in tensors]
 
 
 class TorchStep(Step):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import types
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,18 @@ from triweld.graph.storage import span_of
 MOST_CANDIDATES = 1 << 16  # whether two strided tensors meet is a search, so it needs an end
 
 
+def lie_apart(tensors: Iterable[torch.Tensor], spans: Sequence[int]) -> bool:
+    """A quick test for the usual case. `spans` are the bytes that each tensor reaches over."""
+    end = 0
+    for start, span in sorted(zip(map(torch.Tensor.data_ptr, tensors), spans)):
+        if start < end:
+            return False
+        end = start + span
+    return True
+
+
 def detach_overlaps(arguments: list[Any], written: Collection[int]) -> None:
     """Replace each argument that is read where another is written by a copy."""
-    storages = [x.untyped_storage() for x in arguments if isinstance(x, torch.Tensor)]
-    if len(set(map(torch.UntypedStorage.data_ptr, storages))) == len(storages):
-        return
     by_storage: dict[int, list[int]] = defaultdict(list)
     for position, x in enumerate(arguments):
         if isinstance(x, torch.Tensor) and x.numel():

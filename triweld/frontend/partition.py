@@ -17,7 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from triweld.frontend.aten.randomness import share_one_seed
 from triweld.frontend.aten.table import LOWERINGS, aten, prims
-from triweld.frontend.fx_nodes import example, is_view, packet_of, tensors_in
+from triweld.frontend.fx_nodes import example, is_random, is_view, packet_of, tensors_in
 from triweld.frontend.scores import MADE_AGAIN, PRODUCTS, keep_scores_out
 from triweld.fusion.cost import UNKNOWN_SIZE
 from triweld.graph.algorithms import beyond_minimum_cut
@@ -49,6 +49,9 @@ def partition(
         "recompute" in node.meta or node.target is aten.copy_.default for node in nodes
     )
     share_one_seed(joint.graph)
+    for node in filter(is_random, nodes):  # drawn again in a checkpoint, it would be another draw
+        if "recompute" in node.meta:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     for updated in inputs_updated_after_the_forward(joint.graph):
         for reader in _readers(updated):
             reader.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # the old value will be gone

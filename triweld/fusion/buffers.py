@@ -18,6 +18,7 @@ from triweld.graph.ops.views import broadcast_to, is_plain_view, look_through_vi
 from triweld.graph.program import Program
 from triweld.graph.sizes import atoms_of
 
+LONGEST_VIEW_CHAIN = 12
 # Readers of these gain nothing from a buffer, and the last three do not own their results.
 _NEVER_SHARED = (fill_constant, iota, broadcast_to, materialize, constant, alias, get_parameter)
 
@@ -31,7 +32,21 @@ def plan_buffers(program: Program) -> Program:
             return None
         return write(node.operands[0], materialize(node.operands[1]))
 
-    return _buffer_operands(_share_buffers(program.rebuild(buffer_written_value), owned), owned)
+    program = _share_buffers(program.rebuild(buffer_written_value), owned)
+    return _buffer_operands(_cut_chains_of_views(program), owned)
+
+
+def _cut_chains_of_views(program: Program) -> Program:
+    """A kernel cannot end at a view, so a long chain of them needs places where one can."""
+    lengths: Counter[Value] = Counter()
+
+    def visit(node: Node) -> Value | None:
+        if not (node.results and is_plain_view(node.result)):
+            return None
+        lengths[node.result] = lengths[node.operands[0]] + 1
+        return materialize(node.result) if lengths[node.result] > LONGEST_VIEW_CHAIN else None
+
+    return program.rebuild(visit)
 
 
 def _share_buffers(program: Program, owned: set[Value]) -> Program:

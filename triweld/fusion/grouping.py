@@ -10,6 +10,7 @@ from triweld.fusion.cost import CostModel
 from triweld.fusion.homes import assign_homes
 from triweld.fusion.in_place import small_overlays_as_puts
 from triweld.fusion.layout import is_fusible
+from triweld.fusion.piecewise import write_pieces_in_place
 from triweld.fusion.stages import Stage
 from triweld.fusion.writes import place_writes
 from triweld.graph.nodes import Node, Value
@@ -25,7 +26,8 @@ from triweld.graph.program import Program, extract, inline
 def cluster(program: Program, context: PassContext) -> Program:
     """Put every op that a kernel can hold into a group. Composites are decomposed first."""
     costs = CostModel.of(context.settings)
-    program = plan_buffers(small_overlays_as_puts(dce(decompose(program)), costs))
+    program = write_pieces_in_place(dce(decompose(program)))
+    program = plan_buffers(small_overlays_as_puts(program, costs))
     stages = assign_homes(program, costs, context.settings.get("fuse", True))
     return place_writes(_assemble(program, stages, lambda stage: True, lambda node: False), costs)
 

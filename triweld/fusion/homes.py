@@ -109,7 +109,8 @@ class _Homes:
             return None
         first = min((stage for stage, _ in uses), key=lambda stage: stage.rank)
         (place, *more) = (place for stage, place in uses if stage is first)
-        if place.loops is None or more or len(first.nodes) >= MOST_OPS_IN_A_KERNEL:
+        is_full = len(first.nodes) >= MOST_OPS_IN_A_KERNEL or place.is_too_complex
+        if place.loops is None or more or is_full:
             return None
         return (first, place) if self.fuse or not any(map(computes, first.nodes)) else None
 
@@ -120,7 +121,10 @@ class _Homes:
         if is_plain_view(value) or node.op is fill_constant:
             return False
         recipe = self.recipes[value]
-        is_crowded = any(len(stage.nodes) >= MOST_OPS_IN_A_KERNEL for stage, _ in readers)
+        is_crowded = any(
+            len(stage.nodes) >= MOST_OPS_IN_A_KERNEL or place.is_too_complex
+            for stage, place in readers
+        )
         most_copies = MOST_COPIES if recipe.sources else MOST_COPIES**2
         if is_crowded or len(readers) > most_copies or not self.fuse:
             return True

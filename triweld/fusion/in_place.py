@@ -11,6 +11,7 @@ from triweld.graph.ops.lookup import put
 from triweld.graph.ops.memory import write
 from triweld.graph.ops.views import along, narrow, overlay
 from triweld.graph.program import Program
+from triweld.graph.sizes import Size
 
 
 def updates_in_place(program: Program) -> dict[Value, Node]:
@@ -33,12 +34,17 @@ def small_overlays_as_puts(program: Program, costs: CostModel) -> Program:
         if node.op is overlay and 2 * costs.bytes(node.operands[1]) <= costs.bytes(target)
     }
 
-    def as_put(node: Node, original: Node) -> Value | None:
-        if original not in small:
-            return None
-        (x, patch), axis = node.operands, node.attrs["axis"]
-        indices = [iota(size=size) for size in x.shape]
-        indices[axis] = narrow(indices[axis], **node.attrs | {"axis": 0}, length=patch.shape[axis])
-        return put(x, patch, *(along(index, k, x.rank) for k, index in enumerate(indices)))
+    def visit(node: Node, original: Node) -> Value | None:
+        return (
+            as_put(node.operands[0], node.operands[1], **node.attrs) if original in small else None
+        )
 
-    return program.rebuild_with_originals(as_put) if small else program
+    return program.rebuild_with_originals(visit) if small else program
+
+
+def as_put(x: Value, patch: Value, axis: int, start: Size, step: Size) -> Value:
+    """What `overlay` gives, by writing only the patch."""
+    indices = [iota(size=size) for size in x.shape]
+    span = {"start": start, "step": step, "length": patch.shape[axis]}
+    indices[axis] = narrow(indices[axis], axis=0, **span)
+    return put(x, patch, *(along(index, k, x.rank) for k, index in enumerate(indices)))

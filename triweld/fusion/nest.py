@@ -38,9 +38,10 @@ from triweld.graph.ops.parts import Partial, spread_parts
 from triweld.graph.ops.pointwise import Pointwise
 from triweld.graph.ops.reductions import Fold, Scan
 from triweld.graph.ops.views import View, broadcast_to, view_base
-from triweld.graph.sizes import Size, ceil_divide, product, variable
+from triweld.graph.sizes import Size, ceil_divide, divisions_in, product, variable
 
 Kind = Literal["pointwise", "reduction", "matmul", "attention", "scatter"]
+MOST_DIVISIONS = 200
 
 
 class Place(NamedTuple):
@@ -49,6 +50,11 @@ class Place(NamedTuple):
     at: Index
     loops: frozenset[str] | None = None
     conditions: frozenset[Size] = frozenset()
+
+    @property
+    def is_too_complex(self) -> bool:
+        """Each reshape of a transpose can double an index, so a chain of them has to be cut."""
+        return divisions_in(self.at) > MOST_DIVISIONS
 
 
 class Nest:

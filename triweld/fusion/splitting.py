@@ -117,7 +117,9 @@ def _parts(node: Node, costs: CostModel) -> int:
     if not isinstance(node.op, Reduce):
         return 1
     rows, length = map(costs.guess, fold_extents(node))
-    programs = max(rows // (1 if _reduces_the_last_axis(node) else FEWEST_ADJACENT_ROWS), 1)
+    # A CPU's thread streams best through whole rows of the matrix whose columns it sums.
+    adjacent = cpu_tiles.FEWEST_ELEMENTS if isinstance(costs.target, Cpu) else FEWEST_ADJACENT_ROWS
+    programs = max(rows // (1 if _reduces_the_last_axis(node) else adjacent), 1)
     each, chip = rows * length // programs, costs.target.multiprocessors
     if programs >= chip or each <= MOST_ELEMENTS_FOR_ONE_PROGRAM:
         return 1

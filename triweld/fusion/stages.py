@@ -130,6 +130,8 @@ class Stages:
             return False
         if nest.kind == "scatter" or (nest.products and isinstance(node.op, Reduce | Scan)):
             return False
+        if any(nest.places[x].is_too_complex for x in node.operands if x in nest.places):
+            return False
         factors = node.operands[:2] if node.op is matmul else ()
         needs = self._needs(
             x for x in node.operands if x in factors or self.home.get(x) is not stage

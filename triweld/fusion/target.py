@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from triweld.graph.errors import unknown
+from triweld.graph.errors import TriweldError, unknown
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ TARGETS = {
         Target(100, 148, 232448, 6.5e12, 1600e12, 35e12),  # B200
     )
 }
+OLDEST_CAPABILITY = 80
 DEFAULT_TARGET = TARGETS["sm_90"]
 TARGET_NAMES = (*TARGETS, "cpu")
 _FIRST_CACHE, _SECOND_CACHE = 188, 191  # glibc's numbers for them in sysconf
@@ -66,6 +67,10 @@ _FIRST_CACHE, _SECOND_CACHE = 188, 191  # glibc's numbers for them in sysconf
 
 def find_target(name: str | Target) -> Target:
     if isinstance(name, Target):
+        if not isinstance(name, Cpu) and name.capability < OLDEST_CAPABILITY:
+            raise TriweldError(
+                f"Triweld plans for sm_{OLDEST_CAPABILITY} or later, not {name.name}"
+            )
         return name
     if name not in TARGET_NAMES:
         error = unknown("target", name, TARGET_NAMES)
@@ -92,10 +97,21 @@ def this_cpu() -> Cpu:
     )
 
 
+def refusal_of(device: torch.device) -> str | None:
+    """Why Triweld cannot run on a GPU that torch calls "cuda", if it cannot."""
+    if torch.version.hip is not None:
+        return "this is a ROCm build of torch, and Triweld's kernels are for NVIDIA GPUs"
+    chip: Any = torch.cuda.get_device_properties(device)
+    if chip.major * 10 + chip.minor < OLDEST_CAPABILITY:
+        needed = f"sm_{OLDEST_CAPABILITY} (Ampere) or later"
+        return f"{chip.name} is sm_{chip.major}{chip.minor}, and Triweld needs {needed}"
+    return None
+
+
 @functools.cache
 def target_of(device: torch.device) -> Target:
     """A GPU's own limits, with the rates of the nearest known chip. An H100 stands in for none."""
-    if device.type != "cuda":
+    if device.type != "cuda" or refusal_of(device):
         return DEFAULT_TARGET
     chip: Any = torch.cuda.get_device_properties(device)
     capability = chip.major * 10 + chip.minor

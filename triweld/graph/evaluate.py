@@ -27,6 +27,9 @@ def run_node(
 ) -> Sequence[torch.Tensor]:
     """The node's results. Weak operands are Python numbers."""
     op = node.op
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        with torch.autocast(device.type, enabled=False):  # a program has settled its dtypes
+            return run_node(node, operands, bindings, device)
     if (body := body_of(node)) is not None:
         return run_program(body, operands, bindings, device)
     if isinstance(op, Composite) and not (op.has_reference and _has_tensor(operands)):

@@ -7,7 +7,11 @@ afterwards, so they cost no launch and are views, as in eager.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
+import threading
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +26,9 @@ from triweld.graph.ops.memory import get_parameter, materialize, set_parameter
 from triweld.graph.ops.views import broadcast_to, narrow, reshape, transpose
 from triweld.graph.passes.cleanup import dce
 from triweld.graph.program import Program
+
+_UPDATING: weakref.WeakKeyDictionary[Program, threading.RLock] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_UPDATING.clear)  # the threads that held them are gone
 
 
 class Call(NamedTuple):
@@ -95,8 +102,16 @@ class Interface:
         return outputs[0] if self.program.single else tuple(outputs)
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = self.bind(args, kwargs, {})
-        return self.finish(run_program(self._live, call.arguments, call.sizes, call.device), call)
+        with self.updating():
+            call = self.bind(args, kwargs, {})
+            results = run_program(self._live, call.arguments, call.sizes, call.device)
+            return self.finish(results, call)
+
+    def updating(self) -> contextlib.AbstractContextManager[object]:
+        """Runs that set a program's parameters take turns, so that none loses another's update."""
+        if not self.set:
+            return contextlib.nullcontext()
+        return _UPDATING.setdefault(self.program, threading.RLock())
 
     @functools.cached_property
     def _live(self) -> Program:

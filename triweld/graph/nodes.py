@@ -6,6 +6,7 @@ functions of values. A `Program` collects the nodes that they made.
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import numbers
 import reprlib
@@ -21,6 +22,7 @@ from triweld.graph.errors import DTypeError, SourceLine, TriweldError, unknown
 from triweld.graph.indexing import Index, Shape
 from triweld.graph.operators import Operators
 from triweld.graph.sizes import Expr, Size
+from triweld.graph.storage import bytes_of
 from triweld.graph.types import TensorType, as_axes, as_axis, as_dtype, as_shape
 
 Number = bool | int | float | Expr
@@ -203,6 +205,13 @@ class Op:
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
+    def __deepcopy__(self, memo: Any) -> Op:
+        """Ops are told apart by identity."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled_op, (self.name,)
+
     def _normalized(self, operands: list[Value], attrs: dict[str, Any]) -> dict[str, Any]:
         special = self.normalize(*operands, **attrs) if self.normalize else {}
         rank = operands[0].rank if operands else 0
@@ -233,6 +242,11 @@ def find_op(name: str) -> Op:
     if name not in OPS:
         raise unknown("op", name, OPS)
     return OPS[name]
+
+
+def _unpickled_op(name: str) -> Op:
+    importlib.import_module("triweld.api")  # a new process has not defined every op yet
+    return find_op(name)
 
 
 def _check_name(name: str) -> None:
@@ -273,5 +287,5 @@ def exact_key(attr: Any) -> Any:
     if isinstance(attr, dict):
         return tuple((name, exact_key(attr[name])) for name in sorted(attr))
     if isinstance(attr, torch.Tensor):
-        return attr.dtype, attr.shape, attr.flatten().view(torch.uint8).numpy().tobytes()
+        return attr.dtype, attr.shape, bytes_of(attr.contiguous()).tobytes()
     return type(attr), attr if isinstance(attr, Hashable) else id(attr)

@@ -13,7 +13,7 @@ from typing import Any
 import networkx as nx
 import torch
 
-from triweld.graph import limits
+from triweld.graph import copying, limits
 from triweld.graph.errors import TriweldError, blaming_the_caller
 from triweld.graph.files import PathLike
 from triweld.graph.nodes import Input, Literal, Node, Origin, Value
@@ -58,6 +58,10 @@ class Program:
 
     def __repr__(self) -> str:
         return str(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        flat = copying.flattened(self.nodes, self.outputs)
+        return _from_flat, (self.name, self.inputs, flat, self.parameters, self.single)
 
     def _repr_html_(self) -> str:
         from triweld.graph.pages import program_html  # noqa: PLC0415  (it imports this module)
@@ -178,6 +182,11 @@ class Program:
                 trusted.add(node)
             defined.update(node.results)
         _check_defined(self.outputs, defined, "the result")
+
+
+def _from_flat(name: str, inputs: Any, flat: Any, parameters: Any, single: bool) -> Program:
+    nodes, outputs = copying.linked(*flat)
+    return Program(name, inputs, outputs, nodes, parameters, single)
 
 
 def producers(values: Iterable[Value]) -> list[Node]:

@@ -19,7 +19,7 @@ from triweld.graph.files import PathLike, accessing, replacing
 from triweld.graph.parser import read_text
 from triweld.graph.printer import format_program
 from triweld.graph.program import Program
-from triweld.graph.storage import as_device, per_tensor
+from triweld.graph.storage import as_device, bytes_of, per_tensor
 from triweld.graph.types import as_dtype, as_list, is_integer
 from triweld.graph.vetting import check_operators
 
@@ -149,6 +149,5 @@ def checksum_of(
     types = [[key, str(tensors[key].dtype), list(tensors[key].shape)] for key in keys]
     checksum = zlib.crc32(json.dumps([text, parameters, types]).encode())
     for tensor in map(tensors.__getitem__, keys):
-        flat = tensor.as_strided([tensor.numel()], [1])
-        checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
+        checksum = zlib.crc32(bytes_of(tensor.contiguous()).data, checksum)
     return checksum

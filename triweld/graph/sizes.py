@@ -25,7 +25,7 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 class Atom:
     """A factor: a "symbol", a "variable" with its extent, or "//", "%", "min", "max" of two."""
 
-    __slots__ = ("args", "key", "kind", "name", "symbols", "variables")
+    __slots__ = ("args", "divisions", "key", "kind", "name", "symbols", "variables")
 
     def __init__(self, kind: str, name: str = "", args: tuple[Size, ...] = ()) -> None:
         self.kind, self.name, self.args = kind, name, args
@@ -34,6 +34,8 @@ class Atom:
         self.variables: frozenset[str] = (
             frozenset({name}) if kind == "variable" else variables_of(args)
         )
+        is_division = kind in ("//", "%") and bool(self.variables)
+        self.divisions: int = 1 + divisions_in(args) if is_division else 0
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Atom) and self.key == other.key
@@ -137,6 +139,11 @@ def symbols_of(sizes: Iterable[Size]) -> frozenset[str]:
 
 def variables_of(sizes: Iterable[Size]) -> frozenset[str]:
     return frozenset().union(*(size.variables for size in sizes if isinstance(size, Expr)))
+
+
+def divisions_in(sizes: Iterable[Size]) -> int:
+    """How many quotients and remainders of indices they have, written out in full."""
+    return sum(atom.divisions for size in sizes for atom in atoms_of(size))
 
 
 def as_atom(size: Size) -> Atom | None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from triweld.graph.errors import TriweldError
@@ -13,6 +16,22 @@ from triweld.graph.errors import TriweldError
 def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements of storage lie from a tensor's first element to its last."""
     return 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, strides))
+
+
+def distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """An axis that is broadcast counts once."""
+    return math.prod(size for size, stride in zip(shape, strides) if stride or not size)
+
+
+def bytes_of(x: torch.Tensor) -> np.ndarray:
+    """A CPU tensor's storage from its first element to its last, for as long as the tensor lives.
+
+    `Tensor.numpy` would leave the tensor unable to be resized.
+    """
+    size = span_of(x.shape, x.stride()) * x.itemsize
+    window: Any = (ctypes.c_ubyte * size).from_address(x.data_ptr())
+    window.owner = x
+    return np.frombuffer(window, np.uint8)
 
 
 def copied(value: Any) -> Any:

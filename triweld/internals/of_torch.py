@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -15,6 +16,7 @@ with needing(torch):
     import torch._dynamo
     import torch._functorch.config
     from torch._C._dynamo.guards import (  # type: ignore[attr-defined]
+        TensorGuards,
         _empty_strided_cpu,
         _empty_strided_cuda,
     )
@@ -22,6 +24,9 @@ with needing(torch):
     from torch._dynamo.backends import registry
     from torch._dynamo.backends.common import aot_autograd
     from torch._dynamo.exc import BackendCompilerFailed
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import TensorProperty, TensorPropertySource
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
     from torch._functorch.partitioners import min_cut_rematerialization_partition
     from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
     from torch._prims_common import (
@@ -32,6 +37,7 @@ with needing(torch):
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.sym_node import SymNode
     from torch.fx.experimental.symbolic_shapes import statically_known_true
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
     from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
     having(torch, "_C._dispatch_has_kernel _C.DispatchKey.AutogradMeta autograd._profiler_enabled")
@@ -40,6 +46,8 @@ with needing(torch):
     having(torch._functorch.config, "force_non_lazy_backward_lowering")
     having(torch.ops.aten.add.Tensor, "_schema _dispatch_cache py_kernels py_impl")
     having(SymNode, "expr hint")
+    having(InstructionTranslatorBase, "log_graph_break")
+    having(TorchDispatchMode, "ignore_compile_internals")
 
 __all__ = [
     "HigherOrderOperator",
@@ -112,6 +120,63 @@ def with_its_data(gradient: Any) -> Any:
     if not isinstance(gradient, torch.Tensor):
         return gradient
     return gradient.clone() if gradient._is_zerotensor() else gradient.resolve_neg()
+
+
+def matcher_of(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test that as many others have the same kinds, dtypes, devices, shapes and strides."""
+    layouts: dict[str, Any] = {
+        "dynamic_dims_sizes": [list(x.shape) for x in tensors],
+        "dynamic_dims_strides": [list(x.stride()) for x in tensors],
+    }
+    return TensorGuards(*tensors, **layouts).check
+
+
+def guard_storage_offset(placeholder: torch.fx.Node) -> None:
+    """Inside a backend: the graph then serves only calls whose input starts where this one does."""
+    if (argument := placeholder.meta.get("grapharg")) is not None and argument.source is not None:
+        offset = TensorPropertySource(argument.source, TensorProperty.STORAGE_OFFSET)
+        install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+class OutsideGraphs(TorchDispatchMode):
+    """A mode that Dynamo compiles under, and that is told of each op that it does not take."""
+
+    supports_higher_order_operators = True
+    suspended = staticmethod(_disable_current_modes)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def ran(self, op: Any, arguments: Any, result: Any) -> None:
+        raise NotImplementedError
+
+    @torch.compiler.disable
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if isinstance(op, OpOverload):
+            self.ran(op, (args, kwargs), result)
+        return result
+
+
+@contextlib.contextmanager
+def noting_graph_breaks(note: Callable[[str, Sequence[Any]], None]) -> Iterator[None]:
+    """`note` gets Dynamo's message and the user's stack, for each break that this thread meets."""
+    thread = threading.get_ident()
+
+    def noting(translator: Any, *args: Any, **kwargs: Any) -> None:
+        error = kwargs.get("exc") or args[2]
+        if threading.get_ident() == thread and not error.logged:
+            stack = (
+                getattr(error, "real_stack", None) or torch._guards.TracingContext.extract_stack()
+            )
+            note(getattr(error, "msg", str(error)), stack)
+        log(translator, *args, **kwargs)
+
+    with _PATCHING:
+        log = InstructionTranslatorBase.log_graph_break
+        with mock.patch.object(InstructionTranslatorBase, "log_graph_break", noting):
+            yield
 
 
 def example_value(number: Any, otherwise: int) -> Any:

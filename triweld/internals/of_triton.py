@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import functools
 import json
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
@@ -56,6 +57,8 @@ with needing(triton):
     having(triton, "knobs.nvidia.cuobjdump runtime.driver")
 
 LOCK = threading.RLock()
+# A child would otherwise inherit a patched Triton, and a lock that no thread of its own holds.
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 DESCRIPTOR = "tensordesc"
 Patch = Callable[[Any, str, Any], None]
 

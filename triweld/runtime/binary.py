@@ -67,7 +67,7 @@ def parameters_of(launch: Launch) -> list[tuple[str, int]]:
     for size in kernel.sizes:
         is_narrow = setting.smallest(size) >= -(2**31) and setting.largest(size) < 2**31
         found.append(("i32" if is_narrow else "i64", setting.divisor(size)))
-    return found
+    return found + [("i64", 1)] * len(kernel.streams)
 
 
 def identity(launch: Launch) -> str:

@@ -8,8 +8,11 @@ whether it is a multiple of 16. There are few of those, and they share their ker
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +26,7 @@ from triweld.graph.evaluate import concrete
 from triweld.graph.indexing import Shape
 from triweld.graph.nodes import Origin, Value
 from triweld.graph.program import Program
+from triweld.internals.of_torch import matcher_of, with_its_data
 from triweld.runtime.checking import is_checked
 from triweld.runtime.engines import Cuda, Engine, cpu_engine
 from triweld.runtime.gpu import Gpu, gpu_of
@@ -31,6 +35,16 @@ from triweld.runtime.variants import Variant
 
 MOST_REMEMBERED_CALLS = 1024
 SMALLEST_SIZE_CLASS = 16
+
+
+class _Call(NamedTuple):
+    """How to run one kind of call, and how to know another of its kind."""
+
+    run: HostFunction
+    sizes: Mapping[str, int]
+    gpu: Gpu | None
+    context: Hashable  # False if a tensor is misaligned, so that it serves no other call
+    matches: Callable[..., bool]
 
 
 class Executable:
@@ -50,33 +64,42 @@ class Executable:
         self.tuning_budget, self.uses_graphs = tuning_budget, uses_graphs
         self.notes, self.engine = notes or {}, engine
         self._variants: dict[Hashable, Callable[[], HostFunction]] = {}
-        self._calls: dict[Hashable, tuple[HostFunction, dict[str, int], Gpu | None]] = {}
+        self._calls: dict[Hashable, _Call] = {}
+        self._last: _Call | None = None
+        self._is_tensor = [not value.weak for value in program.inputs]
 
     def __call__(
         self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
     ) -> list[torch.Tensor]:
-        """Run, and empty `arguments`. This look-up is the only guard that the kernels have."""
-        key = (
-            device,
-            allows_tf32(),
-            device.type == "cpu" and (is_checked(), torch.get_num_threads()),
-            *sizes.items(),
-            *[
-                (x.dtype, x.shape, x.stride(), x.device, x.data_ptr() % ALIGNMENT == 0)
-                if isinstance(x, torch.Tensor)
-                else None
-                for x in arguments
-            ],
-        )
+        """Run, and empty `arguments`."""
+        call = self._last = self._look_up(arguments, sizes, device)
+        if call.gpu is None or call.gpu.is_current():
+            return call.run(arguments, call.sizes, device)
+        with call.gpu.as_current():
+            return call.run(arguments, call.sizes, device)
+
+    def _look_up(
+        self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
+    ) -> _Call:
+        """This is the only guard that the kernels have. Most calls are like the one before."""
+        on_a_cpu = device.type == "cpu" and (is_checked(), torch.get_num_threads())
+        context = device, allows_tf32(), on_a_cpu, *sizes.items()
+        tensors, last = list(itertools.compress(arguments, self._is_tensor)), self._last
+        if last and last.context == context and last.matches(*tensors):
+            addresses = list(map(torch.Tensor.data_ptr, tensors))
+            if math.gcd(*addresses) % ALIGNMENT == 0 and 0 not in addresses:
+                return last
+        key = context, *map(_facts_of, tensors)
         if (found := self._calls.get(key)) is None:
             if len(self._calls) >= MOST_REMEMBERED_CALLS:
                 self._calls.clear()
-            found = self._calls[key] = self._prepare(arguments, sizes, device)
-        run, all_sizes, gpu = found
-        if gpu is None or gpu.is_current():
-            return run(arguments, all_sizes, device)
-        with gpu.as_current():
-            return run(arguments, all_sizes, device)
+            run, sizes = self._prepare(arguments, sizes, device)
+            if any(x.numel() and not x.data_ptr() for x in tensors):
+                run = functools.partial(_with_their_data, run)
+            is_aligned = all(x.data_ptr() % ALIGNMENT == 0 for x in tensors)
+            found = _Call(run, sizes, gpu_of(device), is_aligned and context, matcher_of(tensors))
+            self._calls[key] = found
+        return found
 
     def plan(
         self, strides: Sequence[Sequence[int]], sizes: Mapping[str, int], target: Target
@@ -89,7 +112,7 @@ class Executable:
 
     def _prepare(
         self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
-    ) -> tuple[HostFunction, dict[str, int], Gpu | None]:
+    ) -> tuple[HostFunction, dict[str, int]]:
         if device.type not in ("cpu", "cuda"):
             hint = "tw.explain plans a program from meta tensors" if device.type == "meta" else None
             raise TriweldError(f"Triweld runs on cuda and cpu tensors, not on {device}", hint=hint)
@@ -106,7 +129,7 @@ class Executable:
             setting = engine.adapted(Setting(self.target or engine.target, classes, allows_tf32()))
             variant = Variant(self.program, layouts, setting, misaligned, self.tuning_budget)
             self._variants[key] = engine.prepare(variant, sizes)
-        return self._variants[key](), sizes, gpu_of(device)
+        return self._variants[key](), sizes
 
     def _layouts(
         self, strides: Sequence[Sequence[int]], sizes: Mapping[str, int]
@@ -140,6 +163,21 @@ def engine_for(device: torch.device, wish: str, gpu_tiles: bool, uses_graphs: bo
     if wish == "interpreter":
         raise TriweldError(f"the interpreter runs CPU tensors, and these are on {device}")
     return Cuda(gpu, uses_graphs)
+
+
+def _facts_of(x: Any) -> Hashable:
+    if not isinstance(x, torch.Tensor):
+        return None
+    address = x.data_ptr()
+    return x.dtype, x.shape, x.stride(), x.device, address % ALIGNMENT == 0, address == 0
+
+
+def _with_their_data(run: HostFunction, arguments: list[Any], *where: Any) -> list[torch.Tensor]:
+    """Autograd can hand out zeros that have no storage. Any other such tensor has been freed."""
+    arguments[:] = map(with_its_data, arguments)
+    if any(torch.is_tensor(x) and x.numel() and not x.data_ptr() for x in arguments):
+        raise TriweldError("a kernel's input has no memory: its storage was resized to nothing")
+    return run(arguments, *where)
 
 
 def _check_argument(value: Value, x: Any, sizes: Mapping[str, int], device: torch.device) -> None:

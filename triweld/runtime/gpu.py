@@ -15,7 +15,7 @@ import triton.testing
 from torch.cuda import Stream
 
 from triweld.codegen_triton.module import Launch, Module
-from triweld.fusion.target import target_of
+from triweld.fusion.target import refusal_of, target_of
 from triweld.graph.errors import TriweldError
 from triweld.internals import of_triton
 from triweld.internals.of_torch import empty_on_the_current_gpu
@@ -145,4 +145,9 @@ def _without_collection() -> Iterator[None]:
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu | None:
-    return Gpu(device) if device.type == "cuda" else None
+    if device.type != "cuda":
+        return None
+    if refusal := refusal_of(device):
+        hint = "CPU tensors run, and tw.explain still plans for an H100"
+        raise TriweldError(f"Triweld cannot run on {device}: {refusal}", hint=hint)
+    return Gpu(device)

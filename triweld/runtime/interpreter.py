@@ -75,7 +75,7 @@ class InterpretedKernel:
                 memory.end_instance()
             memory.end_launch()
 
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), torch.autocast("cpu", enabled=False):
             interpreting(prepare, run_instances)
 
 

@@ -86,9 +86,6 @@ def _eager_step(node: Node) -> HostFunction:
     ) -> list[torch.Tensor]:
         if kept:
             return kept
-        if torch.is_autocast_enabled(device.type):  # the program has settled its dtypes
-            with torch.autocast(device.type, enabled=False):
-                return step(operands, sizes, device)
         results = run_node(node, operands, sizes, device)
         shapes, strides = concrete(layouts, sizes) if sizes else layouts
         for value, result, shape in zip(node.results, results, shapes, strict=True):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from triweld.graph.errors import TriweldError
-from triweld.graph.storage import span_of
+from triweld.graph.storage import bytes_of, span_of
 
 Access = Literal["reads", "writes", "adds to"]
 
@@ -27,7 +27,7 @@ class Argument:
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         self.name, self.tensor = name, tensor
         self.length = span_of(tensor.shape, tensor.stride())
-        self.bytes = tensor.detach().as_strided((self.length,), (1,)).view(torch.uint8).numpy()
+        self.bytes = bytes_of(tensor)
         self.is_new = bool(_NEW_OUTPUT.match(name))
 
     def shaped(self, run: np.ndarray) -> np.ndarray:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 import sys
 from argparse import Namespace
 from typing import Any
 
 import torch
 
+import triweld.api  # noqa: F401  (a file may name any op or pass, and this defines them all)
 from triweld.compiler import Options, Pipeline
 from triweld.graph.errors import TriweldError
 from triweld.graph.files import accessing
@@ -23,13 +25,14 @@ from triweld.runtime.engines import Interpreter
 from triweld.tools.arguments import check_size_names, fastest_device
 from triweld.tools.checker import SubGraphChecker
 from triweld.tools.explain import explain as explain_subject
+from triweld.tools.export import TENSORS_SUFFIX
 from triweld.tools.export import export as export_program
 from triweld.tools.subjects import Archive, read_subject
 from triweld.tools.tracing import trace
 
 
 def explain(given: Namespace) -> int:
-    subject = _subject(given, fastest_device())
+    subject = _subject(given, fastest_device(), given.html)
     settings = _options(given) | {"train": given.train}
     if isinstance(subject, Program):
         report = explain_subject(subject, sizes=dict(given.size), **settings)
@@ -67,7 +70,7 @@ def bench(given: Namespace) -> int:
 
 
 def opt(given: Namespace) -> int:
-    subject = _subject(given, device := fastest_device())
+    subject = _subject(given, device := fastest_device(), given.save)
     options = Options.of(_options(given))
     programs = [subject] if isinstance(subject, Program) else _imported(subject, options, given)
     if given.save is not None and not isinstance(subject, Program):
@@ -93,7 +96,8 @@ def opt(given: Namespace) -> int:
 
 
 def export(given: Namespace) -> int:
-    if not isinstance(subject := _subject(given, as_device("cpu")), Program):
+    beside = os.path.splitext(given.module)[0] + TENSORS_SUFFIX
+    if not isinstance(subject := _subject(given, as_device("cpu"), given.module, beside), Program):
         raise TriweldError("export is for a program, not for an archive")
     export_program(subject, given.module, sizes=dict(given.size), **_options(given))
     return 0
@@ -112,8 +116,10 @@ def cache(given: Namespace) -> int:
     return 0
 
 
-def _subject(given: Namespace, device: torch.device) -> Program | Archive:
+def _subject(given: Namespace, device: torch.device, *outputs: str | None) -> Program | Archive:
     _import_modules(given.modules)
+    for output in filter(None, outputs):
+        _refuse_to_overwrite_an_input(given, output)
     subject = read_subject(given.file, device, given.allow)
     if isinstance(subject, Archive):
         if given.size:
@@ -123,6 +129,15 @@ def _subject(given: Namespace, device: torch.device) -> Program | Archive:
         raise TriweldError("--train is for an archive; a program's backward is part of it")
     check_size_names(dict(given.size), subject.symbols)
     return subject
+
+
+def _refuse_to_overwrite_an_input(given: Namespace, output: str) -> None:
+    modules = (getattr(sys.modules[name], "__file__", None) for name in given.modules)
+    for source in filter(None, ["/dev/stdin" if given.file == "-" else given.file, *modules]):
+        with contextlib.suppress(OSError, ValueError):  # reading or writing will say what is wrong
+            if os.path.isfile(source) and os.path.samefile(source, output):
+                hint = "name another file to write"
+                raise TriweldError(f"writing {output} would replace an input, {source}", hint=hint)
 
 
 def _import_modules(names: list[str]) -> None:
@@ -159,5 +174,5 @@ def _checker(given: Namespace) -> tuple[SubGraphChecker, torch.device]:
 def _imported(archive: Archive, options: Options, given: Namespace) -> list[Program]:
     """Each stretch of the model's graphs, before any pass has run on it."""
     pipeline = Pipeline(options, keep_records=True)
-    runners = trace(archive.module, archive.args, archive.kwargs, pipeline, given.train, False)
-    return [stretch.records[0].before for runner in runners for stretch in runner.stretches]
+    traced = trace(archive.module, archive.args, archive.kwargs, pipeline, given.train, False)
+    return [stretch.records[0].before for runner in traced.runners for stretch in runner.stretches]

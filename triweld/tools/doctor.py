@@ -61,6 +61,8 @@ def _device() -> str:
         why = "torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA"
         return f"cpu ({why})"
     chip = torch.cuda.get_device_properties(index := torch.cuda.current_device())
+    if refusal := _module("triweld.fusion.target").refusal_of(torch.device("cuda", index)):
+        raise TriweldError(refusal)
     details = f"sm_{chip.major}{chip.minor}, {chip.total_memory / 2**30:.0f} GiB"
     return f"cuda:{index} ({chip.name}, {details}, CUDA {torch.version.cuda})"
 

@@ -11,15 +11,15 @@ from torch.fx import Node
 
 from triweld.compiler import CompiledProgram, Options, Pipeline
 from triweld.frontend.fx_nodes import example, is_library_call, name_of, origin_of, tensors_in
-from triweld.frontend.fx_runner import GraphRunner
 from triweld.frontend.fx_steps import Stretch, TorchStep
 from triweld.fusion.cost import UNKNOWN_SIZE
 from triweld.fusion.target import Target, target_of
-from triweld.graph.errors import blaming_the_caller
+from triweld.graph.errors import SourceLine, blaming_the_caller
 from triweld.graph.evaluate import concrete
 from triweld.graph.indexing import dense_strides
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
+from triweld.graph.storage import distinct_elements
 from triweld.runtime.executable import Executable
 from triweld.tools.arguments import (
     check_size_names,
@@ -27,10 +27,11 @@ from triweld.tools.arguments import (
     refuse_training_a_program,
     uncompiled,
 )
-from triweld.tools.launches import describe, distinct_elements
+from triweld.tools.eager_work import EagerOp
+from triweld.tools.launches import describe
 from triweld.tools.lifetimes import Lifetimes
 from triweld.tools.report import LaunchReport, Report
-from triweld.tools.tracing import at_example_sizes, trace
+from triweld.tools.tracing import Trace, at_example_sizes, trace
 
 
 @blaming_the_caller
@@ -93,9 +94,14 @@ def _explain_program(
             report.peak_bytes = lifetimes.peak
 
 
-def _explain_graphs(runners: Sequence[GraphRunner], report: Report) -> None:
+def _explain_graphs(traced: Trace, report: Report) -> None:
     lifetimes, kept = Lifetimes(), []
-    for runner in runners:
+    report.graph_breaks = traced.graph_breaks
+    for runner in traced.steps:
+        if isinstance(runner, EagerOp):
+            reason = "Dynamo leaves it out of every graph"
+            report.steps.append(_torch_launch(*runner, "fallback", reason, report.target))
+            continue
         reason = f"a {runner.name} graph starts here"
         for step in runner.steps:
             if isinstance(step, Stretch):
@@ -143,14 +149,21 @@ def _explain_torch_step(step: TorchStep, lifetimes: Lifetimes, target: Target) -
     )
     line, name = origin_of(step.node).line, name_of(step.node)
     kind = "library" if is_library_call(step.node) else "fallback"
-    lines, moved = (line,) if line else (), sum(map(size, read + made))
+    moved = sum(map(size, read + made))
+    return _torch_launch(name, line, moved, kind, f"torch runs {name}", target)
+
+
+def _torch_launch(
+    name: str, line: SourceLine | None, moved: int, kind: str, reason: str, target: Target
+) -> LaunchReport:
+    lines = (line,) if line else ()
     return LaunchReport(
         name=name,
         kind=kind,
         ops=(name,),
         lines=tuple(map(str, lines)),
         bytes=moved,
-        reasons=(f"torch runs {name}",),
+        reasons=(reason,),
         estimated_seconds=target.launch_seconds + moved / target.bandwidth,
         source_lines=lines,
     )
@@ -165,7 +178,8 @@ def _plan(
     keys: Mapping[Value, Hashable],
 ) -> list[LaunchReport]:
     module, sizes = executable.plan(strides, sizes, report.target)
-    report.sources.append(module.source)
-    report.programs.append(module.program)
+    if module.program not in report.programs:  # a graph may be called many times
+        report.sources.append(module.source)
+        report.programs.append(module.program)
     lifetimes.run(executable.program, module, sizes, keys)
     return list(describe(module, sizes, report.target))

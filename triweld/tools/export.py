@@ -10,7 +10,7 @@ import dataclasses
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -38,6 +38,7 @@ from triweld.tools.arguments import check_size_names, fastest_device, uncompiled
 from triweld.tools.export_calls import COPIED, spelt, step_lines, view_suffix
 
 ANY_SIZE = range(2**31)
+TENSORS_SUFFIX = ".tensors.pt"
 
 
 @blaming_the_caller
@@ -115,7 +116,7 @@ class _Writer:
         copied = [COPIED[node.op.name] for node in nodes if node.op.name in COPIED]
         tensors = {"parameters": parameters_on_the_cpu(self.program), "constants": self.constants}
         checksum = checksum_of(format_program(self.program, stored={}), {}, self.constants)
-        beside = file.with_suffix(".tensors.pt") if any(tensors.values()) else None
+        beside = file.with_suffix(TENSORS_SUFFIX) if any(tensors.values()) else None
         loading = f"_read_tensors(__file__, {beside.name!r}, {checksum})" if beside else "{}, {}"
         parts = [
             f'"""Exported by Triweld {__version__} for {target}. Call `forward`."""',
@@ -125,13 +126,14 @@ class _Writer:
             f"eager = [{', '.join(f'_step{k}' for k in range(len(steps)))}]\n"
             f"parameters, _constants = {loading}",
             _function("_forward(given)", [*self._checks(), *self._run()]),
+            *(["_forward_in_turn = _in_turn(_forward)"] if self.interface.set else []),
             self._forward(),
         ]
         with replacing(file) as draft:
             draft.write_text("\n\n\n".join(map(str.strip, parts)) + "\n", "utf-8")
             if beside:
                 with replacing(beside) as tensors_draft, tensors_draft.open("wb") as stream:
-                    torch.save(tensors | {"checksum": checksum}, stream)
+                    _save(tensors | {"checksum": checksum}, stream)
 
     def _forward(self) -> str:
         namer = Namer()
@@ -141,7 +143,8 @@ class _Writer:
         gives = gives if self.program.single else f"({gives})"
         summary = f"{self.program.name}({takes}) -> {gives}"
         listed = ", ".join(names)
-        return _function(f"forward({listed})", [repr(summary), f"return _forward([{listed}])"])
+        entry = "_forward_in_turn" if self.interface.set else "_forward"
+        return _function(f"forward({listed})", [repr(summary), f"return {entry}([{listed}])"])
 
     def _checks(self) -> Iterator[str]:
         """Lines that leave checked values in `given`, and find `device` and `sizes`."""
@@ -173,7 +176,7 @@ class _Writer:
             layout = f"{spelt(x.shape)}, {spelt(dense_strides(x.shape))}"
             yield f"    {given if x.weak else f'_laid_out({self.labels[x]!r}, {own}, {layout})'},"
         yield "]"
-        yield "with _current(device):"
+        yield "with _current(device), torch.autocast(device.type, enabled=False):"
         yield "    results = run(list(ready), sizes, device)"
         for k, (x, given) in enumerate(self.given.items()):
             if x in written:
@@ -185,6 +188,14 @@ class _Writer:
         outputs = [bases[base] + "".join(map(view_suffix, views)) for base, views in interface.ends]
         listed = "".join(f"{output}, " for output in outputs).rstrip()
         yield f"return {outputs[0]}" if self.program.single else f"return ({listed})"
+
+
+def _save(tensors: Mapping[str, Any], stream: IO[bytes]) -> None:
+    """torch hides a failed write behind its failure to finish the archive."""
+    try:
+        torch.save(tensors, stream)
+    except RuntimeError as error:
+        raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
 
 
 def _source_of(code: Any) -> str:

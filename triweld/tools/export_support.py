@@ -1,6 +1,7 @@
 """What an exported module needs besides its kernels. All below this line is copied into it."""
 
 import contextlib
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,8 @@ def _tensor(name: str, x: Any, dtype: torch.dtype, rank: int) -> torch.Tensor:
         raise TypeError(f"{name} must be {dtype}, not {x.dtype}")
     if x.ndim != rank:
         raise ValueError(f"{name} must have {rank} axes, but its shape is {list(x.shape)}")
-    return x.detach().resolve_neg()
+    has_no_data = x.numel() and not x.is_meta and not x.data_ptr()  # zeros from autograd
+    return x.detach().clone() if has_no_data else x.detach().resolve_neg()
 
 
 def _number(name: str, x: Any, dtype: torch.dtype) -> float:
@@ -59,6 +61,17 @@ def _device_of(inputs: list[torch.Tensor]) -> torch.device:
 def _current(device: torch.device) -> Any:
     """Triton launches on the current GPU."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def _in_turn(function: Any) -> Any:
+    """Calls that set parameters take turns, so that none loses another's update."""
+    lock = threading.Lock()
+
+    def locked(given: list[Any]) -> Any:
+        with lock:
+            return function(given)
+
+    return locked
 
 
 def _kept_on(device: torch.device, tensors: dict[str, torch.Tensor], name: str) -> torch.Tensor:

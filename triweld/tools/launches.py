@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from triweld.codegen_triton.kernel import origins
@@ -20,6 +20,7 @@ from triweld.graph.ops.creation import constant
 from triweld.graph.ops.matmul import contracted_size
 from triweld.graph.ops.memory import alias
 from triweld.graph.sizes import extents_of
+from triweld.graph.storage import distinct_elements
 from triweld.tools.report import KernelReport, LaunchReport
 
 
@@ -51,11 +52,6 @@ def describe(module: Module, sizes: Mapping[str, int], target: Target) -> Iterat
         busy = max(report.bytes / target.bandwidth, flops / target.matrix_rate)
         choice = module.choices.get(node) or _default_choice(step)
         yield replace(report, estimated_seconds=target.launch_seconds + busy, choice=choice)
-
-
-def distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """An axis that is broadcast counts once."""
-    return math.prod(size for size, stride in zip(shape, strides) if stride or not size)
 
 
 def _describe_call(

@@ -13,6 +13,7 @@ from triweld.graph.passes.manager import PassRecord
 from triweld.graph.program import Program
 from triweld.runtime.binary import Binary, compile_for
 from triweld.runtime.cpu.binary import lowered
+from triweld.tools.eager_work import GraphBreak
 from triweld.tools.report_forms import as_html, as_text
 
 
@@ -66,7 +67,8 @@ class Report:
     """`steps` are the launches of one run, in order; `setup` are those that run once.
 
     `peak_bytes` is the most memory that a run holds at once, beyond its inputs and parameters.
-    `programs` are the grouped programs that `sources` were generated from.
+    `programs` are the grouped programs that `sources` were generated from. `graph_breaks` are
+    where Dynamo ends a graph or gives up on one; tensor work that it leaves out is a fallback.
     """
 
     target: Target
@@ -76,6 +78,7 @@ class Report:
     passes: list[PassRecord] = field(default_factory=list)
     peak_bytes: int = 0
     programs: list[Program] = field(default_factory=list)
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
 
     @property
     def launches(self) -> int:

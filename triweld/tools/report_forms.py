@@ -85,6 +85,10 @@ def as_text(report: Report) -> str:
         if steps:
             rows, note = rows_of(steps, MOST_ROWS)
             lines += ["", *_text_table(title, rows, width), *textwrap.wrap(note, width)]
+    if report.graph_breaks:
+        lines += ["", f"Dynamo has {counted(len(report.graph_breaks), 'graph break')}:"]
+    for each in map(printable, map(str, report.graph_breaks)):
+        lines += textwrap.wrap(each, width, initial_indent="  ", subsequent_indent="    ")
     return "\n".join(lines)
 
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
 
-from triweld.compiler import Pipeline
+from triweld.compiler import Options, Pipeline
 from triweld.frontend.backend import through_autograd
 from triweld.frontend.fx_nodes import example
 from triweld.frontend.fx_runner import GraphRunner
@@ -20,14 +20,33 @@ from triweld.internals.of_torch import (
     backend_error_in,
     compiling_everything_at_once,
     example_value,
+    noting_graph_breaks,
     tree_map_only,
 )
+from triweld.tools.eager_work import EagerOp, EagerWork, GraphBreak, as_graph_break
+
+
+class Trace(NamedTuple):
+    """`steps` are in the order of a run. A graph is there once for each time that it is called."""
+
+    steps: list[GraphRunner | EagerOp]
+    graph_breaks: list[GraphBreak]
+
+    @property
+    def runners(self) -> list[GraphRunner]:
+        return [step for step in dict.fromkeys(self.steps) if isinstance(step, GraphRunner)]
 
 
 def compile_afresh(
-    function: Callable[..., Any], backend: Callable[..., Any], dynamic: bool = False
+    function: Callable[..., Any],
+    backend: Callable[..., Any],
+    dynamic: bool = False,
+    note: Callable[[EagerOp], None] | None = None,
 ) -> Callable[..., Any]:
-    """`torch.compile` under a new code object, which leaves Dynamo's cache for `function` alone."""
+    """`torch.compile` under a new code object, which leaves Dynamo's cache for `function` alone.
+
+    `note` is told of each op that Dynamo leaves in eager.
+    """
     if not callable(function):
         raise TriweldError(
             f"expected a Program, a function or a module, not {type(function).__name__}"
@@ -39,10 +58,13 @@ def compile_afresh(
     fresh = types.FunctionType(
         entry.__code__.replace(), entry.__globals__, closure=entry.__closure__
     )
-    compiled = torch.compile(fresh, backend=backend, dynamic=dynamic)
+    watch = note and EagerWork(note)
+    compiled = torch.compile(
+        fresh, backend=watch.beside(backend) if watch else backend, dynamic=dynamic
+    )
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with compiling_everything_at_once():
+        with compiling_everything_at_once(), watch or contextlib.nullcontext():
             try:
                 return compiled(*args, **kwargs)
             except RuntimeError as error:
@@ -60,21 +82,43 @@ def trace(
     pipeline: Pipeline,
     train: bool,
     dynamic: bool,
-) -> list[GraphRunner]:
-    """The compiled graphs: the forward ones, and then with `train` the backward ones."""
-    runners: dict[str, list[GraphRunner]] = {"forward": [], "backward": []}
+) -> Trace:
+    """What a call runs, and then with `train` the backward of each graph that it has run."""
+    found, backwards = Trace([], []), list[GraphRunner]()
 
-    def compile_graph(module: GraphModule, name: str) -> Callable[[list[Any]], list[Any]]:
-        runners[name].append(runner := GraphRunner(module, name, pipeline))
-        return lambda arguments: [_stand_in(output) for output in runner.outputs]
+    def recording(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        halves: dict[str, GraphRunner] = {}
 
-    recording = functools.partial(
-        through_autograd, compile_graph=compile_graph, options=pipeline.options
-    )
-    compiled = compile_afresh(function, recording, dynamic)
-    with torch.set_grad_enabled(train):
+        def compile_graph(half: GraphModule, name: str) -> Callable[[list[Any]], list[Any]]:
+            halves[name] = GraphRunner(half, name, pipeline)
+            return run_forward
+
+        def run_forward(arguments: list[Any]) -> list[Any]:
+            found.steps.append(halves["forward"])
+            backwards.extend(filter(None, [halves.get("backward")]))
+            return [_stand_in(output) for output in halves["forward"].outputs]
+
+        return through_autograd(module, inputs, compile_graph, pipeline.options)
+
+    def note_break(reason: str, stack: Sequence[Any]) -> None:
+        if (met := as_graph_break(reason, stack)) not in found.graph_breaks:
+            found.graph_breaks.append(met)
+
+    compiled = compile_afresh(function, recording, dynamic, found.steps.append)
+    with torch.set_grad_enabled(train), noting_graph_breaks(note_break):
         compiled(*args, **kwargs)
-    return runners["forward"] + runners["backward"][::-1]
+    found.steps.extend(reversed(backwards))
+    refuse_eager_work(found.steps, pipeline.options)
+    return found
+
+
+def refuse_eager_work(steps: Sequence[object], options: Options) -> None:
+    """Under `fallback="error"`."""
+    for op in (step for step in steps if isinstance(step, EagerOp)):
+        if options.fallback == "error":
+            where = f" at {op.line}" if op.line else ""
+            hint = "tw.explain lists the graph breaks, with their reasons"
+            raise TriweldError(f"Dynamo leaves {op.name}{where} in eager", hint=hint)
 
 
 def at_example_sizes(traced: Any) -> Any:

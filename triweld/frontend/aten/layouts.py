@@ -63,7 +63,8 @@ def with_eager_strides(table: Mapping[Any, Decomposition]) -> dict[Any, Decompos
         for name in names.split():
             op = functools.reduce(getattr, name.split("."), aten)
             corrected[op] = functools.partial(_laid_out, op, table.get(op), is_elementwise)
-    return corrected | {aten.index.Tensor: _indexed}
+    rolled = functools.partial(_rolled, table[aten.roll.default])
+    return corrected | {aten.index.Tensor: _indexed, aten.roll.default: rolled}
 
 
 def _orders_axes_by_its_operands(op: Any) -> bool:
@@ -81,6 +82,12 @@ def _in_format(
     if isinstance(results, Tensor):
         return results.contiguous(memory_format=memory_format)
     return results[0].contiguous(memory_format=memory_format), *results[1:]
+
+
+def _rolled(decomposition: Decomposition, x: Tensor, shifts: Any, dims: Any = ()) -> Any:
+    """On a CPU eager concatenates two slices, and so keeps channels last."""
+    memory_format = suggest_memory_format(x) if x.is_cpu and dims else contiguous_format
+    return decomposition(x, shifts, dims).contiguous(memory_format=memory_format)
 
 
 def _laid_out(

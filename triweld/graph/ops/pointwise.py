@@ -189,8 +189,8 @@ quotient = Pointwise("quotient", Domain.BITS,
                      triton={"int": "truncated_quotient({0}, {1})", "u8": "{0} // {1}"},
                      reference=lambda a, b: torch.div(a, b, rounding_mode="trunc"))
 fmod = Pointwise("fmod", Domain.NUMBERS, reference=torch.fmod,
-                 triton={"float": "libdevice.fmod({0}, {1})", "int": "truncated_remainder({0}, {1})",
-                         "u8": "{0} % {1}"},
+                 triton={"float": "libdevice.fmod({0}, {1})", "u8": "{0} % {1}",
+                         "int": "truncated_remainder({0}, {1})"},
                  gradient=lambda dy, y, a, b: (dy, -dy * trunc(a / b)))
 power = Pointwise("power", Domain.NUMBERS, reference=torch.pow, gradient=_power_gradient,
                   triton={"float": "libdevice.pow({0}, {1})", "int": "integer_power({0}, {1})"})

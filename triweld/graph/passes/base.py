@@ -90,6 +90,12 @@ class Pass:
             return program.rebuild(lambda node: self._on_group(node, context))
         return self._apply(program, context)
 
+    def __deepcopy__(self, memo: Any) -> Pass:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled_pass, (self.name,)
+
     def runs_on(self, program: Program) -> bool:
         return self.on_groups or self.applies(program)
 
@@ -108,6 +114,10 @@ class Pass:
         changed = self._apply(body, inner)
         context.rules_fired += inner.rules_fired
         return None if changed is body else with_body(node, changed).results
+
+
+def _unpickled_pass(name: str) -> Pass:
+    return find_passes([name])[0]
 
 
 def with_body(group: Node, body: Program) -> Node:

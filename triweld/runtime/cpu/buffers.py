@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import mmap
 import operator
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from triweld.internals.of_torch import empty_on_the_cpu
 
 HUGE_PAGE = 2 << 20
 SMALLEST_POOLED = 64 << 10  # bytes; malloc keeps smaller blocks by itself
+LARGEST_RECYCLED = 32 << 20  # by malloc. A larger block always comes as fresh pages.
 MOST_IDLE_BYTES = 256 << 20
 
 _madvise = ctypes.CDLL(None).madvise
@@ -38,6 +40,8 @@ class Temporary:
 
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    if _idle and (wanted := math.prod(shape) * dtype.itemsize) >= SMALLEST_POOLED:
+        _free(wanted, LARGEST_RECYCLED)  # so that idle blocks do not add to the peak
     tensor = empty_on_the_cpu(shape, strides, dtype)
     if (size := tensor.nbytes) >= 2 * HUGE_PAGE:
         start = tensor.data_ptr()
@@ -69,8 +73,8 @@ def release() -> None:
     _idle.clear()
 
 
-def _free(size: int) -> None:
-    for key in list(_idle):
+def _free(size: int, largest: float = math.inf) -> None:
+    for key in [key for key, block in _idle.copy().items() if block.nbytes <= largest]:
         if size <= 0:
             return
         with contextlib.suppress(KeyError):

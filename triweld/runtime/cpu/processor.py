@@ -14,7 +14,7 @@ import torch
 from triweld.codegen_triton.module import Launch, Module
 from triweld.graph.errors import TriweldError
 from triweld.graph.progress import with_progress
-from triweld.runtime.binary import in_parallel
+from triweld.runtime.binary import in_parallel, parameters_of
 from triweld.runtime.cpu import binary, buffers
 from triweld.runtime.cpu.binary import CpuBinary
 from triweld.runtime.cpu.threads import ENTRY_POINTS, thread_count
@@ -77,7 +77,7 @@ class Processor:
         gemms = [self.gemm(x) if x in kernel.product_types else None for x in ("f32", "f64")]
         functions = map(_address, gemms + ENTRY_POINTS)
         fixed = _address(compiled.library.kernel), kernel.scratch_bytes, *functions
-        count = len(fixed) + 2 + len(launch.tensors) + len(launch.kernel.sizes)
+        count = len(fixed) + 2 + len(parameters_of(launch))
         pack = functools.partial(struct.Struct(f"{count}q").pack, *fixed)
 
         def launcher(programs: int, threads: int, *arguments: int) -> None:

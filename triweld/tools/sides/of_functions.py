@@ -21,10 +21,11 @@ from triweld.graph.storage import copied
 from triweld.internals.of_torch import tree_leaves
 from triweld.tools.blame import Evidence
 from triweld.tools.comparison import Tolerance
+from triweld.tools.eager_work import EagerOp
 from triweld.tools.precision import InFp64, widen_in_place
 from triweld.tools.sides.base import Run, Sides, observe
 from triweld.tools.state import leaves_of, leaves_only_where, numbered, own_copy, state_of
-from triweld.tools.tracing import compile_afresh
+from triweld.tools.tracing import compile_afresh, refuse_eager_work
 
 
 @dataclass
@@ -53,7 +54,11 @@ class FunctionSides(Sides):
             self.graphs_compiled += 1
             return backend(module, inputs, options=vars(self.options))
 
-        return self.through(counting, self.dynamic)
+        def note(op: EagerOp) -> None:
+            refuse_eager_work([op], self.options)
+
+        watch = note if self.options.fallback == "error" else None
+        return self._run(lambda function: compile_afresh(function, counting, self.dynamic, watch))
 
     def through(self, other_backend: Callable[..., Any], dynamic: bool) -> Run:
         return self._run(lambda function: compile_afresh(function, other_backend, dynamic))

@@ -1,0 +1,75 @@
+"""What Dynamo leaves out of its graphs: where it breaks them, and the tensor work between them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from triweld.frontend.fx_nodes import tensors_in, users_line
+from triweld.graph.errors import SourceLine
+from triweld.graph.storage import distinct_elements
+from triweld.internals.of_torch import OutsideGraphs
+
+_NO_WORK = ("empty", "new_empty", "lift_fresh", "_unsafe_view", "set_", "resize_")
+
+
+class GraphBreak(NamedTuple):
+    """`reason` is Dynamo's own. `line` is the user's, if one led there."""
+
+    reason: str
+    line: SourceLine | None
+
+    def __str__(self) -> str:
+        return f"{self.line}: {self.reason}" if self.line else self.reason
+
+
+class EagerOp(NamedTuple):
+    name: str
+    line: SourceLine | None
+    bytes: int
+
+
+class EagerWork(OutsideGraphs):
+    """While it is entered, it passes each op that runs outside the compiled graphs to `note`."""
+
+    def __init__(self, note: Callable[[EagerOp], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def beside(self, backend: Callable[..., Any]) -> Callable[..., Any]:
+        """`backend`, made to give graphs whose own ops do not count."""
+
+        def compile_graph(*graph: Any) -> Callable[..., Any]:
+            compiled = backend(*graph)
+
+            def run(*arguments: Any) -> Any:
+                with self.suspended():
+                    return compiled(*arguments)
+
+            return run
+
+        return compile_graph
+
+    def ran(self, op: Any, arguments: Any, result: Any) -> None:
+        """Reading a number, taking a view and allocating are no work."""
+        is_work = tensors_in(result) or (result is None and tensors_in(arguments))
+        if is_work and not (op.is_view or op.__name__.startswith(_NO_WORK)):
+            frames = reversed(inspect.stack(0))
+            line = users_line(SourceLine(frame.filename, frame.lineno) for frame in frames)
+            self._note(EagerOp(str(op), line, _bytes(tensors_in((arguments, result)))))
+
+
+def as_graph_break(reason: str, stack: Iterable[Any]) -> GraphBreak:
+    """Dynamo's message has a title, an explanation, and then hints for its own developers."""
+    title, *rest = (line.strip() for line in reason.strip().splitlines() or [""])
+    why = [line.removeprefix("Explanation: ") for line in rest if line.startswith("Explanation: ")]
+    line = users_line(SourceLine(frame.filename, frame.lineno) for frame in stack)
+    return GraphBreak(": ".join([title, *why[:1]]), line)
+
+
+def _bytes(tensors: Iterable[torch.Tensor]) -> int:
+    dense = (x for x in tensors if x.layout == torch.strided and not x.is_nested)
+    return sum(distinct_elements(x.shape, x.stride()) * x.itemsize for x in dense)
