@@ -4,7 +4,7 @@ READY := .venv/ready
 PYTEST = -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 .PHONY: demo test test-versions test-oldest test-newest test-large lint
-.PHONY: bench bench-compile bench-interpreter bench-launch opinfo fuzz fuzz-files
+.PHONY: bench bench-compile bench-interpreter bench-launch bench-growth opinfo fuzz fuzz-files
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -49,6 +49,9 @@ bench-interpreter: $(READY)
 
 bench-launch: $(READY)
 	$(BIN)/python -m benchmarks.launch
+
+bench-growth: $(READY)
+	$(BIN)/python -m benchmarks.growth
 
 opinfo: $(READY)
 	$(BIN)/python -m tests.opinfo $(ARGS)

@@ -12,6 +12,7 @@ from tests.runtime.emulated_gpu import EmulatedGpu
 
 torch.set_num_threads(1)  # the tests already run side by side
 os.environ.setdefault("TRIWELD_CHECKED", "1")  # stray accesses, races and unwritten outputs
+TEST_PACKAGES = {"expecttest", "graphviz", "hypothesis", "matplotlib", "timm", "transformers"}
 
 
 def pytest_configure(config):
@@ -19,6 +20,34 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="triweld-tests-")
     os.environ["TRIWELD_CACHE_DIR"] = cache.name
     config.add_cleanup(cache.cleanup)
+
+
+class ModuleThatMaySkip(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            _skip_if_a_package_is_missing(error.__cause__)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return ModuleThatMaySkip.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        _skip_if_a_package_is_missing(error)
+        raise
+
+
+def _skip_if_a_package_is_missing(error):
+    """A bare checkout may lack those that only tests use. Any other missing module is a fault."""
+    if isinstance(error, ModuleNotFoundError) and error.name in TEST_PACKAGES:
+        pytest.skip(f"it needs the package {error.name}", allow_module_level=True)
 
 
 def pytest_collection_modifyitems(items):

@@ -65,8 +65,8 @@ def _launcher(launch, binary, sizes):
             if not value.weak:
                 layout = concrete((value.shape, launch.strides[value]), sizes)
                 spans.append((address, address + span_of(*layout) * value.dtype.itemsize))
-        room = launch.setting.target.shared_bytes
-        require(binary.shared_bytes <= room, f"{launch.name} takes too much shared memory")
+        excess = binary.excess_over(launch.setting.target)
+        require(excess is None, f"{launch.name} {excess}")
         try:
             _kernel(binary.ptx, binary.shared_bytes).launch(programs, arguments, spans)
         except FailedAssertion as failed:

@@ -8,6 +8,7 @@ import torch
 
 import triweld.frontend  # noqa: F401  (registers the backend in a bare checkout)
 from tests.random_programs.campaign import Campaign
+from tests.random_programs.check import ENGINES
 from tests.random_programs.rules import every_rule
 from tests.random_programs.strategies import WEIGHTS
 
@@ -24,11 +25,11 @@ def main():
     add("--gpu-every", type=int, default=50, help="one in so many is compiled and launched")
     add("--only", choices=steps, metavar="STEP", help=f"end each program in: {', '.join(steps)}")
     add("--keep-going", action="store_true", help="print each failure, unshrunk, and go on")
-    add("--native", action="store_true", help="run machine code, and not the checked mode")
+    add("--engine", choices=ENGINES, default="checked", help="what runs CPU tensors")
     options = parser.parse_args()
     only = steps.get(options.only)
-    torch.set_num_threads(2 if options.native else 1)
-    campaign = Campaign(options.gpu_every, options.keep_going, options.native)
+    torch.set_num_threads(2 if options.engine == "native" else 1)
+    campaign = Campaign(options.gpu_every, options.keep_going, options.engine)
     start = time.process_time()
     for seed in itertools.count(options.seed):
         for frontend, share in (("builder", 100 - options.torch), ("torch", options.torch)):

@@ -15,8 +15,8 @@ from tests.random_programs.strategies import cases
 class Campaign:
     """Hypothesis may draw a case twice. It is run, and counted, once."""
 
-    def __init__(self, gpu_every, keep_going=False, natively=False):
-        self.gpu_every, self.keep_going, self.natively = gpu_every, keep_going, natively
+    def __init__(self, gpu_every, keep_going=False, engine="checked"):
+        self.gpu_every, self.keep_going, self.engine = gpu_every, keep_going, engine
         self.fired, self.counts = collections.Counter(), collections.Counter()
         self._passed = set()
 
@@ -42,9 +42,9 @@ class Campaign:
         text = repr(case)
         hypothesis.assume(text not in self._passed)
         for_the_gpu = self.counts["passed"] % self.gpu_every == self.gpu_every - 1
-        for_the_gpu &= not self.natively
+        for_the_gpu &= self.engine == "checked"
         try:
-            self.fired.update(check(case, for_the_gpu, self.natively))
+            self.fired.update(check(case, for_the_gpu, self.engine))
         except NoReference:
             self.counts["had no reference"] += 1
             hypothesis.reject()

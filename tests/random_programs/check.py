@@ -10,6 +10,7 @@ import torch
 
 import triweld as tw
 from tests.helpers import DEVICE, assert_round_trips
+from tests.ptx.engine import simulating
 from tests.random_programs import oracle
 from tests.random_programs.case import CHIPS, CPUS
 from tests.random_programs.gpu_path import compile_for_gpus, run_as_on_a_gpu
@@ -18,21 +19,23 @@ from triweld.fusion import cpu_tiles
 from triweld.fusion.attention.tiles import attention_tiles
 from triweld.fusion.products import ranked_tiles
 from triweld.fusion.schedule import LARGEST_NARROW_INDEX
+from triweld.fusion.target import TARGETS
 from triweld.graph.indexing import same_layout
 from triweld.runtime.checking import checked
 
 # With these, toy tensors take several programs and loops on a CPU, as large ones do.
 TOY_TILES = {"LARGEST_BLOCK": 128, "LARGEST_TILE": 4096, "FEWEST_ELEMENTS": 32, "STAGED_DEPTH": 16}
+ENGINES = {"checked": checked, "native": functools.partial(checked, False), "ptx": simulating}
 
 
 class NoReference(Exception):
     """Eager refuses the program, or torch's own tracing changes its meaning."""
 
 
-def check(case, for_the_gpu=False, natively=False):
+def check(case, for_the_gpu=False, engine="checked"):
     """Gives the rules that fired. `for_the_gpu` also compiles the kernels and launches them."""
     with (
-        checked(not natively),
+        ENGINES[engine](),
         _flags(case),
         _forms(case),
         warnings.catch_warnings(action="ignore"),
@@ -43,9 +46,12 @@ def check(case, for_the_gpu=False, natively=False):
             raise NoReference from error
         options, watch = dict(case.options), Watch()
         if DEVICE.type == "cpu":
-            options["target"] = (CPUS if natively else CHIPS)[case.chip]
+            options["target"] = (CPUS if engine == "native" else CHIPS)[case.chip]
+        if engine == "ptx" and options.get("target") is TARGETS["sm_100"]:
+            options["target"] = "sm_90"  # the simulator lacks Blackwell's instructions
         compare = _through_builder if case.frontend == "builder" else _through_torch
-        compare(case, oracles, options, watch)
+        # Compiling for a GPU takes too long to do it again for each op.
+        compare(case, oracles, options, watch, also_unfused=engine != "ptx")
         for program in watch.grouped:
             assert_round_trips(program)
         if for_the_gpu:
@@ -95,14 +101,14 @@ def _forms(case):
         yield
 
 
-def _through_builder(case, oracles, options, watch):
+def _through_builder(case, oracles, options, watch, also_unfused):
     """The unfused run starts from the program's text, and so also tests what that means."""
 
     def compare(name, program, **more):
         compiled = tw.compile(program, **options | more)
         for call, reference in enumerate(oracles):
             arguments = [x.detach() for x in case.arguments(call, DEVICE)]
-            difference = reference.difference([*compiled(*arguments), *arguments], watch.fired)
+            difference = reference.difference([*compiled(*arguments), *arguments])
             assert difference is None, f"{name}, call {call}: {difference}"
 
     program = case.program()
@@ -110,15 +116,16 @@ def _through_builder(case, oracles, options, watch):
     assert str(parsed) == str(program)
     with watch.compiling():
         compare("fused", program)
-    compare("unfused", parsed, fuse=False, gpu_tiles=False)
+    if also_unfused:
+        compare("unfused", parsed, fuse=False, gpu_tiles=False)
 
 
-def _through_torch(case, oracles, options, watch):
+def _through_torch(case, oracles, options, watch, also_unfused):
     def differences(**how):
         compiled = case.compiled(**how)
         for call, reference in enumerate(oracles):
             results = oracle.run(compiled, case, call, DEVICE)
-            difference = reference.difference(results, watch.fired)
+            difference = reference.difference(results)
             on_this_device = oracle.run(case.function(), case, call, DEVICE)
             yield difference or _other_layout(case, results, on_this_device)
 
@@ -130,7 +137,8 @@ def _through_torch(case, oracles, options, watch):
     try:
         with watch.compiling():
             compare("fused")
-        compare("unfused", fuse=False, gpu_tiles=False)
+        if also_unfused:
+            compare("unfused", fuse=False, gpu_tiles=False)
     except Exception as ours:
         if "modified by an inplace" in str(ours) and "scaled_dot_product" in repr(case):
             raise NoReference from ours  # eager takes that only if it happens to copy the heads

@@ -40,7 +40,7 @@ def run_as_on_a_gpu(case, oracles, options, watch):
                 for x, storage in zip(arguments, kept):
                     x.untyped_storage().copy_(storage)
                 leaves = [x.detach().requires_grad_(x.requires_grad) for x in arguments]
-                difference = reference.difference(run(leaves), watch.fired)
+                difference = reference.difference(run(leaves))
                 assert difference is None, f"{options['mode']}, call {call}.{repeat}: {difference}"
 
 

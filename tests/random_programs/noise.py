@@ -7,6 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tests.random_programs.dataflow import PRODUCTS, name_of
+
 # In units of the last place. A 16-bit op computes in fp32, and so errs only by its last rounding.
 NOISE = {torch.float64: 16, torch.float32: 16, torch.float16: 1, torch.bfloat16: 1}
 ROUNDED_ONCE = {"add", "sub", "rsub", "mul"}  # but a backward may be spelt in any way
@@ -18,32 +20,33 @@ EXACT = set(
     sign slice_scatter sort stack tril triu where zero zeros_like
     """.split()
 )
-PRODUCTS = {"mm", "bmm", "mv", "dot"}
 
 
 class Noise(TorchDispatchMode):
     """Each inexact op gives what float64 makes of slightly changed operands, slightly changed."""
 
-    def __init__(self, seed, strength, dtypes, merges, first_gaps):
-        """Attention is as coarse as one of `dtypes`. `merges` rounds a sum of matmuls once.
+    def __init__(self, seed, strength, coarse, merged, first_gaps):
+        """`coarse` has the dtypes of attention's products for each of its ops, by their numbers.
 
-        The runs of one program share `first_gaps`.
+        The `merged` sums of matmuls are rounded once. The runs of one program share `first_gaps`.
         """
         super().__init__()
         self._first_gaps, self._comparisons = first_gaps, itertools.count()
-        self.strength, self.merges, self._unrounded = strength, merges, {}
-        self.least = max(map(_noise_of, dtypes), default=0)
-        self.generator, self.exact = torch.Generator().manual_seed(seed), EXACT | ROUNDED_ONCE
+        self.strength, self.coarse, self.merged, self._unrounded = strength, coarse, merged, {}
+        self.generator, self.least = torch.Generator().manual_seed(seed), 0
+        self.is_in_backward, self._numbers = False, itertools.count()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        kwargs, name = kwargs or {}, op.overloadpacket.__name__.removesuffix("_")
+        kwargs, name, number = kwargs or {}, name_of(op), next(self._numbers)
+        self.least = max(map(_noise_of, self.coarse.get(number, ())), default=0)
+        is_exact = name in EXACT or (name in ROUNDED_ONCE and not self.is_in_backward)
         is_assignment = name == "index_put" and not any(args[3:4])
-        if name == "add" and not kwargs and all(map(self._is_a_product, args)):
+        if number in self.merged and not kwargs and all(map(self._is_a_product, args)):
             total = sum(map(self._before_rounding, args))
             return self._rounded(op(*args), total, is_product=True)
         if name in ("eq", "ne") and _is_float(args[0]):
             return self._equality(op, *args)
-        if op.is_view or name in self.exact or is_assignment:
+        if op.is_view or is_exact or is_assignment:
             return op(*args, **kwargs)
         wide_args, wide_kwargs = tree_map(self._widened, (args, kwargs))
         results = op(*args, **kwargs)
@@ -60,7 +63,7 @@ class Noise(TorchDispatchMode):
 
     def _rounded(self, result, value, is_product):
         """A product's digits are kept by its storage, so that any view of it finds them."""
-        if is_product and self.merges:
+        if is_product and self.merged:
             storage = result.untyped_storage()
             digits = value.new_zeros(storage.nbytes() // result.itemsize)
             _laid_out_like(result, digits).copy_(value)
@@ -84,7 +87,7 @@ class Noise(TorchDispatchMode):
             max(terms, _length_of_a_sum(name, args)) if dtype == torch.float64 else math.sqrt(terms)
         )
         slack = unit * (1 + value.abs().nan_to_num(0, 0) * growth)
-        return slack + self.least * (name == "sum" and self.exact is EXACT)
+        return slack + self.least * (name == "sum" and self.is_in_backward)
 
     def _error_of_a_row_sum(self, gradient, weights, axis):
         """Attention takes it from the forward's rounded result. Its terms are typical gradients."""

@@ -3,9 +3,13 @@
 No one tolerance suits a random program: a sum may cancel, and a comparison may turn on the last
 bit. So eager runs again with noise of a few units in the last place around each op that does not
 promise its bits, and each element may be off by a few times as much as the noise has moved it.
-An element that no such op reaches has to be exact.
+An element that no such op reaches has to be exact. That bound is loose for errors that all lean one
+way, so a whole result is also held to eager's distance from a run in fp64.
+
+Every excuse follows from the program's dataflow, and none from what the compiler has done.
 """
 
+import collections
 import contextlib
 import functools
 import math
@@ -15,13 +19,14 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.random_programs.noise import EXACT, NOISE, Noise
-from tests.random_programs.rules import BACKWARD, DROPPING, FORWARD, SKIPPING
+from tests.random_programs.dataflow import Dataflow
+from tests.random_programs.noise import Noise
 from triweld.tools.precision import InFp64, widen_in_place
 
 # Strong noise finds how far a value can move. Weak noise stays near it, for steps close by.
 STRENGTHS = (*[1] * 48, *(2.0**-k for k in (1, 2, 3, 4, 6, 8, math.inf) for _ in range(2)))
 MARGIN = 4
+TIMES_EAGERS_ERROR, FEWEST_FOR_A_MEAN = 2, 16
 OF_A_GRADIENT_RULE = 2**-7  # the error that a few roundings to fp16 leave
 FLAT_STEP = re.compile(r"\b(floor|round|sign)\(")
 
@@ -37,7 +42,7 @@ def run_on(function, case, arguments, noise=None):
         outputs = list(function(*arguments))
         if case.gradients:
             if noise:
-                noise.exact = EXACT
+                noise.is_in_backward = True
             wanted = [x for x, each in zip(arguments, case.inputs) if each.name in case.gradients]
             outputs += _gradients(outputs[0], wanted, arguments[-1])
     return [x.detach() for x in (*outputs, *arguments)]
@@ -67,44 +72,84 @@ class Oracle:
         with mock.patch.object(torch, "slice_scatter", wraps=torch.slice_scatter) as assign:
             self.wanted = self._run()
         replaces_all = any(x.shape == new.shape for (x, new, *_), _ in assign.call_args_list)
-        self.moved = [torch.zeros(x.shape, dtype=torch.float64) for x in self.wanted]
-        self._gradients = range(len(case.outputs), len(case.outputs) + len(case.gradients))
-        self._noisy_runs, self._gaps = 0, {}
         self._has_flat_steps = replaces_all or any(map(FLAT_STEP.search, case.lines))
-        self._input_dtypes = {x.dtype for x in self.wanted[-len(case.inputs) :]} & NOISE.keys()
+        self._gradients = range(len(case.outputs), len(case.outputs) + len(case.gradients))
+        self._noisy_runs, self._gaps = [], {}
+        self.moved = [torch.zeros(x.shape, dtype=torch.float64) for x in self.wanted]
+        results = self._run(noise=(flow := Dataflow()))
+        self._writers = list(map(flow.writer_of, results))
+        self._attentions = list(flow.attentions())
+        self._merged = flow.sums_of_products(results)
+        self._after_zero_gradients = flow.reach_of_zero_gradients()
 
-    def difference(self, results, fired=()):
+    def difference(self, results):
         """The first result that noise cannot explain, in words. Noise is tried only as needed."""
-        heads = self._input_dtypes if FORWARD in fired or BACKWARD in fired else ()
         for position, (got, want) in enumerate(zip(results, self.wanted, strict=True)):
             if (got.dtype, got.shape) != (want.dtype, want.shape):
                 return (
                     f"result {position} is {got.dtype} {got.shape}, not {want.dtype} {want.shape}"
                 )
             got = got.cpu()
-            distance = _distance(got, want)
-            if position in self._gradients:  # whether inf or NaN comes out depends on the formula
-                distance[~got.isfinite() & ~want.isfinite()] = 0
-                if (overflowed := ~want.isfinite() & got.isfinite()).any():  # on eager's way there
-                    is_right = got.double().isclose(self._in_fp64[position], OF_A_GRADIENT_RULE)
-                    distance[overflowed & is_right] = 0
-                if self._has_flat_steps:  # the builder has no gradient there, and eager a zero
-                    distance[want.isnan()] = 0
-                if {BACKWARD, DROPPING} <= set(fired) and not self.wanted[0].isfinite().all():
-                    distance[~got.isfinite()] = 0  # each row's sum is taken from that result
-            # Attention spreads no NaN from a block that it skips, and its scores are fp32.
-            if SKIPPING in fired or torch.float16 in heads:
-                distance[~want.isfinite()] = 0
-            while (wrong := distance > self._allowed(position, got)).any():
-                if self._noisy_runs == len(STRENGTHS):
-                    at = tuple(wrong.nonzero()[0].tolist())
-                    return (
-                        f"result {position} at {list(at)} is {got[at]}, eager's {want[at]}, "
-                        f"which noise moves by {self.moved[position][at]:.3g} "
-                        f"({int(wrong.sum())} of {wrong.numel()} elements differ)"
-                    )
-                self._add_noisy_run(heads, "add_in_the_accumulator" in fired)
+            distance = _distance(got, want).masked_fill(self._excused(position, got), 0)
+            while fault := self._stray(position, got, distance) or self._bias(
+                position, got, distance
+            ):
+                if len(self._noisy_runs) == len(STRENGTHS):
+                    return f"result {position} {fault}"
+                self._add_noisy_run()
         return None
+
+    def _excused(self, position, got):
+        """The elements at which a number may stand for a NaN or an infinity, or the reverse."""
+        want, writer = self.wanted[position], self._writers[position]
+        attentions = [each for each in self._attentions if writer in each.reach]
+        excused = torch.zeros(want.shape, dtype=torch.bool)
+        # Attention spreads no NaN from a block that it skips, and its scores are fp32.
+        if any(each.has_a_mask or torch.float16 in each.dtypes for each in attentions):
+            excused |= ~want.isfinite()
+        if position not in self._gradients:
+            return excused
+        excused |= ~got.isfinite() & ~want.isfinite()  # which comes out depends on the formula
+        if (overflowed := ~want.isfinite() & got.isfinite()).any():  # on eager's way there
+            excused |= overflowed & got.double().isclose(
+                self._in_fp64[position], OF_A_GRADIENT_RULE
+            )
+        if self._has_flat_steps and writer in self._after_zero_gradients:
+            excused |= want.isnan()  # the builder has no gradient there, and eager a zero
+        if any(each.drops_weights for each in attentions) and not self.wanted[0].isfinite().all():
+            excused |= ~got.isfinite()  # each row's sum is taken from that result
+        return excused
+
+    def _stray(self, position, got, distance):
+        if not (wrong := distance > self._allowed(position, got)).any():
+            return None
+        at = tuple(wrong.nonzero()[0].tolist())
+        return (
+            f"at {list(at)} is {got[at]}, eager's {self.wanted[position][at]}, "
+            f"which noise moves by {self.moved[position][at]:.3g} "
+            f"({int(wrong.sum())} of {wrong.numel()} elements differ)"
+        )
+
+    def _bias(self, position, got, distance):
+        """In root mean square: twice eager's error against fp64, and the worst noisy run's."""
+        want = self.wanted[position]
+        if not want.is_floating_point() or not distance.any():
+            return None
+        exact = self._in_fp64[position]
+        counts = (got.double() + want + exact + self.moved[position]).isfinite()
+        if counts.sum() < FEWEST_FOR_A_MEAN:
+            return None
+
+        def error(x, reference):
+            return torch.linalg.vector_norm((x.double() - reference)[counts]) / counts.sum().sqrt()
+
+        noise = max((error(each[position], want) for each in self._noisy_runs), default=0)
+        ours, eagers = error(got, exact), error(want, exact)
+        if not ours > TIMES_EAGERS_ERROR * eagers + noise:
+            return None
+        return (
+            f"errs by {ours:.3g} in root mean square, eager by {eagers:.3g}, noise by {noise:.3g}"
+        )
 
     @functools.cached_property
     def _in_fp64(self):
@@ -120,11 +165,15 @@ class Oracle:
             ~got.isfinite() & (moved > want.double().abs().clamp(min=1)), math.inf, MARGIN * moved
         )
 
-    def _add_noisy_run(self, dtypes, may_merge):
-        """Not every sum of matmuls has become one op, so only every other run makes it one."""
-        strength, merges = STRENGTHS[self._noisy_runs], may_merge and self._noisy_runs % 2 == 0
-        self._noisy_runs += 1
-        results = self._run(noise=Noise(self._noisy_runs, strength, dtypes, merges, self._gaps))
+    def _add_noisy_run(self):
+        """A sum of matmuls need not become one op, so only every other run makes it one."""
+        count, coarse = len(self._noisy_runs), collections.defaultdict(set)
+        for attention in self._attentions:
+            for op in attention.ops:
+                coarse[op] |= attention.dtypes
+        merged = self._merged if count % 2 == 0 else ()
+        results = self._run(noise=Noise(count + 1, STRENGTHS[count], coarse, merged, self._gaps))
+        self._noisy_runs.append(results)
         self.moved = list(map(torch.maximum, self.moved, map(_distance, results, self.wanted)))
 
 

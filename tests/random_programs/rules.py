@@ -15,10 +15,6 @@ from triweld.graph.passes.base import PASSES
 from triweld.graph.passes.manager import PassManager
 from triweld.graph.passes.rewriting import RuleSet
 
-FORWARD, BACKWARD = "attention forward", "attention backward"
-SKIPPING = "attention that skips masked blocks"
-DROPPING = "attention with dropped weights"
-
 
 def _has(schedule, *ops):
     return any(node.op in ops for node in schedule.body)
@@ -50,12 +46,12 @@ FORMS = {
 }
 # Each is asked of an attention kernel's schedule and of its form.
 ATTENTION_FORMS = {
-    FORWARD: lambda s, f: f.softmax,
-    BACKWARD: lambda s, f: not f.softmax and not f.nest.has_one_tile,
+    "attention forward": lambda s, f: f.softmax,
+    "attention backward": lambda s, f: not f.softmax and not f.nest.has_one_tile,
     "attention bias gradient": lambda s, f: f.nest.has_one_tile,
-    DROPPING: lambda s, f: any(f.gates.values()),
+    "attention with dropped weights": lambda s, f: any(f.gates.values()),
     "attention by TMA": lambda s, f: s.tiles.tma,
-    SKIPPING: lambda s, f: ruled_out(f) is not None,
+    "attention that skips masked blocks": lambda s, f: ruled_out(f) is not None,
 }
 # Each is asked of the record of `cluster`.
 GROUPINGS = {

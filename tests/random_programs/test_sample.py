@@ -1,5 +1,7 @@
 """The quick form: a seeded sample, and proof that it would notice a fault."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -25,9 +27,19 @@ FEWER = 1 if DEVICE.type == "cpu" else 3  # a GPU has to compile every kernel
     ],
 )
 def test_a_sample_agrees_with_eager(frontend, count, only, engine):
-    campaign = Campaign(gpu_every=count // 2, natively=engine == "native")
+    campaign = Campaign(gpu_every=count // 2, engine="native" if engine == "native" else "checked")
     campaign.run(frontend, count // FEWER, seed=0, only=only, shrink=False)
     assert campaign.counts["passed"] == count // FEWER
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="the compiled code has run on the GPU itself")
+@pytest.mark.parametrize(
+    ("count", "only"), [(12, None), (3, motifs.aligned_product), (3, attention)]
+)
+def test_a_sample_agrees_as_it_is_compiled(count, only):
+    campaign = Campaign(gpu_every=count, engine="ptx")
+    campaign.run("builder", count, seed=1, only=only, shrink=False)
+    assert campaign.counts["passed"] == count
 
 
 def case_of(*lines, dtype="f32", values="normal"):
@@ -72,18 +84,45 @@ def test_what_turns_on_the_order_of_a_sum_is_let_pass():
     assert oracle.difference([torch.logical_not(y), x]) is None
 
 
-def test_only_a_sum_of_matmuls_that_became_one_op_may_be_rounded_once():
+def test_only_a_sum_of_matmuls_with_no_other_reader_may_be_rounded_once():
     """Each product alone overflows."""
     lines = (
         "a = cat([full([5, 1], 1024, x), full([5, 1], 1, x)], 1)",
         "b = cat([full([1, 3], 128, x), full([1, 3], 1, x)], 0)",
-        "y = a @ b + a[:, :1] @ -b[:1]",
+        "p = a @ b",
+        "y = p + a[:, :1] @ -b[:1]",
     )
     case = case_of(*lines, dtype="f16")
     y, x = Oracle(case, 0).wanted
-    assert Oracle(case, 0).difference([torch.ones_like(y), x])
-    fired = {"add_in_the_accumulator"}
-    assert Oracle(case, 0).difference([torch.ones_like(y), x], fired) is None
+    assert Oracle(case, 0).difference([torch.ones_like(y), x]) is None
+    shared = Oracle(dataclasses.replace(case, outputs=("y", "p")), 0)
+    assert shared.difference([torch.ones_like(y), *shared.wanted[1:]])
+
+
+def test_a_bf16_matmul_that_is_three_percent_too_large_is_noticed():
+    oracle = Oracle(case_of("y = x @ swap(x)", dtype="bf16"), 0)
+    y, x = oracle.wanted
+    assert "root mean square" in oracle.difference([y * 1.03, x])
+
+
+def attention_beside(*lines):
+    inputs = Input("x", "f32", (24, 8)), Input("other", "bf16", (5, 4))
+    masked = "where(x @ swap(x) > -2, x @ swap(x), -1e9)"
+    lines = f"y = softmax({masked}, -1) @ x", *lines
+    return Oracle(Case("builder", inputs, lines, tuple(line[0] for line in lines)), 0)
+
+
+def test_an_unused_bf16_input_does_not_excuse_fp32_attention():
+    oracle = attention_beside()
+    y, *inputs = oracle.wanted
+    assert oracle.difference([y * 1.03, *inputs])
+    assert oracle.difference([y * (1 + 1e-6), *inputs]) is None
+
+
+def test_attention_does_not_excuse_a_lost_nan_in_another_result():
+    oracle = attention_beside("z = (other * 0) / (other * 0)")
+    y, z, *inputs = oracle.wanted
+    assert z.isnan().all() and oracle.difference([y, z.nan_to_num(), *inputs])
 
 
 def test_a_tie_is_let_pass_only_where_noise_reaches_it():

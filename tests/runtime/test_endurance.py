@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import multiprocessing
+import os
 import signal
 import sys
 import threading
@@ -159,3 +161,28 @@ def test_five_hundred_dropped_programs_leave_nothing_behind():
 
     assert growth(work, 100, 500) < 250
     assert not programs
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_while_another_thread_interprets():
+    b, x, stop = tw.NetBuilder(), torch.randn(300, 64), threading.Event()
+    run = tw.compile(b.build(b.softmax(b.create_input("float32", (300, 64)))), gpu_tiles=True)
+    want, state = run(x), tritons_state()
+
+    def keep_running():
+        while not stop.is_set():
+            run(x)
+
+    def in_the_child():
+        os._exit(int(not (tritons_state() == state and torch.equal(run(x), want))))
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(keep_running)
+        fork = multiprocessing.get_context("fork")
+        children = [fork.Process(target=in_the_child, daemon=True) for _ in range(3)]
+        for child in children:
+            child.start()
+            child.join(30)
+            child.kill()
+        stop.set()
+    assert [child.exitcode for child in children] == [0] * 3

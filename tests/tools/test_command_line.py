@@ -2,6 +2,7 @@
 
 import io
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -213,3 +214,49 @@ def test_a_reader_that_has_gone_gets_no_traceback():
     done = without_libraries("doctor", stdout=writing)
     os.close(writing)
     assert (done.returncode, done.stderr) == (141, "")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "explain kept.py --html kept.py",
+        "explain link --html ./kept.py",
+        "opt kept.py --save hard",
+        "export kept.py kept.py",
+        "export other.tensors.pt other.py",
+        "export kept.py kept_ops.py --import kept_ops",
+    ],
+)
+def test_no_command_overwrites_an_input(triweld, tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delitem(sys.modules, "kept_ops", raising=False)
+    program = "x: f32[3]; return exp(x)"
+    contents = {"kept.py": program, "other.tensors.pt": program, "kept_ops.py": "pass"}
+    for name, text in contents.items():
+        Path(name).write_text(text)
+    Path("link").symlink_to("kept.py")
+    Path("hard").hardlink_to("kept.py")
+    assert "would replace an input" in triweld(line, status=2)
+    assert {name: Path(name).read_text() for name in contents} == contents
+
+
+def test_a_new_process_knows_every_op(tmp_path):
+    b = tw.NetBuilder()
+    x = b.conv2d(b.create_input("float32", (2, 1, 8, 8)), b.parameter(torch.ones(4, 1, 3, 3)))
+    b.build(list(b.top_k(x, 2))).save(file := tmp_path / "saved.tw")
+    command = [sys.executable, "-m", "triweld", "explain", file]
+    assert "library" in subprocess.check_output(command, cwd=ROOT, text=True)
+
+
+def test_a_full_disk_is_a_clear_error(tmp_path):
+    b = tw.NetBuilder()
+    program = b.build(b.create_input("float32", (9, 1)) * b.parameter(torch.ones(200_000)))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
+    try:
+        for write in (program.save, lambda path: tw.export(program, path)):
+            with pytest.raises(tw.TriweldError, match=r"cannot write .*File too large"):
+                write(tmp_path / "module.py")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())

@@ -122,7 +122,7 @@ def _scattered_into(node: Node) -> list[int]:
 
 def _is_own_buffer(value: Value) -> bool:
     inner = inside_its_group(value)
-    return (value if inner is None else inner).made_by(materialize) is not None
+    return (value if inner is None else inner).made_by(materialize, put) is not None
 
 
 def _laid_out(base: Value, view: Node) -> Value:

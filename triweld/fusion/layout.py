@@ -44,17 +44,15 @@ def overwritten(value: Value) -> Value | None:
 
 def strides_of(value: Value, given: Mapping[Value, Shape] | None = None) -> Shape:
     """The strides that `value` has if it is stored. Inputs are dense unless `given`."""
-    node = value.node
-    if given is not None and value in given:
-        return given[value]
-    if node is None:
-        return dense_strides(value.shape)
-    if node.op in (materialize, alias):
-        return node.attrs["strides"]
-    if node.op in CALLS.values():
-        return node.attrs["results"][node.results.index(value)][-1]
-    if (earlier := overwritten(value)) is not None:
-        return strides_of(earlier, given)
-    if (inner := inside_its_group(value)) is not None:
-        return strides_of(inner)
-    return dense_strides(value.shape)
+    while given is None or value not in given:
+        if (node := value.node) is None:
+            return dense_strides(value.shape)
+        if node.op in (materialize, alias):
+            return node.attrs["strides"]
+        if node.op in CALLS.values():
+            return node.attrs["results"][node.results.index(value)][-1]
+        if (earlier := overwritten(value)) is None:
+            inner = inside_its_group(value)
+            return dense_strides(value.shape) if inner is None else strides_of(inner)
+        value = earlier
+    return given[value]

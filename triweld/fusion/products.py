@@ -63,6 +63,7 @@ class Product(NamedTuple):
     epilogue_work: int = 0  # instructions for each element of the product
     has_windows: bool = False  # for all that its loops load
     is_plain: bool = False  # one loop, and an epilogue that treats each element alone
+    operand_sums: int = 0
     stages: bool = False  # on a CPU, whether a factor has to be computed into memory first
 
 
@@ -91,6 +92,8 @@ def _forms(product: Product, target: Target) -> Iterator[Tiles]:
         depth = depth * 2 // itemsize if product.is_aligned else min(depth * 2 // itemsize, 32)
         depth = max(min(depth, power_of_two_above(extents["k"]) // 2), 16)  # two steps overlap
         plain = Tiles({"m": rows, "n": product.columns or columns, "k": depth}, warps, stages)
+        if _tensor_memory_columns(plain, product) > target.tensor_memory_columns:
+            continue
         allowed = (
             product.has_windows and rows >= 64,
             # With two accumulators in a flattened loop, ptxas makes each `wgmma` wait for the last.
@@ -102,10 +105,19 @@ def _forms(product: Product, target: Target) -> Iterator[Tiles]:
         for tma, persistent, halves in itertools.product(*({False, may} for may in allowed)):
             persistent |= tile_count(plain, product) > MOST_PROGRAMS
             tiles = Tiles(plain.blocks, warps, stages, tma, persistent, halves)
-            while tiles.stages > 1 and _shared_bytes(tiles, product) > target.shared_bytes:
+            while tiles.stages > 1 and _shared_bytes(tiles, product, target) > target.shared_bytes:
                 tiles = dataclasses.replace(tiles, stages=tiles.stages - 1)
-            if _shared_bytes(tiles, product) <= target.shared_bytes:
+            if _shared_bytes(tiles, product, target) <= target.shared_bytes:
                 yield tiles
+
+
+def _tensor_memory_columns(tiles: Tiles, product: Product) -> int:
+    """An operand's sums are one more accumulator, at most 32 columns wide."""
+    rows, columns = tiles.blocks["m"], tiles.blocks["n"]
+    sums = 32 * -(-max(rows, columns) // 128) * product.operand_sums
+    return (
+        product.accumulators * columns * -(-rows // 128) + sums if product.uses_tensor_cores else 0
+    )
 
 
 def tile_count(tiles: Tiles, product: Product) -> int:
@@ -119,10 +131,11 @@ def _loaded(tiles: Tiles, product: Product) -> int:
     return (rows + columns + max(rows, columns) * (product.accumulators - 1)) * product.itemsize
 
 
-def _shared_bytes(tiles: Tiles, product: Product) -> int:
+def _shared_bytes(tiles: Tiles, product: Product, target: Target) -> int:
     """A persistent program stores one tile while it loads for the next, so it needs both."""
     loads = _loaded(tiles, product) * tiles.blocks["k"] * tiles.stages
-    stores = tiles.blocks["m"] * tiles.blocks["n"] * product.staged_bytes // (1 + tiles.halves)
+    is_halved = tiles.halves and target.capability < 100  # Blackwell stages both halves at once
+    stores = tiles.blocks["m"] * tiles.blocks["n"] * product.staged_bytes // (1 + is_halved)
     if not (tiles.persistent or tiles.tma):
         return loads
     return BARRIER_BYTES + (loads + stores if tiles.persistent else max(loads, stores))
@@ -144,7 +157,7 @@ def estimated_seconds(tiles: Tiles, product: Product, target: Target) -> float:
     # hide each other's arithmetic too.
     if tiles.persistent:
         ends = 0.6 * stores + work
-    elif 2 * _shared_bytes(tiles, product) <= target.shared_bytes:
+    elif 2 * _shared_bytes(tiles, product, target) <= target.shared_bytes:
         ends = (stores + work) / 2
     else:
         ends = stores + work + FILL_SECONDS

@@ -153,6 +153,7 @@ def _product(
         epilogue_work=sum(map(work, body)),
         has_windows=may_use_tma and _have_windows(accesses.factor_offsets("k", "mn"), setting),
         is_plain=loops == 1 and not (nest.operand_sums or nest.part_size or is_wide),
+        operand_sums=len(set(nest.operand_sums.values())),
         stages=dtype.itemsize < 4 or any(view_base(x).node is not None for x in factors),
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,11 @@ class Target:
     @property
     def has_tma(self) -> bool:
         return self.capability >= 90
+
+    @property
+    def tensor_memory_columns(self) -> float:
+        """Of 128 rows each. Blackwell's tensor cores sum there, and other chips' in registers."""
+        return 512 if self.capability // 10 in (10, 11) else math.inf
 
     @property
     def name(self) -> str:

@@ -50,7 +50,20 @@ class Binary:
     metadata: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def fits(self, target: Target) -> bool:
-        return not self.spill_bytes and self.shared_bytes <= target.shared_bytes
+        return not self.spill_bytes and self.excess_over(target) is None
+
+    def excess_over(self, target: Target) -> str | None:
+        """Why it cannot be launched there. Triton turns too much tensor memory into a trap."""
+        needs = (
+            (self.shared_bytes, target.shared_bytes, "bytes of shared memory"),
+            (
+                self.metadata.get("tmem_size") or 0,
+                target.tensor_memory_columns,
+                "columns of tensor memory",
+            ),
+        )
+        reasons = (f"takes {n} {what}, and there are {most}" for n, most, what in needs if n > most)
+        return next(reasons, None)
 
 
 def parameters_of(launch: Launch) -> list[tuple[str, int]]:

@@ -112,11 +112,8 @@ class Gpu:
     def _bind(
         self, launch: Launch, binary: Binary, run: Callable[..., None]
     ) -> tuple[Callable[..., None], list[Callable[..., Any]]]:
-        if binary.shared_bytes > self.target.shared_bytes:
-            raise TriweldError(
-                f"the kernel {launch.name} takes {binary.shared_bytes} bytes of shared memory, "
-                f"and {self.device} has {self.target.shared_bytes}"
-            )
+        if excess := binary.excess_over(self.target):
+            raise TriweldError(f"the kernel {launch.name} cannot run on {self.device}: it {excess}")
         metadata = binary.metadata
 
         def encoder(number: int) -> Callable[..., Any]:

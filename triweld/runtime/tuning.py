@@ -53,7 +53,7 @@ def first_that_fits(launch: Launch, binary: Binary) -> Choice | None:
             tried.append((tiles, other))
             if other.fits(target):
                 break
-    tiles, _ = min(tried, key=lambda x: (x[1].shared_bytes > target.shared_bytes, x[1].spill_bytes))
+    tiles, _ = min(tried, key=lambda x: (bool(x[1].excess_over(target)), x[1].spill_bytes))
     return Choice(tiles)
 
 

@@ -14,12 +14,13 @@ from triweld.fusion.attention.fusing import unfused_where_too_wide
 from triweld.fusion.setting import Setting
 from triweld.fusion.target import Cpu
 from triweld.fusion.tiles import Tiles
+from triweld.graph.errors import TriweldError
 from triweld.graph.indexing import Shape
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
 from triweld.graph.progress import with_progress
 from triweld.runtime import choices, tuning
-from triweld.runtime.binary import compile_all
+from triweld.runtime.binary import Binary, compile_all
 from triweld.runtime.cpu.processor import Processor
 from triweld.runtime.gpu import Gpu
 from triweld.runtime.interpreter import InterpretedKernel
@@ -45,17 +46,28 @@ class Variant:
     def interpreted(self) -> HostFunction:
         return interpreted(self._generate(self.program, {}))
 
+    def fitted(self) -> Module:
+        """As `planned`, but compiled to be sure that each kernel can be launched on the target."""
+        module = self._generate(self.program, {})
+        keys = choices.open_launches(module)
+        found = choices.recall(keys)
+        _replace_misfits(keys, found, compile_all(x for x in keys if keys[x] not in found))
+        module = self._with_choices(module, keys, found)
+        for launch, binary in compile_all(choices.open_launches(module)).items():
+            if excess := binary.excess_over(target := self.setting.target):
+                raise TriweldError(
+                    f"the kernel {launch.name} cannot run on {target.name}: it {excess}"
+                )
+        return module
+
     def compiled(self, gpu: Gpu, sizes: Mapping[str, int]) -> tuple[Module, DirectFunction]:
         module = self._generate(self.program, {})
         keys = choices.open_launches(module)
         found = choices.recall(keys)
         binaries = compile_all(x for x in module.launches if keys.get(x) not in found)
-        distinct = {key: launch for launch, key in keys.items()}
-        for key, launch in distinct.items():
-            if key not in found and (choice := tuning.first_that_fits(launch, binaries[launch])):
-                found[key] = choices.record(key, choice)
+        _replace_misfits(keys, found, binaries)
         if not gpu.is_capturing():
-            self._tune(distinct, found, gpu, sizes)
+            self._tune({key: launch for launch, key in keys.items()}, found, gpu, sizes)
         module = self._with_choices(module, keys, found)
         return module, gpu.load(module, binaries)
 
@@ -99,6 +111,14 @@ class Variant:
 def interpreted(module: Module) -> HostFunction:
     kernels = {x.name: InterpretedKernel(load_kernel(x.source, x.name)) for x in module.launches}
     return execute(module.host_source, {**kernels, "eager": eager_steps(module)})["run"]
+
+
+def _replace_misfits(
+    keys: Mapping[Launch, str], found: dict[str, choices.Choice], binaries: Mapping[Launch, Binary]
+) -> None:
+    for key, launch in {key: launch for launch, key in keys.items()}.items():
+        if key not in found and (choice := tuning.first_that_fits(launch, binaries[launch])):
+            found[key] = choices.record(key, choice)
 
 
 def _needs_a_search(launch: Launch, known: choices.Choice | None, budget: float) -> bool:

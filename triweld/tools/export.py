@@ -72,7 +72,7 @@ def export(
     bounds = {name: _bounds(allowed) for name, allowed in ranges.items()}
     setting = Setting(target, bounds, allows_tf32())
     layouts = [dense_strides(x.shape) for x in grouped.inputs]
-    module = Variant(grouped, layouts, setting, (), pipeline.options.tuning_budget).planned()
+    module = Variant(grouped, layouts, setting, (), pipeline.options.tuning_budget).fitted()
     _Writer(interface, ranges).write(module, setting.target.name, file)
 
 

@@ -86,8 +86,15 @@ def _in_format(
 
 def _rolled(decomposition: Decomposition, x: Tensor, shifts: Any, dims: Any = ()) -> Any:
     """On a CPU eager concatenates two slices, and so keeps channels last."""
-    memory_format = suggest_memory_format(x) if x.is_cpu and dims else contiguous_format
-    return decomposition(x, shifts, dims).contiguous(memory_format=memory_format)
+    if x.numel() == 0:
+        return x.clone()
+    if not (x.is_cpu and dims) or suggest_memory_format(x) == contiguous_format:
+        return decomposition(x, shifts, dims).contiguous()
+    for shift, axis in zip(shifts, dims, strict=True):
+        start = -shift % x.size(axis)
+        parts = x.narrow(axis, start, x.size(axis) - start), x.narrow(axis, 0, start)
+        x = torch.cat(parts, axis) if start else x.clone(memory_format=contiguous_format)
+    return x
 
 
 def _laid_out(

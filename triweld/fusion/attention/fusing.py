@@ -10,6 +10,7 @@ from triweld.fusion.attention.gradients import rewritten, same_as
 from triweld.fusion.attention.nest import WIDEST_HEAD, Mismatch
 from triweld.fusion.attention.regions import Kernel, Region
 from triweld.fusion.attention.survey import Survey
+from triweld.fusion.attention.tiles import has_tiles
 from triweld.fusion.cost import CostModel
 from triweld.fusion.grouping import cluster
 from triweld.fusion.setting import Setting
@@ -60,14 +61,16 @@ def drop_hints(program: Program) -> Program:
 
 
 def unfused_where_too_wide(program: Program, setting: Setting) -> Program:
-    """A head of symbolic size can outgrow the kernel after the first call has been grouped.
+    """For heads that shared memory cannot hold, or that have grown since the first call.
 
     Then no attention stays fused, since kernels that share a maximum have to round scores alike.
     """
-    bodies = {node: body for node in program if setting.ranges and (body := body_of(node))}
+    bodies = {node: body for node in program if (body := body_of(node))}
     forms = {node: form for node, body in bodies.items() if (form := attention_form(body))}
     heads = (form.nest.extents.get(name, 0) for form in forms.values() for name in "de")
-    if all(setting.largest(size) <= WIDEST_HEAD for size in heads):
+    if all(setting.largest(size) <= WIDEST_HEAD for size in heads) and all(
+        has_tiles(bodies[node], form, setting) for node, form in forms.items()
+    ):
         return program
     passes = PassManager([cluster], settings=setting.costs.settings)
     assembly = Assembly()

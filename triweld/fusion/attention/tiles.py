@@ -9,6 +9,7 @@ from typing import NamedTuple
 from triweld.fusion.attention.form import Form
 from triweld.fusion.cost import work
 from triweld.fusion.setting import Setting
+from triweld.fusion.target import Cpu
 from triweld.fusion.tiles import Tiles, power_of_two_above
 from triweld.graph.ops.matmul import contracted_size
 from triweld.graph.program import Program
@@ -51,8 +52,7 @@ def attention_tiles(
 ) -> list[Tiles]:
     """`is_aligned` says that the heads that `j` walks can be loaded 16 bytes at a time."""
     nest, target = form.nest, setting.target
-    itemsize = max(node.operands[0].dtype.itemsize for node in nest.products)
-    heads = {name: max(power_of_two_above(extents[name]), 16) for name in "de" if name in extents}
+    itemsize, heads = _itemsize(form), _head_blocks(extents)
     demand = _demand(body, form, heads)
     pointers = 2 * demand.streamed / (16 if is_aligned else itemsize)  # words for each key
     may_use_tma = target.has_tma and is_aligned and not is_wide
@@ -66,18 +66,43 @@ def attention_tiles(
         return max(registers - FREE_REGISTERS, 0), tiles.stages < 2, is_too_large, is_starved
 
     found = []
-    is_fast = itemsize == 2 or (itemsize == 4 and setting.tf32)
-    for rows, keys, warps in _TENSOR_CORE_TILES if is_fast else _SCALAR_CORE_TILES:
-        own = rows * demand.resident * itemsize
-        held = (
-            SCRATCH_BYTES + rows * keys * itemsize * (itemsize > 2) + own * (not nest.has_one_tile)
-        )
-        step = keys * (demand.streamed + rows * demand.beside) + own * nest.has_one_tile
-        stages = min((target.shared_bytes - held) // max(step, 1), 3)
-        plain = Tiles({"m": rows, "j": keys, **heads}, warps, max(stages, 1))
+    for plain in _that_fit(form, demand, heads, setting):
         has_boxes = may_use_tma and itemsize == 2 and not nest.has_one_tile
         found += [dataclasses.replace(plain, tma=True)] * has_boxes + [plain]
     return sorted(found, key=rank)
+
+
+def has_tiles(body: Program, form: Form, setting: Setting) -> bool:
+    """Whether any tiles fit the target. A CPU's all do."""
+    heads = _head_blocks({name: setting.largest(n) for name, n in form.nest.extents.items()})
+    is_cpu = isinstance(setting.target, Cpu)
+    return is_cpu or any(_that_fit(form, _demand(body, form, heads), heads, setting))
+
+
+def _that_fit(
+    form: Form, demand: _Demand, heads: Mapping[str, int], setting: Setting
+) -> list[Tiles]:
+    """Each shape of tile that fits, with as many stages as shared memory has room for."""
+    itemsize, has_one_tile, target = _itemsize(form), form.nest.has_one_tile, setting.target
+    is_fast = itemsize == 2 or (itemsize == 4 and setting.tf32)
+    found = []
+    for rows, keys, warps in _TENSOR_CORE_TILES if is_fast else _SCALAR_CORE_TILES:
+        own = rows * demand.resident * itemsize
+        held = SCRATCH_BYTES + rows * keys * itemsize * (itemsize > 2) + own * (not has_one_tile)
+        step = keys * (demand.streamed + rows * demand.beside) + own * has_one_tile
+        stages = min((target.shared_bytes - held) // max(step, 1), 3)
+        columns = demand.totals + keys * (len(form.inner) + 1) if is_fast else 0
+        if stages > 0 and columns <= target.tensor_memory_columns:
+            found.append(Tiles({"m": rows, "j": keys, **heads}, warps, stages))
+    return found
+
+
+def _itemsize(form: Form) -> int:
+    return max(node.operands[0].dtype.itemsize for node in form.nest.products)
+
+
+def _head_blocks(extents: Mapping[str, int]) -> dict[str, int]:
+    return {name: max(power_of_two_above(extents[name]), 16) for name in "de" if name in extents}
 
 
 def _demand(body: Program, form: Form, heads: Mapping[str, int]) -> _Demand:
