@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+import importlib
 import os
 import pkgutil
 import sys
@@ -20,6 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """The exit status: 0, 1 for a check that fails, or 2 for input that cannot be used."""
     given = build_parser().parse_args(arguments)
     try:
+        if "file" in given:
+            importlib.import_module("triweld.api")  # a file may name any op or pass
         status = pkgutil.resolve_name(f"triweld.tools.{given.handler}")(given)
         sys.stdout.flush()
     except TriweldError as error:

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-import triweld.api  # noqa: F401  (a file may name any op or pass, and this defines them all)
 from triweld.compiler import Options, Pipeline
 from triweld.graph.errors import TriweldError
 from triweld.graph.files import accessing
