@@ -1,10 +1,12 @@
 """The native engine inside someone else's process: threads, forks, memory and errors."""
 
+import gc
 import multiprocessing
 import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -123,6 +125,20 @@ def test_the_pool_is_bounded(monkeypatch):
     for copies in (1, 2, 5, 11, 1):
         run(x.repeat(copies, 1))
         assert buffers.idle_bytes() <= 1 << 20
+
+
+def test_a_kernel_is_unloaded_with_its_last_program():
+    def loaded():
+        gc.collect()
+        return {x for x in Path("/proc/self/maps").read_text().split() if "/triweld-" in x}
+
+    (first, x, _), (second, _, _) = two_layers(123), two_layers(123)
+    first(x)
+    want, before = second(x), loaded()
+    del first
+    assert loaded() == before and torch.equal(second(x), want)
+    del second
+    assert loaded() < before
 
 
 @pytest.mark.parametrize("bad", [50_000, -50_001, 2**40, -(2**62)])

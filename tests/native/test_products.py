@@ -26,7 +26,8 @@ def laid_out(rows, columns, layout, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("layouts", [*map("".join, itertools.product("nt", repeat=3)), "ssn"])
 def test_every_form_is_exact_and_stays_inside_its_memory(layouts, dtype):
-    multiply = Processor(find_toolchain()).gemm(f"f{dtype.itemsize * 8}")
+    processor = Processor(find_toolchain())
+    multiply = processor.gemm(f"f{dtype.itemsize * 8}")
     scratch = torch.zeros(PACKING_BYTES + 128, dtype=torch.uint8)
     shapes = [*itertools.product([1, 2, 5, 16, 17], [1, 7, 16, 70], [0, 1, 33, 600])]
     for number, (m, n, k) in enumerate([*shapes, (1100, 130, 520), (70, 1100, 257)]):

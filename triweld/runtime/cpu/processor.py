@@ -32,6 +32,7 @@ class Processor:
 
     def __init__(self, toolchain: Toolchain) -> None:
         self.toolchain = toolchain
+        self._shared_library = functools.cache(toolchain.library)  # these stay loaded
 
     def seconds(self, work: Callable[[], object]) -> float:
         """The least of several runs, since whatever else the machine does only adds time."""
@@ -66,10 +67,10 @@ class Processor:
 
     def gemm(self, real: str) -> Any:
         source = f'#define REAL_BITS {real[1:]}\n#include "gemm.c"\n'
-        return self.toolchain.library(source, ["-ffp-contract=fast"]).multiply
+        return self._shared_library(source, ("-ffp-contract=fast",)).multiply
 
     def _launch(self) -> Any:
-        return self.toolchain.library('#include "launch.c"\n', ["-pthread"]).launch
+        return self._shared_library('#include "launch.c"\n', ("-pthread",)).launch
 
     def _launcher(self, launch: Launch, compiled: CpuBinary) -> Callable[..., None]:
         """It packs a `Call`, of call.h. ctypes lets go of the GIL while that runs."""
@@ -84,7 +85,8 @@ class Processor:
             if failure := run(pack(1 if kernel.is_serial else threads, programs, *arguments)):
                 if failure < 0:
                     raise MemoryError(f"there is no scratch memory for the kernel {launch.name}")
-                raise TriweldError(kernel.messages[failure - 1])
+                # This reference to `compiled` is also what keeps its library loaded.
+                raise TriweldError(compiled.kernel.messages[failure - 1])
 
         return launcher
 

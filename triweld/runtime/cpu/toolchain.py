@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +26,8 @@ FLAGS = """
     -O2 -shared -fPIC -fvisibility=hidden -fwrapv -fno-strict-aliasing -ffp-contract=off
     -fno-math-errno -fno-trapping-math -w -Wno-psabi
 """.split()
-_LOADED: dict[str, ctypes.CDLL] = {}
+_LOADED: weakref.WeakValueDictionary[str, ctypes.CDLL] = weakref.WeakValueDictionary()
+_dlclose = ctypes.CDLL(None).dlclose
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,9 @@ class Toolchain:
         return self.macros.partition('__VERSION__ "')[2].partition('"')[0]
 
     def library(self, source: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
-        """Built or read from the disk cache. It stays loaded for the life of the process."""
+        """Built or read from the disk cache. It stays loaded for as long as it is referred to."""
         key = cache.key_of("library", source, flags, self.command, self.macros, shared_sources())
-        if key not in _LOADED:
+        if (library := _LOADED.get(key)) is None:
             with tempfile.TemporaryDirectory(prefix="triweld-") as folder:
                 file = Path(folder, f"{key}.so")
                 if (entry := cache.read(key)) is None:
@@ -50,8 +52,8 @@ class Toolchain:
                     cache.write(key, base64.b64encode(file.read_bytes()).decode())
                 else:
                     file.write_bytes(base64.b64decode(entry))
-                _LOADED[key] = _load(file)
-        return _LOADED[key]
+                library = _LOADED[key] = _load(file)
+        return library
 
     def _build(self, source: str, flags: Sequence[str], file: Path) -> None:
         wide = ["-mprefer-vector-width=512"] * ("__AVX512F__" in self.macros)
@@ -91,8 +93,11 @@ def _run(command: list[str], source: str) -> str:
 
 
 def _load(file: Path) -> ctypes.CDLL:
+    """Linux lets a process map only about 13,000 libraries, so unused ones have to go."""
     try:
-        return ctypes.CDLL(str(file))
+        library = ctypes.CDLL(str(file))
     except OSError as error:
         hint = "if that folder is mounted noexec, name another in TMPDIR"
         raise TriweldError(f"a compiled kernel cannot be loaded: {error}", hint=hint) from None
+    weakref.finalize(library, _dlclose, ctypes.c_void_p(library._handle)).atexit = False
+    return library
