@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 
 import triweld as tw
-from benchmarks import workloads
+from benchmarks.workloads import gpu
 from triweld.compiler import Pipeline
-from triweld.frontend.fx_nodes import example
-from triweld.frontend.fx_runner import GraphRunner
-from triweld.fusion.target import DEFAULT_TARGET
+from triweld.frontend.fx.queries import example
+from triweld.frontend.fx.runner import GraphRunner
+from triweld.fusion.targets.target import DEFAULT_TARGET
 from triweld.tools.tracing import trace
 
 LENGTHS = (2_000, 20_000)
@@ -50,7 +50,7 @@ def seconds(work: Callable[[], object], repeats: int = 3) -> float:
 
 def block_seconds(name: str) -> float:
     """From the ATen graphs of the forward and the backward to their source; tracing is left out."""
-    workload = workloads.on_meta(name)
+    workload = gpu.on_meta(name)
     graphs = trace(
         workload.function, workload.inputs, {}, Pipeline(tw.Options()), True, False
     ).runners

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import triweld as tw
-from triweld.runtime.binary import compile_all, identity
+from triweld.runtime.cuda.binary import compile_all, identity
 
 Built = tuple[Callable[..., Tensor], list[tuple[int, ...]]]  # a function, and its inputs' shapes
 GROWTH = 10

@@ -14,7 +14,7 @@ import torch
 import triton
 
 import triweld as tw
-from benchmarks import stub_driver
+from benchmarks.harness import stub_driver
 from triweld.runtime.loader import execute
 
 LAUNCHES = 64

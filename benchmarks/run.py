@@ -17,18 +17,20 @@ from typing import Any
 
 import torch
 
-from benchmarks import contenders, tables, workloads
-from benchmarks.cpu import contenders as cpu_contenders
-from benchmarks.cpu import machine as cpu_machine
-from benchmarks.cpu import rows as cpu_rows
-from benchmarks.cpu import schedule as cpu_schedule
-from benchmarks.cpu import tables as cpu_tables
-from benchmarks.machine import Gpu, Machine, describe
-from benchmarks.plans import print_plans
-from benchmarks.results import Results, RowResults
-from benchmarks.rows import GROUPS, Row, all_rows, select
-from benchmarks.schedule import Schedule, trials_for
-from benchmarks.workers import Workers
+from benchmarks.harness import contenders
+from benchmarks.harness.cpu import contenders as cpu_contenders
+from benchmarks.harness.cpu import machine as cpu_machine
+from benchmarks.harness.cpu import rows as cpu_rows
+from benchmarks.harness.cpu import schedule as cpu_schedule
+from benchmarks.harness.machine import Gpu, Machine, describe
+from benchmarks.harness.results import Results, RowResults
+from benchmarks.harness.rows import GROUPS, Row, all_rows, select
+from benchmarks.harness.schedule import Schedule, trials_for
+from benchmarks.harness.workers import Workers
+from benchmarks.reporting import tables
+from benchmarks.reporting.cpu import tables as cpu_tables
+from benchmarks.reporting.plans import print_plans
+from benchmarks.workloads import gpu
 
 QUICK_MINUTES = 8
 SECONDS_TO_START_AND_FINISH = 30  # imports before the clock starts, and the chart after it stops
@@ -101,7 +103,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             work = f"{row.flops / 1e9:10,.1f} GFLOP{row.bytes / 1e6:10,.1f} MB"
             print(f"{row.group:10}{row.name:36}{work if row.bytes else ''}".rstrip())
     elif asked.plans or not (asked.cpu or asked.rehearse or torch.cuda.is_available()):
-        print_plans(row.name for row in chosen if row.name in workloads.NAMES)
+        print_plans(row.name for row in chosen if row.name in gpu.NAMES)
         if not asked.plans:
             print(tables.goal_table(results))
             print("\nThese arguments are for a GPU and none was found, so nothing was timed.")
@@ -113,8 +115,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _size(asked: argparse.Namespace) -> workloads.Resize:
-    return workloads.small if asked.rehearse else int
+def _size(asked: argparse.Namespace) -> gpu.Resize:
+    return gpu.small if asked.rehearse else int
 
 
 def _no_results(rows: Sequence[Row], asked: argparse.Namespace) -> Results:
@@ -162,7 +164,9 @@ def _run(rows: Sequence[Row], results: Results, deadline: float, asked: argparse
 
 def _draw(results: Results, path: Path) -> None:
     if importlib.util.find_spec("matplotlib"):
-        module = "benchmarks.cpu.chart" if results.on_cpu else "benchmarks.chart"
+        module = (
+            "benchmarks.reporting.cpu.chart" if results.on_cpu else "benchmarks.reporting.chart"
+        )
         importlib.import_module(module).draw(results, path)
     else:
         print("\nThere is no chart: it needs matplotlib.")
@@ -174,7 +178,7 @@ def _time_the_gpu(
     machine = Machine() if asked.rehearse else Gpu()
     # Spare processes import torch beside the one that is timed, so they need cores of their own.
     spares = min(len(os.sched_getaffinity(0)) // 4, 2)
-    workers = Workers("benchmarks.trials", asked.out / "workers.log", spares)
+    workers = Workers("benchmarks.harness.trials", asked.out / "workers.log", spares)
     limit = QUICK_TRIAL_SECONDS if asked.quick else TRIAL_SECONDS
     schedule = Schedule(workers, deadline, limit, asked.quick)
     try:
@@ -195,7 +199,9 @@ def _time_the_cpu(
     has_starts = not asked.times_only and any(row.group == "workloads" for row in rows)
     module = "preload" if has_starts and not asked.rehearse else "trials"
     # Spare processes would take cores from the one that is timed.
-    workers = Workers(f"benchmarks.cpu.{module}", asked.out / "workers.log", spares=0, forks=True)
+    workers = Workers(
+        f"benchmarks.harness.cpu.{module}", asked.out / "workers.log", spares=0, forks=True
+    )
     limit = QUICK_TRIAL_SECONDS if asked.quick else TRIAL_SECONDS
     schedule = cpu_schedule.Schedule(
         workers, deadline, limit, _size(asked), asked.only, asked.times_only

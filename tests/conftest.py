@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import triweld.frontend  # noqa: F401  (registers the backend in a bare checkout)
-from benchmarks import stub_driver
+from benchmarks.harness import stub_driver
 from tests.helpers import DEVICE
 from tests.ptx.engine import simulating
-from tests.runtime.emulated_gpu import EmulatedGpu
+from tests.runtime.cuda.emulated_gpu import EmulatedGpu
 
 torch.set_num_threads(1)  # the tests already run side by side
 os.environ.setdefault("TRIWELD_CHECKED", "1")  # stray accesses, races and unwritten outputs

@@ -3,7 +3,7 @@
 import torch
 
 import triweld as tw
-from triweld.fusion.target import Target
+from triweld.fusion.targets.target import Target
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)

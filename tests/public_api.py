@@ -21,10 +21,10 @@ import triweld as tw
 from triweld import pytest_plugin
 from triweld.__main__ import build_parser
 from triweld.compiler import CHOICES
-from triweld.fusion.target import TARGETS
+from triweld.fusion.targets.target import TARGETS
 from triweld.graph.passes.base import PASSES
-from triweld.runtime.binary import Binary
-from triweld.tools.report import KernelReport, LaunchReport
+from triweld.runtime.cuda.binary import Binary
+from triweld.tools.explain.report import KernelReport, LaunchReport
 
 PIN = Path(__file__).with_suffix(".txt")
 HANDED_OUT = (Binary, KernelReport, LaunchReport)  # users get these, but never name them

@@ -4,14 +4,16 @@ import pytest
 import torch
 
 import triweld as tw
-from benchmarks import plans, steps, workloads
+from benchmarks.harness import steps
+from benchmarks.reporting import plans
+from benchmarks.workloads import gpu
 from tests.helpers import DEVICE, assert_fits_the_gpu
-from triweld.runtime.interpreter import InterpretedKernel
+from triweld.runtime.interpreter.kernel import InterpretedKernel
 
 
 def small(name):
     with torch.device(DEVICE):
-        return workloads.build(name, workloads.small, torch.float32)
+        return gpu.build(name, gpu.small, torch.float32)
 
 
 def test_linear_gelu_is_one_pipelined_tensor_core_kernel():
@@ -30,7 +32,7 @@ def test_softmax_is_one_kernel_with_128_bit_loads():
     assert_fits_the_gpu(report)
 
 
-@pytest.mark.parametrize("name", workloads.NAMES)
+@pytest.mark.parametrize("name", gpu.NAMES)
 def test_the_plan_meets_its_goal_and_fits_the_chip(name):
     report = plans.plan(name)
     assert plans.meets_goal(name, report)
@@ -51,7 +53,7 @@ def test_the_plan_meets_its_goal_and_fits_the_chip(name):
             )
 
 
-@pytest.mark.parametrize("name", workloads.NAMES)
+@pytest.mark.parametrize("name", gpu.NAMES)
 def test_values_and_gradients_match_eager(name):
     workload = small(name)
     options = {"fallback": "error", "gpu_tiles": True}
@@ -59,7 +61,7 @@ def test_values_and_gradients_match_eager(name):
     assert steps.relative_error(got, want) < 1e-4
     # The rules that meet the goal fire at these sizes too.
     report = tw.explain(workload.function, *workload.inputs, train=workload.train)
-    assert report.launches <= workloads.FIGURES[name][1][0]
+    assert report.launches <= gpu.FIGURES[name][1][0]
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="it watches the interpreter")

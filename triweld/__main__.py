@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from triweld import __version__
-from triweld.graph.errors import TriweldError
+from triweld.support.errors import TriweldError
 
 _BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if "file" in given:
             importlib.import_module("triweld.api")  # a file may name any op or pass
-        status = pkgutil.resolve_name(f"triweld.tools.{given.handler}")(given)
+        status = pkgutil.resolve_name(f"triweld.tools.cli.{given.handler}")(given)
         sys.stdout.flush()
     except TriweldError as error:
         error.line = None  # the caller is only the launcher of this command

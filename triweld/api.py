@@ -4,24 +4,24 @@ from triweld import ops, testing
 from triweld.compiler import CompiledProgram, Options, compile
 from triweld.frontend.backend import backend
 from triweld.frontend.builder import NetBuilder, Variable
-from triweld.graph.errors import DTypeError, LimitError, ParseError, ShapeError, TriweldError
-from triweld.graph.interface import evaluate
+from triweld.graph.eager.interface import evaluate
 from triweld.graph.nodes import Input, Literal, Node, Op, Value
 from triweld.graph.ops.composite import composite
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.pointwise import Domain, Pointwise
-from triweld.graph.parser import parse
 from triweld.graph.passes.base import Pass, PassContext, graph_pass
 from triweld.graph.passes.manager import PassError, PassManager, PassRecord
 from triweld.graph.passes.rewriting import Capture, Pattern, RuleSet, is_number
 from triweld.graph.program import Program
-from triweld.graph.saving import load
+from triweld.graph.text.parser import parse
+from triweld.graph.text.saving import load
 from triweld.graph.types import BFloat16, Bool, Float, Int, TensorType, UInt
-from triweld.runtime.checking import checked
-from triweld.tools.checker import CheckResult, Speed, SubGraphChecker
-from triweld.tools.explain import explain
-from triweld.tools.export import export
-from triweld.tools.report import Report
+from triweld.runtime.interpreter.checking import checked
+from triweld.support.errors import DTypeError, LimitError, ParseError, ShapeError, TriweldError
+from triweld.tools.check.checker import CheckResult, Speed, SubGraphChecker
+from triweld.tools.explain.planning import explain
+from triweld.tools.explain.report import Report
+from triweld.tools.export.module import export
 
 __all__ = [
     "BFloat16",

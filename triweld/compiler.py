@@ -12,11 +12,10 @@ from typing import Any
 import torch
 
 from triweld.fusion.attention.fusing import fuse_attention
-from triweld.fusion.layout import is_fusible
-from triweld.fusion.target import Target, find_target, target_of
-from triweld.graph.arguments import as_argument, find_device, find_sizes
-from triweld.graph.errors import TriweldError, blaming_the_caller, unknown
-from triweld.graph.interface import Call, Interface
+from triweld.fusion.memory.layout import is_fusible
+from triweld.fusion.targets.target import Target, find_target, target_of
+from triweld.graph.eager.arguments import as_argument, find_device, find_sizes
+from triweld.graph.eager.interface import Call, Interface
 from triweld.graph.nodes import Node, Origin
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.group import body_of
@@ -27,6 +26,7 @@ from triweld.graph.passes.manager import PassManager, PassRecord
 from triweld.graph.program import Program
 from triweld.runtime.engines import ENGINES, Engine
 from triweld.runtime.executable import Executable, allows_tf32, engine_for
+from triweld.support.errors import TriweldError, blaming_the_caller, unknown
 
 SIMPLIFY = (
     "simplify",

@@ -16,15 +16,15 @@ from typing import Any
 import torch
 
 from triweld.compiler import CompiledProgram
-from triweld.graph.errors import TriweldError
 from triweld.graph.program import Program
-from triweld.internals.of_torch import TRACE_LOG
-from triweld.runtime.checking import checked, is_checked
-from triweld.tools.comparison import Tolerance, require_amounts
-from triweld.tools.explain import explain
-from triweld.tools.report import Report
-from triweld.tools.shrinking import shrink
-from triweld.tools.sides import FunctionSides, Sides, Subject, sides_of
+from triweld.runtime.interpreter.checking import checked, is_checked
+from triweld.support.compat.of_torch import TRACE_LOG
+from triweld.support.errors import TriweldError
+from triweld.tools.check.comparison import Tolerance, require_amounts
+from triweld.tools.check.shrinking import shrink
+from triweld.tools.check.sides import FunctionSides, Sides, Subject, sides_of
+from triweld.tools.explain.planning import explain
+from triweld.tools.explain.report import Report
 
 __all__ = ["Mismatch", "assert_matches", "assert_plan"]
 

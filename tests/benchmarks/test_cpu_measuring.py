@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import steps, workloads
-from benchmarks.cpu import peak, pretrained, rounds, rows
-from benchmarks.cpu import workloads as cpu_workloads
-from benchmarks.workers import Workers
+from benchmarks.harness import steps
+from benchmarks.harness.cpu import peak, rounds, rows
+from benchmarks.harness.workers import Workers
+from benchmarks.workloads import cpu as cpu_workloads
+from benchmarks.workloads import gpu, pretrained
 
 
 def test_the_rows_are_distinct_and_the_gemms_have_the_layouts_that_they_name():
@@ -26,12 +27,12 @@ def test_the_rows_are_distinct_and_the_gemms_have_the_layouts_that_they_name():
 
 @pytest.mark.parametrize("name", cpu_workloads.NAMES)
 def test_each_workload_runs_in_fp32(name):
-    for result in steps.Step(cpu_workloads.build(name, workloads.small))():
+    for result in steps.Step(cpu_workloads.build(name, gpu.small))():
         assert result.dtype == torch.float32 and result.isfinite().all()
 
 
 def test_fewer_tokens_keep_the_weights():
-    workload = cpu_workloads.build("residual_layer_norm_train", workloads.small)
+    workload = cpu_workloads.build("residual_layer_norm_train", gpu.small)
     shorter = cpu_workloads.with_fewer_tokens(workload)
     assert [tuple(x.shape) for x in shorter.inputs] == [(37, 40), (37, 40), (40,), (40,)]
     assert all(x.is_leaf and x.requires_grad for x in shorter.inputs)
@@ -49,7 +50,7 @@ def test_each_contender_takes_each_place_in_a_round_equally_often():
 
 # A step that makes 20 MB and frees them, beside 30 MB that were there before.
 PEAK = """(
-    peak := __import__('importlib').import_module('benchmarks.cpu.peak'),
+    peak := __import__('importlib').import_module('benchmarks.harness.cpu.peak'),
     peak.unmap_freed_blocks(),
     held := b'x' * 30_000_000,
     {'peak': peak.peak_bytes(lambda: b'x' * 20_000_000)},

@@ -10,10 +10,12 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks import run, trials
-from benchmarks.cpu import contenders, goals, peak, rows, schedule, tables
-from benchmarks.results import Results, RowResults
-from benchmarks.workers import attempt
+from benchmarks import run
+from benchmarks.harness import trials
+from benchmarks.harness.cpu import contenders, peak, rows, schedule
+from benchmarks.harness.results import Results, RowResults
+from benchmarks.harness.workers import attempt
+from benchmarks.reporting.cpu import goals, tables
 from tests.benchmarks.test_run import doubling
 
 GEMM = "gemm_333x777x555_tn"
@@ -215,7 +217,7 @@ def test_the_tables_and_the_summary_give_times_and_ratios():
 
 def test_the_chart_names_every_workload_that_was_timed(tmp_path):
     pytest.importorskip("matplotlib")
-    from benchmarks.cpu import chart
+    from benchmarks.reporting.cpu import chart
 
     chart.draw(made_up()[0], tmp_path / "chart.svg")
     drawn = (tmp_path / "chart.svg").read_text("utf-8")

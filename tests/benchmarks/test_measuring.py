@@ -8,9 +8,10 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks import attention, machine, models, rows, steps, workloads
-from benchmarks.workers import Workers
-from benchmarks.workloads import Workload
+from benchmarks.harness import machine, rows, steps
+from benchmarks.harness.workers import Workers
+from benchmarks.workloads import attention, gpu, models
+from benchmarks.workloads.gpu import Workload
 
 
 @functools.cache
@@ -46,7 +47,7 @@ def test_the_roofline_counts_what_no_compiler_can_avoid(name, flops, elements):
 
 
 def checked(function, name="rms_norm_train", wrap=lambda step: step):
-    workload = workloads.build(name, workloads.small)
+    workload = gpu.build(name, gpu.small)
     step = steps.Step(workload._replace(function=function or workload.function))
     return steps.check(step, wrap(step), workload, settle=lambda run: run())
 
@@ -139,7 +140,7 @@ def test_the_lines_for_a_gpu_fit_torchs_signatures():
 def test_a_captured_training_step_follows_its_inputs_on_a_gpu():
     gpu = machine.Gpu()
     with torch.device("cuda"):
-        workload = workloads.build("swiglu_train", workloads.small)
+        workload = gpu.build("swiglu_train", gpu.small)
     replay = gpu.captured(step := steps.Step(workload))
     assert steps.check(step, replay, workload, gpu.settle) < 2e-2
     assert machine.time_steps(replay, gpu)["device"][0] > 0

@@ -9,9 +9,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import contenders, goals, launch_chain, run, schedule, tables, trials
-from benchmarks.results import Results, RowResults
-from benchmarks.workers import attempt
+from benchmarks import run
+from benchmarks.harness import contenders, schedule, trials
+from benchmarks.harness.results import Results, RowResults
+from benchmarks.harness.workers import attempt
+from benchmarks.reporting import goals, tables
+from benchmarks.workloads import launch_chain
 from tests.benchmarks.test_measuring import all_rows
 
 MODES = []
@@ -207,7 +210,7 @@ def test_the_tables_give_medians_spreads_and_the_distance_from_the_roofline():
 
 def test_the_chart_has_a_panel_for_each_kind_of_figure(tmp_path):
     pytest.importorskip("matplotlib")
-    from benchmarks import chart
+    from benchmarks.reporting import chart
 
     chart.draw(made_up()[0], tmp_path / "chart.svg")
     assert (tmp_path / "chart.svg").read_text("utf-8").count('id="axes_') == 5

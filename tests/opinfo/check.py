@@ -16,8 +16,8 @@ from tests.opinfo.exceptions import RANDOM, UNDEFINED
 from tests.opinfo.samples import MODES, entries, shuffled_samples, tensors_in
 from triweld.compiler import Pipeline
 from triweld.frontend.backend import backend
-from triweld.frontend.fx_nodes import is_library_call, name_of
-from triweld.frontend.fx_runner import GraphRunner
+from triweld.frontend.fx.queries import is_library_call, name_of
+from triweld.frontend.fx.runner import GraphRunner
 
 # From best to worst. An entry has the status of its worst sample.
 STATUSES = ("kernels", "library", "fallback", "eager", "no samples", "torch", "wrong", "crash")

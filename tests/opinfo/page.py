@@ -10,7 +10,7 @@ from tests.helpers import DEVICE
 from tests.opinfo.check import FAILURES, STATUSES
 from tests.opinfo.exceptions import CORNERS, RANDOM, TORCH_FAULTS, UNDEFINED
 from tests.opinfo.samples import MODES, entries
-from triweld.runtime.checking import is_checked
+from triweld.runtime.interpreter.checking import is_checked
 
 # Each status's heading, and what it means.
 _STATUSES = {

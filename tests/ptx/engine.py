@@ -12,12 +12,12 @@ from tests.ptx.kernel import Kernel
 from tests.ptx.memory import UNSET, require
 from tests.ptx.threads import FailedAssertion
 from tests.ptx.tma import TensorMap
-from triweld.fusion.target import Target, find_target
-from triweld.graph.evaluate import concrete
-from triweld.graph.storage import span_of
+from triweld.fusion.targets.target import Target, find_target
+from triweld.graph.eager.evaluate import concrete
 from triweld.runtime import executable
-from triweld.runtime.binary import compile_all
+from triweld.runtime.cuda.binary import compile_all
 from triweld.runtime.loader import direct_function
+from triweld.support.tensors import span_of
 
 _kernel = functools.lru_cache(256)(Kernel)
 

@@ -5,12 +5,12 @@ import torch
 import torch.nn.functional as F
 
 import triweld as tw
-from tests.codegen_triton.test_forms import CASES, first_launch, forms
+from tests.codegen_triton.test_configs import CASES, first_launch, forms
 from tests.helpers import FLOATS, INTEGERS, assert_same, compiled, small_chip
-from tests.native.programs import PROGRAMS, check
 from tests.ptx.engine import Simulator
-from triweld.codegen_triton.alone import Alone
-from triweld.graph.evaluate import run_program
+from tests.runtime.cpu.programs import PROGRAMS, check
+from triweld.codegen_triton.host.single_launch import Alone
+from triweld.graph.eager.evaluate import run_program
 from triweld.graph.ops.pointwise import Pointwise
 
 pytestmark = pytest.mark.usefixtures("simulated")

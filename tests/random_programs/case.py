@@ -11,7 +11,7 @@ import torch
 import triweld as tw
 from tests.helpers import small_chip
 from tests.random_programs import vocabulary
-from triweld.fusion.target import TARGETS, this_cpu
+from triweld.fusion.targets.target import TARGETS, this_cpu
 from triweld.runtime.loader import execute
 
 LAYOUTS = ("dense", "reversed", "shuffled", "offset", "rows apart", "stepped", "expanded")

@@ -15,13 +15,13 @@ from tests.random_programs import oracle
 from tests.random_programs.case import CHIPS, CPUS
 from tests.random_programs.gpu_path import compile_for_gpus, run_as_on_a_gpu
 from tests.random_programs.rules import Watch
-from triweld.fusion import cpu_tiles
-from triweld.fusion.attention.tiles import attention_tiles
-from triweld.fusion.products import ranked_tiles
-from triweld.fusion.schedule import LARGEST_NARROW_INDEX
-from triweld.fusion.target import TARGETS
-from triweld.graph.indexing import same_layout
-from triweld.runtime.checking import checked
+from triweld.fusion.schedule import cpu_tiles
+from triweld.fusion.schedule.attention import attention_tiles
+from triweld.fusion.schedule.gemm import ranked_tiles
+from triweld.fusion.schedule.kernel import LARGEST_NARROW_INDEX
+from triweld.fusion.targets.target import TARGETS
+from triweld.graph.symbolic.indexing import same_layout
+from triweld.runtime.interpreter.checking import checked
 
 # With these, toy tensors take several programs and loops on a CPU, as large ones do.
 TOY_TILES = {"LARGEST_BLOCK": 128, "LARGEST_TILE": 4096, "FEWEST_ELEMENTS": 32, "STAGED_DEPTH": 16}
@@ -93,8 +93,8 @@ def _forms(case):
 
     narrow = -1 if "wide" in case.flags else LARGEST_NARROW_INDEX
     with (
-        mock.patch("triweld.fusion.schedule.LARGEST_NARROW_INDEX", narrow),
-        rotating("triweld.fusion.schedule", ranked_tiles, attention_tiles),
+        mock.patch("triweld.fusion.schedule.kernel.LARGEST_NARROW_INDEX", narrow),
+        rotating("triweld.fusion.schedule.kernel", ranked_tiles, attention_tiles),
         rotating(cpu_tiles, cpu_tiles.product_tiles, cpu_tiles.attention_tiles),
         mock.patch.multiple(cpu_tiles, **TOY_TILES) if case.form % 2 else contextlib.nullcontext(),
     ):

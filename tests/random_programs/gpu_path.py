@@ -7,11 +7,11 @@ import tempfile
 from unittest import mock
 
 import triweld as tw
-from benchmarks import stub_driver
+from benchmarks.harness import stub_driver
 from tests.helpers import DEVICE
 from tests.random_programs import oracle
-from tests.runtime.emulated_gpu import EmulatedGpu
-from triweld.fusion.target import TARGETS
+from tests.runtime.cuda.emulated_gpu import EmulatedGpu
+from triweld.fusion.targets.target import TARGETS
 
 MODES = ("reduce-overhead", "max-autotune")
 REPEATS = 4  # a warm-up, a first sight of the addresses, a recording and a replay
@@ -58,7 +58,7 @@ def _a_gpu():
     with contextlib.ExitStack() as stack:
         enter, clock = stack.enter_context, itertools.count(1)
         enter(mock.patch.dict(os.environ, TRIWELD_CACHE_DIR=enter(tempfile.TemporaryDirectory())))
-        enter(mock.patch("triweld.runtime.tuning.MOST_CANDIDATES", 1))
+        enter(mock.patch("triweld.runtime.autotune.search.MOST_CANDIDATES", 1))
         if DEVICE.type == "cuda":
             yield
             return

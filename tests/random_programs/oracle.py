@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.random_programs.dataflow import Dataflow
 from tests.random_programs.noise import Noise
-from triweld.tools.precision import InFp64, widen_in_place
+from triweld.tools.check.precision import InFp64, widen_in_place
 
 # Strong noise finds how far a value can move. Weak noise stays near it, for steps close by.
 STRENGTHS = (*[1] * 48, *(2.0**-k for k in (1, 2, 3, 4, 6, 8, math.inf) for _ in range(2)))

@@ -3,10 +3,10 @@
 import contextlib
 from unittest import mock
 
-from triweld.codegen_triton.module import Launch
+from triweld.codegen_triton.host.module import Launch
 from triweld.compiler import GROUP, SIMPLIFY
-from triweld.fusion.attention.skipping import ruled_out
-from triweld.fusion.layout import computes, overwritten
+from triweld.fusion.attention.block_mask import ruled_out
+from triweld.fusion.memory.layout import computes, overwritten
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.lookup import put, take
 from triweld.graph.ops.memory import write

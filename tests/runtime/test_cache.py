@@ -8,14 +8,14 @@ import torch
 
 import triweld as tw
 from tests.helpers import assert_same
-from triweld.internals import of_triton
 from triweld.runtime import cache
+from triweld.support.compat import of_triton
 
 TEXT = "x: f32[8]; return exp(x)"
 WARM_START = """
 import torch, triweld as tw
-from benchmarks import stub_driver
-from triweld.internals import of_triton
+from benchmarks.harness import stub_driver
+from triweld.support.compat import of_triton
 
 of_triton.compile_kernel = None
 with stub_driver.installed() as gpu:

@@ -19,8 +19,8 @@ from triton.backends.compiler import GPUTarget
 
 import triweld as tw
 from tests.helpers import assert_same, sample
-from triweld.internals.of_triton import HOOKS
 from triweld.runtime import cache
+from triweld.support.compat.of_triton import HOOKS
 
 
 @triton.jit

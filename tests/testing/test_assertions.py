@@ -6,10 +6,10 @@ import torch.nn.functional as F
 
 import triweld as tw
 from tests.helpers import DEVICE, sample
-from triweld.runtime import checking
+from triweld.runtime.interpreter import checking
 from triweld.testing import Mismatch, assert_matches, assert_plan
-from triweld.tools.comparison import Tolerance
-from triweld.tools.precision import InFp64
+from triweld.tools.check.comparison import Tolerance
+from triweld.tools.check.precision import InFp64
 
 BF16 = torch.bfloat16
 

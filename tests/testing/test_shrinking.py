@@ -9,9 +9,9 @@ import torch.nn.functional as F
 
 import triweld as tw
 from tests.helpers import DEVICE, sample
-from triweld.frontend import fx_import
+from triweld.frontend.fx import importer
 from triweld.testing import Mismatch, assert_matches
-from triweld.tools.shrinking import fewest
+from triweld.tools.check.shrinking import fewest
 
 
 @pytest.fixture(autouse=True)
@@ -95,10 +95,10 @@ def test_a_fault_in_a_backward_is_cut_down_to_its_torch_op(plant):
 
 
 def test_a_fault_in_the_import_from_aten_is_found_though_no_kernel_is_to_blame(plant):
-    def swapped(target, find=fx_import.find_lowering):
+    def swapped(target, find=importer.find_lowering):
         return find(torch.ops.aten.minimum.default if "maximum" in str(target) else target)
 
-    plant.setattr(fx_import, "find_lowering", swapped)
+    plant.setattr(importer, "find_lowering", swapped)
     found = mismatch(lambda x: x.T[1:].maximum(x[:-1]).clamp(max=math.inf), sample(5, 5))
     assert found.culprit.startswith("no single pass or kernel") and "1 of 5 ops" in str(found)
     inputs = torch.load(found.script.with_name("inputs.pt"))

@@ -28,7 +28,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from triweld.graph.errors import TriweldError
+from triweld.support.errors import TriweldError
 
 # For each axis of a tile, the axis of its reader that walks it. None stays at the first element.
 Axes = tuple[int | None, ...]

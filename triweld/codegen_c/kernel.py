@@ -15,7 +15,7 @@ from triweld.codegen_c.parser import parse
 from triweld.codegen_c.spellings import register
 from triweld.codegen_c.steps import Step, order
 from triweld.codegen_c.storage import Storage
-from triweld.graph.names import Namer
+from triweld.support.names import Namer
 
 
 @dataclass(frozen=True)

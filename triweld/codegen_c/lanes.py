@@ -17,7 +17,7 @@ from triweld.codegen_c.facts import LINEAR
 from triweld.codegen_c.ir import Node
 from triweld.codegen_c.layout import Layout
 from triweld.codegen_c.spellings import literal, register, spell, works_on_scalars
-from triweld.graph.names import Namer
+from triweld.support.names import Namer
 
 SHORTEST_RUN = 4  # for shorter ones, a vector of indices is quicker
 

@@ -21,7 +21,7 @@ from triweld.codegen_c.layout import Layout
 from triweld.codegen_c.prefetch import Prefetch
 from triweld.codegen_c.spellings import literal, register, spell
 from triweld.codegen_c.steps import Step, destination, inputs_of
-from triweld.graph.names import Namer
+from triweld.support.names import Namer
 
 ACCUMULATORS = 4  # taken in turn, so that an addition need not wait for the one before
 _SCANS = {"addf": "+", "addi": "+", "mulf": "*", "muli": "*"}

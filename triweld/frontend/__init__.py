@@ -1,6 +1,6 @@
 """The ways in: NetBuilder and `torch.compile`. Importing this registers the backend."""
 
 from triweld.frontend import backend
-from triweld.internals.of_torch import register_backend
+from triweld.support.compat.of_torch import register_backend
 
 register_backend("triweld", backend.backend)

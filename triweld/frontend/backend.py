@@ -10,12 +10,12 @@ from torch.fx import GraphModule
 
 from triweld.compiler import Options, Pipeline
 from triweld.frontend.aten.decompositions import decompositions
-from triweld.frontend.attention import route_attention
-from triweld.frontend.attention_choice import takes_the_kernel
-from triweld.frontend.fx_runner import GraphRunner
-from triweld.frontend.partition import partition
-from triweld.frontend.storage_offsets import guard_storage_offsets
-from triweld.internals.of_torch import aot_autograd, boxed
+from triweld.frontend.fx.runner import GraphRunner
+from triweld.frontend.fx.storage_offsets import guard_storage_offsets
+from triweld.frontend.sdpa.choice import takes_the_kernel
+from triweld.frontend.sdpa.routing import route_attention
+from triweld.frontend.training.partition import partition
+from triweld.support.compat.of_torch import aot_autograd, boxed
 
 GraphCompiler = Callable[[GraphModule, str], Callable[[list[Any]], Sequence[Any]]]
 

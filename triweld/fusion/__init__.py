@@ -1,6 +1,7 @@
-"""Which ops share a kernel, and how each kernel is tiled. Importing this registers the passes."""
+"""Which ops share a kernel, and how it is scheduled. Importing this registers the passes."""
 
-from triweld.fusion import bundling, grouping, partials, splitting
 from triweld.fusion.attention import fusing
+from triweld.fusion.grouping import cluster, horizontal
+from triweld.fusion.rewrites import partial_reductions, split_reductions
 
-__all__ = ["bundling", "fusing", "grouping", "partials", "splitting"]
+__all__ = ["cluster", "fusing", "horizontal", "partial_reductions", "split_reductions"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from triweld.graph.errors import DTypeError, ShapeError, TriweldError
 from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.composite import Composite
 from triweld.graph.ops.creation import filled_like
@@ -13,6 +12,7 @@ from triweld.graph.ops.group import body_of
 from triweld.graph.ops.pointwise import Pointwise, add, converted, widen
 from triweld.graph.ops.reductions import sum_to
 from triweld.graph.program import Program, collect, inline, producers
+from triweld.support.errors import DTypeError, ShapeError, TriweldError
 
 
 def gradients(

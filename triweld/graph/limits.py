@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from triweld.graph.errors import LimitError
+from triweld.support.errors import LimitError
 
 
 class Limit(NamedTuple):

@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from triweld.graph.errors import DTypeError, SourceLine, TriweldError, unknown
-from triweld.graph.indexing import Index, Shape
 from triweld.graph.operators import Operators
-from triweld.graph.sizes import Expr, Size
-from triweld.graph.storage import bytes_of
+from triweld.graph.symbolic.expressions import Expr, Size
+from triweld.graph.symbolic.indexing import Index, Shape
 from triweld.graph.types import TensorType, as_axes, as_axis, as_dtype, as_shape
+from triweld.support.errors import DTypeError, SourceLine, TriweldError, unknown
+from triweld.support.tensors import bytes_of
 
 Number = bool | int | float | Expr
 OPS: dict[str, Op] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from triweld.graph.errors import TriweldError
+from triweld.support.errors import TriweldError
 
 T = TypeVar("T", bound="Operators")
 

@@ -14,12 +14,12 @@ import networkx as nx
 import torch
 
 from triweld.graph import copying, limits
-from triweld.graph.errors import TriweldError, blaming_the_caller
-from triweld.graph.files import PathLike
 from triweld.graph.nodes import Input, Literal, Node, Origin, Value
-from triweld.graph.sizes import Expr, symbols_of
-from triweld.graph.storage import per_tensor
-from triweld.internals.of_torch import tree_leaves
+from triweld.graph.symbolic.expressions import Expr, symbols_of
+from triweld.support.compat.of_torch import tree_leaves
+from triweld.support.errors import TriweldError, blaming_the_caller
+from triweld.support.files import PathLike
+from triweld.support.tensors import per_tensor
 
 Replacement = Value | Sequence[Value] | None
 
@@ -52,7 +52,7 @@ class Program:
         return iter(self.nodes)
 
     def __str__(self) -> str:
-        from triweld.graph.printer import format_program  # noqa: PLC0415  (it imports this module)
+        from triweld.graph.text.printer import format_program  # noqa: PLC0415  (it imports this module)
 
         return format_program(self)
 
@@ -64,13 +64,13 @@ class Program:
         return _from_flat, (self.name, self.inputs, flat, self.parameters, self.single)
 
     def _repr_html_(self) -> str:
-        from triweld.graph.pages import program_html  # noqa: PLC0415  (it imports this module)
+        from triweld.tools.explain.pages import program_html  # noqa: PLC0415  (it imports this module)
 
         return program_html(self)
 
     def draw(self, start: int = 0, stop: int | None = None, most_boxes: int = 150) -> Any:
         """The ops from `start` up to `stop` as a `graphviz.Digraph`, with groups as clusters."""
-        from triweld.graph.picture import draw  # noqa: PLC0415  (it imports this module)
+        from triweld.tools.explain.picture import draw  # noqa: PLC0415  (it imports this module)
 
         return draw(self, start, stop, most_boxes)
 
@@ -118,7 +118,7 @@ class Program:
     @blaming_the_caller
     def save(self, path: PathLike) -> None:
         """Write the program and its parameters to one file, which `tw.load` reads."""
-        from triweld.graph.saving import save  # noqa: PLC0415  (it imports this module)
+        from triweld.graph.text.saving import save  # noqa: PLC0415  (it imports this module)
 
         save(self, path)
 

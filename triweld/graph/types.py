@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from triweld.graph import limits
-from triweld.graph.errors import DTypeError, ShapeError
-from triweld.graph.indexing import Axes, Shape
-from triweld.graph.sizes import Expr, Size, product, symbol
+from triweld.graph.symbolic.expressions import Expr, Size, product, symbol
+from triweld.graph.symbolic.indexing import Axes, Shape
+from triweld.support.errors import DTypeError, ShapeError
 
 DTYPE_NAMES = {
     torch.bool: "bool",

@@ -17,8 +17,8 @@ import torch
 import triton
 
 import triweld
-from triweld.graph.errors import TriweldError
-from triweld.graph.files import accessing, replacing
+from triweld.support.errors import TriweldError
+from triweld.support.files import accessing, replacing
 
 SUFFIX = ".triweld-cache"
 

@@ -11,16 +11,16 @@ from typing import Any, Protocol
 
 import torch
 
-from triweld.fusion.setting import Setting
-from triweld.fusion.target import DEFAULT_TARGET, Cpu, Target, this_cpu
-from triweld.graph.errors import TriweldError
-from triweld.runtime.checking import is_checked
+from triweld.fusion.schedule.specialisation import Setting
+from triweld.fusion.targets.target import DEFAULT_TARGET, Cpu, Target, this_cpu
 from triweld.runtime.cpu.processor import Processor
 from triweld.runtime.cpu.toolchain import HOW_TO_INSTALL, find_toolchain
-from triweld.runtime.gpu import Gpu
-from triweld.runtime.graphs import Replayer, gains_from_a_graph
+from triweld.runtime.cuda.gpu import Gpu
+from triweld.runtime.cuda.graphs import Replayer, gains_from_a_graph
+from triweld.runtime.interpreter.checking import is_checked
 from triweld.runtime.loader import DirectFunction, HostFunction
 from triweld.runtime.variants import Variant
+from triweld.support.errors import TriweldError
 
 ENGINES = ("auto", "native", "interpreter")
 

@@ -16,22 +16,22 @@ from typing import Any, NamedTuple
 
 import torch
 
-from triweld.codegen_triton.module import Module
-from triweld.fusion.setting import ALIGNMENT, Setting
-from triweld.fusion.target import Target
-from triweld.fusion.tiles import power_of_two_above
-from triweld.graph import sizes as algebra
-from triweld.graph.errors import TriweldError
-from triweld.graph.evaluate import concrete
-from triweld.graph.indexing import Shape
+from triweld.codegen_triton.host.module import Module
+from triweld.fusion.schedule.config import power_of_two_above
+from triweld.fusion.schedule.specialisation import ALIGNMENT, Setting
+from triweld.fusion.targets.target import Target
+from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Origin, Value
 from triweld.graph.program import Program
-from triweld.internals.of_torch import matcher_of, with_its_data
-from triweld.runtime.checking import is_checked
+from triweld.graph.symbolic import expressions as algebra
+from triweld.graph.symbolic.indexing import Shape
+from triweld.runtime.cuda.gpu import Gpu, gpu_of
 from triweld.runtime.engines import Cuda, Engine, cpu_engine
-from triweld.runtime.gpu import Gpu, gpu_of
+from triweld.runtime.interpreter.checking import is_checked
 from triweld.runtime.loader import HostFunction
 from triweld.runtime.variants import Variant
+from triweld.support.compat.of_torch import matcher_of, with_its_data
+from triweld.support.errors import TriweldError
 
 MOST_REMEMBERED_CALLS = 1024
 SMALLEST_SIZE_CLASS = 16

@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
-from triweld.codegen_triton.module import Launch, Module
-from triweld.fusion.layout import strides_of
-from triweld.fusion.setting import ALIGNMENT
-from triweld.graph.errors import TriweldError
-from triweld.graph.evaluate import concrete, run_node
+from triweld.codegen_triton.host.module import Launch, Module
+from triweld.fusion.memory.layout import strides_of
+from triweld.fusion.schedule.specialisation import ALIGNMENT
+from triweld.graph.eager.evaluate import concrete, run_node
 from triweld.graph.nodes import Node
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.creation import constant
 from triweld.graph.ops.memory import alias, with_strides
-from triweld.internals.of_torch import is_profiling
-from triweld.internals.of_triton import let_go
+from triweld.support.compat.of_torch import is_profiling
+from triweld.support.compat.of_triton import let_go
+from triweld.support.errors import TriweldError
 
 HostFunction = Callable[[list[Any], Mapping[str, int], torch.device], list[torch.Tensor]]
 DirectFunction = Callable[..., list[torch.Tensor]]

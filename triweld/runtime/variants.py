@@ -8,23 +8,23 @@ from dataclasses import dataclass
 
 import torch
 
-from triweld.codegen_triton.host import generate_module
-from triweld.codegen_triton.module import Launch, Module
+from triweld.codegen_triton.host.function import generate_module
+from triweld.codegen_triton.host.module import Launch, Module
 from triweld.fusion.attention.fusing import unfused_where_too_wide
-from triweld.fusion.setting import Setting
-from triweld.fusion.target import Cpu
-from triweld.fusion.tiles import Tiles
-from triweld.graph.errors import TriweldError
-from triweld.graph.indexing import Shape
+from triweld.fusion.schedule.config import Tiles
+from triweld.fusion.schedule.specialisation import Setting
+from triweld.fusion.targets.target import Cpu
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
-from triweld.graph.progress import with_progress
-from triweld.runtime import choices, tuning
-from triweld.runtime.binary import Binary, compile_all
+from triweld.graph.symbolic.indexing import Shape
+from triweld.runtime.autotune import choices, search
 from triweld.runtime.cpu.processor import Processor
-from triweld.runtime.gpu import Gpu
-from triweld.runtime.interpreter import InterpretedKernel
+from triweld.runtime.cuda.binary import Binary, compile_all
+from triweld.runtime.cuda.gpu import Gpu
+from triweld.runtime.interpreter.kernel import InterpretedKernel
 from triweld.runtime.loader import DirectFunction, HostFunction, eager_steps, execute, load_kernel
+from triweld.support.errors import TriweldError
+from triweld.support.progress import with_progress
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Variant:
         self,
         launches: Mapping[str, Launch],
         found: dict[str, choices.Choice],
-        chip: tuning.Chip,
+        chip: search.Chip,
         sizes: Mapping[str, int],
     ) -> None:
         if (budget := self.tuning_budget) is None:
@@ -95,7 +95,7 @@ class Variant:
             launch = launches[key]
             start = found[key].tiles if key in found else launch.kernel.schedules[0].tiles
             with contextlib.suppress(torch.OutOfMemoryError):  # the run itself may still fit
-                found[key] = choices.record(key, tuning.search(launch, start, chip, sizes, budget))
+                found[key] = choices.record(key, search.search(launch, start, chip, sizes, budget))
 
     def _generate(self, program: Program, tiles: Mapping[Program, Tiles]) -> Module:
         program = unfused_where_too_wide(program, self.setting)
@@ -117,7 +117,7 @@ def _replace_misfits(
     keys: Mapping[Launch, str], found: dict[str, choices.Choice], binaries: Mapping[Launch, Binary]
 ) -> None:
     for key, launch in {key: launch for launch, key in keys.items()}.items():
-        if key not in found and (choice := tuning.first_that_fits(launch, binaries[launch])):
+        if key not in found and (choice := search.first_that_fits(launch, binaries[launch])):
             found[key] = choices.record(key, choice)
 
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 
 from triweld.compiler import CompiledProgram
-from triweld.graph.errors import TriweldError, unknown
 from triweld.graph.program import Program
+from triweld.support.errors import TriweldError, unknown
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from triweld.frontend.fx_nodes import tensors_in, users_line
-from triweld.graph.errors import SourceLine
-from triweld.graph.storage import distinct_elements
-from triweld.internals.of_torch import OutsideGraphs
+from triweld.frontend.fx.queries import tensors_in, users_line
+from triweld.support.compat.of_torch import OutsideGraphs
+from triweld.support.errors import SourceLine
+from triweld.support.tensors import distinct_elements
 
 _NO_WORK = ("empty", "new_empty", "lift_fresh", "_unsafe_view", "set_", "resize_")
 

@@ -12,17 +12,17 @@ from torch.fx import GraphModule, Node
 
 from triweld.compiler import Options, Pipeline
 from triweld.frontend.backend import through_autograd
-from triweld.frontend.fx_nodes import example
-from triweld.frontend.fx_runner import GraphRunner
-from triweld.graph.errors import TriweldError
-from triweld.graph.storage import span_of
-from triweld.internals.of_torch import (
+from triweld.frontend.fx.queries import example
+from triweld.frontend.fx.runner import GraphRunner
+from triweld.support.compat.of_torch import (
     backend_error_in,
     compiling_everything_at_once,
     example_value,
     noting_graph_breaks,
     tree_map_only,
 )
+from triweld.support.errors import TriweldError
+from triweld.support.tensors import span_of
 from triweld.tools.eager_work import EagerOp, EagerWork, GraphBreak, as_graph_break
 
 

@@ -6,7 +6,7 @@ import torch
 
 import triweld as tw
 from tests.helpers import assert_round_trips, assert_same, sample
-from triweld.graph.evaluate import concrete
+from triweld.graph.eager.evaluate import concrete
 
 AWKWARD = (-0.0, 0.0, math.nan, math.inf, -math.inf, 1e-40, 3e38)
 NAMED_SIZE = 9

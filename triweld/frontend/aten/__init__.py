@@ -2,7 +2,7 @@
 
 import torch
 
-from triweld.internals.versions import needing
+from triweld.support.compat.versions import needing
 
 with needing(torch):  # the table names private operators too
     from triweld.frontend.aten import (  # noqa: F401

@@ -10,7 +10,7 @@ from triweld.frontend.aten.layouts import with_eager_strides
 from triweld.frontend.aten.randomness import RandomDecompositions
 from triweld.frontend.aten.rewrites import REWRITES, rounding_once
 from triweld.frontend.aten.table import LOWERINGS, Decomposition, aten
-from triweld.internals.of_torch import core_aten_decompositions, get_decompositions
+from triweld.support.compat.of_torch import core_aten_decompositions, get_decompositions
 
 _BEYOND_THE_CORE = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from triweld.frontend.aten.table import aten
 from triweld.graph.types import widened
-from triweld.internals.of_torch import schema_of
+from triweld.support.compat.of_torch import schema_of
 
 _AS_IN_TORCH = """
     abs acos add asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp expm1 floor frac

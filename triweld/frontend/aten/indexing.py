@@ -16,7 +16,7 @@ from triweld.graph.ops.pointwise import converted, equal, maximum, minimum, sele
 from triweld.graph.ops.reductions import cumsum, positions, reduce_sum
 from triweld.graph.ops.statistics import reduce_any
 from triweld.graph.ops.views import expanded, narrow, reshaped, with_an_axis
-from triweld.graph.sizes import Size, at_most, product
+from triweld.graph.symbolic.expressions import Size, at_most, product
 from triweld.graph.types import TensorType
 
 _MASKS = (torch.bool, torch.uint8)

@@ -17,7 +17,7 @@ from torch import Tensor, contiguous_format
 
 from triweld.frontend.aten.table import LOWERINGS, Decomposition, aten
 from triweld.graph.types import HALF_FLOATS
-from triweld.internals.of_torch import (
+from triweld.support.compat.of_torch import (
     compute_elementwise_output_strides,
     is_contiguous_or_false,
     schema_of,

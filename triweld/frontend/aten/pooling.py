@@ -9,7 +9,6 @@ from typing import Any
 from triweld.frontend.aten.creation import filled
 from triweld.frontend.aten.table import Decline, Types, aten, fitted, lowers
 from triweld.graph.autodiff import gradients
-from triweld.graph.indexing import Shape
 from triweld.graph.nodes import Value, as_value
 from triweld.graph.ops import shaping
 from triweld.graph.ops.arithmetic import is_nan
@@ -19,7 +18,8 @@ from triweld.graph.ops.pointwise import equal, minimum, quotient, select, widen
 from triweld.graph.ops.pooling import Sliding
 from triweld.graph.ops.reductions import reduce_max, reduce_min, reduce_sum
 from triweld.graph.ops.views import along, reshaped
-from triweld.graph.sizes import Size, ceil_divide, product
+from triweld.graph.symbolic.expressions import Size, ceil_divide, product
+from triweld.graph.symbolic.indexing import Shape
 from triweld.graph.types import TensorType
 
 

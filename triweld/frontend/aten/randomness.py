@@ -16,7 +16,7 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
 from triweld.frontend.aten.operators import define
-from triweld.graph.evaluate import run_node
+from triweld.graph.eager.evaluate import run_node
 from triweld.graph.nodes import Input, Op
 from triweld.graph.ops import fills
 from triweld.graph.ops.generator import seed as new_seed

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from triweld.frontend.aten.table import Decomposition, aten
-from triweld.graph.indexing import other_axes
+from triweld.graph.symbolic.indexing import other_axes
 from triweld.graph.types import HALF_FLOATS, widened
-from triweld.internals.of_torch import (
+from triweld.support.compat.of_torch import (
     get_decompositions,
     statically_known_true,
     tree_leaves,

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from triweld.graph.indexing import Axes, Shape
 from triweld.graph.nodes import Value, as_value
 from triweld.graph.ops.pointwise import converted
 from triweld.graph.ops.views import restate
-from triweld.graph.sizes import Size, at_most, larger, smaller
+from triweld.graph.symbolic.expressions import Size, at_most, larger, smaller
+from triweld.graph.symbolic.indexing import Axes, Shape
 from triweld.graph.types import TensorType, as_axes, widened
-from triweld.internals.of_torch import OpOverloadPacket
+from triweld.support.compat.of_torch import OpOverloadPacket
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 Decomposition = Callable[..., Any]

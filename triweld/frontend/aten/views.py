@@ -18,12 +18,12 @@ from triweld.frontend.aten.table import (
     lowers,
     prims,
 )
-from triweld.graph.indexing import Axes, inverse_order, other_axes, picked, replaced
 from triweld.graph.nodes import Value
 from triweld.graph.ops import shaping
 from triweld.graph.ops import views as v
 from triweld.graph.ops.pointwise import converted, select
-from triweld.graph.sizes import Size, larger
+from triweld.graph.symbolic.expressions import Size, larger
+from triweld.graph.symbolic.indexing import Axes, inverse_order, other_axes, picked, replaced
 from triweld.graph.types import TensorType, as_axes, as_axis
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from triweld.graph.errors import SourceLine, running_shell
 from triweld.graph.nodes import Input, Node
+from triweld.support.errors import SourceLine, running_shell
 
 
 @dataclass(eq=False)

@@ -12,14 +12,14 @@ import torch
 from triweld.frontend.builder.cells import Cells
 from triweld.frontend.builder.mistakes import explaining, how_to_make_a_variable
 from triweld.frontend.builder.variable import Variable
-from triweld.graph.errors import TriweldError, calling_line
 from triweld.graph.nodes import Input, Literal, Node, Op, Origin, Value, as_number
 from triweld.graph.ops.memory import get_parameter, set_parameter
 from triweld.graph.ops.views import reshaped, with_an_axis
 from triweld.graph.passes.cleanup import dce
 from triweld.graph.program import Program, collect, producers
-from triweld.graph.sizes import Expr
+from triweld.graph.symbolic.expressions import Expr
 from triweld.graph.types import TensorType, as_list
+from triweld.support.errors import TriweldError, calling_line
 
 Operand: TypeAlias = "Variable | bool | int | float | Expr"
 SizeLike: TypeAlias = int | str | Expr

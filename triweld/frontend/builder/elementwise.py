@@ -7,7 +7,6 @@ from typing import Any, Protocol, TypeVar
 
 from triweld.frontend.builder.core import BuilderCore, DTypeLike, Operand
 from triweld.frontend.builder.variable import Variable
-from triweld.graph.errors import ShapeError, TriweldError
 from triweld.graph.nodes import Op, Value
 from triweld.graph.ops import activations as act
 from triweld.graph.ops import arithmetic as a
@@ -15,6 +14,7 @@ from triweld.graph.ops import pointwise as p
 from triweld.graph.ops import statistics
 from triweld.graph.ops.views import reshaped
 from triweld.graph.types import is_integer
+from triweld.support.errors import ShapeError, TriweldError
 
 Bound = TypeVar("Bound", covariant=True)
 

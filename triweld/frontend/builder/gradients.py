@@ -8,10 +8,10 @@ from typing import Any, overload
 from triweld.frontend.builder.core import BuilderCore
 from triweld.frontend.builder.variable import Variable
 from triweld.graph.autodiff import gradients
-from triweld.graph.errors import TriweldError
 from triweld.graph.nodes import Op
 from triweld.graph.ops import activations, explicit_gradients, statistics
 from triweld.graph.types import as_list
+from triweld.support.errors import TriweldError
 
 Variables = Variable | Sequence[Variable]
 Gradients = tuple[Variable, ...]

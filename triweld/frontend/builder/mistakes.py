@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from triweld.frontend.builder.variable import Variable
-from triweld.graph.errors import TriweldError, calling_line
 from triweld.graph.nodes import Number
+from triweld.support.errors import TriweldError, calling_line
 
 
 def how_to_make_a_variable(x: object) -> str | None:

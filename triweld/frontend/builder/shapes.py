@@ -8,10 +8,10 @@ from typing import Any
 from triweld.frontend.builder import slicing
 from triweld.frontend.builder.core import AxesLike, BuilderCore, DTypeLike, Operand, SizeLike
 from triweld.frontend.builder.variable import Variable
-from triweld.graph.errors import ShapeError
-from triweld.graph.indexing import other_axes, picked, replaced
 from triweld.graph.ops import lookup, shaping, views
+from triweld.graph.symbolic.indexing import other_axes, picked, replaced
 from triweld.graph.types import as_axes, as_axis, as_list, as_shape
+from triweld.support.errors import ShapeError
 
 
 class ShapeOps(BuilderCore):

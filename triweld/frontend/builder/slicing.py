@@ -7,14 +7,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from triweld.graph.errors import ShapeError, TriweldError
 from triweld.graph.nodes import Value
 from triweld.graph.ops.lookup import take
 from triweld.graph.ops.pointwise import converted
 from triweld.graph.ops.shaping import advanced_indices, as_position
 from triweld.graph.ops.views import expanded, flip, narrow, overlay, reshaped
-from triweld.graph.sizes import Expr, Size, at_most, ceil_divide, larger, smaller
+from triweld.graph.symbolic.expressions import Expr, Size, at_most, ceil_divide, larger, smaller
 from triweld.graph.types import as_axes, as_list, as_size, is_integer
+from triweld.support.errors import ShapeError, TriweldError
 
 # Exporters write "to the end" as the largest integer, which a symbolic size cannot be shown under.
 _ENDLESS = 2**63 - 1

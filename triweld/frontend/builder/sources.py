@@ -12,10 +12,10 @@ import torch
 
 from triweld.frontend.builder.core import BuilderCore, DTypeLike, SizeLike
 from triweld.frontend.builder.variable import Variable
-from triweld.graph.errors import TriweldError, unknown
 from triweld.graph.nodes import Input, Op, Value
 from triweld.graph.ops import creation, fills, generator, memory
 from triweld.graph.types import TensorType, as_dtype, as_shape, as_size, is_integer
+from triweld.support.errors import TriweldError, unknown
 
 
 class SourceOps(BuilderCore):

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from triweld.graph.errors import TriweldError, calling_line
-from triweld.graph.indexing import Shape
 from triweld.graph.nodes import Number, Value
 from triweld.graph.operators import Operators
+from triweld.graph.symbolic.indexing import Shape
 from triweld.graph.types import TensorType
+from triweld.support.errors import TriweldError, calling_line
 
 
 class Variable(Operators):

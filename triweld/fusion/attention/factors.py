@@ -7,12 +7,12 @@ from collections.abc import Hashable
 from typing import Literal as Kind
 from typing import NamedTuple
 
-from triweld.graph.indexing import Index, flatten
 from triweld.graph.nodes import Value
 from triweld.graph.ops.creation import number_in
 from triweld.graph.ops.pointwise import cast, divide, multiply, select
 from triweld.graph.ops.views import look_through_views
-from triweld.graph.sizes import variables_of
+from triweld.graph.symbolic.expressions import variables_of
+from triweld.graph.symbolic.indexing import Index, flatten
 
 MOST_FACTORS = 64
 

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from triweld.fusion.analysis import attention_form
-from triweld.fusion.assembly import Assembly, in_running_order
 from triweld.fusion.attention.gradients import rewritten, same_as
 from triweld.fusion.attention.nest import WIDEST_HEAD, Mismatch
 from triweld.fusion.attention.regions import Kernel, Region
 from triweld.fusion.attention.survey import Survey
-from triweld.fusion.attention.tiles import has_tiles
-from triweld.fusion.cost import CostModel
-from triweld.fusion.grouping import cluster
-from triweld.fusion.setting import Setting
-from triweld.graph.algorithms import topological_order
+from triweld.fusion.grouping.cluster import cluster
+from triweld.fusion.loops.spec import attention_form
+from triweld.fusion.schedule.attention import has_tiles
+from triweld.fusion.schedule.specialisation import Setting
+from triweld.fusion.targets.time_model import CostModel
 from triweld.graph.nodes import Node, Origin, Value
 from triweld.graph.ops.group import body_of, make_group
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import write
 from triweld.graph.ops.pointwise import exp
+from triweld.graph.passes.assembly import Assembly, in_running_order
 from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.passes.cleanup import dce, decompose
 from triweld.graph.passes.manager import PassManager
 from triweld.graph.program import Program, collect, producers
+from triweld.support.algorithms import topological_order
 
 Found = list[tuple[Region, list[Kernel]]]
 

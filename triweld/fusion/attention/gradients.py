@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from triweld.fusion.attention.factors import are_equal, factors_of
 from triweld.fusion.attention.nest import Mismatch, ScoreNest
 from triweld.fusion.attention.regions import Region
-from triweld.graph.indexing import Index, flatten
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops.matmul import last_two_swapped, matmul, swapped
 from triweld.graph.ops.pointwise import converted, widen
 from triweld.graph.ops.reductions import reduce_sum
 from triweld.graph.ops.views import look_through_views, reshaped, transpose
-from triweld.graph.sizes import Size, variables_of
+from triweld.graph.symbolic.expressions import Size, variables_of
+from triweld.graph.symbolic.indexing import Index, flatten
 
 # Tells a backward that a product it never runs has the value that the forward saved.
 same_as = Op(

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from triweld.graph.indexing import Index
 from triweld.graph.nodes import Literal, Node, Value, as_value
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.creation import fill_constant, iota, number_in
 from triweld.graph.ops.views import look_through_views
-from triweld.graph.sizes import Atom, Expr, Size, by_variable, variable
+from triweld.graph.symbolic.expressions import Atom, Expr, Size, by_variable, variable
+from triweld.graph.symbolic.indexing import Index
 
 Bounds = tuple[Value, Value]  # for a bool: whether it surely holds, and whether it may
 MOST_DEPTH = 48

@@ -10,13 +10,13 @@ from __future__ import annotations
 
 import copy
 
-from triweld.fusion.nest import Nest, Place
-from triweld.graph.indexing import Index, other_axes, picked, unflatten
+from triweld.fusion.loops.nest import Nest, Place
 from triweld.graph.nodes import Node, Read, Value
 from triweld.graph.ops.matmul import contracted_size, matmul, matmul_reads, swapped
 from triweld.graph.ops.pointwise import maximum
 from triweld.graph.ops.reductions import Reduce, reduce_sum
-from triweld.graph.sizes import Size, product, variables_of
+from triweld.graph.symbolic.expressions import Size, product, variables_of
+from triweld.graph.symbolic.indexing import Index, other_axes, picked, unflatten
 
 WIDEST_HEAD = 256
 TILE = frozenset("bmj")

@@ -11,14 +11,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from triweld.fusion.attention.form import OTHER_KEYS, form_of
+from triweld.fusion.attention.legality import OTHER_KEYS, form_of
 from triweld.fusion.attention.nest import TILE, WIDEST_HEAD, Mismatch, ScoreNest
 from triweld.fusion.attention.survey import Survey
-from triweld.fusion.layout import is_elementwise, strides_of
-from triweld.fusion.nest import Place
-from triweld.fusion.stages import MOST_OPS_IN_A_KERNEL
-from triweld.fusion.tiles import power_of_two_above
-from triweld.graph.indexing import dense_strides, same_layout
+from triweld.fusion.grouping.anchors import MOST_OPS_IN_A_KERNEL
+from triweld.fusion.loops.nest import Place
+from triweld.fusion.memory.layout import is_elementwise, strides_of
+from triweld.fusion.schedule.config import power_of_two_above
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.lookup import take
 from triweld.graph.ops.matmul import contracted_size, matmul
@@ -26,7 +25,8 @@ from triweld.graph.ops.memory import Copy, materialize
 from triweld.graph.ops.pointwise import Pointwise, cast, divide, multiply
 from triweld.graph.ops.views import View, is_plain_view, view_base
 from triweld.graph.program import Program, extract
-from triweld.graph.sizes import Size, variables_of
+from triweld.graph.symbolic.expressions import Size, variables_of
+from triweld.graph.symbolic.indexing import dense_strides, same_layout
 
 MOST_WORK_FOR_AN_INDEX = 40
 MOST_TOTALS_WIDTH = 256  # columns of all the products that one kernel accumulates

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from triweld.fusion.cost import CostModel, work
-from triweld.fusion.layout import is_elementwise
+from triweld.fusion.memory.layout import is_elementwise
+from triweld.fusion.targets.time_model import CostModel, work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import Copy

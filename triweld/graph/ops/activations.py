@@ -7,10 +7,10 @@ import math
 import torch
 import torch.nn.functional as F
 
-from triweld.graph.errors import DTypeError, unknown
 from triweld.graph.nodes import Value
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.composite import composite, require_float
+from triweld.support.errors import DTypeError, unknown
 
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import torch
 
-from triweld.graph.errors import DTypeError
 from triweld.graph.nodes import Literal, Value, promoted_dtype
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.composite import Composite, composite
 from triweld.graph.ops.creation import filled_like
+from triweld.support.errors import DTypeError
 
 
 def common(*operands: Value) -> list[Value]:

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from triweld.graph.errors import TriweldError
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.types import TensorType
-from triweld.internals.of_torch import tree_leaves, tree_map_only
+from triweld.support.compat.of_torch import tree_leaves, tree_map_only
+from triweld.support.errors import TriweldError
 
 _OPERATOR_TYPES = (type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor))
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from triweld.graph.errors import DTypeError
 from triweld.graph.nodes import Op, Value, promoted_dtype
 from triweld.graph.ops.pointwise import converted, widen
 from triweld.graph.types import HALF_FLOATS
+from triweld.support.errors import DTypeError
 
 
 class Composite(Op):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from triweld.graph.errors import DTypeError, ShapeError
-from triweld.graph.indexing import Shape
 from triweld.graph.nodes import Input, Op, Value
 from triweld.graph.ops import convolution_calls as calls
 from triweld.graph.ops.norms import channel_axis
 from triweld.graph.ops.pooling import as_pair
-from triweld.graph.sizes import Size, at_most
+from triweld.graph.symbolic.expressions import Size, at_most
+from triweld.graph.symbolic.indexing import Shape
 from triweld.graph.types import TensorType, is_integer
+from triweld.support.errors import DTypeError, ShapeError
 
 
 def _conv_normalize(*operands: Value, **attrs: Any) -> dict[str, Any]:

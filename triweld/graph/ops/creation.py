@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from triweld.graph.errors import DTypeError, TriweldError
-from triweld.graph.indexing import Shape
 from triweld.graph.nodes import Literal, Number, Op, Value, as_number
-from triweld.graph.sizes import Expr, Size
+from triweld.graph.symbolic.expressions import Expr, Size
+from triweld.graph.symbolic.indexing import Shape
 from triweld.graph.types import DTYPE_NAMES, TensorType, as_dtype, as_shape
+from triweld.support.errors import DTypeError, TriweldError
 
 
 def number_tensor(number: Any, dtype: torch.dtype, device: Any = "cpu") -> torch.Tensor:

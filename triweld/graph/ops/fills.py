@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from triweld.graph.errors import DTypeError, ShapeError, TriweldError
-from triweld.graph.indexing import Shape
 from triweld.graph.nodes import Literal, Number, Value, as_number
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.composite import composite, require_float
 from triweld.graph.ops.creation import iota, require_fit
 from triweld.graph.ops.generator import random
 from triweld.graph.ops.views import narrow, reshaped
-from triweld.graph.sizes import Expr, ceil_divide, larger
+from triweld.graph.symbolic.expressions import Expr, ceil_divide, larger
+from triweld.graph.symbolic.indexing import Shape
 from triweld.graph.types import is_integer, widened
+from triweld.support.errors import DTypeError, ShapeError, TriweldError
 
 
 @composite(promote=False)

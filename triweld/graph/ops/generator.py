@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from triweld.graph.errors import DTypeError
-from triweld.graph.indexing import Shape
 from triweld.graph.nodes import Op, Value
+from triweld.graph.symbolic.indexing import Shape
 from triweld.graph.types import TensorType
+from triweld.support.errors import DTypeError
 
 
 def _random_type(seed: Value, *, shape: Shape, stream: int) -> TensorType:

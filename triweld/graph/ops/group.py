@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from triweld.graph.errors import TriweldError
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.program import Program
 from triweld.graph.types import TensorType
+from triweld.support.errors import TriweldError
 
 
 def _group_type(*operands: Value, body: Program) -> list[TensorType]:

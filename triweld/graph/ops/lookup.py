@@ -10,12 +10,12 @@ from collections.abc import Sequence
 
 import torch
 
-from triweld.graph.errors import DTypeError, ShapeError, TriweldError
-from triweld.graph.indexing import Shape, broadcast_shapes
 from triweld.graph.nodes import Op, Value
 from triweld.graph.ops.creation import filled_like
 from triweld.graph.ops.pointwise import converted, widen
+from triweld.graph.symbolic.indexing import Shape, broadcast_shapes
 from triweld.graph.types import TensorType
+from triweld.support.errors import DTypeError, ShapeError, TriweldError
 
 ATOMIC_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 

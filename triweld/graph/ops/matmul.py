@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from triweld.graph.errors import DTypeError, ShapeError
-from triweld.graph.indexing import Axes, Index, Shape, broadcast_index, broadcast_shapes
 from triweld.graph.nodes import Node, Op, Read, Value, as_number
 from triweld.graph.ops.pointwise import converted
 from triweld.graph.ops.reductions import reduce_sum
 from triweld.graph.ops.views import reshaped, transpose
-from triweld.graph.sizes import Expr, Size, product
+from triweld.graph.symbolic.expressions import Expr, Size, product
+from triweld.graph.symbolic.indexing import Axes, Index, Shape, broadcast_index, broadcast_shapes
 from triweld.graph.types import TensorType, as_dtype, widened
+from triweld.support.errors import DTypeError, ShapeError
 
 
 def swapped(sizes: Shape, swap: bool = True) -> Shape:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
-from triweld.graph.errors import ShapeError, TriweldError
-from triweld.graph.indexing import Index, Shape, dense_strides, same_layout
 from triweld.graph.nodes import Node, Op, Read, Value
 from triweld.graph.ops.views import View
-from triweld.graph.sizes import Size
+from triweld.graph.symbolic.expressions import Size
+from triweld.graph.symbolic.indexing import Index, Shape, dense_strides, same_layout
 from triweld.graph.types import TensorType
+from triweld.support.errors import ShapeError, TriweldError
 
 
 def with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:

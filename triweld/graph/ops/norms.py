@@ -7,14 +7,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from triweld.graph.errors import ShapeError, unknown
-from triweld.graph.indexing import Axes, Shape, other_axes
 from triweld.graph.nodes import Value
 from triweld.graph.ops.composite import composite, require_float
 from triweld.graph.ops.pointwise import converted, rsqrt, widen
 from triweld.graph.ops.statistics import average, count, stop_gradient
 from triweld.graph.ops.views import along, reshaped
+from triweld.graph.symbolic.indexing import Axes, Shape, other_axes
 from triweld.graph.types import as_axis
+from triweld.support.errors import ShapeError, unknown
 
 
 def moments(x: Value, axes: Axes) -> tuple[Value, Value]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from triweld.graph.errors import ShapeError
-from triweld.graph.indexing import replaced
 from triweld.graph.nodes import Value
 from triweld.graph.ops.pointwise import Pointwise, add, maximum, minimum
 from triweld.graph.ops.reductions import Fold
 from triweld.graph.ops.views import View
-from triweld.graph.sizes import Size, ceil_divide
+from triweld.graph.symbolic.expressions import Size, ceil_divide
+from triweld.graph.symbolic.indexing import replaced
 from triweld.graph.types import TensorType, widened
+from triweld.support.errors import ShapeError
 
 
 class Partial(Fold):

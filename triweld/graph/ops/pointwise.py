@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
-from triweld.graph.errors import DTypeError, TriweldError
-from triweld.graph.indexing import Index, broadcast_index, broadcast_shapes
 from triweld.graph.nodes import Node, Op, Read, Value, promoted_dtype
+from triweld.graph.symbolic.indexing import Index, broadcast_index, broadcast_shapes
 from triweld.graph.types import DTYPE_NAMES, TensorType, widened
+from triweld.support.errors import DTypeError, TriweldError
 
 
 class Domain(Enum):

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from triweld.graph.errors import ShapeError, unknown
 from triweld.graph.nodes import Number, Value
 from triweld.graph.ops.composite import composite, require_float
 from triweld.graph.ops.creation import fill_constant
@@ -16,8 +15,9 @@ from triweld.graph.ops.reductions import positions, reduce_max, reduce_sum, redu
 from triweld.graph.ops.shaping import pad
 from triweld.graph.ops.statistics import argmax, reduce_mean
 from triweld.graph.ops.views import narrow, reshaped, transpose, windows
-from triweld.graph.sizes import Size, ceil_divide, larger, smaller
+from triweld.graph.symbolic.expressions import Size, ceil_divide, larger, smaller
 from triweld.graph.types import as_list, is_integer
+from triweld.support.errors import ShapeError, unknown
 
 
 def as_pair(name: str, amounts: Any, least: int) -> tuple[int, int]:

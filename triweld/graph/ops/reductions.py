@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from triweld.graph.errors import ShapeError
-from triweld.graph.indexing import Axes, Shape, other_axes, picked
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops.creation import iota
 from triweld.graph.ops.pointwise import (
@@ -27,7 +25,9 @@ from triweld.graph.ops.pointwise import (
     widen,
 )
 from triweld.graph.ops.views import along, expanded, flip, reshaped
+from triweld.graph.symbolic.indexing import Axes, Shape, other_axes, picked
 from triweld.graph.types import TensorType, widened
+from triweld.support.errors import ShapeError
 
 
 class Fold(Op):

@@ -10,8 +10,6 @@ from typing import Any
 import torch
 
 from triweld.graph import limits
-from triweld.graph.errors import DTypeError, ShapeError
-from triweld.graph.indexing import Shape, broadcast_shapes, replaced
 from triweld.graph.nodes import Number, Value
 from triweld.graph.ops.composite import composite
 from triweld.graph.ops.creation import fill_constant, iota
@@ -20,8 +18,10 @@ from triweld.graph.ops.pointwise import converted, equal, select
 from triweld.graph.ops.reductions import positions
 from triweld.graph.ops.statistics import stop_gradient
 from triweld.graph.ops.views import along, expanded, narrow, overlay, reshaped
-from triweld.graph.sizes import Expr, Size, at_most, exact_quotient, larger
+from triweld.graph.symbolic.expressions import Expr, Size, at_most, exact_quotient, larger
+from triweld.graph.symbolic.indexing import Shape, broadcast_shapes, replaced
 from triweld.graph.types import as_shape, as_size, as_sizes, is_integer
+from triweld.support.errors import DTypeError, ShapeError
 
 
 def same_dtype(parts: Sequence[Value]) -> list[Value]:

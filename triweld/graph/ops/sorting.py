@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from triweld.graph.errors import DTypeError, ShapeError
-from triweld.graph.indexing import replaced
 from triweld.graph.nodes import Op, Value
 from triweld.graph.ops.creation import filled_like
 from triweld.graph.ops.shaping import scatter
-from triweld.graph.sizes import Size, at_most
+from triweld.graph.symbolic.expressions import Size, at_most
+from triweld.graph.symbolic.indexing import replaced
 from triweld.graph.types import TensorType, as_size
+from triweld.support.errors import DTypeError, ShapeError
 
 
 def _sort_types(x: Value, *, axis: int = -1, descending: bool = False) -> list[TensorType]:

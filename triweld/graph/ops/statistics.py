@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from triweld.graph.indexing import Axes, picked
 from triweld.graph.nodes import Literal, Value
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.arithmetic import as_float, is_nan
@@ -21,7 +20,8 @@ from triweld.graph.ops.reductions import (
     reduced_shape,
 )
 from triweld.graph.ops.views import reshaped
-from triweld.graph.sizes import product
+from triweld.graph.symbolic.expressions import product
+from triweld.graph.symbolic.indexing import Axes, picked
 
 
 @composite(promote=False, reference=torch.Tensor.clone, gradient=lambda dy, y, x: None)

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from triweld.graph import limits
-from triweld.graph.errors import DTypeError, ShapeError
-from triweld.graph.indexing import (
+from triweld.graph.nodes import Node, Op, Read, Value
+from triweld.graph.ops.creation import filled_like
+from triweld.graph.symbolic.expressions import Size, at_most, exact_quotient, product
+from triweld.graph.symbolic.indexing import (
     Axes,
     Index,
     Shape,
@@ -20,10 +22,8 @@ from triweld.graph.indexing import (
     replaced,
     reshape_index,
 )
-from triweld.graph.nodes import Node, Op, Read, Value
-from triweld.graph.ops.creation import filled_like
-from triweld.graph.sizes import Size, at_most, exact_quotient, product
 from triweld.graph.types import TensorType, as_axes, as_shape, as_sizes
+from triweld.support.errors import DTypeError, ShapeError
 
 
 class View(Op):

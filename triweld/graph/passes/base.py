@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, overload
 
-from triweld.graph.errors import TriweldError, unknown
 from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.group import body_of, make_group
 from triweld.graph.ops.memory import materialize
 from triweld.graph.program import Program
+from triweld.support.errors import TriweldError, unknown
 
 A = TypeVar("A")
 Analysis = Callable[[Program], A]

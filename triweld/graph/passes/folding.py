@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from triweld.graph.evaluate import run_node
+from triweld.graph.eager.evaluate import run_node
 from triweld.graph.nodes import Input, Literal, Node, Value, exact_key
 from triweld.graph.ops.creation import constant, fill_constant, iota, number_in, number_tensor
 from triweld.graph.ops.group import body_of
@@ -16,7 +16,7 @@ from triweld.graph.ops.views import View, is_plain_view
 from triweld.graph.passes.base import graph_pass
 from triweld.graph.passes.cleanup import dce
 from triweld.graph.program import Program, node_symbols
-from triweld.graph.sizes import symbols_of
+from triweld.graph.symbolic.expressions import symbols_of
 
 
 @graph_pass(level=1, built_in=True)

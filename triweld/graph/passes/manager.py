@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TextIO, TypeAlias
 
-from triweld.graph.errors import TriweldError
 from triweld.graph.nodes import Node
 from triweld.graph.passes.base import Pass, PassContext, find_pass, find_passes
 from triweld.graph.program import Program
-from triweld.graph.progress import with_progress
+from triweld.support.errors import TriweldError
+from triweld.support.progress import with_progress
 
 PassFilter: TypeAlias = "bool | str | Pass | Collection[str | Pass] | Callable[[str], bool]"
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from triweld.graph.errors import TriweldError, unknown
 from triweld.graph.nodes import Literal, Node, Op, Value, exact_key, find_op
 from triweld.graph.passes.base import Pass, PassContext
 from triweld.graph.program import Program, check_replacement, collect, producers
+from triweld.support.errors import TriweldError, unknown
 
 Captures = dict[str, Any]
 SPARE_REWRITES = 1000  # of one node, beyond taking in each other node

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from triweld.graph.indexing import Axes, Shape, picked
 from triweld.graph.nodes import Value
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops import reductions as r
 from triweld.graph.ops import views as v
 from triweld.graph.ops.arithmetic import identity, scale
 from triweld.graph.passes.rewriting import Capture, Pattern, RuleSet, is_number
-from triweld.graph.sizes import Size
+from triweld.graph.symbolic.expressions import Size
+from triweld.graph.symbolic.indexing import Axes, Shape, picked
 
 X, Y, INNER, OUTER = map(Capture, ("x", "y", "inner", "outer"))
 REDUCTIONS = (r.reduce_sum, r.reduce_prod, r.reduce_max, r.reduce_min, r.reduce_peak)

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from triweld.graph.indexing import Axes, broadcast_shapes
 from triweld.graph.nodes import Literal, Value
 from triweld.graph.ops.arithmetic import scale
 from triweld.graph.ops.matmul import last_two_swapped, matmul
 from triweld.graph.ops.pointwise import divide, multiply
 from triweld.graph.ops.views import broadcast_to, transpose
 from triweld.graph.passes.rewriting import Capture, Pattern, RuleSet
+from triweld.graph.symbolic.indexing import Axes, broadcast_shapes
 from triweld.graph.types import widened
 
 X, Y, ORDER, FACTOR = map(Capture, ("x", "y", "order", "factor"))

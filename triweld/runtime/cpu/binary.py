@@ -7,13 +7,13 @@ import dataclasses
 from dataclasses import dataclass
 
 from triweld.codegen_c.kernel import CKernel, lower
-from triweld.codegen_triton.module import Launch
-from triweld.fusion.target import Target
-from triweld.internals import of_triton
+from triweld.codegen_triton.host.module import Launch
+from triweld.fusion.targets.target import Target
 from triweld.runtime import cache
-from triweld.runtime.binary import parameters_of
 from triweld.runtime.cpu.toolchain import Toolchain, shared_sources
+from triweld.runtime.cuda.binary import parameters_of
 from triweld.runtime.loader import load_kernel
+from triweld.support.compat import of_triton
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 import torch
 
-from triweld.internals.of_torch import empty_on_the_cpu
+from triweld.support.compat.of_torch import empty_on_the_cpu
 
 HUGE_PAGE = 2 << 20
 SMALLEST_POOLED = 64 << 10  # bytes; malloc keeps smaller blocks by itself

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from triweld.codegen_triton.module import Launch, Module
-from triweld.graph.errors import TriweldError
-from triweld.graph.progress import with_progress
-from triweld.runtime.binary import in_parallel, parameters_of
+from triweld.codegen_triton.host.module import Launch, Module
 from triweld.runtime.cpu import binary, buffers
 from triweld.runtime.cpu.binary import CpuBinary
 from triweld.runtime.cpu.threads import ENTRY_POINTS, thread_count
 from triweld.runtime.cpu.toolchain import Toolchain
+from triweld.runtime.cuda.binary import in_parallel, parameters_of
 from triweld.runtime.loader import DirectFunction, direct_function
+from triweld.support.errors import TriweldError
+from triweld.support.progress import with_progress
 
 TIMING_SECONDS, FEWEST_TIMINGS = 0.05, 3
 

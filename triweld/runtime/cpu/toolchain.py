@@ -16,8 +16,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from triweld.graph.errors import TriweldError
 from triweld.runtime import cache
+from triweld.support.errors import TriweldError
 
 INCLUDE = Path(str(importlib.resources.files("triweld.codegen_c") / "include"))
 HOW_TO_INSTALL = "install gcc or clang, as with `apt install gcc`, or name a compiler in CC"

@@ -1,0 +1,80 @@
+"""The rows on a CPU: workloads, bare GEMMs, bare memory-bound kernels, bf16 and dynamic shapes."""
+
+from functools import partial
+
+import torch
+
+from benchmarks.harness.results import RowResults
+from benchmarks.harness.roofline import Gemm
+from benchmarks.harness.rows import MEMORY_BOUND, SKINNY_ROWS, TALL, WIDE, Row, bare_gemm
+from benchmarks.workloads import cpu, pretrained
+from benchmarks.workloads.gpu import Resize, Workload
+
+GROUPS = ("workloads", "gemm", "memory", "bf16", "dynamic")  # in the order they run
+LAYOUTS = ("nn", "nt", "tn", "tt")
+
+_SQUARE = [
+    *(Gemm(side, side, side, layout) for side in (256, 1024) for layout in LAYOUTS),
+    *(Gemm(side, side, side, "nn") for side in (512, 2048)),
+]
+_FROM_MODELS = [
+    Gemm(1024, 3072, 768, "nt"),
+    Gemm(512, 768, 3072, "nt"),
+    Gemm(512, 1536, 384, "nt"),
+    Gemm(512, 32000, 256, "nt"),
+    Gemm(64, 768, 768, "nt"),
+    Gemm(512, 768, 2048, "nn"),
+    Gemm(512, 256, 32000, "nn"),
+    Gemm(32, 3072, 768, "nn"),
+    Gemm(2048, 768, 512, "tn"),
+    Gemm(768, 3072, 512, "tn"),
+    Gemm(512, 384, 1536, "tt"),
+    Gemm(768, 2304, 512, "tt"),
+]
+_RAGGED = [
+    *(Gemm(333, 777, 555, layout) for layout in LAYOUTS),
+    Gemm(1000, 1000, 1000, "nn"),
+    Gemm(1023, 1025, 511, "nt"),
+    Gemm(127, 3001, 769, "tn"),
+    Gemm(2049, 65, 1031, "tt"),
+]
+_SKINNY = [Gemm(m, *rest) for rest in ((3072, 768, "nn"), (4096, 1024, "nt")) for m in SKINNY_ROWS]
+GEMMS = [*_SQUARE, *_FROM_MODELS, *_RAGGED, *_SKINNY]
+
+COPIED_SHAPE = (8192, 4096)  # 134 MB in fp32
+_MEMORY_SHAPES = {TALL: COPIED_SHAPE, WIDE: (512, 65536)}
+# What every size is divided by. Without bf16 instructions, torch's products are very slow.
+_BF16 = {"softmax": 1, "rms_norm_train": 1, "linear_gelu": 4, "swiglu_train": 4}
+_DYNAMIC = ("softmax", "linear_gelu", "residual_layer_norm_train", "gpt2_block_train")
+
+
+def all_rows() -> list[Row]:
+    return [
+        *(Row(name, "workloads", partial(cpu.build, name)) for name in cpu.NAMES),
+        *(Row(name, "workloads", partial(pretrained.build, name)) for name in pretrained.NAMES),
+        *(Row("gemm_{}x{}x{}_{}".format(*gemm), "gemm", partial(_gemm, gemm)) for gemm in GEMMS),
+        *(Row(name, "memory", partial(_memory_bound, name)) for name in MEMORY_BOUND),
+        *(Row(f"bf16_{name}", "bf16", partial(_in_bf16, name)) for name in _BF16),
+        *(Row(f"dynamic_{name}", "dynamic", partial(cpu.build, name)) for name in _DYNAMIC),
+    ]
+
+
+def unmeasured(row: Row, size: Resize) -> RowResults:
+    """A pretrained model's work is not counted, since that would download it."""
+    flops, moved = (0, 0) if row.name in pretrained.NAMES else row.work(size)[:2]
+    return RowResults(row.name, row.group, flops, moved)
+
+
+def _gemm(gemm: Gemm, size: Resize) -> Workload:
+    return bare_gemm(gemm, size, torch.float32)._replace(function=torch.mm)
+
+
+def _memory_bound(name: str, size: Resize) -> Workload:
+    function, on_a_gpu = MEMORY_BOUND[name]
+    shapes = [_MEMORY_SHAPES.get(shape, shape) for shape in on_a_gpu]
+    dtype = torch.bfloat16 if name == "widen" else torch.float32  # its result is the fp32
+    return Workload(function, [torch.randn(*map(size, shape), dtype=dtype) for shape in shapes])
+
+
+def _in_bf16(name: str, size: Resize) -> Workload:
+    return cpu.build(name, lambda full: size(full // _BF16[name]), torch.bfloat16)

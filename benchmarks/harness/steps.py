@@ -1,0 +1,94 @@
+"""One step of a workload, and whether its values are right."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from benchmarks.workloads.gpu import Workload
+
+Run = Callable[[], list[torch.Tensor]]
+MOST_TIMES_EAGERS_ERROR = 3
+LEAST_ALLOWED_ERROR = 1e-4  # fp32 sums in another order
+
+
+class WrongValues(ArithmeticError):
+    pass
+
+
+class Step:
+    """Runs on its own copy of the workload, and gives the output and the gradients.
+
+    For a workload that returns nothing it gives the inputs. With `shares`, nothing is copied.
+    `options` go to `torch.compile`.
+    """
+
+    def __init__(
+        self, workload: Workload, backend: Any = None, *, shares: bool = False, **options: Any
+    ) -> None:
+        self.function, self.inputs, self.train = workload if shares else copy.deepcopy(workload)
+        self.tensors = tree_leaves(self.inputs)
+        is_module = isinstance(self.function, torch.nn.Module)
+        self.parameters = list(self.function.parameters()) if is_module else []
+        self.leaves = [x for x in self.tensors + self.parameters if x.requires_grad]
+        self.upstream: list[torch.Tensor] = []
+        if backend is not None:
+            torch.compiler.reset()
+            options.setdefault("dynamic", False)
+            self.function = torch.compile(self.function, backend=backend, **options)
+
+    def __call__(self) -> list[torch.Tensor]:
+        with torch.set_grad_enabled(self.train):
+            output = self.function(*self.inputs)
+        if not self.train:
+            return self.tensors if output is None else [output]
+        self.upstream = self.upstream or [_upstream_gradient(output)]
+        return [output, *torch.autograd.grad(output, self.leaves, self.upstream)]
+
+
+def _upstream_gradient(output: torch.Tensor) -> torch.Tensor:
+    """The same for every step, whatever its dtype."""
+    generator = None if output.is_meta else torch.Generator(output.device).manual_seed(0)
+    drawn = torch.randn(output.shape, generator=generator, device=output.device)
+    return drawn.bfloat16().to(output.dtype)
+
+
+def relative_error(got: Sequence[torch.Tensor], want: Sequence[torch.Tensor]) -> float:
+    """The worst over the tensors, of the whole tensor's norm. A NaN on either side makes it NaN."""
+    pairs = ((a.detach().float(), b.detach().float()) for a, b in zip(got, want, strict=True))
+    return float(torch.stack([(a - b).norm() / b.norm().clamp_min(1e-30) for a, b in pairs]).max())
+
+
+def check(step: Step, run: Run, workload: Workload, settle: Callable[[Run], None]) -> float:
+    """Draw new inputs for `step`, and give the error of `run` against `workload` in fp32.
+
+    `run` goes first, so neither a replayed result nor one left in freed memory can pass.
+    """
+    references = Step(workload), Step(_in_fp32(workload))
+    settle(run)
+    with torch.no_grad():
+        for x, *copies in zip(step.tensors, *(side.tensors for side in references)):
+            drawn = x.normal_() if x.is_floating_point() else x
+            for each in copies:
+                each.copy_(drawn)
+    got, eager, exact = (side() for side in (run, *references))
+    for position, (mine, theirs, right) in enumerate(zip(got, eager, exact, strict=True)):
+        if (mine.dtype, mine.shape) != (theirs.dtype, theirs.shape):
+            raise WrongValues(f"result {position} is {mine.dtype} {list(mine.shape)}")
+        error, eagers = relative_error([mine], [right]), relative_error([theirs], [right])
+        rounding = max(torch.finfo(mine.dtype).eps, LEAST_ALLOWED_ERROR)
+        if not error <= MOST_TIMES_EAGERS_ERROR * eagers + rounding:
+            raise WrongValues(f"result {position} errs by {error:.1e}, and eager by {eagers:.1e}")
+    return relative_error(got, exact)
+
+
+def _in_fp32(workload: Workload) -> Workload:
+    def widened(x: torch.Tensor) -> torch.Tensor:
+        return x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+
+    function, inputs, train = workload
+    if isinstance(function, torch.nn.Module):
+        function = copy.deepcopy(function).float()
+    return Workload(function, tree_map_only(torch.Tensor, widened, inputs), train)

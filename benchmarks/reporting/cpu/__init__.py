@@ -1,0 +1,1 @@
+"""The tables, chart and goals of a run on a CPU."""

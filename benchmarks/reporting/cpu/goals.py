@@ -1,0 +1,99 @@
+"""The goals on a CPU, and the figures that they are about."""
+
+from functools import partial
+
+from benchmarks.harness.contenders import INDUCTOR, TRIWELD, Contender
+from benchmarks.harness.cpu.contenders import CLONE, COPY, TORCH_MM
+from benchmarks.harness.results import Results, RowResults, ratio
+from benchmarks.reporting.goals import Goal
+
+OUTSIDE_THE_SPEED_GOAL = ("resnet18",)  # its time goes to the library's convolutions
+SUMS = ("row_sums", "column_sums", "long_row_sums")
+LEAST_PEAK_BYTES = 1e6  # the resident size is too coarse to compare smaller peaks
+
+
+def over_inductor(row: RowResults) -> float | None:
+    return row.speedup(TRIWELD, INDUCTOR)
+
+
+def over_torch_mm(row: RowResults) -> float | None:
+    return row.speedup(TRIWELD, TORCH_MM)
+
+
+def two_threads_over_one(row: RowResults, contender: Contender = TRIWELD) -> float | None:
+    return ratio(*(row.get(contender, "threads", count, 1) for count in ("1", "2")))
+
+
+def bytes_per_second(row: RowResults, contender: Contender) -> float | None:
+    return ratio(row.get(contender, "bytes") or row.bytes, row.seconds(contender))
+
+
+def share_of_copy(row: RowResults, copy: Contender) -> float | None:
+    return ratio(bytes_per_second(row, TRIWELD), bytes_per_second(row, copy))
+
+
+def share_of_like_copy(row: RowResults) -> float | None:
+    """A large new tensor costs a page fault for each page, in a kernel as in `clone`.
+
+    A sum makes none, so it is held to the faster `copy_`.
+    """
+    return share_of_copy(row, COPY if row.name in SUMS else CLONE)
+
+
+def peak_over_inductors(row: RowResults) -> float | None:
+    peaks = (row.get(each, "peak_bytes") for each in (TRIWELD, INDUCTOR))
+    return ratio(*(None if peak is None else max(peak, LEAST_PEAK_BYTES) for peak in peaks))
+
+
+def compile_time_over_inductors(row: RowResults) -> float | None:
+    return ratio(row.compile_seconds(TRIWELD), row.compile_seconds(INDUCTOR))
+
+
+def first_call_over_inductors(row: RowResults) -> float | None:
+    return ratio(*(row.get(each, "cold", "seconds") for each in (TRIWELD, INDUCTOR)))
+
+
+def _kernels_compiled_when_warm(row: RowResults) -> float | None:
+    """A count of none proves nothing unless the cold start's was higher."""
+    cold, warm = (row.get(TRIWELD, start, "kernels_compiled") for start in ("cold", "warm"))
+    return warm if cold else None
+
+
+def _passed_the_check(row: RowResults) -> float | None:
+    return None if row.get(TRIWELD, "relative_error") is None else 1
+
+
+def judge(results: Results) -> list[dict[str, str]]:
+    return [goal.judged(counts=not results.is_rehearsal) for goal in _goals(results)]
+
+
+def _goals(results: Results) -> list[Goal]:
+    def rows(group: str) -> list[RowResults]:
+        return [row for row in results.rows if row.group == group]
+
+    whole, gemms = rows("workloads"), rows("gemm")
+    raced = [row for row in whole if row.name not in OUTSIDE_THE_SPEED_GOAL]
+    speed = "workloads: speed of triweld over inductor"
+    mean, at_most = partial(Goal, on_average=True), partial(Goal, at_most=True)
+    return [
+        mean(speed, raced, over_inductor, 1.25),
+        Goal(speed, raced, over_inductor, 0.9),
+        mean("gemm: speed of triweld over torch.mm", gemms, over_torch_mm, 0.95),
+        mean("gemm: speed of two threads over one", gemms, two_threads_over_one, 1.7),
+        Goal("memory: share of a copy's bandwidth", rows("memory"), share_of_like_copy, 0.85),
+        at_most("peak memory: triweld over inductor", whole, peak_over_inductors, 1.1),
+        mean(
+            "cold compile: time of triweld over inductor",
+            whole,
+            compile_time_over_inductors,
+            0.5,
+            at_most=True,
+        ),
+        at_most("warm start: kernels that triweld compiles", whole, _kernels_compiled_when_warm, 0),
+        *(
+            Goal(
+                f"{group}: triweld's values are right (1 if so)", rows(group), _passed_the_check, 1
+            )
+            for group in ("bf16", "dynamic")
+        ),
+    ]

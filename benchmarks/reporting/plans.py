@@ -1,0 +1,37 @@
+"""What Triweld would launch for each workload. It takes no GPU."""
+
+from collections.abc import Iterable
+
+import triweld as tw
+from benchmarks.harness.memory import eager_peak_bytes
+from benchmarks.workloads import gpu
+
+
+def plan(name: str) -> tw.Report:
+    workload = gpu.on_meta(name)
+    return tw.explain(workload.function, *workload.inputs, train=workload.train)
+
+
+def eager_peak(name: str) -> int:
+    return eager_peak_bytes(gpu.on_meta(name))
+
+
+def meets_goal(name: str, report: tw.Report) -> bool:
+    launches, megabytes = gpu.FIGURES[name][1]
+    return report.launches <= launches and round(report.bytes / 1e6, 1) <= megabytes
+
+
+def print_plans(names: Iterable[str]) -> None:
+    print("Plans, as launches / MB moved, and peak MB.\n")
+    print(
+        "| Workload | Triweld | Goal | Inductor | Peak | Eager's peak |\n|---|---|---|---|---|---|"
+    )
+    for name in names:
+        report, (inductor, goal) = plan(name), gpu.FIGURES[name]
+        cells = [
+            f"{n} / {mb:,.1f}" for n, mb in ((report.launches, report.bytes / 1e6), goal, inductor)
+        ]
+        cells[1] += "" if meets_goal(name, report) else ", missed"
+        cells += [f"{peak / 1e6:,.1f}" for peak in (report.peak_bytes, eager_peak(name))]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    print()

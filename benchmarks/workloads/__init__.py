@@ -1,0 +1,1 @@
+"""The functions and models that are timed, and their sizes."""

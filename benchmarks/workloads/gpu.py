@@ -1,0 +1,113 @@
+"""The workloads, at sizes that fill an H100. Build one under `torch.device("meta")` to plan it.
+
+Each takes `size`, which maps a full size to the one to use, so tests can run them small.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.workloads import models
+
+Resize = Callable[[int], int]
+
+
+class Workload(NamedTuple):
+    function: Callable[..., Any]
+    inputs: list[Any]
+    train: bool = False
+
+
+_SMALL = {65536: 90, 32000: 131, 14336: 70, 8192: 37, 4096: 48, 2048: 19, 1024: 24, 768: 40}
+_SMALL |= {128: 12, 64: 10, 32: 2, 8: 2, 4: 2}
+
+
+def small(size: int) -> int:
+    """Ragged sizes that the interpreter gets through quickly."""
+    return _SMALL.get(size, max(size // 9, 1))
+
+
+def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Workload:
+    def data(*shape: int, grad: bool = False, usual: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        return torch.randn(*map(size, shape), dtype=dtype or usual).requires_grad_(grad)
+
+    def module(layer: Callable[..., torch.nn.Module], *sizes: int) -> torch.nn.Module:
+        return layer(*map(size, sizes)).to(dtype or torch.bfloat16)
+
+    def trained(function: Callable[..., Any], *shapes: tuple[int, ...], rest: Any = ()) -> Workload:
+        return Workload(function, [*(data(*shape, grad=True) for shape in shapes), *rest], True)
+
+    def labels() -> list[torch.Tensor]:
+        return [torch.randint(size(vocabulary), (size(tokens),))]
+
+    def optimizer_state() -> list[torch.Tensor]:
+        return [data(256 + 64 * k, 64 + 8 * k, usual=torch.float32) for k in range(24)]
+
+    tokens, width, hidden, vocabulary = 8192, 4096, 14336, 32000
+    rows, heads = (tokens, width), (4, 32, 2048, 128)
+    builders: dict[str, Callable[[], Workload]] = {
+        "small_mlp_train": lambda: Workload(
+            models.small_mlp().to(dtype or torch.half),
+            [torch.randn(1, size(512), 64, dtype=dtype or torch.half)],
+            True,
+        ),
+        "linear_gelu": lambda: Workload(
+            models.linear_gelu, [data(tokens, 1024), data(width, 1024), data(width)]
+        ),
+        "softmax": lambda: Workload(models.softmax, [data(*rows)]),
+        "residual_layer_norm_train": lambda: trained(
+            models.residual_layer_norm, rows, rows, (width,), (width,)
+        ),
+        "rms_norm_train": lambda: trained(models.rms_norm, rows, (width,)),
+        "swiglu_train": lambda: trained(module(models.GatedMLP, width, hidden), rows),
+        "cross_entropy_train": lambda: trained(
+            models.cross_entropy, (tokens, vocabulary), rest=labels()
+        ),
+        "linear_cross_entropy_train": lambda: trained(
+            models.linear_cross_entropy, rows, (vocabulary, width), rest=labels()
+        ),
+        "momentum_step": lambda: Workload(
+            models.momentum_step, [optimizer_state() for _ in range(3)]
+        ),
+        "gpt2_block_train": lambda: trained(module(models.GPT2Block, 768, 64), (8, 1024, 768)),
+        "llama_block_train": lambda: trained(
+            module(models.LlamaBlock, width, 1024, hidden),
+            (4, 2048, width),
+            rest=[data(2048, 128), data(2048, 128)],
+        ),
+        "causal_attention": lambda: Workload(
+            models.causal_attention, [data(*heads) for _ in "qkv"]
+        ),
+        "capped_window_attention": lambda: Workload(
+            models.capped_window_attention, [data(*heads) for _ in "qkv"]
+        ),
+        "causal_attention_train": lambda: trained(models.causal_attention, heads, heads, heads),
+    }
+    return builders[name]()
+
+
+# Launches and megabytes: what TorchInductor 2.14 plans for an H100 by default, and Triweld's goal.
+FIGURES = {
+    "small_mlp_train": ((25, 3.6), (12, 2.7)),
+    "linear_gelu": ((2, 226.5), (1, 92.3)),
+    "softmax": ((1, 134.2), (1, 134.3)),
+    "residual_layer_norm_train": ((6, 503.6), (3, 504)),
+    "rms_norm_train": ((4, 352.4), (3, 353)),
+    "swiglu_train": ((11, 5721.0), (7, 4650)),
+    "cross_entropy_train": ((3, 1573.2), (3, 1574)),
+    "linear_cross_entropy_train": ((6, 4133.8), (6, 3700)),
+    "momentum_step": ((24, 86.1), (2, 86.2)),
+    "gpt2_block_train": ((39, 1522.3), (23, 1230)),
+    "llama_block_train": ((39, 9972.3), (29, 7950)),
+    "causal_attention": ((3, 4563.4), (1, 270)),
+    "capped_window_attention": ((3, 4563.4), (1, 270)),
+    "causal_attention_train": ((9, 12629.0), (4, 1250)),
+}
+NAMES = list(FIGURES)
+
+
+def on_meta(name: str) -> Workload:
+    """At full size, with no data."""
+    with torch.device("meta"):
+        return build(name)

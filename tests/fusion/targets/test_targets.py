@@ -1,0 +1,62 @@
+"""Every plan can be launched on its target, and a chip that Triweld cannot use is refused."""
+
+import types
+
+import pytest
+import torch
+
+import triweld as tw
+from tests.codegen_triton.test_configs import first_launch
+from tests.helpers import assert_same, sample, small_chip
+from triweld.codegen_triton.host.single_launch import Alone
+from triweld.fusion.targets.target import TARGETS, target_of
+from triweld.runtime.cuda.binary import compile_launch
+from triweld.runtime.cuda.gpu import gpu_of
+
+
+def attention(dtype, shape):
+    b = tw.NetBuilder("attention")
+    q, k, v, upstream = (b.create_input(dtype, shape, name) for name in "qkvg")
+    out = b.softmax(q @ b.transpose(k, (0, 2, 1)) / 16, -1) @ v
+    return b.build([out, *b.grad(out, [q, k, v], upstream=upstream)])
+
+
+@pytest.mark.parametrize(("dtype", "head"), [("bfloat16", 256), ("float32", 256), ("float64", 128)])
+def test_wide_attention_fits_a_small_shared_memory(dtype, head):
+    report = tw.explain(attention(dtype, (16, 1024, head)), target="sm_86")
+    excesses = [kernel.compile().excess_over(report.target) for kernel in report.kernels]
+    assert excesses == [None] * len(excesses) and report.kernels[0].kind == "attention"
+
+
+def test_attention_that_no_tiles_hold_gets_the_ordinary_kernels():
+    program = attention("float64", (1, 40, 256))
+    inputs = [sample(1, 40, 256, dtype=torch.float64) for _ in range(4)]
+    assert "attention" not in [x.kind for x in tw.explain(program, target="sm_86").kernels]
+    assert_same(tw.compile(program, target="sm_86")(*inputs), tw.evaluate(program, *inputs))
+
+
+def test_no_candidate_outgrows_blackwells_tensor_memory():
+    shapes = [(8192, 4096), (4096, 4096)]
+    product, _ = first_launch(shapes, lambda b, x, w: x @ w, "sm_100")
+    report = tw.explain(attention("bfloat16", (16, 1024, 128)), target="sm_100")
+    for launch in (product, report.kernels[-1]._launch):
+        candidates = launch.kernel.schedules[0].candidates
+        largest = max(candidates, key=lambda tiles: tiles.elements_per_thread * tiles.warps)
+        binary = compile_launch(Alone(launch).launch_with(largest))
+        assert binary.excess_over(TARGETS["sm_100"]) is None and binary.metadata["tmem_size"]
+
+
+@pytest.mark.parametrize(("hip", "major", "cause"), [(None, 7, "is sm_75"), ("6.4", 9, "ROCm")])
+def test_a_gpu_that_triweld_cannot_use_is_refused(monkeypatch, hip, major, cause):
+    chip = types.SimpleNamespace(name="Some GPU", major=major, minor=5)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: chip)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    device = torch.device("cuda", 100)
+    with pytest.raises(tw.TriweldError, match=cause):
+        gpu_of(device)
+    assert target_of(device).name == "sm_90"
+
+
+def test_a_target_older_than_ampere_is_refused():
+    with pytest.raises(tw.TriweldError, match="sm_80 or later, not sm_75"):
+        tw.explain(torch.sin, torch.ones(3), target=small_chip(75))

@@ -1,0 +1,278 @@
+"""Exported modules: the same values as the program, checked inputs, and no need of Triweld."""
+
+import ctypes
+import gc
+import importlib.util
+import inspect
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+import triweld as tw
+from benchmarks.harness import stub_driver
+from tests.frontend.builder.test_gradients import EMPTY_CONVOLUTIONS, empty_convolution
+from tests.graph.text.test_saving import FIRST_FORMAT, calling
+from tests.graph.text.test_text import PROGRAMS, inputs_for, outcome, training_step
+from tests.helpers import DEVICE, assert_same, sample, small_chip
+from triweld.__main__ import main
+from triweld.graph.ops.calls import CALLS
+from triweld.runtime.autotune import choices
+from triweld.runtime.interpreter.kernel import InterpretedKernel
+from triweld.tools.export.calls import COPIED, SPELLINGS
+
+USER_SCRIPT = """
+import sys, torch
+sys.modules["triweld"] = sys.modules["safetensors"] = sys.modules["networkx"] = None
+from moved import layer
+torch.save([layer.forward(x) for x in torch.load("inputs.pt")], "outputs.pt")
+"""
+
+
+def imported(file):
+    spec = importlib.util.spec_from_file_location(file.stem, file)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+@pytest.fixture
+def exported(tmp_path):
+    """Triton's own interpreter lacks libdevice and bf16, so on a CPU Triweld's stands in for it."""
+
+    def export(program, **options):
+        program = tw.parse(program) if isinstance(program, str) else program
+        file = tmp_path / f"module{len(list(tmp_path.iterdir()))}.py"
+        tw.export(program, file, **options)
+        module = imported(file)
+        if DEVICE.type == "cpu":
+            run = {**vars(module)}
+            for name, kernel in vars(module).items():
+                if isinstance(kernel, triton.JITFunction):
+                    run[name] = InterpretedKernel(kernel)
+            module.run = type(module.run)(module.run.__code__, run)
+            module._device_of = lambda inputs: DEVICE
+        return module
+
+    return export
+
+
+def test_a_module_runs_where_triweld_cannot_be_imported(tmp_path):
+    b = tw.NetBuilder("layer")
+    x = b.create_input("float32", ("batch", 2, 4, 4), "x")
+    features = b.reshape(b.relu(b.conv2d(x, b.parameter(sample(3, 2, 3, 3)))), (-1, 12))
+    y = b.relu(features @ b.parameter(sample(12, 20)) + b.constant(sample(20)))
+    program = b.build([b.reduce_sum(y, 0), b.top_k(y, 2)[0].T])
+    (tmp_path / "first").mkdir()
+    tw.export(tw.compile(program), tmp_path / "first" / "layer.py", sizes={"batch": 64})
+    (tmp_path / "first").rename(tmp_path / "moved")
+    inputs = [sample(batch, 2, 4, 4) for batch in (1, 37, 64)]
+    torch.save(inputs, tmp_path / "inputs.pt")
+
+    environment = os.environ | {"TRITON_INTERPRET": str(int(DEVICE.type == "cpu"))}
+    subprocess.run([sys.executable, "-c", USER_SCRIPT], cwd=tmp_path, env=environment, check=True)
+    want = [tw.evaluate(program, x) for x in inputs]
+    assert_same(torch.load(tmp_path / "outputs.pt"), want, rtol=1e-3, atol=1e-3)
+
+
+def channels_last():
+    b = tw.NetBuilder()
+    x, w = b.create_input("float32", ("n", 5, 6, 2)), b.create_input("float32", (4, 1, 3, 2))
+    y = b.conv2d(x, w, strides=(2, 1), paddings=1, groups=2, data_format="NHWC")
+    return b.build([y, *b.grad(y * y, [x, w]), b.argsort(x, 1, is_ascend=False)])
+
+
+def torchs_ops():
+    return tw.parse("""
+        x: f32[n, 4]; i: i64[2]
+        row = alias(exp(x), shape=(4,), strides=(1,), offset=4, of=(4, 1))
+        places = remainder(i, 4)
+        odd = fallback(x, target="aten.nan_to_num.default", args=(operand(0), -inf),
+                       kwargs={"posinf": 1.5}, results=((0, f32, (n, 4), (1, n)),))
+        eye = fallback(size(n), target="aten.eye.default", args=(operand(0),),
+                       kwargs={"dtype": f16}, results=((0, f16, (n, n), (n, 1)),))
+        at = fallback(x, target="aten.cummax.default", args=(operand(0), 0), kwargs={},
+                      results=((1, i64, (n, 4), (4, 1)),))
+        added = ordered_put(row, cast(i, dtype=f32), places, add=True)
+        return added, negative(odd), eye, at, broadcast_to(narrow(x, axis=1, start=1, length=2,
+            step=2), shape=(3, n, 2))
+    """)
+
+
+@pytest.mark.parametrize("build", [*PROGRAMS, channels_last, torchs_ops])
+def test_a_module_gives_the_programs_values_and_updates_its_parameters(build, exported):
+    program = build()
+    inputs = inputs_for(program)
+    module, want = exported(program), outcome(program, inputs)
+    torch.manual_seed(1)
+    assert_same([module.forward(*inputs), list(module.parameters.values())], want)
+
+
+@pytest.mark.parametrize("sizes", EMPTY_CONVOLUTIONS)
+def test_an_empty_convolution_gives_zeros(sizes, exported):
+    program, inputs, want = empty_convolution(**sizes)
+    assert_same(exported(program).forward(*inputs), want)
+
+
+def test_every_library_op_has_a_spelling():
+    built_in = [op for op in tw.ops.OPS.values() if op.infer.__module__.startswith("triweld.")]
+    library = {op.name for op in built_in if op.library and op not in CALLS.values()}
+    # One is a hint that is dropped before planning, and only a CPU's plan has the other.
+    assert library - {*SPELLINGS, *COPIED} == {"same_as", "blas"}
+
+
+def test_fused_attention_is_exported(exported):
+    program = tw.parse("""
+        q: f16[2, n, 16]; k: f16[2, n, 16]; v: f16[2, n, 16]
+        return matmul(softmax(matmul(q, k, transpose_y=True, alpha=0.25), axis=2), v)
+    """)
+    module = exported(program, sizes={"n": 4096})
+    assert inspect.getsource(module.run).count("num_warps") == 1
+    for n in (1, 70):
+        inputs = [sample(2, n, 16, dtype=torch.float16) for _ in range(3)]
+        assert_same(module.forward(*inputs), tw.evaluate(program, *inputs), rtol=5e-3, atol=5e-3)
+
+
+def test_numbers_ties_and_names_that_are_no_identifiers(exported):
+    program = tw.load(FIRST_FORMAT, device=DEVICE)
+    module, x, scale = exported(program), sample(3, 4), sample(3)
+    assert_same(module.forward(x, the_shift=2, scale=scale), tw.evaluate(program, x, scale, 2))
+    assert module.parameters["table"] is module.parameters["head"]
+    assert module.parameters["steps"] == 10
+
+
+@pytest.mark.parametrize("name", ['"""\nraise SystemExit', "run", "_forward", "given", "größe"])
+def test_an_odd_name_stays_text(name, exported):
+    b = tw.NetBuilder(name)
+    x = b.create_input("float32", (name,), name)
+    module = exported(b.build(x[2:] * b.parameter(torch.tensor(2.0), f"{name}!")))
+    assert module.forward(torch.ones(3, device=DEVICE)).tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shapes"),
+    [
+        ({}, [(0, 5), (3, 1), (2, 70)]),
+        ({"m": 9, "n": 64}, [(1, 1), (7, 33), (9, 64)]),
+        ({"m": range(1, 300), "n": range(16, 129, 16)}, [(1, 16), (5, 128)]),
+    ],
+)
+def test_one_module_serves_every_size_in_its_ranges(sizes, shapes, exported):
+    program = tw.parse("""
+        x: f16[m, n]; w: f16[n, 128]
+        return relu(matmul(x, w)), softmax(x, axis=1), reduce_sum(x, axes=0)
+    """)
+    module = exported(program, sizes=sizes, target="sm_90")
+    for m, n in shapes:
+        x, w = sample(m, n, dtype=torch.float16), sample(n, 128, dtype=torch.float16) / n**0.5
+        assert_same(module.forward(x, w), tw.evaluate(program, x, w))
+
+
+def linear(rows):
+    return tw.parse(f"x: f16[{rows}, 1024]; w: f16[1024, 136]; return relu(matmul(x, w))")
+
+
+def halves(rows):
+    return sample(rows, 1024, dtype=torch.float16) / 32, sample(1024, 136, dtype=torch.float16)
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="with a GPU, the other tests launch for real")
+def test_tritons_jit_compiles_and_launches_a_module_with_descriptors(tmp_path):
+    """The JIT makes a constant of a size that is 1."""
+    tw.export(linear("n"), tmp_path / "tma.py", sizes={"n": range(1, 521)}, target=small_chip())
+    module = imported(tmp_path / "tma.py")
+    module._device_of = lambda inputs: DEVICE
+    x, w = halves(520)
+    misaligned = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
+    with stub_driver.installed():
+        encoded = ctypes.c_long.in_dll(stub_driver.library(), "descriptors_encoded")
+        before = encoded.value
+        assert [len(module.forward(misaligned[:rows], w)) for rows in (1, 520)] == [1, 520]
+        vars(module).clear()
+        gc.collect()  # Triton unloads a kernel through the driver, so that must still be there
+    assert encoded.value > before
+
+
+def test_a_module_keeps_what_tuning_has_chosen(exported, monkeypatch):
+    def recall(launches):
+        tiles = {key: launch.kernel.schedules[0].tiles for launch, key in launches.items()}
+        return {key: choices.Choice(tiles[key], seconds=2, cublas_seconds=1) for key in tiles}
+
+    monkeypatch.setattr(choices, "recall", recall)
+    module, (x, w) = exported(linear(8), mode="max-autotune"), halves(8)
+    assert "tl.dot" not in Path(module.__file__).read_text("utf-8")
+    assert_same(module.forward(x, w), (x @ w).relu())
+
+
+def test_inputs_may_have_any_layout_and_are_written_in_place(exported):
+    module = exported("x: f32[3, 3]; y: f32[3, 3]; e = exp(y); write(x, add(x, y)); return (e,)")
+    x = sample(10)[1:].view(3, 3).T
+    want = (x.T.exp(),), x + x.T
+    assert_same((module.forward(x, x.T), x), want)
+
+
+def test_inputs_are_checked(exported):
+    text = """
+        x: f32[n, 2]; y: f32[n]; k: number[i64[()]]
+        return add(narrow(x, axis=0, start=1, length=2), k), y
+    """
+    forward = exported(text, sizes={"n": 8}).forward
+    x, y = sample(4, 2), sample(4)
+    for arguments, kind, cause in [
+        ((x, y), TypeError, "missing 1 required positional argument: 'k'"),
+        ((x.tolist(), y, 1), TypeError, "'x' must be a dense tensor, not list"),
+        ((x.half(), y, 1), TypeError, "'x' must be torch.float32, not torch.float16"),
+        ((x, y, 0.5), TypeError, "'k' must be a number that fits torch.int64, not 0.5"),
+        ((y, y, 1), ValueError, "'x' must have 2 axes"),
+        ((x, y[:3], 1), ValueError, r"'y' must have the shape \[4\], not \[3\]"),
+        ((sample(9, 2), sample(9), 1), ValueError, r"n is 9, but .* for range\(0, 9\)"),
+        ((x[:2], y[:2], 1), ValueError, "narrow needs n - 3 >= 0, but the sizes are {'n': 2}"),
+    ]:
+        with pytest.raises(kind, match=cause):
+            forward(*arguments)
+
+
+def test_a_module_refuses_other_devices_and_another_programs_tensors(tmp_path):
+    training_step().save(tmp_path / "step.tw")
+    assert main(["export", str(tmp_path / "step.tw"), str(tmp_path / "step.py")]) == 0
+    forward = imported(tmp_path / "step.py").forward
+    with pytest.raises(ValueError, match="runs on CUDA tensors, not on cpu"):
+        forward(torch.ones(2, 8), torch.ones(6))
+    with pytest.raises(ValueError, match="on different devices"):
+        forward(torch.ones(2, 8), torch.ones(6, device="meta"))
+    tw.export(tw.load(FIRST_FORMAT), tmp_path / "other.py")
+    (tmp_path / "other.tensors.pt").replace(tmp_path / "step.tensors.pt")
+    with pytest.raises(ValueError, match="exported from another program"):
+        imported(tmp_path / "step.py")
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "cause"),
+    [
+        ("x: f32[2]; return export.python(x)", {}, "export.python cannot be exported: it has no"),
+        (calling("debugprims.load_tensor.default"), {}, "cannot be exported: it is not part of"),
+        (calling("aten.exp.default", "(...,)"), {}, "the kind ellipsis cannot be exported"),
+        (calling("aten.exp.default"), {"fallback": "error"}, "no kernel for aten.exp"),
+        ("return get_parameter(name='w', shape=(), dtype=f32)", {}, "'w' has no value"),
+        ("return iota(size=size('n'))", {}, "no input has the size 'n'"),
+        ("x: f32[n]; return x", {"sizes": {"m": 1}}, "unknown size 'm'"),
+        ("x: f32[n]; return x", {"sizes": 8}, "sizes are given by name"),
+        ("x: f32[n]; return x", {"sizes": {"n": -1}}, "its largest value or a rising range"),
+        ("x: f32[n]; return x", {"sizes": {"n": range(9, 0, -1)}}, "or a rising range"),
+    ],
+)
+def test_what_cannot_be_exported_is_named_and_nothing_is_written(text, options, cause, tmp_path):
+    tw.Op("export.python", infer=lambda x: x.type, reference=torch.neg)
+    with pytest.raises(tw.TriweldError, match=cause):
+        tw.export(tw.parse(text), tmp_path / "module.py", **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_export_takes_a_program_and_the_name_of_a_module(tmp_path):
+    with pytest.raises(tw.TriweldError, match=r"ends in \.py"):
+        tw.export(training_step(), tmp_path / "step.tw")
+    with pytest.raises(tw.TriweldError, match="expected a Program, not Linear"):
+        tw.export(torch.nn.Linear(2, 2), tmp_path / "step.py")

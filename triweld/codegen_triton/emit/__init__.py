@@ -1,0 +1,1 @@
+"""The body emitter: Triton source for any value at any index."""

@@ -1,0 +1,40 @@
+"""What every kernel with a product needs: whole tiles of its factors, and the call of `tl.dot`."""
+
+from __future__ import annotations
+
+import torch
+
+from triweld.codegen_triton.emit.emitter import Emitter
+from triweld.codegen_triton.emit.terms import Term, constant, convert
+from triweld.codegen_triton.emit.writer import VARIABLES, Writer, loops_of
+from triweld.graph.nodes import Read
+from triweld.graph.ops.views import view_base
+
+
+def factor_tile(emitter: Emitter, read: Read, kept: str, contracted: str) -> Term:
+    """A full tile over two variables, zero beyond the end of the contracted one."""
+    writer = emitter.writer
+    # A lone row is loaded as a masked tile, which can then go straight to shared memory.
+    is_lone = writer.extents[VARIABLES[kept][0]] == 1 and view_base(read.value).node is None
+    term = emitter.value(read.value, read.at, tuple(writer.loop_masks([kept] * is_lone)))
+    is_zeroed_by_load = view_base(read.value).node is None and contracted in term.loops
+    masks = [] if is_zeroed_by_load else writer.loop_masks([contracted])
+    # Triton 3.8 fails to compile a product of a plain broadcast for sm_80, so this selects.
+    missing = sorted({kept, contracted} - term.loops - loops_of(masks))
+    masks += [Term(f"({name} >= 0)", torch.bool, frozenset([name])) for name in missing]
+    if masks:
+        mask = writer.all_of(masks)
+        code = f"tl.where({mask.code}, {term.code}, {constant(0, term.dtype).code})"
+        term = writer.assign(code, term.dtype, loops_of([mask, term]))
+    return convert(term, read.value.dtype)
+
+
+def dot(
+    writer: Writer, left: str, right: str, total: str, dtype: torch.dtype, tf32: str = "tf32"
+) -> str:
+    precision = tf32 if writer.schedule.setting.tf32 else "ieee"
+    options = {
+        torch.float32: f', input_precision="{precision}"',
+        torch.float64: ", out_dtype=tl.float64",
+    }
+    return f"tl.dot({left}, {right}, {total}{options.get(dtype, '')})"

@@ -1,0 +1,218 @@
+"""The body emitter: the value of any node at any index. Every kind of kernel is built on it.
+
+Each `_emit` method is a generator that yields the operands it needs and is sent their terms, so
+the depth of a graph costs no Python stack. Guards are the masks under which a value is wanted.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+import torch
+
+from triweld.codegen_triton.emit.helpers import HELPERS
+from triweld.codegen_triton.emit.terms import Term, arithmetic_dtype, bare, constant, convert
+from triweld.codegen_triton.emit.writer import Writer, loops_of
+from triweld.graph.nodes import Input, Literal, Node, Op, Value
+from triweld.graph.ops.creation import fill_constant, iota
+from triweld.graph.ops.generator import random
+from triweld.graph.ops.lookup import take
+from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.pointwise import Pointwise
+from triweld.graph.ops.reductions import Scan
+from triweld.graph.ops.views import View, look_through_views
+from triweld.graph.symbolic.expressions import Expr, Size, at_most, variable
+from triweld.graph.symbolic.indexing import Index, broadcast_index, flatten, offset_of
+from triweld.graph.types import widened
+
+Guards = tuple[Term, ...]
+Request = tuple[Value, Index, Guards]
+Emission = Generator[Request, Term, Term]
+
+_INFIX = re.compile(r"\{0\} \S+ \{1\}")
+
+
+class Emitter:
+    """`settled` holds the results of matmuls and reductions, which the kernel's loops made."""
+
+    def __init__(self, writer: Writer, pointers: dict[Value, str]) -> None:
+        self.writer, self.pointers = writer, pointers
+        self.settled: dict[Value, Term] = {}
+        self.scan: Callable[[Node, Term], Term] | None = None
+        self.product: Callable[[Node, Index], Term] | None = None
+        # Inside attention, which counts as one op: what stays in fp32, and quicker spellings.
+        self.unrounded: set[Node] = set()
+        self.spellings: dict[Op, str] = {}
+
+    def value(self, value: Value, at: Index, guards: Guards = ()) -> Term:
+        return self.run(self._wanted((value, at, guards)))
+
+    def run(self, emission: Generator[Request, Term, Any]) -> Any:
+        """Drive an emission to its end, emitting each request that is not remembered."""
+        memo = self.writer.memo
+        stack: list[tuple[Request | None, Any]] = [(None, emission)]
+        answer: Any = None
+        while stack:
+            request, current = stack[-1]
+            try:
+                wanted = current.send(answer)
+            except StopIteration as finished:
+                answer = finished.value
+                stack.pop()
+                if request is not None:
+                    memo[request] = answer
+                continue
+            answer = self.settled.get(wanted[0]) or memo.get(wanted)
+            if answer is None:
+                stack.append((wanted, self._emit(*wanted)))
+        return answer
+
+    def indices(
+        self, node: Node, indices: Sequence[Value], at: Index, guards: Guards
+    ) -> Generator[Request, Term, tuple[Index, Guards]]:
+        """The position in a take's or put's first operand, and guards that keep it inside."""
+        position: list[Size] = []
+        checks: list[Term] = []
+        for axis, (index, size) in enumerate(zip(indices, node.operands[0].shape, strict=True)):
+            base, place = look_through_views(index, broadcast_index(at, index.shape))
+            if base.made_by(iota) and at_most(base.shape[0], size):
+                position.append(0 if size == 1 else place[0])
+                continue
+            loaded = yield base, place, guards
+            name, is_valid = self._checked_index(node, axis, loaded, guards)
+            position.append(0 if size == 1 else variable(name, size))
+            checks.append(is_valid)
+        return tuple(position), (*guards, *checks)
+
+    def apply(self, template: str, operands: Sequence[Term]) -> str:
+        """Fill in an op's Triton spelling."""
+        self.writer.helpers |= {name: HELPERS[name] for name in HELPERS if f"{name}(" in template}
+        has_tensor = any(term.number is None for term in operands)
+        is_infix = has_tensor and _INFIX.fullmatch(template)
+        return template.format(*(bare(term) if is_infix else term.code for term in operands))
+
+    def _wanted(self, request: Request) -> Emission:
+        return (yield request)
+
+    def _emit(self, value: Value, at: Index, guards: Guards) -> Emission:
+        node = value.node
+        if isinstance(value, Literal):
+            return self._number(value.number, value.dtype)
+        if 0 in value.shape:
+            return constant(0, value.dtype)  # every lane is masked
+        if node is None:
+            assert isinstance(value, Input)
+            return self._number_input(value) if value.weak else self._load(value, at, guards)
+        if isinstance(node.op, Pointwise):
+            return (yield from self._emit_pointwise(node.op, node, at, guards))
+        if isinstance(node.op, View):
+            return (yield from self._emit_view(node.op, node, at, guards))
+        if node.op is take:
+            position, guards = yield from self.indices(node, node.operands[1:], at, guards)
+            return (yield node.operands[0], position, guards)
+        if node.op is fill_constant:
+            return self._number(node.attrs["value"], value.dtype)
+        if node.op is iota:
+            return self._number(at[0], torch.int64)
+        if node.op is random:
+            seed = yield node.operands[0], (), ()
+            element = self._number(flatten(at, value.shape), torch.int64)
+            streams = self.writer.streams
+            stream = streams.setdefault(int(node.attrs["stream"]), f"stream{len(streams)}")
+            code = self.apply(f"uniform({{0}}, {{1}}, {stream})", [seed, element])
+            return self.writer.assign(code, torch.float32, element.loops)
+        if node.op is matmul and self.product is not None:
+            return self.product(node, at)
+        assert isinstance(node.op, Scan) and self.scan is not None, node
+        return self.scan(node, (yield node.operands[0], at, ()))
+
+    def _emit_pointwise(self, op: Pointwise, node: Node, at: Index, guards: Guards) -> Emission:
+        operands, stays_wide = [], node in self.unrounded
+        for read, dtype in zip(op.reads(node, at), op.input_dtypes(node), strict=True):
+            term = yield read.value, read.at, guards
+            if not stays_wide or term.dtype == read.value.dtype:
+                term = convert(term, dtype)
+            wide = widened(dtype) if op.exact else arithmetic_dtype(dtype)
+            operands.append(term if op.exact and not stays_wide else convert(term, wide))
+        dtype = operands[-1].dtype
+        is_quick = stays_wide and dtype == torch.float32  # a mask's own arithmetic stays exact
+        template = (is_quick and self.spellings.get(op)) or op.spelling(dtype)
+        result, code = operands[0], None
+        if template != "{0}":
+            code = self.apply(template, operands)
+            result = Term(f"({code})", torch.bool if op.predicate else dtype, loops_of(operands))
+        rounded = result if stays_wide else convert(result, node.result.dtype)
+        if code is not None and rounded is result:
+            return self.writer.assign(code, result.dtype, result.loops)
+        return self._named(rounded)
+
+    def _emit_view(self, op: View, node: Node, at: Index, guards: Guards) -> Emission:
+        result: Term | None = None
+        for value, index, conditions in reversed(op.reads(node, at)):
+            holds = tuple(map(self.writer.condition, conditions))
+            term = yield value, index, tuple(dict.fromkeys((*guards, *holds)))
+            if result is not None:
+                choice = self.writer.all_of(holds)
+                code = f"tl.where({choice.code}, {term.code}, {result.code})"
+                term = self.writer.assign(code, term.dtype, loops_of([choice, term, result]))
+            result = term
+        return result or constant(0, node.result.dtype)
+
+    def _named(self, term: Term) -> Term:
+        if term.number is not None or term.code.isidentifier():
+            return term
+        return self.writer.assign(term.code, term.dtype, term.loops)
+
+    def _number(self, number: float | Expr, dtype: torch.dtype) -> Term:
+        if not isinstance(number, Expr):
+            return constant(number, dtype)
+        # Arithmetic on sizes alone may pass 32 bits where no index does, so the host does it.
+        writer = self.writer
+        index = (
+            writer.index(number) if number.variables else Term(writer.from_the_host(number), dtype)
+        )
+        term = self.writer.assign(f"tl.cast({index.code}, tl.int64)", torch.int64, index.loops)
+        return convert(term, dtype)
+
+    def _number_input(self, value: Input) -> Term:
+        """Triton would narrow a float argument to fp32, so the host passes its bits."""
+        code = f"tl.cast({self.pointers[value]}, tl.int64)"
+        if value.dtype.is_floating_point:
+            code += ".to(tl.float64, bitcast=True)"
+        dtype = torch.float64 if value.dtype.is_floating_point else torch.int64
+        return convert(self.writer.assign(code, dtype, frozenset()), value.dtype)
+
+    def _load(self, value: Input, at: Index, guards: Guards) -> Term:
+        writer = self.writer
+        offset = offset_of(at, writer.schedule.strides[value])
+        if not guards and (box := writer.load_box(value, self.pointers[value], offset)) is not None:
+            return box
+        mask = writer.active(writer.index(offset).loops, guards)
+        address = writer.address(self.pointers[value], offset, mask.loops if mask else frozenset())
+        masking = f", {mask.code}, other=0" if mask else ""
+        loops = loops_of([address, mask] if mask else [address])
+        return writer.assign(f"tl.load({address.code}{masking})", value.dtype, loops)
+
+    def _checked_index(
+        self, node: Node, axis: int, index: Term, guards: Guards
+    ) -> tuple[str, Term]:
+        writer, extent = self.writer, node.operands[0].shape[axis]
+        size = writer.index(extent).code
+        index = writer.assign(f"tl.cast({index.code}, tl.int64)", torch.int64, index.loops)
+        if node.attrs["wrap"]:
+            code = f"tl.where({index.code} < 0, {index.code} + ({size}), {index.code})"
+            index = writer.assign(code, index.dtype, index.loops)
+        code = f"({index.code} >= 0) & ({index.code} < {size})"
+        is_valid = writer.assign(code, torch.bool, index.loops, "valid")
+        active = writer.active(index.loops, guards)
+        where = f" ({node.line})" if node.line else ""
+        message = f"an index is out of range for axis {axis}, of size {extent}{where}"
+        test = f"{is_valid.code} | ~{active.code}" if active else is_valid.code
+        loops = loops_of([is_valid, active or is_valid])
+        writer.write(f"tl.device_assert({test}, {message!a})", loops)
+        writer.has_checks = True
+        name = self._named(convert(index, writer.index_dtype)).code
+        writer.loaded_indices[name] = index.loops
+        return name, is_valid

@@ -1,0 +1,1 @@
+"""The Python module that holds a program's kernels and launches them."""

@@ -1,0 +1,1 @@
+"""Importing an ATen graph as programs, and running what is left between them."""

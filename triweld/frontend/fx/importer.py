@@ -1,0 +1,234 @@
+"""A stretch of an ATen graph as a Program.
+
+Views are imported again by each stretch that reads them, so only whole buffers pass between
+stretches, each with the strides that torch traced for it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from triweld.frontend.aten import Decline, find_lowering, fitted
+from triweld.frontend.aten.attention import knowing
+from triweld.frontend.aten.table import broadcastable
+from triweld.frontend.fx.queries import (
+    SCALARS,
+    example,
+    is_library_call,
+    is_random,
+    is_view,
+    name_of,
+    origin_of,
+    tensors_in,
+)
+from triweld.frontend.fx.symbolic import Symbols
+from triweld.fusion.attention.gradients import same_as
+from triweld.graph import nodes as ir
+from triweld.graph.nodes import Input, Value
+from triweld.graph.ops.calls import CALLS, Slot
+from triweld.graph.ops.generator import seed
+from triweld.graph.ops.memory import alias, materialize, write
+from triweld.graph.ops.pointwise import converted
+from triweld.graph.ops.views import expanded
+from triweld.graph.program import Program, collect, producers
+from triweld.graph.types import TensorType
+from triweld.support.compat.of_torch import schema_of, tree_leaves, tree_map
+
+aten = torch.ops.aten
+
+
+class Importer:
+    """`is_outside(node)` says that a node's value comes from elsewhere, as an input."""
+
+    def __init__(
+        self, symbols: Symbols, device: torch.device, is_outside: Callable[[Node], bool]
+    ) -> None:
+        self.symbols, self.device, self.is_outside = symbols, device, is_outside
+        self.values: dict[Node, Any] = {}
+        self.inputs: dict[Node, Input] = {}
+        self.made: list[Node] = []
+        self.writes: list[ir.Node] = []
+        self._buffers: dict[Node, Value] = {}
+        self._nodes: dict[ir.Node, None] = {}
+        self._seed = seed()
+
+    def add(self, node: Node) -> None:
+        self._import(node)
+        self.made.append(node)
+
+    def add_write(self, node: Node) -> None:
+        target, source = (self._value(operand) for operand in node.args[:2])
+        new = expanded(converted(broadcastable(source, target.shape), target.dtype), target.shape)
+        self._keep(producers([target, new]), node)
+        self.writes.append(write.apply(target, new))
+        self.writes[-1].origin = origin_of(node)
+
+    def program(self, name: str, outputs: Sequence[Node]) -> Program:
+        buffers = list(map(self._in_memory, outputs))
+        return Program(
+            name, self.inputs.values(), buffers, [*self._nodes, *producers(buffers), *self.writes]
+        )
+
+    def _keep(self, made: Iterable[ir.Node], source: Node) -> None:
+        collect(made, self._nodes, origin_of(source))
+
+    def _value(self, node: Any) -> Any:
+        """Import the views that lead up to `node`, if this stretch has not seen them yet."""
+        chain = []
+        while node not in self.values and not self.is_outside(node):
+            chain.append(node)
+            node = node.args[0]
+        if node not in self.values:
+            self.values[node] = self._input(node)
+        for view in reversed(chain):
+            self._import(node := view)
+        return self.values[node]
+
+    def _input(self, node: Node) -> Value:
+        traced = example(node)
+        if isinstance(traced, torch.Tensor) and traced.device == self.device:
+            self.inputs[node] = Input(node.name, self._type(traced))
+            return self.inputs[node]
+        if isinstance(traced, torch.Tensor):
+            dtype = torch.float64 if traced.is_floating_point() else torch.int64
+        else:
+            kinds = {torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+            dtype = kinds.get(type(traced), torch.int64)
+        number = self.inputs[node] = Input(node.name, TensorType(dtype, ()), weak=True)
+        return converted(number, traced.dtype) if isinstance(traced, torch.Tensor) else number
+
+    def _operand(self, node: Node) -> Any:
+        traced = example(node)
+        if isinstance(traced, bool | int | float):
+            return traced
+        size = self.symbols.integer(traced) if isinstance(traced, torch.SymInt) else None
+        return self._value(node) if size is None else size
+
+    def _import(self, node: Node) -> None:
+        if node.target is operator.getitem:
+            result = self._value(node.args[0])[node.args[1]]
+        elif node.target is torch.ops.triweld.seed.default:
+            result = self._seed
+        elif node.target is knowing:
+            result, left, right, saved = map(self._value, node.args)
+            product = find_lowering(aten.bmm.default)(saved.type, left, right)
+            self._keep([same_as.apply(product, saved)], node)
+        elif node.target is aten.as_strided.default:
+            result = self._in_memory(node)
+        else:
+            try:
+                result = self._lowered(node)
+            except Decline:
+                result = self._in_memory(node) if is_view(node) else self._call(node)
+        self.values[node] = result
+        self._keep(producers(x for x in tree_leaves(result) if isinstance(x, Value)), node)
+
+    def _lowered(self, node: Node) -> Any:
+        lowering, schema = find_lowering(node.target), schema_of(node.target)
+        # The types come first: they show which symbolic arguments are sizes.
+        traced = example(node)
+        types = [None if x is None else self._type(x) for x in tree_leaves(traced)]
+        args, kwargs = (
+            list(map_arg(node.args, self._operand)),
+            dict(map_arg(node.kwargs, self._operand)),
+        )
+        for argument in schema.arguments[len(args) :]:
+            if not argument.kwarg_only:
+                args.append(kwargs.pop(argument.name, argument.default_value))
+        for argument, given in zip(schema.arguments, args):
+            is_size = "int" in str(argument.type)
+            if any(
+                isinstance(x, complex) or (is_size and isinstance(x, Value))
+                for x in tree_leaves(given)
+            ):
+                raise Decline
+        kwargs = {name: item for name, item in kwargs.items() if name not in _ONLY_ABOUT_STORAGE}
+        if isinstance(traced, torch.Tensor):
+            return _as_traced(lowering(types[0], *args, **kwargs), self._type(traced))
+        results = lowering(types, *args, **kwargs)
+        return [
+            type and _as_traced(result, type) for result, type in zip(results, types, strict=True)
+        ]
+
+    def _call(self, node: Node) -> Any:
+        operands: list[Value] = []
+
+        def slot(operand: Node) -> Any:
+            is_number = isinstance(example(operand), SCALARS)
+            operands.append(
+                ir.as_value(self._operand(operand)) if is_number else self._in_memory(operand)
+            )
+            return Slot(len(operands) - 1)
+
+        args, kwargs = _plain(map_arg(node.args, slot)), _plain(map_arg(node.kwargs, slot))
+        results = tuple(
+            (
+                position,
+                leaf.dtype,
+                self.symbols.shape(leaf.shape),
+                self.symbols.shape(leaf.stride()),
+            )
+            for position, leaf in enumerate(tree_leaves(example(node)))
+            if isinstance(leaf, torch.Tensor) and _is_used(node, position)
+        )
+        op = CALLS[is_library_call(node), is_random(node)]
+        made = op.apply(*operands, target=name_of(node), args=args, kwargs=kwargs, results=results)
+        self._keep([made], node)
+        by_position = {position: value for (position, *_), value in zip(results, made.results)}
+        positions = iter(range(len(tree_leaves(example(node)))))
+        return tree_map(lambda _: by_position.get(next(positions)), example(node))
+
+    def _in_memory(self, node: Any) -> Any:
+        """The node's value in storage of its own or of its base, laid out as it was traced."""
+        root: Any = node
+        while is_view(root) and not self.is_outside(root):
+            root = root.args[0]
+        base, strides = example(root), self.symbols.shape(example(root).stride())
+        if root not in self._buffers:
+            value = self._value(root)
+            is_given = value is self.inputs.get(root)
+            self._buffers[root] = value if is_given else materialize(value, strides=strides)
+            self._keep(producers([self._buffers[root]]), root)
+        if root is node:
+            return self._buffers[root]
+
+        def aliased(view: torch.Tensor) -> Value:
+            offset = self.symbols.size(view.storage_offset() - base.storage_offset())
+            layout = {
+                "shape": self.symbols.shape(view.shape),
+                "strides": self.symbols.shape(view.stride()),
+            }
+            return alias(self._buffers[root], **layout, offset=offset, of=strides)
+
+        return tree_map(aliased, example(node))
+
+    def _type(self, traced: torch.Tensor) -> TensorType:
+        return TensorType(traced.dtype, self.symbols.shape(traced.shape))
+
+
+_ONLY_ABOUT_STORAGE = ("device", "layout", "memory_format", "non_blocking", "pin_memory")
+
+
+def _as_traced(result: Value, type: TensorType) -> Value:
+    return fitted(converted(result, type.dtype), type.shape)
+
+
+def _is_used(node: Node, position: int) -> bool:
+    """Unused results, such as a library's scratch space, need not be what was traced."""
+    picks = [user.args[1] for user in node.users if user.target is operator.getitem]
+    traced = example(node)
+    is_flat = len(tensors_in(traced)) > 1 and len(tree_leaves(traced)) == len(traced)
+    return position in picks or not is_flat or len(picks) < len(node.users)
+
+
+def _plain(arguments: Any) -> Any:
+    """FX's immutable containers as Python's own."""
+    if isinstance(arguments, dict):
+        return {name: _plain(item) for name, item in arguments.items()}
+    return tuple(map(_plain, arguments)) if isinstance(arguments, list | tuple) else arguments

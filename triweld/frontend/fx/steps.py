@@ -1,0 +1,128 @@
+"""The steps that an ATen graph is run in. `known` holds the value of each symbol so far."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from triweld.compiler import Pipeline
+from triweld.frontend.fx.importer import Importer
+from triweld.frontend.fx.overlaps import detach_overlaps, lie_apart
+from triweld.frontend.fx.queries import example, is_metadata, tensors_in
+from triweld.frontend.fx.symbolic import Symbols
+from triweld.graph.symbolic import expressions
+from triweld.support.compat.of_torch import tree_leaves
+from triweld.support.tensors import span_of
+
+
+class Step:
+    operands: Sequence[Node]
+    results: Sequence[Node]
+
+    def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
+        raise NotImplementedError
+
+
+class Stretch(Step):
+    """Consecutive nodes, compiled as one program."""
+
+    def __init__(
+        self, importer: Importer, name: str, results: Sequence[Node], pipeline: Pipeline
+    ) -> None:
+        self.symbols, self.device = importer.symbols, importer.device
+        earlier = len(pipeline.records)
+        program = pipeline.simplify(importer.program(name, results))
+        self.executable = pipeline.group(program, self.symbols.hints, self.device)
+        self.call: Callable[..., list[torch.Tensor]] = self.executable
+        self.records = pipeline.records[earlier:]
+        self.operands, self.results = list(importer.inputs), results
+        self._written = {program.inputs.index(node.operands[0]) for node in importer.writes}
+        self._is_tensor = [not value.weak for value in program.inputs]
+        self._spans = _fixed_spans(itertools.compress(self.operands, self._is_tensor))
+        self._names = sorted(program.symbols)
+        self._cpu_scalars = [
+            position
+            for position, (node, value) in enumerate(importer.inputs.items())
+            if value.weak and tensors_in(example(node))
+        ]
+
+    def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
+        for position in self._cpu_scalars:
+            arguments[position] = arguments[position].item()
+        if self._written and not (
+            self._spans and lie_apart(itertools.compress(arguments, self._is_tensor), self._spans)
+        ):
+            detach_overlaps(arguments, self._written)
+        return self.call(arguments, self.symbols.values(self._names, known), self.device)
+
+
+def _fixed_spans(nodes: Iterable[Node]) -> list[int] | None:
+    """The bytes that each tensor reaches over, unless a size or a stride is symbolic."""
+    tensors = list(map(example, nodes))
+    if not all(isinstance(n, int) for x in tensors for n in (*x.shape, *x.stride())):
+        return None
+    return [span_of(x.shape, x.stride()) * x.itemsize for x in tensors]
+
+
+class TorchStep(Step):
+    """One node that torch runs. Only some are launches; the rest are views and arithmetic."""
+
+    def __init__(self, node: Node, symbols: Symbols, is_launch: bool = False) -> None:
+        self.node, self.symbols, self.is_launch = node, symbols, is_launch
+        self.operands, self.results = [] if is_metadata(node) else node.all_input_nodes, [node]
+        # The tensor that is asked about may never be stored, so the answer comes from the symbols.
+        self._size = symbols.size(example(node)) if is_metadata(node) else None
+        self._definitions = [
+            (name, position, read)
+            for position, leaf in enumerate(tree_leaves(example(node)))
+            for name, read in symbols.define(leaf).items()
+        ]
+        # Most are views with fixed sizes, and there may be one for each parameter.
+        is_fixed = not any(isinstance(x, Node) for x in tree_leaves((node.args[1:], node.kwargs)))
+        is_first = len(self.operands) == 1 and self.operands == list(node.args[:1])
+        self._is_of_one_tensor = is_fixed and is_first and not self._definitions
+
+    def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
+        node: Any = self.node
+        if self._is_of_one_tensor:
+            return [node.target(*arguments, *node.args[1:], **node.kwargs)]
+        if self._size is not None:
+            return [
+                expressions.evaluate(
+                    self._size, self.symbols.values(expressions.symbols_of([self._size]), known)
+                )
+            ]
+        args, kwargs = map_arg(
+            (node.args, node.kwargs), dict(zip(self.operands, arguments)).__getitem__
+        )
+        result = node.target(*args, **kwargs)
+        known.update((name, read(tree_leaves(result)[k])) for name, k, read in self._definitions)
+        return [result]
+
+
+class Attribute(Step):
+    """A constant tensor or a subgraph that the graph's module holds."""
+
+    def __init__(self, node: Node, module: torch.nn.Module) -> None:
+        self.operands, self.results = [], [node]
+        self.value = operator.attrgetter(str(node.target))(module)
+        node.meta.setdefault("val", self.value)
+
+    def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
+        return [self.value]
+
+
+class Written(Step):
+    """The result of a `copy_` that a stretch has done, which is its target."""
+
+    def __init__(self, node: Node) -> None:
+        self.operands, self.results = node.all_input_nodes[:1], [node]
+
+    def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
+        return arguments

@@ -1,0 +1,29 @@
+"""An `as_strided` offset counts from the start of a storage, wherever in that an input lies.
+
+Tracing turns it into a distance from the input, and Dynamo has no guard on where an input starts.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import GraphModule, Node
+
+from triweld.frontend.fx.queries import tensors_in
+from triweld.support.compat.of_torch import guard_storage_offset
+
+
+def guard_storage_offsets(module: GraphModule) -> None:
+    """Have Dynamo trace again if an input that is viewed at an explicit offset moves."""
+    graphs = (child.graph for child in module.modules() if isinstance(child, GraphModule))
+    if any(_has_an_explicit_offset(node) for graph in graphs for node in graph.nodes):
+        for node in module.graph.find_nodes(op="placeholder"):
+            if any(x.layout == torch.strided for x in tensors_in(node.meta.get("example_value"))):
+                guard_storage_offset(node)
+
+
+def _has_an_explicit_offset(node: Node) -> bool:
+    name = getattr(node.target, "__name__", str(node.target))
+    if not (node.op.startswith("call") and name.startswith("as_strided")):
+        return False
+    positional = node.args[4 if "scatter" in name else 3 :]
+    return any(offset is not None for offset in (*positional, node.kwargs.get("storage_offset")))

@@ -1,0 +1,125 @@
+"""Whether a call of `scaled_dot_product_attention` takes Triweld's kernel or stays torch's."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
+
+from triweld.compiler import Options, Pipeline
+from triweld.frontend.aten.decompositions import decompositions
+from triweld.frontend.fx.queries import tensors_in
+from triweld.frontend.fx.runner import GraphRunner
+from triweld.frontend.sdpa.routing import spelt_out
+from triweld.fusion.targets.target import Cpu
+from triweld.runtime import cache, executable
+from triweld.runtime.autotune.search import Chip
+from triweld.runtime.cuda.gpu import Gpu
+from triweld.runtime.engines import Native
+from triweld.support.compat.of_torch import example_value, make_fx
+from triweld.support.tensors import random_tensor
+
+FEW_QUERIES, MANY_KEYS = 4, 512
+
+
+@dataclasses.dataclass(frozen=True)
+class _Like:
+    """A tensor, without its data."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+def takes_the_kernel(node: Node, options: Options) -> bool:
+    """Under max-autotune, if it is timed to be faster. Otherwise never on a GPU, often on a CPU."""
+    if options.attention != "auto":
+        return options.attention == "kernel"
+    result = tensors_in(node.meta["example_value"])[0]
+    chip: Chip | None = executable.gpu_of(result.device)
+    target = options.target_for(result.device)
+    if chip is None and result.is_cpu and (options.target is None or isinstance(target, Cpu)):
+        engine = Pipeline(options).engine_for(result.device)
+        if not isinstance(engine, Native) and options.target is None:
+            return options.fuses_attention
+        target = target if isinstance(target, Cpu) else engine.target
+        chip = engine.processor if isinstance(engine, Native) else None
+    by_default = isinstance(target, Cpu) and options.fuses_attention
+    if node.target is F.multi_head_attention_forward:
+        return by_default
+    examples = map_arg((node.args, node.kwargs), lambda x: x.meta["example_value"])
+    call = map_aggregate(examples, functools.partial(_described, trains=result.requires_grad))
+    if options.tuning_budget is not None:
+        times = cache.read(key := cache.key_of("attention", call, result.dtype, target))
+        if times is None and chip is not None and result.dtype == tensors_in(examples)[0].dtype:
+            # torch keeps the state of a trace for each thread, and this is another trace.
+            with ThreadPoolExecutor(1) as thread, contextlib.suppress(torch.OutOfMemoryError):
+                times = thread.submit(_timed, call, chip, options).result()
+                cache.write(key, times)
+        if times is not None:
+            return bool(times["kernel"] < times["library"])
+    return by_default and not _library_is_faster(call, result, target)
+
+
+def _library_is_faster(call: Any, result: torch.Tensor, cpu: Any) -> bool:
+    """The cases in which it was measured to be, on a CPU. docs/attention.md has the figures."""
+    names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+    given = dict(zip(names, call[0])) | call[1]
+    queries, keys = given["query"].shape[-2], given["key"].shape[-2]
+    if keys < MANY_KEYS or given.get("dropout_p"):
+        return False
+    if result.requires_grad:  # the kernels make the scores twice, unless a mask spares them half
+        return cpu.vector_bytes < 64 and not given.get("is_causal")
+    return queries <= FEW_QUERIES and result.dtype == torch.float32
+
+
+def _described(x: Any, trains: bool) -> Any:
+    if isinstance(x, torch.Tensor):
+        shape, strides = (
+            tuple(example_value(n, 1) for n in sizes) for sizes in (x.shape, x.stride())
+        )
+        return _Like(shape, strides, x.dtype, trains and x.requires_grad)
+    return example_value(x, 1)
+
+
+def _timed(call: Any, chip: Chip, options: Options) -> dict[str, float]:
+    """Both ways on made-up tensors, with the backward if there is one."""
+    likes: list[_Like] = []
+    map_aggregate(call, lambda x: likes.append(x) if isinstance(x, _Like) else None)
+
+    def step(attend: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> list[torch.Tensor]:
+        given = iter(tensors)
+        args, kwargs = map_aggregate(call, lambda x: next(given) if isinstance(x, _Like) else x)
+        result, trained = attend(*args, **kwargs), [x for x in tensors if x.requires_grad]
+        return [result, *(torch.autograd.grad(result, trained, result) if trained else ())]
+
+    devices = [chip.device] if chip.device.type == "cuda" else []
+    on_the_chip = chip.as_current() if isinstance(chip, Gpu) else contextlib.nullcontext()
+    # Autograd's own thread may be the one that waits for this, in a checkpoint's backward.
+    on_this_thread = torch.autograd.set_multithreading_enabled(False)
+    with on_the_chip, torch.random.fork_rng(devices), on_this_thread:
+        tensors = [_drawn(like, chip.device) for like in likes]
+        tracer = make_fx(lambda *xs: step(spelt_out, *xs), decompositions(), tracing_mode="fake")
+        plain = dataclasses.replace(options, mode="max-autotune-no-cudagraphs", fallback="allow")
+        graph = tracer(*tensors)
+        graph.graph.eliminate_dead_code()
+        ours = GraphRunner(graph, "attention", Pipeline(plain))
+        with torch.no_grad():
+            ours(tensors.copy())
+            kernel = chip.seconds(lambda: ours(tensors.copy()))
+        library = chip.seconds(lambda: step(F.scaled_dot_product_attention, *tensors))
+    return {"kernel": kernel, "library": library}
+
+
+def _drawn(like: _Like, device: torch.device) -> torch.Tensor:
+    x = random_tensor(like.shape, like.strides, like.dtype, torch.Generator(device))
+    return x.requires_grad_(like.requires_grad)

@@ -1,0 +1,1 @@
+"""Partitioning a joint graph into a forward and a backward."""

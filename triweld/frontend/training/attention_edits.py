@@ -1,0 +1,113 @@
+"""The changes to a joint graph by which a backward can make attention's weights again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+from torch.utils.checkpoint import CheckpointPolicy
+
+from triweld.frontend.aten.attention import knowing
+from triweld.frontend.aten.table import aten, prims
+from triweld.frontend.fx.queries import example, is_view, packet_of
+from triweld.graph.types import HALF_FLOATS, widened
+from triweld.support.compat.of_torch import fake_mode_of
+
+WIDE_PRODUCTS = {aten.mm.default: aten.mm.dtype, aten.bmm.default: aten.bmm.dtype}
+_CONVERT = prims.convert_element_type.default
+# What an attention kernel does to its scores without rounding them.
+_UNROUNDED = "_to_copy clone convert_element_type div exp mul neg reciprocal tanh where".split()
+
+
+def _caller(joint: Graph, like: Node, half: set[Node]) -> Callable[..., Node]:
+    """What adds ops in front of `like`, from its line of the user's, and notes them in `half`."""
+
+    def call(target: Any, *args: Any, **kwargs: Any) -> Node:
+        with joint.inserting_before(like):
+            node = joint.call_function(target, args, kwargs)
+        with fake_mode_of(example(like)):
+            traced = target(*map_arg(args, example), **kwargs)
+        node.meta = {key: item for key, item in like.meta.items() if key != "tensor_meta"}
+        node.meta["val"] = traced
+        half.add(node)
+        return node
+
+    return call
+
+
+def tell_the_backward(joint: Graph, softmax: Node, product: Node) -> None:
+    """The sum in a softmax's gradient can be had from the second product's result."""
+    names, readers = [softmax], list[Node]()
+    for name in names:  # it grows
+        names += filter(is_view, name.users)
+        readers += (
+            user for user in name.users if user.target is aten._softmax_backward_data.default
+        )
+    for reader in readers:
+        add = _caller(joint, reader, half=set())
+        reader.update_arg(0, add(knowing, reader.args[0], *product.args, product))
+
+
+def widen_scores(joint: Graph, softmax: Node, scores: set[Node], forward: set[Node]) -> Node:
+    """Keep in fp32 what an attention kernel would, and give the softmax's operand so.
+
+    The backward subtracts the forward's maximum from scores of its own. If just one of the two
+    became such a kernel, their scores would otherwise differ by a 16-bit rounding.
+    """
+    unrounded: dict[Node, Node] = {}
+    for node in sorted(scores):
+        add = _caller(joint, node, forward)
+        if (wide := _in_fp32(node, scores, unrounded, add)) is not None:
+            rounded = add(_CONVERT, wide, example(node).dtype)
+            node.replace_all_uses_with(rounded)
+            unrounded[rounded] = wide
+            forward.remove(node)
+            joint.erase_node(node)
+    return unrounded.get(softmax.all_input_nodes[0], softmax.all_input_nodes[0])
+
+
+def _in_fp32(
+    node: Node, scores: set[Node], unrounded: Mapping[Node, Node], add: Callable[..., Node]
+) -> Node | None:
+    """The node again, from unrounded scores. None for one that rounds in a kernel too."""
+    if node.target in WIDE_PRODUCTS and example(node).dtype in HALF_FLOATS:
+        return add(WIDE_PRODUCTS[node.target], *node.args, torch.float32)
+    operands = (x for x in node.all_input_nodes if x in scores or x in unrounded)
+    narrow = [x for x in operands if example(x).dtype in HALF_FLOATS]
+    is_a_view = is_view(node) and node.target is not aten.view.dtype
+    is_listed = getattr(packet_of(node), "__name__", "") in _UNROUNDED
+    if not (narrow and (is_a_view or is_listed)) or node.kwargs.get("rounding_mode"):
+        return None
+    wide = {x: unrounded.get(x) or add(_CONVERT, x, torch.float32) for x in narrow}
+    return add(node.target, *map_arg(node.args, lambda x: wide.get(x, x)), **node.kwargs)
+
+
+def spell_out(joint: Graph, softmax: Node, operand: Node, forward: set[Node]) -> None:
+    tile, dtype, dim = _caller(joint, softmax, forward), example(softmax).dtype, softmax.args[1]
+
+    def row(target: Any, *args: Any, **kwargs: Any) -> Node:
+        node = tile(target, *args, **kwargs)
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        return node
+
+    def or_zero(x: Node, tested: Node, special: float) -> Node:
+        if softmax.target is not aten._safe_softmax.default:
+            return x
+        zero = row(aten.scalar_tensor.default, 0, dtype=widened(dtype), device=example(x).device)
+        return row(aten.where.self, row(aten.eq.Scalar, tested, special), zero, x)
+
+    scores = tile(_CONVERT, operand, widened(dtype))
+    peak = row(aten.amax.default, scores, [dim], True)
+    weights = tile(aten.exp.default, tile(aten.sub.Tensor, scores, or_zero(peak, peak, -math.inf)))
+    total = row(aten.sum.dim_IntList, weights, [dim], True)
+    scale = or_zero(row(aten.reciprocal.default, total), total, 0)
+    result = tile(_CONVERT, tile(aten.mul.Tensor, weights, scale), dtype)
+    softmax.replace_all_uses_with(
+        tile(aten.clone.default, result, memory_format=torch.contiguous_format)
+    )
+    forward.remove(softmax)
+    joint.erase_node(softmax)

@@ -1,0 +1,157 @@
+"""Choosing what the forward saves for the backward, by what Triweld's kernels would move.
+
+torch's partitioner takes a matmul's result to be in memory anyway, and a gather to need its operand
+there. Here the first is only a step before an epilogue, and the second fuses. So this finds a
+minimum cut with its own costs, and marks it on the graph for torch's partitioner to carry out.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from triweld.frontend.aten.randomness import share_one_seed
+from triweld.frontend.aten.table import LOWERINGS, aten, prims
+from triweld.frontend.fx.queries import example, is_random, is_view, packet_of, tensors_in
+from triweld.frontend.training.attention import MADE_AGAIN, PRODUCTS, keep_scores_out
+from triweld.fusion.targets.time_model import UNKNOWN_SIZE
+from triweld.support.algorithms import beyond_minimum_cut
+from triweld.support.compat.of_torch import (
+    example_value,
+    inputs_updated_after_the_forward,
+    min_cut_rematerialization_partition,
+)
+
+RESULT_COUNT = "triweld_result_count"  # a forward's other outputs are saved for the backward
+_FREE_TO_REPEAT = (
+    aten._to_copy,
+    aten.floor_divide,
+    aten.full,
+    aten.scalar_tensor,
+    aten.arange,
+    aten.ones,
+    aten.zeros,
+    prims.convert_element_type,
+)
+
+
+def partition(
+    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, fuses_attention: bool, **options: Any
+) -> tuple[GraphModule, GraphModule]:
+    nodes = list(joint.graph.nodes)
+    # A user's checkpoints have priority, and torch knows which inputs an update makes unsafe.
+    is_constrained = any(
+        "recompute" in node.meta or node.target is aten.copy_.default for node in nodes
+    )
+    share_one_seed(joint.graph)
+    for node in filter(is_random, nodes):  # drawn again in a checkpoint, it would be another draw
+        if "recompute" in node.meta:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    for updated in inputs_updated_after_the_forward(joint.graph):
+        for reader in _readers(updated):
+            reader.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # the old value will be gone
+    outputs: Any = joint.graph.output_node().args[0]
+    returned = {node for node in outputs[:num_fwd_outputs] if isinstance(node, Node)}
+    forward = _needed_for(returned)
+    updated_here = (node.all_input_nodes[0] for node in nodes if node.target is aten.copy_.default)
+    if fuses_attention:
+        keep_scores_out(joint.graph, forward, {x for node in updated_here for x in _readers(node)})
+    if not is_constrained:
+        _mark_cheapest_cut(forward, returned)
+    halves = min_cut_rematerialization_partition(
+        joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
+    )
+    halves[0].meta[RESULT_COUNT] = num_fwd_outputs
+    return halves
+
+
+def _needed_for(outputs: set[Node]) -> set[Node]:
+    found, pending = set[Node](), list(outputs)
+    while pending:
+        if (node := pending.pop()) not in found and tensors_in(example(node)):
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def _mark_cheapest_cut(forward: set[Node], returned: set[Node]) -> None:
+    ordered = sorted(forward)
+    needs = {
+        node: [x for x in node.all_input_nodes if x in forward]
+        if _can_repeat(node, forward)
+        else None
+        for node in ordered
+    }
+    wanted = [
+        node for node in ordered if any(_is_backward_reader(user, forward) for user in node.users)
+    ]
+    costs = {node: _cost_of_saving(node, forward, returned) for node in ordered}
+    repeated = set(beyond_minimum_cut(needs, costs, wanted))
+    for node in {*wanted, *(x for user in repeated for x in needs[user] or ())} - repeated:
+        if needs[node] is not None:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    for node in repeated:
+        node.meta |= MADE_AGAIN
+
+
+def _is_of_scores(node: Node) -> bool:
+    """Nothing else is marked so before the cut is chosen."""
+    return node.meta.get("recompute") is CheckpointPolicy.MUST_RECOMPUTE
+
+
+def _is_backward_reader(user: Node, forward: set[Node]) -> bool:
+    return user not in forward and bool(tensors_in(example(user)))
+
+
+def _readers(node: Node) -> list[Node]:
+    """Those that read the node's data, directly or through views."""
+    readers, pending = [], list(node.users)
+    while pending:
+        user = pending.pop()
+        pending += user.users if is_view(user) else ()
+        readers += [user] if tensors_in(example(user)) and not is_view(user) else []
+    return readers
+
+
+def _has_no_kernel(node: Node) -> bool:
+    return node.target not in LOWERINGS and node.target is not operator.getitem
+
+
+def _reads_from_memory(node: Node) -> bool:
+    return node.target in PRODUCTS or _has_no_kernel(node)
+
+
+def _can_repeat(node: Node, forward: set[Node]) -> bool:
+    """Whether a kernel of the backward could compute it in passing."""
+    if is_view(node) or _is_of_scores(node):
+        return True
+    if node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:
+        return False
+    target: Any = node.target
+    is_elementwise = target in LOWERINGS and (
+        torch.Tag.pointwise in target.tags or packet_of(node) in _FREE_TO_REPEAT
+    )
+    return is_elementwise and not any(map(_reads_from_memory, set(_readers(node)) - forward))
+
+
+def _cost_of_saving(node: Node, forward: set[Node], returned: set[Node]) -> float:
+    """The backward's read, and the forward's write unless that happens anyway."""
+    traced = example(node)
+    if is_view(node) or _is_of_scores(node):
+        return math.inf
+    if not isinstance(traced, torch.Tensor):
+        return 0
+    sizes = (example_value(n, UNKNOWN_SIZE) for n in traced.shape)
+    readers = forward.intersection(_readers(node))
+    if node.op == "placeholder":
+        tenths = 9  # on a tie, keeping an input holds no further memory
+    elif _has_no_kernel(node) or node in returned or any(map(_reads_from_memory, readers)):
+        tenths = 10
+    else:
+        tenths = 15 if len(readers) > 1 else 20  # one with several readers is often stored for them
+    return math.prod(sizes) * traced.element_size() * tenths

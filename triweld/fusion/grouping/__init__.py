@@ -1,0 +1,1 @@
+"""Deciding which ops share a kernel, and which kernels share a launch."""

@@ -1,0 +1,1 @@
+"""Loop nests: one class for each kind of kernel."""

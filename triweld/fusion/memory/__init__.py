@@ -1,0 +1,1 @@
+"""Layouts, buffers and in-place updates."""

@@ -1,0 +1,143 @@
+"""Before grouping: say with `materialize` which values have to be in memory, and each just once."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from triweld.fusion.loops.nest import Nest
+from triweld.fusion.memory.in_place import updates_in_place
+from triweld.fusion.memory.layout import is_fusible, strides_of
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.creation import constant, fill_constant, iota
+from triweld.graph.ops.group import body_of, inside_its_group
+from triweld.graph.ops.lookup import put
+from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.memory import alias, get_parameter, materialize, write
+from triweld.graph.ops.views import broadcast_to, is_plain_view, look_through_views
+from triweld.graph.program import Program
+from triweld.graph.symbolic.expressions import atoms_of
+from triweld.graph.symbolic.indexing import offset_of, same_layout
+
+LONGEST_VIEW_CHAIN = 12
+# Readers of these gain nothing from a buffer, and the last three do not own their results.
+_NEVER_SHARED = (fill_constant, iota, broadcast_to, materialize, constant, alias, get_parameter)
+
+
+def plan_buffers(program: Program) -> Program:
+    """Afterwards no plain view has to be stored, and each put owns the buffer that it changes."""
+    owned = {target for target, node in updates_in_place(program).items() if node.op is put}
+
+    def buffer_written_value(node: Node) -> Value | None:
+        if node.op is not write or node.operands[0] in owned:
+            return None
+        return write(node.operands[0], materialize(node.operands[1]))
+
+    program = _share_buffers(program.rebuild(buffer_written_value), owned)
+    return _buffer_operands(_cut_chains_of_views(program), owned)
+
+
+def _cut_chains_of_views(program: Program) -> Program:
+    """A kernel cannot end at a view, so a long chain of them needs places where one can."""
+    lengths: Counter[Value] = Counter()
+
+    def visit(node: Node) -> Value | None:
+        if not (node.results and is_plain_view(node.result)):
+            return None
+        lengths[node.result] = lengths[node.operands[0]] + 1
+        return materialize(node.result) if lengths[node.result] > LONGEST_VIEW_CHAIN else None
+
+    return program.rebuild(visit)
+
+
+def _share_buffers(program: Program, owned: set[Value]) -> Program:
+    """Let the readers of a value read its first buffer, so that it is not stored twice."""
+    first: dict[Value, Node] = {}
+    for node in program:
+        if node.op is materialize:
+            first.setdefault(node.operands[0], node)
+    absorbed: set[Node] = set()
+
+    def redirect(node: Node, original: Node) -> list[Value] | None:
+        if original in absorbed:
+            return list(node.operands)
+        results = list(node.results)
+        for position, value in enumerate(original.results):
+            if (buffer := first.get(value)) is None or node.op in _NEVER_SHARED:
+                continue
+            strides = buffer.attrs["strides"]
+            if node.op is put and node.operands[0] in owned:
+                is_given_away = buffer.result in program.outputs
+                if is_given_away or not same_layout(value.shape, strides_of(value), strides):
+                    continue
+            elif node.op is put and 0 not in strides:
+                base = materialize(node.operands[0], strides=strides)
+                results[position] = put(base, *node.operands[1:], **node.attrs)
+            elif is_fusible(node):
+                results[position] = materialize(results[position], strides=strides)
+            elif not same_layout(value.shape, strides_of(value), strides):
+                continue
+            absorbed.add(buffer)
+        return None if all(a is b for a, b in zip(results, node.results)) else results
+
+    return program.rebuild_with_originals(redirect)
+
+
+def _buffer_operands(program: Program, owned: set[Value]) -> Program:
+    buffers: dict[Value, Value] = {}
+    reads = Counter([*program.outputs, *(value for node in program for value in node.operands)])
+
+    def in_memory(value: Value) -> Value:
+        if is_plain_view(value) and value not in buffers:
+            buffers[value] = materialize(value)
+        return buffers.get(value, value)
+
+    def visit(node: Node, original: Node) -> tuple[Value, ...] | None:
+        operands = list(node.operands)
+        if node.op is matmul:
+            operands[:2] = [
+                in_memory(x) if is_scattered else x for x, is_scattered in _factors(node)
+            ]
+        elif node.op is alias:
+            operands = [_laid_out(in_memory(operands[0]), node)]
+        elif not is_fusible(node):
+            operands = list(map(in_memory, operands))
+        for position in _scattered_into(node):
+            base = original.operands[position]
+            if base not in owned and (reads[base] > 1 or not _is_own_buffer(base)):
+                operands[position] = materialize(node.operands[position])
+        changed = node.with_operands(operands)
+        return None if changed is node else changed.results
+
+    program = program.rebuild_with_originals(visit)
+    return program.replace(outputs=list(map(in_memory, program.outputs)))
+
+
+def _scattered_into(node: Node) -> list[int]:
+    """The positions of the operands that a put, or a group with one, changes."""
+    if (body := body_of(node)) is None:
+        return [0] * (node.op is put)
+    bases = [inner.operands[0] for inner in body if inner.op is put]
+    return [position for position, value in enumerate(body.inputs) if value in bases]
+
+
+def _is_own_buffer(value: Value) -> bool:
+    inner = inside_its_group(value)
+    return (value if inner is None else inner).made_by(materialize, put) is not None
+
+
+def _laid_out(base: Value, view: Node) -> Value:
+    is_ready = base.node is None or same_layout(base.shape, strides_of(base), view.attrs["of"])
+    return base if is_ready else materialize(base, strides=view.attrs["of"])
+
+
+def _factors(node: Node) -> list[tuple[Value, bool]]:
+    """Each factor, and whether a kernel computes it and could spare the K loop a division."""
+    nest, factors = Nest.around(node), []
+    for value, place in nest.reads(node, nest.places[node.result])[:2]:
+        base, at = look_through_views(value, place.at)
+        offset = offset_of(at, strides_of(base))
+        is_divided = any(
+            atom.kind != "variable" and "k" in atom.variables for atom in atoms_of(offset)
+        )
+        factors.append((value, is_divided and base.node is not None and is_fusible(base.node)))
+    return factors

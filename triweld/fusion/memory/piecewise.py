@@ -1,0 +1,162 @@
+"""Tensors that are made of very many pieces: wide concats, and long chains of slice assignments.
+
+A kernel that computes such a tensor tests every piece at every element. Beyond a few dozen, the
+pieces are written into one buffer instead, so that code and traffic grow with their number.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from triweld.fusion.memory.in_place import as_put
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.creation import filled_like
+from triweld.graph.ops.views import concat, narrow, overlay, view_base
+from triweld.graph.program import Program
+from triweld.graph.symbolic.expressions import Size
+
+MOST_PIECES = 32  # that one kernel chooses among
+
+
+class _Piece(NamedTuple):
+    """Parts that lie side by side along an axis."""
+
+    parts: list[Value]
+    axis: int
+    start: Size
+    step: Size = 1
+
+    @property
+    def end(self) -> Size:
+        return self.start + sum(part.shape[self.axis] for part in self.parts)
+
+
+def write_pieces_in_place(program: Program) -> Program:
+    if long := _in_long_chains(program):
+        program = program.rebuild_with_originals(
+            lambda node, old: _slice_of_pieces(node) if _slices_one_of(old, long) else None
+        )
+        program = _chains_as_writes(program)
+    return _wide_concats_as_writes(program)
+
+
+def _in_long_chains(program: Program) -> set[Value]:
+    overlays = [node for node in program if node.op is overlay]
+    lengths: Counter[Value] = Counter()
+    for node in overlays:
+        lengths[node.result] = lengths[node.operands[0]] + 1
+    long = {value for value, length in lengths.items() if length > MOST_PIECES}
+    for node in reversed(overlays):
+        if node.result in long and node.operands[0] in lengths:
+            long.add(node.operands[0])
+    return long
+
+
+def _slices_one_of(node: Node, values: set[Value]) -> bool:
+    return node.op is narrow and node.operands[0] in values
+
+
+def _slice_of_pieces(node: Node) -> Value | None:
+    """Read a slice from the patches that hold it, so that no state of the buffer has to be kept."""
+    (x,), axis = node.operands, node.attrs["axis"]
+    if not (wanted := _extent(node, node.result)):
+        return None
+    gaps, found = [wanted], dict[int, Value]()
+
+    def cut(source: Value, offset: int, span: range) -> Value:
+        return narrow(source, axis=axis, start=span.start - offset, length=len(span))
+
+    while gaps and (last := x.made_by(overlay)) and last.attrs["axis"] == axis:
+        if (held := _extent(last, last.operands[1])) is None:
+            break
+        shared = (range(max(gap.start, held.start), min(gap.stop, held.stop)) for gap in gaps)
+        found |= {span.start: cut(last.operands[1], held.start, span) for span in shared if span}
+        before = [range(gap.start, min(gap.stop, held.start)) for gap in gaps]
+        after = [range(max(gap.start, held.stop), gap.stop) for gap in gaps]
+        gaps, x = [gap for gap in before + after if gap], last.operands[0]
+        if len(found) > MOST_PIECES:
+            return None
+    found |= {gap.start: cut(x, 0, gap) for gap in gaps}
+    return _joined([found[start] for start in sorted(found)], axis)
+
+
+def _extent(node: Node, piece: Value) -> range | None:
+    """The positions that a slice or an overlay covers, if they are fixed and have no gaps."""
+    start, length = node.attrs["start"], piece.shape[node.attrs["axis"]]
+    is_fixed = isinstance(start, int) and isinstance(length, int)
+    return range(start, start + length) if is_fixed and node.attrs["step"] == 1 else None
+
+
+def _chains_as_writes(program: Program) -> Program:
+    long = _in_long_chains(program)
+    reads = Counter([*program.outputs, *(value for node in program for value in node.operands)])
+    # The states that only the next assignment reads.
+    passing = {node.operands[0] for node in program if node.op is overlay} & long
+    passing = {value for value in passing if reads[value] == 1}
+
+    def visit(node: Node, old: Node) -> Value | None:
+        if old.op is not overlay or old.result in passing or old.operands[0] not in passing:
+            return None
+        chain, state = [node], old.operands[0]
+        while state in passing and state.node and (earlier := chain[-1].operands[0].node):
+            chain.append(earlier)
+            state = state.node.operands[0]
+        pieces = [_Piece([each.operands[1]], **each.attrs) for each in reversed(chain)]
+        return _written(chain[-1].operands[0], pieces)
+
+    return program.rebuild_with_originals(visit)
+
+
+def _wide_concats_as_writes(program: Program) -> Program:
+    widths: dict[Value, int] = {}
+
+    def width(part: Value) -> int:
+        return widths.get(view_base(part), 1)
+
+    def visit(node: Node) -> Value | None:
+        if node.op is not concat:
+            return None
+        if (total := sum(map(width, node.operands))) <= MOST_PIECES:
+            widths[node.result] = total
+            return None
+        axis, result, room = node.attrs["axis"], filled_like(node.result, 0), 0
+        pieces: list[_Piece] = []
+        for part in node.operands:
+            if width(part) > room:
+                pieces.append(_Piece([], axis, pieces[-1].end if pieces else 0))
+                room = MOST_PIECES
+            pieces[-1].parts.append(part)
+            room -= width(part)
+        for piece in pieces:
+            result = _put(result, piece)
+        return result
+
+    return program.rebuild(visit) if any(node.op is concat for node in program) else program
+
+
+def _written(x: Value, pieces: Sequence[_Piece]) -> Value:
+    """Neighbours share a kernel, whichever way they are walked."""
+    merged = [pieces[0]]
+    for piece in pieces[1:]:
+        last = merged[-1]
+        may_join = (piece.axis, piece.step, last.step) == (last.axis, 1, 1)
+        may_join &= len(last.parts) < MOST_PIECES
+        if may_join and piece.start == last.end:
+            merged[-1] = last._replace(parts=last.parts + piece.parts)
+        elif may_join and piece.end == last.start:
+            merged[-1] = piece._replace(parts=piece.parts + last.parts)
+        else:
+            merged.append(piece)
+    for piece in merged:
+        x = _put(x, piece)
+    return x
+
+
+def _put(x: Value, piece: _Piece) -> Value:
+    return as_put(x, _joined(piece.parts, piece.axis), piece.axis, piece.start, piece.step)
+
+
+def _joined(parts: Sequence[Value], axis: int) -> Value:
+    return concat(*parts, axis=axis) if parts[1:] else parts[0]

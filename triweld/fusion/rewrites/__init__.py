@@ -1,0 +1,1 @@
+"""Rewrites that give a kernel more parallelism, or hand its GEMMs to a library."""

@@ -1,0 +1,1 @@
+"""Scheduling: a config for each kernel of a grouped program."""

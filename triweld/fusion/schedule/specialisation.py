@@ -1,0 +1,51 @@
+"""What one variant of a program's kernels may assume about its sizes and its chip."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from triweld.fusion.targets.target import Target
+from triweld.fusion.targets.time_model import CostModel
+from triweld.graph.symbolic.expressions import Atom, Size, interval
+
+ALIGNMENT = 16  # bytes for an address, elements for a size: what Triton needs for wide accesses
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Each symbol lies in its range, whose upper end is a multiple of 16 only if the symbol is."""
+
+    target: Target
+    ranges: Mapping[str, tuple[int, int]]
+    tf32: bool = False
+    large_tiles: bool = False
+    plain_accesses: bool = False  # no TMA and no split stores, which only a GPU has a use for
+
+    def smallest(self, size: Size) -> int:
+        return interval(size, self.ranges)[0]
+
+    def largest(self, size: Size) -> int:
+        return interval(size, self.ranges)[1]
+
+    def divisor(self, size: Size) -> int:
+        """The largest power of two, up to 16, that is known to divide `size`."""
+        terms = {(): size} if isinstance(size, int) else size.terms
+        known = (count * math.prod(map(self._divisor, atoms)) for atoms, count in terms.items())
+        return math.gcd(ALIGNMENT, *known)
+
+    def _divisor(self, atom: Atom) -> int:
+        if atom.kind == "symbol":
+            return 1 if self.ranges[atom.name][1] % ALIGNMENT else ALIGNMENT
+        if atom.kind in ("%", "min", "max"):
+            return min(map(self.divisor, atom.args))
+        if atom.kind == "//" and isinstance(by := atom.args[1], int):
+            whole = self.divisor(atom.args[0])
+            return 1 if whole % by else whole // by
+        return 1
+
+    @property
+    def costs(self) -> CostModel:
+        hints = {name: high for name, (_, high) in self.ranges.items()}
+        return CostModel(self.target, hints)

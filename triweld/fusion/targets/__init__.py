@@ -1,0 +1,1 @@
+"""The hardware that Triweld plans for, and the time model."""

@@ -1,0 +1,149 @@
+"""Checking what a caller passes to a program, and finding the sizes and the device in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from triweld.graph.nodes import Input, Node
+from triweld.graph.ops.creation import number_tensor
+from triweld.graph.ops.group import all_nodes
+from triweld.graph.passes.cleanup import dce, decompose
+from triweld.graph.program import Program
+from triweld.graph.symbolic import expressions as algebra
+from triweld.support.errors import DTypeError, ShapeError, TriweldError, unknown
+
+
+def by_name(
+    inputs: Sequence[Input], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    names = [value.name for value in inputs]
+    if len(args) > len(names):
+        raise TriweldError(f"{len(args)} inputs were given, but the inputs are {names}")
+    given = dict(zip(names, args))
+    for name in kwargs:
+        if name not in names:
+            raise unknown("input", name, names)
+        if name in given:
+            raise TriweldError(f"the input {name!r} was given both by position and by name")
+    return given | dict(kwargs)
+
+
+def as_argument(value: Input, given: Any) -> Any:
+    """A tensor of the input's dtype and rank, or a number for a weak input."""
+    if isinstance(given, np.ndarray | np.generic):
+        given = _from_numpy(value, given)
+    elif isinstance(given, int | float) and value.rank == 0:
+        given = _from_number(value, given)
+    if not isinstance(given, torch.Tensor) or given.layout != torch.strided:
+        kind = given.layout if isinstance(given, torch.Tensor) else type(given).__name__
+        raise TriweldError(f"the input {value.name!r} needs a dense tensor or an array, not {kind}")
+    if given.dtype != value.dtype:
+        raise _wrong_dtype(value, given.dtype)
+    if given.ndim != value.rank:
+        raise _wrong_shape(value, given, {})
+    return given.item() if value.weak else given.detach().resolve_neg()
+
+
+def _from_numpy(value: Input, given: np.ndarray | np.generic) -> torch.Tensor:
+    if given.dtype.name != str(value.dtype).removeprefix("torch."):
+        raise _wrong_dtype(value, f"NumPy's {given.dtype}")
+    # torch takes no negative strides, read-only memory or foreign byte order.
+    return torch.from_numpy(np.require(given, given.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def _from_number(value: Input, given: float) -> torch.Tensor:
+    if value.dtype.is_floating_point:
+        return number_tensor(float(given), value.dtype)
+    limits = None if value.dtype == torch.bool else torch.iinfo(value.dtype)
+    low, high = (limits.min, limits.max) if limits else (0, 1)
+    if isinstance(given, float) or not low <= given <= high:
+        raise DTypeError(f"the input {value.name!r} is {value.type}, but was given {given}")
+    return number_tensor(given, value.dtype)
+
+
+def find_sizes(inputs: Sequence[Input], arguments: Sequence[Any]) -> dict[str, int]:
+    tensors = [(value, x) for value, x in zip(inputs, arguments, strict=True) if not value.weak]
+    sizes: dict[str, int] = {}
+    for value, x in tensors:
+        for size, length in zip(value.shape, x.shape):
+            if (name := size_name(size)) is not None:
+                sizes.setdefault(name, length)
+    for value, x in tensors:
+        # An axis such as `2 * n` says nothing until `n` is known; `SizeConditions` asks for that.
+        expected = [algebra.substitute(size, sizes) for size in value.shape]
+        if any(isinstance(a, int) and a != b for a, b in zip(expected, x.shape)):
+            raise _wrong_shape(value, x, sizes)
+    return sizes
+
+
+def size_name(size: algebra.Size) -> str | None:
+    """The name of a size that is just one symbol."""
+    atom = None if isinstance(size, int) else algebra.as_atom(size)
+    return atom.name if atom is not None and atom.kind == "symbol" else None
+
+
+def find_device(inputs: Sequence[Input], arguments: Sequence[Any]) -> torch.device | None:
+    """The one device of the tensors. As in torch, a 0-d tensor on the CPU goes with any."""
+    devices = {
+        x.device: value.name
+        for value, x in zip(inputs, arguments, strict=True)
+        if not value.weak and (x.ndim or not x.is_cpu)
+    }
+    if len(devices) > 1:
+        listing = ", ".join(f"{name!r} on {device}" for device, name in devices.items())
+        hint = "move them to one device; program.to(device) moves the parameters"
+        raise TriweldError(f"the inputs are on different devices: {listing}", hint=hint)
+    return next(iter(devices), None)
+
+
+class SizeConditions:
+    """What a program's ops ask of its symbolic sizes, such as that a window fits."""
+
+    def __init__(self, program: Program) -> None:
+        self.symbols = program.symbols
+        self.conditions: dict[algebra.Size, Node] = {}
+        if not self.symbols:
+            return
+        live = dce(program)
+        for node in dict.fromkeys([*all_nodes(live), *all_nodes(decompose(live))]):
+            required = node.op.requires(*node.operands, **node.attrs) if node.op.requires else ()
+            for size in (*required, *(size for value in node.results for size in value.shape)):
+                if not algebra.at_most(0, size):
+                    self.conditions.setdefault(size, node)
+
+    def check(self, sizes: Mapping[str, int]) -> None:
+        self.check_all_known(sizes)
+        for size in self.conditions:
+            if algebra.evaluate(size, sizes) < 0:
+                raise ShapeError(f"{self.wording(size)}, but {_listed(size, sizes)}")
+
+    def check_all_known(self, known: Iterable[str | None]) -> None:
+        if missing := sorted(self.symbols.difference(known)):
+            raise ShapeError(f"no input has the size {missing[0]!r} as an axis, so it has no value")
+
+    def wording(self, size: algebra.Size) -> str:
+        node = self.conditions[size]
+        where = f" at {node.line}" if node.line else ""
+        return f"{node.origin.op if node.origin else node.op.name}{where} needs {size} >= 0"
+
+
+def _listed(size: algebra.Size, sizes: Mapping[str, int]) -> str:
+    names = sorted(algebra.symbols_of([size]) & sizes.keys())
+    return ", ".join(f"{name} is {sizes[name]}" for name in names)
+
+
+def _wrong_dtype(value: Input, given: object) -> DTypeError:
+    message = f"the input {value.name!r} is {value.type}, but was given {given}"
+    return DTypeError(message, hint=f"convert it to {value.dtype}")
+
+
+def _wrong_shape(value: Input, given: torch.Tensor, sizes: Mapping[str, int]) -> ShapeError:
+    known = _listed(sum(value.shape), sizes)
+    return ShapeError(
+        f"the input {value.name!r} is {value.type}{f' where {known}' if known else ''}, "
+        f"but was given the shape {list(given.shape)}"
+    )

@@ -1,0 +1,1 @@
+"""Integer expressions, and the index maps that are made of them."""

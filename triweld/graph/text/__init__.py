@@ -1,0 +1,1 @@
+"""The text form of a program, and the saved file that holds it."""

@@ -1,0 +1,1 @@
+"""Choosing among a kernel's configs by compiling and timing them."""

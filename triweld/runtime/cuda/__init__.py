@@ -1,0 +1,1 @@
+"""The CUDA engine: compiling, launching and CUDA graphs."""

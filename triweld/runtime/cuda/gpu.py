@@ -1,0 +1,150 @@
+"""All that only a machine with a GPU can run. Tests put a stub driver behind the same class."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import triton.testing
+from torch.cuda import Stream
+
+from triweld.codegen_triton.host.module import Launch, Module
+from triweld.fusion.targets.target import refusal_of, target_of
+from triweld.runtime.cuda.binary import (
+    Binary,
+    compile_all,
+    compile_launch,
+    identity,
+    in_parallel,
+    parameters_of,
+)
+from triweld.runtime.loader import DirectFunction, direct_function
+from triweld.support.compat import of_triton
+from triweld.support.compat.of_torch import empty_on_the_current_gpu
+from triweld.support.errors import TriweldError
+
+MOST_REMEMBERED_DESCRIPTORS = 256  # for each of a kernel's parameters
+
+
+class Gpu:
+    """Kernels stay loaded for the life of the process: a launch or a graph may still need one."""
+
+    empty: Any = staticmethod(empty_on_the_current_gpu)
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.target = device, target_of(device)
+        self.stream = functools.partial(of_triton.stream_getter(), device.index)
+        self._kernels: dict[str, tuple[Callable[..., None], list[Callable[..., Any]]]] = {}
+        # For each of the caller's streams: one to record on, and the graphs that are still alive.
+        self._recorders: dict[Stream, tuple[Stream, weakref.WeakSet[torch.cuda.CUDAGraph]]] = {}
+        self._capturing = threading.Lock()
+
+    def is_current(self) -> bool:
+        return torch.cuda.current_device() == self.device.index
+
+    def as_current(self) -> contextlib.AbstractContextManager[object]:
+        return torch.cuda.device(self.device)
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def attach_thread(self) -> None:
+        """A new thread, such as autograd's, has no context until torch gives it one."""
+        torch.cuda.set_device(self.device)
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """The median on the device, each time from a cold cache."""
+        return triton.testing.do_bench(work, warmup=5, rep=25, return_mode="median") / 1e3
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Record `work` without running it. Graphs for one stream share their scratch memory."""
+        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
+        with self._capturing, _without_collection():
+            if current not in self._recorders:
+                self._recorders[current] = Stream(self.device), weakref.WeakSet()
+            side, others = self._recorders[current]
+            other = next(iter(others), None)
+            # Beginning a capture resets the generator's offset, which queued replays still read.
+            side.wait_stream(current)
+            with torch.cuda.stream(side):
+                pool = None if other is None else other.pool()
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+            current.wait_stream(side)
+            others.add(graph)
+        return graph.replay
+
+    def compile_launch(self, launch: Launch) -> Binary:
+        return compile_launch(launch)
+
+    def load(self, module: Module, known: Mapping[Launch, Binary] | None = None) -> DirectFunction:
+        """The module's host function. `known` holds binaries that are already at hand."""
+        keys = {launch: identity(launch) for launch in module.launches}
+        new = {key: launch for launch, key in keys.items() if key not in self._kernels}
+        binaries = {identity(launch): binary for launch, binary in (known or {}).items()}
+        missing = compile_all(launch for key, launch in new.items() if key not in binaries)
+        binaries |= {keys[launch]: binary for launch, binary in missing.items()}
+
+        def launcher(key: str) -> Callable[..., None]:
+            return of_triton.launcher(
+                [x for x, _ in parameters_of(new[key])], binaries[key].metadata
+            )
+
+        self.attach_thread()
+        with in_parallel(launcher, list(new)) as runs:  # Triton 3.6 compiles C for each
+            for (key, launch), run in zip(new.items(), runs):
+                self._kernels[key] = self._bind(launch, binaries[key], run)
+        launchers = [self._kernels[key][0] for key in keys.values()]
+        boxes = [self._kernels[key][1] for key in keys.values()]
+        return direct_function(
+            module, launchers, boxes=boxes, empty=self.empty, temporary=self.empty
+        )
+
+    def _bind(
+        self, launch: Launch, binary: Binary, run: Callable[..., None]
+    ) -> tuple[Callable[..., None], list[Callable[..., Any]]]:
+        if excess := binary.excess_over(self.target):
+            raise TriweldError(f"the kernel {launch.name} cannot run on {self.device}: it {excess}")
+        metadata = binary.metadata
+
+        def encoder(number: int) -> Callable[..., Any]:
+            @functools.lru_cache(MOST_REMEMBERED_DESCRIPTORS)
+            def encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+                self.attach_thread()
+                return of_triton.encode_descriptor(metadata, number, address, shape, strides)
+
+            return encode
+
+        bound = of_triton.bind(run, binary.cubin, metadata, self.device.index)
+        return bound, list(map(encoder, range(len(launch.kernel.descriptors))))
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Destroying an old graph would spoil a capture that is under way."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu | None:
+    if device.type != "cuda":
+        return None
+    if refusal := refusal_of(device):
+        hint = "CPU tensors run, and tw.explain still plans for an H100"
+        raise TriweldError(f"Triweld cannot run on {device}: {refusal}", hint=hint)
+    return Gpu(device)

@@ -1,0 +1,105 @@
+"""Replaying a host function as a CUDA graph, with no copies and no buffer that is handed out twice.
+
+Outputs come from torch's allocator on every call, as in eager. A graph holds addresses, so there is
+one for each set of input and output addresses, recorded when the set comes a second time. In a
+steady loop the allocator soon repeats itself. Any other call launches its kernels one by one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+
+from triweld.codegen_triton.host.module import Launch, Module
+from triweld.graph.ops.creation import constant
+from triweld.graph.ops.generator import seed
+from triweld.graph.ops.memory import alias
+from triweld.runtime.cuda.gpu import Gpu
+from triweld.runtime.loader import DirectFunction
+
+MOST_GRAPHS = 64
+MOST_REMEMBERED_ADDRESSES = 1024
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+
+def gains_from_a_graph(module: Module) -> bool:
+    """A fallback may wait for the device or work on the host, which no graph can hold."""
+    eager = [step.op for step in module.steps if not isinstance(step, Launch)]
+    launches = len(module.steps) - sum(op in (alias, constant) for op in eager)
+    return launches > 1 and all(op.library or op in (constant, seed) for op in eager)
+
+
+class Replayer:
+    """Called like a host function, always with the same shapes, strides and sizes."""
+
+    def __init__(self, run: DirectFunction, gpu: Gpu) -> None:
+        self._run, self._gpu = run, gpu
+        # For each output: how to allocate it, or which of the inputs and earlier outputs it is.
+        self._outputs: list[Layout | int] | None = None
+        self._can_record = True
+        self._seen: set[Hashable] = set()
+        self._graphs: dict[Hashable, Callable[[], None]] = {}
+
+    def __call__(
+        self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
+    ) -> list[torch.Tensor]:
+        gpu, stream = self._gpu, self._gpu.stream()
+        if not self._can_record or gpu.is_capturing():
+            return self._run(arguments, sizes, device, stream, ())
+        if self._outputs is None:
+            return self._warm_up(arguments, sizes, device)
+        values = arguments.copy()
+        for layout in self._outputs:
+            values.append(values[layout] if isinstance(layout, int) else gpu.empty(*layout))
+        inputs, outputs = values[: len(arguments)], values[len(arguments) :]
+        arguments.clear()
+        # A number is part of the graph. Its text tells 0.0 from -0.0.
+        key = stream, *[x.data_ptr() if isinstance(x, torch.Tensor) else repr(x) for x in values]
+
+        def work() -> None:
+            results = self._run(inputs.copy(), sizes, device, gpu.stream(), outputs)
+            for output, made in zip(outputs, results):
+                if made is not output:
+                    output.copy_(made)
+
+        if (replay := self._graphs.get(key)) is None and self._is_worth_recording(key):
+            try:
+                replay = self._graphs[key] = gpu.capture(work)
+            except (
+                torch.OutOfMemoryError
+            ):  # a graph's scratch comes on top of what torch has cached
+                self._can_record = False
+        (replay or work)()
+        return outputs
+
+    def _warm_up(
+        self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
+    ) -> list[torch.Tensor]:
+        """The first run lets libraries set themselves up, and shows what the outputs are."""
+        values = arguments.copy()
+        results = self._run(arguments, sizes, device, self._gpu.stream(), ())
+        tensors = {id(x): k for k, x in enumerate(values) if isinstance(x, torch.Tensor)}
+        if len(tensors) < sum(isinstance(x, torch.Tensor) for x in values):
+            return results  # one tensor in two places: which of them was handed back?
+        storages = {values[k].untyped_storage().data_ptr() for k in tensors.values()}
+        outputs: list[Layout | int] = []
+        for position, x in enumerate(results, len(values)):
+            if id(x) not in tensors and x.numel():
+                is_a_view = x.untyped_storage().data_ptr() in storages
+                self._can_record &= not (is_a_view or (0 in x.stride() and not x.is_contiguous()))
+                storages.add(x.untyped_storage().data_ptr())
+            outputs.append(tensors.get(id(x), (tuple(x.shape), x.stride(), x.dtype)))
+            tensors.setdefault(id(x), position)
+        self._outputs = outputs
+        return results
+
+    def _is_worth_recording(self, key: Hashable) -> bool:
+        if key in self._seen:
+            return len(self._graphs) < MOST_GRAPHS
+        if len(self._seen) >= MOST_REMEMBERED_ADDRESSES:
+            self._seen.clear()
+        self._seen.add(key)
+        return False

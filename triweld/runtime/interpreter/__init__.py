@@ -1,0 +1,1 @@
+"""The interpreter engine, and its checked mode."""

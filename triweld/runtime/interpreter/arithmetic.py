@@ -1,0 +1,155 @@
+"""Patches that make Triton's interpreter compute as a GPU does (bf16, NaN, libdevice), quickly."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from triweld.support.compat.of_triton import (
+    HOOKS,
+    Handle,
+    Patch,
+    as_python,
+    numpy_type,
+)
+from triweld.support.errors import TriweldError
+
+_INDEX_TYPES = {("int32", "int32"), ("int64", "int64"), ("int64", "int32")}
+_BLANKS: dict[Any, Any] = {}
+# Where torch's function has another name, or unlike CUDA's is inexact.
+_MATH = {"rint": torch.round, "fmod": lambda a, b: torch.from_numpy(np.fmod(a.numpy(), b.numpy()))}
+
+
+def act_like_a_gpu(patch: Patch, math_functions: set[str]) -> None:
+    # Functions such as `tl.sum` were made compilable at import; here they have to be interpreted.
+    patch(*HOOKS["call"], lambda kernel, *args, **kwargs: as_python(kernel)(*args, **kwargs))
+    patch(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+    patch(tl, "device_assert", _device_assert)
+    patch(
+        *HOOKS["options"], dataclasses.replace(getattr(*HOOKS["options"]), sanitize_overflow=False)
+    )
+    patch(*HOOKS["cast"], cast := functools.partial(_cast, getattr(*HOOKS["cast"])))
+    patch(*HOOKS["round"], lambda x, type, rounding: cast(x, type))
+    patch(*HOOKS["binary"], binary := functools.partial(_binary, getattr(*HOOKS["binary"])))
+    patch(*HOOKS["dot"], _dot)
+    patch(*HOOKS["splat"], _splat)
+    patch(*HOOKS["quotient"], lambda a, b: binary(a, b, _truncated_quotient))
+    patch(*HOOKS["reduce"], _reduce_by_halves)
+    patch(*HOOKS["scan"], _scan_by_doubling)
+    for name in math_functions:
+        patch(libdevice, name, functools.partial(_math_function, name))
+
+
+def hurry_index_arithmetic(patch: Patch) -> None:
+    """Most of a kernel is this, and Triton takes far longer over its types than NumPy over it."""
+    operations: dict[str, Any] = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
+    operations |= {"lt": np.less, "ge": np.greater_equal, "mod": np.fmod, "and": np.bitwise_and}
+    for name, operation in (*operations.items(), ("floordiv", _truncated_quotient)):
+        method = f"__{name}__"
+        patch(tl.tensor, method, _hurried(getattr(tl.tensor, method), operation))
+
+
+def _hurried(stock_method: Callable[..., Any], operation: Any) -> Callable[[Any, Any], Any]:
+    def method(a: Any, b: Any) -> Any:
+        is_tensor, is_small = isinstance(b, tl.tensor), type(b) is int and abs(b) < 2**31
+        names = a.dtype.name, b.dtype.name if is_tensor else "int32" if is_small else None
+        if operation is np.add and a.dtype.is_ptr() and names[1] in ("int32", "int64"):
+            left = a.handle.data.view(np.int64)
+        elif names in _INDEX_TYPES or (operation is np.bitwise_and and names == ("int1", "int1")):
+            left = a.handle.data
+        else:
+            return stock_method(a, b)
+        data = operation(left, b.handle.data if is_tensor else b)
+        is_block = a.type.is_block() or (is_tensor and b.type.is_block())
+        return _as_tensor(data, tl.int1 if data.dtype == bool else a.dtype, is_block)
+
+    return method
+
+
+def _as_tensor(data: np.ndarray, dtype: Any, is_block: bool) -> Any:
+    """A copy of one that has the same type, since working out a type is slow."""
+    if (key := (dtype.name, data.shape if is_block else None)) not in _BLANKS:
+        _BLANKS[key] = tl.tensor(None, tl.block_type(dtype, [*data.shape]) if is_block else dtype)
+    tensor = object.__new__(tl.tensor)
+    vars(tensor).update(vars(_BLANKS[key]), handle=Handle(data, dtype))
+    return tensor
+
+
+def _to_torch(handle: Any) -> torch.Tensor:
+    tensor = torch.from_numpy(np.require(handle.data, requirements=["C", "W"]))
+    return tensor.view(torch.bfloat16) if handle.dtype == tl.bfloat16 else tensor
+
+
+def _widened(handle: Any) -> Any:
+    is_half = handle.dtype in (tl.bfloat16, tl.float16)
+    return Handle(_to_torch(handle).float().numpy(), tl.float32) if is_half else handle
+
+
+def _cast(stock_cast: Callable[..., Any], handle: Any, type: Any) -> Any:
+    """The stock cast to bf16 truncates; a GPU rounds to nearest."""
+    if type.scalar != tl.bfloat16:
+        return stock_cast(_widened(handle), type)
+    return Handle(_to_torch(handle).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _binary(stock_binary: Callable[..., Any], a: Any, b: Any, operation: Any) -> Any:
+    assert a.dtype != tl.bfloat16, "the interpreter would compute on the raw bits of bf16"
+    result = stock_binary(a, b, operation)
+    return Handle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
+def _truncated_quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (a - np.fmod(a, b)) // b
+
+
+def _splat(type: Any, scalar: Any) -> Any:
+    """The stock version writes out every element."""
+    data = np.asarray(scalar.data.flat[0]).astype(numpy_type(scalar.dtype))
+    return Handle(np.broadcast_to(data, type.shape), scalar.dtype.scalar)
+
+
+def _dot(a: Any, b: Any, total: Any, *precision: Any) -> Any:
+    product = _to_torch(_widened(a)) @ _to_torch(_widened(b))
+    return Handle(product.numpy() + total.data, total.dtype)
+
+
+def _math_function(name: str, *operands: Any) -> Any:
+    function: Any = _MATH.get(name) or getattr(torch, name, None) or getattr(torch.special, name)
+    result = function(*(_to_torch(operand.handle) for operand in operands)).numpy()
+    is_block = any(operand.type.is_block() for operand in operands)
+    return _as_tensor(result, operands[0].dtype, is_block)
+
+
+def _device_assert(condition: Any, message: str) -> None:
+    if not condition.handle.data.all():
+        raise TriweldError(message)
+
+
+def _combine(fold: Any, dtype: Any, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return fold.combine_fn(fold.to_tensor(a, dtype), fold.to_tensor(b, dtype)).handle.data
+
+
+def _reduce_by_halves(fold: Any, tiles: Sequence[Any]) -> list[Any]:
+    """The stock version calls the combining function once for every element."""
+    (tile,) = tiles
+    data = tile.handle.data
+    while data.shape[fold.axis] > 1:
+        data = _combine(fold, tile.dtype, *np.split(data, 2, fold.axis))
+    return [fold.to_tensor(data if fold.keep_dims else data.squeeze(fold.axis), tile.dtype)]
+
+
+def _scan_by_doubling(fold: Any, tiles: Sequence[Any]) -> list[Any]:
+    (tile,) = tiles
+    data = np.moveaxis(tile.handle.data, fold.axis, 0)
+    for level in range(len(data).bit_length() - 1):
+        shift = 1 << level
+        combined = _combine(fold, tile.dtype, data, np.roll(data, -shift, 0))
+        data = np.concatenate([data[:shift], combined[:-shift]])
+    return [fold.to_tensor(np.moveaxis(data, 0, fold.axis), tile.dtype)]

@@ -1,0 +1,240 @@
+"""The private parts of torch that Triweld needs."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+from triweld.support.compat.versions import having, needing
+
+with needing(torch):
+    import torch._dynamo
+    import torch._functorch.config
+    from torch._C._dynamo.guards import (  # type: ignore[attr-defined]
+        TensorGuards,
+        _empty_strided_cpu,
+        _empty_strided_cuda,
+    )
+    from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
+    from torch._dynamo.backends import registry
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._dynamo.exc import BackendCompilerFailed
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import TensorProperty, TensorPropertySource
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+    from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+    from torch._prims_common import (
+        compute_elementwise_output_strides,
+        is_contiguous_or_false,
+        suggest_memory_format,
+    )
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.sym_node import SymNode
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+    from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+    having(torch, "_C._dispatch_has_kernel _C.DispatchKey.AutogradMeta autograd._profiler_enabled")
+    having(torch.Tensor, "_base _is_zerotensor")
+    having(torch._dynamo.config, "recompile_limit accumulated_recompile_limit")
+    having(torch._functorch.config, "force_non_lazy_backward_lowering")
+    having(torch.ops.aten.add.Tensor, "_schema _dispatch_cache py_kernels py_impl")
+    having(SymNode, "expr hint")
+    having(InstructionTranslatorBase, "log_graph_break")
+    having(TorchDispatchMode, "ignore_compile_internals")
+
+__all__ = [
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "aot_autograd",
+    "compute_elementwise_output_strides",
+    "core_aten_decompositions",
+    "get_decompositions",
+    "is_contiguous_or_false",
+    "make_fx",
+    "min_cut_rematerialization_partition",
+    "statically_known_true",
+    "suggest_memory_format",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+]
+# These two skip torch's dispatcher.
+empty_on_the_cpu, empty_on_the_current_gpu = _empty_strided_cpu, _empty_strided_cuda
+is_profiling = torch.autograd._profiler_enabled
+TRACE_LOG = "torch.__trace"
+_PATCHING = threading.RLock()
+
+
+def register_backend(name: str, backend: Callable[..., Any]) -> None:
+    """Make the name work in a bare checkout. An installed package has its entry point."""
+    if name not in torch.compiler.list_backends(exclude_tags=()):
+        registry.register_backend(backend, name)
+
+
+def boxed(function: Any) -> Any:
+    """Tell AOTAutograd that `function` takes one list, which it may empty."""
+    function._boxed_call = True
+    return function
+
+
+def schema_of(operator: Any) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def has_kernel(operator: Any) -> bool:
+    return bool(torch._C._dispatch_has_kernel(operator.name()))
+
+
+def expression_of(number: Any) -> Any:
+    """A symbolic number's sympy expression."""
+    return number.node.expr
+
+
+def never_negative(expression: Any, number: Any) -> bool:
+    """Whether torch knows that a part of `number`'s expression is at least zero."""
+    return bool(number.node.shape_env.bound_sympy(expression).lower >= 0)
+
+
+def is_plain_integer(number: Any) -> bool:
+    """A symbolic integer, other than the stand-in for a jagged tensor's ragged size."""
+    return isinstance(number, torch.SymInt) and not isinstance(number.node.hint, torch.SymInt)
+
+
+def inputs_updated_after_the_forward(joint: torch.fx.Graph) -> list[torch.fx.Node]:
+    """AOTAutograd returns their new values, and copies those in itself."""
+    outputs = joint.output_node().meta.get("desc", ())
+    updated = [output.mutated_input for output in outputs if hasattr(output, "mutated_input")]
+    return [node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in updated]
+
+
+def with_its_data(gradient: Any) -> Any:
+    """Autograd may pass a tensor whose zeros or sign are only a flag, which a kernel cannot see."""
+    if not isinstance(gradient, torch.Tensor):
+        return gradient
+    return gradient.clone() if gradient._is_zerotensor() else gradient.resolve_neg()
+
+
+def matcher_of(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test that as many others have the same kinds, dtypes, devices, shapes and strides."""
+    layouts: dict[str, Any] = {
+        "dynamic_dims_sizes": [list(x.shape) for x in tensors],
+        "dynamic_dims_strides": [list(x.stride()) for x in tensors],
+    }
+    return TensorGuards(*tensors, **layouts).check
+
+
+def guard_storage_offset(placeholder: torch.fx.Node) -> None:
+    """Inside a backend: the graph then serves only calls whose input starts where this one does."""
+    if (argument := placeholder.meta.get("grapharg")) is not None and argument.source is not None:
+        offset = TensorPropertySource(argument.source, TensorProperty.STORAGE_OFFSET)
+        install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+class OutsideGraphs(TorchDispatchMode):
+    """A mode that Dynamo compiles under, and that is told of each op that it does not take."""
+
+    supports_higher_order_operators = True
+    suspended = staticmethod(_disable_current_modes)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def ran(self, op: Any, arguments: Any, result: Any) -> None:
+        raise NotImplementedError
+
+    @torch.compiler.disable
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if isinstance(op, OpOverload):
+            self.ran(op, (args, kwargs), result)
+        return result
+
+
+@contextlib.contextmanager
+def noting_graph_breaks(note: Callable[[str, Sequence[Any]], None]) -> Iterator[None]:
+    """`note` gets Dynamo's message and the user's stack, for each break that this thread meets."""
+    thread = threading.get_ident()
+
+    def noting(translator: Any, *args: Any, **kwargs: Any) -> None:
+        error = kwargs.get("exc") or args[2]
+        if threading.get_ident() == thread and not error.logged:
+            stack = (
+                getattr(error, "real_stack", None) or torch._guards.TracingContext.extract_stack()
+            )
+            note(getattr(error, "msg", str(error)), stack)
+        log(translator, *args, **kwargs)
+
+    with _PATCHING:
+        log = InstructionTranslatorBase.log_graph_break
+        with mock.patch.object(InstructionTranslatorBase, "log_graph_break", noting):
+            yield
+
+
+def example_value(number: Any, otherwise: int) -> Any:
+    """The value that a symbolic number had when it was traced. It adds no guard."""
+    if isinstance(number, torch.SymInt):
+        return otherwise if number.node.hint is None else int(number.node.hint)
+    return number.node.hint if isinstance(number, torch.SymFloat | torch.SymBool) else number
+
+
+@contextlib.contextmanager
+def compiling_everything_at_once() -> Iterator[None]:
+    """Compile a backward with its forward, and never give up on a frame for its recompiles."""
+    limits = {"recompile_limit": 1 << 30, "accumulated_recompile_limit": 1 << 30}
+    eager_backward = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+    with _PATCHING, torch._dynamo.config.patch(limits), eager_backward, _meta_gradients():
+        yield
+
+
+@contextlib.contextmanager
+def _meta_gradients() -> Iterator[None]:
+    """While tracing meta tensors, torch drops the gradient of composite ops such as `nll_loss`.
+
+    Their Python meta kernels hide the definitions that autograd would differentiate.
+    """
+    keys = torch._C.DispatchKey
+    hidden = [
+        op
+        for op in decomposition_table
+        if isinstance(op, OpOverload)
+        and keys.AutogradMeta not in op.py_kernels
+        and has_kernel(op)
+        and op.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd)
+    ]
+    try:
+        for op in hidden:
+            op.py_impl(keys.AutogradMeta)(op.decompose)
+        yield
+    finally:
+        for op in hidden:
+            op.py_kernels.pop(keys.AutogradMeta, None)
+            op._dispatch_cache.clear()
+
+
+def fake_mode_of(traced: Any) -> contextlib.AbstractContextManager[Any]:
+    """The mode in which ops on this traced tensor give others like it."""
+    return traced.fake_mode
+
+
+def base_of(view: torch.Tensor) -> Any:
+    """The tensor that autograd knows `view` to be a view of, or None."""
+    return view._base
+
+
+def backend_error_in(error: Exception) -> BaseException | None:
+    """What a backend raised, if Dynamo has wrapped that in `error`."""
+    return error.inner_exception if isinstance(error, BackendCompilerFailed) else None
+
+
+def makes_new_sizes(node: torch.fx.Node) -> bool:
+    """Whether the sizes of a node's result depend on its operands' values."""
+    return bool(node.meta.get("unbacked_bindings"))

@@ -1,0 +1,225 @@
+"""The private parts of Triton that Triweld needs: to interpret, to compile and to launch.
+
+Interpreting patches `triton.language` for the whole process. So it holds `LOCK`, as does the part
+of compiling that looks there.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import json
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from triweld.support.compat.versions import having, needing
+from triweld.support.interrupts import uninterrupted
+
+with needing(triton):
+    from triton._C.libtriton import get_cache_invalidating_env_vars, ir, passes
+    from triton.backends.compiler import GPUTarget
+    from triton.backends.nvidia import driver as nvidia
+    from triton.compiler import ASTSource, make_backend
+    from triton.runtime import interpreter as stock
+    from triton.runtime import jit
+
+    BUILDER, Handle = stock.interpreter_builder, stock.TensorHandle
+    as_interpreted, numpy_type = stock._implicit_cvt, stock._get_np_dtype
+    # What Triweld's interpreter replaces, as an owner and the name of its attribute.
+    HOOKS = {
+        "call": (triton.JITFunction, "__call__"),
+        "options": (BUILDER, "options"),
+        "cast": (BUILDER, "cast_impl"),
+        "round": (BUILDER, "create_fp_to_fp"),
+        "binary": (BUILDER, "binary_op"),
+        "dot": (BUILDER, "create_dot"),
+        "splat": (BUILDER, "create_splat"),
+        "quotient": (BUILDER, "create_idiv"),
+        "advance": (BUILDER, "create_addptr"),
+        "load": (BUILDER, "create_masked_load"),
+        "store": (BUILDER, "create_masked_store"),
+        "atomic": (BUILDER, "create_atomic_rmw"),
+        "box": (stock.TensorDescHandle, "materialize_pointers"),
+        "reduce": (stock.ReduceOps, "generic_reduce"),
+        "scan": (stock.ScanOps, "generic_scan"),
+    }
+    for _hook in HOOKS.values():
+        having(*_hook)
+    having(stock, "_LangPatchScope _patch_lang ASTTransformer interpreter_semantic")
+    having(BUILDER, "set_grid_dim set_grid_idx")
+    having(nvidia, "make_tensordesc_arg CudaLauncher")
+    having(triton, "knobs.nvidia.cuobjdump runtime.driver")
+
+LOCK = threading.RLock()
+# A child would otherwise inherit a patched Triton, and a lock that no thread of its own holds.
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+DESCRIPTOR = "tensordesc"
+Patch = Callable[[Any, str, Any], None]
+
+
+def interpreting(prepare: Callable[[Patch], None], work: Callable[[], None]) -> None:
+    """Do `work` while `tl` interprets and the patches of `prepare` hold. All are then undone."""
+    scope = stock._LangPatchScope()
+    with LOCK:
+        try:
+            try:
+                with uninterrupted():
+                    for change in _stock_patches():
+                        scope.set_attr(*change)
+                    prepare(scope.set_attr)
+                work()
+            finally:
+                with uninterrupted():
+                    scope.restore()
+        finally:
+            scope.restore()  # for a Ctrl-C that came just before the first
+
+
+@functools.cache
+def _stock_patches() -> list[tuple[Any, str, Any]]:
+    """What makes `tl` interpret. Finding that out takes longer than most launches do."""
+    scope = stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    try:
+        return [(owner, name, getattr(owner, name)) for owner, name, _ in scope._changes]
+    finally:
+        scope.restore()
+
+
+def as_python(kernel: Any) -> Callable[..., Any]:
+    """The function that interprets a `JITFunction`. It is kept with it, and dies with it."""
+    function = kernel.fn
+    if "interpreted" not in vars(function):
+        code = function.__code__
+        tree = stock.ASTTransformer().visit(ast.parse("\n" * code.co_firstlineno + kernel.src))
+        namespace = function.__globals__ | {"interpreter_semantic": stock.interpreter_semantic}
+        exec(compile(ast.fix_missing_locations(tree), code.co_filename, "exec"), namespace)
+        function.interpreted = namespace[function.__name__]
+    return function.interpreted
+
+
+def let_go(namespace: Mapping[str, Any]) -> None:
+    """Triton 3.8 would keep a module's kernels for good."""
+    registry = getattr(jit, "_triton_jit_function_registry", {})
+    for name in namespace:
+        registry.pop(f"{namespace['__name__']}:{name}", None)
+
+
+class _Source(ASTSource):
+    """Only the front end looks at `triton.language`, so the rest compiles outside the lock."""
+
+    def hash(self) -> str:
+        with LOCK:
+            return super().hash()
+
+    def make_ir(self, *arguments: Any) -> Any:
+        with LOCK:
+            return super().make_ir(*arguments)
+
+
+def compiler_environment() -> list[tuple[str, str]]:
+    """The environment variables that change what Triton compiles."""
+    return sorted(get_cache_invalidating_env_vars().items())
+
+
+def cuobjdump() -> str:
+    return triton.knobs.nvidia.cuobjdump.path
+
+
+def compile_kernel(
+    function: Any,
+    parameters: Sequence[tuple[str, int]],
+    constants: Mapping[str, int],
+    options: Mapping[str, Any],
+    capability: int,
+) -> tuple[bytes, str, dict[str, Any]]:
+    """The cubin, its PTX and its metadata. Each parameter is a type and a known divisor."""
+    types = [type for type, _ in parameters] + ["constexpr"] * len(constants)
+    hints = {(k,): [["tt.divisibility", n]] for k, (_, n) in enumerate(parameters) if n > 1}
+    source = _Source(function, dict(zip(function.arg_names, types, strict=True)), constants, hints)
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), dict(options))
+    metadata = compiled.metadata._asdict() | {"packed": compiled.packed_metadata}
+    return (
+        compiled.asm["cubin"],
+        compiled.asm["ptx"],
+        json.loads(json.dumps(metadata, default=vars)),
+    )
+
+
+def triton_ir(function: Any, types: Sequence[str], constants: Mapping[str, int]) -> str:
+    """What Triton's front end makes of a kernel, with its calls inlined and its asserts kept."""
+    target, context = GPUTarget("cuda", 80, 32), ir.context()
+    backend = make_backend(target)
+    options = backend.parse_options({"debug": True, "sanitize_overflow": False})
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    signature = zip(function.arg_names, [*types, *["constexpr"] * len(constants)], strict=True)
+    helpers = backend.get_codegen_implementation(options), backend.get_module_map()
+    module = _Source(function, dict(signature), constants).make_ir(
+        target, options, *helpers, context
+    )
+    manager, common = ir.pass_manager(context), passes.common
+    for add in (
+        common.add_inliner,
+        common.add_canonicalizer,
+        common.add_cse,
+        common.add_symbol_dce,
+    ):
+        add(manager)
+    manager.run(module, "inline")
+    return module.str_nodebug()
+
+
+def launcher(types: Sequence[str], metadata: Mapping[str, Any]) -> Callable[..., None]:
+    """Triton's launcher, made to take descriptors already encoded and no constants."""
+    flat: list[str] = []
+    for type in types:
+        rank = type.count(",") + 1
+        flat += ["nvTmaDesc", *["i32"] * rank, *["i64"] * rank] if DESCRIPTOR in type else [type]
+    source = SimpleNamespace(signature=dict(enumerate(flat)), constants={})
+    described = SimpleNamespace(**{**metadata, "tensordesc_meta": None})
+    return triton.runtime.driver.active.launcher_cls(source, described)
+
+
+def bind(
+    run: Callable[..., None], cubin: bytes, metadata: Mapping[str, Any], device_index: int
+) -> Callable[..., None]:
+    """Load a cubin, for good, and give the function that launches it."""
+    load = triton.runtime.driver.active.utils.load_binary
+    function = load(metadata["name"], cubin, metadata["shared"], device_index)[1]
+    packed = tuple(metadata["packed"])
+
+    def launch(programs: int, stream: int, *arguments: Any) -> None:
+        run(programs, 1, 1, stream, function, packed, None, None, None, *arguments)
+
+    return launch
+
+
+def encode_descriptor(
+    metadata: Mapping[str, Any],
+    number: int,
+    address: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+) -> Sequence[Any]:
+    """The launcher's arguments for a kernel's descriptor of that number."""
+    descriptor = SimpleNamespace(
+        base=SimpleNamespace(data_ptr=lambda: address),
+        shape=shape,
+        strides=strides,
+        padding="zero",
+        round_f32_to_tf32=False,
+    )
+    encode = nvidia.make_tensordesc_arg
+    unused = [None] * (encode.__code__.co_argcount - 2)  # Triton 3.8 has a third parameter
+    return encode(descriptor, metadata["tensordesc_meta"][number], *unused)
+
+
+def stream_getter() -> Callable[[int], int]:
+    """From a device's index to the handle of torch's current stream on it."""
+    return triton.runtime.driver.active.get_current_stream

@@ -1,0 +1,84 @@
+"""Real tensors: their devices, and making or copying them with their strides and ties kept."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from triweld.support.errors import TriweldError
+
+
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of storage lie from a tensor's first element to its last."""
+    return 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, strides))
+
+
+def distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """An axis that is broadcast counts once."""
+    return math.prod(size for size, stride in zip(shape, strides) if stride or not size)
+
+
+def bytes_of(x: torch.Tensor) -> np.ndarray:
+    """A CPU tensor's storage from its first element to its last, for as long as the tensor lives.
+
+    `Tensor.numpy` would leave the tensor unable to be resized.
+    """
+    size = span_of(x.shape, x.stride()) * x.itemsize
+    window: Any = (ctypes.c_ubyte * size).from_address(x.data_ptr())
+    window.owner = x
+    return np.frombuffer(window, np.uint8)
+
+
+def copied(value: Any) -> Any:
+    """A copy with the same strides, for a run that may write to its inputs."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    copy = torch.empty(0, dtype=value.dtype, device=value.device)
+    copy.set_(value.untyped_storage().clone(), value.storage_offset(), value.shape, value.stride())
+    return copy.requires_grad_(value.requires_grad)
+
+
+def as_device(spec: Any) -> torch.device:
+    """A device that this machine has."""
+    try:
+        return torch.empty(0, device=spec).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise TriweldError(f"the device {spec!r} cannot be used: {cause}") from None
+
+
+def per_tensor(change: Callable[[Any], torch.Tensor], named: Mapping[str, Any]) -> dict[str, Any]:
+    """`change` of each value. Names that are tied to one tensor stay tied."""
+
+    def identity(x: Any) -> Any:
+        has_memory = isinstance(x, torch.Tensor) and x.layout == torch.strided and x.data_ptr()
+        return (
+            (x.device, x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_neg())
+            if has_memory
+            else id(x)
+        )
+
+    changed = {key: change(x) for key, x in {identity(x): x for x in named.values()}.items()}
+    return {name: changed[identity(x)] for name, x in named.items()}
+
+
+def random_tensor(
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    generator: torch.Generator,
+    is_exact: bool = False,
+) -> torch.Tensor:
+    flat = torch.empty(span_of(shape, strides), dtype=dtype, device=generator.device)
+    if not dtype.is_floating_point:
+        flat.random_(0, 2, generator=generator)
+    elif is_exact:
+        flat.random_(-1, 2, generator=generator).div_(4)
+    else:
+        flat.normal_(generator=generator)
+    return flat.as_strided(shape, strides)

@@ -1,0 +1,1 @@
+"""Comparing compiled code with eager, and narrowing down a difference."""

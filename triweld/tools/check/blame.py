@@ -1,0 +1,97 @@
+"""Finding the first pass or kernel at which a compiled program goes wrong.
+
+Every stage of the pipeline evaluates in eager, so each pass is compared with the program that went
+in. Each kernel then runs alone, on eager's values, beside its own group.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from triweld.codegen_triton.host.module import Launch
+from triweld.graph.eager.evaluate import run_node, run_program
+from triweld.graph.nodes import Node
+from triweld.graph.ops.group import body_of
+from triweld.graph.passes.manager import PassRecord
+from triweld.graph.program import Program, extract
+from triweld.runtime.executable import Executable, engine_for
+from triweld.support.errors import TriweldError
+from triweld.support.tensors import copied
+from triweld.tools.check.comparison import Results, Tolerance
+from triweld.tools.check.precision import run_in_fp64
+from triweld.tools.check.state import numbered, same_random_numbers
+
+
+@dataclass
+class Evidence:
+    """Some passes, what they were compiled to if they were the last, and a call."""
+
+    records: Sequence[PassRecord]
+    executable: Executable | None
+    arguments: Sequence[Any]
+    sizes: Mapping[str, int]
+    device: torch.device
+
+    def culprit(self, tolerance: Tolerance) -> str | None:
+        return self._first_wrong_pass(tolerance) or self._first_wrong_kernel(tolerance)
+
+    def _outcome(
+        self, run: Callable[..., Any], program: Program, arguments: Sequence[Any]
+    ) -> Results:
+        arguments = list(map(copied, arguments))
+        with same_random_numbers():
+            results = run(program, arguments, self.sizes, self.device)
+        return numbered("result", results) | numbered("input", arguments)
+
+    def _evaluated(self, program: Program, **hook: Any) -> Results:
+        return self._outcome(functools.partial(run_program, **hook), program, self.arguments)
+
+    def _in_fp64(self, program: Program, arguments: Sequence[Any]) -> Results:
+        return self._outcome(run_in_fp64, program, arguments)
+
+    def _first_wrong_pass(self, tolerance: Tolerance) -> str | None:
+        changes = [record for record in self.records if record.after is not record.before]
+        want = self._evaluated(changes[0].before) if changes else {}
+        exact = functools.cache(lambda: self._in_fp64(changes[0].before, self.arguments))
+        for record in changes:
+            try:
+                difference = tolerance.first_difference(self._evaluated(record.after), want, exact)
+            except (TriweldError, RuntimeError) as error:
+                difference = f"its program fails: {error}"
+            if difference:
+                fired = ", ".join(dict.fromkeys(record.rules_fired))
+                rules = f" (rules fired: {fired})" if fired else ""
+                return f"the pass {record.name!r}{rules}: {difference}"
+        return None
+
+    def _first_wrong_kernel(self, tolerance: Tolerance) -> str | None:
+        whole, found = self.executable, list[str]()
+        if whole is None:
+            return None
+        strides = [x.stride() if isinstance(x, torch.Tensor) else () for x in self.arguments]
+        engine = engine_for(self.device, whole.engine, whole.gpu_tiles, uses_graphs=False)
+        module, _ = whole.plan(strides, self.sizes, whole.target or engine.target)
+        names = {step.node: step.name for step in module.steps if isinstance(step, Launch)}
+
+        def run_both(node: Node, operands: list[Any], *where: Any) -> Sequence[torch.Tensor]:
+            if found or body_of(node) is None or node not in names:
+                return run_node(node, operands, *where)
+            alone, free = extract("kernel", [node], node.results)
+            given = [copied(operands[node.operands.index(value)]) for value in free]
+            kernel = Executable(alone, whole.target, whole.gpu_tiles, engine=whole.engine)
+            got = kernel(list(map(copied, given)), *where)
+            want = run_node(node, operands, *where)
+            sides = numbered("result", got), numbered("result", want)
+            if difference := tolerance.first_difference(
+                *sides, lambda: self._in_fp64(alone, given)
+            ):
+                found.append(f"the kernel {names[node]!r}: {difference}\n{body_of(node)}")
+            return want
+
+        self._evaluated(whole.program, run=run_both)
+        return next(iter(found), None)

@@ -1,0 +1,52 @@
+"""Running torch code in fp64, whatever dtypes it spells out. That is the yardstick for rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from triweld.graph.eager.evaluate import run_program
+from triweld.graph.passes.cleanup import dce
+from triweld.graph.program import Program
+from triweld.support.compat.of_torch import tree_map
+
+_CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
+
+
+class InFp64(TorchFunctionMode):
+    """Every float tensor and float dtype that goes into or comes out of an op becomes fp64."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map(_widened, (args, kwargs or {}))
+        result = (torch.Tensor.double if function in _CASTS else function)(*args, **kwargs)
+        return _widened(result)
+
+
+def _widened(item: Any) -> Any:
+    if isinstance(item, torch.dtype) and item.is_floating_point:
+        return torch.float64
+    return item.double() if isinstance(item, torch.Tensor) and item.is_floating_point() else item
+
+
+def run_in_fp64(
+    program: Program, arguments: Sequence[Any], sizes: Mapping[str, int], device: torch.device
+) -> list[torch.Tensor]:
+    """`arguments` become fp64 too, so that they show what is written to them."""
+    widen_in_place(arguments)
+    with InFp64():
+        return run_program(dce(program), arguments, sizes, device)
+
+
+def widen_in_place(items: Iterable[Any]) -> None:
+    """Make float tensors fp64, with their strides, and sharing storage as they did."""
+    storages: dict[tuple[torch.UntypedStorage, torch.dtype], torch.Tensor] = {}
+    for x in dict.fromkeys(filter(torch.is_tensor, items)):
+        if x.is_floating_point() and x.layout == torch.strided:
+            if (key := (x.untyped_storage(), x.dtype)) not in storages:
+                storages[key] = x.new_empty(0).set_(x.untyped_storage()).double()
+            x.data = storages[key].as_strided(x.shape, x.stride(), x.storage_offset())

@@ -1,0 +1,165 @@
+"""The sides of a comparison for a torch function or module, with its gradients."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.overrides import TorchFunctionMode
+
+from triweld.compiler import Options, Pipeline
+from triweld.frontend.backend import backend, through_autograd
+from triweld.frontend.fx.runner import GraphRunner
+from triweld.frontend.fx.steps import Stretch
+from triweld.support.compat.of_torch import tree_leaves
+from triweld.support.errors import TriweldError
+from triweld.support.tensors import copied
+from triweld.tools.check.blame import Evidence
+from triweld.tools.check.comparison import Tolerance
+from triweld.tools.check.precision import InFp64, widen_in_place
+from triweld.tools.check.sides.base import Run, Sides, observe
+from triweld.tools.check.state import leaves_of, leaves_only_where, numbered, own_copy, state_of
+from triweld.tools.eager_work import EagerOp
+from triweld.tools.tracing import compile_afresh, refuse_eager_work
+
+
+@dataclass
+class FunctionSides(Sides):
+    """The eager side runs first: it finds the tensors that the function captures and trains."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    options: Options
+    train: bool
+    dynamic: bool = False
+    graphs_compiled: int = field(default=0, init=False)
+    _captured: list[torch.Tensor] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            kind = type(self.function).__name__
+            raise TriweldError(f"expected a Program, an op, a function or a module, not {kind}")
+
+    def eager(self) -> Run:
+        return self._run(lambda function: function)
+
+    def compiled(self) -> Run:
+        def counting(module: GraphModule, inputs: Sequence[Any]) -> Any:
+            self.graphs_compiled += 1
+            return backend(module, inputs, options=vars(self.options))
+
+        def note(op: EagerOp) -> None:
+            refuse_eager_work([op], self.options)
+
+        watch = note if self.options.fallback == "error" else None
+        return self._run(lambda function: compile_afresh(function, counting, self.dynamic, watch))
+
+    def through(self, other_backend: Callable[..., Any], dynamic: bool) -> Run:
+        return self._run(lambda function: compile_afresh(function, other_backend, dynamic))
+
+    def exact(self) -> Run:
+        return self._run(_in_fp64, widen=True)
+
+    def culprit(self, tolerance: Tolerance) -> str:
+        suspects = "the import from ATen, random numbers, or small differences that add up"
+        return self._first_culprit(tolerance, suspects)
+
+    def evidence(self) -> list[Evidence]:
+        found: list[Evidence] = []
+
+        def compile_graph(graph: GraphModule, name: str) -> GraphRunner:
+            runner = GraphRunner(graph, name, Pipeline(self.options, keep_records=True))
+            for stretch in runner.stretches:
+                stretch.call = functools.partial(_recording, found, stretch)
+            return runner
+
+        recording = functools.partial(
+            through_autograd, compile_graph=compile_graph, options=self.options
+        )
+        with contextlib.suppress(TriweldError):  # the call that raised is the last one recorded
+            observe(self.through(recording, self.dynamic))
+        return found
+
+    def _run(self, prepare: Callable[[Any], Callable[..., Any]], widen: bool = False) -> Run:
+        function, args, kwargs = own_copy((self.function, self.args, self.kwargs))
+        state = state_of(function, (args, kwargs))
+        if widen:
+            widen_in_place(state.values())
+        leaves = {name: x for name, x in state.items() if torch.is_tensor(x) and x.requires_grad}
+        args, kwargs = leaves_only_where((self.args, self.kwargs), (args, kwargs))
+        prepared = prepare(function)
+
+        def run() -> dict[str, Any]:
+            with torch.set_grad_enabled(self.train):
+                outputs = leaves_of(self._call(prepared, args, kwargs, [*leaves.values()]))
+                trained = leaves | numbered("captured tensor", self._captured or [])
+                found = numbered("output", outputs) | state_of(function, (args, kwargs))
+                return found | _gradients(outputs, trained)
+
+        return run
+
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any, known: Any) -> Any:
+        if self._captured is not None or not self.train:
+            return function(*args, **kwargs)
+        with _FindingLeaves(known) as finder:
+            outputs = function(*args, **kwargs)
+        self._captured = finder.found
+        return outputs
+
+
+class _FindingLeaves(TorchFunctionMode):
+    """Tensors that want a gradient, and are neither `known` nor made by the code that runs."""
+
+    def __init__(self, known: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self.seen, self.found = set(known), list[torch.Tensor]()
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        def new_leaves(tree: Any) -> list[torch.Tensor]:
+            tensors = dict.fromkeys(filter(torch.is_tensor, tree_leaves(tree)))
+            new = [x for x in tensors if x.requires_grad and x.is_leaf and x not in self.seen]
+            self.seen.update(new)
+            return new
+
+        self.found += new_leaves((args, kwargs))
+        result = function(*args, **(kwargs or {}))
+        new_leaves(result)
+        return result
+
+
+def _in_fp64(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with InFp64():
+            return function(*args, **kwargs)
+
+    return call
+
+
+def _recording(
+    evidence: list[Evidence], stretch: Stretch, arguments: list[Any], *where: Any
+) -> list[torch.Tensor]:
+    kept = [copied(x.detach()) if torch.is_tensor(x) else x for x in arguments]
+    evidence.append(Evidence(stretch.records, stretch.executable, kept, *where))
+    return stretch.executable(arguments, *where)
+
+
+def _gradients(outputs: Sequence[Any], leaves: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    ends = [y for y in outputs if isinstance(y, torch.Tensor) and y.requires_grad]
+    if not (ends and leaves and torch.is_grad_enabled()):
+        return {}
+    # Ones would hide the errors in any gradient whose true value then cancels, as a softmax's does.
+    # These are the same in every dtype, and a scalar loss gets 1.
+    upstream = [
+        torch.arange(y.numel(), device=y.device).cos().bfloat16().reshape(y.shape).to(y.dtype)
+        for y in ends
+    ]
+    found = torch.autograd.grad(ends, list(leaves.values()), upstream, materialize_grads=True)
+    return {f"gradient of {name}": gradient for name, gradient in zip(leaves, found)}

@@ -1,0 +1,1 @@
+"""The `triweld` command."""

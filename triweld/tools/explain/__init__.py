@@ -1,0 +1,1 @@
+"""`tw.explain`: a plan's report, as text, HTML and pictures."""

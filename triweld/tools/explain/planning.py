@@ -1,0 +1,185 @@
+"""`explain`: the plan for a program, a function or a module, made with no GPU and no run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from triweld.compiler import CompiledProgram, Options, Pipeline
+from triweld.frontend.fx.queries import example, is_library_call, name_of, origin_of, tensors_in
+from triweld.frontend.fx.steps import Stretch, TorchStep
+from triweld.fusion.targets.target import Target, target_of
+from triweld.fusion.targets.time_model import UNKNOWN_SIZE
+from triweld.graph.eager.evaluate import concrete
+from triweld.graph.nodes import Value
+from triweld.graph.program import Program
+from triweld.graph.symbolic.indexing import dense_strides
+from triweld.runtime.executable import Executable
+from triweld.support.errors import SourceLine, blaming_the_caller
+from triweld.support.tensors import distinct_elements
+from triweld.tools.arguments import (
+    check_size_names,
+    fastest_device,
+    refuse_training_a_program,
+    uncompiled,
+)
+from triweld.tools.eager_work import EagerOp
+from triweld.tools.explain.launches import describe
+from triweld.tools.explain.peak_memory import Lifetimes
+from triweld.tools.explain.report import LaunchReport, Report
+from triweld.tools.tracing import Trace, at_example_sizes, trace
+
+
+@blaming_the_caller
+def explain(
+    subject: Program | CompiledProgram | Callable[..., Any],
+    /,
+    *inputs: Any,
+    train: bool = False,
+    target: str | Target | None = None,
+    dynamic: bool = False,
+    sizes: Mapping[str, int] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Report:
+    """Plan `subject` for `target`: by default this machine's GPU, or an H100 if it has none.
+
+    With `target="cpu"` it is the plan that CPU tensors run, and each kernel has its `c_source`.
+    A function or module needs `inputs` (and `kwargs`), for which meta tensors will do; `train` adds
+    its backward. A program needs none: `sizes` gives its named sizes, which are otherwise 256.
+    """
+    subject, options = uncompiled(subject, options)
+    if isinstance(subject, Program):
+        named = {x.name for x in subject.inputs} - {field.name for field in fields(Options)}
+        kwargs = {**(kwargs or {}), **{name: options.pop(name) for name in named & options.keys()}}
+    options["target"] = target or options.get("target") or target_of(fastest_device())
+    pipeline = Pipeline(Options.of(options), keep_records=True)
+    report = Report(pipeline.options.target_for(torch.device("meta")), passes=pipeline.records)
+    if isinstance(subject, Program):
+        refuse_training_a_program(train)
+        compiled = CompiledProgram(subject, pipeline)
+        _explain_program(compiled, inputs, kwargs or {}, sizes or {}, report)
+    else:
+        _explain_graphs(trace(subject, inputs, kwargs or {}, pipeline, train, dynamic), report)
+    return report
+
+
+def _explain_program(
+    compiled: CompiledProgram,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    given: Mapping[str, int],
+    report: Report,
+) -> None:
+    symbols = compiled.program.symbols
+    check_size_names(given, symbols)
+    sizes, strides = dict.fromkeys(sorted(symbols), UNKNOWN_SIZE) | dict(given), {}
+    if args or kwargs:
+        call = compiled.interface.bind(args, kwargs, {})
+        given_inputs = zip(compiled.interface.core.inputs, call.arguments)
+        sizes, strides = (
+            call.sizes,
+            {v: x.stride() for v, x in given_inputs if not (v.weak or v.const)},
+        )
+    executables = compiled.executables(sizes, torch.device("meta"))
+    for executable, steps in zip(executables, (report.setup, report.steps)):
+        if executable.program.nodes:
+            inputs = executable.program.inputs
+            layouts = [strides.get(v) or concrete(dense_strides(v.shape), sizes) for v in inputs]
+            steps += _plan(executable, layouts, sizes, report, lifetimes := Lifetimes(), {})
+            report.peak_bytes = lifetimes.peak
+
+
+def _explain_graphs(traced: Trace, report: Report) -> None:
+    lifetimes, kept = Lifetimes(), []
+    report.graph_breaks = traced.graph_breaks
+    for runner in traced.steps:
+        if isinstance(runner, EagerOp):
+            reason = "Dynamo leaves it out of every graph"
+            report.steps.append(_torch_launch(*runner, "fallback", reason, report.target))
+            continue
+        reason = f"a {runner.name} graph starts here"
+        for step in runner.steps:
+            if isinstance(step, Stretch):
+                launches = _explain_stretch(step, report, lifetimes)
+                if launches and report.steps:
+                    launches[0] = replace(launches[0], reasons=(reason,))
+                report.steps += launches
+            elif isinstance(step, TorchStep) and step.is_launch:
+                report.steps.append(_explain_torch_step(step, lifetimes, report.target))
+                reason = f"torch runs {name_of(step.node)} before it"
+        kept += [node for node in runner.results_for_the_caller if isinstance(node, Node)]
+    lifetimes.launch(_storages(kept), {})
+    report.peak_bytes = lifetimes.peak
+
+
+def _storages(nodes: Sequence[Node]) -> list[Hashable]:
+    """A forward and its backward were traced as one graph, so they agree on these."""
+    tensors = tensors_in(list(map(example, nodes)))
+    return [x.untyped_storage() for x in tensors if x.layout == torch.strided]
+
+
+def _explain_stretch(step: Stretch, report: Report, lifetimes: Lifetimes) -> list[LaunchReport]:
+    program = step.executable.program
+    sizes = {name: step.symbols.hints[name] for name in program.symbols}
+    strides = [
+        () if value.weak else at_example_sizes(example(node).stride())
+        for value, node in zip(program.inputs, step.operands, strict=True)
+    ]
+    pairs = zip((*program.inputs, *program.outputs), (*step.operands, *step.results))
+    keys = {value: storage for value, node in pairs for storage in _storages([node])}
+    return _plan(step.executable, strides, sizes, report, lifetimes, keys)
+
+
+def _explain_torch_step(step: TorchStep, lifetimes: Lifetimes, target: Target) -> LaunchReport:
+    def size(x: torch.Tensor) -> int:
+        return distinct_elements(*at_example_sizes((tuple(x.shape), x.stride()))) * x.dtype.itemsize
+
+    read, made = (
+        [x for x in tensors_in(list(map(example, nodes))) if x.layout == torch.strided]
+        for nodes in (step.operands, step.results)
+    )
+    given = _storages(step.operands)
+    lifetimes.launch(
+        given, {x.untyped_storage(): size(x) for x in made if x.untyped_storage() not in given}
+    )
+    line, name = origin_of(step.node).line, name_of(step.node)
+    kind = "library" if is_library_call(step.node) else "fallback"
+    moved = sum(map(size, read + made))
+    return _torch_launch(name, line, moved, kind, f"torch runs {name}", target)
+
+
+def _torch_launch(
+    name: str, line: SourceLine | None, moved: int, kind: str, reason: str, target: Target
+) -> LaunchReport:
+    lines = (line,) if line else ()
+    return LaunchReport(
+        name=name,
+        kind=kind,
+        ops=(name,),
+        lines=tuple(map(str, lines)),
+        bytes=moved,
+        reasons=(reason,),
+        estimated_seconds=target.launch_seconds + moved / target.bandwidth,
+        source_lines=lines,
+    )
+
+
+def _plan(
+    executable: Executable,
+    strides: Sequence[Sequence[int]],
+    sizes: Mapping[str, int],
+    report: Report,
+    lifetimes: Lifetimes,
+    keys: Mapping[Value, Hashable],
+) -> list[LaunchReport]:
+    module, sizes = executable.plan(strides, sizes, report.target)
+    if module.program not in report.programs:  # a graph may be called many times
+        report.sources.append(module.source)
+        report.programs.append(module.program)
+    lifetimes.run(executable.program, module, sizes, keys)
+    return list(describe(module, sizes, report.target))

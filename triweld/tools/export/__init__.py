@@ -1,0 +1,1 @@
+"""`tw.export`: a program as a standalone Python module."""

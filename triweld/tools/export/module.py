@@ -1,0 +1,208 @@
+"""`export`: a program as one Python module that needs only torch and Triton.
+
+The module holds the generated kernels and their host function as they are, and around them, written
+out for this one program, what `Interface` does for a call.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from triweld import __version__
+from triweld.codegen_triton.host.module import Launch, Module
+from triweld.compiler import CompiledProgram, Options, Pipeline
+from triweld.fusion.memory.layout import overwritten
+from triweld.fusion.schedule.specialisation import ALIGNMENT, Setting
+from triweld.fusion.targets.target import Cpu
+from triweld.graph.eager.arguments import size_name
+from triweld.graph.eager.interface import Interface
+from triweld.graph.nodes import Value
+from triweld.graph.program import Program
+from triweld.graph.symbolic.indexing import dense_strides
+from triweld.graph.text.printer import format_program
+from triweld.graph.text.saving import checksum_of, parameters_on_the_cpu
+from triweld.graph.types import is_integer
+from triweld.runtime.executable import allows_tf32
+from triweld.runtime.variants import Variant
+from triweld.support.errors import TriweldError, blaming_the_caller
+from triweld.support.files import PathLike, accessing, replacing
+from triweld.support.names import Namer
+from triweld.tools.arguments import check_size_names, fastest_device, uncompiled
+from triweld.tools.export import standalone
+from triweld.tools.export.calls import COPIED, spelt, step_lines, view_suffix
+
+ANY_SIZE = range(2**31)
+TENSORS_SUFFIX = ".tensors.pt"
+
+
+@blaming_the_caller
+def export(
+    program: Program | CompiledProgram,
+    path: PathLike,
+    /,
+    *,
+    sizes: Mapping[str, int | range] | None = None,
+    **options: Any,
+) -> None:
+    """Write the module `path`, whose `forward` runs the program, and its tensors beside it.
+
+    `sizes` gives the largest value of a named size, or a range of its values.
+    """
+    program, options = uncompiled(program, options)
+    with accessing(path, "write") as file:
+        if file.suffix != ".py":
+            raise TriweldError(f"the name of a module ends in .py, unlike {str(file)!r}")
+    device, given = fastest_device(), Options.of(options)
+    if isinstance(target := given.target_for(device), Cpu):
+        hint = "save the program, and call tw.compile where it is to run"
+        raise TriweldError("an exported module is for a GPU: Triton alone runs no CPU", hint=hint)
+    interface, pipeline = Interface(program), Pipeline(dataclasses.replace(given, target=target))
+    ranges = _ranges(interface, sizes or {})
+    if unset := interface.read.keys() - program.parameters.keys():
+        raise TriweldError(f"the parameter {min(unset)!r} has no value to export")
+
+    typical = {name: ranges[name][-1] for name in sizes or {}}
+    grouped = pipeline.group(pipeline.simplify(interface.core), typical, device).program
+    bounds = {name: _bounds(allowed) for name, allowed in ranges.items()}
+    setting = Setting(target, bounds, allows_tf32())
+    layouts = [dense_strides(x.shape) for x in grouped.inputs]
+    module = Variant(grouped, layouts, setting, (), pipeline.options.tuning_budget).fitted()
+    _Writer(interface, ranges).write(module, setting.target.name, file)
+
+
+def _ranges(interface: Interface, given: Mapping[str, int | range]) -> dict[str, range]:
+    if not isinstance(given, Mapping):
+        raise TriweldError(f'sizes are given by name, as in {{"batch": 64}}, not as {given!r}')
+    conditions = interface.conditions
+    conditions.check_all_known({size_name(n) for x in interface.core.inputs for n in x.shape})
+    ranges = dict.fromkeys(sorted(conditions.symbols), ANY_SIZE)
+    check_size_names(given, ranges)
+    for name, allowed in given.items():
+        span: Any = range(allowed + 1) if is_integer(allowed) else allowed  # type: ignore[operator]
+        if not (isinstance(span, range) and span and 0 <= span[0] <= span[-1] < 2**63):
+            message = f"give the size {name!r} its largest value or a rising range, not {allowed!r}"
+            raise TriweldError(message)
+        ranges[name] = span
+    return ranges
+
+
+def _bounds(allowed: range) -> tuple[int, int]:
+    """To a `Setting`, an upper end that is a multiple of 16 says that every value is one."""
+    would_mislead = allowed[-1] % ALIGNMENT == 0 and any(n % ALIGNMENT for n in allowed[:2])
+    return allowed[0], allowed[-1] + would_mislead
+
+
+class _Writer:
+    def __init__(self, interface: Interface, ranges: Mapping[str, range]) -> None:
+        self.interface, self.program, self.ranges = interface, interface.program, ranges
+        self.constants: dict[str, torch.Tensor] = {}
+        inputs = self.program.inputs
+        self.labels: dict[Value, str] = {x: f"the input {x.name!r}" for x in inputs}
+        self.labels |= {x: f"the parameter {name!r}" for name, x in interface.read.items()}
+        self.given = {x: f"given[{k}]" for k, x in enumerate(self.labels)}
+
+    def write(self, module: Module, target: str, file: Path) -> None:
+        nodes = [step for step in module.steps if not isinstance(step, Launch)]
+        steps = [
+            _function(f"_step{k}(x, sizes, device)", step_lines(node, self.constants))
+            for k, node in enumerate(nodes)
+        ]
+        copied = [COPIED[node.op.name] for node in nodes if node.op.name in COPIED]
+        tensors = {"parameters": parameters_on_the_cpu(self.program), "constants": self.constants}
+        checksum = checksum_of(format_program(self.program, stored={}), {}, self.constants)
+        beside = file.with_suffix(TENSORS_SUFFIX) if any(tensors.values()) else None
+        loading = f"_read_tensors(__file__, {beside.name!r}, {checksum})" if beside else "{}, {}"
+        parts = [
+            f'"""Exported by Triweld {__version__} for {target}. Call `forward`."""',
+            module.source,
+            *map(_source_of, dict.fromkeys([standalone, *copied])),
+            *steps,
+            f"eager = [{', '.join(f'_step{k}' for k in range(len(steps)))}]\n"
+            f"parameters, _constants = {loading}",
+            _function("_forward(given)", [*self._checks(), *self._run()]),
+            *(["_forward_in_turn = _in_turn(_forward)"] if self.interface.set else []),
+            self._forward(),
+        ]
+        with replacing(file) as draft:
+            draft.write_text("\n\n\n".join(map(str.strip, parts)) + "\n", "utf-8")
+            if beside:
+                with replacing(beside) as tensors_draft, tensors_draft.open("wb") as stream:
+                    _save(tensors | {"checksum": checksum}, stream)
+
+    def _forward(self) -> str:
+        namer = Namer()
+        names = [namer.like(x.name) for x in self.program.inputs]
+        takes = ", ".join(f"{name}: {x.type}" for name, x in zip(names, self.program.inputs))
+        gives = ", ".join(str(value.type) for value in self.program.outputs)
+        gives = gives if self.program.single else f"({gives})"
+        summary = f"{self.program.name}({takes}) -> {gives}"
+        listed = ", ".join(names)
+        entry = "_forward_in_turn" if self.interface.set else "_forward"
+        return _function(f"forward({listed})", [repr(summary), f"return {entry}([{listed}])"])
+
+    def _checks(self) -> Iterator[str]:
+        """Lines that leave checked values in `given`, and find `device` and `sizes`."""
+        inputs, read = self.program.inputs, self.interface.read
+        for x in inputs:
+            facts = f"{self.labels[x]!r}, {self.given[x]}, {x.dtype}"
+            checked = f"_number({facts})" if x.weak else f"_tensor({facts}, {x.rank})"
+            yield f"{self.given[x]} = {checked}"
+        yield f"device = _device_of([{', '.join(self.given[x] for x in inputs if not x.weak)}])"
+        for name, x in read.items():
+            kept = f"_kept_on(device, parameters, {name!r})"
+            yield f"given.append(_tensor({self.labels[x]!r}, {kept}, {x.dtype}, {x.rank}))"
+        yield "sizes = {}"
+        axes = [(size_name(n), x, axis) for x in self.given for axis, n in enumerate(x.shape)]
+        for name, allowed in self.ranges.items():
+            length = next(f"{self.given[x]}.shape[{axis}]" for n, x, axis in axes if n == name)
+            yield f"sizes[{name!r}] = _size({name!r}, {length}, {allowed})"
+        for size in (required := self.interface.conditions).conditions:
+            yield f"_require({spelt(size)} >= 0, {required.wording(size)!r}, sizes)"
+
+    def _run(self) -> Iterator[str]:
+        interface = self.interface
+        effects = (node for node in interface.core if node.op.effect)
+        written = {overwritten(value) for node in effects for value in node.results}
+        yield "ready = ["
+        for x, given in self.given.items():
+            # Kernels update a copy, so that no other input can overlap what they write.
+            own = f"{given}.to(device{', copy=True' * (x in written)})"
+            layout = f"{spelt(x.shape)}, {spelt(dense_strides(x.shape))}"
+            yield f"    {given if x.weak else f'_laid_out({self.labels[x]!r}, {own}, {layout})'},"
+        yield "]"
+        yield "with _current(device), torch.autocast(device.type, enabled=False):"
+        yield "    results = run(list(ready), sizes, device)"
+        for k, (x, given) in enumerate(self.given.items()):
+            if x in written:
+                yield f"{given}.copy_(ready[{k}])"
+        for k, name in enumerate(interface.set, len(interface.bases)):
+            yield f"parameters[{name!r}] = results[{k}]"
+        bases = {x: f"{given}.to(device)" for x, given in self.given.items()}
+        bases |= {base: f"results[{k}]" for k, base in enumerate(interface.bases)}
+        outputs = [bases[base] + "".join(map(view_suffix, views)) for base, views in interface.ends]
+        listed = "".join(f"{output}, " for output in outputs).rstrip()
+        yield f"return {outputs[0]}" if self.program.single else f"return ({listed})"
+
+
+def _save(tensors: Mapping[str, Any], stream: IO[bytes]) -> None:
+    """torch hides a failed write behind its failure to finish the archive."""
+    try:
+        torch.save(tensors, stream)
+    except RuntimeError as error:
+        raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+
+
+def _source_of(code: Any) -> str:
+    """A module's first line is its docstring."""
+    source = inspect.getsource(code)
+    return source.partition("\n")[2] if inspect.ismodule(code) else source
+
+
+def _function(head: str, lines: Iterable[str]) -> str:
+    return f"def {head}:\n" + "".join(f"    {line}\n" for line in lines)
