@@ -10,7 +10,7 @@ from benchmarks.workloads import gpu
 from triweld.compiler import Pipeline
 from triweld.frontend.fx.queries import example
 from triweld.frontend.fx.runner import GraphRunner
-from triweld.fusion.targets.target import DEFAULT_TARGET
+from triweld.fusion.targets.gpu import DEFAULT_TARGET
 from triweld.tools.tracing import trace
 
 LENGTHS = (2_000, 20_000)
@@ -57,9 +57,9 @@ def block_seconds(name: str) -> float:
 
     def to_source() -> None:
         for traced in graphs:
-            for stretch in GraphRunner(traced.module, name, Pipeline(tw.Options())).stretches:
-                strides = [example(node).stride() for node in stretch.operands]
-                stretch.executable.plan(strides, {}, DEFAULT_TARGET)
+            for subgraph in GraphRunner(traced.module, name, Pipeline(tw.Options())).subgraphs:
+                strides = [example(node).stride() for node in subgraph.operands]
+                subgraph.executable.plan(strides, {}, DEFAULT_TARGET)
 
     return seconds(to_source)
 

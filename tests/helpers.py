@@ -1,9 +1,11 @@
 """What the tests share. Everything runs on CUDA where there is one."""
 
+import dataclasses
+
 import torch
 
 import triweld as tw
-from triweld.fusion.targets.target import Target
+from triweld.fusion.targets.gpu import DEFAULT_TARGET
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -62,5 +64,6 @@ def assert_round_trips(program):
 
 
 def small_chip(capability=90):
-    """Two slow multiprocessors, on which small programs get the forms of large ones."""
-    return Target(capability, 2, 232448, 3e10, 8e12, 3e11)
+    """Two slow multiprocessors, on which small programs get the configs of large ones."""
+    rates = {"bandwidth": 3e10, "matrix_rate": 8e12, "scalar_rate": 3e11}
+    return dataclasses.replace(DEFAULT_TARGET, capability=capability, multiprocessors=2, **rates)

@@ -21,10 +21,10 @@ import triweld as tw
 from triweld import pytest_plugin
 from triweld.__main__ import build_parser
 from triweld.compiler import CHOICES
-from triweld.fusion.targets.target import TARGETS
+from triweld.fusion.targets.gpu import GPUS
 from triweld.graph.passes.base import PASSES
 from triweld.runtime.cuda.binary import Binary
-from triweld.tools.explain.report import KernelReport, LaunchReport
+from triweld.tools.explain.records import KernelReport, LaunchReport
 
 PIN = Path(__file__).with_suffix(".txt")
 HANDED_OUT = (Binary, KernelReport, LaunchReport)  # users get these, but never name them
@@ -38,7 +38,7 @@ def describe():
     lines += [f"pass {name}" for name, found in PASSES.items() if found.built_in]
     ops = filter(_is_ours, tw.ops.OPS.values())
     lines += [f"op {op.name}{_signature(op.infer, has_operands=True)}" for op in ops]
-    choices = CHOICES | {"target": TARGETS}
+    choices = CHOICES | {"target": GPUS}
     lines += [f"option {name}={value!r}" for name in choices for value in choices[name]]
     group = SimpleNamespace(addoption=lambda flag, **_: lines.append(f"pytest {flag}"))
     pytest_plugin.pytest_addoption(SimpleNamespace(getgroup=lambda name: group))

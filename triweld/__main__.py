@@ -11,8 +11,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from triweld import __version__
 from triweld.support.errors import TriweldError
+from triweld.support.version import VERSION
 
 _BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
@@ -50,7 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="triweld", description="Compile tensor programs to Triton kernels."
     )
-    parser.add_argument("--version", action="version", version=f"triweld {__version__}")
+    parser.add_argument("--version", action="version", version=f"triweld {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
     def command(name: str, handler: str, purpose: str, *shared: Any) -> Any:

@@ -12,11 +12,15 @@ from typing import Any
 import torch
 
 from triweld.fusion.attention.fusing import fuse_attention
-from triweld.fusion.memory.layout import is_fusible
-from triweld.fusion.targets.target import Target, find_target, target_of
+from triweld.fusion.loops.kinds import is_fusible
+from triweld.fusion.settings import FusionSettings
+from triweld.fusion.targets.gpu import target_of
+from triweld.fusion.targets.lookup import find_target
+from triweld.fusion.targets.target import Target
+from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.eager.arguments import as_argument, find_device, find_sizes
 from triweld.graph.eager.interface import Call, Interface
-from triweld.graph.nodes import Node, Origin
+from triweld.graph.nodes import Node
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.memory import materialize, write
@@ -36,7 +40,7 @@ SIMPLIFY = (
     "simplify",
     "cse",
     "fold_transposes",
-    "fold_constants",  # any earlier, it would hide that a fill and its transpose are one factor
+    "fold_constants",  # any earlier, it would hide that a fill and its transpose are one operand
     "cse",
     "accumulate_products",
 )
@@ -133,10 +137,10 @@ class Pipeline:
         added = find_passes(options.passes)
         self._first = [each for each in added if not each.on_groups]
         on_groups = [each for each in added if each.on_groups]
-        self._last: list[str | Pass] = [*on_groups, "decompose"] if on_groups else []
+        self._last: list[str | Pass] = [*on_groups, "specify_kernels"] if on_groups else []
 
     def simplify(self, program: Program) -> Program:
-        program = self._run([*self._first, *SIMPLIFY], program)
+        program, _ = self._run([*self._first, *SIMPLIFY], program, {})
         for node in filter(is_fallback, program):
             self.allow_fallback(display_name(node), node.line)
         return program
@@ -147,12 +151,12 @@ class Pipeline:
         if options.target is None and device.type == "cpu":
             target = self.engine_for(device).target
         passes = [*GROUP, *self._last] if program.nodes else []
-        notes: dict[Origin | None, str] = {}
-        settings = {"target": target, "hints": sizes, "fuse": options.fuse, "notes": notes}
-        grouped = self._run(passes, program, **settings)
+        settings = FusionSettings(TimeModel(target, sizes), options.fuse)
+        grouped, records = self._run(passes, program, settings.by_name())
+        remarks = {origin: text for record in records for origin, text in record.remarks.items()}
         named = None if options.target is None else target
         how = options.gpu_tiles, options.tuning_budget, options.uses_graphs
-        return Executable(grouped, named, *how, notes, options.engine)
+        return Executable(grouped, named, *how, remarks, options.engine)
 
     def engine_for(self, device: torch.device) -> Engine:
         options = self.options
@@ -164,7 +168,9 @@ class Pipeline:
             hint = 'with fallback="allow" it runs in eager, and the rest is still fused'
             raise TriweldError(f"Triweld has no kernel for {name}{where}", hint=hint)
 
-    def _run(self, passes: Sequence[str | Pass], program: Program, **settings: Any) -> Program:
+    def _run(
+        self, passes: Sequence[str | Pass], program: Program, settings: Mapping[str, object]
+    ) -> tuple[Program, list[PassRecord]]:
         debug, level = self.options.debug, self.options.level
         manager = PassManager(
             passes, level=level, print_after=debug, file=sys.stderr, settings=settings
@@ -172,11 +178,13 @@ class Pipeline:
         program = manager.run(program)
         if self.keep_records:
             self.records += manager.records
-        return program
+        return program, manager.records
 
 
 def is_fallback(node: Node) -> bool:
-    return not (is_fusible(node) or node.op.library or node.op is write or body_of(node))
+    return not (
+        is_fusible(node) or node.op.library or node.op is write or body_of(node) is not None
+    )
 
 
 class CompiledProgram:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import pkgutil
 
+from triweld.graph import gradient_ops as _gradient_ops  # noqa: F401  (it defines some)
 from triweld.graph import ops as _definitions
 from triweld.graph.nodes import OPS, Op
 

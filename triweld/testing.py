@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from triweld.compiler import CompiledProgram
+from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.program import Program
 from triweld.runtime.interpreter.checking import checked, is_checked
 from triweld.support.compat.of_torch import TRACE_LOG
@@ -122,9 +123,10 @@ def assert_plan(
         refused = (name for name in dict.fromkeys(report.fallbacks) if name not in allowed)
         faults += [f"{name} falls back to eager" for name in refused]
     for kernel in {each.name: each for each in report.kernels}.values() if no_spills else ():
-        binary = kernel.compile()
-        if binary.spill_bytes or binary.shared_bytes > report.target.shared_bytes:
-            needs = f"{binary.shared_bytes:,} of {report.target.shared_bytes:,} shared bytes"
+        binary, gpu = kernel.compile(), report.target
+        assert isinstance(gpu, GpuTarget)  # or it would not have compiled
+        if binary.spill_bytes or binary.shared_bytes > gpu.shared_bytes:
+            needs = f"{binary.shared_bytes:,} of {gpu.shared_bytes:,} shared bytes"
             faults.append(f"{kernel.name} spills {binary.spill_bytes:,} bytes and needs {needs}")
     if faults:
         raise AssertionError("\n".join([*faults, "", str(report)]))

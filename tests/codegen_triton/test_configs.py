@@ -1,4 +1,4 @@
-"""Every form that a matmul kernel can take: its values, and what it compiles to."""
+"""Every config that a matmul kernel can take: its values, and what it compiles to."""
 
 import itertools
 
@@ -7,12 +7,12 @@ import torch
 
 import triweld as tw
 from tests.helpers import DEVICE, assert_same, sample, small_chip
-from triweld.codegen_triton.host.single_launch import Alone
+from triweld.codegen_triton.host.single_launch import SingleLaunch
 from triweld.fusion.rewrites.library_calls import cublas
-from triweld.fusion.targets.target import target_of
+from triweld.fusion.targets.gpu import target_of
 from triweld.graph.eager.evaluate import run_program
 from triweld.graph.program import inline
-from triweld.runtime.autotune.choices import cublas_form
+from triweld.runtime.autotune.choices import library_alternative
 from triweld.runtime.cuda.binary import compile_all
 from triweld.runtime.cuda.gpu import gpu_of
 from triweld.runtime.variants import interpreted
@@ -47,57 +47,62 @@ def first_launch(shapes, build, target):
     return kernels[0]._launch, sizes
 
 
-def forms(launch):
+def variants(launch):
     """The best candidate with each combination of the three switches."""
     candidates = reversed(launch.kernel.schedules[0].candidates)
-    return {(tiles.tma, tiles.persistent, tiles.halves): tiles for tiles in candidates}
+    return {(config.tma, config.persistent, config.subtiled): config for config in candidates}
 
 
-def assert_right(alone, module, sizes):
-    shapes = [[sizes.get(str(n), n) for n in x.shape] for x in alone.program.inputs]
+def assert_right(single, module, sizes):
+    shapes = [[sizes.get(str(n), n) for n in x.shape] for x in single.program.inputs]
     inputs = [sample(*shape, dtype=torch.bfloat16) for shape in shapes]
     if (gpu := gpu_of(inputs[0].device)) is None:
         got = interpreted(module)(inputs.copy(), sizes, DEVICE)
     else:
         got = gpu.load(module)(inputs.copy(), sizes, gpu.device, gpu.stream(), ())
-    assert_same(got, run_program(alone.program, inputs, sizes, DEVICE), rtol=2e-2, atol=0.13)
+    assert_same(got, run_program(single.program, inputs, sizes, DEVICE), rtol=2e-2, atol=0.13)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_form_gives_the_same_values(name):
+def test_every_config_gives_the_same_values(name):
     launch, sizes = first_launch(*CASES[name], small_chip(target_of(DEVICE).capability))
-    alone, found = Alone(launch), forms(launch)
-    for tiles in found.values():
-        assert_right(alone, alone.module_with(tiles), sizes)
+    single, found = SingleLaunch(launch), variants(launch)
+    for config in found.values():
+        assert_right(single, single.module_with(config), sizes)
     counts = {"shared factor": 4, "sum of products": 2, "bias gradient": 2, "skinny": 2}
-    assert len(found) == counts.get(name, 8) or not launch.setting.target.has_tma
+    assert len(found) == counts.get(name, 8) or not launch.specialisation.target.has_tma
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_cublas_and_an_epilogue_give_them_too_with_no_copy_of_a_factor(name):
     launch, sizes = first_launch(*CASES[name], target_of(DEVICE))
-    alone, library = Alone(launch), cublas_form(launch)
+    single, library = SingleLaunch(launch), library_alternative(launch)
     calls = [node for node in library if node.op is cublas]
     assert all(x.node is None or x.node.op.library for node in calls for x in node.operands)
-    outputs = inline(library, alone.program.nodes[0].operands)
-    assert_right(alone, alone.module(alone.program.replace(nodes=(), outputs=outputs)), sizes)
+    outputs = inline(library, single.program.nodes[0].operands)
+    assert_right(single, single.module(single.program.replace(nodes=(), outputs=outputs)), sizes)
 
 
 def test_cublas_adds_a_linear_layers_bias_itself():
     shapes = (M, K), (N, K), (N,)
     inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
-    (call,) = cublas_form(tw.explain(torch.nn.functional.linear, *inputs).kernels[0]._launch)
+    (call,) = library_alternative(
+        tw.explain(torch.nn.functional.linear, *inputs).kernels[0]._launch
+    )
     assert (call.op, len(call.operands)) == (cublas, 3)
 
 
 @pytest.mark.parametrize(("target", "count"), [("sm_80", 4), ("sm_90", 8)])
-def test_every_form_compiles_without_spills(target, count):
+def test_every_config_compiles_without_spills(target, count):
     launch, _ = first_launch([(8192, 4096), (4096, 4096)], lambda b, x, w: b.relu(x @ w.T), target)
-    launches = {form: Alone(launch).launch_with(tiles) for form, tiles in forms(launch).items()}
+    launches = {
+        flags: SingleLaunch(launch).launch_with(config)
+        for flags, config in variants(launch).items()
+    }
     binaries = compile_all(launches.values())
     assert len(launches) == count
     for (tma, _, _), each in launches.items():
-        assert binaries[each].fits(launch.setting.target)
+        assert binaries[each].fits(launch.specialisation.target)
         assert ("cp.async.bulk.tensor" in binaries[each].ptx) == tma
         assert ("wgmma" in binaries[each].ptx) == (target == "sm_90")
 
@@ -129,7 +134,7 @@ def test_a_kernel_planned_with_tma_compiles_without_it_for_an_older_chip():
     b = tw.NetBuilder()
     x = b.create_input("bfloat16", (4096, 4096))
     (kernel,) = tw.explain(b.build(x @ x), target="sm_90").kernels
-    assert "TMA, persistent, split stores" in kernel.choice
+    assert "TMA, persistent, subtiled" in kernel.choice
     assert "cp.async.cg" in kernel.compile("sm_80").ptx
 
 

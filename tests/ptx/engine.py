@@ -12,7 +12,8 @@ from tests.ptx.kernel import Kernel
 from tests.ptx.memory import UNSET, require
 from tests.ptx.threads import FailedAssertion
 from tests.ptx.tma import TensorMap
-from triweld.fusion.targets.target import Target, find_target
+from triweld.fusion.targets.lookup import find_target
+from triweld.fusion.targets.target import Target
 from triweld.graph.eager.evaluate import concrete
 from triweld.runtime import executable
 from triweld.runtime.cuda.binary import compile_all
@@ -28,8 +29,8 @@ class Simulator:
 
     target: Target
 
-    def adapted(self, setting):
-        return setting
+    def adapted(self, specialisation):
+        return specialisation
 
     def prepare(self, variant, sizes):
         _, run = variant.compiled(self, sizes)
@@ -40,11 +41,13 @@ class Simulator:
 
     def load(self, module, known=None):
         binaries = compile_all(module.launches)
-        boxes = [_encoders(binaries[launch]) for launch in module.launches]
+        descriptors = [_encoders(binaries[launch]) for launch in module.launches]
 
         def run(arguments, sizes, device):
             launchers = [_launcher(x, binaries[x], sizes) for x in module.launches]
-            host = direct_function(module, launchers, boxes=boxes, empty=_unset, temporary=_unset)
+            host = direct_function(
+                module, launchers, descriptors=descriptors, empty=_unset, temporary=_unset
+            )
             return host(arguments, sizes, device, 0, ())
 
         return run
@@ -65,7 +68,7 @@ def _launcher(launch, binary, sizes):
             if not value.weak:
                 layout = concrete((value.shape, launch.strides[value]), sizes)
                 spans.append((address, address + span_of(*layout) * value.dtype.itemsize))
-        excess = binary.excess_over(launch.setting.target)
+        excess = binary.excess_over(launch.specialisation.target)
         require(excess is None, f"{launch.name} {excess}")
         try:
             _kernel(binary.ptx, binary.shared_bytes).launch(programs, arguments, spans)

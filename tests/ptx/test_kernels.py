@@ -9,7 +9,7 @@ from tests.codegen_triton.test_configs import CASES, first_launch, forms
 from tests.helpers import FLOATS, INTEGERS, assert_same, compiled, small_chip
 from tests.ptx.engine import Simulator
 from tests.runtime.cpu.programs import PROGRAMS, check
-from triweld.codegen_triton.host.single_launch import Alone
+from triweld.codegen_triton.host.single_launch import SingleLaunch
 from triweld.graph.eager.evaluate import run_program
 from triweld.graph.ops.pointwise import Pointwise
 
@@ -28,7 +28,7 @@ def test_each_kind_of_kernel(function, target):
 @pytest.mark.parametrize("name", CASES)
 def test_each_config_of_a_matmul(name, capability):
     launch, sizes = first_launch(*CASES[name], chip := small_chip(capability))
-    alone = Alone(launch)
+    alone = SingleLaunch(launch)
     shapes = [[sizes.get(str(n), n) for n in x.shape] for x in alone.program.inputs]
     inputs = [torch.randn(shape).bfloat16() for shape in shapes]
     want = run_program(alone.program, inputs, sizes, CPU)

@@ -11,23 +11,24 @@ import torch
 import triweld as tw
 from tests.helpers import small_chip
 from tests.random_programs import vocabulary
-from triweld.fusion.targets.target import TARGETS, this_cpu
+from triweld.fusion.targets.cpu import this_cpu
+from triweld.fusion.targets.gpu import GPUS
 from triweld.runtime.loader import execute
 
 LAYOUTS = ("dense", "reversed", "shuffled", "offset", "rows apart", "stepped", "expanded")
 # The small chips make toy sizes fill them, and the slow ones make toy tensors worth a launch.
-CHIPS = TARGETS | {
+CHIPS = GPUS | {
     "tiny": small_chip(),
     "tiny sm_80": small_chip(80),
-    "small": dataclasses.replace(TARGETS["sm_90"], multiprocessors=8, shared_bytes=48 << 10),
-    "slow memory": dataclasses.replace(TARGETS["sm_90"], multiprocessors=4, bandwidth=1e7),
-    "slow lanes": dataclasses.replace(TARGETS["sm_80"], multiprocessors=16, scalar_rate=1e7),
+    "small": dataclasses.replace(GPUS["sm_90"], multiprocessors=8, shared_bytes=48 << 10),
+    "slow memory": dataclasses.replace(GPUS["sm_90"], multiprocessors=4, bandwidth=1e7),
+    "slow lanes": dataclasses.replace(GPUS["sm_80"], multiprocessors=16, scalar_rate=1e7),
 }
 # What stands for each on the native engine, which also has to run a GPU's plan.
 CPUS = dict.fromkeys(CHIPS, "cpu") | {
     "tiny": CHIPS["tiny"],
     "sm_80": CHIPS["sm_80"],
-    "small": dataclasses.replace(this_cpu(), multiprocessors=16, first_cache_bytes=1024),
+    "small": dataclasses.replace(this_cpu(), multiprocessors=16, l1_bytes=1024),
     "slow memory": dataclasses.replace(this_cpu(), multiprocessors=4, bandwidth=1e7),
     "slow lanes": dataclasses.replace(this_cpu(), multiprocessors=2, scalar_rate=1e7),
 }

@@ -15,16 +15,20 @@ from tests.random_programs import oracle
 from tests.random_programs.case import CHIPS, CPUS
 from tests.random_programs.gpu_path import compile_for_gpus, run_as_on_a_gpu
 from tests.random_programs.rules import Watch
-from triweld.fusion.schedule import cpu_tiles
-from triweld.fusion.schedule.attention import attention_tiles
-from triweld.fusion.schedule.gemm import ranked_tiles
-from triweld.fusion.schedule.kernel import LARGEST_NARROW_INDEX
-from triweld.fusion.targets.target import TARGETS
+from triweld.fusion.schedule import gemm_configs, reduction, scheduler
+from triweld.fusion.targets.cpu import CpuTarget
+from triweld.fusion.targets.gpu import GPUS
 from triweld.graph.symbolic.indexing import same_layout
 from triweld.runtime.interpreter.checking import checked
 
 # With these, toy tensors take several programs and loops on a CPU, as large ones do.
-TOY_TILES = {"LARGEST_BLOCK": 128, "LARGEST_TILE": 4096, "FEWEST_ELEMENTS": 32, "STAGED_DEPTH": 16}
+TOY_TILES = {
+    "longest_cached_row": 128,
+    "pointwise_block": 32,
+    "smallest_block": 32,
+    "coalesced_columns": 32,
+    "converted_depth": 16,
+}
 ENGINES = {"checked": checked, "native": functools.partial(checked, False), "ptx": simulating}
 
 
@@ -37,7 +41,7 @@ def check(case, for_the_gpu=False, engine="checked"):
     with (
         ENGINES[engine](),
         _flags(case),
-        _forms(case),
+        _configs(case),
         warnings.catch_warnings(action="ignore"),
     ):
         try:
@@ -47,7 +51,7 @@ def check(case, for_the_gpu=False, engine="checked"):
         options, watch = dict(case.options), Watch()
         if DEVICE.type == "cpu":
             options["target"] = (CPUS if engine == "native" else CHIPS)[case.chip]
-        if engine == "ptx" and options.get("target") is TARGETS["sm_100"]:
+        if engine == "ptx" and options.get("target") is GPUS["sm_100"]:
             options["target"] = "sm_90"  # the simulator lacks Blackwell's instructions
         compare = _through_builder if case.frontend == "builder" else _through_torch
         # Compiling for a GPU takes too long to do it again for each op.
@@ -76,28 +80,27 @@ def _flags(case):
 
 
 @contextlib.contextmanager
-def _forms(case):
+def _configs(case):
     """Tuning may pick any of a kernel's candidates, so each has to be right.
 
-    So do the 64-bit forms, which small tensors would never take.
+    So do the kernels with int64 indexing, which small tensors would never take.
     """
 
-    def rotated(ranked, *arguments):
-        candidates = ranked(*arguments)
+    ranked = scheduler.Scheduler.configs
+
+    def rotated(self):
+        candidates = ranked(self)
         first = case.form % len(candidates)
         return candidates[first:] + candidates[:first]
 
-    def rotating(module, *rankings):
-        changes = {f.__name__: functools.partial(rotated, f) for f in rankings}
-        return mock.patch.multiple(module, **changes)
-
-    narrow = -1 if "wide" in case.flags else LARGEST_NARROW_INDEX
-    with (
-        mock.patch("triweld.fusion.schedule.kernel.LARGEST_NARROW_INDEX", narrow),
-        rotating("triweld.fusion.schedule.kernel", ranked_tiles, attention_tiles),
-        rotating(cpu_tiles, cpu_tiles.product_tiles, cpu_tiles.attention_tiles),
-        mock.patch.multiple(cpu_tiles, **TOY_TILES) if case.form % 2 else contextlib.nullcontext(),
-    ):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(scheduler.Scheduler, "configs", rotated))
+        if "wide" in case.flags:
+            stack.enter_context(mock.patch.object(scheduler, "LARGEST_INT32_INDEX", -1))
+        if case.form % 2:
+            stack.enter_context(mock.patch.multiple(CpuTarget, **TOY_TILES))
+            for module in (gemm_configs, reduction):
+                stack.enter_context(mock.patch.object(module, "LARGEST_TILE", 4096))
         yield
 
 

@@ -11,7 +11,7 @@ from benchmarks.harness import stub_driver
 from tests.helpers import DEVICE
 from tests.random_programs import oracle
 from tests.runtime.cuda.emulated_gpu import EmulatedGpu
-from triweld.fusion.targets.target import TARGETS
+from triweld.fusion.targets.gpu import GPUS
 
 MODES = ("reduce-overhead", "max-autotune")
 REPEATS = 4  # a warm-up, a first sight of the addresses, a recording and a replay
@@ -23,7 +23,7 @@ def compile_for_gpus(case):
     subject = case.function()
     if case.frontend == "builder":
         subject, arguments, options = case.program(), [x.detach() for x in arguments], case.options
-    for target in {"sm_90", case.chip} & TARGETS.keys():
+    for target in {"sm_90", case.chip} & GPUS.keys():
         report = tw.explain(subject, *arguments, target=target, **options)
         for kernel in report.kernels:
             assert kernel.compile().shared_bytes <= report.target.shared_bytes or case.form

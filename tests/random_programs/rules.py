@@ -1,12 +1,13 @@
-"""Which rewrites, fusions and forms of kernel a compile has used."""
+"""Which rewrites, fusions and kinds of kernel a compile has used."""
 
 import contextlib
 from unittest import mock
 
-from triweld.codegen_triton.host.module import Launch
+from triweld.codegen_triton.host.launch import Launch
 from triweld.compiler import GROUP, SIMPLIFY
 from triweld.fusion.attention.block_mask import ruled_out
-from triweld.fusion.memory.layout import computes, overwritten
+from triweld.fusion.loops.elementwise import computes
+from triweld.fusion.memory.layout import overwritten
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.lookup import put, take
 from triweld.graph.ops.memory import write
@@ -21,37 +22,39 @@ def _has(schedule, *ops):
 
 
 # Each is asked of a kernel's schedule and of its loops.
-FORMS = {
+FEATURES = {
     "pointwise chain": lambda s, n: n.kind == "pointwise" and sum(map(computes, s.body)) > 1,
     "pointwise siblings": lambda s, n: n.kind == "pointwise" and len(s.body.outputs) > 1,
     "pointwise in square tiles": lambda s, n: n.kind == "pointwise" and "m" in n.extents,
     "fused gather": lambda s, n: _has(s, take) and sum(map(computes, s.body)) > 1,
     "scatter": lambda s, n: _has(s, put),
-    "several folds of a row": lambda s, n: n.kind == "reduction" and len(n.fold_reads) > 1,
+    "several reductions of a row": lambda s, n: (
+        n.kind == "reduction" and len(n.reduction_reads) > 1
+    ),
     "scan": lambda s, n: any(isinstance(node.op, Scan) for node in s.body),
-    "row walked in steps": lambda s, n: s.is_looped,
-    "online softmax": lambda s, n: s.is_looped and any(map(shifted_exponential, s.body)),
+    "row walked in steps": lambda s, n: s.has_long_rows,
+    "online softmax": lambda s, n: s.has_long_rows and any(map(shifted_exponential, s.body)),
     "column sums beside rows": lambda s, n: n.part_size and "r" in n.extents,
-    "matmul epilogue": lambda s, n: n.products and sum(map(computes, s.body)) > len(n.products),
-    "matmuls sharing a factor": lambda s, n: n.partners,
-    "matmuls in one accumulator": lambda s, n: len(n.products) > 1 and not n.partners,
-    "factor sums in a matmul": lambda s, n: n.operand_sums,
-    "row statistics in a matmul": lambda s, n: n.products and n.part_size,
-    "matmul by TMA": lambda s, n: s.tiles.tma,
-    "persistent matmul": lambda s, n: s.tiles.persistent,
-    "matmul stored in halves": lambda s, n: s.tiles.halves,
-    "skinny matmul": lambda s, n: n.products and s.tiles.blocks["m"] == 16 and _is_16_bit(n),
-    "64-bit offsets": lambda s, n: s.is_wide,
+    "matmul epilogue": lambda s, n: n.gemms and sum(map(computes, s.body)) > len(n.gemms),
+    "matmuls sharing an operand": lambda s, n: n.gemms and n.partners,
+    "matmuls in one accumulator": lambda s, n: len(n.gemms) > 1 and not n.partners,
+    "operand sums in a matmul": lambda s, n: n.gemms and n.operand_sums,
+    "row statistics in a matmul": lambda s, n: n.gemms and n.part_size,
+    "matmul by TMA": lambda s, n: s.config.tma,
+    "persistent matmul": lambda s, n: s.config.persistent,
+    "matmul with a subtiled epilogue": lambda s, n: s.config.subtiled,
+    "skinny matmul": lambda s, n: n.gemms and s.config.blocks["m"] == 16 and _is_16_bit(n),
+    "64-bit offsets": lambda s, n: s.uses_int64,
     "input updated in place": lambda s, n: _has(s, write) and any(map(computes, s.body)),
 }
-# Each is asked of an attention kernel's schedule and of its form.
-ATTENTION_FORMS = {
-    "attention forward": lambda s, f: f.softmax,
-    "attention backward": lambda s, f: not f.softmax and not f.nest.has_one_tile,
-    "attention bias gradient": lambda s, f: f.nest.has_one_tile,
-    "attention with dropped weights": lambda s, f: any(f.gates.values()),
-    "attention by TMA": lambda s, f: s.tiles.tma,
-    "attention that skips masked blocks": lambda s, f: ruled_out(f) is not None,
+# Each is asked of an attention kernel's schedule and of its loops.
+ATTENTION_FEATURES = {
+    "attention forward": lambda s, n: n.softmax,
+    "attention backward": lambda s, n: not n.softmax and not n.has_one_tile,
+    "attention bias gradient": lambda s, n: n.has_one_tile,
+    "attention with dropped weights": lambda s, n: any(n.conditions.values()),
+    "attention by TMA": lambda s, n: s.config.tma,
+    "attention that skips masked blocks": lambda s, n: ruled_out(n) is not None,
 }
 # Each is asked of the record of `cluster`.
 GROUPINGS = {
@@ -61,7 +64,7 @@ GROUPINGS = {
 
 
 def every_rule():
-    rules = {*FORMS, *ATTENTION_FORMS, *GROUPINGS}
+    rules = {*FEATURES, *ATTENTION_FEATURES, *GROUPINGS}
     for each in (PASSES[name] for name in (*SIMPLIFY, *GROUP)):
         if isinstance(each, RuleSet):
             rules.update(rule.name for listed in each.rules.values() for rule in listed)
@@ -91,9 +94,9 @@ class Watch:
         def watched_launch(launch, *args, **kwargs):
             make(launch, *args, **kwargs)
             for schedule in launch.kernel.schedules:
-                form, nest = schedule.analysis.form, schedule.analysis.nest
-                table, subject = (ATTENTION_FORMS, form) if form else (FORMS, nest)
-                self.fired.update(name for name, holds in table.items() if holds(schedule, subject))
+                nest = schedule.nest
+                table = ATTENTION_FEATURES if nest.kind == "attention" else FEATURES
+                self.fired.update(name for name, holds in table.items() if holds(schedule, nest))
 
         with (
             mock.patch.object(PassManager, "run", watched_run),
@@ -120,4 +123,4 @@ def _is_done_by_a_scatter(node):
 
 
 def _is_16_bit(nest):
-    return nest.products[0].operands[0].dtype.itemsize == 2
+    return nest.gemms[0].operands[0].dtype.itemsize == 2

@@ -13,7 +13,7 @@ Beside the elementwise kinds, which keep MLIR's names, there are these:
     load                        offset, mask, other     the pointer's position
     store, atomic_add           offset, mask, value     the pointer's position
     assert                      condition               the message's position
-    reduce, scan                tile                    a `Fold`
+    reduce, scan                tile                    a `ReduceOrScan`
     dot                         left, right, start
     for                         lower, upper, step      its induction variable
     induction                   lower, upper
@@ -57,7 +57,7 @@ class Node:
         return self.kind == "constant" and self.attribute == number
 
 
-class Fold(NamedTuple):
+class ReduceOrScan(NamedTuple):
     combiner: str
     axis: int
 

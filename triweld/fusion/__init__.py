@@ -2,6 +2,6 @@
 
 from triweld.fusion.attention import fusing
 from triweld.fusion.grouping import cluster, horizontal
-from triweld.fusion.rewrites import partial_reductions, split_reductions
+from triweld.fusion.rewrites import partial_reductions, split_k, split_reductions
 
-__all__ = ["cluster", "fusing", "horizontal", "partial_reductions", "split_reductions"]
+__all__ = ["cluster", "fusing", "horizontal", "partial_reductions", "split_k", "split_reductions"]

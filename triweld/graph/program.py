@@ -22,6 +22,8 @@ from triweld.support.files import PathLike
 from triweld.support.tensors import per_tensor
 
 Replacement = Value | Sequence[Value] | None
+# The modules that print, save and draw programs are built on this one, so they register here.
+PRESENTERS: dict[str, Callable[..., Any]] = {}
 
 
 class Program:
@@ -52,9 +54,7 @@ class Program:
         return iter(self.nodes)
 
     def __str__(self) -> str:
-        from triweld.graph.text.printer import format_program  # noqa: PLC0415  (it imports this module)
-
-        return format_program(self)
+        return PRESENTERS["text"](self)
 
     def __repr__(self) -> str:
         return str(self)
@@ -64,15 +64,11 @@ class Program:
         return _from_flat, (self.name, self.inputs, flat, self.parameters, self.single)
 
     def _repr_html_(self) -> str:
-        from triweld.tools.explain.pages import program_html  # noqa: PLC0415  (it imports this module)
-
-        return program_html(self)
+        return PRESENTERS["html"](self)
 
     def draw(self, start: int = 0, stop: int | None = None, most_boxes: int = 150) -> Any:
         """The ops from `start` up to `stop` as a `graphviz.Digraph`, with groups as clusters."""
-        from triweld.tools.explain.picture import draw  # noqa: PLC0415  (it imports this module)
-
-        return draw(self, start, stop, most_boxes)
+        return PRESENTERS["picture"](self, start, stop, most_boxes)
 
     @functools.cached_property
     def graph(self) -> nx.DiGraph[Node | Input]:
@@ -118,9 +114,7 @@ class Program:
     @blaming_the_caller
     def save(self, path: PathLike) -> None:
         """Write the program and its parameters to one file, which `tw.load` reads."""
-        from triweld.graph.text.saving import save  # noqa: PLC0415  (it imports this module)
-
-        save(self, path)
+        PRESENTERS["file"](self, path)
 
     def rebuild(self, visit: Callable[[Node], Replacement]) -> Program:
         """A program in which each node gives way to what `visit` returns; None keeps it.

@@ -1,6 +1,7 @@
 """The disk cache: compiled kernels and tuning results, one compressed JSON file for each.
 
 Whatever goes wrong with it is a miss. A key holds generated source, so no entry can be stale.
+Beyond its size bound, the entries that have gone unused for longest are removed.
 """
 
 from __future__ import annotations
@@ -10,17 +11,21 @@ import hashlib
 import json
 import os
 import zlib
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 import triton
 
-import triweld
 from triweld.support.errors import TriweldError
 from triweld.support.files import accessing, replacing
+from triweld.support.version import VERSION
 
 SUFFIX = ".triweld-cache"
+DEFAULT_MEGABYTES = 1024
+# The bytes that this process may still write to each folder before it looks at the size again.
+_allowance: Counter[Path] = Counter()
 
 
 def directory() -> Path:
@@ -28,24 +33,52 @@ def directory() -> Path:
     return Path(os.path.expanduser(os.environ.get("TRIWELD_CACHE_DIR") or usual))
 
 
+def size_bound() -> int:
+    """In bytes."""
+    text = os.environ.get("TRIWELD_CACHE_MB", "").strip() or str(DEFAULT_MEGABYTES)
+    if not text.isdecimal():
+        raise TriweldError(f"TRIWELD_CACHE_MB is a whole number of megabytes, not {text!r}")
+    return int(text) * 10**6
+
+
 def key_of(*parts: object) -> str:
-    versions = triweld.__version__, torch.__version__, triton.__version__
+    versions = VERSION, torch.__version__, triton.__version__
     return hashlib.sha256(ascii((versions, parts)).encode()).hexdigest()
 
 
 def read(key: str) -> Any:
     """The entry, or None. zlib's checksum tells a damaged one."""
+    file = directory() / f"{key}{SUFFIX}"
     try:
-        return json.loads(zlib.decompress((directory() / f"{key}{SUFFIX}").read_bytes()))
+        entry = json.loads(zlib.decompress(file.read_bytes()))
     except (OSError, zlib.error, ValueError):
         return None
+    with contextlib.suppress(OSError):
+        os.utime(file)  # it has been used
+    return entry
 
 
 def write(key: str, entry: Any) -> None:
+    folder, bound, data = directory(), size_bound(), zlib.compress(json.dumps(entry).encode(), 1)
     with contextlib.suppress(OSError, TriweldError):
-        directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(directory() / f"{key}{SUFFIX}") as draft:
-            draft.write_bytes(zlib.compress(json.dumps(entry).encode(), 1))
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with replacing(folder / f"{key}{SUFFIX}") as draft:
+            draft.write_bytes(data)
+        _allowance[folder] -= len(data)
+        if _allowance[folder] < 0:
+            _allowance[folder] = bound // 10
+            _evict(down_to=bound - bound // 10)
+
+
+def _evict(down_to: int) -> None:
+    found = []
+    for entry in entries():
+        with contextlib.suppress(FileNotFoundError):  # another process may be evicting too
+            found.append((entry.stat(), entry))
+    for status, entry in sorted(found, key=lambda each: -each[0].st_mtime_ns):
+        down_to -= status.st_size
+        if down_to < 0:
+            entry.unlink(missing_ok=True)
 
 
 def entries() -> list[Path]:

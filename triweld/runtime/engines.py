@@ -11,8 +11,10 @@ from typing import Any, Protocol
 
 import torch
 
-from triweld.fusion.schedule.specialisation import Setting
-from triweld.fusion.targets.target import DEFAULT_TARGET, Cpu, Target, this_cpu
+from triweld.fusion.schedule.specialisation import Specialisation
+from triweld.fusion.targets.cpu import this_cpu
+from triweld.fusion.targets.gpu import DEFAULT_TARGET, GpuTarget
+from triweld.fusion.targets.target import Target
 from triweld.runtime.cpu.processor import Processor
 from triweld.runtime.cpu.toolchain import HOW_TO_INSTALL, find_toolchain
 from triweld.runtime.cuda.gpu import Gpu
@@ -30,8 +32,8 @@ class Engine(Hashable, Protocol):
     def target(self) -> Target:
         """What to plan for, unless the user names another."""
 
-    def adapted(self, setting: Setting) -> Setting:
-        """The nearest setting whose kernels run well here."""
+    def adapted(self, specialisation: Specialisation) -> Specialisation:
+        """The nearest specialisation whose kernels run well here."""
 
     def prepare(self, variant: Variant, sizes: Mapping[str, int]) -> Callable[[], HostFunction]:
         """What gives each kind of call its function."""
@@ -46,13 +48,14 @@ class Cuda:
     def target(self) -> Target:
         return self.gpu.target
 
-    def adapted(self, setting: Setting) -> Setting:
+    def adapted(self, specialisation: Specialisation) -> Specialisation:
         """Another chip's rates may guide the choices, but the binaries have to load on this one."""
-        if isinstance(wanted := setting.target, Cpu):
+        if not isinstance(wanted := specialisation.target, GpuTarget):
             raise TriweldError(f'the target "cpu" cannot run tensors on {self.gpu.device}')
-        shared = min(wanted.shared_bytes, self.target.shared_bytes)
-        target = dataclasses.replace(wanted, capability=self.target.capability, shared_bytes=shared)
-        return dataclasses.replace(setting, target=target)
+        own = self.gpu.target
+        shared = min(wanted.shared_bytes, own.shared_bytes)
+        target = dataclasses.replace(wanted, capability=own.capability, shared_bytes=shared)
+        return dataclasses.replace(specialisation, target=target)
 
     def prepare(self, variant: Variant, sizes: Mapping[str, int]) -> Callable[[], HostFunction]:
         """Graphs hold sizes, so they are not shared."""
@@ -68,8 +71,8 @@ class Native:
     processor: Processor
     target: Target
 
-    def adapted(self, setting: Setting) -> Setting:
-        return dataclasses.replace(setting, plain_accesses=True)
+    def adapted(self, specialisation: Specialisation) -> Specialisation:
+        return dataclasses.replace(specialisation, plain_accesses=True)
 
     def prepare(self, variant: Variant, sizes: Mapping[str, int]) -> Callable[[], HostFunction]:
         run = variant.native(self.processor, sizes)
@@ -78,11 +81,11 @@ class Native:
 
 @dataclass(frozen=True)
 class Interpreter:
-    keeps_tiles: bool
+    keeps_blocks: bool
     target: Target = DEFAULT_TARGET
 
-    def adapted(self, setting: Setting) -> Setting:
-        return dataclasses.replace(setting, large_tiles=not self.keeps_tiles)
+    def adapted(self, specialisation: Specialisation) -> Specialisation:
+        return dataclasses.replace(specialisation, large_blocks=not self.keeps_blocks)
 
     def prepare(self, variant: Variant, sizes: Mapping[str, int]) -> Callable[[], HostFunction]:
         run = variant.interpreted()

@@ -1,8 +1,9 @@
 """A grouped program, ready to run at any sizes and on inputs of any strides.
 
-Passes never run again. A call picks a variant of the generated module by device, by the layout and
-alignment of each input, and by each symbolic size's class: the power of two at or above it, and
-whether it is a multiple of 16. There are few of those, and they share their kernels' binaries.
+A call picks a variant of the generated module by engine, by the layout and alignment of each input,
+and by each symbolic size's class: the power of two at or above it, and whether it is a multiple of
+16. A new variant is scheduled and generated anew, but shares the binaries of equal kernels. It is
+not grouped anew, except where attention no longer fits or a library takes over a GEMM.
 """
 
 from __future__ import annotations
@@ -17,14 +18,14 @@ from typing import Any, NamedTuple
 import torch
 
 from triweld.codegen_triton.host.module import Module
-from triweld.fusion.schedule.config import power_of_two_above
-from triweld.fusion.schedule.specialisation import ALIGNMENT, Setting
+from triweld.fusion.schedule.specialisation import ALIGNMENT, Specialisation
 from triweld.fusion.targets.target import Target
 from triweld.graph.eager.evaluate import concrete
-from triweld.graph.nodes import Origin, Value
+from triweld.graph.nodes import Value
+from triweld.graph.passes.base import Remarks
 from triweld.graph.program import Program
 from triweld.graph.symbolic import expressions as algebra
-from triweld.graph.symbolic.indexing import Shape
+from triweld.graph.symbolic.indexing import Shape, next_power_of_two
 from triweld.runtime.cuda.gpu import Gpu, gpu_of
 from triweld.runtime.engines import Cuda, Engine, cpu_engine
 from triweld.runtime.interpreter.checking import is_checked
@@ -48,7 +49,7 @@ class _Call(NamedTuple):
 
 
 class Executable:
-    """`target` overrides the device's own. With `gpu_tiles` a CPU keeps a GPU's tiles."""
+    """`target` overrides the device's own. With `gpu_tiles` a CPU keeps a GPU's block sizes."""
 
     def __init__(
         self,
@@ -57,12 +58,12 @@ class Executable:
         gpu_tiles: bool = False,
         tuning_budget: float | None = None,
         uses_graphs: bool = False,
-        notes: Mapping[Origin | None, str] | None = None,
+        remarks: Remarks | None = None,
         engine: str = "auto",
     ) -> None:
         self.program, self.target, self.gpu_tiles = program, target, gpu_tiles
         self.tuning_budget, self.uses_graphs = tuning_budget, uses_graphs
-        self.notes, self.engine = notes or {}, engine
+        self.remarks, self.engine = remarks or {}, engine
         self._variants: dict[Hashable, Callable[[], HostFunction]] = {}
         self._calls: dict[Hashable, _Call] = {}
         self._last: _Call | None = None
@@ -106,9 +107,9 @@ class Executable:
     ) -> tuple[Module, dict[str, int]]:
         """The module that `target` would run for such a call, and the sizes it would be given."""
         layouts, sizes = self._layouts(strides, sizes)
-        setting = Setting(target, _size_classes(sizes), allows_tf32())
-        module = Variant(self.program, layouts, setting, (), self.tuning_budget).planned()
-        return dataclasses.replace(module, notes=self.notes), sizes
+        specialisation = Specialisation(target, _size_classes(sizes), allows_tf32())
+        module = Variant(self.program, layouts, specialisation, (), self.tuning_budget).planned()
+        return dataclasses.replace(module, remarks=self.remarks), sizes
 
     def _prepare(
         self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
@@ -126,8 +127,10 @@ class Executable:
         classes = _size_classes(sizes)
         key = engine, layouts, misaligned, frozenset(classes.items()), allows_tf32()
         if key not in self._variants:
-            setting = engine.adapted(Setting(self.target or engine.target, classes, allows_tf32()))
-            variant = Variant(self.program, layouts, setting, misaligned, self.tuning_budget)
+            specialisation = engine.adapted(
+                Specialisation(self.target or engine.target, classes, allows_tf32())
+            )
+            variant = Variant(self.program, layouts, specialisation, misaligned, self.tuning_budget)
             self._variants[key] = engine.prepare(variant, sizes)
         return self._variants[key](), sizes
 
@@ -194,7 +197,7 @@ def allows_tf32() -> bool:
 
 
 def _size_class(size: int) -> tuple[int, int]:
-    top = max(power_of_two_above(size), SMALLEST_SIZE_CLASS)
+    top = max(next_power_of_two(size), SMALLEST_SIZE_CLASS)
     bottom = top // 2 + 1 if top > SMALLEST_SIZE_CLASS else 0
     return bottom, top if size % ALIGNMENT == 0 else top - 1
 

@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
-from triweld.codegen_triton.host.module import Launch, Module
+from triweld.codegen_triton.host.launch import Launch
+from triweld.codegen_triton.host.module import Module
 from triweld.fusion.memory.layout import strides_of
-from triweld.fusion.schedule.specialisation import ALIGNMENT
+from triweld.graph.eager.checks import as_planned
 from triweld.graph.eager.evaluate import concrete, run_node
 from triweld.graph.nodes import Node
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.creation import constant
-from triweld.graph.ops.memory import alias, with_strides
+from triweld.graph.ops.memory import alias
 from triweld.support.compat.of_torch import is_profiling
 from triweld.support.compat.of_triton import let_go
-from triweld.support.errors import TriweldError
 
 HostFunction = Callable[[list[Any], Mapping[str, int], torch.device], list[torch.Tensor]]
 DirectFunction = Callable[..., list[torch.Tensor]]
@@ -79,26 +79,21 @@ def eager_steps(module: Module) -> list[HostFunction]:
 
 def _eager_step(node: Node) -> HostFunction:
     layouts: Any = [value.shape for value in node.results], list(map(strides_of, node.results))
-    kept: list[torch.Tensor] = []
+    dtypes = [value.dtype for value in node.results]
+    names = [f"the result of {display_name(node)}"] * len(dtypes)
+    kept: list[torch.Tensor] = []  # a constant's
 
     def step(
         operands: list[Any], sizes: Mapping[str, int], device: torch.device
     ) -> list[torch.Tensor]:
         if kept:
             return kept
-        results = run_node(node, operands, sizes, device)
+        results = list(run_node(node, operands, sizes, device))
         shapes, strides = concrete(layouts, sizes) if sizes else layouts
-        for value, result, shape in zip(node.results, results, shapes, strict=True):
-            if (result.dtype, result.shape) != (value.dtype, shape):
-                gave = f"{result.dtype} of shape {list(result.shape)}"
-                raise TriweldError(f"{display_name(node)} was to give {value.type} but gave {gave}")
-        results = list(results if node.op is alias else map(_as_planned, results, strides))
+        if node.op is not alias:
+            results = list(map(as_planned, names, results, dtypes, shapes, strides))
         if node.op is constant:
             kept[:] = results
         return results
 
     return step
-
-
-def _as_planned(x: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    return with_strides(x.clone() if x.data_ptr() % ALIGNMENT else x, strides)

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import torch
 
-from triweld.codegen_triton.host.function import generate_module
-from triweld.codegen_triton.host.module import Launch, Module
-from triweld.fusion.attention.fusing import unfused_where_too_wide
-from triweld.fusion.schedule.config import Tiles
-from triweld.fusion.schedule.specialisation import Setting
-from triweld.fusion.targets.target import Cpu
+from triweld.codegen_triton.host.launch import Launch
+from triweld.codegen_triton.host.module import Module, generate_module
+from triweld.fusion.rewrites.unfuse_attention import unfused_where_too_wide
+from triweld.fusion.schedule.config import KernelConfig
+from triweld.fusion.schedule.program import schedule_program
+from triweld.fusion.schedule.specialisation import Specialisation
+from triweld.fusion.targets.cpu import CpuTarget
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import Shape
@@ -29,18 +30,18 @@ from triweld.support.progress import with_progress
 
 @dataclass(frozen=True)
 class Variant:
-    """With a `tuning_budget`, in seconds for each kernel, forms are chosen by measurement."""
+    """With a `tuning_budget`, in seconds for each kernel, configs are chosen by measurement."""
 
     program: Program
     layouts: Sequence[Shape]
-    setting: Setting
+    specialisation: Specialisation
     misaligned: Collection[Value]
     tuning_budget: float | None
 
     def planned(self) -> Module:
         """With what the cache knows. It compiles nothing and times nothing."""
         module = self._generate(self.program, {})
-        keys = choices.open_launches(module)
+        keys = choices.tunable_launches(module)
         return self._with_choices(module, keys, choices.recall(keys))
 
     def interpreted(self) -> HostFunction:
@@ -49,12 +50,12 @@ class Variant:
     def fitted(self) -> Module:
         """As `planned`, but compiled to be sure that each kernel can be launched on the target."""
         module = self._generate(self.program, {})
-        keys = choices.open_launches(module)
+        keys = choices.tunable_launches(module)
         found = choices.recall(keys)
         _replace_misfits(keys, found, compile_all(x for x in keys if keys[x] not in found))
         module = self._with_choices(module, keys, found)
-        for launch, binary in compile_all(choices.open_launches(module)).items():
-            if excess := binary.excess_over(target := self.setting.target):
+        for launch, binary in compile_all(choices.tunable_launches(module)).items():
+            if excess := binary.excess_over(target := self.specialisation.target):
                 raise TriweldError(
                     f"the kernel {launch.name} cannot run on {target.name}: it {excess}"
                 )
@@ -62,7 +63,7 @@ class Variant:
 
     def compiled(self, gpu: Gpu, sizes: Mapping[str, int]) -> tuple[Module, DirectFunction]:
         module = self._generate(self.program, {})
-        keys = choices.open_launches(module)
+        keys = choices.tunable_launches(module)
         found = choices.recall(keys)
         binaries = compile_all(x for x in module.launches if keys.get(x) not in found)
         _replace_misfits(keys, found, binaries)
@@ -74,8 +75,8 @@ class Variant:
     def native(self, processor: Processor, sizes: Mapping[str, int]) -> DirectFunction:
         """A GPU's plan runs as it is: times taken here would say nothing of that GPU."""
         module = self._generate(self.program, {})
-        if isinstance(self.setting.target, Cpu):
-            keys = choices.open_launches(module)
+        if isinstance(self.specialisation.target, CpuTarget):
+            keys = choices.tunable_launches(module)
             found = choices.recall(keys)
             self._tune({key: launch for launch, key in keys.items()}, found, processor, sizes)
             module = self._with_choices(module, keys, found)
@@ -93,13 +94,15 @@ class Variant:
         wanted = [key for key in launches if _needs_a_search(launches[key], found.get(key), budget)]
         for key in with_progress(wanted, "tuning", len(wanted)):
             launch = launches[key]
-            start = found[key].tiles if key in found else launch.kernel.schedules[0].tiles
+            start = found[key].config if key in found else launch.kernel.schedules[0].config
             with contextlib.suppress(torch.OutOfMemoryError):  # the run itself may still fit
-                found[key] = choices.record(key, search.search(launch, start, chip, sizes, budget))
+                found[key] = choices.record(key, search.fastest(launch, start, chip, sizes, budget))
 
-    def _generate(self, program: Program, tiles: Mapping[Program, Tiles]) -> Module:
-        program = unfused_where_too_wide(program, self.setting)
-        return generate_module(program, self.layouts, self.setting, self.misaligned, tiles)
+    def _generate(self, program: Program, chosen: Mapping[Program, KernelConfig]) -> Module:
+        program = unfused_where_too_wide(program, self.specialisation)
+        return generate_module(
+            schedule_program(program, self.layouts, self.specialisation, self.misaligned, chosen)
+        )
 
     def _with_choices(
         self, module: Module, keys: Mapping[Launch, str], found: Mapping[str, choices.Choice]

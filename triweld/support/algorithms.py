@@ -1,9 +1,9 @@
-"""networkx's algorithms, over plain mappings from each key to the keys that it needs."""
+"""Graph algorithms on plain keys. A graph is a mapping from each key to the keys that it needs."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import networkx as nx
@@ -17,6 +17,15 @@ def topological_order(needs: Mapping[T, Iterable[T]], priority: Callable[[T], An
     graph.add_nodes_from(needs)
     graph.add_edges_from((need, key) for key, needed in needs.items() for need in needed)
     return list(nx.lexicographical_topological_sort(graph, key=priority))
+
+
+def dead_after(steps: Sequence[Iterable[T]], kept: Container[T] = ()) -> list[list[T]]:
+    """Liveness in straight-line code: for each step, the keys that it is the last to touch."""
+    last = {key: position for position, keys in enumerate(steps) for key in keys}
+    return [
+        [key for key in dict.fromkeys(keys) if last[key] == position and key not in kept]
+        for position, keys in enumerate(steps)
+    ]
 
 
 def find_cycle(needs: Mapping[T, Iterable[T]]) -> list[T]:

@@ -125,6 +125,13 @@ def at_example_sizes(traced: Any) -> Any:
     return tree_map_only(torch.SymInt, lambda number: example_value(number, 1), traced)
 
 
+def on_meta(traced: Any) -> Any:
+    """A traced value at its example sizes, with no data."""
+    if not isinstance(traced, torch.Tensor):
+        return at_example_sizes(traced)
+    return torch.empty(at_example_sizes(tuple(traced.shape)), dtype=traced.dtype, device="meta")
+
+
 def _stand_in(output: Any) -> Any:
     traced = example(output) if isinstance(output, Node) else output
     if not isinstance(traced, torch.Tensor):

@@ -9,7 +9,7 @@ def kinds(monkeypatch):
     found, interpreted, compiled = [], variants.interpreted, variants.Variant.compiled
 
     def note(module):
-        found.extend(x.kernel.schedules[0].analysis.nest.kind for x in module.launches)
+        found.extend(x.kernel.schedules[0].nest.kind for x in module.launches)
         return module
 
     def compiled_and_noted(*arguments):

@@ -47,7 +47,7 @@ def test_a_block_is_ruled_out_only_if_no_query_sees_any_key(name):
     sees, is_exact = MASKS[name]
     (kernel,) = tw.explain(attending(sees), *torch.empty(3, LENGTH, 8, device="meta")).kernels
     formula, steps = (
-        ruled_out(kernel._launch.kernel.schedules[0].analysis.form),
+        ruled_out(kernel._launch.kernel.schedules[0].nest),
         torch.arange(LENGTH),
     )
     seen, blocks = sees(steps[:, None], steps).expand(LENGTH, -1), steps.split(BLOCK)

@@ -5,7 +5,7 @@ import torch
 
 import triweld as tw
 from tests.helpers import DEVICE, assert_round_trips, assert_same, sample
-from triweld.fusion.grouping.anchors import MOST_OPS_IN_A_KERNEL, MOST_TRACKED
+from triweld.fusion.limits import MOST_OPS_IN_A_KERNEL, MOST_TRACKED
 
 
 def planned(function, *shapes, **options):

@@ -8,8 +8,8 @@ import torch
 import triweld as tw
 from tests.codegen_triton.test_configs import first_launch
 from tests.helpers import assert_same, sample, small_chip
-from triweld.codegen_triton.host.single_launch import Alone
-from triweld.fusion.targets.target import TARGETS, target_of
+from triweld.codegen_triton.host.single_launch import SingleLaunch
+from triweld.fusion.targets.gpu import GPUS, target_of
 from triweld.runtime.cuda.binary import compile_launch
 from triweld.runtime.cuda.gpu import gpu_of
 
@@ -42,8 +42,8 @@ def test_no_candidate_outgrows_blackwells_tensor_memory():
     for launch in (product, report.kernels[-1]._launch):
         candidates = launch.kernel.schedules[0].candidates
         largest = max(candidates, key=lambda tiles: tiles.elements_per_thread * tiles.warps)
-        binary = compile_launch(Alone(launch).launch_with(largest))
-        assert binary.excess_over(TARGETS["sm_100"]) is None and binary.metadata["tmem_size"]
+        binary = compile_launch(SingleLaunch(launch).launch_with(largest))
+        assert binary.excess_over(GPUS["sm_100"]) is None and binary.metadata["tmem_size"]
 
 
 @pytest.mark.parametrize(("hip", "major", "cause"), [(None, 7, "is sm_75"), ("6.4", 9, "ROCm")])

@@ -22,8 +22,8 @@ from tests.graph.symbolic.test_sizes import (
     simplified,
     size_tree,
 )
-from triweld.fusion.schedule.specialisation import Setting
-from triweld.fusion.targets.target import DEFAULT_TARGET
+from triweld.fusion.schedule.specialisation import Specialisation
+from triweld.fusion.targets.gpu import DEFAULT_TARGET
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Input
 from triweld.graph.ops import views
@@ -68,7 +68,9 @@ def test_proofs_and_intervals_hold_for_empty_sizes_too(left, right):
 @given(size_tree)
 def test_a_claimed_divisor_divides(tree):
     """Kernels are compiled to rely on it."""
-    divisor = Setting(DEFAULT_TARGET, {"a": (33, 64), "b": (0, 15)}).divisor(simplified(tree))
+    divisor = Specialisation(DEFAULT_TARGET, {"a": (33, 64), "b": (0, 15)}).divisor(
+        simplified(tree)
+    )
     points = [{"a": a, "b": b} for a in (48, 64) for b in range(16)]
     assert all(value % divisor == 0 for _, value in defined_values(tree, points))
 

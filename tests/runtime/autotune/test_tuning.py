@@ -25,9 +25,9 @@ class Stopwatch:
         self.gpu.launched.clear()
         work()
         schedule = self.gpu.launched[0].launch.kernel.schedules[0]
-        if not schedule.analysis.nest.products:
+        if not schedule.nest.gemms:
             return self.cublas
-        self.timed.append(schedule.tiles)
+        self.timed.append(schedule.config)
         return self.times.pop(0)
 
 
@@ -46,7 +46,7 @@ def layer():
 def running(gpu, program, inputs, **options):
     """Check the values, and give the tiles of the last launch."""
     assert_same(tw.compile(program, **options)(*inputs), tw.evaluate(program, *inputs))
-    return gpu.launched[-1].launch.kernel.schedules[0].tiles
+    return gpu.launched[-1].launch.kernel.schedules[0].config
 
 
 def test_by_default_nothing_is_timed(gpu):
@@ -84,7 +84,7 @@ def test_a_candidate_with_other_values_is_dropped(gpu, monkeypatch):
     interpret = gpu._interpret
 
     def one_program_short(launched):
-        is_faulty = launched.launch.kernel.schedules[0].tiles == second
+        is_faulty = launched.launch.kernel.schedules[0].config == second
         interpret(launched._replace(programs=launched.programs - is_faulty))
 
     monkeypatch.setattr(gpu, "_interpret", one_program_short)
@@ -98,12 +98,12 @@ def test_a_candidate_with_other_values_is_dropped(gpu, monkeypatch):
 def test_a_candidate_that_does_not_fit_never_runs(gpu, monkeypatch, misfit, mode):
     watch, (program, inputs) = Stopwatch(gpu, [1e-6] * 3), layer()
     first, real = (
-        tw.explain(program).kernels[0]._launch.kernel.schedules[0].tiles,
+        tw.explain(program).kernels[0]._launch.kernel.schedules[0].config,
         binary.compile_launch,
     )
 
     def compile_launch(launch):
-        is_first = launch.kernel.schedules[0].tiles == first
+        is_first = launch.kernel.schedules[0].config == first
         return dataclasses.replace(real(launch), **misfit if is_first else {})
 
     for module in (binary, search, gpu):

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from benchmarks.harness import stub_driver
-from triweld.runtime.cuda.binary import parameters_of
+from triweld.runtime.compilation import parameters_of
 from triweld.runtime.interpreter.checking import checked
 from triweld.runtime.interpreter.kernel import InterpretedKernel
 from triweld.runtime.loader import load_kernel

@@ -198,8 +198,8 @@ def test_tritons_jit_compiles_and_launches_a_module_with_descriptors(tmp_path):
 
 def test_a_module_keeps_what_tuning_has_chosen(exported, monkeypatch):
     def recall(launches):
-        tiles = {key: launch.kernel.schedules[0].tiles for launch, key in launches.items()}
-        return {key: choices.Choice(tiles[key], seconds=2, cublas_seconds=1) for key in tiles}
+        tiles = {key: launch.kernel.schedules[0].config for launch, key in launches.items()}
+        return {key: choices.Choice(tiles[key], seconds=2, library_seconds=1) for key in tiles}
 
     monkeypatch.setattr(choices, "recall", recall)
     module, (x, w) = exported(linear(8), mode="max-autotune"), halves(8)
@@ -223,11 +223,11 @@ def test_inputs_are_checked(exported):
     x, y = sample(4, 2), sample(4)
     for arguments, kind, cause in [
         ((x, y), TypeError, "missing 1 required positional argument: 'k'"),
-        ((x.tolist(), y, 1), TypeError, "'x' must be a dense tensor, not list"),
-        ((x.half(), y, 1), TypeError, "'x' must be torch.float32, not torch.float16"),
-        ((x, y, 0.5), TypeError, "'k' must be a number that fits torch.int64, not 0.5"),
-        ((y, y, 1), ValueError, "'x' must have 2 axes"),
-        ((x, y[:3], 1), ValueError, r"'y' must have the shape \[4\], not \[3\]"),
+        ((x.tolist(), y, 1), TypeError, "'x' needs a dense tensor, not list"),
+        ((x.half(), y, 1), TypeError, "'x' is f32.*, but was given torch.float16"),
+        ((x, y, 0.5), TypeError, "'k' is i64.*, but was given 0.5"),
+        ((y, y, 1), ValueError, r"'x' is f32.*, but was given the shape \[4\]"),
+        ((x, y[:3], 1), ValueError, r"'y' has to be .* \[4\], but is .* \[3\]"),
         ((sample(9, 2), sample(9), 1), ValueError, r"n is 9, but .* for range\(0, 9\)"),
         ((x[:2], y[:2], 1), ValueError, "narrow needs n - 3 >= 0, but the sizes are {'n': 2}"),
     ]:

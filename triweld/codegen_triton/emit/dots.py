@@ -1,4 +1,4 @@
-"""What every kernel with a product needs: whole tiles of its factors, and the call of `tl.dot`."""
+"""What every kernel with a GEMM needs: whole tiles of its operands, and the call of `tl.dot`."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ from triweld.graph.nodes import Read
 from triweld.graph.ops.views import view_base
 
 
-def factor_tile(emitter: Emitter, read: Read, kept: str, contracted: str) -> Term:
+def operand_tile(emitter: Emitter, read: Read, kept: str, contracted: str) -> Term:
     """A full tile over two variables, zero beyond the end of the contracted one."""
     writer = emitter.writer
-    # A lone row is loaded as a masked tile, which can then go straight to shared memory.
-    is_lone = writer.extents[VARIABLES[kept][0]] == 1 and view_base(read.value).node is None
-    term = emitter.value(read.value, read.at, tuple(writer.loop_masks([kept] * is_lone)))
+    # A single row is loaded as a masked tile, which can then go straight to shared memory.
+    is_single_row = writer.extents[VARIABLES[kept][0]] == 1 and view_base(read.value).node is None
+    term = emitter.value(
+        read.value, read.at, tuple(writer.loop_masks([kept] if is_single_row else []))
+    )
     is_zeroed_by_load = view_base(read.value).node is None and contracted in term.loops
     masks = [] if is_zeroed_by_load else writer.loop_masks([contracted])
-    # Triton 3.8 fails to compile a product of a plain broadcast for sm_80, so this selects.
+    # Triton 3.8 cannot compile a `tl.dot` of a plain broadcast for sm_80, so `tl.where` broadcasts.
     missing = sorted({kept, contracted} - term.loops - loops_of(masks))
     masks += [Term(f"({name} >= 0)", torch.bool, frozenset([name])) for name in missing]
     if masks:
@@ -30,11 +32,11 @@ def factor_tile(emitter: Emitter, read: Read, kept: str, contracted: str) -> Ter
 
 
 def dot(
-    writer: Writer, left: str, right: str, total: str, dtype: torch.dtype, tf32: str = "tf32"
+    writer: Writer, left: str, right: str, accumulator: str, dtype: torch.dtype, tf32: str = "tf32"
 ) -> str:
-    precision = tf32 if writer.schedule.setting.tf32 else "ieee"
+    precision = tf32 if writer.schedule.specialisation.tf32 else "ieee"
     options = {
         torch.float32: f', input_precision="{precision}"',
         torch.float64: ", out_dtype=tl.float64",
     }
-    return f"tl.dot({left}, {right}, {total}{options.get(dtype, '')})"
+    return f"tl.dot({left}, {right}, {accumulator}{options.get(dtype, '')})"

@@ -1,7 +1,8 @@
-"""The body emitter: the value of any node at any index. Every kind of kernel is built on it.
+"""The body emitter: Triton source for any value at any index. Every kind of kernel is built on it.
 
-Each `_emit` method is a generator that yields the operands it needs and is sent their terms, so
-the depth of a graph costs no Python stack. Guards are the masks under which a value is wanted.
+Each `_emit` method is a generator. It yields a request for each operand, and is sent that operand's
+term, so a deep graph needs no Python stack. *Guards* are the masks under which a value is wanted,
+such as the bounds of one part of a concat. They end up on the loads.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import torch
 
 from triweld.codegen_triton.emit.helpers import HELPERS
 from triweld.codegen_triton.emit.terms import Term, arithmetic_dtype, bare, constant, convert
+from triweld.codegen_triton.emit.tma import load_tile
 from triweld.codegen_triton.emit.writer import Writer, loops_of
 from triweld.graph.nodes import Input, Literal, Node, Op, Value
 from triweld.graph.ops.creation import fill_constant, iota
@@ -35,22 +37,23 @@ _INFIX = re.compile(r"\{0\} \S+ \{1\}")
 
 
 class Emitter:
-    """`settled` holds the results of matmuls and reductions, which the kernel's loops made."""
+    """It emits elementwise ops itself. A kernel's loops give it the results of their anchors."""
 
     def __init__(self, writer: Writer, pointers: dict[Value, str]) -> None:
         self.writer, self.pointers = writer, pointers
-        self.settled: dict[Value, Term] = {}
+        self.computed: dict[Value, Term] = {}  # the results of GEMMs and reductions so far
+        # Anchors that are emitted where they are first read.
         self.scan: Callable[[Node, Term], Term] | None = None
-        self.product: Callable[[Node, Index], Term] | None = None
-        # Inside attention, which counts as one op: what stays in fp32, and quicker spellings.
+        self.score_gemm: Callable[[Node, Index], Term] | None = None
+        # Attention counts as one op: these nodes stay in fp32, and use these faster templates.
         self.unrounded: set[Node] = set()
-        self.spellings: dict[Op, str] = {}
+        self.templates: dict[Op, str] = {}
 
     def value(self, value: Value, at: Index, guards: Guards = ()) -> Term:
         return self.run(self._wanted((value, at, guards)))
 
     def run(self, emission: Generator[Request, Term, Any]) -> Any:
-        """Drive an emission to its end, emitting each request that is not remembered."""
+        """Drive an emission to its end, emitting each request that is not in the memo."""
         memo = self.writer.memo
         stack: list[tuple[Request | None, Any]] = [(None, emission)]
         answer: Any = None
@@ -64,7 +67,7 @@ class Emitter:
                 if request is not None:
                     memo[request] = answer
                 continue
-            answer = self.settled.get(wanted[0]) or memo.get(wanted)
+            answer = self.computed.get(wanted[0]) or memo.get(wanted)
             if answer is None:
                 stack.append((wanted, self._emit(*wanted)))
         return answer
@@ -72,7 +75,7 @@ class Emitter:
     def indices(
         self, node: Node, indices: Sequence[Value], at: Index, guards: Guards
     ) -> Generator[Request, Term, tuple[Index, Guards]]:
-        """The position in a take's or put's first operand, and guards that keep it inside."""
+        """The index that a gather reads or a scatter writes, and guards that keep it in range."""
         position: list[Size] = []
         checks: list[Term] = []
         for axis, (index, size) in enumerate(zip(indices, node.operands[0].shape, strict=True)):
@@ -87,7 +90,7 @@ class Emitter:
         return tuple(position), (*guards, *checks)
 
     def apply(self, template: str, operands: Sequence[Term]) -> str:
-        """Fill in an op's Triton spelling."""
+        """Fill in an op's Triton template."""
         self.writer.helpers |= {name: HELPERS[name] for name in HELPERS if f"{name}(" in template}
         has_tensor = any(term.number is None for term in operands)
         is_infix = has_tensor and _INFIX.fullmatch(template)
@@ -123,27 +126,27 @@ class Emitter:
             stream = streams.setdefault(int(node.attrs["stream"]), f"stream{len(streams)}")
             code = self.apply(f"uniform({{0}}, {{1}}, {stream})", [seed, element])
             return self.writer.assign(code, torch.float32, element.loops)
-        if node.op is matmul and self.product is not None:
-            return self.product(node, at)
+        if node.op is matmul and self.score_gemm is not None:
+            return self.score_gemm(node, at)
         assert isinstance(node.op, Scan) and self.scan is not None, node
         return self.scan(node, (yield node.operands[0], at, ()))
 
     def _emit_pointwise(self, op: Pointwise, node: Node, at: Index, guards: Guards) -> Emission:
-        operands, stays_wide = [], node in self.unrounded
+        operands, is_unrounded = [], node in self.unrounded
         for read, dtype in zip(op.reads(node, at), op.input_dtypes(node), strict=True):
             term = yield read.value, read.at, guards
-            if not stays_wide or term.dtype == read.value.dtype:
+            if not is_unrounded or term.dtype == read.value.dtype:
                 term = convert(term, dtype)
             wide = widened(dtype) if op.exact else arithmetic_dtype(dtype)
-            operands.append(term if op.exact and not stays_wide else convert(term, wide))
+            operands.append(term if op.exact and not is_unrounded else convert(term, wide))
         dtype = operands[-1].dtype
-        is_quick = stays_wide and dtype == torch.float32  # a mask's own arithmetic stays exact
-        template = (is_quick and self.spellings.get(op)) or op.spelling(dtype)
+        may_be_fast = is_unrounded and dtype == torch.float32  # a mask's own arithmetic stays exact
+        template = (may_be_fast and self.templates.get(op)) or op.spelling(dtype)
         result, code = operands[0], None
         if template != "{0}":
             code = self.apply(template, operands)
             result = Term(f"({code})", torch.bool if op.predicate else dtype, loops_of(operands))
-        rounded = result if stays_wide else convert(result, node.result.dtype)
+        rounded = result if is_unrounded else convert(result, node.result.dtype)
         if code is not None and rounded is result:
             return self.writer.assign(code, result.dtype, result.loops)
         return self._named(rounded)
@@ -171,7 +174,7 @@ class Emitter:
         # Arithmetic on sizes alone may pass 32 bits where no index does, so the host does it.
         writer = self.writer
         index = (
-            writer.index(number) if number.variables else Term(writer.from_the_host(number), dtype)
+            writer.index(number) if number.variables else Term(writer.size_parameter(number), dtype)
         )
         term = self.writer.assign(f"tl.cast({index.code}, tl.int64)", torch.int64, index.loops)
         return convert(term, dtype)
@@ -187,9 +190,9 @@ class Emitter:
     def _load(self, value: Input, at: Index, guards: Guards) -> Term:
         writer = self.writer
         offset = offset_of(at, writer.schedule.strides[value])
-        if not guards and (box := writer.load_box(value, self.pointers[value], offset)) is not None:
-            return box
-        mask = writer.active(writer.index(offset).loops, guards)
+        if not guards and (tile := load_tile(writer, value, self.pointers[value], offset)):
+            return tile
+        mask = writer.mask_for(writer.index(offset).loops, guards)
         address = writer.address(self.pointers[value], offset, mask.loops if mask else frozenset())
         masking = f", {mask.code}, other=0" if mask else ""
         loops = loops_of([address, mask] if mask else [address])
@@ -206,13 +209,13 @@ class Emitter:
             index = writer.assign(code, index.dtype, index.loops)
         code = f"({index.code} >= 0) & ({index.code} < {size})"
         is_valid = writer.assign(code, torch.bool, index.loops, "valid")
-        active = writer.active(index.loops, guards)
+        active = writer.mask_for(index.loops, guards)
         where = f" ({node.line})" if node.line else ""
         message = f"an index is out of range for axis {axis}, of size {extent}{where}"
         test = f"{is_valid.code} | ~{active.code}" if active else is_valid.code
         loops = loops_of([is_valid, active or is_valid])
         writer.write(f"tl.device_assert({test}, {message!a})", loops)
-        writer.has_checks = True
+        writer.has_asserts = True
         name = self._named(convert(index, writer.index_dtype)).code
         writer.loaded_indices[name] = index.loops
         return name, is_valid

@@ -1,4 +1,4 @@
-"""Source of the few device functions that a spelling may call. A kernel holds those it uses."""
+"""The device functions that an op's template may call. A kernel holds those that it uses."""
 
 HELPERS = {
     "uniform": """\
@@ -8,8 +8,8 @@ def uniform(seed, element, stream):
     bits = tl.philox(seed, low, high, low * 0 + tl.cast(stream, tl.uint32), low * 0)[0]
     return (bits >> 8).to(tl.float32) * 5.9604644775390625e-08  # 2 ** -24
 """,
-    # Triton takes a dividend that rises by one not to be negative. It knows nothing of a magnitude,
-    # which is negative only for the lowest integer, and that one divides rightly as it is.
+    # Triton assumes that a contiguous dividend is not negative (its issue 7749), so these divide
+    # the magnitude. That is negative only for the lowest integer, which divides correctly as it is.
     "truncated_quotient": """\
 @triton.jit
 def truncated_quotient(a, b):

@@ -1,4 +1,4 @@
-"""Reductions and scans over the tiles of a kernel whose variables are `row` and `column`."""
+"""Reductions, scans and their accumulators, over the 2-D tiles of any kind of kernel."""
 
 from __future__ import annotations
 
@@ -12,59 +12,65 @@ from triweld.codegen_triton.emit.writer import loops_of
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.parts import Partial
 from triweld.graph.ops.pointwise import Pointwise, add, maximum
-from triweld.graph.ops.reductions import Fold
+from triweld.graph.ops.reductions import ReduceOrScan
 
 
-class Folds:
+class Reducer:
+    """`row` and `column` name the variables of the tile's two axes."""
+
     def __init__(self, emitter: Emitter, row: str, column: str) -> None:
         self.emitter, self.writer = emitter, emitter.writer
         self.variables, self.tile = (row, column), frozenset([row, column])
-        self.reads = self.writer.schedule.analysis.nest.fold_reads
+        self.reads = {node: x.at for node, x in self.writer.schedule.nest.reduction_reads.items()}
 
     def operand(self, node: Node, term: Term | None = None) -> Term:
-        """A full tile of the operand, with the fold's identity beyond the folded axis's end."""
+        """A full tile of the operand, padded with the reduction's identity."""
         term = term or self.emitter.value(node.operands[0], self.reads[node])
         return self.padded(term, _identity(node), _tile_axis(node))
 
     def accumulate(self, node: Node) -> Term:
-        """Each lane keeps its own total, so threads exchange nothing until the loop ends."""
-        total = self.declare(_identity(node), self.tile)
-        self.update(total, self.combined(_combine(node), total, self.operand(node)))
-        return total
+        """Each lane has its own accumulator, so threads exchange nothing until the loop ends."""
+        accumulator = self.declare(_identity(node), self.tile)
+        self.update(accumulator, self.combined(_combine(node), accumulator, self.operand(node)))
+        return accumulator
 
     def finish(self, node: Node, tile: Term) -> None:
         axis = _tile_axis(node)
         kept = frozenset([self.variables[1 - axis]])
-        total = self.writer.assign(self.reduced(_combine(node), tile, axis), tile.dtype, kept)
-        self.emitter.settled[node.result] = convert(total, node.result.dtype)
+        accumulator = self.writer.assign(self.reduced(_combine(node), tile, axis), tile.dtype, kept)
+        self.emitter.computed[node.result] = convert(accumulator, node.result.dtype)
 
-    def accumulate_exponentials(self, node: Node, x: Value) -> tuple[Term, Term]:
-        """The sum of `exp(x - peak)`, below a running peak, so that no pass has to find one."""
+    def accumulate_online(self, node: Node, x: Value) -> tuple[Term, Term]:
+        """The online softmax: a running maximum, and the sum of `exp(x - maximum)`."""
         lowest, assign = constant(-math.inf, x.dtype), self.writer.assign
         tile = self.padded(self.emitter.value(x, self.reads[node]), lowest, 1)
-        peak, total = self.declare(lowest, self.tile), self.declare(_identity(node), self.tile)
-        higher = assign(self.combined(maximum, peak, tile), x.dtype, self.tile)
-        shift = self.shift_below(higher).code
-        rescaled = f"{total.code} * libdevice.exp({peak.code} - {shift})"
-        self.update(total, f"{rescaled} + libdevice.exp({tile.code} - {shift})")
-        self.update(peak, higher.code)
-        return peak, total
+        row_max, accumulator = (
+            self.declare(lowest, self.tile),
+            self.declare(_identity(node), self.tile),
+        )
+        higher = assign(self.combined(maximum, row_max, tile), x.dtype, self.tile)
+        shift = self.finite_shift(higher).code
+        rescaled = f"{accumulator.code} * libdevice.exp({row_max.code} - {shift})"
+        self.update(accumulator, f"{rescaled} + libdevice.exp({tile.code} - {shift})")
+        self.update(row_max, higher.code)
+        return row_max, accumulator
 
-    def shift_below(self, peak: Term) -> Term:
-        """What is subtracted before `exp`. An infinite peak would make NaNs of its equals."""
-        code = f'tl.where(tl.abs({peak.code}) < float("inf"), {peak.code}, 0)'
-        return self.writer.assign(code, peak.dtype, self.tile, "shift")
+    def finite_shift(self, row_max: Term) -> Term:
+        """What is subtracted before `exp`. An infinite maximum would give `inf - inf`."""
+        code = f'tl.where(tl.abs({row_max.code}) < float("inf"), {row_max.code}, 0)'
+        return self.writer.assign(code, row_max.dtype, self.tile, "shift")
 
-    def finish_exponentials(self, node: Node, shift: Value, peak: Term, total: Term) -> None:
+    def finish_online(self, node: Node, shift: Value, row_max: Term, accumulator: Term) -> None:
         at = tuple(0 if size == 1 else i for i, size in zip(self.reads[node], shift.shape))
-        code = f"{total.code} * libdevice.exp({peak.code} - {self.emitter.value(shift, at).code})"
-        self.finish(node, self.writer.assign(code, total.dtype, self.tile))
+        final_shift = self.emitter.value(shift, at).code
+        code = f"{accumulator.code} * libdevice.exp({row_max.code} - {final_shift})"
+        self.finish(node, self.writer.assign(code, accumulator.dtype, self.tile))
 
     def scan(self, node: Node, operand: Term) -> Term:
         tile, combine = self.operand(node, operand), _combine(node)
         code = f"tl.associative_scan({tile.code}, 1, {self._combiner(combine, tile.dtype)})"
         running = self.writer.assign(code, tile.dtype, self.tile)
-        if self.writer.schedule.is_looped:
+        if self.writer.schedule.has_long_rows:
             carry = self.declare(_identity(node), frozenset(self.variables[:1]))
             running = self.writer.assign(
                 self.combined(combine, carry, running), tile.dtype, self.tile
@@ -78,16 +84,16 @@ class Folds:
         for mask in self.writer.loop_masks([self.variables[axis]]):
             code = f"tl.where({mask.code}, {term.code}, {identity.code})"
             term = self.writer.assign(code, term.dtype, loops_of([mask, term]))
-        return self.writer.spread(term, self.tile)
+        return self.writer.broadcast(term, self.tile)
 
     def declare(self, start: Term, loops: frozenset[str]) -> Term:
-        total = Term(self.writer.namer.numbered("total"), start.dtype, loops)
-        shape, type = self.writer.block_shape(loops), triton_type(total.dtype)
-        self.writer.write(f"{total.code} = tl.full({shape}, {start.code}, {type})")
-        return total
+        accumulator = Term(self.writer.namer.numbered("total"), start.dtype, loops)
+        shape, type = self.writer.block_shape(loops), triton_type(accumulator.dtype)
+        self.writer.write(f"{accumulator.code} = tl.full({shape}, {start.code}, {type})")
+        return accumulator
 
-    def update(self, total: Term, code: str) -> None:
-        self.writer.write(f"{total.code} = {code}", self.tile)
+    def update(self, accumulator: Term, code: str) -> None:
+        self.writer.write(f"{accumulator.code} = {code}", self.tile)
 
     def combined(self, combine: Pointwise, a: Term, b: Term) -> str:
         return self.emitter.apply(combine.spelling(a.dtype), [a, b])
@@ -110,12 +116,12 @@ def _tile_axis(node: Node) -> int:
 
 
 def _combine(node: Node) -> Pointwise:
-    assert isinstance(node.op, Fold)
+    assert isinstance(node.op, ReduceOrScan)
     return node.op.combine
 
 
 def _identity(node: Node) -> Term:
-    assert isinstance(node.op, Fold)
+    assert isinstance(node.op, ReduceOrScan)
     dtype = arithmetic_dtype(node.result.dtype)
     return constant(
         node.op.identity(node.result.dtype), torch.int32 if dtype.itemsize < 4 else dtype

@@ -12,7 +12,7 @@ from triweld.graph.types import HALF_FLOATS, widened
 
 
 class Term(NamedTuple):
-    """`code` binds as tightly as a name. It varies over `loops`, which gives its block shape."""
+    """`code` needs no parentheses. `loops` are the variables that give it its block shape."""
 
     code: str
     dtype: torch.dtype
@@ -41,7 +41,7 @@ def constant(number: float, dtype: torch.dtype) -> Term:
 
 
 def bare(term: Term) -> str:
-    """The term beside a tensor of its dtype, where a plain number means the same."""
+    """A constant as a plain Python number, if that means the same beside a tensor of its dtype."""
     number = term.number
     if number is None or term.dtype not in (torch.float32, torch.int32, torch.int64):
         return term.code

@@ -1,6 +1,7 @@
-"""The text of one kernel as it grows: its parameters, loop variables, masks and memory accesses.
+"""The source of one kernel as it grows: its parameters, loop variables and masks.
 
-A statement that does not vary with the open loop is written in front of that loop.
+It does two optimisations as it goes. Equal expressions are assigned once, and a statement that
+does not vary with the open loop is hoisted out of it.
 """
 
 from __future__ import annotations
@@ -12,8 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from triweld.codegen_triton.emit.terms import Term
-from triweld.fusion.schedule.kernel import Schedule
-from triweld.fusion.schedule.tma import window_of
+from triweld.fusion.schedule.program import Schedule
 from triweld.graph.nodes import Value
 from triweld.graph.symbolic.expressions import (
     Atom,
@@ -27,7 +27,8 @@ from triweld.graph.symbolic.expressions import (
 from triweld.graph.symbolic.indexing import Shape
 from triweld.support.names import Namer
 
-# For each loop variable: the loop that it counts, and its axis in a block.
+# For each variable: the loop that it counts, and its axis in a 2-D block. A loop that is the
+# columns of one tile and the rows of another, as `k` is in a GEMM, has a variable for each.
 VARIABLES = {
     "x": ("x", 0),
     "r": ("r", 1),
@@ -43,35 +44,37 @@ VARIABLES = {
 
 
 class Descriptor(NamedTuple):
-    """A kernel parameter that the host builds from one of the kernel's tensors."""
+    """A TMA descriptor, which the host builds from one of the kernel's tensors."""
 
     tensor: Value
     shape: Shape
     strides: Shape
-    box: tuple[int, ...]
+    block: tuple[int, ...]
 
 
 class Writer:
     def __init__(self, schedule: Schedule, program_id: str) -> None:
-        self.program_id = program_id + ".to(tl.int64)" * schedule.is_wide
-        self.schedule, self.extents = schedule, dict(schedule.analysis.nest.extents)
-        self.index_dtype = torch.int64 if schedule.is_wide else torch.int32
+        self.schedule, self.extents = schedule, dict(schedule.nest.extents)
+        self.index_dtype = torch.int64 if schedule.uses_int64 else torch.int32
+        self.to_index_type = ".to(tl.int64)" if schedule.uses_int64 else ""
+        self.program_id = program_id + self.to_index_type
         self.namer = Namer()
         self.lines: list[str] = []
-        self.sizes: dict[Expr, str] = {}  # what the host passes
-        self.streams: dict[int, str] = {}  # so do these, so that equal layers share a kernel
-        self.descriptors: dict[Descriptor, str] = {}
-        self.halved: frozenset[str] = frozenset()  # loops whose blocks are now half as long
-        self.helpers: dict[str, str] = {}
-        self.has_checks = False
-        self.loaded_indices: dict[str, frozenset[str]] = {}
+        self.helpers: dict[str, str] = {}  # the source of device functions, by name
         self.memo: dict[Hashable, Term] = {}
-        self._starts: dict[str, str] = {}
-        self._inner_lines: list[str] = []
-        self._inner_loops: frozenset[str] = frozenset()
+        # Parameters, each with its name. Random streams are passed so that equal layers share code.
+        self.sizes: dict[Expr, str] = {}
+        self.streams: dict[int, str] = {}
+        self.descriptors: dict[Descriptor, str] = {}
+        self.has_asserts = self.may_flush_subnormals = False
+        self.loaded_indices: dict[str, frozenset[str]] = {}  # of gathers, with what they vary over
+        self.subtiled: frozenset[str] = frozenset()  # the loops whose blocks are now half as long
+        self.starts: dict[str, str] = {}  # the first index of each variable's current block
+        self.open_variables: frozenset[str] = frozenset()  # those of the loop being written
+        self._loop_lines: list[str] = []
 
     def write(self, line: str, loops: frozenset[str] = frozenset()) -> None:
-        (self._inner_lines if loops & self._inner_loops else self.lines).append(line)
+        (self._loop_lines if loops & self.open_variables else self.lines).append(line)
 
     def assign(self, code: str, dtype: torch.dtype, loops: frozenset[str], stem: str = "t") -> Term:
         """A name for `code`, which has no side effect."""
@@ -83,9 +86,9 @@ class Writer:
     def start_variable(self, name: str, first: str) -> None:
         """Define a loop variable as one block of indices from `first` on, and its mask."""
         loop, axis = VARIABLES[name]
-        self._starts[name] = first or "0"
+        self.starts[name] = first or "0"
         self.forget(frozenset([name]))
-        steps = f"tl.arange(0, {self.block(loop)})" + ".to(tl.int64)" * self.schedule.is_wide
+        steps = f"tl.arange(0, {self.block(loop)})" + self.to_index_type
         steps += ("[:, None]", "[None, :]")[axis] if len(self.extents) > 1 else ""
         self.write(f"{name} = {f'{first} + ' if first else ''}{steps}", frozenset([name]))
         if loop in self.schedule.masked:
@@ -97,27 +100,28 @@ class Writer:
         """Statements written in here repeat for each block of the loop, or of the current part."""
         names = [name for name, (counted, _) in VARIABLES.items() if counted == loop]
         end = self.index(part_size or self.extents[loop]).code
-        end = f"tl.cast({end}, tl.int64)" if self.schedule.is_wide else end
-        with self.repeating(names) as lines:
+        end = f"tl.cast({end}, tl.int64)" if self.schedule.uses_int64 else end
+        with self.loop_body(names) as lines:
             for name in names:
                 self.start_variable(name, f"part * {part_size} + start" if part_size else "start")
             yield
         self.lines += [f"for start in range(0, {end}, {block_name(loop)}):", *indented(lines)]
 
     @contextlib.contextmanager
-    def repeating(self, variables: Iterable[str]) -> Iterator[list[str]]:
-        """The statements written in here that vary with `variables`, for the caller's own loop."""
-        self._inner_loops = frozenset(variables)
-        yield self._inner_lines
-        self.forget(self._inner_loops)
-        self._inner_lines, self._inner_loops = [], frozenset()
+    def loop_body(self, variables: Iterable[str]) -> Iterator[list[str]]:
+        """Collect the statements that vary with `variables`. The caller writes the loop."""
+        self.open_variables = frozenset(variables)
+        yield self._loop_lines
+        self.forget(self.open_variables)
+        self._loop_lines, self.open_variables = [], frozenset()
 
     def forget(self, loops: frozenset[str]) -> None:
+        """Terms that vary over `loops` are out of date, or out of scope."""
         for key in [key for key, term in self.memo.items() if term.loops & loops]:
             del self.memo[key]
 
     def block(self, loop: str) -> str:
-        return block_name(loop) + " // 2" * (loop in self.halved)
+        return f"{block_name(loop)} // 2" if loop in self.subtiled else block_name(loop)
 
     def count_blocks(self, loop: str) -> str:
         block = block_name(loop)
@@ -127,16 +131,16 @@ class Writer:
         """Integer arithmetic. Unlike other terms, its code may need parentheses."""
         names: Any = () if isinstance(size, int) else size.variables
         loops = frozenset().union(*(self.loaded_indices.get(name, [name]) for name in names))
-        return Term(render(size, self._spell), self.index_dtype, loops)
+        return Term(render(size, self._render_atom), self.index_dtype, loops)
 
-    def from_the_host(self, size: Expr, name: str = "") -> str:
+    def size_parameter(self, size: Expr, name: str = "") -> str:
         """The parameter in which the host passes a size."""
         if size not in self.sizes:
             self.sizes[size] = self.namer.like(f"size_{name or len(self.sizes)}")
         return self.sizes[size]
 
     def condition(self, size: Size) -> Term:
-        """Whether `size` is at least zero. Only `index < bound` and `>=` keep loads wide."""
+        """`size >= 0`, as `index < bound` or `index >= bound`: Triton vectorises under no other."""
         fixed = substitute(size, dict.fromkeys(variables_of([size]), 0))
         is_upper = at_most(size, fixed)
         sides = (fixed - size, fixed + 1) if is_upper else (size - fixed, -fixed)
@@ -151,8 +155,8 @@ class Writer:
             if name in loops and VARIABLES[name][0] in self.schedule.masked
         ]
 
-    def active(self, loops: frozenset[str], guards: Sequence[Term] = ()) -> Term | None:
-        """The lanes that count for something that varies over `loops`; None if all do."""
+    def mask_for(self, loops: frozenset[str], guards: Sequence[Term] = ()) -> Term | None:
+        """The lanes in use, for something that varies over `loops`. None if all are."""
         masks = [*self.loop_masks(loops | loops_of(guards)), *guards]
         return self.all_of(masks) if masks else None
 
@@ -167,7 +171,7 @@ class Writer:
             sizes[axis] = self.block(loop)
         return f"[{', '.join(sizes)}]"
 
-    def spread(self, term: Term, loops: frozenset[str]) -> Term:
+    def broadcast(self, term: Term, loops: frozenset[str]) -> Term:
         """`term` with a lane for each iteration of `loops`."""
         if loops & VARIABLES.keys() <= term.loops:
             return term
@@ -177,69 +181,24 @@ class Writer:
     def address(self, pointer: str, offset: Size, loops: frozenset[str]) -> Term:
         """The pointers at `offset`, with a lane for each iteration of `loops`."""
         term = self.index(offset)
-        code = pointer if offset == 0 else f"{pointer} + {_bound_tightly(term)}"
-        return self.spread(term._replace(code=code), loops)
+        code = pointer if offset == 0 else f"{pointer} + {_parenthesised(term)}"
+        return self.broadcast(term._replace(code=code), loops)
 
-    def load_box(self, tensor: Value, pointer: str, offset: Size) -> Term | None:
-        """A factor's tile by TMA, if it can come that way. It is loaded as it lies in memory."""
-        loops = self.index(offset).loops
-        if not loops & self._inner_loops - {"j"} or not (
-            found := self._box(tensor, pointer, offset)
-        ):
-            return None
-        name, corner, box, names = found
-        code = f"{name}.load({corner})"
-        blocks = ", ".join(self.block(VARIABLES[name][0]) for name in names)
-        code = f"tl.reshape({code}, [{blocks}])" if len(box) > 2 else code
-        return self.assign(
-            f"tl.trans({code})" if VARIABLES[names[0]][1] else code, tensor.dtype, loops
-        )
-
-    def store_box(self, tensor: Value, pointer: str, offset: Size, term: Term) -> str | None:
-        """The statement that stores a whole tile by TMA, if it can go that way."""
-        if not (found := self._box(tensor, pointer, offset)):
-            return None
-        name, corner, box, names = found
-        code = self.spread(term, frozenset(names)).code
-        code = f"tl.trans({code})" if VARIABLES[names[0]][1] else code
-        blocks = ["1"] * (len(box) - 2) + [self.block(VARIABLES[name][0]) for name in names]
-        code = f"tl.reshape({code}, [{', '.join(blocks)}])" if len(box) > 2 else code
-        return f"{name}.store({corner}, {code})"
-
-    def _box(
-        self, tensor: Value, pointer: str, offset: Size
-    ) -> tuple[str, str, tuple[int, ...], tuple[str, str]] | None:
-        """A descriptor's name, the box's corner and shape, and the variables that span it."""
-        tiles, itemsize = self.schedule.tiles, tensor.dtype.itemsize
-        is_supported = tiles.tma and tensor.dtype.is_floating_point and itemsize <= 4
-        window = window_of(offset, itemsize, self.schedule.setting) if is_supported else None
-        if window is None or not set(window.loops) <= VARIABLES.keys():
-            return None
-        loops = [VARIABLES[name][0] for name in window.loops]
-        batch = len(window.shape) - 2
-        box = (*[1] * batch, *(tiles.blocks[loop] // (1 + (loop in self.halved)) for loop in loops))
-        descriptor = Descriptor(tensor, window.shape, window.strides, box)
-        name = self.descriptors.setdefault(descriptor, f"{pointer}_box{len(self.descriptors)}")
-        corner = [self.index(i).code for i in window.corner]
-        for axis, start in enumerate(map(self._starts.__getitem__, window.loops), batch):
-            corner[axis] = start if corner[axis] == "0" else f"{start} + {corner[axis]}"
-        return name, f"[{', '.join(corner)}]", box, window.loops
-
-    def _spell(self, atom: Atom) -> str | None:
+    def _render_atom(self, atom: Atom) -> str | None:
         if atom.kind == "variable":
             return atom.name
         if not atom.variables:
-            # The host works these out: its division floors, and Triton learns their alignment.
-            name = self.from_the_host(Expr({(atom,): 1}), atom.name)
-            return f"tl.cast({name}, tl.int64)" if self.schedule.is_wide else name
-        # A dividend is negative only in masked lanes. What Triton wrongly assumes of those stays
-        # within an aligned group of lanes, and no such group has both signs.
+            # The host computes these: its division floors, and Triton then knows their alignment.
+            name = self.size_parameter(Expr({(atom,): 1}), atom.name)
+            return f"tl.cast({name}, tl.int64)" if self.schedule.uses_int64 else name
+        # Triton wrongly assumes that a contiguous dividend is not negative. Here one is negative
+        # only in masked lanes, and the error stays within an aligned group of such lanes.
         terms = [self.index(arg) for arg in atom.args]
-        code = f" {atom.kind} ".join(map(_bound_tightly, terms))
+        code = f" {atom.kind} ".join(map(_parenthesised, terms))
         return self.assign(code, self.index_dtype, loops_of(terms), "i").code
 
 
-def _bound_tightly(index: Term) -> str:
+def _parenthesised(index: Term) -> str:
     return index.code if index.code.isidentifier() or index.code.isdigit() else f"({index.code})"
 
 

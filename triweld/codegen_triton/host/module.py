@@ -1,45 +1,92 @@
-"""What code generation gives: a module's source, and the facts about each of its launches."""
+"""A scheduled program as one Python module: its kernels, and a function that launches them."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from triweld.codegen_triton.kernels.kernel import Kernel
-from triweld.fusion.schedule.specialisation import Setting
+from triweld.codegen_triton.host.function import RESERVED, DirectHost, TritonHost
+from triweld.codegen_triton.host.launch import Launch
+from triweld.codegen_triton.kernels.horizontal import generate_horizontal_fusion
+from triweld.codegen_triton.kernels.kernel import IMPORTS, KernelCode, generate_kernel, origins
+from triweld.fusion.loops.elementwise import computes
+from triweld.fusion.schedule.program import ScheduledProgram
 from triweld.graph.nodes import Node, Origin, Value
+from triweld.graph.ops.group import body_of
+from triweld.graph.ops.memory import write
+from triweld.graph.passes.base import Remarks
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import Shape
-
-
-@dataclass(frozen=True, eq=False)
-class Launch:
-    node: Node
-    kernel: Kernel
-    name: str
-    source: str  # a module that defines just this kernel
-    tensors: tuple[Value, ...]  # what the kernel's tensors are in the whole program
-    strides: Mapping[Value, Shape]
-    misaligned: Collection[Value]  # those that may not start on 16 bytes
-
-    @property
-    def setting(self) -> Setting:
-        return self.kernel.schedules[0].setting
+from triweld.support.formatting import printable
+from triweld.support.names import Namer
 
 
 @dataclass(frozen=True)
 class Module:
-    """`choices` says which form of a group runs, and why. `notes` are on fusions that failed."""
+    """`steps` are the launches, and the ops that torch runs. `choices` says how each was tuned."""
 
     program: Program
     steps: list[Launch | Node]
     strides: Mapping[Value, Shape]
-    host_source: str
-    direct_source: str
-    source: str
+    definitions: Sequence[str]  # of the device functions and the kernels
     choices: Mapping[Node, str] = field(default_factory=dict)
-    notes: Mapping[Origin | None, str] = field(default_factory=dict)
+    remarks: Remarks = field(default_factory=dict)
 
     @property
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
+
+    @functools.cached_property
+    def source(self) -> str:
+        """The whole module, as reports show it and as it is exported."""
+        host = TritonHost(self.program, self.steps, self.strides)
+        return "\n\n".join([host.imports + IMPORTS, *self.definitions, host.function])
+
+    @functools.cached_property
+    def host_source(self) -> str:
+        """Its host function alone. The caller binds the kernels' names."""
+        return TritonHost(self.program, self.steps, self.strides).source
+
+    @functools.cached_property
+    def direct_source(self) -> str:
+        """The host function for kernels that are compiled already."""
+        return DirectHost(self.program, self.steps, self.strides).source
+
+
+def generate_module(scheduled: ScheduledProgram) -> Module:
+    program, strides, misaligned = scheduled.program, scheduled.strides, scheduled.misaligned
+    namer = Namer(RESERVED)
+    for value in program.inputs:  # the host function will want these names
+        namer.like(value.name)
+    defined: dict[KernelCode, tuple[str, str]] = {}  # groups with equal code share one definition
+    steps: list[Launch | Node] = []
+    for node in program:
+        if (body := body_of(node)) is None:
+            steps += [] if node.op is write else [node]  # a kernel has stored that in place
+        elif schedules := scheduled.schedules.get(node):
+            if node.attrs["spec"].kind == "bundle":
+                kernel = generate_horizontal_fusion(body, schedules)
+            else:
+                kernel = generate_kernel(schedules[0])
+            if kernel.code not in defined:
+                nodes = [inner for each in schedules for inner in each.body]
+                name = namer.numbered(_stem(origins(filter(computes, nodes))))
+                defined[kernel.code] = name, _comments(origins(nodes)) + kernel.code.function(name)
+            name, text = defined[kernel.code]
+            outer = dict(zip((*body.inputs, *body.outputs), (*node.operands, *node.results)))
+            tensors = tuple(outer[value] for value in kernel.tensors)
+            source = "\n\n".join([IMPORTS, *kernel.code.helpers, text])
+            steps.append(Launch(node, kernel, name, source, tensors, strides, misaligned))
+    helpers = dict.fromkeys(helper for code in defined for helper in code.helpers)
+    return Module(program, steps, strides, [*helpers, *(text for _, text in defined.values())])
+
+
+def _stem(found: Sequence[Origin]) -> str:
+    names = list(dict.fromkeys(Namer().like(origin.op.lstrip("_")) for origin in found))
+    return "_".join(names[:4] or ["copy"]) + "_"
+
+
+def _comments(found: Sequence[Origin]) -> str:
+    lines = dict.fromkeys(origin.line for origin in found if origin.line is not None)
+    return "".join(f"# {printable(f'{line}  {line.code}'.rstrip())}\n" for line in lines)

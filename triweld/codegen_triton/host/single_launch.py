@@ -1,33 +1,38 @@
-"""One launch as a program of its own, so that other forms of it can be generated and run."""
+"""One launch as a program of its own, so that it can be generated and run with other configs."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
 
-from triweld.codegen_triton.host.function import generate_module
-from triweld.codegen_triton.host.module import Launch, Module
-from triweld.fusion.schedule.config import Tiles
+from triweld.codegen_triton.host.launch import Launch
+from triweld.codegen_triton.host.module import Module, generate_module
+from triweld.fusion.schedule.config import KernelConfig
+from triweld.fusion.schedule.program import schedule_program
 from triweld.fusion.targets.target import Target
 from triweld.graph.program import Program, extract
 
 
-class Alone:
+class SingleLaunch:
     def __init__(self, launch: Launch, target: Target | None = None) -> None:
-        node = launch.node
-        self.program, outside = extract("alone", [node], node.results)
-        self.setting = dataclasses.replace(launch.setting, target=target or launch.setting.target)
+        node, known = launch.node, launch.specialisation
+        self.program, outside = extract("single_launch", [node], node.results)
+        self.specialisation = dataclasses.replace(known, target=target or known.target)
         self.strides = [launch.strides[value] for value in outside]
         pairs = zip(self.program.inputs, outside)
         self.misaligned = [inner for inner, value in pairs if value in launch.misaligned]
         self._body = node.attrs["body"]
 
-    def module(self, program: Program, tiles: Mapping[Program, Tiles] | None = None) -> Module:
+    def module(
+        self, program: Program, chosen: Mapping[Program, KernelConfig] | None = None
+    ) -> Module:
         """For a program with the same inputs."""
-        return generate_module(program, self.strides, self.setting, self.misaligned, tiles)
+        return generate_module(
+            schedule_program(program, self.strides, self.specialisation, self.misaligned, chosen)
+        )
 
-    def module_with(self, tiles: Tiles | None) -> Module:
-        return self.module(self.program, None if tiles is None else {self._body: tiles})
+    def module_with(self, config: KernelConfig | None) -> Module:
+        return self.module(self.program, {self._body: config} if config else None)
 
-    def launch_with(self, tiles: Tiles | None) -> Launch:
-        return self.module_with(tiles).launches[0]
+    def launch_with(self, config: KernelConfig | None) -> Launch:
+        return self.module_with(config).launches[0]

@@ -1,192 +1,189 @@
-"""The loop nest of an attention kernel. Whatever happens to the scores comes from the emitter."""
+"""Attention kernels, as in FlashAttention. The ops on the scores come from the emitter."""
 
 from __future__ import annotations
 
-import functools
 import math
 
 import torch
 
-from triweld.codegen_triton.emit.dots import dot, factor_tile
+from triweld.codegen_triton.emit.dots import dot, operand_tile
 from triweld.codegen_triton.emit.emitter import Emitter
-from triweld.codegen_triton.emit.reducer import Folds
+from triweld.codegen_triton.emit.reducer import Reducer
+from triweld.codegen_triton.emit.stores import store_all
 from triweld.codegen_triton.emit.terms import Term, bare, constant, convert, triton_type
 from triweld.codegen_triton.emit.writer import indented, loops_of
-from triweld.codegen_triton.kernels.key_loop import walk_keys
-from triweld.codegen_triton.kernels.reduction import store_all
-from triweld.fusion.attention.legality import Form, Softmax
+from triweld.codegen_triton.kernels.key_loop import loop_over_keys
+from triweld.fusion.attention.legality import AttentionNest, Softmax
+from triweld.fusion.attention.rules import unrounded_among
 from triweld.graph.nodes import Node, Op, Read
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.matmul import contracted_size, matmul
-from triweld.graph.program import collect
 from triweld.graph.symbolic.expressions import substitute, variable
 from triweld.graph.symbolic.indexing import Index
 from triweld.graph.types import widened
 
 ROW, TILE = frozenset("m"), frozenset("mj")
-_UNROUNDED = (matmul, p.multiply, p.divide, p.negative, p.tanh, p.exp, p.select)
 _LOG2_E = math.log2(math.e)
-_QUICK: dict[Op, str] = {p.exp: f"tl.exp2({{0}} * {_LOG2_E})", p.divide: "{0} * (1 / {1})"}
-_QUICK_FOR_16_BITS = _QUICK | {p.tanh: f"1 - 2 / (tl.exp2({{0}} * {2 * _LOG2_E}) + 1)"}
+_FAST: dict[Op, str] = {p.exp: f"tl.exp2({{0}} * {_LOG2_E})", p.divide: "{0} * (1 / {1})"}
+_FAST_FOR_16_BITS = _FAST | {p.tanh: f"1 - 2 / (tl.exp2({{0}} * {2 * _LOG2_E}) + 1)"}
 
 
-def emit_attention(emitter: Emitter) -> None:
-    form = emitter.writer.schedule.analysis.form
-    assert form is not None
-    _Attention(emitter, form).emit()
-
-
-def _unrounded(form: Form) -> set[Node]:
-    """Before the softmax, sums and casts still round: a mask has to swallow a score as in eager."""
-    scores = set(collect([node for node in form.of_scores if node.op is p.exp], {}))
-    floats = (node for node in form.of_scores if node.result.dtype.is_floating_point)
-    return {x for x in floats if x.op in _UNROUNDED or (x.op is p.cast and x not in scores)}
+def emit_attention(emitter: Emitter, nest: AttentionNest) -> None:
+    _Attention(emitter, nest).emit()
 
 
 class _Attention:
-    def __init__(self, emitter: Emitter, form: Form) -> None:
-        self.emitter, self.writer, self.form, self.nest = emitter, emitter.writer, form, form.nest
-        self.folds = Folds(emitter, "m", "j")
-        self.totals: dict[Node, Term] = {}
-        self.passed: dict[Node, Term] = {}  # whether any key has got through a total's selects
-        emitter.product = self._inner_product
-        emitter.unrounded = _unrounded(form)
+    def __init__(self, emitter: Emitter, nest: AttentionNest) -> None:
+        self.emitter, self.writer, self.nest = emitter, emitter.writer, nest
+        self.reducer = Reducer(emitter, "m", "j")
+        self.accumulators: dict[Node, Term] = {}
+        self.has_a_live_key: dict[
+            Node, Term
+        ] = {}  # for each row, under an accumulator's conditions
 
     def emit(self) -> None:
-        writer, emitter = self.writer, self.emitter
-        self._pick_tile()
-        emitter.spellings = _QUICK_FOR_16_BITS if self.nest.is_16_bit else _QUICK
-        if self.nest.has_one_tile:
+        emitter, nest = self.emitter, self.nest
+        emitter.score_gemm, emitter.unrounded = self._score_gemm, unrounded_among(nest.score_ops)
+        emitter.templates = _FAST_FOR_16_BITS if nest.is_16_bit else _FAST
+        # In 16 bits a subnormal weight is lost anyway, and `exp2` is then one instruction.
+        self.writer.may_flush_subnormals = nest.is_16_bit
+        self._locate_tile()
+        if nest.has_one_tile:
             self._sum_over_the_batch()
         else:
             self._sum_over_the_keys()
-        store_all(emitter, writer.schedule.body.outputs)
+        store_all(emitter, self.writer.schedule.body.outputs)
 
-    def _pick_tile(self) -> None:
+    def _locate_tile(self) -> None:
         writer = self.writer
         writer.write(f"b = {writer.program_id}")
-        for name in sorted(self.nest.grid - {"b"}):
-            block, count = writer.block(name), f"({writer.count_blocks(name)})"
-            writer.write(f"b, tile_{name} = b // {count}, b % {count}")
-            for each in ("j", "j_down") if name == "j" else "m":
-                writer.start_variable(each, f"tile_{name} * {block}")
-        for name in sorted(writer.extents.keys() & {"d", "e"}):
-            writer.start_variable(name, "")
+        for loop in sorted(self.nest.grid - {"b"}):
+            block, count = writer.block(loop), f"({writer.count_blocks(loop)})"
+            writer.write(f"b, tile_{loop} = b // {count}, b % {count}")
+            for name in ("j", "j_down") if loop == "j" else ("m",):
+                writer.start_variable(name, f"tile_{loop} * {block}")
+        for loop in self.nest.head_extents:
+            writer.start_variable(loop, "")
 
     def _sum_over_the_batch(self) -> None:
-        writer = self.writer
-        for node, tile in self.nest.totals.items():
-            total = self.folds.declare(constant(0, widened(tile.value.dtype)), TILE)
-            with writer.repeating(["g"]) as lines:
-                writer.write(
-                    f"g = tl.cast(step, {triton_type(writer.index_dtype)})", frozenset("g")
-                )
-                term = convert(self.emitter.value(tile.value, tile.at), total.dtype)
-                writer.write(f"{total.code} += {term.code}", frozenset("g"))
+        writer, in_the_loop = self.writer, frozenset("g")
+        for node, tile in self.nest.accumulators.items():
+            accumulator = self.reducer.declare(constant(0, widened(tile.value.dtype)), TILE)
+            with writer.loop_body(in_the_loop) as lines:
+                writer.write(f"g = tl.cast(step, {triton_type(writer.index_dtype)})", in_the_loop)
+                term = convert(self.emitter.value(tile.value, tile.at), accumulator.dtype)
+                writer.write(f"{accumulator.code} += {term.code}", in_the_loop)
             count = writer.index(writer.extents["g"]).code
             writer.lines += [f"for step in range(0, {count}):", *indented(lines)]
-            self.emitter.settled[node.result] = convert(total, node.result.dtype)
+            self.emitter.computed[node.result] = convert(accumulator, node.result.dtype)
 
     def _sum_over_the_keys(self) -> None:
-        emitter, softmax = self.emitter, self.form.softmax
-        late = {factor.value for factors in self.form.late.values() for factor in factors}
-        emitter.settled.update((value, constant(1, value.dtype)) for value in late)
-        peak = None
+        emitter, softmax, row_factors = self.emitter, self.nest.softmax, self.nest.row_factors
+        # Inside the loop, 1 stands in for each factor that is known only after it.
+        late = {factor.value for factors in row_factors.values() for factor in factors}
+        emitter.computed.update((value, constant(1, value.dtype)) for value in late)
+        row_max = None
         if softmax is not None:
-            peak = self.folds.declare(constant(-math.inf, widened(softmax.scores.value.dtype)), ROW)
-        with walk_keys(emitter, self.form, peak):
-            rescale = self._weigh(softmax, peak) if softmax and peak else None
-            for node in self.form.late:
+            lowest = constant(-math.inf, widened(softmax.scores.value.dtype))
+            row_max = self.reducer.declare(lowest, ROW)
+        with loop_over_keys(emitter, self.nest, row_max):
+            rescale = self._online_softmax_step(softmax, row_max) if softmax and row_max else None
+            for node in row_factors:
                 self._accumulate(node, rescale)
-        emitter.settled, emitter.spellings = {}, {}
-        if softmax and peak:
-            emitter.settled[softmax.peak.result] = convert(peak, softmax.peak.result.dtype)
-            shift = convert(emitter.value(*softmax.shift[:2]), peak.dtype)
-            rescale = self._exp(peak, shift)
-        for node in self.form.late:
+        emitter.computed, emitter.templates = {}, {}
+        if softmax and row_max:
+            # The program's own shift may be other than the maximum, such as a logsumexp.
+            result = softmax.row_max.result
+            emitter.computed[result] = convert(row_max, result.dtype)
+            rescale = self._exp(row_max, convert(emitter.value(*softmax.shift[:2]), row_max.dtype))
+        for node in row_factors:
             self._finish(node, rescale)
 
-    def _weigh(self, softmax: Softmax, peak: Term) -> Term:
-        """Raise the peak, and give what the totals so far have to be multiplied by."""
-        folds, assign, dtype = self.folds, self.writer.assign, peak.dtype
-        # A softmax written out in 16 bits has a rounded peak, which has to be one of its scores.
+    def _online_softmax_step(self, softmax: Softmax, row_max: Term) -> Term:
+        """Update the maximum and compute the weights. Gives the factor that rescales the past."""
+        reducer, assign, dtype = self.reducer, self.writer.assign, row_max.dtype
+        # A softmax written out in 16 bits has a rounded maximum, which must be one of its scores.
         scores = convert(self.emitter.value(*softmax.scores[:2]), softmax.scores.value.dtype)
-        tile = folds.padded(scores, constant(-math.inf, dtype), 1)
-        highest = Term(folds.reduced(p.maximum, tile, 1), dtype)
-        higher = assign(folds.combined(p.maximum, peak, highest), dtype, TILE, "peak")
-        shift = folds.shift_below(higher)
-        self.emitter.settled[softmax.weights] = self._exp(tile, shift)
-        rescale = self._exp(peak, shift)
-        folds.update(peak, higher.code)
+        tile = reducer.padded(scores, constant(-math.inf, dtype), 1)
+        tile_max = Term(reducer.reduced(p.maximum, tile, 1), dtype)
+        new_max = assign(reducer.combined(p.maximum, row_max, tile_max), dtype, TILE, "peak")
+        shift = reducer.finite_shift(new_max)
+        self.emitter.computed[softmax.weights] = self._exp(tile, shift)
+        rescale = self._exp(row_max, shift)
+        reducer.update(row_max, new_max.code)
         return rescale
 
     def _exp(self, x: Term, shift: Term) -> Term:
-        template = _QUICK[p.exp] if x.dtype == torch.float32 else p.exp.spelling(x.dtype)
+        template = _FAST[p.exp] if x.dtype == torch.float32 else p.exp.spelling(x.dtype)
         code = template.format(f"({x.code} - {shift.code})")
         return self.writer.assign(code, x.dtype, loops_of([x, shift]))
 
     def _accumulate(self, node: Node, rescale: Term | None) -> None:
-        tile, place = self.nest.totals[node], self.nest.places[node.result]
-        dtype, loops = widened(tile.value.dtype), (place.loops or ROW) - {"b"}
-        total = self.totals[node] = self.folds.declare(constant(0, dtype), loops)
-        start = f"{total.code} * {convert(rescale, dtype).code}" if rescale else total.code
+        emitter, reducer = self.emitter, self.reducer
+        tile, index_map = self.nest.accumulators[node], self.nest.index_map_of(node)
+        dtype, loops = widened(tile.value.dtype), (index_map.loops or ROW) - {"b"}
+        accumulator = self.accumulators[node] = reducer.declare(constant(0, dtype), loops)
+        past = accumulator.code + (f" * {convert(rescale, dtype).code}" if rescale else "")
         if node.op is matmul:
             (head,) = loops - ROW
-            left = factor_tile(self.emitter, tile, "m", "j")
-            right = factor_tile(self.emitter, self._walked(node, place.at), head, "j_down")
-            self.folds.update(total, dot(self.writer, left.code, right.code, start, left.dtype))
+            left = operand_tile(emitter, tile, "m", "j")
+            right = operand_tile(emitter, self._streamed(node, index_map.at), head, "j_down")
+            reducer.update(accumulator, dot(self.writer, left.code, right.code, past, left.dtype))
         else:
-            term = self.folds.padded(self.emitter.value(*tile[:2]), constant(0, dtype), 1)
-            self.folds.update(total, f"{start} + {self.folds.reduced(p.add, term, 1)}")
-        if self.form.gates[node]:
-            self._note_passes(node)
+            term = reducer.padded(emitter.value(*tile[:2]), constant(0, dtype), 1)
+            reducer.update(accumulator, f"{past} + {reducer.reduced(p.add, term, 1)}")
+        if self.nest.conditions[node]:
+            self._track_live_keys(node)
 
-    def _note_passes(self, node: Node) -> None:
-        """A row that its selects shut altogether is zero, even if its softmax is NaN."""
-        gates = []
-        for kind, value, at in self.form.gates[node]:
-            gate = self.emitter.value(value, at)
-            gates.append(gate if kind == "if" else gate._replace(code=f"(~{gate.code})"))
-        none = constant(0, torch.int32)
-        tile = self.folds.padded(self.writer.all_of(gates), none, 1)
-        passed = self.passed[node] = self.folds.declare(none, ROW)
-        self.folds.update(passed, f"{passed.code} | {self.folds.reduced(p.maximum, tile, 1)}")
+    def _track_live_keys(self, node: Node) -> None:
+        """A fully masked row has a NaN softmax, but is zero if `where` replaces all its weights."""
+        masks, reducer, none = [], self.reducer, constant(0, torch.int32)
+        for role, value, at in self.nest.conditions[node]:
+            mask = self.emitter.value(value, at)
+            masks.append(mask if role == "if" else mask._replace(code=f"(~{mask.code})"))
+        tile = reducer.padded(self.writer.all_of(masks), none, 1)
+        seen = self.has_a_live_key[node] = reducer.declare(none, ROW)
+        reducer.update(seen, f"{seen.code} | {reducer.reduced(p.maximum, tile, 1)}")
 
     def _finish(self, node: Node, rescale: Term | None) -> None:
-        writer, total = self.writer, self.totals[node]
+        writer, (code, dtype, loops, _) = self.writer, self.accumulators[node]
         scales = [rescale.code] if rescale else []
         if (alpha := node.attrs.get("alpha", 1)) != 1:
-            scales.append(bare(constant(alpha, total.dtype)))
-        for kind, value, at in self.form.late[node]:
-            factor = convert(self.emitter.value(value, at), total.dtype).code
-            scales.append(factor if kind == "times" else f"(1 / {factor})")
-        code = f"{total.code} * ({' * '.join(scales)})" if scales else total.code
+            scales.append(bare(constant(alpha, dtype)))
+        for role, value, at in self.nest.row_factors[node]:
+            factor = convert(self.emitter.value(value, at), dtype).code
+            scales.append(factor if role == "times" else f"(1 / {factor})")
+        code = f"{code} * ({' * '.join(scales)})" if scales else code
         keys = writer.extents["j"]
-        if node in self.passed:
-            code = f"tl.where({self.passed[node].code} != 0, {code}, 0)"
-        elif scales and writer.schedule.setting.smallest(keys) == 0:
+        if node in self.has_a_live_key:
+            code = f"tl.where({self.has_a_live_key[node].code} != 0, {code}, 0)"
+        elif scales and writer.schedule.specialisation.smallest(keys) == 0:
             code = f"tl.where({writer.index(keys).code} > 0, {code}, 0)"
-        for start in node.operands[2:]:
-            code += f" + {self.emitter.value(start, self.nest.places[node.result].at).code}"
-        finished = writer.assign(code, total.dtype, total.loops)
-        self.emitter.settled[node.result] = convert(finished, node.result.dtype)
+        for initial in node.operands[2:]:
+            code += f" + {self.emitter.value(initial, self.nest.index_map_of(node).at).code}"
+        result = writer.assign(code, dtype, loops)
+        self.emitter.computed[node.result] = convert(result, node.result.dtype)
 
-    def _walked(self, node: Node, at: Index) -> Read:
-        """The factor that `j` walks, with its keys down the rows of a tile."""
-        value, index, _ = self.nest.factors(node, at)[1]
-        down = {"j": variable("j_down", self.nest.extents["j"])}
-        return Read(value, tuple(substitute(i, down) for i in index))
+    def _streamed(self, gemm: Node, at: Index) -> Read:
+        """The operand that is loaded for each block of keys, with the keys as a tile's rows."""
+        value, index, _ = self.nest.operands(gemm, at)[1]
+        as_rows = {"j": variable("j_down", self.nest.extents["j"])}
+        return Read(value, tuple(substitute(i, as_rows) for i in index))
 
-    def _inner_product(self, node: Node, at: Index) -> Term:
-        emitter, writer, head = self.emitter, self.writer, self.nest.head(contracted_size(node))
-        quick, emitter.spellings = emitter.spellings, {}  # a head is the user's own value
-        left = factor_tile(emitter, self.nest.factors(node, at)[0], "m", head)
-        right = factor_tile(emitter, self._walked(node, at), "j_down", head)
-        emitter.spellings = quick
+    def _score_gemm(self, node: Node, at: Index) -> Term:
+        emitter, writer, head = (
+            self.emitter,
+            self.writer,
+            self.nest.head_loop(contracted_size(node)),
+        )
+        fast, emitter.templates = emitter.templates, {}  # Q and K are the user's own values
+        left = operand_tile(emitter, self.nest.operands(node, at)[0], "m", head)
+        right = operand_tile(emitter, self._streamed(node, at), "j_down", head)
+        emitter.templates = fast
         dtype, loops = widened(left.dtype), TILE | (loops_of([left, right]) & {"g"})
         code = dot(writer, left.code, f"tl.trans({right.code})", "None", left.dtype)
         if (alpha := node.attrs["alpha"]) != 1:
             code += f" * {bare(constant(alpha, dtype))}"
-        for start in map(functools.partial(emitter.value, at=at), node.operands[2:]):
-            code, loops = f"{code} + {start.code}", loops | start.loops
+        for initial in (emitter.value(value, at) for value in node.operands[2:]):
+            code, loops = f"{code} + {initial.code}", loops | initial.loops
         return writer.assign(code, dtype, loops, "scores")

@@ -9,16 +9,31 @@ from typing import Any
 from triweld.codegen_triton.emit.emitter import Emitter
 from triweld.codegen_triton.emit.writer import Descriptor, Writer, block_name
 from triweld.codegen_triton.kernels.attention import emit_attention
-from triweld.codegen_triton.kernels.gemm import emit_tiled
-from triweld.codegen_triton.kernels.reduction import emit_pointwise, emit_reduction
-from triweld.fusion.attention.nest import ScoreNest
-from triweld.fusion.loops.nest import Nest
+from triweld.codegen_triton.kernels.gemm import emit_gemm
+from triweld.codegen_triton.kernels.pointwise import emit_pointwise
+from triweld.codegen_triton.kernels.reduction import emit_reduction
+from triweld.codegen_triton.kernels.tiled import emit_tiled
+from triweld.fusion.attention.legality import AttentionNest
+from triweld.fusion.loops.gemm import GemmNest
+from triweld.fusion.loops.nest import LoopNest
+from triweld.fusion.loops.pointwise import PointwiseNest, ScatterNest
+from triweld.fusion.loops.reduction import ReductionNest
+from triweld.fusion.loops.tiled import TileReductionNest, TransposeNest
 from triweld.fusion.memory.layout import overwritten
-from triweld.fusion.schedule.kernel import Schedule
+from triweld.fusion.schedule.program import Schedule
 from triweld.graph.nodes import Node, Origin, Value
 from triweld.graph.program import Program
-from triweld.graph.symbolic.expressions import Expr, Size, ceil_divide, larger, product, smaller
+from triweld.graph.symbolic.expressions import Expr, Size
 
+EMITTERS: dict[type[LoopNest], Callable[[Emitter, Any], None]] = {
+    PointwiseNest: emit_pointwise,
+    ScatterNest: emit_pointwise,
+    TransposeNest: emit_tiled,
+    TileReductionNest: emit_tiled,
+    ReductionNest: emit_reduction,
+    GemmNest: emit_gemm,
+    AttentionNest: emit_attention,
+}
 PROGRAM_ID = "tl.program_id(0)"
 IMPORTS = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
@@ -45,7 +60,7 @@ class Kernel:
     The tensors are the inputs and then the new outputs. Streams are those of random numbers.
     """
 
-    schedules: tuple[Schedule, ...]  # several in a bundle
+    schedules: tuple[Schedule, ...]  # several in a horizontal fusion
     code: KernelCode
     tensors: tuple[Value, ...]
     sizes: tuple[Expr, ...]
@@ -69,38 +84,31 @@ def passed_tensors(pointers: Mapping[Value, str]) -> dict[Value, str]:
 
 
 def generate_kernel(schedule: Schedule, program_id: str = PROGRAM_ID) -> Kernel:
-    nest, tiles = schedule.analysis.nest, schedule.tiles
     pointers, writer = pointer_names(schedule.body), Writer(schedule, program_id)
-    tensors = passed_tensors(pointers)
-    _loop_nest(nest)(Emitter(writer, pointers))
-    blocks = {block_name(loop): block for loop, block in tiles.blocks.items()}
+    tensors, config = passed_tensors(pointers), schedule.config
+    EMITTERS[type(schedule.nest)](Emitter(writer, pointers), schedule.nest)
+    blocks = {block_name(loop): block for loop, block in config.blocks.items()}
     parameters = (*tensors.values(), *writer.descriptors.values(), *writer.sizes.values())
     parameters += (*writer.streams.values(), *(f"{name}: tl.constexpr" for name in blocks))
-    # A fused multiply-add would skip one of eager's roundings, and eager keeps subnormals.
-    options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
-    # In 16-bit attention a subnormal weight is lost anyway, and `exp2` is then one instruction.
-    may_flush = isinstance(nest, ScoreNest) and nest.is_16_bit
-    options |= {"enable_fp_fusion": False, "enable_reflect_ftz": may_flush}
-    if writer.has_checks:
+    options = {
+        "num_warps": config.warps,
+        "num_stages": config.stages,
+        "enable_fp_fusion": False,  # a fused multiply-add would skip one of eager's roundings
+        "enable_reflect_ftz": writer.may_flush_subnormals,
+    }
+    if writer.has_asserts:
         options |= {"debug": True, "sanitize_overflow": False}
-    each = {**tiles.blocks, "x": nest.part_size or tiles.blocks.get("x", 1), "b": 1}
-    counts = [
-        ceil_divide(nest.extents[loop], each[loop]) for loop in sorted(schedule.analysis.grid)
-    ]
-    programs = product(larger(count, 1) if nest.operand_sums else count for count in counts)
-    if tiles.persistent:
-        programs = smaller(programs, schedule.setting.target.multiprocessors)
-    code = KernelCode(parameters, tuple(writer.lines), tuple(writer.helpers.values()))
-    sizes, passed = tuple(writer.sizes), (tuple(writer.descriptors), tuple(writer.streams))
-    return Kernel((schedule,), code, tuple(tensors), sizes, blocks, options, programs, *passed)
-
-
-def _loop_nest(nest: Nest) -> Callable[[Emitter], None]:
-    if isinstance(nest, ScoreNest):
-        return emit_attention
-    if "m" in nest.extents:
-        return emit_tiled
-    return emit_reduction if "r" in nest.extents else emit_pointwise
+    return Kernel(
+        schedules=(schedule,),
+        code=KernelCode(parameters, tuple(writer.lines), tuple(writer.helpers.values())),
+        tensors=tuple(tensors),
+        sizes=tuple(writer.sizes),
+        blocks=blocks,
+        options=options,
+        programs=schedule.programs,
+        descriptors=tuple(writer.descriptors),
+        streams=tuple(writer.streams),
+    )
 
 
 def origins(nodes: Iterable[Node]) -> list[Origin]:

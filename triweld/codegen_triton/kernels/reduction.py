@@ -1,136 +1,70 @@
-"""The loop nests of pointwise, scatter and reduction kernels."""
+"""Reduction kernels: each program takes a block of rows `x`, and reduces or scans along `r`."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 from triweld.codegen_triton.emit.emitter import Emitter
-from triweld.codegen_triton.emit.reducer import Folds
-from triweld.codegen_triton.emit.terms import Term, convert
-from triweld.codegen_triton.emit.writer import VARIABLES
-from triweld.fusion.memory.layout import overwritten
-from triweld.graph.nodes import Node, Value
-from triweld.graph.ops.lookup import put
-from triweld.graph.ops.memory import write
+from triweld.codegen_triton.emit.reducer import Reducer
+from triweld.codegen_triton.emit.stores import store_all
+from triweld.fusion.loops.reduction import ReductionNest, row_passes
 from triweld.graph.ops.parts import Partial
-from triweld.graph.ops.reductions import Reduce, shifted_exponential
-from triweld.graph.symbolic.indexing import offset_of
-
-TILE = frozenset("xr")
+from triweld.graph.ops.reductions import Reduce
 
 
-def store_all(
-    emitter: Emitter, outputs: Iterable[Value], guard: Callable[[Value], list[Term]] = lambda _: []
-) -> None:
-    """Compute every output before storing any, since a store may overwrite an input."""
-    writer, pending = emitter.writer, []
-    for value in outputs:
-        at, loops, _ = writer.schedule.analysis.stores[value]
-        assert loops is not None
-        function, guards = "tl.store", tuple(guard(value))
-        if (node := value.made_by(put)) is not None:
-            term = emitter.value(node.operands[1], at)
-            at, guards = emitter.run(emitter.indices(node, node.operands[2:], at, ()))
-            function = "tl.atomic_add" if node.attrs["add"] else function
-        else:
-            term = convert(emitter.value(value, at), value.dtype)
-        stray = term.loops & VARIABLES.keys() - loops
-        assert not stray, f"{value.type} varies over {set(stray)}, but its address does not"
-        offset = offset_of(at, writer.schedule.strides[value])
-        is_fresh = not guards and overwritten(value) is None
-        if is_fresh and (line := writer.store_box(value, emitter.pointers[value], offset, term)):
-            pending.append((value, line, loops))
-            continue
-        mask = writer.active(loops, guards)
-        address = writer.address(emitter.pointers[value], offset, loops | term.loops)
-        arguments = [address.code, term.code, *([mask.code] if mask else [])]
-        arguments += ['sem="relaxed"'] if function != "tl.store" else []
-        pending.append((value, f"{function}({', '.join(arguments)})", loops))
-    if any(value.made_by(write) for value, _, _ in pending):
-        # Several threads may hold one element; all must have loaded it by now.
-        writer.write("tl.debug_barrier()", frozenset().union(*(loops for *_, loops in pending)))
-    for _, line, loops in pending:
-        writer.write(line, loops)
-
-
-def emit_pointwise(emitter: Emitter) -> None:
-    emitter.writer.start_variable("x", f"{emitter.writer.program_id} * X_BLOCK")
-    store_all(emitter, emitter.writer.schedule.body.outputs)
-
-
-def emit_reduction(emitter: Emitter) -> None:
-    """A row that fits one tile is loaded once. A longer one is walked once for each wave."""
-    writer, folds = emitter.writer, Folds(emitter, "x", "r")
-    emitter.scan = folds.scan
-    if writer.schedule.analysis.nest.part_size:
-        _emit_rows_and_columns(emitter, folds)
+def emit_reduction(emitter: Emitter, nest: ReductionNest) -> None:
+    writer, reducer = emitter.writer, Reducer(emitter, "x", "r")
+    emitter.scan = reducer.scan
+    if nest.part_size:
+        _emit_rows_and_columns(emitter, reducer)
         return
     writer.start_variable("x", f"{writer.program_id} * X_BLOCK")
-    if writer.schedule.is_looped:
-        _emit_long_rows(emitter, folds)
+    if writer.schedule.has_long_rows:
+        _emit_long_rows(emitter, reducer)
         return
     writer.start_variable("r", "")
-    _reduce_whole_rows(emitter, folds)
+    _reduce_whole_rows(emitter, reducer)
     store_all(emitter, writer.schedule.body.outputs)
 
 
-def _reduce_whole_rows(emitter: Emitter, folds: Folds) -> None:
+def _reduce_whole_rows(emitter: Emitter, reducer: Reducer) -> None:
     for node in emitter.writer.schedule.body:
         if isinstance(node.op, Reduce):
-            folds.finish(node, folds.operand(node))
+            reducer.finish(node, reducer.operand(node))
 
 
-def _emit_rows_and_columns(emitter: Emitter, folds: Folds) -> None:
-    writer, schedule = emitter.writer, emitter.writer.schedule
-    partials = [node for node in schedule.body if isinstance(node.op, Partial)]
+def _emit_rows_and_columns(emitter: Emitter, reducer: Reducer) -> None:
+    """A program loops over its part of the rows, and accumulates their columns as it goes."""
+    writer, body = emitter.writer, emitter.writer.schedule.body
+    column_sums = [node for node in body if isinstance(node.op, Partial)]
     writer.write(f"part = {writer.program_id}")
     writer.start_variable("r", "")
-    with writer.loop("x", schedule.analysis.nest.part_size):
-        _reduce_whole_rows(emitter, folds)
-        totals = [folds.accumulate(node) for node in partials]
-        store_all(emitter, [value for value in schedule.body.outputs if value.node not in partials])
-    for node, total in zip(partials, totals):
-        folds.finish(node, total)
-    store_all(emitter, [node.result for node in partials])
+    with writer.loop("x", writer.schedule.nest.part_size):
+        _reduce_whole_rows(emitter, reducer)
+        accumulators = list(map(reducer.accumulate, column_sums))
+        store_all(emitter, [value for value in body.outputs if value.node not in column_sums])
+    for node, accumulator in zip(column_sums, accumulators):
+        reducer.finish(node, accumulator)
+    store_all(emitter, [node.result for node in column_sums])
 
 
-def _emit_long_rows(emitter: Emitter, folds: Folds) -> None:
+def _emit_long_rows(emitter: Emitter, reducer: Reducer) -> None:
+    """A row that takes several blocks is read once for each pass, and again to store along it."""
     writer, schedule = emitter.writer, emitter.writer.schedule
-    for wave in _waves(schedule.body.nodes):
+    for members in row_passes(schedule.body):
         finishes: list[Callable[[], None]] = []
         with writer.loop("r"):
-            for node, online in wave:
+            for node, online in members:
                 if online is None:
-                    finishes.append(partial(folds.finish, node, folds.accumulate(node)))
+                    finishes.append(partial(reducer.finish, node, reducer.accumulate(node)))
                 else:
-                    running = folds.accumulate_exponentials(node, online[0])
-                    finishes.append(partial(folds.finish_exponentials, node, online[1], *running))
+                    running = reducer.accumulate_online(node, online[0])
+                    finishes.append(partial(reducer.finish_online, node, online[1], *running))
         for finish in finishes:
             finish()
-    places = schedule.analysis.stores
-    if along_row := [value for value in schedule.body.outputs if places[value].loops == TILE]:
+    outputs = schedule.body.outputs
+    if along_row := [x for x in outputs if schedule.stores[x].loops == schedule.nest.domain]:
         with writer.loop("r"):
             store_all(emitter, along_row)
-    store_all(emitter, [value for value in schedule.body.outputs if value not in along_row])
-
-
-def _waves(nodes: Iterable[Node]) -> list[list[tuple[Node, tuple[Value, Value] | None]]]:
-    """Reductions, grouped so that each needs only those of earlier groups.
-
-    A sum of shifted exponentials needs its shift only at the end, so it can join the shift's wave.
-    """
-    depth: defaultdict[Value, int] = defaultdict(int)
-    waves = defaultdict(list)
-    for node in nodes:
-        level = max((depth[value] for value in node.operands), default=0)
-        online = shifted_exponential(node)
-        if online is not None and depth[online[0]] < level:
-            level -= 1
-        else:
-            online = None
-        depth[node.result] = level + isinstance(node.op, Reduce)
-        if isinstance(node.op, Reduce):
-            waves[level].append((node, online))
-    return [waves[level] for level in sorted(waves)]
+    store_all(emitter, [value for value in outputs if value not in along_row])

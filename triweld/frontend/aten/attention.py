@@ -14,9 +14,10 @@ from triweld.graph.ops.reductions import reduce_peak, reduce_sum
 from triweld.graph.ops.views import reshaped, with_an_axis
 from triweld.graph.types import TensorType
 
-# Gives `x`. It is there to say that the forward has saved `left @ right` as `product`.
-knowing = define(
-    "knowing(Tensor x, Tensor left, Tensor right, Tensor product) -> Tensor",
+# The identity on `x`, which carries `same_as(left @ right, saved)` through torch's partitioner.
+# That keeps in a backward only what its outputs depend on.
+with_assumption = define(
+    "with_assumption(Tensor x, Tensor left, Tensor right, Tensor saved) -> Tensor",
     lambda x, *facts: x.clone(),
     lambda x, *facts: torch.empty_like(x),
 )
@@ -26,7 +27,7 @@ knowing = define(
 def safe_softmax(out: TensorType, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
     """A row of nothing but `-inf` gets zeros."""
     x = widen(with_an_axis(converted(x, out.dtype)))
-    peak = reduce_peak(x, axes=dim, keepdim=True)
-    weights = exp(x - select(equal(peak, -math.inf), 0.0, peak))
-    total = reduce_sum(weights, axes=dim, keepdim=True)
-    return reshaped(weights * select(equal(total, 0), 0.0, 1 / total), out.shape)
+    row_max = reduce_peak(x, axes=dim, keepdim=True)
+    weights = exp(x - select(equal(row_max, -math.inf), 0.0, row_max))
+    row_sum = reduce_sum(weights, axes=dim, keepdim=True)
+    return reshaped(weights * select(equal(row_sum, 0), 0.0, 1 / row_sum), out.shape)

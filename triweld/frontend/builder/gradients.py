@@ -7,9 +7,10 @@ from typing import Any, overload
 
 from triweld.frontend.builder.core import BuilderCore
 from triweld.frontend.builder.variable import Variable
+from triweld.graph import gradient_ops
 from triweld.graph.autodiff import gradients
 from triweld.graph.nodes import Op
-from triweld.graph.ops import activations, explicit_gradients, statistics
+from triweld.graph.ops import activations, statistics
 from triweld.graph.types import as_list
 from triweld.support.errors import TriweldError
 
@@ -63,16 +64,16 @@ class GradientOps(BuilderCore):
         return self._op(activations.silu_grad, x, dout)
 
     def add_grad(self, x: Variable, y: Variable, dout: Variable) -> Gradients:
-        return self._each(explicit_gradients.add_grad, x, y, dout)
+        return self._each(gradient_ops.add_grad, x, y, dout)
 
     def subtract_grad(self, x: Variable, y: Variable, dout: Variable) -> Gradients:
-        return self._each(explicit_gradients.subtract_grad, x, y, dout)
+        return self._each(gradient_ops.subtract_grad, x, y, dout)
 
     def multiply_grad(self, x: Variable, y: Variable, dout: Variable) -> Gradients:
-        return self._each(explicit_gradients.multiply_grad, x, y, dout)
+        return self._each(gradient_ops.multiply_grad, x, y, dout)
 
     def divide_grad(self, x: Variable, y: Variable, dout: Variable) -> Gradients:
-        return self._each(explicit_gradients.divide_grad, x, y, dout)
+        return self._each(gradient_ops.divide_grad, x, y, dout)
 
     def matmul_grad(
         self,
@@ -84,7 +85,7 @@ class GradientOps(BuilderCore):
         alpha: float = 1.0,
     ) -> Gradients:
         return self._each(
-            explicit_gradients.matmul_grad,
+            gradient_ops.matmul_grad,
             x,
             y,
             dout,
@@ -95,18 +96,18 @@ class GradientOps(BuilderCore):
 
     def conv2d_grad(self, x: Variable, w: Variable, dout: Variable, **attrs: Any) -> Gradients:
         """The keywords are those of `conv2d`."""
-        return self._each(explicit_gradients.conv2d_grad, x, w, dout, **attrs)
+        return self._each(gradient_ops.conv2d_grad, x, w, dout, **attrs)
 
     def pool2d_grad(self, x: Variable, dout: Variable, **attrs: Any) -> Variable:
         """The keywords are those of `pool2d`."""
-        return self._op(explicit_gradients.pool2d_grad, x, dout, **attrs)
+        return self._op(gradient_ops.pool2d_grad, x, dout, **attrs)
 
     def layer_norm_grad(
         self, x: Variable, scale: Variable, bias: Variable, dout: Variable, epsilon: float = 1e-5
     ) -> Gradients:
         axis = -self._tensor(scale).rank
         return self._each(
-            explicit_gradients.layer_norm_grad, x, scale, bias, dout, axis=axis, epsilon=epsilon
+            gradient_ops.layer_norm_grad, x, scale, bias, dout, axis=axis, epsilon=epsilon
         )
 
     def batch_norm_grad(
@@ -119,7 +120,7 @@ class GradientOps(BuilderCore):
     ) -> Gradients:
         """The gradients of `x`, the scale and the bias in training."""
         return self._each(
-            explicit_gradients.batch_norm_grad,
+            gradient_ops.batch_norm_grad,
             x,
             scale,
             dout,

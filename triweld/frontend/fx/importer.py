@@ -1,7 +1,7 @@
-"""A stretch of an ATen graph as a Program.
+"""A subgraph of an ATen graph as a Program.
 
-Views are imported again by each stretch that reads them, so only whole buffers pass between
-stretches, each with the strides that torch traced for it.
+Views are imported again by each subgraph that reads them, so only whole buffers pass between
+subgraphs, each with the strides that torch traced for it.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from triweld.frontend.aten import Decline, find_lowering, fitted
-from triweld.frontend.aten.attention import knowing
+from triweld.frontend.aten.attention import with_assumption
 from triweld.frontend.aten.table import broadcastable
 from triweld.frontend.fx.queries import (
     SCALARS,
@@ -28,7 +28,7 @@ from triweld.frontend.fx.queries import (
     tensors_in,
 )
 from triweld.frontend.fx.symbolic import Symbols
-from triweld.fusion.attention.gradients import same_as
+from triweld.fusion.attention.rules import same_as
 from triweld.graph import nodes as ir
 from triweld.graph.nodes import Input, Value
 from triweld.graph.ops.calls import CALLS, Slot
@@ -79,7 +79,7 @@ class Importer:
         collect(made, self._nodes, origin_of(source))
 
     def _value(self, node: Any) -> Any:
-        """Import the views that lead up to `node`, if this stretch has not seen them yet."""
+        """Import the views that lead up to `node`, if this subgraph has not seen them yet."""
         chain = []
         while node not in self.values and not self.is_outside(node):
             chain.append(node)
@@ -115,7 +115,7 @@ class Importer:
             result = self._value(node.args[0])[node.args[1]]
         elif node.target is torch.ops.triweld.seed.default:
             result = self._seed
-        elif node.target is knowing:
+        elif node.target is with_assumption:
             result, left, right, saved = map(self._value, node.args)
             product = find_lowering(aten.bmm.default)(saved.type, left, right)
             self._keep([same_as.apply(product, saved)], node)

@@ -1,6 +1,6 @@
 """Cutting an ATen graph into steps.
 
-An op that merely lacks a kernel stays inside its stretch, as a call. A stretch ends only at an op
+An op that merely lacks a kernel stays inside its subgraph, as a call. A subgraph ends only at an op
 that the IR cannot describe: one with data-dependent sizes, effects, subgraphs, other devices or
 other dtypes. Views and arithmetic on numbers are steps only if such an op or an output needs them.
 """
@@ -18,7 +18,7 @@ from triweld.compiler import Pipeline
 from triweld.frontend.fx import queries as fx
 from triweld.frontend.fx.importer import Importer
 from triweld.frontend.fx.queries import SCALARS, example, tensors_in
-from triweld.frontend.fx.steps import Attribute, Step, Stretch, TorchStep, Written
+from triweld.frontend.fx.steps import Attribute, Step, Subgraph, TorchStep, Written
 from triweld.frontend.fx.symbolic import Getter, Symbols
 from triweld.support.compat.of_torch import OpOverload, makes_new_sizes, schema_of, tree_leaves
 
@@ -51,19 +51,19 @@ class Planner:
         elif node.op == "get_attr":
             self._add_step(Attribute(node, self.module))
         elif node.op == "output":
-            self._finish_stretch()
+            self._finish_subgraph()
             self._provide(node.all_input_nodes)
         elif fx.is_checked_by_tracing(node) or self._runs_on_demand(node):
             return
         elif self._can_write(node):
             if self._has_unseen_aliases and not self._importer.writes:
-                self._finish_stretch()
+                self._finish_subgraph()
             self._importer.add_write(node)
             self._imported.add(node)
             self._written.add(node.all_input_nodes[0])
         elif self._can_import(node):
             if self._importer.writes:
-                self._finish_stretch()
+                self._finish_subgraph()
             self._importer.add(node)
             self._imported.add(node)
         else:
@@ -121,7 +121,7 @@ class Planner:
             self.pipeline.allow_fallback(fx.name_of(node), fx.origin_of(node).line)
         waits = not self._imported.isdisjoint(self._missing(node.all_input_nodes))
         if waits or not fx.is_pure(node):
-            self._finish_stretch()
+            self._finish_subgraph()
         self._left_to_torch.add(node)
         self._has_unseen_aliases |= is_launch and (fx.is_view(node) or not fx.is_pure(node))
         self._provide(node.all_input_nodes)
@@ -147,14 +147,14 @@ class Planner:
         self.steps.append(step)
         self._available.update(step.results)
 
-    def _finish_stretch(self) -> None:
+    def _finish_subgraph(self) -> None:
         importer = self._importer
         if importer.made or importer.writes:
             tensors = (node for node in importer.made if isinstance(example(node), torch.Tensor))
             results = list(filter(self._is_read_later, tensors))
-            stretch = Stretch(importer, self.name, results, self.pipeline)
-            self._provide(stretch.operands)
-            self._add_step(stretch)
+            subgraph = Subgraph(importer, self.name, results, self.pipeline)
+            self._provide(subgraph.operands)
+            self._add_step(subgraph)
             self._importer = Importer(self.symbols, self._device, self._is_outside)
 
     def _is_read_later(self, node: Node) -> bool:

@@ -17,6 +17,7 @@ from triweld.support.compat.of_torch import OpOverload, schema_of, tree_leaves
 from triweld.support.errors import PACKAGE_FOLDER, SourceLine
 
 aten = torch.ops.aten
+RESULT_COUNT = "triweld_result_count"  # in a forward's meta; its other outputs are for the backward
 _METADATA = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _SIZE_CHECKS = (aten._assert_scalar, aten.sym_constrain_range, aten.sym_constrain_range_for_size)
 SCALARS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)

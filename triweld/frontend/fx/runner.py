@@ -1,4 +1,4 @@
-"""Running an ATen graph as a list of steps: compiled stretches, and torch's ops between them."""
+"""Running an ATen graph as a list of steps: compiled subgraphs, and torch's ops between them."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from torch.fx import GraphModule, Node
 
 from triweld.compiler import Pipeline
 from triweld.frontend.fx.planner import Planner
-from triweld.frontend.fx.steps import Step, Stretch
+from triweld.frontend.fx.queries import RESULT_COUNT
+from triweld.frontend.fx.steps import Subgraph
 from triweld.frontend.fx.symbolic import Getter
-from triweld.frontend.training.partition import RESULT_COUNT
 from triweld.runtime.loader import execute
+from triweld.support.algorithms import dead_after
 from triweld.support.compat.of_torch import with_its_data
 
 
@@ -22,7 +23,7 @@ class GraphRunner:
     def __init__(self, module: GraphModule, name: str, pipeline: Pipeline) -> None:
         planner = Planner(module, name, pipeline)
         self.module, self.name, self.steps = module, name, planner.steps
-        self.stretches = [step for step in self.steps if isinstance(step, Stretch)]
+        self.subgraphs = [step for step in self.steps if isinstance(step, Subgraph)]
         self.inputs = module.graph.find_nodes(op="placeholder")
         outputs: Any = module.graph.output_node().args[0]
         self.outputs = outputs
@@ -37,17 +38,12 @@ class GraphRunner:
     ) -> Callable[[list[Any]], list[Any]]:
         """The walk over the steps as one function, which drops each value after its last reader."""
         names = {node: f"v{k}" for k, node in enumerate(self.module.graph.nodes)}
-        last_user = {node: step for step in self.steps for node in (*step.results, *step.operands)}
         returned = set(self.module.graph.output_node().all_input_nodes)
+        touched = [each for step in self.steps for each in (step.operands, step.results)]
+        unused, *deaths = dead_after([self.inputs, *touched], kept=returned)
 
         def listed(nodes: Iterable[Node]) -> str:
             return f"[{', '.join(names[node] for node in nodes)}]"
-
-        def dropped(nodes: Iterable[Node], step: Step | None) -> str:
-            dead = (
-                x for x in dict.fromkeys(nodes) if last_user.get(x) is step and x not in returned
-            )
-            return f"del {listed(dead)}"
 
         gradients = [names[node] for node in self.inputs if node.name.startswith("tangents")]
         sizes = (f"{name!r}: read[{k}]({names[x]})" for k, (name, x, _) in enumerate(definitions))
@@ -56,12 +52,12 @@ class GraphRunner:
             "arguments.clear()",
             *(f"{name} = with_its_data({name})" for name in gradients),
             f"known = {{{', '.join(sizes)}}}",
-            dropped(self.inputs, None),
+            f"del {listed(unused)}",
         ]
         for k, step in enumerate(self.steps):
-            lines += [f"operands = {listed(step.operands)}", dropped(step.operands, step)]
+            lines += [f"operands = {listed(step.operands)}", f"del {listed(deaths[2 * k])}"]
             lines += [f"{listed(step.results)} = steps[{k}](operands, known)"]
-            lines += [dropped(step.results, step)]
+            lines += [f"del {listed(deaths[2 * k + 1])}"]
         outputs = (
             names[x] if isinstance(x, Node) else f"fixed[{k}]" for k, x in enumerate(self.outputs)
         )

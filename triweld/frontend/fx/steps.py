@@ -29,7 +29,7 @@ class Step:
         raise NotImplementedError
 
 
-class Stretch(Step):
+class Subgraph(Step):
     """Consecutive nodes, compiled as one program."""
 
     def __init__(
@@ -119,7 +119,7 @@ class Attribute(Step):
 
 
 class Written(Step):
-    """The result of a `copy_` that a stretch has done, which is its target."""
+    """The result of a `copy_` that a subgraph has done, which is its target."""
 
     def __init__(self, node: Node) -> None:
         self.operands, self.results = node.all_input_nodes[:1], [node]

@@ -18,8 +18,8 @@ from triweld.compiler import Options, Pipeline
 from triweld.frontend.aten.decompositions import decompositions
 from triweld.frontend.fx.queries import tensors_in
 from triweld.frontend.fx.runner import GraphRunner
-from triweld.frontend.sdpa.routing import spelt_out
-from triweld.fusion.targets.target import Cpu
+from triweld.frontend.sdpa.routing import decomposed_sdpa
+from triweld.fusion.targets.cpu import CpuTarget
 from triweld.runtime import cache, executable
 from triweld.runtime.autotune.search import Chip
 from triweld.runtime.cuda.gpu import Gpu
@@ -47,13 +47,13 @@ def takes_the_kernel(node: Node, options: Options) -> bool:
     result = tensors_in(node.meta["example_value"])[0]
     chip: Chip | None = executable.gpu_of(result.device)
     target = options.target_for(result.device)
-    if chip is None and result.is_cpu and (options.target is None or isinstance(target, Cpu)):
+    if chip is None and result.is_cpu and (options.target is None or isinstance(target, CpuTarget)):
         engine = Pipeline(options).engine_for(result.device)
         if not isinstance(engine, Native) and options.target is None:
             return options.fuses_attention
-        target = target if isinstance(target, Cpu) else engine.target
+        target = target if isinstance(target, CpuTarget) else engine.target
         chip = engine.processor if isinstance(engine, Native) else None
-    by_default = isinstance(target, Cpu) and options.fuses_attention
+    by_default = isinstance(target, CpuTarget) and options.fuses_attention
     if node.target is F.multi_head_attention_forward:
         return by_default
     examples = map_arg((node.args, node.kwargs), lambda x: x.meta["example_value"])
@@ -108,7 +108,9 @@ def _timed(call: Any, chip: Chip, options: Options) -> dict[str, float]:
     on_this_thread = torch.autograd.set_multithreading_enabled(False)
     with on_the_chip, torch.random.fork_rng(devices), on_this_thread:
         tensors = [_drawn(like, chip.device) for like in likes]
-        tracer = make_fx(lambda *xs: step(spelt_out, *xs), decompositions(), tracing_mode="fake")
+        tracer = make_fx(
+            lambda *xs: step(decomposed_sdpa, *xs), decompositions(), tracing_mode="fake"
+        )
         plain = dataclasses.replace(options, mode="max-autotune-no-cudagraphs", fallback="allow")
         graph = tracer(*tensors)
         graph.graph.eliminate_dead_code()

@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention`: a library call, or spelt out to become Triweld's kernel."""
+"""`scaled_dot_product_attention`: a library call, or decomposed to become Triweld's kernel."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ def route_attention(module: GraphModule, takes_the_kernel: Callable[[Node], bool
         for node in calls:
             result = node.meta["example_value"]
             if node.target not in _SDPA:
-                node.target = _multi_head_spelt_out if takes_the_kernel(node) else node.target
+                node.target = _decomposed_multi_head if takes_the_kernel(node) else node.target
             elif takes_the_kernel(node):
                 strides = [example_value(stride, 1) for stride in result.stride()]
-                node.target = spelt_out
+                node.target = decomposed_sdpa
                 node.update_kwarg("order", sorted(range(result.ndim), key=lambda k: -strides[k]))
             elif result.is_meta and result.ndim == 4:
                 node.target = fused_attention
@@ -44,7 +44,7 @@ def _is_attention(node: Node) -> bool:
     return result is not None and not getattr(result, "is_nested", False)
 
 
-def spelt_out(
+def decomposed_sdpa(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -78,15 +78,15 @@ def spelt_out(
 
 
 def _as_autocast_makes_it(mask: Tensor) -> Tensor:
-    """The heads are narrowed by their products, but a sum would leave the mask as it is."""
+    """Autocast narrows Q, K and V at their matmuls, but a sum would leave the mask as it is."""
     device = mask.device.type
     is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     is_narrowed = is_on and mask.is_floating_point() and mask.dtype != torch.float64
     return mask.to(torch.get_autocast_dtype(device)) if is_narrowed else mask
 
 
-def _multi_head_spelt_out(*args: Any, **kwargs: Any) -> Any:
-    """Dynamo keeps this function whole, so torch is asked to spell out the call inside it."""
+def _decomposed_multi_head(*args: Any, **kwargs: Any) -> Any:
+    """Dynamo keeps this function whole, so torch is asked to decompose the call inside it."""
     with sdpa_kernel(SDPBackend.MATH):
         return F.multi_head_attention_forward(*args, **kwargs)
 
@@ -101,7 +101,7 @@ def fused_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """A GPU has a fused kernel, but on the meta device torch would spell it out in fp32."""
+    """A GPU has a fused kernel, but on the meta device torch would decompose it in fp32."""
     if (attn_mask is not None and attn_mask.requires_grad) or query.size(-1) != value.size(-1):
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa

@@ -1,137 +1,121 @@
-"""Keeping attention's scores out of what a forward saves.
+"""Keeping attention's scores out of what a forward saves for its backward.
 
-A softmax between two products is spelt out, so that two numbers a row can be saved, and all that
-has an element for each score is marked to be made again. `fuse_attention` then finds the kernels in
-each half. A wrong guess here costs time, and no accuracy.
+Where `fusion` recognises attention around a softmax, that softmax is decomposed, so that only its
+row max and row sum are saved. Every node with an element for each score is marked for
+rematerialisation. `fuse_attention` later makes the kernels of each half.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from triweld.frontend.aten import randomness
-from triweld.frontend.aten.table import LOWERINGS, aten, prims
-from triweld.frontend.fx.queries import example, is_view, packet_of, tensors_in
+from triweld.frontend.aten.table import aten
+from triweld.frontend.fx.queries import example, is_view, tensors_in
 from triweld.frontend.training.attention_edits import (
-    WIDE_PRODUCTS,
-    spell_out,
-    tell_the_backward,
+    FP32_GEMMS,
+    assume_the_result,
+    decompose_softmax,
     widen_scores,
 )
-from triweld.fusion.attention.nest import WIDEST_HEAD
-from triweld.support.compat.of_torch import example_value, statically_known_true
+from triweld.frontend.training.probe import Probe
+from triweld.fusion.attention import rules
+from triweld.graph import nodes as ir
+from triweld.support.compat.of_torch import statically_known_true
 
-MADE_AGAIN = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+RECOMPUTE = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+GEMMS = (*FP32_GEMMS, *FP32_GEMMS.values(), aten.addmm.default, aten.baddbmm.default)
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
-PRODUCTS = (*WIDE_PRODUCTS, *WIDE_PRODUCTS.values(), aten.addmm.default, aten.baddbmm.default)
-_SCALINGS = (
-    aten.mul.Tensor,
-    aten.mul.Scalar,
-    aten.div.Tensor,
-    aten.div.Scalar,
-    aten._to_copy.default,
-)
-_FILLS = "empty empty_like empty_strided full full_like ones_like zeros_like".split()
-_ELEMENTWISE = (
-    *(getattr(aten, name) for name in _FILLS),
-    aten._to_copy,
-    aten.copy,
-    prims.convert_element_type,
-    randomness.uniform.overloadpacket,
-)
-_LINEAR = (*_ELEMENTWISE, aten.clone, aten.div, aten.masked_fill, aten.mul, aten.where)
 
 
 def keep_scores_out(joint: Graph, forward: set[Node], unsafe: Collection[Node]) -> None:
     """`forward` gains the new nodes. Those in `unsafe` read an input that the forward updates."""
-    untouchable = {*unsafe, *(node for node in forward if "recompute" in node.meta)}
-    for softmax in [node for node in sorted(forward) if node.target in _SOFTMAXES]:
-        if statically_known_true(example(softmax).numel() == 0):
-            continue  # there is nothing to save, and an empty row has no maximum
-        weights = _reached([softmax], _users_among(forward), softmax)
-        tiles = _reached(weights, _operands_of_a_tile, softmax)
-        starts = {node for node in tiles if node.target in PRODUCTS}
-        scores = _reached(starts, _users_among(tiles), softmax)
+    softmaxes = [node for node in sorted(forward) if node.target in _SOFTMAXES]
+    # An empty one has nothing to save, and an empty row has no maximum.
+    softmaxes = [x for x in softmaxes if not statically_known_true(example(x).numel() == 0)]
+    if softmaxes:
+        untouchable = {*unsafe, *(node for node in forward if "recompute" in node.meta)}
+        marker = _Marker(joint, forward, untouchable)
+        for softmax in softmaxes:
+            marker.mark(softmax)
+
+
+class _Marker:
+    def __init__(self, joint: Graph, forward: set[Node], untouchable: set[Node]) -> None:
+        self.joint, self.forward, self.untouchable = joint, forward, untouchable
+        self.probe = Probe(joint)
+
+    def mark(self, softmax: Node) -> None:
+        weights = self._tiles([softmax], lambda x: self.forward.intersection(x.users), softmax)
+        tiles = self._tiles(weights, _elementwise_operands, softmax)
+        first_gemms = {node for node in tiles if node.target in GEMMS}
+        scores = self._tiles(first_gemms, lambda x: tiles.intersection(x.users), softmax)
         readers = {user for node in scores | weights for user in node.users} - tiles
-        ends = {node for node in readers if node in forward or node.op == "output"}
-        if tiles.isdisjoint(untouchable) and _will_fuse(starts, weights, ends):
-            for node in tiles | _copies_of_heads(starts | ends, tiles, untouchable):
-                node.meta |= MADE_AGAIN
-            tell_the_backward(joint, softmax, min(ends))
-            operand = widen_scores(joint, softmax, scores - weights, forward)
-            spell_out(joint, softmax, operand, forward)
+        last_gemms = {node for node in readers if node in self.forward or node.op == "output"}
+        is_between_gemms = first_gemms and all(node.target in FP32_GEMMS for node in last_gemms)
+        if not (is_between_gemms and last_gemms and tiles.isdisjoint(self.untouchable)):
+            return
+        if self.probe.fuses(tiles | last_gemms, last_gemms):
+            for node in tiles | self._copies_of_operands(first_gemms | last_gemms, tiles):
+                node.meta |= RECOMPUTE
+            assume_the_result(self.joint, softmax, min(last_gemms))
+            unrounded = {x for x in scores - weights if self._is_all(x, rules.keeps_scores_in_fp32)}
+            operand = widen_scores(self.joint, softmax, scores - weights, unrounded, self.forward)
+            decompose_softmax(self.joint, softmax, operand, self.forward)
+
+    def _tiles(
+        self, first: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], softmax: Node
+    ) -> set[Node]:
+        """What is reached through nodes with an element for each score.
+
+        A GEMM counts only if it comes before the softmax.
+        """
+        found, pending = set(first), list(first)
+        while pending:
+            for node in neighbours(pending.pop()):
+                if node in found or not _is_as_large(node, softmax):
+                    continue
+                is_first_gemm = node.target in GEMMS and node < softmax
+                if is_first_gemm or is_view(node) or self._is_all(node, rules.is_recomputed):
+                    found.add(node)
+                    pending.append(node)
+        return found
+
+    def _copies_of_operands(self, gemms: Iterable[Node], tiles: set[Node]) -> set[Node]:
+        """The copies and scalings of Q, K and V that a kernel does as it loads them."""
+        found: set[Node] = set()
+        for node in {x for gemm in gemms for x in gemm.all_input_nodes[-2:]} - tiles:
+            chain: list[Node] = []
+            while node not in self.untouchable:
+                tensors = [x for x in node.all_input_nodes if tensors_in(example(x))]
+                if len(tensors) != 1 or not (
+                    is_view(node) or self._is_all(node, rules.is_done_on_load)
+                ):
+                    break
+                chain.append(node)
+                node = tensors[0]
+            if node.op != "placeholder":  # then its producer does the scalings
+                chain = list(itertools.takewhile(self._only_moves_data, chain))
+            found.update(x for x in chain if not is_view(x))
+        return found
+
+    def _only_moves_data(self, node: Node) -> bool:
+        return is_view(node) or not any(map(rules.is_scaling, self.probe.primitives(node) or ()))
+
+    def _is_all(self, node: Node, rule: Callable[[ir.Node], bool]) -> bool:
+        primitives = self.probe.primitives(node)
+        return primitives is not None and all(map(rule, primitives))
 
 
-def _will_fuse(starts: set[Node], weights: set[Node], ends: set[Node]) -> bool:
-    if not (starts and ends) or not all(end.target in WIDE_PRODUCTS for end in ends):
-        return False
-    heads = [example(node.all_input_nodes[-1]).shape[-2] for node in starts]
-    heads += [example(end).shape[-1 if end.args[0] in weights else -2] for end in ends]
-    is_linear = all(is_view(node) or packet_of(node) in _LINEAR for node in sorted(weights)[1:])
-    return is_linear and all(example_value(n, WIDEST_HEAD) <= WIDEST_HEAD for n in heads)
+def _elementwise_operands(node: Node) -> Iterable[Node]:
+    return node.all_input_nodes[:-2] if node.target in GEMMS else node.all_input_nodes
 
 
-def _copies_of_heads(
-    products: Iterable[Node], tiles: set[Node], unsafe: Collection[Node]
-) -> set[Node]:
-    """A kernel reads a head through any view, and scales an input itself."""
-    found: set[Node] = set()
-    for node in {x for product in products for x in product.all_input_nodes[-2:]} - tiles:
-        chain: list[Node] = []
-        while node.op == "call_function" and node not in unsafe:
-            tensors = [x for x in node.all_input_nodes if tensors_in(example(x))]
-            is_free = is_view(node) or node.target in (aten.clone.default, *_SCALINGS)
-            if not is_free or len(tensors) != 1:
-                break
-            chain.append(node)
-            node = tensors[0]
-        if node.op != "placeholder":
-            chain = list(itertools.takewhile(lambda x: x.target not in _SCALINGS, chain))
-        found.update(x for x in chain if not is_view(x))
-    return found
-
-
-def _users_among(nodes: set[Node]) -> Callable[[Node], Iterable[Node]]:
-    return lambda node: nodes.intersection(node.users)
-
-
-def _operands_of_a_tile(node: Node) -> Iterable[Node]:
-    return node.all_input_nodes[:-2] if node.target in PRODUCTS else node.all_input_nodes
-
-
-def _reached(
-    first: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], softmax: Node
-) -> set[Node]:
-    """Through ops with an element for each score. Only on the way back are products among them."""
-    found, pending = set(first), list(first)
-    while pending:
-        for node in neighbours(pending.pop()):
-            is_start = node.target in PRODUCTS and node < softmax
-            if (
-                node not in found
-                and (is_start or _is_elementwise(node))
-                and _is_like(node, softmax)
-            ):
-                found.add(node)
-                pending.append(node)
-    return found
-
-
-def _is_elementwise(node: Node) -> bool:
-    target: Any = node.target
-    is_pointwise = target in LOWERINGS and torch.Tag.pointwise in target.tags
-    return (
-        is_view(node) or is_pointwise or (target in LOWERINGS and packet_of(node) in _ELEMENTWISE)
-    )
-
-
-def _is_like(node: Node, softmax: Node) -> bool:
+def _is_as_large(node: Node, softmax: Node) -> bool:
     traced = example(node)
     is_tensor = isinstance(traced, torch.Tensor)
     return is_tensor and statically_known_true(traced.numel() == example(softmax).numel())

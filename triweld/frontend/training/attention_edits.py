@@ -1,4 +1,4 @@
-"""The changes to a joint graph by which a backward can make attention's weights again."""
+"""The edits to a joint graph that let its backward recompute attention's weights."""
 
 from __future__ import annotations
 
@@ -11,20 +11,18 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
-from triweld.frontend.aten.attention import knowing
+from triweld.frontend.aten.attention import with_assumption
 from triweld.frontend.aten.table import aten, prims
-from triweld.frontend.fx.queries import example, is_view, packet_of
+from triweld.frontend.fx.queries import example, is_view
 from triweld.graph.types import HALF_FLOATS, widened
 from triweld.support.compat.of_torch import fake_mode_of
 
-WIDE_PRODUCTS = {aten.mm.default: aten.mm.dtype, aten.bmm.default: aten.bmm.dtype}
+FP32_GEMMS = {aten.mm.default: aten.mm.dtype, aten.bmm.default: aten.bmm.dtype}
 _CONVERT = prims.convert_element_type.default
-# What an attention kernel does to its scores without rounding them.
-_UNROUNDED = "_to_copy clone convert_element_type div exp mul neg reciprocal tanh where".split()
 
 
 def _caller(joint: Graph, like: Node, half: set[Node]) -> Callable[..., Node]:
-    """What adds ops in front of `like`, from its line of the user's, and notes them in `half`."""
+    """A function that inserts an op in front of `like`, with its source line, and into `half`."""
 
     def call(target: Any, *args: Any, **kwargs: Any) -> Node:
         with joint.inserting_before(like):
@@ -39,8 +37,8 @@ def _caller(joint: Graph, like: Node, half: set[Node]) -> Callable[..., Node]:
     return call
 
 
-def tell_the_backward(joint: Graph, softmax: Node, product: Node) -> None:
-    """The sum in a softmax's gradient can be had from the second product's result."""
+def assume_the_result(joint: Graph, softmax: Node, gemm: Node) -> None:
+    """Tell the backward how the saved result was made, so it can get FlashAttention's delta."""
     names, readers = [softmax], list[Node]()
     for name in names:  # it grows
         names += filter(is_view, name.users)
@@ -49,17 +47,19 @@ def tell_the_backward(joint: Graph, softmax: Node, product: Node) -> None:
         )
     for reader in readers:
         add = _caller(joint, reader, half=set())
-        reader.update_arg(0, add(knowing, reader.args[0], *product.args, product))
+        reader.update_arg(0, add(with_assumption, reader.args[0], *gemm.args, gemm))
 
 
-def widen_scores(joint: Graph, softmax: Node, scores: set[Node], forward: set[Node]) -> Node:
-    """Keep in fp32 what an attention kernel would, and give the softmax's operand so.
+def widen_scores(
+    joint: Graph, softmax: Node, scores: set[Node], in_fp32: set[Node], forward: set[Node]
+) -> Node:
+    """Make the nodes `in_fp32` skip their rounding, as a kernel does. Gives the softmax's operand.
 
     The backward subtracts the forward's maximum from scores of its own. If just one of the two
     became such a kernel, their scores would otherwise differ by a 16-bit rounding.
     """
     unrounded: dict[Node, Node] = {}
-    for node in sorted(scores):
+    for node in sorted(in_fp32):
         add = _caller(joint, node, forward)
         if (wide := _in_fp32(node, scores, unrounded, add)) is not None:
             rounded = add(_CONVERT, wide, example(node).dtype)
@@ -73,20 +73,19 @@ def widen_scores(joint: Graph, softmax: Node, scores: set[Node], forward: set[No
 def _in_fp32(
     node: Node, scores: set[Node], unrounded: Mapping[Node, Node], add: Callable[..., Node]
 ) -> Node | None:
-    """The node again, from unrounded scores. None for one that rounds in a kernel too."""
-    if node.target in WIDE_PRODUCTS and example(node).dtype in HALF_FLOATS:
-        return add(WIDE_PRODUCTS[node.target], *node.args, torch.float32)
+    """The node again, on unrounded scores. None if it is in fp32 already."""
+    if node.target in FP32_GEMMS and example(node).dtype in HALF_FLOATS:
+        return add(FP32_GEMMS[node.target], *node.args, torch.float32)
     operands = (x for x in node.all_input_nodes if x in scores or x in unrounded)
     narrow = [x for x in operands if example(x).dtype in HALF_FLOATS]
-    is_a_view = is_view(node) and node.target is not aten.view.dtype
-    is_listed = getattr(packet_of(node), "__name__", "") in _UNROUNDED
-    if not (narrow and (is_a_view or is_listed)) or node.kwargs.get("rounding_mode"):
+    if not narrow:
         return None
     wide = {x: unrounded.get(x) or add(_CONVERT, x, torch.float32) for x in narrow}
     return add(node.target, *map_arg(node.args, lambda x: wide.get(x, x)), **node.kwargs)
 
 
-def spell_out(joint: Graph, softmax: Node, operand: Node, forward: set[Node]) -> None:
+def decompose_softmax(joint: Graph, softmax: Node, operand: Node, forward: set[Node]) -> None:
+    """What has an element for each row is saved, and the rest recomputed."""
     tile, dtype, dim = _caller(joint, softmax, forward), example(softmax).dtype, softmax.args[1]
 
     def row(target: Any, *args: Any, **kwargs: Any) -> Node:
@@ -101,10 +100,12 @@ def spell_out(joint: Graph, softmax: Node, operand: Node, forward: set[Node]) ->
         return row(aten.where.self, row(aten.eq.Scalar, tested, special), zero, x)
 
     scores = tile(_CONVERT, operand, widened(dtype))
-    peak = row(aten.amax.default, scores, [dim], True)
-    weights = tile(aten.exp.default, tile(aten.sub.Tensor, scores, or_zero(peak, peak, -math.inf)))
-    total = row(aten.sum.dim_IntList, weights, [dim], True)
-    scale = or_zero(row(aten.reciprocal.default, total), total, 0)
+    row_max = row(aten.amax.default, scores, [dim], True)
+    weights = tile(
+        aten.exp.default, tile(aten.sub.Tensor, scores, or_zero(row_max, row_max, -math.inf))
+    )
+    row_sum = row(aten.sum.dim_IntList, weights, [dim], True)
+    scale = or_zero(row(aten.reciprocal.default, row_sum), row_sum, 0)
     result = tile(_CONVERT, tile(aten.mul.Tensor, weights, scale), dtype)
     softmax.replace_all_uses_with(
         tile(aten.clone.default, result, memory_format=torch.contiguous_format)

@@ -17,8 +17,15 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from triweld.frontend.aten.randomness import share_one_seed
 from triweld.frontend.aten.table import LOWERINGS, aten, prims
-from triweld.frontend.fx.queries import example, is_random, is_view, packet_of, tensors_in
-from triweld.frontend.training.attention import MADE_AGAIN, PRODUCTS, keep_scores_out
+from triweld.frontend.fx.queries import (
+    RESULT_COUNT,
+    example,
+    is_random,
+    is_view,
+    packet_of,
+    tensors_in,
+)
+from triweld.frontend.training.attention import GEMMS, RECOMPUTE, keep_scores_out
 from triweld.fusion.targets.time_model import UNKNOWN_SIZE
 from triweld.support.algorithms import beyond_minimum_cut
 from triweld.support.compat.of_torch import (
@@ -27,7 +34,6 @@ from triweld.support.compat.of_torch import (
     min_cut_rematerialization_partition,
 )
 
-RESULT_COUNT = "triweld_result_count"  # a forward's other outputs are saved for the backward
 _FREE_TO_REPEAT = (
     aten._to_copy,
     aten.floor_divide,
@@ -96,7 +102,7 @@ def _mark_cheapest_cut(forward: set[Node], returned: set[Node]) -> None:
         if needs[node] is not None:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     for node in repeated:
-        node.meta |= MADE_AGAIN
+        node.meta |= RECOMPUTE
 
 
 def _is_of_scores(node: Node) -> bool:
@@ -123,7 +129,7 @@ def _has_no_kernel(node: Node) -> bool:
 
 
 def _reads_from_memory(node: Node) -> bool:
-    return node.target in PRODUCTS or _has_no_kernel(node)
+    return node.target in GEMMS or _has_no_kernel(node)
 
 
 def _can_repeat(node: Node, forward: set[Node]) -> bool:

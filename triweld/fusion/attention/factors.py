@@ -1,11 +1,10 @@
-"""A value at an index, taken apart as a product. This is what shows that code is linear."""
+"""A value at an index, written as a product of factors. This is how linearity is proved."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
-from typing import Literal as Kind
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from triweld.graph.nodes import Value
 from triweld.graph.ops.creation import number_in
@@ -15,37 +14,46 @@ from triweld.graph.symbolic.expressions import variables_of
 from triweld.graph.symbolic.indexing import Index, flatten
 
 MOST_FACTORS = 64
+Role = Literal["times", "over", "if", "unless"]
 
 
 class Factor(NamedTuple):
-    """The product is zero, whatever the others hold, unless each "if" and "unless" lets it be."""
+    """`where(c, x, 0) / y` has the factors "if" `c`, "times" `x` and "over" `y`.
 
-    kind: Kind["times", "over", "if", "unless"]
+    A failed "if" or "unless" makes the product zero even where another factor is NaN.
+    """
+
+    role: Role
     value: Value
     at: Index
 
     @property
-    def is_of_row(self) -> bool:
+    def is_constant_along_row(self) -> bool:
         return "j" not in variables_of(self.at)
+
+    @property
+    def is_condition(self) -> bool:
+        return self.role in ("if", "unless")
 
     @property
     def key(self) -> Hashable:
         number = number_in(self.value)
         element = self.value, flatten(self.at, self.value.shape)
-        return self.kind, element if number is None else number
+        return self.role, element if number is None else number
 
 
 def factors_of(value: Value, at: Index) -> list[Factor]:
-    """Roundings are passed over. What is the same all along a row stays in one piece."""
+    """Casts are looked through. A factor that is constant along a row is not split further."""
     found: list[Factor] = []
     pending = [Factor("times", value, at)]
     while pending:
-        kind, value, at = pending.pop()
-        factor = Factor(kind, *look_through_views(value, at))
-        is_whole = kind != "times" or factor.is_of_row or len(found) + len(pending) > MOST_FACTORS
-        parts = [] if is_whole else _parts(factor)
-        pending += parts
-        found += [] if parts else [factor]
+        role, value, at = pending.pop()
+        factor = Factor(role, *look_through_views(value, at))
+        may_split = role == "times" and len(found) + len(pending) <= MOST_FACTORS
+        if may_split and not factor.is_constant_along_row and (parts := _parts(factor)):
+            pending += parts
+        else:
+            found.append(factor)
     return found
 
 
@@ -55,8 +63,8 @@ def _parts(factor: Factor) -> list[Factor]:
         return []
     first, *rest = (read[:2] for read in multiply.reads(node, factor.at))
     if node.op is not select:
-        kind: Kind["times", "over"] = "over" if node.op is divide else "times"
-        return [Factor("times", *first), *(Factor(kind, *other) for other in rest)]
+        role: Role = "over" if node.op is divide else "times"
+        return [Factor("times", *first), *(Factor(role, *other) for other in rest)]
     if number_in(rest[1][0]) == 0:
         return [Factor("if", *first), Factor("times", *rest[0])]
     if number_in(rest[0][0]) == 0:

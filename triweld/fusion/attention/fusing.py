@@ -1,110 +1,80 @@
-"""The pass that makes attention's kernels into groups."""
+"""The pass that turns attention into kernels, ahead of all other grouping."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-from triweld.fusion.attention.gradients import rewritten, same_as
-from triweld.fusion.attention.nest import WIDEST_HEAD, Mismatch
-from triweld.fusion.attention.regions import Kernel, Region
+from triweld.fusion.attention.drafts import Draft
+from triweld.fusion.attention.gradients import rewritten_sums
+from triweld.fusion.attention.regions import Region
+from triweld.fusion.attention.rules import same_as
 from triweld.fusion.attention.survey import Survey
-from triweld.fusion.grouping.cluster import cluster
-from triweld.fusion.loops.spec import attention_form
-from triweld.fusion.schedule.attention import has_tiles
-from triweld.fusion.schedule.specialisation import Setting
-from triweld.fusion.targets.time_model import CostModel
-from triweld.graph.nodes import Node, Origin, Value
-from triweld.graph.ops.group import body_of, make_group
+from triweld.fusion.loops.nest import NotOneKernel
+from triweld.fusion.loops.spec import make_kernel
+from triweld.fusion.settings import FusionSettings
+from triweld.fusion.targets.time_model import TimeModel
+from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import write
 from triweld.graph.ops.pointwise import exp
 from triweld.graph.passes.assembly import Assembly, in_running_order
-from triweld.graph.passes.base import PassContext, graph_pass
+from triweld.graph.passes.base import PassContext, Remarks, graph_pass
 from triweld.graph.passes.cleanup import dce, decompose
-from triweld.graph.passes.manager import PassManager
 from triweld.graph.program import Program, collect, producers
 from triweld.support.algorithms import topological_order
-
-Found = list[tuple[Region, list[Kernel]]]
 
 
 @graph_pass(level=2, built_in=True)
 def fuse_attention(program: Program, context: PassContext) -> Program:
-    """The setting `notes`, a dict, is told why the attention at an origin stays as it is."""
-    primitive = dce(decompose(program))
-    if not (
-        {matmul, exp} <= {node.op for node in primitive} and context.settings.get("fuse", True)
-    ):
+    """Make each softmax between two matmuls, and its backward, into attention kernels."""
+    primitive, settings = dce(decompose(program)), FusionSettings.of(context)
+    if not (settings.fuse and {matmul, exp} <= {node.op for node in primitive}):
         return program
-    costs, notes = CostModel.of(context.settings), context.settings.get("notes", {})
-    found = list(_find(primitive, costs, notes))
-    if not found:
+    if not (found := find_attention(primitive, settings.model, context.remarks)):
         return program
-    saved = {
-        product: node.operands[1]
-        for node in primitive
-        if node.op is same_as and (product := node.operands[0].made_by(matmul))
-    }
-    changes = {sink: new for region, _ in found for sink, new in rewritten(region, saved).items()}
+    assumptions = (node.operands for node in primitive if node.op is same_as)
+    saved = {gemm: value for x, value in assumptions if (gemm := x.made_by(matmul))}
+    changes = {old: new for region in found for old, new in rewritten_sums(region, saved).items()}
     if changes or saved:
-        primitive = dce(drop_hints(_changed(primitive, changes)))
-        found = list(_find(primitive, costs, notes))
-    return _grouped(primitive, found)
+        primitive = dce(drop_hints(_with_changes(primitive, changes)))
+        found = find_attention(primitive, settings.model, context.remarks)
+    return _with_kernels(primitive, [draft for drafts in found.values() for draft in drafts])
 
 
 @graph_pass(built_in=True)
 def drop_hints(program: Program) -> Program:
-    """What a backward is told about its forward is for `fuse_attention` alone."""
+    """Remove each `same_as`, which only `fuse_attention` has a use for."""
     if not any(node.op is same_as for node in program):
         return program
     return program.rebuild(lambda node: [] if node.op is same_as else None)
 
 
-def unfused_where_too_wide(program: Program, setting: Setting) -> Program:
-    """For heads that shared memory cannot hold, or that have grown since the first call.
-
-    Then no attention stays fused, since kernels that share a maximum have to round scores alike.
-    """
-    bodies = {node: body for node in program if (body := body_of(node))}
-    forms = {node: form for node, body in bodies.items() if (form := attention_form(body))}
-    heads = (form.nest.extents.get(name, 0) for form in forms.values() for name in "de")
-    if all(setting.largest(size) <= WIDEST_HEAD for size in heads) and all(
-        has_tiles(bodies[node], form, setting) for node, form in forms.items()
-    ):
-        return program
-    passes = PassManager([cluster], settings=setting.costs.settings)
-    assembly = Assembly()
-    for node in program:
-        if node in forms:
-            assembly.inline(passes.run(node.attrs["body"]), node)
-        else:
-            assembly.add(node)
-    return assembly.program(program)
-
-
-def _find(
-    program: Program, costs: CostModel, notes: dict[Origin | None, str]
-) -> Iterator[tuple[Region, list[Kernel]]]:
-    taken: set[Value] = set()
-    survey = Survey(program, costs)
-    # All are made first, since each has to know the sinks of the others.
-    for region in [Region(survey, *softmax) for softmax in survey.softmaxes]:
-        if region.peak and not region.ends_in_a_product:
+def find_attention(
+    program: Program, model: TimeModel, remarks: Remarks
+) -> dict[Region, list[Draft]]:
+    """The kernels for each attention in a program of primitives."""
+    survey, found, taken = Survey(program, model), {}, set[Value]()
+    # All regions are made first, since each has to know the sinks of the others.
+    for region in [Region(survey, candidate) for candidate in survey.candidates]:
+        if region.row_max and not region.ends_in_a_gemm:
             continue
         try:
-            kernels = region.kernels()
-            results = {value for kernel in kernels for value in kernel.results}
+            drafts = region.drafts()
+            results = {value for draft in drafts for value in draft.results}
             if not taken.isdisjoint(results):
-                raise Mismatch("two softmaxes meet before their matmul")
-        except Mismatch as reason:
-            if region.ends_in_a_product:
-                notes[region.weights.origin] = f"this attention is not one kernel: {reason}"
+                raise NotOneKernel("two softmaxes meet before their matmul")
+        except NotOneKernel as failure:
+            if region.ends_in_a_gemm:
+                remarks[region.weights.origin] = (
+                    f"this attention is not one kernel: {failure.reason}"
+                )
             continue
         taken |= results
-        yield region, kernels
+        found[region] = drafts
+    return found
 
 
-def _changed(program: Program, changes: Mapping[Node, Value]) -> Program:
+def _with_changes(program: Program, changes: Mapping[Node, Value]) -> Program:
     """The new values are built on old ones, which may come later or be replaced themselves."""
     known = dict.fromkeys(program.nodes)
     for node, new in changes.items():
@@ -122,30 +92,32 @@ def _changed(program: Program, changes: Mapping[Node, Value]) -> Program:
     return assembly.program(program)
 
 
-def _grouped(program: Program, found: Found) -> Program:
-    owners = {x: (region, k) for region, kernels in found for k in kernels for x in k.results}
-    needs: dict[Node | Kernel, set[Node | Kernel]] = {}
+def _with_kernels(program: Program, drafts: list[Draft]) -> Program:
+    """Ops that only the kernels had a use for are left out."""
+    owners = {value: draft for draft in drafts for value in draft.results}
+    needs: dict[Node | Draft, set[Node | Draft]] = {}
     wanted: set[Value] = set(program.outputs)
 
-    def maker(value: Value) -> Node | Kernel | None:
-        return owners[value][1] if value in owners else value.node
+    def producer(value: Value) -> Node | Draft | None:
+        return owners.get(value) or value.node
 
     effects = [node for node in program if node.op.effect]
-    pending = [*filter(None, map(maker, program.outputs)), *effects]
+    pending = [*filter(None, map(producer, program.outputs)), *effects]
     while pending:
-        if (unit := pending.pop()) not in needs:
-            read = unit.leaves if isinstance(unit, Kernel) else unit.operands
+        if (step := pending.pop()) not in needs:
+            read = step.leaves if isinstance(step, Draft) else step.operands
             wanted.update(read)
-            needs[unit] = set(filter(None, map(maker, read)))
-            pending += needs[unit]
+            needs[step] = set(filter(None, map(producer, read)))
+            pending += needs[step]
     position = {node: k for k, node in enumerate(program)}
     first = {x: x if isinstance(x, Node) else producers(x.results)[0] for x in needs}
     assembly = Assembly()
-    for unit in in_running_order(needs, lambda x: first[x].op, lambda x: position[first[x]]):
-        if isinstance(unit, Node):
-            assembly.add(unit)
+    for step in in_running_order(needs, lambda x: first[x].op, lambda x: position[first[x]]):
+        if isinstance(step, Node):
+            assembly.add(step)
             continue
-        outputs = [value for value in unit.results if value in wanted]
-        body, operands = owners[outputs[0]][0].body_of(unit, outputs)
-        assembly.add(make_group(dce(body), operands), outputs)
+        outputs = [value for value in step.results if value in wanted]
+        body, operands = step.body(outputs)
+        reasons = {x.name: "the attention kernel needs it in memory" for x in body.inputs}
+        assembly.add(make_kernel(dce(body), operands, "attention", reasons), outputs)
     return assembly.program(program)

@@ -1,7 +1,7 @@
-"""Interval arithmetic over a block of scores, on whatever depends on positions alone.
+"""Interval arithmetic over a block of scores, for values that depend on positions alone.
 
-The bounds are ordinary ops, in the variables `m_first`, `m_last`, `j_first` and `j_last`. None
-stands for "not known".
+The bounds are themselves IR values, in the variables `m_first`, `m_last`, `j_first` and `j_last`
+that delimit the block. So a kernel can compute them. None means that no bound is known.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ from triweld.graph.symbolic.indexing import Index
 
 Bounds = tuple[Value, Value]  # for a bool: whether it surely holds, and whether it may
 MOST_DEPTH = 48
-_RISING = (p.add, p.maximum, p.minimum, p.bitwise_and, p.bitwise_or, p.floor, p.ceil, p.trunc)
-# The operands' order under which each says "smaller", and its opposite.
+_MONOTONE = (p.add, p.maximum, p.minimum, p.bitwise_and, p.bitwise_or, p.floor, p.ceil, p.trunc)
+# Each comparison as "less than": the order of its operands for that, the op, and its negation.
 _ORDERS = {
     p.less_than: (1, p.less_than, p.greater_equal),
     p.less_equal: (1, p.less_equal, p.greater_than),
@@ -40,8 +40,8 @@ def _hull(*ends: Value) -> Bounds:
     return functools.reduce(p.minimum, ends), functools.reduce(p.maximum, ends)
 
 
-def remembered(method: Callable[..., Any]) -> Callable[..., Any]:
-    """It also passes through views, and gives up at a depth that no mask has."""
+def memoised(method: Callable[..., Any]) -> Callable[..., Any]:
+    """It also looks through views, and gives None at a depth that no real mask has."""
 
     def visit(self: Intervals, value: Value, at: Index, *rest: Any) -> Any:
         key = (method, *look_through_views(value, at), *rest)
@@ -57,9 +57,10 @@ def remembered(method: Callable[..., Any]) -> Callable[..., Any]:
 class Intervals:
     def __init__(self) -> None:
         self.memo: dict[Any, Any] = {}
-        self.depth, self.saw_keys = 0, False
+        self.depth = 0
+        self.depends_on_keys = False  # whether any bound so far has `j` in it
 
-    @remembered
+    @memoised
     def bounds(self, value: Value, at: Index) -> Bounds | None:
         node = value.node
         if isinstance(value, Literal):
@@ -68,12 +69,9 @@ class Intervals:
             return (only := _number(node.attrs["value"], value.dtype)), only
         if node is not None and node.op is iota:
             return self._of_index(at[0])
-        is_narrow = value.dtype.itemsize < 4 and not value.dtype.is_floating_point
-        if (
-            node is None
-            or not isinstance(node.op, p.Pointwise)
-            or (is_narrow and value.dtype != torch.bool)
-        ):
+        is_integer = not value.dtype.is_floating_point and value.dtype != torch.bool
+        wraps_easily = is_integer and value.dtype.itemsize < 4
+        if node is None or not isinstance(node.op, p.Pointwise) or wraps_easily:
             return None
         found = [self.bounds(*read) for read in operand_reads(node, at)]
         if node.op in (p.bitwise_and, p.bitwise_or) and value.dtype == torch.bool and any(found):
@@ -87,7 +85,6 @@ class Intervals:
         ]
         ends = _of_op(node, operands, found[0])
         ends = ends and (p.converted(ends[0], value.dtype), p.converted(ends[1], value.dtype))
-        is_integer = not value.dtype.is_floating_point and value.dtype != torch.bool
         return _unless_wrapped(node, found, ends) if ends and is_integer else ends
 
     def _of_index(self, index: Size) -> Bounds | None:
@@ -106,7 +103,7 @@ class Intervals:
 
     def _of_atom(self, atom: Atom) -> Bounds | None:
         if atom.kind == "variable":
-            self.saw_keys |= atom.name == "j"
+            self.depends_on_keys |= atom.name == "j"
             first, last = (
                 variable(f"{atom.name}_{end}", atom.args[0]) for end in ("first", "last")
             )
@@ -157,7 +154,7 @@ def _of_op(node: Node, operands: list[Bounds], unconverted: Bounds) -> Bounds | 
             low.dtype.is_floating_point or not node.operands[0].dtype.is_floating_point
         )
         return (low, high) if is_exact_enough else None
-    if op in _RISING and (is_bool or op.domain is not p.Domain.BITS):
+    if op in _MONOTONE and (is_bool or op.domain is not p.Domain.BITS):
         return op(*(ends[0] for ends in operands)), op(*(ends[1] for ends in operands))
     if op is p.negative or (op is p.bitwise_not and is_bool):
         return op(high), op(low)

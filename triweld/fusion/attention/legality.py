@@ -1,27 +1,30 @@
-"""Showing that a group is one attention kernel, from its sub-program alone.
+"""Proving, from a group's ops alone, that it can be one attention kernel.
 
-A softmax needs its row's maximum first, and its sum before the second product. The kernel has
-neither until the row ends. So every total has to be linear in `exp(scores - peak)`: it is rescaled
-as the peak grows, and whatever else depends on the whole row multiplies it afterwards.
+A softmax needs its row's maximum before any weight, and its row's sum before the second GEMM. The
+kernel has neither until the row ends, so it uses the online softmax. That is valid if each
+accumulator is linear in `exp(scores - max)`. It can then be rescaled whenever the running maximum
+grows, and any other factor that depends on the whole row can multiply it after the loop.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from triweld.fusion.attention.factors import Factor, factors_of
-from triweld.fusion.attention.nest import TILE, Mismatch, ScoreNest
-from triweld.fusion.loops.nest import Place
-from triweld.fusion.memory.layout import is_elementwise
+from triweld.fusion.attention.nest import TILE, ScoreNest
+from triweld.fusion.loops.elementwise import is_elementwise
+from triweld.fusion.loops.nest import Accesses, IndexMap, NotOneKernel
+from triweld.fusion.loops.spec import register_kind
 from triweld.graph.nodes import Node, Read, Value
 from triweld.graph.ops.generator import random
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.pointwise import exp, maximum, subtract
 from triweld.graph.ops.reductions import Reduce
-from triweld.graph.program import Program
+from triweld.graph.program import Program, producers
 from triweld.graph.symbolic.expressions import Size, variables_of
-from triweld.graph.symbolic.indexing import flatten
+from triweld.graph.symbolic.indexing import Axes, flatten
 
 OTHER_KEYS = "its softmax and its second matmul do not run over the same keys"
 NOT_LINEAR = "the code between its softmax and its second matmul is not linear in the weights"
@@ -29,135 +32,148 @@ NOT_LINEAR = "the code between its softmax and its second matmul is not linear i
 
 @dataclass(frozen=True)
 class Softmax:
-    """`weights` is `exp(scores - shift)`, where the shift follows from `peak`."""
+    """`weights` is `exp(scores - shift)`, where the shift is computed from `row_max`."""
 
-    peak: Node
+    row_max: Node
     scores: Read
     shift: Read
     weights: Value
 
 
-@dataclass
-class Form:
-    """`late` holds the factors that each total gets after the loop, and `gates` its selects."""
+class AttentionNest(ScoreNest):
+    """The nest of a whole body. Making one raises `NotOneKernel` unless the body is legal."""
 
-    nest: ScoreNest
-    softmax: Softmax | None = None
-    inner: set[Node] = field(default_factory=set)
-    late: dict[Node, list[Factor]] = field(default_factory=dict)
-    gates: dict[Node, list[Factor]] = field(default_factory=dict)
-    of_scores: set[Node] = field(default_factory=set)  # made from inner products, in the loop
-    indices: set[Size] = field(default_factory=set)  # all that the kernel may compute
-    loads: dict[Value, list[Place]] = field(default_factory=dict)
+    def __init__(self, body: Program, scores: Node, by_columns: bool) -> None:
+        super().__init__(scores, by_columns)
+        self.softmax: Softmax | None = None  # a backward has none: it is given the row max
+        self.score_gemms: set[Node] = set()
+        # For each accumulator but the row max: the factors that multiply it after the loop, and
+        # the conditions of the selects that can make its terms zero.
+        self.row_factors: dict[Node, list[Factor]] = {}
+        self.conditions: dict[Node, list[Factor]] = {}
+        self.indices: set[Size] = set()  # all that the kernel may compute
+        self._admit_all(body)
+        self.gemms = [node for node in body if node.op is matmul]
+        of_gemms = _dependents(body, self.gemms)
+        after_the_loop = _dependents(body, self.accumulators)
+        self.loads = self._propagate_reads(body, of_gemms)
+        # The ops in the loop that work on scores.
+        self.score_ops = set(producers(of_gemms - after_the_loop))
+        self.score_ops |= {x for x in body if self.is_tile(x.result) and x not in self.accumulators}
+        maxima = [
+            x for x in self.accumulators if isinstance(x.op, Reduce) and x.op.combine is maximum
+        ]
+        if maxima:
+            self.softmax = self._match_softmax(body, maxima, after_the_loop)
+        for node in self.accumulators:
+            if node not in maxima:
+                self._prove_linear(node, after_the_loop)
+
+    @property
+    def is_16_bit(self) -> bool:
+        return all(node.operands[0].dtype.itemsize == 2 for node in self.gemms)
+
+    def accesses(self, body: Program, memory_order: Callable[[Value], Axes]) -> Accesses:
+        return Accesses({value: self.index_maps[value] for value in body.outputs}, self.loads)
+
+    def _admit_all(self, body: Program) -> None:
+        for node in body:
+            follows = any(value in self.index_maps for value in node.operands)
+            if node.result in self.index_maps or (follows and self.admit(node)):
+                continue
+            # Any other GEMM computes scores, perhaps on top of those of another.
+            is_score_gemm = node.op is matmul and (not follows or node.operands[2:])
+            if not (is_elementwise(node) or is_score_gemm):
+                raise NotOneKernel(OTHER_KEYS)
+        self.has_one_tile |= not self.accumulators
+        for value in body.outputs:  # tiles are stored only by a kernel with no loop over `j`
+            if value not in self.index_maps or self.is_tile(value) != self.has_one_tile:
+                raise NotOneKernel(OTHER_KEYS)
+
+    def _propagate_reads(self, body: Program, of_gemms: set[Value]) -> dict[Value, list[IndexMap]]:
+        """Check that accumulators are read at their own indices, and Q, K and V from memory."""
+        uses: dict[Value, dict[IndexMap, None]] = defaultdict(dict)
+        for value in body.outputs:
+            uses[value][self.index_maps[value]] = None
+        for node in reversed(body.nodes):
+            for use in uses.pop(node.result, ()):
+                if node in self.accumulators:
+                    use = self._accumulator_map(node.result, use)
+                elif node.op is matmul:
+                    self.score_gemms.add(node)
+                reads = self.reads(node, use)
+                if any(reads[k][0] in of_gemms for k in self.loaded_operands(node)):
+                    raise NotOneKernel("both operands of one of its matmuls depend on the scores")
+                is_random = node.op is random  # it counts its elements
+                self.indices.update([flatten(use.at, node.result.shape)] if is_random else use.at)
+                for operand, read in reads:
+                    uses[operand][read] = None
+        return {value: list(uses[value]) for value in body.inputs}
+
+    def _accumulator_map(self, value: Value, use: IndexMap) -> IndexMap:
+        own = self.index_maps[value]
+        if flatten(own.at, value.shape) != flatten(use.at, value.shape):
+            raise NotOneKernel("a row of its softmax is read by other rows")
+        if set(own.loops or ()) - TILE - variables_of(use.at) - set(use.loops or ()):
+            raise NotOneKernel("a result with one column is broadcast over others")
+        return own
+
+    def _match_softmax(
+        self, body: Program, maxima: list[Node], after_the_loop: set[Value]
+    ) -> Softmax:
+        if len(maxima) > 1 or self.extents["j"] == 1:
+            raise NotOneKernel("it takes other maxima than its softmax's")
+        reduced = [x.key for x in factors_of(*self.accumulators[maxima[0]][:2])]
+        for node in body:
+            difference = node.operands[0].made_by(subtract) if node.op is exp else None
+            if difference is None or not self.is_tile(node.result):
+                continue
+            scores, shift = subtract.reads(difference, self.index_map_of(node).at)
+            is_of_the_row = all(x.is_constant_along_row for x in factors_of(*shift[:2]))
+            is_shifted = shift.value in after_the_loop and scores.value not in after_the_loop
+            if is_of_the_row and is_shifted and [x.key for x in factors_of(*scores[:2])] == reduced:
+                return Softmax(maxima[0], scores, shift, node.result)
+        raise NotOneKernel("its softmax subtracts something other than the maximum of its scores")
+
+    def _prove_linear(self, accumulator: Node, after_the_loop: set[Value]) -> None:
+        """Of the factors that need a whole row, one is the weights, and the rest are per row."""
+        factors = factors_of(*self.accumulators[accumulator][:2])
+        late = [factor for factor in factors if factor.value in after_the_loop]
+        if self.softmax is not None:
+            weights = Factor(
+                "times", self.softmax.weights, self.index_maps[self.softmax.weights].at
+            )
+            others = [factor for factor in late if factor.key != weights.key]
+            if len(others) != len(late) - 1:
+                raise NotOneKernel(NOT_LINEAR)
+            late = others
+        if not all(x.is_constant_along_row and not x.is_condition for x in late):
+            raise NotOneKernel(NOT_LINEAR)
+        self.row_factors[accumulator] = late
+        is_rescaled = self.softmax or late
+        self.conditions[accumulator] = [x for x in factors if x.is_condition and is_rescaled]
 
 
-def form_of(body: Program) -> Form:
-    """Any product of the inputs may be the one whose rows or columns the programs take."""
-    reasons = []
+def match_attention(body: Program) -> AttentionNest:
+    """Programs may take the rows or the columns of any of the GEMMs, so each way is tried."""
+    failures = []
     for scores in (node for node in body if node.op is matmul):
         for by_columns in (False, True):
             try:
-                return _checked(body, _placed(body, ScoreNest(scores, by_columns)))
-            except Mismatch as reason:
-                reasons.append(reason)
-    raise max(reasons, key=lambda reason: str(reason) != OTHER_KEYS)
+                return AttentionNest(body, scores, by_columns)
+            except NotOneKernel as failure:
+                failures.append(failure)
+    telling = (failure for failure in failures if failure.reason != OTHER_KEYS)
+    raise next(telling, NotOneKernel(OTHER_KEYS))
 
 
-def _placed(body: Program, nest: ScoreNest) -> ScoreNest:
+def _dependents(body: Program, sources: Iterable[Node]) -> set[Value]:
+    """The results of `sources`, and all that is computed from them."""
+    found = {node.result for node in sources}
     for node in body:
-        follows = any(value in nest.places for value in node.operands)
-        if follows and node.result not in nest.places and not nest.admit(node):
-            is_later_product = node.op is matmul and node.operands[2:]
-            if not (is_elementwise(node) or is_later_product):
-                raise Mismatch(OTHER_KEYS)
-        elif not (follows or is_elementwise(node) or node.op is matmul):
-            raise Mismatch(OTHER_KEYS)
-    places = [nest.places.get(value) for value in body.outputs]
-    nest.has_one_tile |= not nest.totals
-    if any(place is None or (place.loops == TILE) != nest.has_one_tile for place in places):
-        raise Mismatch(OTHER_KEYS)
-    return nest
+        if not found.isdisjoint(node.operands):
+            found.add(node.result)
+    return found
 
 
-def _checked(body: Program, nest: ScoreNest) -> Form:
-    form, finished, scored = Form(nest), set[Value](), set[Value]()
-    for node in body:
-        if node in nest.totals or not finished.isdisjoint(node.operands):
-            finished.add(node.result)
-        if node.op is matmul or not scored.isdisjoint(node.operands):
-            scored.add(node.result)
-    _follow_reads(body, form, scored)
-    form.of_scores = {
-        node for node in body if node.result in scored and node.result not in finished
-    } | {node for node in body if nest.is_tile(node.result) and node not in nest.totals}
-    peaks = [
-        node for node in nest.totals if isinstance(node.op, Reduce) and node.op.combine is maximum
-    ]
-    if peaks:
-        form.softmax = _softmax(body, nest, peaks, finished)
-    for node, tile in nest.totals.items():
-        if node not in peaks:
-            _split_summand(form, node, tile, finished)
-    return form
-
-
-def _follow_reads(body: Program, form: Form, scored: set[Value]) -> None:
-    """A total exists only at its place, and the heads that products take come from memory."""
-    nest = form.nest
-    uses: dict[Value, dict[Place, None]] = defaultdict(dict)
-    for value in body.outputs:
-        uses[value][nest.places[value]] = None
-    for node in reversed(body.nodes):
-        value = node.result
-        for place in uses.pop(value, ()):
-            if node in nest.totals:
-                own = nest.places[value]
-                if flatten(own.at, value.shape) != flatten(place.at, value.shape):
-                    raise Mismatch("a row of its softmax is read by other rows")
-                if set(own.loops or ()) - TILE - variables_of(place.at) - set(place.loops or ()):
-                    raise Mismatch("a result with one column is spread over others")
-                place = own
-            elif node.op is matmul:
-                form.inner.add(node)
-            reads = nest.reads(node, place)
-            heads = reads[node in nest.totals : 2] if node.op is matmul else []
-            if any(head in scored for head, _ in heads):
-                raise Mismatch("both factors of one of its matmuls depend on the scores")
-            form.indices.update([flatten(place.at, value.shape)] if node.op is random else place.at)
-            for operand, read in reads:
-                uses[operand][read] = None
-    form.loads = {value: list(uses[value]) for value in body.inputs}
-    nest.products = [node for node in body if node.op is matmul]
-
-
-def _softmax(body: Program, nest: ScoreNest, peaks: list[Node], finished: set[Value]) -> Softmax:
-    if peaks[1:] or nest.extents["j"] == 1:
-        raise Mismatch("it takes other maxima than its softmax's")
-    folded = factors_of(*nest.totals[peaks[0]][:2])
-    for node in body:
-        difference = node.operands[0].made_by(subtract) if node.op is exp else None
-        if difference is None or not nest.is_tile(node.result):
-            continue
-        scores, shift = subtract.reads(difference, nest.places[node.result].at)
-        is_of_row = all(factor.is_of_row for factor in factors_of(*shift[:2]))
-        is_shifted = shift.value in finished and scores.value not in finished and is_of_row
-        if is_shifted and [x.key for x in factors_of(*scores[:2])] == [x.key for x in folded]:
-            return Softmax(peaks[0], scores, shift, node.result)
-    raise Mismatch("its softmax subtracts something other than the maximum of its scores")
-
-
-def _split_summand(form: Form, node: Node, tile: Read, finished: set[Value]) -> None:
-    factors, softmax = factors_of(tile.value, tile.at), form.softmax
-    waiting = [factor for factor in factors if factor.value in finished]
-    if softmax is not None:
-        at = form.nest.places[softmax.weights].at
-        weights = Factor("times", softmax.weights, at).key
-        others = [factor for factor in waiting if factor.key != weights]
-        if len(others) != len(waiting) - 1:
-            raise Mismatch(NOT_LINEAR)
-        waiting = others
-    if not all(factor.is_of_row and factor.kind in ("times", "over") for factor in waiting):
-        raise Mismatch(NOT_LINEAR)
-    form.late[node] = waiting
-    gates = [factor for factor in factors if factor.kind in ("if", "unless")]
-    form.gates[node] = gates if softmax or waiting else []
+register_kind("attention", match_attention)

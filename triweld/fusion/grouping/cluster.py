@@ -1,20 +1,20 @@
-"""The passes that turn stages into groups."""
+"""The passes that run the two sweeps, and turn their clusters into kernels."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from triweld.fusion.grouping.anchors import Stage
-from triweld.fusion.grouping.materialisation import assign_homes
+from triweld.fusion.grouping.anchors import Cluster
+from triweld.fusion.grouping.materialisation import form_clusters
+from triweld.fusion.grouping.specify import specify_kernels
+from triweld.fusion.loops.spec import make_kernel
 from triweld.fusion.memory.buffers import plan_buffers
 from triweld.fusion.memory.in_place import small_overlays_as_puts
-from triweld.fusion.memory.layout import is_fusible
 from triweld.fusion.memory.piecewise import write_pieces_in_place
 from triweld.fusion.memory.writes import place_writes
-from triweld.fusion.targets.time_model import CostModel
+from triweld.fusion.settings import FusionSettings
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import fill_constant, filled_like
-from triweld.graph.ops.group import make_group
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.passes.assembly import Assembly, in_running_order
 from triweld.graph.passes.base import PassContext, graph_pass
@@ -25,11 +25,12 @@ from triweld.graph.program import Program, extract, inline
 @graph_pass(built_in=True)
 def cluster(program: Program, context: PassContext) -> Program:
     """Put every op that a kernel can hold into a group. Composites are decomposed first."""
-    costs = CostModel.of(context.settings)
-    program = write_pieces_in_place(dce(decompose(program)))
-    program = plan_buffers(small_overlays_as_puts(program, costs))
-    stages = assign_homes(program, costs, context.settings.get("fuse", True))
-    return place_writes(_assemble(program, stages, lambda stage: True, lambda node: False), costs)
+    settings = FusionSettings.of(context)
+    program = write_pieces_in_place(specify_kernels(dce(decompose(program))))
+    program = plan_buffers(small_overlays_as_puts(program, settings.model))
+    clusters = form_clusters(program, settings)
+    grouped = _assemble(program, clusters, lambda each: each.nodes if each.nest else [])
+    return place_writes(grouped, settings.model)
 
 
 @graph_pass(level=1, built_in=True)
@@ -38,52 +39,46 @@ def fuse_gemm_epilogues(program: Program, context: PassContext) -> Program:
     primitive = dce(decompose(program))
     if not any(node.op is matmul for node in primitive):
         return program
-    program = plan_buffers(primitive)
-    return _assemble(
-        program,
-        assign_homes(program, CostModel.of(context.settings), fuse=True),
-        is_group=lambda stage: stage.nest is not None and stage.nest.kind == "matmul",
-        stays_outside=lambda node: node.op is fill_constant,
-    )
+
+    def members(each: Cluster) -> list[Node]:
+        has_a_gemm = each.nest is not None and each.nest.gemms
+        return [node for node in each.nodes if has_a_gemm and node.op is not fill_constant]
+
+    program, settings = plan_buffers(primitive), FusionSettings(FusionSettings.of(context).model)
+    return _assemble(program, form_clusters(program, settings), members)
 
 
 def _assemble(
-    program: Program,
-    stages: list[Stage],
-    is_group: Callable[[Stage], bool],
-    stays_outside: Callable[[Node], bool],
+    program: Program, clusters: list[Cluster], members_of: Callable[[Cluster], list[Node]]
 ) -> Program:
+    """A cluster's members become one kernel. Its other nodes stay in the program, once each."""
+    producer = {
+        value: each
+        for each in clusters
+        for value in (each.outputs if each.nest else each.nodes[0].results)
+    }
+    needs = {each: {producer[x] for x in each.reads if x in producer} - {each} for each in clusters}
     assembly = Assembly()
-    for stage in _in_order(stages):
-        is_kernel = is_fusible(stage.nodes[0]) and is_group(stage)
-        inside = [node for node in stage.nodes if is_kernel and not stays_outside(node)]
-        for node in filter(stays_outside, stage.nodes) if is_kernel else stage.nodes:
-            if not any(value in assembly.latest for value in node.results):
+    for each in in_running_order(needs, lambda each: each.nodes[0].op, lambda each: each.position):
+        members = dict.fromkeys(members_of(each))
+        for node in each.nodes:
+            if node not in members and not any(x in assembly.latest for x in node.results):
                 assembly.add(node)
-        if inside:
-            made = {node.result for node in inside}
-            outputs = [value for value in stage.outputs if value in made]
-            assembly.add(_group(inside, outputs, stage.reads), outputs)
+        if members:
+            outputs = [value for value in each.outputs if value.node in members]
+            assembly.add(_kernel(each, list(members), outputs, producer), outputs)
     return assembly.program(program)
 
 
-def _group(nodes: list[Node], outputs: list[Value], reads: set[Value]) -> Node:
-    """Zeros stand in for an operand that is never read, such as a concat's part sliced away."""
-    body, free = extract("group", nodes, outputs)
-    if not reads.issuperset(free):
-        arguments = [
-            x if value in reads else filled_like(x, 0) for x, value in zip(body.inputs, free)
-        ]
-        used = [x for x, value in zip(body.inputs, free) if value in reads]
+def _kernel(
+    cluster: Cluster, nodes: list[Node], outputs: list[Value], producer: Mapping[Value, Cluster]
+) -> Node:
+    body, outside = extract("group", nodes, outputs)
+    used = {x: value for x, value in zip(body.inputs, outside) if value in cluster.reads}
+    if len(used) < len(outside):
+        # Zeros stand in for an operand that is never read, such as a concat's part sliced away.
+        arguments = [x if x in used else filled_like(x, 0) for x in body.inputs]
         body = Program("group", used, inline(body, arguments))
-    return make_group(body, [value for value in free if value in reads])
-
-
-def _in_order(stages: list[Stage]) -> list[Stage]:
-    maker = {
-        value: stage
-        for stage in stages
-        for value in (stage.outputs if stage.nest else stage.nodes[0].results)
-    }
-    needs = {stage: {maker[x] for x in stage.reads if x in maker} - {stage} for stage in stages}
-    return in_running_order(needs, lambda stage: stage.nodes[0].op, lambda stage: stage.position)
+    sources = ((x.name, producer[value]) for x, value in used.items() if value in producer)
+    reasons = {name: cluster.reasons[each] for name, each in sources if each in cluster.reasons}
+    return make_kernel(body, list(used.values()), reasons=reasons)

@@ -1,84 +1,115 @@
-"""Small kernels that do not depend on each other are launched as one: a group of groups."""
+"""Horizontal fusion: small, independent kernels share a launch, as a group of kernels.
+
+Its kind is "bundle" in the IR and in reports.
+"""
 
 from __future__ import annotations
 
 import bisect
+from collections.abc import Iterable
 
+from triweld.fusion.grouping.specify import specify_kernels
+from triweld.fusion.limits import MOST_KERNELS_IN_A_LAUNCH
+from triweld.fusion.loops.nest import NotOneKernel
+from triweld.fusion.loops.spec import make_kernel
 from triweld.fusion.memory.layout import overwritten, strides_of
-from triweld.fusion.targets.target import Cpu
-from triweld.fusion.targets.time_model import CostModel
+from triweld.fusion.settings import FusionSettings
+from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
-from triweld.graph.ops.group import body_of, make_group
-from triweld.graph.ops.lookup import put
-from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.group import SPEC_RULES, KernelSpec, spec_of
 from triweld.graph.ops.memory import alias
 from triweld.graph.passes.assembly import Assembly
 from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.program import Program, extract, node_symbols
 from triweld.graph.symbolic.expressions import symbols_of
 
-MOST_KERNELS_IN_A_BUNDLE = 24
-MOST_TENSORS_OF_A_PART = 16  # a launch has room for 512 pointers
-# In launch times. A GPU's launches overlap its kernels, and a CPU's threads all wait for each.
-LONGEST_SMALL_KERNEL, LONGEST_SMALL_CPU_KERNEL = 2, 100
-
 
 @graph_pass(level=2, built_in=True)
 def bundle_small_kernels(program: Program, context: PassContext) -> Program:
-    """Each small kernel moves up into the earliest bundle that comes after all it has to follow."""
-    if not context.settings.get("fuse", True):
+    """Each small kernel moves up into the earliest launch of small ones that it may join."""
+    settings = FusionSettings.of(context)
+    if not settings.fuse:
         return program
-    costs = CostModel.of(context.settings)
+    program, hazards = specify_kernels(program), _Hazards()
     launches: list[list[Node]] = []
-    open_bundles: list[int] = []
-    made_at: dict[Value, int] = {}
-    read_at: dict[Value, int] = {}
-    storage: dict[Value, Value] = {}
+    with_room: list[int] = []  # the positions of the launches that take more small kernels
     for node in program:
-        changed = [storage.get(x, x) for x in map(overwritten, node.results) if x is not None]
-        position, is_small = len(launches), _is_small(node, costs)
-        if is_small:
-            operands = [*node.operands, *(storage.get(x, x) for x in node.operands)]
-            earlier = [
-                *(made_at.get(x, -1) for x in operands),
-                *(read_at.get(x, -1) for x in changed),
-            ]
-            later = open_bundles[bisect.bisect(open_bundles, max(earlier, default=-1)) :]
+        position = len(launches)
+        if _is_small(node, settings.model):
+            later = with_room[bisect.bisect(with_room, hazards.last_conflict(node)) :]
             position = later[0] if later else position
+            with_room += [] if later else [position]
         if position == len(launches):
             launches.append([])
-            open_bundles += [position] * is_small
         launches[position].append(node)
-        if len(launches[position]) == MOST_KERNELS_IN_A_BUNDLE:
-            open_bundles.remove(position)
-        made_at.update(dict.fromkeys([*node.results, *changed], position))
-        for value in (storage.get(x, x) for x in node.operands):
-            read_at[value] = max(position, read_at.get(value, -1))
-        if node.op is alias:
-            storage[node.result] = storage.get(node.operands[0], node.operands[0])
+        if len(launches[position]) == MOST_KERNELS_IN_A_LAUNCH:
+            with_room.remove(position)
+        hazards.note(node, position)
     return program if len(launches) == len(program) else _assembled(program, launches)
 
 
-def is_bundle(body: Program) -> bool:
-    return any(body_of(node) is not None for node in body)
+class _Hazards:
+    """For each buffer, the last launch that has written it and the last that has read it."""
+
+    def __init__(self) -> None:
+        self._written: dict[Value, int] = {}
+        self._read: dict[Value, int] = {}
+        self._bases: dict[Value, Value] = {}  # of aliases
+
+    def last_conflict(self, node: Node) -> int:
+        """The last launch that writes what `node` reads, or reads what it overwrites."""
+        read = [*node.operands, *self._buffers(node.operands)]
+        conflicts = [self._written.get(x, -1) for x in read]
+        conflicts += [self._read.get(x, -1) for x in self._buffers(map(overwritten, node.results))]
+        return max(conflicts, default=-1)
+
+    def note(self, node: Node, position: int) -> None:
+        written = [*node.results, *self._buffers(map(overwritten, node.results))]
+        self._written.update(dict.fromkeys(written, position))
+        for buffer in self._buffers(node.operands):
+            self._read[buffer] = max(position, self._read.get(buffer, -1))
+        if node.op is alias:
+            (self._bases[node.result],) = self._buffers(node.operands)
+
+    def _buffers(self, values: Iterable[Value | None]) -> list[Value]:
+        return [self._bases.get(value, value) for value in values if value is not None]
 
 
-def _is_small(node: Node, costs: CostModel) -> bool:
-    body, tensors = body_of(node), (*node.operands, *node.results)
-    if body is None or is_bundle(body) or any(inner.op in (matmul, put) for inner in body):
+def _is_small(node: Node, model: TimeModel) -> bool:
+    spec, target, tensors = spec_of(node), model.target, (*node.operands, *node.results)
+    if spec is None or spec.kind not in ("pointwise", "reduction") or not _has_fixed_sizes(node):
         return False
-    is_fixed = not (node_symbols(node) or symbols_of(n for x in tensors for n in strides_of(x)))
-    if not is_fixed or len(tensors) > MOST_TENSORS_OF_A_PART or any(0 in x.shape for x in tensors):
+    most_tensors = target.most_tensors_in_a_launch // MOST_KERNELS_IN_A_LAUNCH
+    if len(tensors) > most_tensors or any(0 in x.shape for x in tensors):
         return False
-    moved, target = sum(map(costs.bytes, tensors)), costs.target
-    longest = LONGEST_SMALL_CPU_KERNEL if isinstance(target, Cpu) else LONGEST_SMALL_KERNEL
-    return moved / target.bandwidth <= longest * target.launch_seconds
+    seconds = model.seconds(Work(bytes=sum(map(model.bytes, tensors)), launches=0))
+    return seconds <= target.small_kernel_launches * target.launch_seconds
+
+
+def _has_fixed_sizes(node: Node) -> bool:
+    strides = (stride for x in (*node.operands, *node.results) for stride in strides_of(x))
+    return not (node_symbols(node) or symbols_of(strides))
 
 
 def _assembled(program: Program, launches: list[list[Node]]) -> Program:
     assembly = Assembly()
     for members in launches:
         results = [value for member in members for value in member.results]
-        node = make_group(*extract("bundle", members, results)) if members[1:] else members[0]
+        is_alone = len(members) == 1
+        node = (
+            members[0] if is_alone else make_kernel(*extract("bundle", members, results), "bundle")
+        )
         assembly.add(node, results)
     return assembly.program(program)
+
+
+def _bundle_spec(body: Program) -> KernelSpec:
+    for node in body:
+        if (spec := spec_of(node)) is None or spec.kind == "bundle" or not _has_fixed_sizes(node):
+            raise NotOneKernel("a bundle holds nothing but single kernels with fixed sizes")
+        if any(value.node is not None for value in node.operands):
+            raise NotOneKernel("the kernels of a bundle run at once, so none may read another")
+    return KernelSpec("bundle", loops=(), anchors=())
+
+
+SPEC_RULES["bundle"] = _bundle_spec

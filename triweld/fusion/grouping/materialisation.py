@@ -1,182 +1,182 @@
-"""The backward sweep of grouping: each value is either stored by one kernel or recomputed.
+"""The backward sweep of grouping: each value is either stored by one kernel, or rematerialised.
 
-By the time the sweep reaches a value it knows every kernel and index that wants it. A value that
-is not stored is computed by each of them, and they come to want its operands.
+When the sweep reaches a value, it knows every kernel that wants it, and at which index. If the
+value is not stored, each of those kernels computes it, and so comes to want its operands.
 """
 
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable
+from typing import NamedTuple
 
-from triweld.fusion.grouping.anchors import MOST_OPS_IN_A_KERNEL, MOST_TRACKED, Stage, Stages
-from triweld.fusion.loops.nest import Nest, Place
-from triweld.fusion.memory.layout import computes, is_elementwise, is_fusible, strides_of
-from triweld.fusion.targets.time_model import CostModel, Recipe, work
+from triweld.fusion.grouping.anchors import FUSION_IS_OFF, KERNEL_IS_FULL, AnchorSweep, Cluster
+from triweld.fusion.grouping.recomputation import Recomputation
+from triweld.fusion.limits import MOST_COPIES, MOST_OPS_IN_A_KERNEL
+from triweld.fusion.loops.elementwise import computes, is_elementwise
+from triweld.fusion.loops.kinds import is_fusible, streamed_operands
+from triweld.fusion.loops.nest import IndexMap
+from triweld.fusion.loops.pointwise import PointwiseNest
+from triweld.fusion.memory.layout import strides_of
+from triweld.fusion.settings import FusionSettings
 from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.creation import fill_constant
+from triweld.graph.ops.group import spec_of
 from triweld.graph.ops.lookup import put
-from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import materialize
 from triweld.graph.ops.views import is_plain_view, view_base
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import variables_of
 
-Use = tuple[Stage, Place]
-MOST_COPIES = 16  # of one op over all kernels; without a bound, stencils multiply without end
-MOST_WORK = 128
+_WHOLE_TENSOR = IndexMap(())  # for a reader that takes a buffer, and no single element
 
 
-def assign_homes(program: Program, costs: CostModel, fuse: bool) -> list[Stage]:
-    """Stages with their nodes and outputs, in no particular order."""
-    return [stage for stage in _Homes(program, costs, fuse).stages if stage.nodes]
+class Use(NamedTuple):
+    """A kernel that wants a value at an index."""
+
+    cluster: Cluster
+    index_map: IndexMap
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.cluster.nodes) >= MOST_OPS_IN_A_KERNEL or self.index_map.is_too_complex
 
 
-class _Homes:
-    def __init__(self, program: Program, costs: CostModel, fuse: bool) -> None:
-        self.costs, self.fuse = costs, fuse
-        self.placed = Stages(program, fuse)
-        self.stages = list(dict.fromkeys(self.placed.of_anchor.values()))
+def form_clusters(program: Program, settings: FusionSettings) -> list[Cluster]:
+    """Run both sweeps. The clusters are in no particular order."""
+    return [cluster for cluster in _Sweep(program, settings).clusters if cluster.nodes]
+
+
+class _Sweep:
+    def __init__(self, program: Program, settings: FusionSettings) -> None:
+        self.model, self.fuse = settings.model, settings.fuse
+        self.anchors = AnchorSweep(program, self.fuse)
+        self.clusters = list(dict.fromkeys(self.anchors.cluster_of.values()))
         self.uses: dict[Value, dict[Use, None]] = defaultdict(dict)
-        self.stored = _values_in_memory(program)
-        self.shared = _values_read_twice(program)
-        self.recipes = self._find_recipes(program)
-        self.kernels_reading: dict[Hashable, Use] = {}
+        self.in_memory = _values_in_memory(program)
+        self.recomputation = Recomputation(program, self.model, self.in_memory)
+        self.pointwise_kernels: dict[Hashable, Use] = {}  # by what they read, and how they store
         for position, node in reversed(list(enumerate(program))):
             if is_fusible(node):
-                self._settle(node, position)
+                self._assign(node, position)
             else:
-                self._settle_host_op(node)
-        for stage in self.stages:
-            stage.nodes.reverse()
-            stage.outputs.reverse()
+                self._leave_alone(node)
+        for cluster in self.clusters:
+            cluster.nodes.reverse()
+            cluster.outputs.reverse()
 
-    def _find_recipes(self, program: Program) -> dict[Value, Recipe]:
-        """How another kernel would best recompute each value, from values worth loading."""
-        recipes: dict[Value, Recipe] = {}
-        for_users: dict[Value, Recipe] = {}
-        for node in filter(is_elementwise, program):
-            parts = [
-                for_users.get(x) or Recipe(frozenset([x])) for x in node.operands if not x.weak
-            ]
-            sources = frozenset().union(*(part.sources for part in parts))
-            recipe = Recipe(sources, work(node) + sum(part.work for part in dict.fromkeys(parts)))
-            value = node.result
-            recipes[value] = recipe
-            is_unwieldy = len(sources) > MOST_TRACKED or recipe.work > MOST_WORK
-            once = [self.costs.guess(value.type.numel)]
-            is_cheaper = self.costs.prefers_storing(
-                value, recipe, once, self.stored, self.shared, False
-            )
-            is_worth_loading = (is_unwieldy or is_cheaper) and not is_plain_view(value)
-            if not is_worth_loading and value not in self.stored:
-                for_users[value] = recipe
-        return recipes
+    def _want(self, value: Value, cluster: Cluster, index_map: IndexMap) -> None:
+        self.uses[value][Use(cluster, index_map)] = None
+        cluster.reads.add(value)
 
-    def _want(self, value: Value, stage: Stage, place: Place) -> None:
-        self.uses[value][stage, place] = None
-        stage.reads.add(value)
-
-    def _settle_host_op(self, node: Node) -> None:
-        stage = self.placed.of_anchor[node]
-        stage.nodes.append(node)
+    def _leave_alone(self, node: Node) -> None:
+        cluster = self.anchors.cluster_of[node]
+        cluster.nodes.append(node)
+        for value in node.results:
+            for reader, _ in self.uses.pop(value, ()):
+                reader.reasons[cluster] = self.in_memory[value]
         for value in node.operands:
-            self._want(value, stage, Place(()))
+            self._want(value, cluster, _WHOLE_TENSOR)
 
-    def _settle(self, node: Node, position: int) -> None:
+    def _assign(self, node: Node, position: int) -> None:
+        """Put `node` into the one kernel that stores it, or else into each that wants it."""
         value = node.result
         uses = list(self.uses.pop(value, ()))
-        home = self._natural_home(node, uses)
-        others = [use for use in uses if home is None or use[0] is not home[0]]
-        if value in self.stored or (others and self._is_better_stored(node, others, home)):
-            uses = [home or self._sibling_or_new_kernel(node, position, uses)]
-            uses[0][0].outputs.append(value)
-        for stage in dict.fromkeys(stage for stage, _ in uses):
-            stage.nodes.append(node)
-        for stage, place in uses:
-            assert stage.nest is not None
-            for operand, read in stage.nest.reads(node, place):
-                self._want(operand, stage, read)
+        owner = self._natural_owner(node, uses)
+        others = [use for use in uses if owner is None or use.cluster is not owner.cluster]
+        if reason := self.in_memory.get(value) or self._reason_to_store(node, others, owner):
+            owner = owner or self._pointwise_kernel(node, position, uses)
+            owner.cluster.outputs.append(value)
+            for reader, _ in others:
+                reader.reasons.setdefault(owner.cluster, reason)
+            uses = [owner]
+        for cluster in dict.fromkeys(use.cluster for use in uses):
+            cluster.nodes.append(node)
+            cluster.reasons |= self.anchors.refusals.get(node, {})
+        for cluster, index_map in uses:
+            assert cluster.nest is not None
+            for operand, read in cluster.nest.reads(node, index_map):
+                self._want(operand, cluster, read)
         if node.op is put:
-            self._want(node.operands[0], uses[0][0], Place(()))
+            self._want(node.operands[0], uses[0].cluster, _WHOLE_TENSOR)
 
-    def _natural_home(self, node: Node, uses: list[Use]) -> Use | None:
-        """Where the value has a place, or else its first reader, if that sees each element once."""
-        if (stage := self.placed.home.get(node.result)) is not None and stage.nest is not None:
-            return stage, stage.nest.place_of(node)
+    def _natural_owner(self, node: Node, uses: list[Use]) -> Use | None:
+        """The kernel that could store the value at no cost in launches.
+
+        That is the one that has fixed its index, or else its first reader, if that computes each
+        element exactly once.
+        """
+        if (cluster := self.anchors.owner.get(node.result)) and cluster.nest is not None:
+            return Use(cluster, cluster.nest.index_map_of(node))
         if not uses:
             return None
-        first = min((stage for stage, _ in uses), key=lambda stage: stage.rank)
-        (place, *more) = (place for stage, place in uses if stage is first)
-        is_full = len(first.nodes) >= MOST_OPS_IN_A_KERNEL or place.is_too_complex
-        if place.loops is None or more or is_full:
+        first = min((use.cluster for use in uses), key=lambda cluster: cluster.rank)
+        (use, *more) = (use for use in uses if use.cluster is first)
+        if use.index_map.loops is None or more or use.is_full:
             return None
-        return (first, place) if self.fuse or not any(map(computes, first.nodes)) else None
+        return use if self.fuse or not any(map(computes, first.nodes)) else None
 
-    def _is_better_stored(self, node: Node, readers: list[Use], home: Use | None) -> bool:
+    def _reason_to_store(self, node: Node, readers: list[Use], owner: Use | None) -> str | None:
+        """None if each of the `readers` should compute the value for itself."""
         value = node.result
+        if not readers or is_plain_view(value) or node.op is fill_constant:
+            return None
         if not is_elementwise(node):
-            return True
-        if is_plain_view(value) or node.op is fill_constant:
-            return False
-        recipe = self.recipes[value]
-        is_crowded = any(
-            len(stage.nodes) >= MOST_OPS_IN_A_KERNEL or place.is_too_complex
-            for stage, place in readers
-        )
-        most_copies = MOST_COPIES if recipe.sources else MOST_COPIES**2
-        if is_crowded or len(readers) > most_copies or not self.fuse:
-            return True
-        evaluations = [self._evaluations(*use) for use in readers]
-        return self.costs.prefers_storing(
-            value, recipe, evaluations, self.stored, self.shared, home is None
-        )
+            return "the two need different loops"
+        if not self.fuse:
+            return FUSION_IS_OFF
+        if any(use.is_full for use in readers):
+            return KERNEL_IS_FULL
+        loads_anything = self.recomputation.recipes[value].sources
+        if len(readers) > (MOST_COPIES if loads_anything else MOST_COPIES**2):
+            return "it is read at too many indices to recompute"
+        evaluations = list(map(self._evaluations, readers))
+        is_quicker = self.recomputation.prefers_storing(value, evaluations, int(owner is None))
+        return "recomputing costs more than storing" if is_quicker else None
 
-    def _evaluations(self, stage: Stage, place: Place) -> int:
-        assert stage.nest is not None
-        extents, names = stage.nest.extents, variables_of(place.at)
-        count = 1
-        for name in names if names <= extents.keys() else extents:
-            count *= self.costs.guess(extents[name])
-        return count
+    def _evaluations(self, use: Use) -> int:
+        assert use.cluster.nest is not None
+        extents, names = use.cluster.nest.extents, variables_of(use.index_map.at)
+        loops = names if names <= extents.keys() else extents
+        return math.prod(self.model.guess(extents[name]) for name in loops)
 
-    def _sibling_or_new_kernel(self, node: Node, position: int, readers: list[Use]) -> Use:
-        """Values of one shape and layout that read the same data share a pointwise kernel."""
+    def _pointwise_kernel(self, node: Node, position: int, readers: list[Use]) -> Use:
+        """A new one, or one that reads the same data, stores the same layout and runs in time."""
         value = node.result
-        order = self.costs.memory_order(strides_of(value))
-        rank = (*self.placed.latest_before(value)[:1], position)
-        first_read = min((reader.rank for reader, _ in readers), default=(math.inf,))
-        keys = [(source, value.shape, order) for source in self.placed.roots_of(node)]
-        siblings = filter(None, map(self.kernels_reading.get, keys if self.fuse else ()))
-        for stage, place in sorted(siblings, key=lambda use: use[0].rank):
-            is_in_time = rank <= stage.rank < first_read
-            if is_in_time and len(stage.nodes) < MOST_OPS_IN_A_KERNEL:
-                return stage, place
-        nest = Nest("pointwise", x=value.type.numel)
-        walk = nest.walk(value.shape, order)
-        assert walk is not None
-        self.stages.append(Stage(nest, rank, position))
-        self.kernels_reading.update(dict.fromkeys(keys, (self.stages[-1], walk)))
-        return self.stages[-1], walk
+        order = self.model.memory_order(strides_of(value))
+        rank = (*self.anchors.rank_of_last_dependency(value)[:1], position)
+        first_read = min((use.cluster.rank for use in readers), default=(math.inf,))
+        keys = [(source, value.shape, order) for source in self.anchors.roots_of(node)]
+        siblings = filter(None, map(self.pointwise_kernels.get, keys if self.fuse else ()))
+        for use in sorted(siblings, key=lambda use: use.cluster.rank):
+            if rank <= use.cluster.rank < first_read and not use.is_full:
+                return use
+        nest = PointwiseNest(x=value.type.numel)
+        index_map = nest.covering_map(value.shape, order)
+        assert index_map is not None
+        use = Use(Cluster(nest, rank, position), index_map)
+        self.clusters.append(use.cluster)
+        self.pointwise_kernels.update(dict.fromkeys(keys, use))
+        return use
 
 
-def _values_read_twice(program: Program) -> set[Value]:
-    """Storing one of these serves all its readers, which beats storing what each makes of it."""
-    readers = (node for node in program if not (node.results and is_plain_view(node.result)))
-    counts = Counter(base for node in readers for base in set(map(view_base, node.operands)))
-    return {value for value, count in counts.items() if count > 1}
-
-
-def _values_in_memory(program: Program) -> set[Value]:
-    stored: set[Value] = {*program.inputs, *program.outputs}
+def _values_in_memory(program: Program) -> dict[Value, str]:
+    """Those that have to be stored, each with the reason. A later reader's reason prevails."""
+    found = dict.fromkeys([*program.inputs, *program.outputs], "it is stored anyway, as a result")
     for node in program:
         if not is_fusible(node):
-            stored.update(node.operands, node.results)
-        elif node.op in (materialize, put):
-            stored.add(node.result)
-        elif node.op is matmul:
-            # Arithmetic between a load and the tensor cores would stall the pipeline.
-            bases = map(view_base, node.operands[:2])
-            stored.update(base for base in bases if not base.made_by(fill_constant))
-    return stored
+            spec = spec_of(node)
+            other = f"the {spec.kind} kernel" if spec else display_name(node)
+            found |= dict.fromkeys(node.operands, f"{other} needs it in memory")
+            found |= dict.fromkeys(node.results, f"{other} leaves it in memory")
+        elif node.op is materialize:
+            found.setdefault(node.result, "it has to be a buffer of its own")
+        elif node.op is put:
+            found[node.operands[0]] = "a scatter updates a finished buffer"
+            found[node.result] = "a scatter has to finish before its result is read"
+        for base in map(view_base, streamed_operands(node)):
+            if not base.made_by(fill_constant):
+                found[base] = "a GEMM loads its operands from memory"
+    return found

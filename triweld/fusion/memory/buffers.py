@@ -1,30 +1,33 @@
-"""Before grouping: say with `materialize` which values have to be in memory, and each just once."""
+"""Before grouping, mark with `materialize` each value that needs a buffer, and give it just one.
+
+A view never has a buffer of its own, so one that has to be in memory is copied. A `put` updates its
+first operand in place, so that operand has to be a buffer which nothing else reads.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 
-from triweld.fusion.loops.nest import Nest
+from triweld.fusion.limits import LONGEST_VIEW_CHAIN
+from triweld.fusion.loops.kinds import is_fusible, nest_around, streamed_operands
 from triweld.fusion.memory.in_place import updates_in_place
-from triweld.fusion.memory.layout import is_fusible, strides_of
+from triweld.fusion.memory.layout import strides_of
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import constant, fill_constant, iota
 from triweld.graph.ops.group import body_of, inside_its_group
 from triweld.graph.ops.lookup import put
-from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import alias, get_parameter, materialize, write
 from triweld.graph.ops.views import broadcast_to, is_plain_view, look_through_views
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import atoms_of
 from triweld.graph.symbolic.indexing import offset_of, same_layout
 
-LONGEST_VIEW_CHAIN = 12
 # Readers of these gain nothing from a buffer, and the last three do not own their results.
 _NEVER_SHARED = (fill_constant, iota, broadcast_to, materialize, constant, alias, get_parameter)
 
 
 def plan_buffers(program: Program) -> Program:
-    """Afterwards no plain view has to be stored, and each put owns the buffer that it changes."""
+    # These inputs are scattered into directly.
     owned = {target for target, node in updates_in_place(program).items() if node.op is put}
 
     def buffer_written_value(node: Node) -> Value | None:
@@ -37,7 +40,7 @@ def plan_buffers(program: Program) -> Program:
 
 
 def _cut_chains_of_views(program: Program) -> Program:
-    """A kernel cannot end at a view, so a long chain of them needs places where one can."""
+    """A kernel cannot end at a view, so a long chain gets copies at which one can."""
     lengths: Counter[Value] = Counter()
 
     def visit(node: Node) -> Value | None:
@@ -93,10 +96,9 @@ def _buffer_operands(program: Program, owned: set[Value]) -> Program:
 
     def visit(node: Node, original: Node) -> tuple[Value, ...] | None:
         operands = list(node.operands)
-        if node.op is matmul:
-            operands[:2] = [
-                in_memory(x) if is_scattered else x for x, is_scattered in _factors(node)
-            ]
+        if streamed_operands(node):
+            for position in _streamed_with_divisions(node):
+                operands[position] = in_memory(operands[position])
         elif node.op is alias:
             operands = [_laid_out(in_memory(operands[0]), node)]
         elif not is_fusible(node):
@@ -115,7 +117,7 @@ def _buffer_operands(program: Program, owned: set[Value]) -> Program:
 def _scattered_into(node: Node) -> list[int]:
     """The positions of the operands that a put, or a group with one, changes."""
     if (body := body_of(node)) is None:
-        return [0] * (node.op is put)
+        return [0] if node.op is put else []
     bases = [inner.operands[0] for inner in body if inner.op is put]
     return [position for position, value in enumerate(body.inputs) if value in bases]
 
@@ -130,14 +132,18 @@ def _laid_out(base: Value, view: Node) -> Value:
     return base if is_ready else materialize(base, strides=view.attrs["of"])
 
 
-def _factors(node: Node) -> list[tuple[Value, bool]]:
-    """Each factor, and whether a kernel computes it and could spare the K loop a division."""
-    nest, factors = Nest.around(node), []
-    for value, place in nest.reads(node, nest.places[node.result])[:2]:
-        base, at = look_through_views(value, place.at)
-        offset = offset_of(at, strides_of(base))
-        is_divided = any(
-            atom.kind != "variable" and "k" in atom.variables for atom in atoms_of(offset)
-        )
-        factors.append((value, is_divided and base.node is not None and is_fusible(base.node)))
-    return factors
+def _streamed_with_divisions(node: Node) -> list[int]:
+    """The positions of operands whose address takes a division at each step of the inner loop.
+
+    If a kernel computes such an operand, it can just as well store it in a plain layout.
+    """
+    nest, positions = nest_around(node), []
+    assert nest is not None
+    reads = nest.reads(node, nest.index_map_of(node))[: nest.streamed_operands]
+    for position, (value, index_map) in enumerate(reads):
+        base, at = look_through_views(value, index_map.at)
+        divisions = (x for x in atoms_of(offset_of(at, strides_of(base))) if x.kind != "variable")
+        is_in_the_loop = any(atom.variables - nest.domain for atom in divisions)
+        if is_in_the_loop and base.node is not None and is_fusible(base.node):
+            positions.append(position)
+    return positions

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from triweld.fusion.targets.time_model import CostModel
+from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import iota
 from triweld.graph.ops.lookup import put
@@ -26,18 +26,18 @@ def updates_in_place(program: Program) -> dict[Value, Node]:
     }
 
 
-def small_overlays_as_puts(program: Program, costs: CostModel) -> Program:
+def small_overlays_as_puts(program: Program, model: TimeModel) -> Program:
     """An overlay would load and store all of the input."""
     small = {
         node
         for target, node in updates_in_place(program).items()
-        if node.op is overlay and 2 * costs.bytes(node.operands[1]) <= costs.bytes(target)
+        if node.op is overlay and 2 * model.bytes(node.operands[1]) <= model.bytes(target)
     }
 
     def visit(node: Node, original: Node) -> Value | None:
-        return (
-            as_put(node.operands[0], node.operands[1], **node.attrs) if original in small else None
-        )
+        if original not in small:
+            return None
+        return as_put(node.operands[0], node.operands[1], **node.attrs)
 
     return program.rebuild_with_originals(visit) if small else program
 

@@ -1,36 +1,15 @@
-"""How each stored value lies in memory, and which ops a kernel can hold."""
+"""How each stored value lies in memory."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from triweld.graph.nodes import Node, Value
+from triweld.graph.nodes import Value
 from triweld.graph.ops.calls import CALLS
-from triweld.graph.ops.creation import fill_constant, iota
-from triweld.graph.ops.generator import random
 from triweld.graph.ops.group import body_of, inside_its_group
-from triweld.graph.ops.lookup import put, take
-from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.lookup import put
 from triweld.graph.ops.memory import alias, materialize, write
-from triweld.graph.ops.pointwise import Pointwise
-from triweld.graph.ops.reductions import Fold
-from triweld.graph.ops.views import View, is_plain_view
 from triweld.graph.symbolic.indexing import Shape, dense_strides
-
-
-def is_elementwise(node: Node) -> bool:
-    """Whether a kernel can compute any one element of the result, with no loop."""
-    is_generated = node.op in (fill_constant, iota, random, take)
-    return is_generated or (isinstance(node.op, Pointwise | View) and node.op is not write)
-
-
-def is_fusible(node: Node) -> bool:
-    return is_elementwise(node) or isinstance(node.op, Fold) or node.op in (matmul, put)
-
-
-def computes(node: Node) -> bool:
-    """Whether a fusible node does more than say where elements come from or go."""
-    return not (is_plain_view(node.result) or node.op in (materialize, fill_constant))
 
 
 def overwritten(value: Value) -> Value | None:

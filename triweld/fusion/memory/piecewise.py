@@ -10,14 +10,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from triweld.fusion.limits import MOST_PIECES
 from triweld.fusion.memory.in_place import as_put
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import filled_like
 from triweld.graph.ops.views import concat, narrow, overlay, view_base
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import Size
-
-MOST_PIECES = 32  # that one kernel chooses among
 
 
 class _Piece(NamedTuple):
@@ -121,14 +120,14 @@ def _wide_concats_as_writes(program: Program) -> Program:
         if (total := sum(map(width, node.operands))) <= MOST_PIECES:
             widths[node.result] = total
             return None
-        axis, result, room = node.attrs["axis"], filled_like(node.result, 0), 0
+        axis, result, space_left = node.attrs["axis"], filled_like(node.result, 0), 0
         pieces: list[_Piece] = []
         for part in node.operands:
-            if width(part) > room:
+            if width(part) > space_left:
                 pieces.append(_Piece([], axis, pieces[-1].end if pieces else 0))
-                room = MOST_PIECES
+                space_left = MOST_PIECES
             pieces[-1].parts.append(part)
-            room -= width(part)
+            space_left -= width(part)
         for piece in pieces:
             result = _put(result, piece)
         return result
@@ -137,7 +136,7 @@ def _wide_concats_as_writes(program: Program) -> Program:
 
 
 def _written(x: Value, pieces: Sequence[_Piece]) -> Value:
-    """Neighbours share a kernel, whichever way they are walked."""
+    """Neighbouring pieces share a kernel, whether they come in rising or falling order."""
     merged = [pieces[0]]
     for piece in pieces[1:]:
         last = merged[-1]

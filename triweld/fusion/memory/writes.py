@@ -8,18 +8,18 @@ from __future__ import annotations
 
 from collections import Counter
 
-from triweld.fusion.loops.spec import analyse
+from triweld.fusion.loops.spec import make_kernel, nest_of
 from triweld.fusion.memory.layout import overwritten, strides_of
-from triweld.fusion.targets.time_model import CostModel
+from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Input, Node, Value
-from triweld.graph.ops.group import body_of, make_group
+from triweld.graph.ops.group import body_of
 from triweld.graph.ops.memory import alias, materialize, write
 from triweld.graph.program import Program, extract
 from triweld.graph.symbolic.indexing import flatten
 from triweld.support.names import Namer
 
 
-def place_writes(program: Program, costs: CostModel) -> Program:
+def place_writes(program: Program, model: TimeModel) -> Program:
     writes = [node for node in program if node.op is write]
     if not writes:
         return program
@@ -40,12 +40,14 @@ def place_writes(program: Program, costs: CostModel) -> Program:
                 return [node.operands[1]]
             if overwritten(node.operands[1]) is node.operands[0]:
                 return None  # a put has done it; the node only keeps that put from being dropped
-            return list(make_group(*extract("group", [node], node.results)).results)
+            body, operands = extract("group", [node], node.results)
+            reason = "an input is overwritten only after its last read"
+            return list(make_kernel(body, operands, None, {body.inputs[-1].name: reason}).results)
         changed = node
         for slot, value in enumerate(original.results):
             target = wanted.get(value)
             if target is not None and last_read.get(target, -1) <= positions[original]:
-                fused = _writing_in_place(changed, slot, target, costs)
+                fused = _writing_in_place(changed, slot, target, model)
                 changed = fused or changed
                 done.update([value] if fused else [])
         return None if changed is node else list(changed.results)
@@ -57,12 +59,13 @@ def _last_reads(program: Program) -> dict[Value, float]:
     """For each input, the position of its last reader. One with an alias is read for ever."""
     last: dict[Value, float] = {}
     for position, node in enumerate(program):
-        for value in node.operands[node.op is write :]:
+        for value in node.operands[1:] if node.op is write else node.operands:
             last[value] = max(last.get(value, -1), float("inf") if node.op is alias else position)
     return last
 
 
-def _writing_in_place(node: Node, slot: int, target: Value, costs: CostModel) -> Node | None:
+def _writing_in_place(node: Node, slot: int, target: Value, model: TimeModel) -> Node | None:
+    """The kernel with its result `slot` stored into the input `target`, if that is safe."""
     body = body_of(node)
     buffer = None if body is None else body.outputs[slot].made_by(materialize)
     if body is None or buffer is None:
@@ -76,9 +79,11 @@ def _writing_in_place(node: Node, slot: int, target: Value, costs: CostModel) ->
     body = body.rebuild_with_originals(
         lambda new, old: write(inner, *new.operands) if old is buffer else None
     )
-    found = analyse(body, lambda value: costs.memory_order(strides_of(value)))
-    place = found.stores[body.outputs[slot]]
-    # Other tiles of a matmul would still be reading what the first one writes.
-    is_shared = "m" in found.nest.extents and place.loops != found.nest.everywhere
-    offsets = {flatten(read.at, inner.shape) for read in [place, *found.loads[inner]]}
-    return None if is_shared or len(offsets) > 1 else make_group(body, operands)
+    changed = make_kernel(body, operands, node.attrs["spec"].kind, node.attrs["reasons"])
+    nest = nest_of(changed)
+    stores, loads = nest.accesses(body, lambda value: model.memory_order(strides_of(value)))
+    store = stores[body.outputs[slot]]
+    # Programs that share an element would still be reading it when the first of them writes it.
+    is_shared = "m" in nest.extents and store.loops != nest.domain
+    offsets = {flatten(access.at, inner.shape) for access in [store, *loads[inner]]}
+    return None if is_shared or len(offsets) > 1 else changed

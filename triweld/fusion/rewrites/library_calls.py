@@ -1,16 +1,17 @@
-"""A matmul group done the other way: a BLAS for its products, and kernels for what is left."""
+"""The library alternative to a GEMM kernel: BLAS for the GEMMs, and kernels for what is left."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from triweld.fusion.memory.layout import overwritten, strides_of
-from triweld.fusion.targets.target import Cpu
-from triweld.fusion.targets.time_model import CostModel
+from triweld.fusion.settings import FusionSettings
+from triweld.fusion.targets.cpu import CpuTarget
+from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Node, Op, Value
+from triweld.graph.ops import torch_calls
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import alias
 from triweld.graph.ops.pointwise import add, cast, converted
@@ -34,60 +35,51 @@ def _cublas_type(
     return matmul(x, y, transpose_x=transpose_x, transpose_y=transpose_y, dtype=dtype).type
 
 
-def _cublas(x: torch.Tensor, y: torch.Tensor, *bias: torch.Tensor, **attrs: Any) -> torch.Tensor:
-    x, y = x.mT if attrs["transpose_x"] else x, y.mT if attrs["transpose_y"] else y
-    dtype = attrs["dtype"]
-    if bias:
-        return torch.addmm(bias[0], x, y)
-    if dtype != x.dtype and x.is_cuda and x.ndim == y.ndim == 2:
-        return torch.mm(x, y, out_dtype=dtype)
-    return x.to(dtype) @ y.to(dtype)
+cublas = Op("cublas", infer=_cublas_type, reference=torch_calls.library_gemm, library=True)
+blas = Op("blas", infer=_cublas_type, reference=torch_calls.library_gemm, library=True)
 
 
-cublas = Op("cublas", infer=_cublas_type, reference=_cublas, library=True)
-blas = Op("blas", infer=_cublas_type, reference=_cublas, library=True)  # the same, on a CPU
-
-
-def with_cublas(body: Program, strides: Mapping[Value, Shape], costs: CostModel) -> Program | None:
+def with_library_gemms(
+    body: Program, strides: Mapping[Value, Shape], model: TimeModel
+) -> Program | None:
     """A grouped program that computes what `body` does from inputs of those strides."""
-    is_in_place = any(overwritten(value) is not None for value in body.outputs)
-    if is_in_place or not any(node.op is matmul for node in body):
+    if any(overwritten(value) is not None for value in body.outputs):
         return None
 
-    def call(product: Node, *bias: Value, dtype: torch.dtype) -> Value:
-        factors = (_without_a_copy(x, strides) for x in product.operands[:2])
-        transposes = {name: product.attrs[name] for name in ("transpose_x", "transpose_y")}
-        library = blas if isinstance(costs.target, Cpu) else cublas
-        return library(*factors, *bias, **transposes, dtype=dtype)
+    def call(gemm: Node, *bias: Value, dtype: torch.dtype) -> Value:
+        operands = (_without_a_copy(x, strides) for x in gemm.operands[:2])
+        transposes = {name: gemm.attrs[name] for name in ("transpose_x", "transpose_y")}
+        library = blas if isinstance(model.target, CpuTarget) else cublas
+        return library(*operands, *bias, **transposes, dtype=dtype)
 
     def with_bias(node: Node) -> Value | None:
-        found = _product_and_bias(node)
+        found = _gemm_and_bias(node)
         return found and call(*found, dtype=node.result.dtype)
 
     def alone(node: Node) -> Value | None:
         if node.op is not matmul:
             return None
-        alpha, totals, narrow = node.attrs["alpha"], node.operands[2:], node.operands[0].dtype
-        is_rounded_at_once = alpha == 1 and not totals and node.result.dtype == narrow
-        product = call(node, dtype=narrow if is_rounded_at_once else widened(narrow))
-        product = product if alpha == 1 else product * alpha
-        return converted(sum(totals, product), node.result.dtype)
+        alpha, accumulator, narrow = node.attrs["alpha"], node.operands[2:], node.operands[0].dtype
+        is_rounded_at_once = alpha == 1 and not accumulator and node.result.dtype == narrow
+        gemm = call(node, dtype=narrow if is_rounded_at_once else widened(narrow))
+        gemm = gemm if alpha == 1 else gemm * alpha
+        return converted(sum(accumulator, gemm), node.result.dtype)
 
-    passes = PassManager(["split_reductions", "cluster"], settings=costs.settings)
+    passes = PassManager(["split_reductions", "cluster"], settings=FusionSettings(model).by_name())
     return passes.run(body.rebuild(with_bias).rebuild(alone))
 
 
-def _product_and_bias(node: Node) -> tuple[Node, Value] | None:
+def _gemm_and_bias(node: Node) -> tuple[Node, Value] | None:
     """cuBLAS adds a bias before it rounds, as `linear` does."""
     total = (node.operands[0] if node.op is cast else node.result).made_by(add)
     for first, second in (total.operands, total.operands[::-1]) if total else ():
-        product, widening = first.made_by(matmul), second.made_by(cast)
+        gemm, widening = first.made_by(matmul), second.made_by(cast)
         bias = widening.operands[0] if widening else second
-        if product and bias.node is None and not bias.weak and first.shape[1:] == bias.shape:
-            is_plain = len(product.operands) == first.rank == 2 and product.attrs["alpha"] == 1
-            dtypes = {bias.dtype, node.result.dtype, product.operands[0].dtype}
+        if gemm and bias.node is None and not bias.weak and first.shape[1:] == bias.shape:
+            is_plain = len(gemm.operands) == first.rank == 2 and gemm.attrs["alpha"] == 1
+            dtypes = {bias.dtype, node.result.dtype, gemm.operands[0].dtype}
             if is_plain and len(dtypes) == 1 and first.dtype == widened(bias.dtype):
-                return product, bias
+                return gemm, bias
     return None
 
 

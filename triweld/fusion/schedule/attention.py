@@ -1,126 +1,139 @@
-"""The tiles of an attention kernel: the largest that its registers and shared memory can hold."""
+"""Scheduling an attention kernel: the largest tiles that registers and shared memory can hold."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import NamedTuple
+import math
+from collections.abc import Iterable, Iterator
 
-from triweld.fusion.attention.legality import Form
-from triweld.fusion.schedule.config import Tiles, power_of_two_above
-from triweld.fusion.schedule.specialisation import Setting
-from triweld.fusion.targets.target import Cpu
-from triweld.fusion.targets.time_model import work
+from triweld.fusion.attention.legality import AttentionNest
+from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS, KernelConfig
+from triweld.fusion.schedule.scheduler import Scheduler
+from triweld.fusion.schedule.specialisation import ALIGNMENT, Specialisation
+from triweld.fusion.schedule.tma import have_descriptors
+from triweld.fusion.targets.cpu import CpuTarget
+from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.ops.matmul import contracted_size
 from triweld.graph.program import Program
-from triweld.graph.symbolic.expressions import variables_of
-
-# (rows, keys, warps). Each warp takes 16 whole rows, so that a softmax stays inside it.
-_TENSOR_CORE_TILES = (
-    (128, 128, 8),
-    (128, 64, 8),
-    (64, 64, 4),
-    (128, 32, 8),
-    (64, 32, 4),
-    (128, 16, 8),
-    (64, 16, 4),
-)
-_SCALAR_CORE_TILES = ((32, 32, 8), (32, 16, 8), (16, 16, 8))
-FREE_REGISTERS = 173  # of a thread's 255. This and the weights below were found by compiling.
-LONG_OP = 20  # instructions
-SCRATCH_BYTES = 4096
+from triweld.graph.symbolic.expressions import Size, atoms_of, variables_of
+from triweld.graph.symbolic.indexing import next_power_of_two
 
 
-class _Demand(NamedTuple):
-    """What a kernel holds, in columns for each row or key unless it says otherwise."""
+class AttentionScheduler(Scheduler[AttentionNest]):
+    def work(self, config: KernelConfig, model: TimeModel) -> Work:
+        """It counts every block, also those that a mask lets the kernel skip."""
+        gemms, work = self.nest.gemms, super().work(config, model)
+        return work._replace(
+            flops=sum(2 * model.guess(x.result.type.numel * contracted_size(x)) for x in gemms),
+            dtype=gemms[0].operands[0].dtype,
+            stages=config.stages,
+        )
 
-    totals: int
-    resident: int  # the heads of the program's own rows
-    streamed: int  # bytes for each key
-    beside: int  # bytes loaded for each score
-    tiles: float  # of scores, alive at once
-    overhead: float  # registers
+    def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
+        needs, extents = _Footprint(self.body, self.nest, self.specialisation), self.extents
+        streamed = self.addresses.streamed("j", "de")
+        is_vectorised = self.is_aligned and have_descriptors(streamed, self.specialisation)
+        pointer_words = 2 * needs.key_bytes / (ALIGNMENT if is_vectorised else needs.itemsize)
 
+        def rank(config: KernelConfig) -> tuple[float, bool, bool, bool]:
+            rows, keys = config.blocks["m"], config.blocks["j"]
+            words = needs.words(rows, keys) + (0 if config.tma else keys * pointer_words)
+            registers = words / (gpu.warp_size * config.warps) + needs.other_registers
+            is_starved = rows > gpu.wgmma_rows and self._is_starved(config)
+            is_too_large = rows >= 2 * max(extents["m"], 64) or keys >= 2 * max(extents["j"], 32)
+            spilled = max(registers - gpu.attention_registers, 0)
+            return spilled, config.stages < 2, is_too_large, is_starved
 
-def attention_tiles(
-    body: Program,
-    form: Form,
-    extents: Mapping[str, int],
-    setting: Setting,
-    is_aligned: bool,
-    is_wide: bool,
-) -> list[Tiles]:
-    """`is_aligned` says that the heads that `j` walks can be loaded 16 bytes at a time."""
-    nest, target = form.nest, setting.target
-    itemsize, heads = _itemsize(form), _head_blocks(extents)
-    demand = _demand(body, form, heads)
-    pointers = 2 * demand.streamed / (16 if is_aligned else itemsize)  # words for each key
-    may_use_tma = target.has_tma and is_aligned and not is_wide
+        may_use_tma = gpu.has_tma and is_vectorised and needs.itemsize == 2
+        may_use_tma &= not (self.uses_int64 or self.nest.has_one_tile)
+        found = [
+            dataclasses.replace(config, tma=tma)
+            for config in needs.configs(gpu)
+            for tma in ((True, False) if may_use_tma else (False,))
+        ]
+        return sorted(found, key=rank)
 
-    def rank(tiles: Tiles) -> tuple[float, bool, bool, bool]:
-        rows, keys, threads = tiles.blocks["m"], tiles.blocks["j"], 32 * tiles.warps
-        registers = rows * (demand.totals + keys * demand.tiles) * max(itemsize // 4, 1) / threads
-        registers += demand.overhead + (not tiles.tma) * keys * pointers / threads
-        is_starved = rows > 64 and extents["b"] * -(-extents["m"] // rows) < target.multiprocessors
-        is_too_large = rows >= 2 * max(extents["m"], 64) or keys >= 2 * max(extents["j"], 32)
-        return max(registers - FREE_REGISTERS, 0), tiles.stages < 2, is_too_large, is_starved
+    def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]:
+        rows, keys = (_dot_block(self.extents[loop]) for loop in "mj")
+        heads = {loop: _dot_block(self.extents[loop]) for loop in self.nest.head_extents}
+        shapes = dict.fromkeys((min(m, rows), min(j, keys)) for m, j in cpu.attention_tiles)
+        found = (KernelConfig({"m": m, "j": j, **heads}) for m, j in shapes)
+        return sorted(found, key=self._is_starved)
 
-    found = []
-    for plain in _that_fit(form, demand, heads, setting):
-        has_boxes = may_use_tma and itemsize == 2 and not nest.has_one_tile
-        found += [dataclasses.replace(plain, tma=True)] * has_boxes + [plain]
-    return sorted(found, key=rank)
+    def _is_starved(self, config: KernelConfig) -> bool:
+        programs = self.extents["b"] * math.ceil(self.extents["m"] / config.blocks["m"])
+        return programs < self.model.target.multiprocessors
 
-
-def has_tiles(body: Program, form: Form, setting: Setting) -> bool:
-    """Whether any tiles fit the target. A CPU's all do."""
-    heads = _head_blocks({name: setting.largest(n) for name, n in form.nest.extents.items()})
-    is_cpu = isinstance(setting.target, Cpu)
-    return is_cpu or any(_that_fit(form, _demand(body, form, heads), heads, setting))
-
-
-def _that_fit(
-    form: Form, demand: _Demand, heads: Mapping[str, int], setting: Setting
-) -> list[Tiles]:
-    """Each shape of tile that fits, with as many stages as shared memory has room for."""
-    itemsize, has_one_tile, target = _itemsize(form), form.nest.has_one_tile, setting.target
-    is_fast = itemsize == 2 or (itemsize == 4 and setting.tf32)
-    found = []
-    for rows, keys, warps in _TENSOR_CORE_TILES if is_fast else _SCALAR_CORE_TILES:
-        own = rows * demand.resident * itemsize
-        held = SCRATCH_BYTES + rows * keys * itemsize * (itemsize > 2) + own * (not has_one_tile)
-        step = keys * (demand.streamed + rows * demand.beside) + own * has_one_tile
-        stages = min((target.shared_bytes - held) // max(step, 1), 3)
-        columns = demand.totals + keys * (len(form.inner) + 1) if is_fast else 0
-        if stages > 0 and columns <= target.tensor_memory_columns:
-            found.append(Tiles({"m": rows, "j": keys, **heads}, warps, stages))
-    return found
+    def _logical_indices(self) -> Iterable[Size]:
+        """There may be over 2**31 scores, but only a random number ever counts them."""
+        return (part for index in self.nest.indices for part in _subexpressions(index))
 
 
-def _itemsize(form: Form) -> int:
-    return max(node.operands[0].dtype.itemsize for node in form.nest.products)
+def fits_the_target(body: Program, nest: AttentionNest, specialisation: Specialisation) -> bool:
+    target, heads = specialisation.target, map(specialisation.largest, nest.head_extents.values())
+    if max(heads, default=0) > target.widest_head:
+        return False
+    if isinstance(target, GpuTarget):
+        return any(_Footprint(body, nest, specialisation).configs(target))
+    return True
 
 
-def _head_blocks(extents: Mapping[str, int]) -> dict[str, int]:
-    return {name: max(power_of_two_above(extents[name]), 16) for name in "de" if name in extents}
+class _Footprint:
+    """What a program holds in registers and shared memory. The weights were found by compiling."""
+
+    def __init__(self, body: Program, nest: AttentionNest, specialisation: Specialisation) -> None:
+        self.nest, self.model = nest, specialisation.model
+        self.dtype = max((x.operands[0].dtype for x in nest.gemms), key=lambda x: x.itemsize)
+        self.itemsize = self.dtype.itemsize
+        heads = self.heads = {
+            loop: _dot_block(specialisation.largest(n)) for loop, n in nest.head_extents.items()
+        }
+        loads = {(x, variables_of(each.at)) for x, maps in nest.loads.items() for each in maps}
+        # For each row: the columns of the accumulators, and of the operands that stay, such as Q.
+        accumulated = (loop for x in nest.accumulators for loop in nest.index_map_of(x).loops or ())
+        self.accumulator_columns = sum(heads.get(loop, 0) for loop in accumulated)
+        self.resident_columns = sum(
+            heads[nest.head_loop(contracted_size(x))] for x in nest.score_gemms
+        )
+        # What is loaded for each key, such as K and V, and for each score, such as a bias.
+        streamed = ((x, loop) for x, loops in loads if "j" in loops for loop in loops)
+        self.key_bytes = sum(heads.get(loop, 0) * x.dtype.itemsize for x, loop in streamed)
+        self.score_bytes = sum(x.dtype.itemsize for x, loops in loads if loops >= {"m", "j"})
+        long_op = self.model.target.library_function_instructions
+        long_ops = sum(self.model.instructions(node) // long_op for node in body)
+        self.live_tiles = len(nest.score_gemms) + (1 if nest.softmax else 0.5)
+        self.live_tiles += self.score_bytes / 4 + long_ops / 2
+        self.other_registers = self.resident_columns / 64 + (4 if body.symbols else 0)
+
+    def words(self, rows: int, keys: int) -> float:
+        return (
+            rows * (self.accumulator_columns + keys * self.live_tiles) * max(self.itemsize // 4, 1)
+        )
+
+    def configs(self, gpu: GpuTarget) -> Iterator[KernelConfig]:
+        """Each tile that fits, with as many stages as shared memory has room for."""
+        tensor_cores = gpu.uses_tensor_cores(self.dtype, self.model.tf32)
+        table = gpu.tensor_core_attention_tiles if tensor_cores else gpu.scalar_core_attention_tiles
+        for rows, keys, warps in table:
+            fixed = gpu.attention_scratch_bytes + (
+                rows * keys * self.itemsize if self.itemsize > 2 else 0
+            )
+            each_stage = keys * (self.key_bytes + rows * self.score_bytes)
+            if self.nest.has_one_tile:  # its loop is over the batch, so Q is streamed too
+                each_stage += rows * self.resident_columns * self.itemsize
+            else:
+                fixed += rows * self.resident_columns * self.itemsize
+            stages = min((gpu.shared_bytes - fixed) // max(each_stage, 1), 3)
+            columns = self.accumulator_columns + keys * (len(self.nest.score_gemms) + 1)
+            if stages > 0 and (not tensor_cores or columns <= gpu.tensor_memory_columns):
+                yield KernelConfig({"m": rows, "j": keys, **self.heads}, warps, stages)
 
 
-def _demand(body: Program, form: Form, heads: Mapping[str, int]) -> _Demand:
-    nest = form.nest
-    loads = {(x, variables_of(place.at)) for x, places in form.loads.items() for place in places}
-    resident = sum(heads[nest.head(contracted_size(node))] for node in form.inner)
-    beside = sum(x.dtype.itemsize for x, loops in loads if loops >= {"m", "j"})
-    long_ops = sum(work(node) // LONG_OP for node in body)
-    return _Demand(
-        totals=sum(heads.get(x, 0) for n in nest.totals for x in nest.places[n.result].loops or ()),
-        resident=resident,
-        streamed=sum(
-            heads.get(name, 0) * x.dtype.itemsize
-            for x, used in loads
-            if "j" in used
-            for name in used
-        ),
-        beside=beside,
-        tiles=len(form.inner) + (1 if form.softmax else 0.5) + beside / 4 + long_ops / 2,
-        overhead=resident / 64 + 4 * bool(body.symbols),
-    )
+def _dot_block(extent: int) -> int:
+    return max(next_power_of_two(extent), SMALLEST_DOT_AXIS)
+
+
+def _subexpressions(index: Size) -> list[Size]:
+    arguments = (argument for atom in atoms_of(index) for argument in atom.args)
+    return [index, *(part for argument in arguments for part in _subexpressions(argument))]

@@ -1,93 +1,89 @@
-"""How a kernel's loops move through memory, and the loops that move a pointwise one best."""
+"""The address of each of a kernel's loads and stores, and how well its loops coalesce them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 
-from triweld.fusion.loops.nest import Nest
-from triweld.fusion.loops.spec import Analysis, analyse
-from triweld.fusion.targets.time_model import CostModel
+from triweld.fusion.loops.nest import LoopNest
+from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
-from triweld.graph.symbolic.expressions import Size, product, substitute, variables_of
-from triweld.graph.symbolic.indexing import Axes, Shape, offset_of, picked
-
-SHORTEST_TILED_AXIS = 16
-
-
-def best_accesses(body: Program, strides: Mapping[Value, Shape], costs: CostModel) -> Accesses:
-    """A pointwise kernel walks in the order of its output, or in tiles if it reads across that."""
-    flat = Accesses(analyse(body, lambda value: costs.memory_order(strides[value])), strides, costs)
-    shape = body.outputs[-1].shape
-    is_one_shape = all(value.shape == shape for value in body.outputs)
-    if flat.nest.kind != "pointwise" or not is_one_shape or not flat.bytes_strided():
-        return flat
-
-    def tiled(order: Axes) -> Accesses:
-        *batch, rows, columns = picked(shape, order)
-        nest = Nest("pointwise", b=product(batch), m=rows, n=columns)
-        return Accesses(analyse(body, lambda _: order, nest), strides, costs)
-
-    *outer, inner = costs.memory_order(strides[body.outputs[-1]])
-    candidates = [
-        tiled((*(other for other in outer if other != axis), axis, inner))
-        for axis in outer
-        if min(costs.guess(shape[axis]), costs.guess(shape[inner])) >= SHORTEST_TILED_AXIS
-    ]
-    return min([flat, *candidates], key=Accesses.bytes_strided)
+from triweld.graph.symbolic.expressions import Size, bound, extents_of, substitute, variables_of
+from triweld.graph.symbolic.indexing import Axes, Index, Shape, offset_of
+from triweld.support.tensors import distinct_elements
 
 
-class Accesses:
-    """The offset of each load and store, in terms of the loop variables."""
+class Addresses:
+    """`order` overrides the order in which outputs with no fixed index are visited."""
 
-    def __init__(self, found: Analysis, strides: Mapping[Value, Shape], costs: CostModel) -> None:
-        self.found, self.nest, self.costs = found, found.nest, costs
-        loads = [(value, place) for value, places in found.loads.items() for place in places]
+    def __init__(
+        self,
+        body: Program,
+        nest: LoopNest,
+        strides: Mapping[Value, Shape],
+        model: TimeModel,
+        order: Callable[[Value], Axes] | None = None,
+    ) -> None:
+        self.nest, self.strides, self.model = nest, strides, model
+        as_stored = order or (lambda value: model.memory_order(strides[value]))
+        self.stores, self.loads = nest.accesses(body, as_stored)
+        loads = [(value, each) for value, maps in self.loads.items() for each in maps]
         self.offsets = [
-            (value, offset_of(place.at, strides[value]))
-            for value, place in (*found.stores.items(), *loads)
-            if len(place.at) == value.rank and not value.weak
+            (value, offset_of(index_map.at, strides[value]))
+            for value, index_map in (*self.stores.items(), *loads)
+            if len(index_map.at) == value.rank and not value.weak
         ]
 
-    def full_size_tensors(self) -> list[Value]:
-        """Those that take a whole tile of registers; a matmul's factors do not."""
-        loops = self.nest.everywhere - {"b"}
-        names = [(x, offset.variables) for x, offset in self.offsets if not isinstance(offset, int)]
-        return [x for x, used in names if loops <= used and "k" not in used]
-
-    def factor_offsets(self, walked: str, others: str) -> list[tuple[Value, Size]]:
-        """Of the loads that fill a tile over the loop `walked` and one of the `others`."""
-        used = ((value, offset, variables_of([offset])) for value, offset in self.offsets)
-        return [(x, offset) for x, offset, names in used if walked in names and names & {*others}]
-
-    def bytes_adjacent_along(self, loop: str) -> int:
-        adjacent = (value for value, offset in self.offsets if self._step(offset, loop) == 1)
-        return sum(map(self.costs.bytes, adjacent))
-
-    def bytes_strided(self) -> int:
-        """Of the tensors whose elements no inner loop visits side by side."""
-        inner = self.nest.everywhere - {"b"}
-        steps = (
-            (value, {abs(self._step(offset, loop)) for loop in inner})
-            for value, offset in self.offsets
-        )
-        return sum(
-            self.costs.bytes(value) for value, found in steps if 1 not in found and found != {0}
-        )
-
-    def is_aligned(self, in_loop: bool) -> bool:
-        """Whether a matmul can move 16 bytes at a time, in its loop or in its epilogue."""
-        for value, offset in self.offsets:
-            steps = {loop: self._step(offset, loop) for loop in self.nest.extents}
-            if sum(step != 0 for step in steps.values()) < 2 or (steps["k"] != 0) != in_loop:
-                continue
-            runs = [self.nest.extents[loop] for loop, step in steps.items() if step == 1]
-            amounts = [*map(self.costs.guess, runs), *(n for n in steps.values() if n != 1)]
-            if not runs or any(amount * value.dtype.itemsize % 16 for amount in amounts):
-                return False
-        return True
-
-    def _step(self, offset: Size, loop: str) -> int:
-        """How far the offset moves from the loop's first iteration to its second."""
+    def step(self, offset: Size, loop: str) -> int:
+        """How far an offset moves from the loop's first iteration to its second."""
         start = dict.fromkeys(variables_of([offset]), 0)
-        return self.costs.guess(substitute(offset, start | {loop: 1}) - substitute(offset, start))
+        return self.model.guess(substitute(offset, start | {loop: 1}) - substitute(offset, start))
+
+    def whole_tiles(self) -> list[Value]:
+        """A tensor for each access that takes a register for every element of the kernel's tile."""
+        tile = self.nest.domain - {"b"}
+        inner = self.nest.extents.keys() - self.nest.domain
+        used = ((value, variables_of([offset])) for value, offset in self.offsets)
+        return [value for value, loops in used if tile <= loops and not inner & loops]
+
+    def streamed(self, loop: str, others: str) -> list[tuple[Value, Size]]:
+        """The accesses that fill a tile over `loop` and one of the `others`."""
+        used = ((value, offset, variables_of([offset])) for value, offset in self.offsets)
+        return [(x, offset) for x, offset, loops in used if loop in loops and loops & {*others}]
+
+    def contiguous_bytes(self, loop: str) -> int:
+        """Of the tensors whose elements are adjacent along `loop`."""
+        return sum(
+            self.model.bytes(x) for x, offset in self.offsets if self.step(offset, loop) == 1
+        )
+
+    def uncoalesced_bytes(self) -> int:
+        """Of the tensors whose elements are adjacent along none of a tile's loops."""
+        tile = self.nest.domain - {"b"}
+        steps = ((x, {abs(self.step(offset, loop)) for loop in tile}) for x, offset in self.offsets)
+        return sum(self.model.bytes(x) for x, found in steps if 1 not in found and found != {0})
+
+    def bytes_moved(self, model: TimeModel) -> int:
+        """At the sizes of `model`, with each input read once and each output written once."""
+        moved, stores = 0, [(value, [index_map]) for value, index_map in self.stores.items()]
+        for value, maps in (*self.loads.items(), *stores):
+            if not value.weak:
+                shape, strides = (
+                    [*map(model.guess, x)] for x in (value.shape, self.strides[value])
+                )
+                reached = sum(self._reach(at, model) for at in {each.at for each in maps})
+                moved += min(distinct_elements(shape, strides), reached) * value.dtype.itemsize
+        return moved
+
+    def _reach(self, at: Index, model: TimeModel) -> int:
+        """How many elements an access can touch. A slice or a gather does not touch all."""
+        extents = {name: extent for i in at for name, extent in extents_of(i).items()}
+        if not extents.keys() <= {*self.nest.extents, "part"}:  # it has loaded indices
+            extents = {name: self.nest.extents[name] for name in self.nest.domain}
+        iterations = math.prod(map(model.guess, extents.values()))
+        ends = [(bound(i, upper=False), bound(i, upper=True)) for i in at]
+        spans = [high - low + 1 for low, high in ends if low is not None and high is not None]
+        if len(spans) < len(ends):
+            return iterations
+        return min(iterations, max(math.prod(map(model.guess, spans)), 0))

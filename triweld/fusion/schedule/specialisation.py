@@ -1,4 +1,4 @@
-"""What one variant of a program's kernels may assume about its sizes and its chip."""
+"""What one compiled variant of a program may assume about its sizes and its target."""
 
 from __future__ import annotations
 
@@ -7,21 +7,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from triweld.fusion.targets.target import Target
-from triweld.fusion.targets.time_model import CostModel
+from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.symbolic.expressions import Atom, Size, interval
 
-ALIGNMENT = 16  # bytes for an address, elements for a size: what Triton needs for wide accesses
+# Triton vectorises an access whose address is a multiple of 16 bytes, and sizes of 16 elements.
+ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
-class Setting:
-    """Each symbol lies in its range, whose upper end is a multiple of 16 only if the symbol is."""
+class Specialisation:
+    """Each symbol lies in its range. An upper end that is a multiple of 16 says that it is one."""
 
     target: Target
     ranges: Mapping[str, tuple[int, int]]
     tf32: bool = False
-    large_tiles: bool = False
-    plain_accesses: bool = False  # no TMA and no split stores, which only a GPU has a use for
+    large_blocks: bool = False  # for the interpreter
+    plain_accesses: bool = False  # no TMA and no epilogue subtiling, for a GPU's plan on a CPU
 
     def smallest(self, size: Size) -> int:
         return interval(size, self.ranges)[0]
@@ -46,6 +47,7 @@ class Setting:
         return 1
 
     @property
-    def costs(self) -> CostModel:
+    def model(self) -> TimeModel:
+        """With each size at its largest."""
         hints = {name: high for name, (_, high) in self.ranges.items()}
-        return CostModel(self.target, hints)
+        return TimeModel(self.target, hints, self.tf32)

@@ -1,56 +1,92 @@
-"""The cost model: estimated seconds on a target, for choosing between storing and recomputing."""
+"""The time model: a roofline with waves. Every decision about speed, and the report, asks it.
+
+A caller describes a launch as `Work`, in counts that do not depend on any rate.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from triweld.fusion.targets.target import DEFAULT_TARGET, Target, find_target
+import torch
+
+from triweld.fusion.targets.gpu import DEFAULT_TARGET
+from triweld.fusion.targets.target import Target
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.generator import random
 from triweld.graph.ops.pointwise import Domain, Pointwise, divide, exp, exp2, rsqrt, sigmoid, sqrt
 from triweld.graph.ops.views import is_plain_view
-from triweld.graph.symbolic import expressions
-from triweld.graph.symbolic.expressions import Size
+from triweld.graph.symbolic.expressions import Size, evaluate
 from triweld.graph.symbolic.indexing import Axes, Shape
 
-UNKNOWN_SIZE = 256
-HIDDEN_WORK = 8  # instructions an element that a kernel does while it waits for memory anyway
-_SHORT_FUNCTIONS = (divide, exp, exp2, rsqrt, sigmoid, sqrt)  # the chip has an instruction for each
+UNKNOWN_SIZE = 256  # stands in for a symbolic size that has no hint
+SPLIT_MARGIN = 1.25  # the estimates are rough, and each launch also costs the host time
+_SPECIAL_FUNCTIONS = (divide, exp, exp2, rsqrt, sigmoid, sqrt)
 
 
-class Recipe(NamedTuple):
-    """A way to get a value again: load `sources`, then do `work` instructions an element."""
+class Work(NamedTuple):
+    """Totals over all programs. The three groups of counts overlap in time to different degrees."""
 
-    sources: frozenset[Value]
-    work: int = 0
+    # Traffic with memory, which overlaps all the rest.
+    bytes: float = 0
+    # The main loop: matrix arithmetic, and the loads from L2 that feed it through a pipeline.
+    flops: float = 0
+    cached_bytes: float = 0
+    dtype: torch.dtype = torch.float32
+    stages: int = 1
+    tma: bool = False
+    # What the main loop does not hide.
+    exposed_bytes: float = 0
+    instructions: float = 0
+    program_starts: float = 0
+
+    programs: int | None = None  # None for a grid that is not known, and taken to fill the chip
+    largest_share: float | None = None  # of the work in one program, unless all are equal
+    launches: int = 1  # 0 for work that is added to other kernels
 
 
 @dataclass(frozen=True)
-class CostModel:
+class TimeModel:
     """`hints` holds a likely value for each symbolic size."""
 
     target: Target = DEFAULT_TARGET
     hints: Mapping[str, int] = field(default_factory=dict)
+    tf32: bool = False
 
-    @staticmethod
-    def of(settings: Mapping[str, Any]) -> CostModel:
-        """From a pass manager's settings."""
-        return CostModel(
-            find_target(settings.get("target", DEFAULT_TARGET)), settings.get("hints", {})
-        )
+    def seconds(self, work: Work) -> float:
+        target = self.target
+        arithmetic = work.flops / target.flop_rate(work.dtype, self.tf32)
+        loads = work.cached_bytes / (target.bandwidth * target.cache_speedup)
+        on_chip = _overlapped(arithmetic, loads, exposed=1 / (2 * work.stages))
+        on_chip /= target.tma_speedup if work.tma else 1
+        on_chip += work.exposed_bytes / target.bandwidth + work.instructions / target.scalar_rate
+        on_chip += work.program_starts * target.program_start_seconds / target.multiprocessors
+        memory = work.bytes / target.bandwidth
+        if programs := work.programs:
+            on_chip = target.makespan(on_chip, programs, work.largest_share or 1 / programs)
+            if work.stages == 1:  # with no pipeline, few programs keep too few loads in flight
+                memory *= max(target.programs_to_fill / programs, 1)
+        start = work.launches * target.launch_seconds + work.tma * target.program_start_seconds
+        return start + _overlapped(on_chip, memory, exposed=0.1)
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        return {"target": self.target, "hints": self.hints}
+    def prefers_split(self, whole: Work, parts: Sequence[Work]) -> bool:
+        return sum(map(self.seconds, parts)) * SPLIT_MARGIN < self.seconds(whole)
+
+    def instructions(self, node: Node) -> int:
+        """A rough count, for one element."""
+        if node.op is random:
+            return self.target.random_instructions
+        if node.op in _SPECIAL_FUNCTIONS:
+            return self.target.special_function_instructions
+        if isinstance(node.op, Pointwise) and node.op.domain is Domain.FLOATS:
+            return self.target.library_function_instructions
+        return int(not is_plain_view(node.result))
 
     def guess(self, size: Size) -> int:
         if isinstance(size, int):
             return size
-        return expressions.evaluate(
-            size, {name: self.hints.get(name, UNKNOWN_SIZE) for name in size.symbols}
-        )
+        return evaluate(size, {name: self.hints.get(name, UNKNOWN_SIZE) for name in size.symbols})
 
     def bytes(self, value: Value) -> int:
         return self.guess(value.type.numel) * value.dtype.itemsize
@@ -59,39 +95,7 @@ class CostModel:
         """The axes from outermost to innermost."""
         return tuple(sorted(range(len(strides)), key=lambda axis: -self.guess(strides[axis])))
 
-    def prefers_storing(
-        self,
-        value: Value,
-        recipe: Recipe,
-        evaluations: Collection[int],
-        stored: Collection[Value],
-        shared: Collection[Value],
-        needs_launch: bool,
-    ) -> bool:
-        """Whether to store `value` for readers that would evaluate it so many times each.
 
-        Other readers of a `shared` source pay for storing it, and for half of loading it.
-        """
-        numel = self.guess(value.type.numel)
-        # A slice or a gather touches no more of a source than it gives.
-        loads = {x: min(self.bytes(x), numel * x.dtype.itemsize) for x in recipe.sources}
-        read = sum(amount / (2 if x in shared else 1) for x, amount in loads.items())
-        written = sum(self.bytes(x) for x in recipe.sources if x not in stored and x not in shared)
-        recomputing = (read * len(evaluations) + written) / self.target.bandwidth
-        recomputing += (
-            max(recipe.work - HIDDEN_WORK, 0) * sum(evaluations) / self.target.scalar_rate
-        )
-        storing = self.bytes(value) * (1 + len(evaluations)) / self.target.bandwidth
-        if needs_launch:
-            storing += self.target.launch_seconds + (read + written) / self.target.bandwidth
-            storing += recipe.work * numel / self.target.scalar_rate
-        return storing <= recomputing
-
-
-def work(node: Node) -> int:
-    """A rough count of instructions for one element."""
-    if node.op is random:
-        return 100
-    if isinstance(node.op, Pointwise):
-        return 10 if node.op in _SHORT_FUNCTIONS else 20 if node.op.domain is Domain.FLOATS else 1
-    return int(not is_plain_view(node.result))
+def _overlapped(a: float, b: float, exposed: float) -> float:
+    """Two activities at once. A part of the shorter one still shows."""
+    return max(a, b) + min(a, b) * exposed

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from triweld.graph.eager.checks import checked_number, checked_tensor, common_device
 from triweld.graph.nodes import Input, Node
-from triweld.graph.ops.creation import number_tensor
+from triweld.graph.ops.composite import decomposed
 from triweld.graph.ops.group import all_nodes
-from triweld.graph.passes.cleanup import dce, decompose
 from triweld.graph.program import Program
 from triweld.graph.symbolic import expressions as algebra
 from triweld.support.errors import DTypeError, ShapeError, TriweldError, unknown
@@ -34,35 +34,17 @@ def by_name(
 
 def as_argument(value: Input, given: Any) -> Any:
     """A tensor of the input's dtype and rank, or a number for a weak input."""
+    what, type_text = f"the input {value.name!r}", str(value.type)
     if isinstance(given, np.ndarray | np.generic):
-        given = _from_numpy(value, given)
+        if given.dtype.name != str(value.dtype).removeprefix("torch."):
+            message = f"{what} is {type_text}, but was given NumPy's {given.dtype}"
+            raise DTypeError(message, hint=f"convert it to {value.dtype}")
+        # torch takes no negative strides, read-only memory or foreign byte order.
+        given = torch.from_numpy(np.require(given, given.dtype.newbyteorder("="), ["C", "W"]))
     elif isinstance(given, int | float) and value.rank == 0:
-        given = _from_number(value, given)
-    if not isinstance(given, torch.Tensor) or given.layout != torch.strided:
-        kind = given.layout if isinstance(given, torch.Tensor) else type(given).__name__
-        raise TriweldError(f"the input {value.name!r} needs a dense tensor or an array, not {kind}")
-    if given.dtype != value.dtype:
-        raise _wrong_dtype(value, given.dtype)
-    if given.ndim != value.rank:
-        raise _wrong_shape(value, given, {})
-    return given.item() if value.weak else given.detach().resolve_neg()
-
-
-def _from_numpy(value: Input, given: np.ndarray | np.generic) -> torch.Tensor:
-    if given.dtype.name != str(value.dtype).removeprefix("torch."):
-        raise _wrong_dtype(value, f"NumPy's {given.dtype}")
-    # torch takes no negative strides, read-only memory or foreign byte order.
-    return torch.from_numpy(np.require(given, given.dtype.newbyteorder("="), ["C", "W"]))
-
-
-def _from_number(value: Input, given: float) -> torch.Tensor:
-    if value.dtype.is_floating_point:
-        return number_tensor(float(given), value.dtype)
-    limits = None if value.dtype == torch.bool else torch.iinfo(value.dtype)
-    low, high = (limits.min, limits.max) if limits else (0, 1)
-    if isinstance(given, float) or not low <= given <= high:
-        raise DTypeError(f"the input {value.name!r} is {value.type}, but was given {given}")
-    return number_tensor(given, value.dtype)
+        given = checked_number(what, type_text, given, value.dtype)
+    given = checked_tensor(what, type_text, given, value.dtype, value.rank)
+    return given.item() if value.weak else given
 
 
 def find_sizes(inputs: Sequence[Input], arguments: Sequence[Any]) -> dict[str, int]:
@@ -87,17 +69,10 @@ def size_name(size: algebra.Size) -> str | None:
 
 
 def find_device(inputs: Sequence[Input], arguments: Sequence[Any]) -> torch.device | None:
-    """The one device of the tensors. As in torch, a 0-d tensor on the CPU goes with any."""
-    devices = {
-        x.device: value.name
-        for value, x in zip(inputs, arguments, strict=True)
-        if not value.weak and (x.ndim or not x.is_cpu)
-    }
-    if len(devices) > 1:
-        listing = ", ".join(f"{name!r} on {device}" for device, name in devices.items())
-        hint = "move them to one device; program.to(device) moves the parameters"
-        raise TriweldError(f"the inputs are on different devices: {listing}", hint=hint)
-    return next(iter(devices), None)
+    tensors = {value.name: x for value, x in zip(inputs, arguments, strict=True) if not value.weak}
+    return common_device(
+        tensors, "move them to one device; program.to(device) moves the parameters"
+    )
 
 
 class SizeConditions:
@@ -108,8 +83,8 @@ class SizeConditions:
         self.conditions: dict[algebra.Size, Node] = {}
         if not self.symbols:
             return
-        live = dce(program)
-        for node in dict.fromkeys([*all_nodes(live), *all_nodes(decompose(live))]):
+        live = program.keeping(program.live_nodes())
+        for node in dict.fromkeys([*all_nodes(live), *all_nodes(decomposed(live))]):
             required = node.op.requires(*node.operands, **node.attrs) if node.op.requires else ()
             for size in (*required, *(size for value in node.results for size in value.shape)):
                 if not algebra.at_most(0, size):
@@ -134,11 +109,6 @@ class SizeConditions:
 def _listed(size: algebra.Size, sizes: Mapping[str, int]) -> str:
     names = sorted(algebra.symbols_of([size]) & sizes.keys())
     return ", ".join(f"{name} is {sizes[name]}" for name in names)
-
-
-def _wrong_dtype(value: Input, given: object) -> DTypeError:
-    message = f"the input {value.name!r} is {value.type}, but was given {given}"
-    return DTypeError(message, hint=f"convert it to {value.dtype}")
 
 
 def _wrong_shape(value: Input, given: torch.Tensor, sizes: Mapping[str, int]) -> ShapeError:

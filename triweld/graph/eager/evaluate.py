@@ -12,10 +12,11 @@ from triweld.graph.ops.composite import Composite
 from triweld.graph.ops.creation import number_tensor
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.pointwise import Pointwise
-from triweld.graph.ops.reductions import Fold
+from triweld.graph.ops.reductions import ReduceOrScan
 from triweld.graph.ops.views import View
 from triweld.graph.program import Program
 from triweld.graph.symbolic import expressions
+from triweld.support.algorithms import dead_after
 from triweld.support.compat.of_torch import tree_map_only
 
 Bindings = Mapping[str, int]
@@ -41,7 +42,7 @@ def run_node(
         return run_program(definition, list(inputs.values()), bindings, device)
     if isinstance(op, Pointwise):
         return [_run_pointwise(op, node, operands, device)]
-    if isinstance(op, View | Fold):
+    if isinstance(op, View | ReduceOrScan):
         operands = [
             given if torch.is_tensor(given) else number_tensor(given, value.dtype, device)
             for value, given in zip(node.operands, operands, strict=True)
@@ -63,17 +64,15 @@ def run_program(
     run: NodeRunner = run_node,
 ) -> list[torch.Tensor]:
     values: dict[Value, Any] = dict(zip(program.inputs, arguments, strict=True))
-    last_user = {value: node for node in program for value in node.operands}
-    returned = set(program.outputs)
-    for node in program:
+    deaths = dead_after([node.operands for node in program], kept=set(program.outputs))
+    for node, dead in zip(program, deaths):
         operands = [
             concrete(value.number, bindings) if isinstance(value, Literal) else values[value]
             for value in node.operands
         ]
         values.update(zip(node.results, run(node, operands, bindings, device), strict=True))
-        for value in node.operands:
-            if last_user[value] is node and value not in returned:
-                values.pop(value, None)
+        for value in dead:
+            values.pop(value, None)
     return [values[value] for value in program.outputs]
 
 

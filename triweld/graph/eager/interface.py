@@ -29,7 +29,6 @@ from triweld.graph.eager.evaluate import run_node, run_program
 from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.memory import get_parameter, materialize, set_parameter
 from triweld.graph.ops.views import broadcast_to, narrow, reshape, transpose
-from triweld.graph.passes.cleanup import dce
 from triweld.graph.program import Program
 from triweld.support.errors import TriweldError, blaming_the_caller
 
@@ -122,7 +121,7 @@ class Interface:
     @functools.cached_property
     def _live(self) -> Program:
         """Unused ops are not compiled, so they must not fail an evaluation either."""
-        return dce(self.core)
+        return self.core.keeping(self.core.live_nodes())
 
     def _lift_parameter(self, node: Node) -> list[Value] | None:
         if node.op is get_parameter:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from triweld.graph.nodes import Op, Value, promoted_dtype
+from triweld.graph.ops.group import body_of, with_body
 from triweld.graph.ops.pointwise import converted, widen
+from triweld.graph.program import Program
 from triweld.graph.types import HALF_FLOATS
 from triweld.support.errors import DTypeError
 
@@ -57,3 +59,25 @@ def composite(
 def require_float(name: str, x: Value) -> None:
     if not x.dtype.is_floating_point:
         raise DTypeError(f"{name} takes floats, not {x.type}", hint="cast it first")
+
+
+def decomposed(program: Program) -> Program:
+    """With only primitives, also inside groups."""
+
+    def expand(node: Node) -> Sequence[Value] | None:
+        if isinstance(node.op, Composite):
+            return node.op.expand(node.operands, node.attrs)
+        body = body_of(node)
+        if body is None or not _has_composites(body):
+            return None
+        return with_body(node, decomposed(body)).results
+
+    while _has_composites(program):
+        program = program.rebuild(expand)
+    return program
+
+
+def _has_composites(program: Program) -> bool:
+    bodies = filter(None, map(body_of, program))
+    is_here = any(isinstance(node.op, Composite) for node in program)
+    return is_here or any(map(_has_composites, bodies))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from triweld.graph.nodes import Input, Op, Value
-from triweld.graph.ops import convolution_calls as calls
+from triweld.graph.ops import torch_calls
 from triweld.graph.ops.norms import channel_axis
 from triweld.graph.ops.pooling import as_pair
 from triweld.graph.symbolic.expressions import Size, at_most
@@ -46,7 +46,7 @@ def _conv_type(
     if 0 in w.shape[2:]:
         raise ShapeError(f"the conv2d window of {w.type} is empty")
     geometry = {"strides": strides, "paddings": paddings, "dilations": dilations}
-    shape = calls.convolved_shape(x.shape, w.shape, data_format=data_format, **geometry)
+    shape = torch_calls.convolved_shape(x.shape, w.shape, data_format=data_format, **geometry)
     if any(at_most(size, 0) for size in _plane(shape, data_format)):
         raise ShapeError(f"the conv2d window of {w.type} is larger than the padded {x.type}")
     return TensorType(x.dtype, shape)
@@ -78,7 +78,7 @@ conv2d = Op(
     infer=_conv_type,
     normalize=_conv_normalize,
     requires=_conv_requires,
-    reference=calls.convolve,
+    reference=torch_calls.convolve,
     gradient=lambda dy, y, x, w, **attrs: (
         conv2d_input_grad(dy, w, shape=x.shape, **attrs),
         conv2d_weight_grad(dy, x, shape=w.shape, **attrs),
@@ -88,7 +88,7 @@ conv2d = Op(
 conv2d_input_grad: Op = Op(
     "conv2d_input_grad",
     infer=lambda dy, w, *, shape, **attrs: _conv_gradient_type(dy, w, shape, 0, attrs),
-    reference=calls.convolve_to_input,
+    reference=torch_calls.convolve_to_input,
     gradient=lambda ddx, dx, dy, w, *, shape, **attrs: (
         conv2d(ddx, w, **attrs),
         conv2d_weight_grad(dy, ddx, shape=w.shape, **attrs),
@@ -98,7 +98,7 @@ conv2d_input_grad: Op = Op(
 conv2d_weight_grad: Op = Op(
     "conv2d_weight_grad",
     infer=lambda dy, x, *, shape, **attrs: _conv_gradient_type(dy, x, shape, 1, attrs),
-    reference=calls.convolve_to_weight,
+    reference=torch_calls.convolve_to_weight,
     gradient=lambda ddw, dw, dy, x, *, shape, **attrs: (
         conv2d(x, ddw, **attrs),
         conv2d_input_grad(dy, ddw, shape=x.shape, **attrs),

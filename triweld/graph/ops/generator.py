@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from triweld.graph.nodes import Op, Value
+from triweld.graph.ops import torch_calls
 from triweld.graph.symbolic.indexing import Shape
 from triweld.graph.types import TensorType
 from triweld.support.errors import DTypeError
@@ -34,8 +35,5 @@ def _philox_uniform(seed: torch.Tensor, *, shape: tuple[int, ...], stream: int) 
 
 _SEED = TensorType(torch.int64, ())
 # Drawing the seed is the only effect; `random` is pure, so a kernel may recompute it.
-seed = Op(
-    "seed", infer=lambda: _SEED, reference=lambda: torch.randint(2**62, ()), effect=True,
-    library=True,
-)  # fmt: skip
+seed = Op("seed", infer=lambda: _SEED, reference=torch_calls.drawn_seed, effect=True, library=True)
 random = Op("random", infer=_random_type, reference=_philox_uniform)

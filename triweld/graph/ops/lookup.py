@@ -11,11 +11,12 @@ from collections.abc import Sequence
 import torch
 
 from triweld.graph.nodes import Op, Value
+from triweld.graph.ops import torch_calls
 from triweld.graph.ops.creation import filled_like
 from triweld.graph.ops.pointwise import converted, widen
 from triweld.graph.symbolic.indexing import Shape, broadcast_shapes
 from triweld.graph.types import TensorType
-from triweld.support.errors import DTypeError, ShapeError, TriweldError
+from triweld.support.errors import DTypeError, ShapeError
 
 ATOMIC_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
@@ -43,26 +44,6 @@ def _put_type(
     return x.type
 
 
-def _checked(
-    x: torch.Tensor, indices: Sequence[torch.Tensor], wrap: bool
-) -> tuple[torch.Tensor, ...]:
-    indices = torch.broadcast_tensors(*indices) if indices else ()
-    for size, index in zip(x.shape, indices, strict=True):
-        outside = index[(index >= size) | (index < -size * wrap)] if x.is_cpu else []
-        if len(outside):
-            raise TriweldError(
-                f"index {int(outside[0])} is out of range for an axis of size {size}"
-            )
-    return tuple(indices)
-
-
-def _put(
-    x: torch.Tensor, updates: torch.Tensor, *indices: torch.Tensor, add: bool, wrap: bool
-) -> torch.Tensor:
-    spread = [index.expand(updates.shape) for index in indices]
-    return x.index_put(_checked(x, spread, wrap), updates, accumulate=add)
-
-
 def _put_gradient(
     dy: Value, y: Value, x: Value, updates: Value, *indices: Value, add: bool, wrap: bool
 ) -> list[Value | None]:
@@ -82,12 +63,12 @@ def put_add(x: Value, updates: Value, *indices: Value, wrap: bool = False) -> Va
 take = Op(
     "take",
     infer=_take_type,
-    reference=lambda x, *indices, wrap: x[_checked(x, indices, wrap)].clone(),
+    reference=lambda x, *indices, wrap: x[torch_calls.checked_indices(x, indices, wrap)].clone(),
     gradient=lambda dy, y, x, *indices, wrap: [
         put_add(filled_like(x, 0), dy, *indices, wrap=wrap),
         *[None] * len(indices),
     ],
 )
-put = Op("put", infer=_put_type, reference=_put, gradient=_put_gradient)
+put = Op("put", infer=_put_type, reference=torch_calls.scattered, gradient=_put_gradient)
 # The same, run by torch, for when the order in which repeated indices land has to be fixed.
-ordered_put = Op("ordered_put", infer=_put_type, reference=_put, library=True)
+ordered_put = Op("ordered_put", infer=_put_type, reference=torch_calls.scattered, library=True)

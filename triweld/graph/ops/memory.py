@@ -2,37 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 
 from triweld.graph.nodes import Node, Op, Read, Value
+from triweld.graph.ops import torch_calls
 from triweld.graph.ops.views import View
 from triweld.graph.symbolic.expressions import Size
-from triweld.graph.symbolic.indexing import Index, Shape, dense_strides, same_layout
+from triweld.graph.symbolic.indexing import Index, Shape, dense_strides
 from triweld.graph.types import TensorType
 from triweld.support.errors import ShapeError, TriweldError
-
-
-def with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """`x` if it has these strides, and otherwise a copy that has."""
-    if x.stride() == strides or x.numel() == 0 or same_layout(x.shape, x.stride(), tuple(strides)):
-        return x
-    return _copy(x, strides=strides)
-
-
-def _copy(x: torch.Tensor, *, strides: Sequence[int]) -> torch.Tensor:
-    buffer = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
-    once = tuple(slice(None) if stride else slice(1) for stride in strides)
-    buffer[once] = x[once]
-    return buffer
-
-
-def _alias(
-    x: torch.Tensor, *, shape: Sequence[int], strides: Sequence[int], offset: int, of: Sequence[int]
-) -> torch.Tensor:
-    x = with_strides(x, of)
-    return x.as_strided(shape, strides, int(x.storage_offset()) + offset)
 
 
 def _alias_type(x: Value, *, shape: Shape, strides: Shape, offset: Size, of: Shape) -> TensorType:
@@ -80,13 +58,13 @@ materialize = Copy(
     "materialize",
     infer=_materialize_type,
     normalize=lambda x, *, strides: {"strides": tuple(strides or dense_strides(x.shape))},
-    reference=_copy,
+    reference=torch_calls.strided_copy,
     gradient=lambda dy, y, x, *, strides: dy,
 )
 # Overwrites an input. Writes come last in a program, so every read sees the old contents.
 write = Copy("write", infer=_write_type, reference=torch.Tensor.copy_, effect=True)
 # The storage of `x`, laid out with the strides `of`, under another shape. It costs no launch.
-alias = Op("alias", infer=_alias_type, reference=_alias, library=True)
+alias = Op("alias", infer=_alias_type, reference=torch_calls.aliased, library=True)
 
 # A read sees the value from before the run; a set takes effect when the run ends.
 get_parameter = Op("get_parameter", infer=_parameter_type, reference=_handled_by_the_caller)

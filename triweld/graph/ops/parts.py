@@ -6,7 +6,7 @@ import torch
 
 from triweld.graph.nodes import Value
 from triweld.graph.ops.pointwise import Pointwise, add, maximum, minimum
-from triweld.graph.ops.reductions import Fold
+from triweld.graph.ops.reductions import ReduceOrScan
 from triweld.graph.ops.views import View
 from triweld.graph.symbolic.expressions import Size, ceil_divide
 from triweld.graph.symbolic.indexing import replaced
@@ -14,7 +14,7 @@ from triweld.graph.types import TensorType, widened
 from triweld.support.errors import ShapeError
 
 
-class Partial(Fold):
+class Partial(ReduceOrScan):
     """Each `size` elements along `axis` give one. The last part may be shorter."""
 
     def __init__(self, name: str, combine: Pointwise, method: str) -> None:

@@ -30,7 +30,7 @@ from triweld.graph.types import TensorType, widened
 from triweld.support.errors import ShapeError
 
 
-class Fold(Op):
+class ReduceOrScan(Op):
     """What reductions and scans share: they apply `combine` over and over."""
 
     def __init__(self, name: str, combine: Pointwise, **rules: Any) -> None:
@@ -52,7 +52,7 @@ class Fold(Op):
         return low if self.combine is maximum else high
 
 
-class Reduce(Fold):
+class Reduce(ReduceOrScan):
     """With `needs_elements`, reducing an empty axis is an error instead of the identity."""
 
     def __init__(
@@ -88,7 +88,7 @@ class Reduce(Fold):
         return TensorType(self.result_dtype(x.dtype), reduced_shape(x.shape, axes, keepdim))
 
 
-class Scan(Fold):
+class Scan(ReduceOrScan):
     def __init__(self, name: str, combine: Pointwise, gradient: Any) -> None:
         super().__init__(
             name,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from triweld.graph.nodes import Op, Value
+from triweld.graph.ops import torch_calls
 from triweld.graph.ops.creation import filled_like
 from triweld.graph.ops.shaping import scatter
 from triweld.graph.symbolic.expressions import Size, at_most
@@ -34,7 +35,7 @@ def _unsort(dy: list[Value], y: list[Value], x: Value, *, axis: int, **_: Any) -
 sort = Op(
     "sort",
     infer=_sort_types,
-    reference=lambda x, *, axis, descending: x.sort(dim=axis, descending=descending, stable=True),
+    reference=torch_calls.sorted_along,
     gradient=_unsort,
     library=True,
 )
@@ -43,7 +44,7 @@ top_k = Op(
     infer=_top_k_types,
     normalize=lambda x, *, k, **_: {"k": as_size(k)},
     requires=lambda x, *, k, axis, largest: [x.shape[axis] - k],
-    reference=lambda x, *, k, axis, largest: x.topk(k, axis, largest),
+    reference=torch_calls.top_along,
     gradient=_unsort,
     library=True,
 )

@@ -9,6 +9,7 @@ import torch
 
 from triweld.graph import limits
 from triweld.graph.nodes import Node, Op, Read, Value
+from triweld.graph.ops import torch_calls
 from triweld.graph.ops.creation import filled_like
 from triweld.graph.symbolic.expressions import Size, at_most, exact_quotient, product
 from triweld.graph.symbolic.indexing import (
@@ -92,7 +93,7 @@ def _reshape_view(name: str, **rules: Any) -> View:
         name,
         source=lambda at, x, *, shape: reshape_index(at, shape, x.shape),
         destination=lambda at, x, *, shape: reshape_index(at, x.shape, shape),
-        reference=lambda x, *, shape: x.reshape(shape),
+        reference=torch_calls.reshaped,
         gradient=lambda dy, y, x, *, shape: y.node.op(dy, shape=x.shape),
         **rules,
     )
@@ -125,10 +126,6 @@ def _check_span(x: Value, axis: int, start: Size, length: Size, step: Size) -> N
 def _narrow_type(x: Value, *, axis: int, start: Size, length: Size, step: Size = 1) -> TensorType:
     _check_span(x, axis, start, length, step)
     return TensorType(x.dtype, replaced(x.shape, axis, length))
-
-
-def _narrow(x: torch.Tensor, *, axis: int, start: int, length: int, step: int) -> torch.Tensor:
-    return x[(slice(None),) * axis + (slice(start, start + length * step, step),)]
 
 
 def _flipped(at: Index, x: Value, *, axes: Axes) -> Index:
@@ -212,7 +209,7 @@ def _overlay_source(
 
 def _overlay(x: torch.Tensor, patch: torch.Tensor, **span: int) -> torch.Tensor:
     result = x.clone(memory_format=torch.contiguous_format)
-    _narrow(result, length=patch.shape[span["axis"]], **span).copy_(patch)
+    torch_calls.narrowed(result, length=patch.shape[span["axis"]], **span).copy_(patch)
     return result
 
 
@@ -229,14 +226,14 @@ transpose: View = View(
     normalize=lambda x, *, order: {"order": as_axes(order, x.rank)},
     source=lambda at, x, *, order: picked(at, inverse_order(order)),
     destination=lambda at, x, *, order: picked(at, order),
-    reference=lambda x, *, order: x.permute(order),
+    reference=torch_calls.permuted,
     gradient=lambda dy, y, x, *, order: transpose(dy, order=inverse_order(order)),
 )
 broadcast_to = View(
     "broadcast_to",
     infer=_broadcast_type,
     source=lambda at, x, *, shape: broadcast_index(at, x.shape),
-    reference=lambda x, *, shape: x.expand(shape),
+    reference=torch_calls.expanded,
     gradient=lambda dy, y, x, *, shape: dy,
 )
 narrow = View(
@@ -246,7 +243,7 @@ narrow = View(
         replaced(at, axis, start + at[axis] * step), x.shape
     ),
     requires=_margins,
-    reference=_narrow,
+    reference=torch_calls.narrowed,
     gradient=lambda dy, y, x, *, length, **span: overlay(filled_like(x, 0), dy, **span),
 )
 flip: View = View(

@@ -7,14 +7,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, overload
 
-from triweld.graph.nodes import Input, Node, Value
-from triweld.graph.ops.group import body_of, make_group
-from triweld.graph.ops.memory import materialize
+from triweld.graph.nodes import Node, Origin, Value
+from triweld.graph.ops.group import body_of, with_body
 from triweld.graph.program import Program
 from triweld.support.errors import TriweldError, unknown
 
 A = TypeVar("A")
 Analysis = Callable[[Program], A]
+Remarks = dict[Origin | None, str]  # for the user's op: why it was not optimised
 PASSES: dict[str, Pass] = {}
 
 
@@ -24,6 +24,7 @@ class PassContext:
     def __init__(self, program: Program, settings: Mapping[str, Any]) -> None:
         self.program, self.settings = program, settings
         self.rules_fired: list[str] = []
+        self.remarks: Remarks = {}
         self._analyses: dict[Analysis[Any], Any] = {}
         self._preserves_all = False
         self._promises: dict[Analysis[Any], bool] = {}
@@ -118,13 +119,6 @@ class Pass:
 
 def _unpickled_pass(name: str) -> Pass:
     return find_passes([name])[0]
-
-
-def with_body(group: Node, body: Program) -> Node:
-    """The group with another sub-program."""
-    # A kernel stores each of its results, so one that became an input needs a copy.
-    outputs = [materialize(x) if isinstance(x, Input) else x for x in body.outputs]
-    return make_group(body.replace(outputs=outputs), list(group.operands))
 
 
 def _takes_context(function: Callable[..., Any]) -> bool:

@@ -7,37 +7,19 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from triweld.graph.nodes import Literal, Node, Value, exact_key
-from triweld.graph.ops.composite import Composite
-from triweld.graph.ops.group import body_of
+from triweld.graph.ops.composite import decomposed
 from triweld.graph.ops.lookup import ordered_put, put
 from triweld.graph.ops.memory import materialize
 from triweld.graph.ops.pointwise import Pointwise, converted
 from triweld.graph.ops.views import expanded
-from triweld.graph.passes.base import graph_pass, with_body
+from triweld.graph.passes.base import graph_pass
 from triweld.graph.program import Program
 
 
 @graph_pass(built_in=True)
 def decompose(program: Program) -> Program:
     """Replace each composite by its definition, until only primitives are left."""
-
-    def expand(node: Node) -> Sequence[Value] | None:
-        if isinstance(node.op, Composite):
-            return node.op.expand(node.operands, node.attrs)
-        body = body_of(node)
-        if body is None or not _has_composites(body):
-            return None
-        return with_body(node, decompose(body)).results
-
-    while _has_composites(program):
-        program = program.rebuild(expand)
-    return program
-
-
-def _has_composites(program: Program) -> bool:
-    bodies = filter(None, map(body_of, program))
-    is_here = any(isinstance(node.op, Composite) for node in program)
-    return is_here or any(map(_has_composites, bodies))
+    return decomposed(program)
 
 
 @graph_pass(built_in=True)

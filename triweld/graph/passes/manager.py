@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TextIO, TypeAlias
 
 from triweld.graph.nodes import Node
-from triweld.graph.passes.base import Pass, PassContext, find_pass, find_passes
+from triweld.graph.passes.base import Pass, PassContext, Remarks, find_pass, find_passes
 from triweld.graph.program import Program
 from triweld.support.errors import TriweldError
 from triweld.support.progress import with_progress
@@ -31,6 +31,7 @@ class PassRecord:
     before: Program = field(repr=False)
     after: Program = field(repr=False)
     rules_fired: tuple[str, ...]
+    remarks: Remarks = field(default_factory=dict, repr=False, compare=False)
 
     def __str__(self) -> str:
         rules = f"; rules: {', '.join(dict.fromkeys(self.rules_fired))}" if self.rules_fired else ""
@@ -100,7 +101,8 @@ class PassManager:
             if self.verify and after is not before:
                 after.verify(trusted)
                 _check_signature(before, after)
-        record = PassRecord(current.name, seconds, before, after, tuple(context.rules_fired))
+        fired = tuple(context.rules_fired)
+        record = PassRecord(current.name, seconds, before, after, fired, context.remarks)
         self.records.append(record)
         prints_after = self.print_after(current.name)
         if self.only_changed and (prints_before or prints_after) and str(after) == str(before):

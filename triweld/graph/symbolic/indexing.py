@@ -102,3 +102,8 @@ def inverse_order(order: Sequence[int]) -> Axes:
 def counter(name: str, extent: Size) -> Size:
     """A loop's variable as an index, which is 0 if the loop runs at most once."""
     return unflatten(variable(name, extent), (extent,))[0]
+
+
+def next_power_of_two(size: int) -> int:
+    """The least one that is at least `size`."""
+    return 1 << max(size - 1, 0).bit_length()

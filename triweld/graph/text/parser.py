@@ -17,7 +17,7 @@ import torch
 from triweld.graph import limits
 from triweld.graph.nodes import OPS, Input, Literal, Node, Origin, Value, as_number, find_op
 from triweld.graph.ops.calls import Slot
-from triweld.graph.ops.group import make_group
+from triweld.graph.ops.group import KernelSpec, make_group
 from triweld.graph.ops.memory import write
 from triweld.graph.program import Program, collect, extract
 from triweld.graph.symbolic import expressions
@@ -192,10 +192,12 @@ class _Parser:
                 case ast.Expr(value=ast.Call() as call):
                     return [self._node(call)]
                 case ast.With(items=[ast.withitem(ast.Name(id="group"), None)], body=body):
-                    return [self._group(body)]
+                    return [self._group(body, None)]
+                case ast.With([ast.withitem(ast.Call(ast.Name("kernel")) as header, None)], body):
+                    return [self._group(body, header)]
                 case ast.Return():
                     raise TriweldError("`return` comes last, and only once")
-            raise TriweldError("expected an input, `name = op(...)` or `with group:`")
+            raise TriweldError("expected an input, `name = op(...)`, `with group:` or a kernel")
 
     def _assign(self, targets: list[ast.expr], call: ast.Call) -> Node:
         node = self._node(call)
@@ -205,7 +207,7 @@ class _Parser:
             self._bind(ast.unparse(target), value)
         return node
 
-    def _group(self, statements: list[ast.stmt]) -> Node:
+    def _group(self, statements: list[ast.stmt], header: ast.Call | None) -> Node:
         match statements:
             case [*body, ast.Expr(value=ast.Yield(value=ast.expr() as yielded))]:
                 known = len(self.values)
@@ -214,13 +216,31 @@ class _Parser:
             case _:
                 raise TriweldError("a group ends with `yield` and its outputs")
         outputs, names = self._defined(yielded), [ast.unparse(item) for item in _items(yielded)]
+        spec = None if header is None else self._spec(header, nodes)
         # The group's names are the newest ones, and go out of scope here.
         inner = [self.values.popitem()[0] for _ in range(len(self.values) - known)]
         if not set(names) <= set(inner):
             raise TriweldError("a group yields names that it defines")
-        node = make_group(*extract("group", nodes, outputs))
+        node = make_group(*extract("group", nodes, outputs), spec)
+        node.op.apply(*node.operands, **node.attrs)  # it checks the spec against the ops
         self.values.update(zip(names, node.results))
         return node
+
+    def _spec(self, header: ast.Call, nodes: list[Node]) -> KernelSpec:
+        given = {str(keyword.arg): keyword.value for keyword in header.keywords}
+        anchors, lines = (_items(given.pop(name, ast.List([]))) for name in ("anchors", "lines"))
+        texts = list(map(self._attr, [*header.args, *lines]))
+        if len(header.args) != 1 or not all(isinstance(text, str) for text in texts):
+            raise TriweldError('a kernel opens like kernel("pointwise", x=8, lines=["model.py:3"])')
+        positions = {value: k for k, node in enumerate(nodes) for value in node.results}
+        if not all(self._operand(anchor) in positions for anchor in anchors):
+            raise TriweldError("the anchors of a kernel are ops inside it")
+        return KernelSpec(
+            kind=texts[0],
+            loops=tuple((name, as_size(self._attr(size))) for name, size in given.items()),
+            anchors=tuple(positions[self._operand(anchor)] for anchor in anchors),
+            lines=tuple(texts[1:]),
+        )
 
     def _node(self, call: ast.Call) -> Node:
         with self._at(call), self._deeper(limits.NESTING):

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from triweld.graph.nodes import Input, Literal, Node, Value, exact_key
-from triweld.graph.ops.group import body_of
-from triweld.graph.program import Program
+from triweld.graph.ops.group import body_of, spec_of
+from triweld.graph.program import PRESENTERS, Program
 from triweld.graph.symbolic.expressions import Atom, Expr, render, symbols_of
 from triweld.graph.types import DTYPE_NAMES, TensorType
 from triweld.support.names import Namer
@@ -81,12 +81,22 @@ class _Printer:
         # A node with no tensor operand may be both in the group and outside it, under two names.
         outer = self.names
         self.names = dict(zip(body.inputs, map(self._operand, node.operands)))
-        yield f"{indent}with group:"
-        for inner in body:
-            yield from self._statement(inner, indent + INDENT)
+        statements = [line for inner in body for line in self._statement(inner, indent + INDENT)]
+        yield f"{indent}with {self._kernel(node, body)}:"
+        yield from statements
         outer.update(zip(node.results, map(self._operand, body.outputs)))
         self.names = outer
         yield f"{indent}{INDENT}yield {self._operands(node.results) or '()'}"
+
+    def _kernel(self, node: Node, body: Program) -> str:
+        if (spec := spec_of(node)) is None:
+            return "group"
+        parts = [repr(spec.kind), *(f"{name}={self._attr(size)}" for name, size in spec.loops)]
+        if spec.anchors:
+            parts.append(f"anchors=[{self._operands(body.nodes[k].result for k in spec.anchors)}]")
+        if spec.lines:
+            parts.append(f"lines={list(spec.lines)!a}")
+        return f"kernel({', '.join(parts)})"
 
     def _operands(self, values: Iterable[Value]) -> str:
         return ", ".join(map(self._operand, values))
@@ -129,3 +139,6 @@ class _Printer:
     def _quoted_size(self, atom: Atom) -> str | None:
         needs_quotes = atom.kind == "symbol" and atom.name not in self.bare_sizes
         return f"size({atom.name!r})" if needs_quotes else None
+
+
+PRESENTERS["text"] = format_program

@@ -13,8 +13,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
-from triweld import __version__
-from triweld.graph.program import Program
+from triweld.graph.program import PRESENTERS, Program
 from triweld.graph.text.parser import read_text
 from triweld.graph.text.printer import format_program
 from triweld.graph.text.validation import check_operators
@@ -22,8 +21,9 @@ from triweld.graph.types import as_dtype, as_list, is_integer
 from triweld.support.errors import TriweldError, blaming_the_caller
 from triweld.support.files import PathLike, accessing, replacing
 from triweld.support.tensors import as_device, bytes_of, per_tensor
+from triweld.support.version import VERSION
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "triweld"
 
 
@@ -43,7 +43,7 @@ def save(program: Program, path: PathLike) -> None:
     tensors |= {key: tensor for tensor, key in keys.items()}
     manifest = {
         "version": FORMAT_VERSION,
-        "written_by": __version__,
+        "written_by": VERSION,
         "program": text,
         "parameters": parameters,
         "checksum": checksum_of(text, parameters, tensors),
@@ -135,7 +135,7 @@ def _manifest(file: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
         raise ValueError(f"{version!r} is not a format version")
     if version > FORMAT_VERSION:
         raise TriweldError(
-            f"{file} is in format {version}, but Triweld {__version__} reads formats up to "
+            f"{file} is in format {version}, but Triweld {VERSION} reads formats up to "
             f"{FORMAT_VERSION}",
             hint=f"upgrade Triweld; the file was written by {manifest.get('written_by')}",
         )
@@ -151,3 +151,6 @@ def checksum_of(
     for tensor in map(tensors.__getitem__, keys):
         checksum = zlib.crc32(bytes_of(tensor.contiguous()).data, checksum)
     return checksum
+
+
+PRESENTERS["file"] = save

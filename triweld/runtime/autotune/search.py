@@ -1,4 +1,4 @@
-"""Finding a kernel's form on the chip: the first that fits, or under max-autotune the fastest.
+"""Finding a kernel's config on the chip: the first that fits, or under max-autotune the fastest.
 
 A search runs on tensors of its own, drawn from a generator of its own.
 """
@@ -14,19 +14,21 @@ from typing import Any, Protocol
 
 import torch
 
-from triweld.codegen_triton.host.module import Launch, Module
-from triweld.codegen_triton.host.single_launch import Alone
-from triweld.fusion.schedule.config import Tiles
+from triweld.codegen_triton.host.launch import Launch
+from triweld.codegen_triton.host.module import Module
+from triweld.codegen_triton.host.single_launch import SingleLaunch
+from triweld.fusion.schedule.config import KernelConfig
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Value
 from triweld.graph.program import inline
-from triweld.runtime.autotune.choices import Choice, cublas_form
-from triweld.runtime.cuda.binary import Binary, compile_launch, in_parallel
+from triweld.runtime.autotune.choices import Choice, library_alternative
+from triweld.runtime.compilation import in_parallel
+from triweld.runtime.cuda.binary import Binary, compile_launch
 from triweld.runtime.loader import DirectFunction
 from triweld.support.tensors import copied, random_tensor
 
 MOST_CANDIDATES = 16
-MOST_OF_ONE_SHAPE = 3  # forms with the same blocks, so that the search covers several
+MOST_OF_ONE_SHAPE = 3  # configs with the same blocks, so that the search covers several
 MOST_RETRIES = 6
 
 
@@ -44,79 +46,82 @@ class Chip(Protocol):
 
 def first_that_fits(launch: Launch, binary: Binary) -> Choice | None:
     """None if the cost model's choice, compiled as `binary`, is as good as any."""
-    schedule, target = launch.kernel.schedules[0], launch.setting.target
+    schedule, target = launch.kernel.schedules[0], launch.specialisation.target
     if binary.fits(target):
         return None
-    alone, tried = Alone(launch), [(schedule.tiles, binary)]
-    for tiles in _smaller(schedule.tiles, schedule.candidates):
-        if (other := _candidate(compile_launch, alone.launch_with(tiles))) is not None:
-            tried.append((tiles, other))
+    single, tried = SingleLaunch(launch), [(schedule.config, binary)]
+    for config in _smaller(schedule.config, schedule.candidates):
+        if (other := _candidate(compile_launch, single.launch_with(config))) is not None:
+            tried.append((config, other))
             if other.fits(target):
                 break
-    tiles, _ = min(tried, key=lambda x: (bool(x[1].excess_over(target)), x[1].spill_bytes))
-    return Choice(tiles)
+    config, _ = min(tried, key=lambda x: (bool(x[1].excess_over(target)), x[1].spill_bytes))
+    return Choice(config)
 
 
 def _candidate(compile: Callable[[Launch], Any], launch: Launch) -> Any:
-    """A form that Triton cannot compile is one form fewer."""
+    """A config that Triton cannot compile is one config fewer."""
     try:
         return compile(launch)
     except Exception as error:
-        form = launch.kernel.schedules[0].tiles
+        config = launch.kernel.schedules[0].config
         logging.getLogger("triweld").warning(
-            "Triton failed on %s as %s: %s", launch.name, form, error
+            "Triton failed on %s as %s: %s", launch.name, config, error
         )
         return None
 
 
-def _smaller(tiles: Tiles, candidates: Sequence[Tiles]) -> list[Tiles]:
-    """The best candidate at each lower load on a thread, in the order of their estimates."""
-    found: list[Tiles] = []
-    most = tiles.elements_per_thread
+def _smaller(config: KernelConfig, candidates: Sequence[KernelConfig]) -> list[KernelConfig]:
+    """In the order of their estimates, the candidates that each give a thread fewer elements."""
+    found: list[KernelConfig] = []
+    most = config.elements_per_thread
     for other in candidates:
-        if other.elements_per_thread < most or (not found and other != tiles):
+        if other.elements_per_thread < most or (not found and other != config):
             found.append(other)
             most = min(most, other.elements_per_thread)
     return found[:MOST_RETRIES]
 
 
-def search(
-    launch: Launch, start: Tiles, chip: Chip, sizes: Mapping[str, int], budget: float
+def fastest(
+    launch: Launch, start: KernelConfig, chip: Chip, sizes: Mapping[str, int], budget: float
 ) -> Choice:
     """`start` is known to fit. It is always timed, and says what the right values are."""
-    deadline, alone = time.monotonic() + budget, Alone(launch)
-    trial = _Trial(alone, chip, sizes)
-    times = [(trial.seconds(alone.module_with(start)), start)]
-    library = cublas_form(launch)
-    cublas_seconds = None
+    deadline, single = time.monotonic() + budget, SingleLaunch(launch)
+    trial = _Trial(single, chip, sizes)
+    times = [(trial.seconds(single.module_with(start)), start)]
+    library = library_alternative(launch)
+    library_seconds = None
     if library is not None:
-        outputs = inline(library, alone.program.nodes[0].operands)
-        cublas_seconds = trial.seconds(
-            alone.module(alone.program.replace(nodes=(), outputs=outputs))
+        outputs = inline(library, single.program.nodes[0].operands)
+        library_seconds = trial.seconds(
+            single.module(single.program.replace(nodes=(), outputs=outputs))
         )
-    others = [tiles for tiles in _pruned(launch.kernel.schedules[0].candidates) if tiles != start]
-    modules, cut_at = list(map(alone.module_with, others)), None
+    others = [
+        config for config in _pruned(launch.kernel.schedules[0].candidates) if config != start
+    ]
+    modules, cut_at = list(map(single.module_with, others)), None
     compile = functools.partial(_candidate, chip.compile_launch)
     with in_parallel(compile, [module.launches[0] for module in modules]) as binaries:
         if chip.device.type == "cpu":  # compiling would disturb the times
             binaries = iter([next(binaries) for _ in modules if time.monotonic() < deadline])
-        for tiles, module in zip(others, modules):
+        for config, module in zip(others, modules):
             if time.monotonic() >= deadline:
                 cut_at = budget
                 break
-            if (binary := next(binaries)) and binary.fits(launch.setting.target):
-                times.append((trial.seconds(module, binary), tiles))
-    right = [(seconds, tiles) for seconds, tiles in times if seconds is not None]
-    seconds, tiles = min(right, key=lambda timed: timed[0])
-    return Choice(tiles, seconds, cublas_seconds, len(right), cut_at)
+            if (binary := next(binaries)) and binary.fits(launch.specialisation.target):
+                times.append((trial.seconds(module, binary), config))
+    right = [(seconds, config) for seconds, config in times if seconds is not None]
+    seconds, config = min(right, key=lambda timed: timed[0])
+    return Choice(config, seconds, library_seconds, len(right), cut_at)
 
 
-def _pruned(candidates: Sequence[Tiles]) -> list[Tiles]:
+def _pruned(candidates: Sequence[KernelConfig]) -> list[KernelConfig]:
     counts: Counter[tuple[int, ...]] = Counter()
     kept = []
-    for tiles in candidates:
-        counts[shape := tuple(tiles.blocks.values())] += 1
-        kept += [tiles] * (counts[shape] <= MOST_OF_ONE_SHAPE)
+    for config in candidates:
+        counts[shape := tuple(config.blocks.values())] += 1
+        if counts[shape] <= MOST_OF_ONE_SHAPE:
+            kept.append(config)
     return kept[:MOST_CANDIDATES]
 
 
@@ -126,14 +131,14 @@ class _Trial:
     Times are taken on normal draws, since a chip runs faster on data with few bits.
     """
 
-    def __init__(self, alone: Alone, chip: Chip, sizes: Mapping[str, int]) -> None:
+    def __init__(self, single: SingleLaunch, chip: Chip, sizes: Mapping[str, int]) -> None:
         self._chip, self._sizes = chip, sizes
         self._generator = torch.Generator(chip.device).manual_seed(0)
-        layouts = list(zip(alone.program.inputs, concrete(alone.strides, sizes)))
+        layouts = list(zip(single.program.inputs, concrete(single.strides, sizes)))
         self._exact = [self._drawn(*layout, is_exact=True) for layout in layouts]
         self._normal = [self._drawn(*layout, is_exact=False) for layout in layouts]
         self._expected: list[torch.Tensor] | None = None
-        self._writes = any(node.op.effect for node in alone.program)
+        self._writes = any(node.op.effect for node in single.program)
 
     def seconds(self, module: Module, binary: Binary | None = None) -> float | None:
         """None if the module computes other values than the first one did."""

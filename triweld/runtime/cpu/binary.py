@@ -7,11 +7,11 @@ import dataclasses
 from dataclasses import dataclass
 
 from triweld.codegen_c.kernel import CKernel, lower
-from triweld.codegen_triton.host.module import Launch
+from triweld.codegen_triton.host.launch import Launch
 from triweld.fusion.targets.target import Target
 from triweld.runtime import cache
+from triweld.runtime.compilation import parameters_of
 from triweld.runtime.cpu.toolchain import Toolchain, shared_sources
-from triweld.runtime.cuda.binary import parameters_of
 from triweld.runtime.loader import load_kernel
 from triweld.support.compat import of_triton
 
@@ -54,9 +54,12 @@ def _types(launch: Launch) -> list[str]:
 
 
 def _ranges(launch: Launch) -> dict[int, tuple[int, int]]:
-    setting, sizes = launch.setting, enumerate(launch.kernel.sizes, len(launch.tensors))
-    return {k: (setting.smallest(size), setting.largest(size)) for k, size in sizes}
+    specialisation, sizes = (
+        launch.specialisation,
+        enumerate(launch.kernel.sizes, len(launch.tensors)),
+    )
+    return {k: (specialisation.smallest(size), specialisation.largest(size)) for k, size in sizes}
 
 
 def _most_programs(launch: Launch) -> int:
-    return launch.setting.largest(launch.kernel.programs)
+    return launch.specialisation.largest(launch.kernel.programs)

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from triweld.codegen_triton.host.module import Launch, Module
+from triweld.codegen_triton.host.launch import Launch
+from triweld.codegen_triton.host.module import Module
+from triweld.runtime.compilation import in_parallel, parameters_of
 from triweld.runtime.cpu import binary, buffers
 from triweld.runtime.cpu.binary import CpuBinary
 from triweld.runtime.cpu.threads import ENTRY_POINTS, thread_count
 from triweld.runtime.cpu.toolchain import Toolchain
-from triweld.runtime.cuda.binary import in_parallel, parameters_of
 from triweld.runtime.loader import DirectFunction, direct_function
 from triweld.support.errors import TriweldError
 from triweld.support.progress import with_progress
@@ -92,8 +93,8 @@ class Processor:
 
 
 def _reals_multiplied(launch: Launch) -> set[str]:
-    products = (x for each in launch.kernel.schedules for x in each.analysis.nest.products)
-    return {"f64" if x.operands[0].dtype == torch.float64 else "f32" for x in products}
+    gemms = (node for each in launch.kernel.schedules for node in each.nest.gemms)
+    return {"f64" if node.operands[0].dtype == torch.float64 else "f32" for node in gemms}
 
 
 def _address(function: Any) -> int:

@@ -3,38 +3,24 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 import dataclasses
-import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
-
-from triweld.codegen_triton.host.module import Launch
-from triweld.codegen_triton.host.single_launch import Alone
-from triweld.fusion.schedule.specialisation import ALIGNMENT
+from triweld.codegen_triton.host.launch import Launch
+from triweld.codegen_triton.host.single_launch import SingleLaunch
+from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import Target
-from triweld.graph.types import DTYPE_NAMES
 from triweld.runtime import cache
+from triweld.runtime.compilation import in_parallel, parameters_of
 from triweld.runtime.loader import load_kernel
 from triweld.support.compat import of_triton
 from triweld.support.progress import with_progress
-
-T = TypeVar("T")
-R = TypeVar("R")
-_POINTEES = DTYPE_NAMES | {
-    torch.bool: "i1",
-    torch.float16: "fp16",
-    torch.float32: "fp32",
-    torch.float64: "fp64",
-}
 
 
 @dataclass(frozen=True)
@@ -54,6 +40,7 @@ class Binary:
 
     def excess_over(self, target: Target) -> str | None:
         """Why it cannot be launched there. Triton turns too much tensor memory into a trap."""
+        assert isinstance(target, GpuTarget)
         needs = (
             (self.shared_bytes, target.shared_bytes, "bytes of shared memory"),
             (
@@ -66,34 +53,17 @@ class Binary:
         return next(reasons, None)
 
 
-def parameters_of(launch: Launch) -> list[tuple[str, int]]:
-    """The Triton type of each argument, and the power of two that always divides it."""
-    kernel, setting = launch.kernel, launch.setting
-    found = [
-        ("i64", 1)
-        if value.weak
-        else (f"*{_POINTEES[value.dtype]}", 1 if value in launch.misaligned else ALIGNMENT)
-        for value in launch.tensors
-    ]
-    for tensor, _, _, box in kernel.descriptors:
-        found.append((f"{of_triton.DESCRIPTOR}<{_POINTEES[tensor.dtype]}{list(box)}>", 1))
-    for size in kernel.sizes:
-        is_narrow = setting.smallest(size) >= -(2**31) and setting.largest(size) < 2**31
-        found.append(("i32" if is_narrow else "i64", setting.divisor(size)))
-    return found + [("i64", 1)] * len(kernel.streams)
-
-
 def identity(launch: Launch) -> str:
     """Equal for launches that can share a binary, whatever their kernels are called."""
-    kernel, capability = launch.kernel, launch.setting.target.capability
+    kernel, target = launch.kernel, launch.specialisation.target.name
     compiled = kernel.code, parameters_of(launch), kernel.blocks, kernel.options
-    return cache.key_of("binary", compiled, capability, of_triton.compiler_environment())
+    return cache.key_of("binary", compiled, target, of_triton.compiler_environment())
 
 
 def compile_for(launch: Launch, target: Target) -> Binary:
     """For another target than the one that it was planned for, the kernel is scheduled anew."""
-    if target != launch.setting.target:
-        launch = Alone(launch, target).launch_with(None)
+    if target != launch.specialisation.target:
+        launch = SingleLaunch(launch, target).launch_with(None)
     return compile_launch(launch)
 
 
@@ -101,7 +71,8 @@ def compile_launch(launch: Launch) -> Binary:
     key = identity(launch)
     if (entry := cache.read(key)) is not None:
         return Binary(**entry | {"cubin": base64.b64decode(entry["cubin"])})
-    kernel, target = launch.kernel, launch.setting.target
+    kernel, target = launch.kernel, launch.specialisation.target
+    assert isinstance(target, GpuTarget)
     cubin, ptx, metadata = of_triton.compile_kernel(
         load_kernel(launch.source, launch.name),
         parameters_of(launch),
@@ -124,19 +95,6 @@ def compile_all(launches: Iterable[Launch]) -> dict[Launch, Binary]:
     with in_parallel(compile_launch, list(distinct.values())) as compiled:
         binaries = dict(zip(distinct, with_progress(compiled, "compiling", len(distinct))))
     return {launch: binaries[key] for launch, key in keys.items()}
-
-
-@contextlib.contextmanager
-def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> Iterator[Iterator[R]]:
-    """The results, in order. Leaving the block drops the work that has not begun.
-
-    Threads will do: Triton's passes, ptxas and the C compiler all run outside Python's lock.
-    """
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "triweld")
-    try:
-        yield pool.map(function, items)
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _resource_usage(cubin: bytes) -> dict[str, int]:

@@ -14,16 +14,11 @@ import torch
 import triton.testing
 from torch.cuda import Stream
 
-from triweld.codegen_triton.host.module import Launch, Module
-from triweld.fusion.targets.target import refusal_of, target_of
-from triweld.runtime.cuda.binary import (
-    Binary,
-    compile_all,
-    compile_launch,
-    identity,
-    in_parallel,
-    parameters_of,
-)
+from triweld.codegen_triton.host.launch import Launch
+from triweld.codegen_triton.host.module import Module
+from triweld.fusion.targets.gpu import refusal_of, target_of
+from triweld.runtime.compilation import in_parallel, parameters_of
+from triweld.runtime.cuda.binary import Binary, compile_all, compile_launch, identity
 from triweld.runtime.loader import DirectFunction, direct_function
 from triweld.support.compat import of_triton
 from triweld.support.compat.of_torch import empty_on_the_current_gpu
@@ -104,9 +99,9 @@ class Gpu:
             for (key, launch), run in zip(new.items(), runs):
                 self._kernels[key] = self._bind(launch, binaries[key], run)
         launchers = [self._kernels[key][0] for key in keys.values()]
-        boxes = [self._kernels[key][1] for key in keys.values()]
+        descriptors = [self._kernels[key][1] for key in keys.values()]
         return direct_function(
-            module, launchers, boxes=boxes, empty=self.empty, temporary=self.empty
+            module, launchers, descriptors=descriptors, empty=self.empty, temporary=self.empty
         )
 
     def _bind(

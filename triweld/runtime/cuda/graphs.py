@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from triweld.codegen_triton.host.module import Launch, Module
+from triweld.codegen_triton.host.launch import Launch
+from triweld.codegen_triton.host.module import Module
 from triweld.graph.ops.creation import constant
 from triweld.graph.ops.generator import seed
 from triweld.graph.ops.memory import alias

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from triweld.codegen_triton.host.module import Launch
+from triweld.codegen_triton.host.launch import Launch
 from triweld.graph.eager.evaluate import run_node, run_program
 from triweld.graph.nodes import Node
 from triweld.graph.ops.group import body_of

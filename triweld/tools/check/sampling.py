@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from triweld.fusion.memory.layout import is_elementwise
+from triweld.fusion.loops.elementwise import is_elementwise
 from triweld.graph.eager.arguments import as_argument, find_device, find_sizes
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Node, Value

@@ -171,7 +171,9 @@ def _checker(given: Namespace) -> tuple[SubGraphChecker, torch.device]:
 
 
 def _imported(archive: Archive, options: Options, given: Namespace) -> list[Program]:
-    """Each stretch of the model's graphs, before any pass has run on it."""
+    """Each subgraph of the model's graphs, before any pass has run on it."""
     pipeline = Pipeline(options, keep_records=True)
     traced = trace(archive.module, archive.args, archive.kwargs, pipeline, given.train, False)
-    return [stretch.records[0].before for runner in traced.runners for stretch in runner.stretches]
+    return [
+        subgraph.records[0].before for runner in traced.runners for subgraph in runner.subgraphs
+    ]

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import triweld
 from triweld.support.compat.versions import TESTED
-from triweld.support.errors import TriweldError
+from triweld.support.errors import PACKAGE_FOLDER, TriweldError
 from triweld.support.formatting import counted
+from triweld.support.version import VERSION
 
 _TRIAL = "x: f32[33, 16]; w: f32[16, 24]; return softmax(matmul(x, w), axis=1)"
 
@@ -104,7 +104,7 @@ def _trial_run() -> str:
 
 
 _ESSENTIALS: dict[str, Callable[[], str]] = {
-    "Triweld": lambda: f"{triweld.__version__} ({Path(triweld.__file__).parent})",
+    "Triweld": lambda: f"{VERSION} ({Path(PACKAGE_FOLDER)})",
     "Python": lambda: f"{platform.python_version()} ({sys.executable})",
     "torch": lambda: _version("torch"),
     "Triton": lambda: _version("triton"),

@@ -2,127 +2,141 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from triweld.codegen_triton.host.module import Launch, Module
+import torch
+
+from triweld.codegen_triton.host.launch import Launch
+from triweld.codegen_triton.host.module import Module
 from triweld.codegen_triton.kernels.kernel import origins
 from triweld.compiler import is_fallback
-from triweld.fusion.grouping.reasons import reason_apart
-from triweld.fusion.loops.nest import Nest, Place
-from triweld.fusion.schedule.kernel import Schedule
-from triweld.fusion.targets.target import Cpu, Target
-from triweld.graph.eager.evaluate import concrete
-from triweld.graph.nodes import Node
+from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.time_model import TimeModel, Work
+from triweld.graph.eager.evaluate import concrete, run_node
+from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.creation import constant
-from triweld.graph.ops.matmul import contracted_size
+from triweld.graph.ops.group import body_of
 from triweld.graph.ops.memory import alias
-from triweld.graph.symbolic.expressions import extents_of
+from triweld.support.errors import SourceLine
 from triweld.support.tensors import distinct_elements
-from triweld.tools.explain.report import KernelReport, LaunchReport
+from triweld.tools.explain.library_work import with_arithmetic
+from triweld.tools.explain.records import KernelReport, LaunchReport
+
+INDEPENDENT = "it reads nothing from earlier launches, and only small kernels are bundled"
 
 
-def describe(module: Module, sizes: Mapping[str, int], target: Target) -> Iterator[LaunchReport]:
-    names: dict[Node, str] = {}
+def describe(module: Module, model: TimeModel) -> Iterator[LaunchReport]:
+    """At the sizes of `model`."""
+    names: dict[Node | None, str] = {}
     for step in module.steps:
         node = step.node if isinstance(step, Launch) else step
         if node.op in (alias, constant):
             continue
-        operands = (
-            x.node.operands[0] if x.node and x.node.op is alias else x for x in node.operands
-        )
-        found = (
-            f"after {names[x.node]}: {reason_apart(x, node)}" for x in operands if x.node in names
-        )
-        reasons = tuple(dict.fromkeys(found))
-        if names and not reasons:
-            reasons = (
-                "it reads nothing from earlier launches, and only small kernels are bundled",
-            )
+        reasons = tuple(dict.fromkeys(_reasons(node, names))) or ((INDEPENDENT,) if names else ())
         if isinstance(step, Launch):
-            report: LaunchReport = _describe_kernel(
-                step, reasons + _notes(step, module), sizes, target
-            )
+            report: LaunchReport = _describe_kernel(step, reasons + _remarks(step, module), model)
         else:
-            report = _describe_call(step, reasons, module, sizes)
+            report = _describe_call(step, reasons, module, model)
         names[node] = report.name
-        flops = _flops(step, sizes) if isinstance(step, Launch) else 0
-        busy = max(report.bytes / target.bandwidth, flops / target.matrix_rate)
-        choice = module.choices.get(node) or _default_choice(step)
-        yield replace(report, estimated_seconds=target.launch_seconds + busy, choice=choice)
+        yield replace(report, choice=module.choices.get(node) or report.choice)
+
+
+def _reasons(node: Node, names: Mapping[Node | None, str]) -> Iterator[str]:
+    """Why a launch is apart from each earlier one that it reads."""
+    for operand in node.operands:
+        view = operand.made_by(alias)
+        producer = (operand if view is None else view.operands[0]).node
+        if producer is None or producer not in names:
+            continue
+        if eager := [each for each in (node, producer) if body_of(each) is None]:
+            reason = f"torch runs {display_name(eager[0])}"
+        else:
+            reason = _recorded_reason(node, operand) or "the program came with these groups"
+        yield f"after {names[producer]}: {reason}"
+
+
+def _recorded_reason(group: Node, operand: Value) -> str | None:
+    """In a horizontal fusion, each kernel has its own."""
+    if operand not in group.operands or (body := body_of(group)) is None:
+        return None
+    inner = body.inputs[group.operands.index(operand)]
+    of_parts = (_recorded_reason(part, inner) for part in body)
+    return (group.attrs["reasons"] or {}).get(inner.name) or next(filter(None, of_parts), None)
+
+
+def _remarks(launch: Launch, module: Module) -> tuple[str, ...]:
+    ordinary = (each for each in launch.kernel.schedules if each.nest.kind != "attention")
+    found = origins(node for each in ordinary for node in each.body)
+    return tuple(dict.fromkeys(filter(None, map(module.remarks.get, found))))
 
 
 def _describe_call(
-    node: Node, reasons: tuple[str, ...], module: Module, sizes: Mapping[str, int]
+    node: Node, reasons: tuple[str, ...], module: Module, model: TimeModel
 ) -> LaunchReport:
-    tensors = dict.fromkeys(value for value in (*node.operands, *node.results) if not value.weak)
-    moved = sum(
-        distinct_elements(*concrete((v.shape, module.strides[v]), sizes)) * v.dtype.itemsize
-        for v in tensors
+    layouts = {
+        value: concrete((value.shape, module.strides[value]), model.hints)
+        for value in (*node.operands, *node.results)
+        if not value.weak
+    }
+    moved = sum(distinct_elements(*layouts[value]) * value.dtype.itemsize for value in layouts)
+    work = Work(bytes=moved)
+    if node.op.library:
+        meta = {x: torch.empty_strided(*layouts[x], dtype=x.dtype, device="meta") for x in layouts}
+        operands = [meta.get(value, 1) for value in node.operands]
+        work = with_arithmetic(
+            work, lambda: run_node(node, operands, model.hints, torch.device("meta"))
+        )
+    kind = "fallback" if is_fallback(node) else "library"
+    return torch_launch(display_name(node), node.line, kind, reasons, work, model)
+
+
+def torch_launch(
+    name: str,
+    line: SourceLine | None,
+    kind: str,
+    reasons: tuple[str, ...],
+    work: Work,
+    model: TimeModel,
+) -> LaunchReport:
+    lines = (line,) if line else ()
+    return LaunchReport(
+        name=name,
+        kind=kind,
+        ops=(name,),
+        lines=tuple(map(str, lines)),
+        bytes=int(work.bytes),
+        reasons=reasons,
+        estimated_seconds=model.seconds(work),
+        source_lines=lines,
     )
-    found = (node.line,) if node.line else ()
-    name, kind = display_name(node), "fallback" if is_fallback(node) else "library"
-    lines = tuple(map(str, found))
-    return LaunchReport(name, kind, (name,), lines, moved, reasons, source_lines=found)
 
 
-def _notes(launch: Launch, module: Module) -> tuple[str, ...]:
-    ordinary = (each for each in launch.kernel.schedules if each.analysis.form is None)
-    found = origins(node for each in ordinary for node in each.body)
-    return tuple(dict.fromkeys(module.notes[origin] for origin in found if origin in module.notes))
-
-
-def _default_choice(step: Launch | Node) -> str:
-    first = step.kernel.schedules[0] if isinstance(step, Launch) else None
-    return f"{first.tiles}: by the cost model" if first and first.candidates[1:] else ""
-
-
-def _describe_kernel(
-    launch: Launch, reasons: tuple[str, ...], sizes: Mapping[str, int], target: Target
-) -> KernelReport:
-    kernel = launch.kernel
-    kinds = [schedule.analysis.nest.kind for schedule in kernel.schedules]
-    moved = sum(_bytes_moved(schedule, sizes) for schedule in kernel.schedules)
+def _describe_kernel(launch: Launch, reasons: tuple[str, ...], model: TimeModel) -> KernelReport:
+    kernel, first = launch.kernel, launch.kernel.schedules[0]
+    parts = [each.scheduler.work(each.config, model) for each in kernel.schedules]
+    work = parts[0]._replace(
+        bytes=sum(part.bytes for part in parts),
+        instructions=sum(part.instructions for part in parts),
+        programs=sum(part.programs or 0 for part in parts),
+    )
     users = origins(node for schedule in kernel.schedules for node in schedule.body)
     source_lines = tuple(dict.fromkeys(origin.line for origin in users if origin.line))
-    launch_options = () if isinstance(target, Cpu) else ("num_warps", "num_stages")
+    launch_options = ("num_warps", "num_stages") if isinstance(model.target, GpuTarget) else ()
     return KernelReport(
         name=launch.name,
-        kind="bundle" if kinds[1:] else kinds[0],
+        kind=launch.node.attrs["spec"].kind,
         ops=tuple(origin.op for origin in users),
         lines=tuple(dict.fromkeys(map(str, source_lines))),
         source_lines=source_lines,
-        bytes=moved,
+        bytes=sum(each.scheduler.addresses.bytes_moved(model) for each in kernel.schedules),
         reasons=reasons,
+        estimated_seconds=model.seconds(work),
+        choice=f"{first.config}: by the cost model" if first.candidates[1:] else "",
         source=launch.source,
-        programs=concrete(kernel.programs, sizes),
+        programs=model.guess(kernel.programs),
         config=kernel.blocks | {name: kernel.options[name] for name in launch_options},
-        target=target,
+        target=model.target,
         _launch=launch,
     )
-
-
-def _bytes_moved(schedule: Schedule, sizes: Mapping[str, int]) -> int:
-    found, moved = schedule.analysis, 0
-    stores = [(value, [place]) for value, place in found.stores.items()]
-    for value, places in (*found.loads.items(), *stores):
-        if not value.weak:
-            whole = distinct_elements(*concrete((value.shape, schedule.strides[value]), sizes))
-            reached = sum(_reach(found.nest, place, sizes) for place in places)
-            moved += min(whole, reached) * value.dtype.itemsize
-    return moved
-
-
-def _reach(nest: Nest, place: Place, sizes: Mapping[str, int]) -> int:
-    """How many elements an access can touch, so that a slice or a gather is not charged for all."""
-    extents = {name: extent for i in place.at for name, extent in extents_of(i).items()}
-    if not extents.keys() <= {*nest.extents, "part"}:
-        extents = {name: nest.extents[name] for name in nest.everywhere}
-    return math.prod(concrete(list(extents.values()), sizes))
-
-
-def _flops(launch: Launch, sizes: Mapping[str, int]) -> int:
-    products = [node for each in launch.kernel.schedules for node in each.analysis.nest.products]
-    return sum(2 * concrete(x.result.type.numel * contracted_size(x), sizes) for x in products)

@@ -16,7 +16,7 @@ from pygments.token import Token
 
 from triweld.graph.nodes import Node
 from triweld.graph.ops.group import body_of
-from triweld.graph.program import Program
+from triweld.graph.program import PRESENTERS, Program
 from triweld.support.errors import TriweldError
 from triweld.support.formatting import counted, printable, shortened
 from triweld.tools.explain.picture import MOST_BOXES, Caption, as_svg, count_ops, draw
@@ -89,3 +89,6 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters.update(counted=counted, highlighted=_highlighted, printable=printable)
+
+
+PRESENTERS["html"] = program_html

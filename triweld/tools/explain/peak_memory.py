@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
-from itertools import accumulate
 
-from triweld.codegen_triton.host.module import Launch, Module
+from triweld.codegen_triton.host.launch import Launch
+from triweld.codegen_triton.host.module import Module
 from triweld.fusion.memory.layout import overwritten
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Value
 from triweld.graph.ops.memory import alias
 from triweld.graph.program import Program
+from triweld.support.algorithms import dead_after
 
 
 class Lifetimes:
     """Buffers go by any key. One that is not allocated here is the caller's, and does not count."""
 
     def __init__(self) -> None:
-        self._time = 0
-        self._spans: dict[Hashable, list[int]] = {}  # bytes, first launch, last launch
+        self._touched: list[list[Hashable]] = []  # by each launch
+        self._bytes: dict[Hashable, int] = {}
+        self._allocated: list[int] = []  # the bytes, by each launch
 
     def launch(self, read: Iterable[Hashable], allocated: Mapping[Hashable, int]) -> None:
-        self._time += 1
-        for key in filter(self._spans.__contains__, read):
-            self._spans[key][2] = self._time
-        for key, size in allocated.items():
-            self._spans.setdefault(key, [size, self._time, self._time])
+        new = {key: size for key, size in allocated.items() if key not in self._bytes}
+        self._touched.append([*filter(self._bytes.__contains__, read), *new])
+        self._allocated.append(sum(new.values()))
+        self._bytes |= new
 
     def run(
         self,
@@ -52,8 +53,8 @@ class Lifetimes:
 
     @property
     def peak(self) -> int:
-        changes = [0] * (self._time + 2)
-        for size, first, last in self._spans.values():
-            changes[first] += size
-            changes[last + 1] -= size
-        return max(accumulate(changes))
+        live = peak = 0
+        for allocated, dead in zip(self._allocated, dead_after(self._touched)):
+            peak = max(peak, live + allocated)
+            live += allocated - sum(map(self._bytes.__getitem__, dead))
+        return peak

@@ -16,7 +16,7 @@ from triweld.graph.nodes import Literal, Node, Value
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.group import all_nodes, body_of
 from triweld.graph.ops.memory import get_parameter, set_parameter
-from triweld.graph.program import Program
+from triweld.graph.program import PRESENTERS, Program
 from triweld.graph.types import is_integer
 from triweld.support.errors import TriweldError
 from triweld.support.formatting import counted, printable, shortened
@@ -211,3 +211,6 @@ def _label(text: object) -> str:
 def _escaped(text: str) -> str:
     """Graphviz reads entities, and also escapes such as \\N, in labels and in tooltips."""
     return html.escape(printable(text)).replace("\\", "\\\\")
+
+
+PRESENTERS["picture"] = draw

@@ -8,18 +8,27 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from triweld.compiler import CompiledProgram, Options, Pipeline
-from triweld.frontend.fx.queries import example, is_library_call, name_of, origin_of, tensors_in
-from triweld.frontend.fx.steps import Stretch, TorchStep
-from triweld.fusion.targets.target import Target, target_of
-from triweld.fusion.targets.time_model import UNKNOWN_SIZE
+from triweld.frontend.fx.queries import (
+    example,
+    is_collective,
+    is_library_call,
+    name_of,
+    origin_of,
+    tensors_in,
+)
+from triweld.frontend.fx.steps import Subgraph, TorchStep
+from triweld.fusion.targets.gpu import target_of
+from triweld.fusion.targets.target import Target
+from triweld.fusion.targets.time_model import UNKNOWN_SIZE, TimeModel, Work
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import dense_strides
-from triweld.runtime.executable import Executable
-from triweld.support.errors import SourceLine, blaming_the_caller
+from triweld.runtime.executable import Executable, allows_tf32
+from triweld.support.errors import blaming_the_caller
 from triweld.support.tensors import distinct_elements
 from triweld.tools.arguments import (
     check_size_names,
@@ -28,10 +37,12 @@ from triweld.tools.arguments import (
     uncompiled,
 )
 from triweld.tools.eager_work import EagerOp
-from triweld.tools.explain.launches import describe
+from triweld.tools.explain.launches import describe, torch_launch
+from triweld.tools.explain.library_work import with_arithmetic
 from triweld.tools.explain.peak_memory import Lifetimes
-from triweld.tools.explain.report import LaunchReport, Report
-from triweld.tools.tracing import Trace, at_example_sizes, trace
+from triweld.tools.explain.records import LaunchReport
+from triweld.tools.explain.report import Report
+from triweld.tools.tracing import Trace, at_example_sizes, on_meta, trace
 
 
 @blaming_the_caller
@@ -100,17 +111,20 @@ def _explain_graphs(traced: Trace, report: Report) -> None:
     for runner in traced.steps:
         if isinstance(runner, EagerOp):
             reason = "Dynamo leaves it out of every graph"
-            report.steps.append(_torch_launch(*runner, "fallback", reason, report.target))
+            name, line, work = runner.name, runner.line, Work(bytes=runner.bytes)
+            report.steps.append(
+                torch_launch(name, line, "fallback", (reason,), work, _model(report, {}))
+            )
             continue
         reason = f"a {runner.name} graph starts here"
         for step in runner.steps:
-            if isinstance(step, Stretch):
-                launches = _explain_stretch(step, report, lifetimes)
+            if isinstance(step, Subgraph):
+                launches = _explain_subgraph(step, report, lifetimes)
                 if launches and report.steps:
                     launches[0] = replace(launches[0], reasons=(reason,))
                 report.steps += launches
             elif isinstance(step, TorchStep) and step.is_launch:
-                report.steps.append(_explain_torch_step(step, lifetimes, report.target))
+                report.steps.append(_explain_torch_step(step, lifetimes, _model(report, {})))
                 reason = f"torch runs {name_of(step.node)} before it"
         kept += [node for node in runner.results_for_the_caller if isinstance(node, Node)]
     lifetimes.launch(_storages(kept), {})
@@ -123,7 +137,7 @@ def _storages(nodes: Sequence[Node]) -> list[Hashable]:
     return [x.untyped_storage() for x in tensors if x.layout == torch.strided]
 
 
-def _explain_stretch(step: Stretch, report: Report, lifetimes: Lifetimes) -> list[LaunchReport]:
+def _explain_subgraph(step: Subgraph, report: Report, lifetimes: Lifetimes) -> list[LaunchReport]:
     program = step.executable.program
     sizes = {name: step.symbols.hints[name] for name in program.symbols}
     strides = [
@@ -135,7 +149,7 @@ def _explain_stretch(step: Stretch, report: Report, lifetimes: Lifetimes) -> lis
     return _plan(step.executable, strides, sizes, report, lifetimes, keys)
 
 
-def _explain_torch_step(step: TorchStep, lifetimes: Lifetimes, target: Target) -> LaunchReport:
+def _explain_torch_step(step: TorchStep, lifetimes: Lifetimes, model: TimeModel) -> LaunchReport:
     def size(x: torch.Tensor) -> int:
         return distinct_elements(*at_example_sizes((tuple(x.shape), x.stride()))) * x.dtype.itemsize
 
@@ -147,26 +161,16 @@ def _explain_torch_step(step: TorchStep, lifetimes: Lifetimes, target: Target) -
     lifetimes.launch(
         given, {x.untyped_storage(): size(x) for x in made if x.untyped_storage() not in given}
     )
-    line, name = origin_of(step.node).line, name_of(step.node)
-    kind = "library" if is_library_call(step.node) else "fallback"
-    moved = sum(map(size, read + made))
-    return _torch_launch(name, line, moved, kind, f"torch runs {name}", target)
+    node, work = step.node, Work(bytes=sum(map(size, read + made)))
+    if (is_library := is_library_call(node)) and not is_collective(node):
+        args, kwargs = map_arg((node.args, node.kwargs), lambda x: on_meta(example(x)))
+        work = with_arithmetic(work, lambda: node.target(*args, **kwargs))  # type: ignore[operator]
+    name, kind = name_of(node), "library" if is_library else "fallback"
+    return torch_launch(name, origin_of(node).line, kind, (f"torch runs {name}",), work, model)
 
 
-def _torch_launch(
-    name: str, line: SourceLine | None, moved: int, kind: str, reason: str, target: Target
-) -> LaunchReport:
-    lines = (line,) if line else ()
-    return LaunchReport(
-        name=name,
-        kind=kind,
-        ops=(name,),
-        lines=tuple(map(str, lines)),
-        bytes=moved,
-        reasons=(reason,),
-        estimated_seconds=target.launch_seconds + moved / target.bandwidth,
-        source_lines=lines,
-    )
+def _model(report: Report, sizes: Mapping[str, int]) -> TimeModel:
+    return TimeModel(report.target, sizes, allows_tf32())
 
 
 def _plan(
@@ -182,4 +186,4 @@ def _plan(
         report.sources.append(module.source)
         report.programs.append(module.program)
     lifetimes.run(executable.program, module, sizes, keys)
-    return list(describe(module, sizes, report.target))
+    return list(describe(module, _model(report, sizes)))

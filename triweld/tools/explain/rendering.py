@@ -8,16 +8,14 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from triweld.fusion.targets.target import Cpu
+from triweld.fusion.targets.cpu import CpuTarget
 from triweld.graph.passes.manager import PassRecord
 from triweld.support.formatting import abridged, counted, in_bytes, in_seconds, printable, shortened
 from triweld.tools.explain.pages import MOST_LINES, picture_of, render
 from triweld.tools.explain.picture import COLOURS, GREY, Caption
-
-if TYPE_CHECKING:
-    from triweld.tools.explain.report import LaunchReport, Report
+from triweld.tools.explain.records import LaunchReport, Plan
 
 MOST_ROWS = 60
 # What a notebook's output holds: lines of source and of programs, and pictures.
@@ -71,7 +69,7 @@ def rows_of(steps: Sequence[LaunchReport], most: int | None) -> tuple[list[Row],
     return rows, " ".join(notes)
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Plan) -> str:
     width = max(shutil.get_terminal_size((100, 24)).columns, 60)
     kinds = Counter(step.kind for step in report.steps)
     totals = (
@@ -119,12 +117,12 @@ def _text_table(title: str, rows: Sequence[Row], width: int) -> Iterator[str]:
             yield from detail("why", f"and {len(row.reasons) - 4} more")
 
 
-def as_html(report: Report, is_whole: bool) -> str:
+def as_html(report: Plan, is_whole: bool) -> str:
     """A whole page, or a fragment that is small enough to keep in a notebook."""
     most_rows = None if is_whole else MOST_ROWS
     steps, setup = rows_of(report.steps, most_rows), rows_of(report.setup, most_rows)
     changed = sum(map(_changes, report.passes))
-    languages = 1 + isinstance(report.target, Cpu)
+    languages = 1 + isinstance(report.target, CpuTarget)
     listings = languages * (len(steps[0]) + len(setup[0])) + changed + 2 * len(report.programs)
     share = min(max(LINES_IN_ALL // max(listings, 1), 8), MOST_LINES)
     captions = {

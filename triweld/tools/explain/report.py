@@ -1,122 +1,14 @@
-"""What a compiled program would launch, and how many bytes each launch moves."""
+"""What `tw.explain` gives."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-
-from triweld.codegen_triton.host.module import Launch
-from triweld.fusion.targets.target import Cpu, Target, find_target
-from triweld.graph.passes.manager import PassRecord
-from triweld.graph.program import Program
-from triweld.runtime.cpu.binary import lowered
-from triweld.runtime.cuda.binary import Binary, compile_for
-from triweld.support.errors import SourceLine, TriweldError
 from triweld.support.files import PathLike, replacing
-from triweld.tools.eager_work import GraphBreak
+from triweld.tools.explain.records import Plan
 from triweld.tools.explain.rendering import as_html, as_text
 
 
-@dataclass(frozen=True)
-class LaunchReport:
-    """`kind` is "library", "fallback", or a kernel's kind. `lines` are the user's.
-
-    `reasons` says, for each earlier launch that it reads from, why the two are not one.
-    `estimated_seconds` comes from the target's rates, not from a clock. `choice` says which form
-    of a kernel runs, and whether the cost model or a measurement chose it. `source_lines` are
-    `lines` with their files and their code.
-    """
-
-    name: str
-    kind: str
-    ops: tuple[str, ...]
-    lines: tuple[str, ...]
-    bytes: int
-    reasons: tuple[str, ...]
-    estimated_seconds: float = field(default=0.0, kw_only=True)
-    choice: str = field(default="", kw_only=True)
-    source_lines: tuple[SourceLine, ...] = field(default=(), kw_only=True, repr=False)
-
-
-@dataclass(frozen=True)
-class KernelReport(LaunchReport):
-    """Its kind is "pointwise", "reduction", "matmul", "attention", "scatter" or "bundle"."""
-
-    source: str = field(repr=False)
-    programs: int
-    config: Mapping[str, int]
-    target: Target = field(repr=False)
-    _launch: Launch = field(repr=False)
-
-    @property
-    def c_source(self) -> str | None:
-        """What `source` is lowered to, in a plan for the CPU. It takes no C compiler."""
-        return lowered(self._launch).source if isinstance(self.target, Cpu) else None
-
-    def compile(self, target: str | Target | None = None) -> Binary:
-        """Compile for the report's GPU. For another one, the kernel is scheduled anew."""
-        chip = self.target if target is None else find_target(target)
-        if isinstance(chip, Cpu):
-            hint = 'name one, such as "sm_90"; c_source shows a kernel for the CPU'
-            raise TriweldError("registers and shared memory are counted for a GPU", hint=hint)
-        return compile_for(self._launch, chip)
-
-
-@dataclass
-class Report:
-    """`steps` are the launches of one run, in order; `setup` are those that run once.
-
-    `peak_bytes` is the most memory that a run holds at once, beyond its inputs and parameters.
-    `programs` are the grouped programs that `sources` were generated from. `graph_breaks` are
-    where Dynamo ends a graph or gives up on one; tensor work that it leaves out is a fallback.
-    """
-
-    target: Target
-    steps: list[LaunchReport] = field(default_factory=list)
-    setup: list[LaunchReport] = field(default_factory=list)
-    sources: list[str] = field(default_factory=list)
-    passes: list[PassRecord] = field(default_factory=list)
-    peak_bytes: int = 0
-    programs: list[Program] = field(default_factory=list)
-    graph_breaks: list[GraphBreak] = field(default_factory=list)
-
-    @property
-    def launches(self) -> int:
-        return len(self.steps)
-
-    @property
-    def bytes(self) -> int:
-        """For each launch, its distinct inputs read once and its outputs written once."""
-        return sum(step.bytes for step in self.steps)
-
-    @property
-    def estimated_seconds(self) -> float:
-        """From the target's rates, not from a clock."""
-        return sum(step.estimated_seconds for step in self.steps)
-
-    @property
-    def kernels(self) -> list[KernelReport]:
-        return [step for step in self.steps if isinstance(step, KernelReport)]
-
-    @property
-    def library_calls(self) -> list[str]:
-        return [step.name for step in self.steps if step.kind == "library"]
-
-    @property
-    def fallbacks(self) -> list[str]:
-        return [step.name for step in (*self.setup, *self.steps) if step.kind == "fallback"]
-
-    @property
-    def source(self) -> str:
-        """The generated modules: their kernels, and the host functions that launch them."""
-        return "\n\n".join(self.sources)
-
-    @property
-    def c_source(self) -> str:
-        """Each distinct kernel's C under its name. It is empty in a plan for a GPU."""
-        kernels = (x for x in (*self.setup, *self.steps) if isinstance(x, KernelReport))
-        listings = (f"// {x.name}\n{code}" for x in kernels if (code := x.c_source))
-        return "\n".join(dict.fromkeys(listings))
+class Report(Plan):
+    """A plan that shows itself in a terminal, in a notebook, and as a page."""
 
     def save(self, path: PathLike) -> None:
         """Write one HTML file that needs no other, with every launch and every listing whole."""

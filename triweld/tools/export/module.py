@@ -1,28 +1,33 @@
 """`export`: a program as one Python module that needs only torch and Triton.
 
-The module holds the generated kernels and their host function as they are, and around them, written
-out for this one program, what `Interface` does for a call.
+The module holds the generated kernels and their host function as they are. Around them it has
+copies of the compiler's own argument checks and torch calls, and a `forward` that uses those.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any
 
 import torch
 
-from triweld import __version__
-from triweld.codegen_triton.host.module import Launch, Module
+from triweld.codegen_triton.host.launch import Launch
+from triweld.codegen_triton.host.module import Module
 from triweld.compiler import CompiledProgram, Options, Pipeline
 from triweld.fusion.memory.layout import overwritten
-from triweld.fusion.schedule.specialisation import ALIGNMENT, Setting
-from triweld.fusion.targets.target import Cpu
+from triweld.fusion.schedule.specialisation import ALIGNMENT, Specialisation
+from triweld.fusion.targets.cpu import CpuTarget
+from triweld.graph.eager import checks
 from triweld.graph.eager.arguments import size_name
 from triweld.graph.eager.interface import Interface
 from triweld.graph.nodes import Value
+from triweld.graph.ops import torch_calls
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import dense_strides
 from triweld.graph.text.printer import format_program
@@ -33,9 +38,10 @@ from triweld.runtime.variants import Variant
 from triweld.support.errors import TriweldError, blaming_the_caller
 from triweld.support.files import PathLike, accessing, replacing
 from triweld.support.names import Namer
+from triweld.support.version import VERSION
 from triweld.tools.arguments import check_size_names, fastest_device, uncompiled
 from triweld.tools.export import standalone
-from triweld.tools.export.calls import COPIED, spelt, step_lines, view_suffix
+from triweld.tools.export.calls import as_code, reference_call, step_lines
 
 ANY_SIZE = range(2**31)
 TENSORS_SUFFIX = ".tensors.pt"
@@ -59,7 +65,7 @@ def export(
         if file.suffix != ".py":
             raise TriweldError(f"the name of a module ends in .py, unlike {str(file)!r}")
     device, given = fastest_device(), Options.of(options)
-    if isinstance(target := given.target_for(device), Cpu):
+    if isinstance(target := given.target_for(device), CpuTarget):
         hint = "save the program, and call tw.compile where it is to run"
         raise TriweldError("an exported module is for a GPU: Triton alone runs no CPU", hint=hint)
     interface, pipeline = Interface(program), Pipeline(dataclasses.replace(given, target=target))
@@ -70,10 +76,10 @@ def export(
     typical = {name: ranges[name][-1] for name in sizes or {}}
     grouped = pipeline.group(pipeline.simplify(interface.core), typical, device).program
     bounds = {name: _bounds(allowed) for name, allowed in ranges.items()}
-    setting = Setting(target, bounds, allows_tf32())
+    specialisation = Specialisation(target, bounds, allows_tf32())
     layouts = [dense_strides(x.shape) for x in grouped.inputs]
-    module = Variant(grouped, layouts, setting, (), pipeline.options.tuning_budget).fitted()
-    _Writer(interface, ranges).write(module, setting.target.name, file)
+    module = Variant(grouped, layouts, specialisation, (), pipeline.options.tuning_budget).fitted()
+    _Writer(interface, ranges).write(module, specialisation.target.name, file)
 
 
 def _ranges(interface: Interface, given: Mapping[str, int | range]) -> dict[str, range]:
@@ -93,7 +99,7 @@ def _ranges(interface: Interface, given: Mapping[str, int | range]) -> dict[str,
 
 
 def _bounds(allowed: range) -> tuple[int, int]:
-    """To a `Setting`, an upper end that is a multiple of 16 says that every value is one."""
+    """To a `Specialisation`, an upper end that is a multiple of 16 says that every value is one."""
     would_mislead = allowed[-1] % ALIGNMENT == 0 and any(n % ALIGNMENT for n in allowed[:2])
     return allowed[0], allowed[-1] + would_mislead
 
@@ -113,15 +119,14 @@ class _Writer:
             _function(f"_step{k}(x, sizes, device)", step_lines(node, self.constants))
             for k, node in enumerate(nodes)
         ]
-        copied = [COPIED[node.op.name] for node in nodes if node.op.name in COPIED]
         tensors = {"parameters": parameters_on_the_cpu(self.program), "constants": self.constants}
         checksum = checksum_of(format_program(self.program, stored={}), {}, self.constants)
         beside = file.with_suffix(TENSORS_SUFFIX) if any(tensors.values()) else None
         loading = f"_read_tensors(__file__, {beside.name!r}, {checksum})" if beside else "{}, {}"
         parts = [
-            f'"""Exported by Triweld {__version__} for {target}. Call `forward`."""',
+            f'"""Exported by Triweld {VERSION} for {target}. Call `forward`."""',
             module.source,
-            *map(_source_of, dict.fromkeys([standalone, *copied])),
+            *map(_source_of, (standalone, torch_calls, checks)),
             *steps,
             f"eager = [{', '.join(f'_step{k}' for k in range(len(steps)))}]\n"
             f"parameters, _constants = {loading}",
@@ -150,20 +155,22 @@ class _Writer:
         """Lines that leave checked values in `given`, and find `device` and `sizes`."""
         inputs, read = self.program.inputs, self.interface.read
         for x in inputs:
-            facts = f"{self.labels[x]!r}, {self.given[x]}, {x.dtype}"
-            checked = f"_number({facts})" if x.weak else f"_tensor({facts}, {x.rank})"
-            yield f"{self.given[x]} = {checked}"
-        yield f"device = _device_of([{', '.join(self.given[x] for x in inputs if not x.weak)}])"
+            yield f"{self.given[x]} = {self._checked(x, self.given[x])}"
+        tensors = ", ".join(f"{x.name!r}: {self.given[x]}" for x in inputs if not x.weak)
+        yield f"device = _usable(common_device({{{tensors}}}))"
         for name, x in read.items():
-            kept = f"_kept_on(device, parameters, {name!r})"
-            yield f"given.append(_tensor({self.labels[x]!r}, {kept}, {x.dtype}, {x.rank}))"
+            yield f"given.append({self._checked(x, f'_kept_on(device, parameters, {name!r})')})"
         yield "sizes = {}"
         axes = [(size_name(n), x, axis) for x in self.given for axis, n in enumerate(x.shape)]
         for name, allowed in self.ranges.items():
             length = next(f"{self.given[x]}.shape[{axis}]" for n, x, axis in axes if n == name)
             yield f"sizes[{name!r}] = _size({name!r}, {length}, {allowed})"
         for size in (required := self.interface.conditions).conditions:
-            yield f"_require({spelt(size)} >= 0, {required.wording(size)!r}, sizes)"
+            yield f"_require({as_code(size)} >= 0, {required.wording(size)!r}, sizes)"
+
+    def _checked(self, x: Value, code: str) -> str:
+        facts = f"{self.labels[x]!r}, {str(x.type)!r}, {code}, {x.dtype}"
+        return f"checked_number({facts}).item()" if x.weak else f"checked_tensor({facts}, {x.rank})"
 
     def _run(self) -> Iterator[str]:
         interface = self.interface
@@ -173,8 +180,8 @@ class _Writer:
         for x, given in self.given.items():
             # Kernels update a copy, so that no other input can overlap what they write.
             own = f"{given}.to(device{', copy=True' * (x in written)})"
-            layout = f"{spelt(x.shape)}, {spelt(dense_strides(x.shape))}"
-            yield f"    {given if x.weak else f'_laid_out({self.labels[x]!r}, {own}, {layout})'},"
+            layout = f"{x.dtype}, {as_code(x.shape)}, {as_code(dense_strides(x.shape))}"
+            yield f"    {given if x.weak else f'as_planned({self.labels[x]!r}, {own}, {layout})'},"
         yield "]"
         yield "with _current(device), torch.autocast(device.type, enabled=False):"
         yield "    results = run(list(ready), sizes, device)"
@@ -185,7 +192,10 @@ class _Writer:
             yield f"parameters[{name!r}] = results[{k}]"
         bases = {x: f"{given}.to(device)" for x, given in self.given.items()}
         bases |= {base: f"results[{k}]" for k, base in enumerate(interface.bases)}
-        outputs = [bases[base] + "".join(map(view_suffix, views)) for base, views in interface.ends]
+        outputs = [
+            functools.reduce(lambda code, view: reference_call(view, code), views, bases[base])
+            for base, views in interface.ends
+        ]
         listed = "".join(f"{output}, " for output in outputs).rstrip()
         yield f"return {outputs[0]}" if self.program.single else f"return ({listed})"
 
@@ -198,10 +208,10 @@ def _save(tensors: Mapping[str, Any], stream: IO[bytes]) -> None:
         raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
 
 
-def _source_of(code: Any) -> str:
-    """A module's first line is its docstring."""
-    source = inspect.getsource(code)
-    return source.partition("\n")[2] if inspect.ismodule(code) else source
+def _source_of(module: ModuleType) -> str:
+    """Without its docstring, or its imports from Triweld, which the other copies satisfy."""
+    code = inspect.getsource(module).split('"""', 2)[2]
+    return re.sub(r"(?m)^from triweld.*\n", "", code)
 
 
 def _function(head: str, lines: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""What an exported module needs besides its kernels. All below this line is copied into it."""
+"""What only an exported module needs. It holds a copy of this file."""
 
 import contextlib
 import threading
@@ -9,30 +9,27 @@ import torch
 import triton
 
 
+class TriweldError(ValueError):
+    """These stand in for Triweld's own errors, in the checks that are copied from it."""
+
+    def __init__(self, message: str, hint: str | None = None) -> None:
+        super().__init__(f"{message}; {hint}" if hint else message)
+
+
+class ShapeError(TriweldError):
+    pass
+
+
+class DTypeError(TriweldError, TypeError):
+    pass
+
+
 def _read_tensors(module_file: str, name: str, checksum: int) -> list[dict[str, torch.Tensor]]:
     file = Path(module_file).with_name(name)
     stored = torch.load(file, map_location="cpu", weights_only=True)
     if stored["checksum"] != checksum:
         raise ValueError(f"{file} was exported from another program than {module_file}")
     return [stored["parameters"], stored["constants"]]
-
-
-def _tensor(name: str, x: Any, dtype: torch.dtype, rank: int) -> torch.Tensor:
-    if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
-        kind = x.layout if isinstance(x, torch.Tensor) else type(x).__name__
-        raise TypeError(f"{name} must be a dense tensor, not {kind}")
-    if x.dtype != dtype:
-        raise TypeError(f"{name} must be {dtype}, not {x.dtype}")
-    if x.ndim != rank:
-        raise ValueError(f"{name} must have {rank} axes, but its shape is {list(x.shape)}")
-    has_no_data = x.numel() and not x.is_meta and not x.data_ptr()  # zeros from autograd
-    return x.detach().clone() if has_no_data else x.detach().resolve_neg()
-
-
-def _number(name: str, x: Any, dtype: torch.dtype) -> float:
-    if not isinstance(x, int | float if dtype.is_floating_point else int):
-        raise TypeError(f"{name} must be a number that fits {dtype}, not {x!r}")
-    return torch.tensor(x, dtype=dtype, device="cpu").item()
 
 
 def _size(name: str, size: int, allowed: range) -> int:
@@ -46,13 +43,8 @@ def _require(holds: bool, condition: str, sizes: dict[str, int]) -> None:
         raise ValueError(f"{condition}, but the sizes are {sizes}")
 
 
-def _device_of(inputs: list[torch.Tensor]) -> torch.device:
-    """As in torch, a 0-d tensor on the CPU goes with any device."""
-    devices = {x.device for x in inputs if x.ndim or not x.is_cpu}
-    if len(devices) > 1:
-        raise ValueError(f"the inputs are on different devices: {sorted(map(str, devices))}")
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    device = devices.pop() if devices else torch.empty(0, device=default).device
+def _usable(device: torch.device | None) -> torch.device:
+    device = device or torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
     if device.type != "cuda" and not (device.type == "cpu" and triton.knobs.runtime.interpret):
         raise ValueError(f"this module runs on CUDA tensors, not on {device}")
     return device
@@ -80,29 +72,6 @@ def _kept_on(device: torch.device, tensors: dict[str, torch.Tensor], name: str) 
         new = old.to(device)
         tensors.update({key: new for key, x in tensors.items() if x is old})
     return tensors[name]
-
-
-def _laid_out(name: str, x: torch.Tensor, shape: Any, strides: Any) -> torch.Tensor:
-    """`x`, or a copy if the kernels could not read it: they count on these strides and on an
-    address that is a multiple of 16."""
-    if x.shape != shape:
-        raise ValueError(f"{name} must have the shape {list(shape)}, not {list(x.shape)}")
-    fits = all(n == 1 or a == b for n, a, b in zip(shape, x.stride(), strides))
-    if fits and x.data_ptr() % 16 == 0:
-        return x
-    copy = torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)
-    once = tuple(slice(None) if stride else slice(1) for stride in strides)
-    copy[once] = x[once]
-    return copy
-
-
-def _result(name: str, x: Any, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
-    return _laid_out(name, _tensor(name, x, dtype, len(shape)), shape, strides)
-
-
-def _alias(x: torch.Tensor, shape: Any, strides: Any, offset: int, of: Any) -> torch.Tensor:
-    x = _laid_out("an alias's base", x, x.shape, of)
-    return x.as_strided(shape, strides, int(x.storage_offset()) + offset)
 
 
 def _flattened(results: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from triweld.compiler import Options, Pipeline
 from triweld.frontend.backend import backend, through_autograd
 from triweld.frontend.fx.runner import GraphRunner
-from triweld.frontend.fx.steps import Stretch
+from triweld.frontend.fx.steps import Subgraph
 from triweld.support.compat.of_torch import tree_leaves
 from triweld.support.errors import TriweldError
 from triweld.support.tensors import copied
@@ -75,8 +75,8 @@ class FunctionSides(Sides):
 
         def compile_graph(graph: GraphModule, name: str) -> GraphRunner:
             runner = GraphRunner(graph, name, Pipeline(self.options, keep_records=True))
-            for stretch in runner.stretches:
-                stretch.call = functools.partial(_recording, found, stretch)
+            for subgraph in runner.subgraphs:
+                subgraph.call = functools.partial(_recording, found, subgraph)
             return runner
 
         recording = functools.partial(
@@ -144,11 +144,11 @@ def _in_fp64(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _recording(
-    evidence: list[Evidence], stretch: Stretch, arguments: list[Any], *where: Any
+    evidence: list[Evidence], subgraph: Subgraph, arguments: list[Any], *where: Any
 ) -> list[torch.Tensor]:
     kept = [copied(x.detach()) if torch.is_tensor(x) else x for x in arguments]
-    evidence.append(Evidence(stretch.records, stretch.executable, kept, *where))
-    return stretch.executable(arguments, *where)
+    evidence.append(Evidence(subgraph.records, subgraph.executable, kept, *where))
+    return subgraph.executable(arguments, *where)
 
 
 def _gradients(outputs: Sequence[Any], leaves: Mapping[str, torch.Tensor]) -> dict[str, Any]:

@@ -1,9 +1,9 @@
-"""Several kernels in one launch. Each becomes a device function, and takes a range of programs."""
+"""Horizontal fusion: each kernel becomes a device function, and takes a range of the programs."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from triweld.codegen_triton.kernels.kernel import (
     PROGRAM_ID,
@@ -13,25 +13,21 @@ from triweld.codegen_triton.kernels.kernel import (
     passed_tensors,
     pointer_names,
 )
-from triweld.fusion.schedule.kernel import schedule
-from triweld.fusion.schedule.specialisation import Setting
-from triweld.graph.nodes import Value
+from triweld.fusion.schedule.program import Schedule
 from triweld.graph.program import Program
-from triweld.graph.symbolic.indexing import Shape
 
 
-def generate_bundle(body: Program, strides: Mapping[Value, Shape], setting: Setting) -> Kernel:
+def generate_horizontal_fusion(body: Program, schedules: Sequence[Schedule]) -> Kernel:
     pointers = pointer_names(body)
     parts: list[Kernel] = []
     helpers: list[str] = []
     streams: dict[int, str] = {}
     lines, first = [f"program = {PROGRAM_ID}"], 0
-    for node in body:
+    for node, schedule in zip(body, schedules, strict=True):
         inner = node.attrs["body"]
         outer = dict(zip((*inner.inputs, *inner.outputs), (*node.operands, *node.results)))
-        given = {x: strides[outer[x]] for x in inner.inputs}
-        part = generate_kernel(schedule(inner, given, setting), "program")
-        assert isinstance(part.programs, int) and not part.sizes, "a bundle's sizes are fixed"
+        part = generate_kernel(schedule, "program")
+        assert isinstance(part.programs, int) and not part.sizes, "its sizes are fixed"
         name, source = _as_device_function(part.code)
         arguments = [f"program - {first}", *(pointers[outer[value]] for value in part.tensors)]
         arguments += [streams.setdefault(x, f"stream{len(streams)}") for x in part.streams]
@@ -43,10 +39,11 @@ def generate_bundle(body: Program, strides: Mapping[Value, Shape], setting: Sett
     tensors = passed_tensors(pointers)
     parameters = (*tensors.values(), *streams.values())
     code = KernelCode(parameters, tuple(lines), tuple(dict.fromkeys(helpers)))
-    options = {name: setting for part in parts for name, setting in part.options.items()}
+    options = {name: value for part in parts for name, value in part.options.items()}
     options["num_warps"] = max(part.options["num_warps"] for part in parts)
-    schedules = tuple(each for part in parts for each in part.schedules)
-    return Kernel(schedules, code, tuple(tensors), (), {}, options, first, streams=tuple(streams))
+    return Kernel(
+        tuple(schedules), code, tuple(tensors), (), {}, options, first, streams=tuple(streams)
+    )
 
 
 def _as_device_function(code: KernelCode) -> tuple[str, str]:

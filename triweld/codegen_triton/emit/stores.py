@@ -1,0 +1,52 @@
+"""Storing a kernel's outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from triweld.codegen_triton.emit.emitter import Emitter, Guards
+from triweld.codegen_triton.emit.terms import convert
+from triweld.codegen_triton.emit.tma import store_tile
+from triweld.codegen_triton.emit.writer import VARIABLES
+from triweld.fusion.memory.layout import overwritten
+from triweld.graph.nodes import Value
+from triweld.graph.ops.lookup import put
+from triweld.graph.ops.memory import write
+from triweld.graph.symbolic.indexing import offset_of
+
+
+def store_all(
+    emitter: Emitter, outputs: Iterable[Value], guard: Callable[[Value], Guards] = lambda _: ()
+) -> None:
+    """Compute every output before storing any, since a store may overwrite an input."""
+    writer = emitter.writer
+    pending = [(value, *_store(emitter, value, guard(value))) for value in outputs]
+    if any(value.made_by(write) for value, _, _ in pending):
+        # Several threads may hold one element, and all must have loaded it by now.
+        writer.write("tl.debug_barrier()", frozenset().union(*(loops for *_, loops in pending)))
+    for _, statement, loops in pending:
+        writer.write(statement, loops)
+
+
+def _store(emitter: Emitter, value: Value, guards: Guards) -> tuple[str, frozenset[str]]:
+    """The statement, and the loops that it varies over."""
+    writer, pointer = emitter.writer, emitter.pointers[value]
+    at, loops, _ = writer.schedule.stores[value]
+    assert loops is not None
+    if (scatter := value.made_by(put)) is not None:
+        term = emitter.value(scatter.operands[1], at)
+        at, guards = emitter.run(emitter.indices(scatter, scatter.operands[2:], at, ()))
+    else:
+        term = convert(emitter.value(value, at), value.dtype)
+    stray = term.loops & VARIABLES.keys() - loops
+    assert not stray, f"{value.type} varies over {set(stray)}, but its address does not"
+    offset = offset_of(at, writer.schedule.strides[value])
+    is_plain = not guards and overwritten(value) is None
+    if is_plain and (statement := store_tile(writer, value, pointer, offset, term)):
+        return statement, loops
+    mask = writer.mask_for(loops, guards)
+    address = writer.address(pointer, offset, loops | term.loops)
+    arguments = ", ".join([address.code, term.code, *([mask.code] if mask else [])])
+    if scatter is not None and scatter.attrs["add"]:
+        return f'tl.atomic_add({arguments}, sem="relaxed")', loops
+    return f"tl.store({arguments})", loops

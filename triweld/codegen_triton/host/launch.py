@@ -1,0 +1,26 @@
+"""One kernel launch of a generated module."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from triweld.codegen_triton.kernels.kernel import Kernel
+from triweld.fusion.schedule.specialisation import Specialisation
+from triweld.graph.nodes import Node, Value
+from triweld.graph.symbolic.indexing import Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    node: Node
+    kernel: Kernel
+    name: str
+    source: str  # a module that defines just this kernel
+    tensors: tuple[Value, ...]  # what the kernel's tensors are in the whole program
+    strides: Mapping[Value, Shape]
+    misaligned: Collection[Value]  # those that may not start on 16 bytes
+
+    @property
+    def specialisation(self) -> Specialisation:
+        return self.kernel.schedules[0].specialisation

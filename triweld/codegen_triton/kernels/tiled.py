@@ -1,0 +1,58 @@
+"""Kernels in which each program takes one `[m, n]` tile. A GEMM adds its main loop to this."""
+
+from __future__ import annotations
+
+import torch
+
+from triweld.codegen_triton.emit.emitter import Emitter, Guards
+from triweld.codegen_triton.emit.reducer import Reducer
+from triweld.codegen_triton.emit.stores import store_all
+from triweld.codegen_triton.emit.terms import Term
+from triweld.codegen_triton.emit.writer import Writer
+from triweld.fusion.loops.tiled import TiledNest
+from triweld.fusion.targets.gpu import GpuTarget
+from triweld.graph.nodes import Value
+from triweld.graph.ops.parts import Partial
+
+TILE = frozenset("mn")
+
+
+def emit_tiled(emitter: Emitter, nest: TiledNest) -> None:
+    writer = emitter.writer
+    for loop in "mn":
+        writer.write(f"tiles_{loop} = {writer.count_blocks(loop)}")
+    locate_tile(writer, writer.program_id)
+    emit_epilogue(emitter)
+
+
+def locate_tile(writer: Writer, number: str) -> None:
+    """Grouped ordering: tiles that run at once share rows and columns, which then stay in L2."""
+    rows = GpuTarget.grouped_tile_rows
+    writer.write(f"tile = {number}")
+    if writer.extents["b"] != 1:
+        writer.write("b = tile // (tiles_m * tiles_n)")
+        writer.write("tile = tile % (tiles_m * tiles_n)")
+    writer.write(f"first_m = tile // ({rows} * tiles_n) * {rows}")
+    writer.write(f"height = tl.minimum(tiles_m - first_m, {rows})")
+    writer.write("in_group = tile - first_m * tiles_n")
+    writer.write("tile_m = first_m + in_group % height")
+    writer.write("tile_n = in_group // height")
+    if writer.schedule.nest.part_size:
+        writer.write("part = tile_n")
+    writer.start_variable("m", "tile_m * M_BLOCK")
+    writer.start_variable("n", "tile_n * N_BLOCK")
+
+
+def emit_epilogue(emitter: Emitter) -> None:
+    writer, reducer = emitter.writer, Reducer(emitter, "m", "n")
+    for node in writer.schedule.body:
+        if isinstance(node.op, Partial):
+            reducer.finish(node, reducer.operand(node))
+    store_all(emitter, writer.schedule.body.outputs, lambda value: _first_tile_only(writer, value))
+
+
+def _first_tile_only(writer: Writer, value: Value) -> Guards:
+    """All tiles of a row or a column compute the same operand sums. The first stores them."""
+    loops = writer.schedule.stores[value].loops or frozenset()
+    missing = [] if "part" in loops else sorted(TILE - loops)
+    return tuple(Term(f"(tile_{name} == 0)", torch.bool) for name in missing)

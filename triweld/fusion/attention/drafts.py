@@ -1,0 +1,135 @@
+"""The ops of one attention kernel: its sinks, their epilogues, and all that it recomputes."""
+
+from __future__ import annotations
+
+import torch
+
+from triweld.fusion.attention.legality import match_attention
+from triweld.fusion.attention.nest import ROW, ScoreNest
+from triweld.fusion.attention.rules import is_a_scaled_input
+from triweld.fusion.attention.survey import Survey
+from triweld.fusion.limits import MOST_GATHER_INDEX_INSTRUCTIONS, MOST_OPS_IN_A_KERNEL
+from triweld.fusion.loops.elementwise import is_elementwise
+from triweld.fusion.loops.nest import IndexMap, NotOneKernel
+from triweld.fusion.memory.layout import strides_of
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.lookup import take
+from triweld.graph.ops.matmul import contracted_size, matmul
+from triweld.graph.ops.memory import Copy, materialize
+from triweld.graph.ops.pointwise import Pointwise, cast
+from triweld.graph.ops.views import View, is_plain_view
+from triweld.graph.program import Program, extract
+from triweld.graph.symbolic.expressions import Size, variables_of
+from triweld.graph.symbolic.indexing import dense_strides, same_layout
+
+WEIGHTS_NEEDED = "its weights are themselves needed, so they have to be stored"
+
+
+class Draft:
+    """A kernel for `sinks`, or with none, for the tile `stored`.
+
+    It takes the place of its `results`. Its other `nodes` are copies, and it loads its `leaves`.
+    """
+
+    def __init__(
+        self, survey: Survey, tiles: ScoreNest, sinks: list[Node], stored: Value | None = None
+    ) -> None:
+        self.survey, self.nest, self.sinks = survey, tiles.copy(), sinks
+        if not all(not is_elementwise(sink) and self.nest.admit(sink) for sink in sinks):
+            raise NotOneKernel(WEIGHTS_NEEDED)
+        self.results = [sink.result for sink in sinks]
+        for value in self.results:  # it grows
+            for user in survey.users[value]:
+                if self._is_epilogue(user, value) and self.nest.admit(user):
+                    self.results.append(user.result)
+        self.results += [] if stored is None else [stored]
+        self.nodes: set[Node] = set()
+        self.leaves: set[Value] = set()
+        self.score_gemms: set[Node] = set()
+        self._collect_operands()
+
+    def body(self, outputs: list[Value]) -> tuple[Program, list[Value]]:
+        """The kernel as a program, and the values that its inputs stand for."""
+        nodes = sorted(self.nodes, key=self.survey.position.__getitem__)
+        return extract("attention", nodes, outputs)
+
+    def checked(self) -> Draft:
+        body, _ = self.body(self.results)
+        nest = match_attention(body)
+        is_double = any(node.operands[0].dtype == torch.float64 for node in nest.gemms)
+        if is_double and any(x.dtype.itemsize < 8 and not x.weak for x in body.inputs):
+            raise NotOneKernel("Triton cannot feed a float64 matmul from narrower tensors")
+        for size in nest.head_extents.values():
+            check_head_dimension(size, self.survey)
+        return self
+
+    def _is_epilogue(self, node: Node, value: Value) -> bool:
+        """Whether a reader of the result `value` is best done before the store."""
+        survey, index_maps = self.survey, self.nest.index_maps
+        if not isinstance(node.op, Pointwise | View) or node.op.effect or node.result in index_maps:
+            return False
+        if not all(x in self.results or x.weak or x in survey.positional for x in node.operands):
+            return False
+        if node.op is materialize:  # a dense buffer is what the kernel stores anyway
+            return not same_layout(value.shape, strides_of(node.result), dense_strides(value.shape))
+        if index_maps[value].loops == ROW:
+            return True
+        if len(survey.users[value]) == 1 and value not in survey.returned:
+            return not (node.op is cast and node.result.dtype.itemsize > value.dtype.itemsize)
+        while is_plain_view(node.result) and survey.users[node.result]:
+            node = survey.users[node.result][-1]
+        return node.op is materialize
+
+    def _collect_operands(self) -> None:
+        """Walk back from the results. An operand is marked once it is part of a Q, K or V."""
+        nest, results = self.nest, set(self.results)
+        pending = [(value, nest.index_maps[value], False) for value in self.results]
+        seen = set(pending)
+        while pending:
+            value, index_map, is_qkv = pending.pop()
+            node, is_result = value.node, value in results and not is_qkv
+            if node is None or not (is_result or self._is_recomputed(node, index_map, is_qkv)):
+                self.leaves.add(value)
+                continue
+            self.nodes.add(node)
+            if node.op is matmul and not is_result:
+                self.score_gemms.add(node)
+            reads = nest.reads(
+                node, nest.index_map_of(node) if node in nest.accumulators else index_map
+            )
+            loaded = nest.loaded_operands(node)
+            following = {(*read, is_qkv or k in loaded) for k, read in enumerate(reads)} - seen
+            seen |= following
+            pending += following
+            if len(seen) > 2 * MOST_OPS_IN_A_KERNEL:
+                raise NotOneKernel("the code between its matmuls is too long for one kernel")
+
+    def _is_recomputed(self, node: Node, index_map: IndexMap, is_qkv: bool) -> bool:
+        """What has an element for each score is recomputed, since loading it costs far more."""
+        if isinstance(node.op, Copy) or not (is_elementwise(node) or node.op is matmul):
+            return False
+        if is_plain_view(node.result):
+            return True
+        if is_qkv:
+            return not node.operands or is_a_scaled_input(node)
+        positional, extents = self.survey.positional, self.nest.extents
+        is_tile = {name for name in "mj" if extents[name] != 1} <= variables_of(index_map.at)
+        if node.op is matmul:
+            return is_tile and self._fits_as_a_score_gemm(node, index_map)
+        if node.op is take:  # as for a table of relative positions
+            work = sum(positional.get(index, float("inf")) for index in node.operands[1:])
+            return is_tile and work <= MOST_GATHER_INDEX_INSTRUCTIONS
+        return is_tile or node.result in positional
+
+    def _fits_as_a_score_gemm(self, node: Node, index_map: IndexMap) -> bool:
+        try:
+            check_head_dimension(contracted_size(node), self.survey)
+            self.nest.copy().reads(node, index_map)
+        except NotOneKernel:
+            return False
+        return True
+
+
+def check_head_dimension(size: Size, survey: Survey) -> None:
+    if not 0 < survey.model.guess(size) <= (widest := survey.model.target.widest_head):
+        raise NotOneKernel(f"its head dimension is {size}, and a kernel holds {widest}")

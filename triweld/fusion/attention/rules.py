@@ -1,0 +1,71 @@
+"""What an attention kernel does differently from separate ops.
+
+Fusion, code generation and the partitioner of training graphs all have to agree on this.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from triweld.fusion.loops.elementwise import is_elementwise
+from triweld.graph.nodes import Node, Op
+from triweld.graph.ops import pointwise as p
+from triweld.graph.ops.lookup import take
+from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.memory import Copy
+from triweld.graph.ops.views import View, is_plain_view, view_base
+from triweld.graph.program import collect
+
+# These keep scores in fp32. An addition still rounds, so that a mask swallows a score as in eager.
+UNROUNDED = (matmul, p.multiply, p.divide, p.negative, p.tanh, p.exp, p.select)
+# With a number as the other operand, a kernel does these to its Q, K or V as it loads them.
+SCALINGS = (p.cast, p.multiply, p.divide)
+LONGEST_SCALING = 4
+
+# An assumption, like `llvm.assume`: a GEMM equals a tensor that the forward has saved. The GEMM is
+# never run. It shows `gradients` how the forward's result was made.
+same_as = Op(
+    "same_as",
+    infer=lambda product, saved: [],
+    reference=lambda product, saved: [],
+    effect=True,
+    library=True,
+)
+
+
+def is_recomputed(node: Node) -> bool:
+    """Whether a kernel always computes this op itself, if it has an element for each score."""
+    return is_elementwise(node) and node.op is not take
+
+
+def keeps_scores_in_fp32(node: Node) -> bool:
+    """A cast rounds only if it is to 16 bits, which it does in fp32 code too."""
+    return node.op in UNROUNDED or node.op is p.cast or isinstance(node.op, View)
+
+
+def unrounded_among(score_ops: Collection[Node]) -> set[Node]:
+    """A cast rounds if it comes before the softmax, as an addition does, and not if after it."""
+    before_the_softmax = set(collect([node for node in score_ops if node.op is p.exp], {}))
+    floats = (node for node in score_ops if node.result.dtype.is_floating_point)
+    return {
+        x for x in floats if x.op in UNROUNDED or (x.op is p.cast and x not in before_the_softmax)
+    }
+
+
+def is_scaling(node: Node) -> bool:
+    return node.op in SCALINGS and sum(not x.weak for x in node.operands) == 1
+
+
+def is_done_on_load(node: Node) -> bool:
+    return is_scaling(node) or isinstance(node.op, Copy) or is_plain_view(node.result)
+
+
+def is_a_scaled_input(node: Node) -> bool:
+    """Only an input is scaled on the way in. Any other tensor's producer can do that for free."""
+    for _ in range(LONGEST_SCALING):
+        if not is_scaling(node):
+            return False
+        if (earlier := view_base(next(x for x in node.operands if not x.weak)).node) is None:
+            return True
+        node = earlier
+    return False

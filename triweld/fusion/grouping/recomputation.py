@@ -1,0 +1,77 @@
+"""What rematerialising an elementwise value would cost, beside storing and loading it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+from triweld.fusion.limits import MOST_RECOMPUTED_INSTRUCTIONS, MOST_TRACKED
+from triweld.fusion.loops.elementwise import is_elementwise
+from triweld.fusion.targets.time_model import TimeModel, Work
+from triweld.graph.nodes import Value
+from triweld.graph.ops.views import is_plain_view, view_base
+from triweld.graph.program import Program
+
+
+class Recipe(NamedTuple):
+    """A way to compute a value: load `sources`, and issue `instructions` for each element."""
+
+    sources: frozenset[Value]
+    instructions: int = 0
+
+
+class Recomputation:
+    """`in_memory` has the values that are stored whatever is decided here."""
+
+    def __init__(self, program: Program, model: TimeModel, in_memory: Collection[Value]) -> None:
+        self.model, self._in_memory = model, in_memory
+        self._shared = _values_with_several_readers(program)
+        self.recipes: dict[Value, Recipe] = {}
+        inlined: dict[Value, Recipe] = {}  # a reader's recipe includes these, and loads any other
+        for node in filter(is_elementwise, program):
+            parts = [inlined.get(x) or Recipe(frozenset([x])) for x in node.operands if not x.weak]
+            recipe = self.recipes[node.result] = Recipe(
+                frozenset().union(*(part.sources for part in parts)),
+                model.instructions(node) + sum(part.instructions for part in dict.fromkeys(parts)),
+            )
+            if node.result not in in_memory and not self._is_worth_loading(node.result):
+                inlined[node.result] = recipe
+
+    def prefers_storing(self, value: Value, evaluations: Collection[int], launches: int) -> bool:
+        """`evaluations` has, for each reader, how many elements it would compute.
+
+        Storing takes `launches` more launches: 0 if some kernel computes the value anyway, or 1.
+        """
+        model, (sources, instructions) = self.model, self.recipes[value]
+        numel, read, written = model.guess(value.type.numel), 0.0, 0
+        for source in sources:
+            # A slice or a gather touches no more of its source than it gives.
+            size = min(model.bytes(source), numel * source.dtype.itemsize)
+            # The other readers of a shared source pay for its store, and for half of its load.
+            is_shared = source in self._shared
+            read += size / 2 if is_shared else size
+            written += 0 if is_shared or source in self._in_memory else model.bytes(source)
+        recomputing = Work(
+            exposed_bytes=read * len(evaluations) + written,
+            instructions=max(instructions - model.target.hidden_instructions, 0) * sum(evaluations),
+            launches=0,
+        )
+        storing = Work(
+            exposed_bytes=model.bytes(value) * (1 + len(evaluations)) + launches * (read + written),
+            instructions=launches * instructions * numel,
+            launches=launches,
+        )
+        return model.seconds(storing) <= model.seconds(recomputing)
+
+    def _is_worth_loading(self, value: Value) -> bool:
+        sources, instructions = self.recipes[value]
+        is_too_long = len(sources) > MOST_TRACKED or instructions > MOST_RECOMPUTED_INSTRUCTIONS
+        once = [self.model.guess(value.type.numel)]
+        return not is_plain_view(value) and (is_too_long or self.prefers_storing(value, once, 0))
+
+
+def _values_with_several_readers(program: Program) -> set[Value]:
+    readers = (node for node in program if not (node.results and is_plain_view(node.result)))
+    counts = Counter(base for node in readers for base in set(map(view_base, node.operands)))
+    return {value for value, count in counts.items() if count > 1}

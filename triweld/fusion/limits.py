@@ -1,0 +1,11 @@
+"""Bounds that keep compile time linear in the size of a program. None depends on the hardware."""
+
+MOST_OPS_IN_A_KERNEL = 512
+MOST_KERNELS_IN_A_LAUNCH = 24  # in one horizontal fusion
+MOST_TRACKED = 8  # the size of each set that a sweep keeps for a value
+MOST_COPIES = 16  # of one op over all kernels. Without a bound, stencils grow exponentially.
+MOST_RECOMPUTED_INSTRUCTIONS = 128  # for each element of a value that is not stored
+MOST_DIVISIONS = 200  # in one index. Each reshape of a transpose can double their number.
+LONGEST_VIEW_CHAIN = 12
+MOST_PIECES = 32  # of a concat, or of a chain of slice assignments, in one kernel
+MOST_GATHER_INDEX_INSTRUCTIONS = 40  # of a gather that attention repeats for each score

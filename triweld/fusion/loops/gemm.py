@@ -1,0 +1,134 @@
+"""GEMM kernels: a tiled nest with an inner loop `k`, followed by an elementwise epilogue.
+
+Besides its first GEMM, a kernel can hold:
+
+- a *partner*: a second GEMM that shares an operand, and so the `k` loop, as in a gated MLP;
+- a chain of GEMMs that each add to the accumulator of the one before, in a `k` loop of their own;
+- *operand sums*: sums of the first GEMM's operands over `k`, as in the gradient of a bias.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from triweld.fusion.loops.nest import IndexMap, LoopNest
+from triweld.fusion.loops.reduction import operand_index, reduction_extents, result_index
+from triweld.fusion.loops.tiled import TiledNest
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.matmul import contracted_size, matmul, matmul_reads
+from triweld.graph.ops.reductions import Reduce, Scan, reduce_sum
+from triweld.graph.ops.views import look_through_views, view_base
+from triweld.graph.symbolic.expressions import Size, product, variable
+from triweld.graph.symbolic.indexing import Index, Shape, counter, flatten, unflatten
+
+
+class GemmNest(TiledNest):
+    kind = "matmul"
+    streamed_operands = 2  # arithmetic between a load and the tensor cores would stall the pipeline
+
+    def __init__(self, **extents: Size) -> None:
+        super().__init__(**extents)
+        self.domain = frozenset("bmn")
+        self.partners: dict[Node, Node] = {}  # from the first GEMM to its partner
+        self.operand_sums: dict[Node, int] = {}  # to the position of the operand that is summed
+
+    @classmethod
+    def around(cls, anchor: Node) -> LoopNest:
+        batch, rows, columns = map(product, matrix_axes(anchor))
+        nest = cls(b=batch, m=rows, n=columns, k=contracted_size(anchor))
+        nest.admit(anchor)
+        return nest
+
+    def why_not(self, node: Node) -> str:
+        if isinstance(node.op, Reduce | Scan) and not self._reads_a_partial_result(node):
+            return "it needs whole rows, and a GEMM's program has only one tile"
+        return super().why_not(node)
+
+    def reads(self, node: Node, index_map: IndexMap) -> list[tuple[Value, IndexMap]]:
+        if node.op is not matmul:
+            return super().reads(node, index_map)
+        operands = matmul_reads(node, index_map.at, variable("k", contracted_size(node)))
+        accumulator = [(x, index_map) for x in node.operands[2:]]
+        return [(read.value, IndexMap(read.at)) for read in operands] + accumulator
+
+    def _locate(self, node: Node) -> IndexMap | None:
+        if node.op is matmul:
+            return self._locate_gemm(node)
+        return self._locate_operand_sum(node) if node.op is reduce_sum else super()._locate(node)
+
+    def _locate_gemm(self, node: Node) -> IndexMap | None:
+        axes = matrix_axes(node)
+        if list(map(product, axes)) != [self.extents[name] for name in "bmn"]:
+            return None
+        at = tuple(i for name, shape in zip("bmn", axes) for i in self.index(name, shape))
+        if self.gemms:
+            first, operands = self.gemms[0], node.operands[:2]
+            is_alike = operands[0].dtype == first.operands[0].dtype
+            if not is_alike or any(view_base(x) in self.index_maps for x in operands):
+                return None
+            if any(x in self.index_maps for x in node.operands[2:]):
+                if not self._continues_the_chain(node.operands[2], at):
+                    return None
+            elif len(self.gemms) == 1 and share_an_operand(first, node):
+                self.partners[first] = node
+            else:
+                return None
+        self.gemms.append(node)
+        return IndexMap(at, self.domain)
+
+    def _continues_the_chain(self, accumulator: Value, at: Index) -> bool:
+        is_last = accumulator.node is self.gemms[-1] and not self.partners
+        return is_last and self._is_at(accumulator, at, self.domain)
+
+    def _locate_operand_sum(self, node: Node) -> IndexMap | None:
+        keys = operand_keys(self.gemms[0])
+        if (key := summed_operand_key(node)) not in keys:
+            return None
+        side = self.operand_sums[node] = keys.index(key)
+        kept = "mn"[side]
+        at = operand_index(node, self.loop(kept), self.loop("k"))
+        self.reduction_reads[node] = IndexMap(at)
+        return IndexMap(result_index(node, at), frozenset(kept))
+
+
+def matrix_axes(node: Node) -> tuple[Shape, Shape, Shape]:
+    """The sizes that `b`, `m` and `n` run over. A batch with one right operand is more rows."""
+    *batch, rows, columns = node.result.shape
+    if product(node.operands[1].shape[:-2]) == 1 and not node.attrs["transpose_x"]:
+        return (), (*batch, rows), (columns,)
+    return tuple(batch), (rows,), (columns,)
+
+
+def share_an_operand(a: Node, b: Node) -> bool:
+    is_alike = a.result.shape == b.result.shape and len(a.operands) == len(b.operands) == 2
+    return is_alike and any(mine == other for mine, other in zip(operand_keys(a), operand_keys(b)))
+
+
+def operand_keys(node: Node) -> list[Hashable]:
+    """Keys that are equal for the same matrix, whatever views lead to it.
+
+    Only a GEMM with no batch has them.
+    """
+    if node.op is not matmul:
+        return []
+    batch, outer, inner = matrix_axes(node)
+    rows, columns, length = product(outer), product(inner), contracted_size(node)
+    if product(batch) != 1 or 0 in (rows, columns):
+        return []
+    at = (*[0] * len(batch), *unflatten(variable("j", rows), outer), counter("j", columns))
+    left, right = matmul_reads(node, at, counter("k", length))
+    return [_matrix_key(*left[:2], rows, length), _matrix_key(*right[:2], columns, length)]
+
+
+def summed_operand_key(node: Node) -> Hashable | None:
+    """One of a GEMM's `operand_keys`, if `node` sums that operand over `k`."""
+    if node.op is not reduce_sum:
+        return None
+    rows, length = reduction_extents(node)
+    at = operand_index(node, variable("j", rows), variable("k", length))
+    return _matrix_key(node.operands[0], at, rows, length)
+
+
+def _matrix_key(value: Value, at: Index, *extents: Size) -> Hashable:
+    base, index = look_through_views(value, at)
+    return base, flatten(index, base.shape), extents

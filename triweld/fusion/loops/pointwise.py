@@ -1,0 +1,44 @@
+"""Kernels with one flat loop `x`: over the elements of their outputs, or a scatter's updates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from triweld.fusion.loops.nest import IndexMap, LoopNest
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.lookup import put
+from triweld.graph.symbolic.indexing import Axes
+
+
+class PointwiseNest(LoopNest):
+    kind = "pointwise"
+
+
+class ScatterNest(LoopNest):
+    """The result of a `put` has no index in these loops, so no op can follow it here."""
+
+    kind = "scatter"
+
+    @classmethod
+    def around(cls, anchor: Node) -> LoopNest:
+        return cls(x=anchor.operands[1].type.numel)
+
+    def index_map_of(self, node: Node) -> IndexMap:
+        """A `put` runs once for each of its updates."""
+        return IndexMap(self.index("x", node.operands[1].shape), self.domain)
+
+    def why_not(self, node: Node) -> str:
+        return "a scatter has to finish before its result is read"
+
+    def reads(self, node: Node, index_map: IndexMap) -> list[tuple[Value, IndexMap]]:
+        if node.op is not put:
+            return super().reads(node, index_map)
+        return [(x, index_map.broadcast(x, node.operands[1].shape)) for x in node.operands[1:]]
+
+    def _are_stored_alike(self, earlier: Value, value: Value) -> bool:
+        return earlier.shape == value.shape and earlier.made_by(put) is None
+
+    def _store_map(self, node: Node, in_use: Sequence[IndexMap], order: Axes) -> IndexMap:
+        if node.op is put:
+            return self.index_map_of(node)
+        return super()._store_map(node, in_use, order)

@@ -1,0 +1,75 @@
+"""Kernels in which a program takes one tile of a matrix: `b` runs over a batch, `m` over rows and
+`n` over columns. This module also has the partial reductions, which reduce within one program."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from triweld.fusion.loops.nest import IndexMap, LoopNest
+from triweld.graph.nodes import Node
+from triweld.graph.ops.parts import Partial, spread_parts
+from triweld.graph.symbolic.expressions import ceil_divide
+from triweld.graph.symbolic.indexing import counter
+
+
+class PartialReductions(LoopNest):
+    """A nest over a matrix, one of whose axes is divided among programs in parts of `part_size`.
+
+    A partial reduction over that axis is indexed by the variable `part`.
+    """
+
+    matrix_loops: ClassVar[str]  # the loops over rows and over columns
+    part_axis: ClassVar[int]
+
+    def why_not(self, node: Node) -> str:
+        if self._reads_a_partial_result(node):
+            return "it needs the partial results of all programs"
+        return super().why_not(node)
+
+    def _locate(self, node: Node) -> IndexMap | None:
+        if not isinstance(node.op, Partial):
+            return super()._locate(node)
+        (x,), size = node.operands, node.attrs["size"]
+        shape = tuple(self.extents[name] for name in self.matrix_loops)
+        if (x.shape, node.attrs["axis"], self.extents.get("b", 1)) != (shape, self.part_axis, 1):
+            return None
+        at = tuple(map(self.counter, self.matrix_loops))
+        is_elsewhere = x in self.index_maps and not (
+            self._is_at(x, at, self.domain) and self.index_maps[x].loops == self.domain
+        )
+        if is_elsewhere or self.part_size not in (None, size):
+            return None
+        self.reduction_reads[node], self.part_size = IndexMap(at, self.domain), size
+        return self._partial_map(size)
+
+    def _partial_map(self, size: int) -> IndexMap:
+        divided, kept = self.matrix_loops[self.part_axis], self.matrix_loops[1 - self.part_axis]
+        at = counter("part", ceil_divide(self.extents[divided], size)), self.counter(kept)
+        return IndexMap(at[::-1] if self.part_axis else at, frozenset(["part", kept]))
+
+    def _reads_a_partial_result(self, node: Node) -> bool:
+        maps = (self.index_maps[x] for x in node.operands if x in self.index_maps)
+        return any("part" in (index_map.loops or ()) for index_map in maps)
+
+
+class TiledNest(PartialReductions):
+    """A partial reduction here reduces each row of a tile."""
+
+    matrix_loops, part_axis = "mn", 1
+
+    def _locate(self, node: Node) -> IndexMap | None:
+        if node.op is not spread_parts:
+            return super()._locate(node)
+        size, own = node.attrs["size"], self.index_maps.get(node.operands[0])
+        is_of_this_tile = size == self.part_size and own == self._partial_map(size)
+        return self.covering_map(node.result.shape) if is_of_this_tile else None
+
+
+class TileReductionNest(TiledNest):
+    kind = "reduction"
+
+
+class TransposeNest(TiledNest):
+    """What the scheduler makes of a pointwise kernel whose tensors lie in different orders."""
+
+    kind = "pointwise"

@@ -1,0 +1,89 @@
+"""When each buffer of a grouped program is allocated, reused and freed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from triweld.fusion.memory.layout import overwritten
+from triweld.graph.nodes import Literal, Node, Value
+from triweld.graph.ops.group import body_of
+from triweld.graph.ops.memory import write
+from triweld.graph.program import Program
+from triweld.graph.symbolic.indexing import Shape
+from triweld.support.algorithms import dead_after
+
+
+class Allocate(NamedTuple):
+    value: Value
+    reused: Value | None  # a dead value whose buffer it takes
+    is_temporary: bool  # only kernels see it, so it can come from a pool
+
+
+class Rename(NamedTuple):
+    """`value` is another name for the buffer of `earlier`."""
+
+    value: Value
+    earlier: Value
+
+
+class Free(NamedTuple):
+    values: list[Value]
+
+
+def plan_allocations(
+    program: Program, strides: Mapping[Value, Shape], uses_a_pool: bool
+) -> Iterator[Allocate | Rename | Free | Node]:
+    """The nodes in order, with what happens to memory between them.
+
+    A buffer is reused only by the very next kernel. Keeping it longer would raise the peak.
+    """
+    temporaries = _temporaries(program) if uses_a_pool else set()
+    reusable: set[Value] = set()  # no other tensor can be a view of these
+    touched = [program.inputs, *((*node.operands, *node.results) for node in program)]
+    dead, *deaths = dead_after(touched, kept=set(program.outputs))
+
+    def take_a_dead_buffer(value: Value) -> Value | None:
+        for old in filter(reusable.__contains__, dead):
+            is_alike = (old.type, strides[old]) == (value.type, strides[value])
+            if is_alike and (value in temporaries or old not in temporaries):
+                dead.remove(old)
+                return old
+        return None
+
+    for node, dying in zip(program, deaths):
+        renames = _renames(node)
+        fresh = [x for x in node.results if x not in renames and body_of(node) is not None]
+        allocations = [Allocate(x, take_a_dead_buffer(x), x in temporaries) for x in fresh]
+        yield from [Free(dead)] if dead else []
+        yield from allocations
+        yield from map(Rename._make, renames.items())
+        yield node
+        reusable.update(fresh)
+        reusable.difference_update(node.operands if body_of(node) is None else renames.values())
+        dead = [value for value in dying if not isinstance(value, Literal)]
+    yield from [Free(dead)] if dead else []
+
+
+def _renames(node: Node) -> dict[Value, Value]:
+    """The results that update an operand in place, or that repeat an earlier result."""
+    if (body := body_of(node)) is None:
+        return {node.result: node.operands[0]} if node.op is write else {}
+    outer: dict[Value, Value] = dict(zip(body.inputs, node.operands, strict=True))
+    found = {}
+    for inner, value in zip(body.outputs, node.results, strict=True):
+        changed = overwritten(inner)
+        if (earlier := outer.get(inner if changed is None else changed)) is not None:
+            found[value] = earlier
+        outer[inner] = value
+    return found
+
+
+def _temporaries(program: Program) -> set[Value]:
+    """The results that only kernels read, and that have no second name."""
+    results, exposed = set[Value](), set(program.outputs)
+    for node in program:
+        if body_of(node) is None or _renames(node):
+            exposed.update(node.operands, node.results)
+        results.update(node.results)
+    return results - exposed

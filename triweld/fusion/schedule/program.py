@@ -1,0 +1,102 @@
+"""The scheduling stage: each kernel's config, from a grouped program and its inputs' layouts.
+
+Afterwards code generation has nothing left to choose.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from triweld.fusion.attention.legality import AttentionNest
+from triweld.fusion.loops.gemm import GemmNest
+from triweld.fusion.loops.nest import LoopNest
+from triweld.fusion.loops.pointwise import PointwiseNest, ScatterNest
+from triweld.fusion.loops.reduction import ReductionNest
+from triweld.fusion.loops.spec import nest_of
+from triweld.fusion.loops.tiled import TileReductionNest
+from triweld.fusion.memory.layout import overwritten, strides_of
+from triweld.fusion.schedule.attention import AttentionScheduler
+from triweld.fusion.schedule.config import KernelConfig
+from triweld.fusion.schedule.gemm import GemmScheduler
+from triweld.fusion.schedule.pointwise import PointwiseScheduler
+from triweld.fusion.schedule.reduction import ReductionScheduler
+from triweld.fusion.schedule.scheduler import Scheduler
+from triweld.fusion.schedule.specialisation import Specialisation
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.group import spec_of
+from triweld.graph.ops.memory import alias
+from triweld.graph.program import Program
+from triweld.graph.symbolic.indexing import Shape
+
+SCHEDULERS: dict[type[LoopNest], type[Scheduler[Any]]] = {
+    PointwiseNest: PointwiseScheduler,
+    ScatterNest: PointwiseScheduler,
+    TileReductionNest: PointwiseScheduler,
+    ReductionNest: ReductionScheduler,
+    GemmNest: GemmScheduler,
+    AttentionNest: AttentionScheduler,
+}
+
+
+class Schedule:
+    """One kernel with its config, which is the best of its `candidates` unless one is `chosen`."""
+
+    def __init__(self, scheduler: Scheduler[Any], chosen: KernelConfig | None) -> None:
+        self.scheduler, self.specialisation = scheduler, scheduler.specialisation
+        self.body, self.strides = scheduler.body, scheduler.strides
+        self.nest: LoopNest = scheduler.nest
+        self.stores, self.uses_int64 = scheduler.addresses.stores, scheduler.uses_int64
+        self.candidates = scheduler.configs()
+        config = chosen or self.candidates[0]
+        if self.specialisation.plain_accesses:
+            config = dataclasses.replace(config, tma=False, subtiled=False)
+        self.masked = scheduler.masked_loops(config)
+        self.has_long_rows = scheduler.extents.get("r", 0) > config.blocks.get("r", 0)
+        if self.specialisation.large_blocks:
+            config = scheduler.enlarged(config, self.masked)
+        self.config, self.programs = config, scheduler.programs(config)
+
+
+@dataclass(frozen=True)
+class ScheduledProgram:
+    program: Program
+    strides: Mapping[Value, Shape]  # of every value
+    misaligned: Collection[Value]  # those that may not start on 16 bytes
+    # For each group that has any work to do. A horizontal fusion has one for each of its kernels.
+    schedules: Mapping[Node, Sequence[Schedule]]
+
+
+def schedule_program(
+    program: Program,
+    input_strides: Sequence[Shape],
+    specialisation: Specialisation,
+    misaligned_inputs: Collection[Value] = (),
+    chosen: Mapping[Program, KernelConfig] | None = None,
+) -> ScheduledProgram:
+    """`chosen` overrides the time model, for the kernels with those bodies."""
+    strides: dict[Value, Shape] = dict(zip(program.inputs, input_strides, strict=True))
+    misaligned, schedules = set(misaligned_inputs), {}
+
+    def schedule(node: Node, outer: Mapping[Value, Shape], is_aligned: bool) -> list[Schedule]:
+        body = node.attrs["body"]
+        given = {x: outer.get(value, ()) for x, value in zip(body.inputs, node.operands)}
+        if node.attrs["spec"].kind == "bundle":
+            return [each for part in body for each in schedule(part, given, is_aligned)]
+        own = {value: strides_of(value, given) for value in (*body.inputs, *body.outputs)}
+        nest = nest_of(node)
+        scheduler = SCHEDULERS[type(nest)](body, nest, own, specialisation, is_aligned)
+        return [Schedule(scheduler, (chosen or {}).get(body))]
+
+    for node in program:
+        for value in node.results:
+            strides[value] = strides_of(value, strides)
+            if node.op is alias or overwritten(value) in misaligned:
+                misaligned.add(value)
+        if spec_of(node) and not all(0 in value.shape for value in node.results):
+            found = schedule(node, strides, misaligned.isdisjoint(node.operands))
+            if any(each.programs != 0 for each in found):
+                schedules[node] = found
+    return ScheduledProgram(program, strides, misaligned, schedules)

@@ -1,0 +1,120 @@
+"""What all kinds of kernel share when they are scheduled."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Generic, TypeVar
+
+from triweld.fusion.loops.nest import LoopNest
+from triweld.fusion.schedule.coalescing import Addresses
+from triweld.fusion.schedule.config import KernelConfig
+from triweld.fusion.schedule.specialisation import Specialisation
+from triweld.fusion.targets.cpu import CpuTarget
+from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.time_model import TimeModel, Work
+from triweld.graph.nodes import Value
+from triweld.graph.program import Program
+from triweld.graph.symbolic.expressions import Expr, Size, ceil_divide, product
+from triweld.graph.symbolic.indexing import Shape, offset_of
+
+Nest = TypeVar("Nest", bound=LoopNest)
+# The interpreter's time depends on the number of programs far more than on their size.
+INTERPRETER_BLOCKS = {"x": 1 << 16, "r": 1 << 14, "m": 128, "n": 1024, "k": 256, "j": 256}
+LARGEST_INT32_INDEX = (
+    2**31 - 1 - 2 * max(INTERPRETER_BLOCKS.values())
+)  # with room for a ragged tile
+
+
+class Scheduler(ABC, Generic[Nest]):
+    """One kernel with known strides and ranges of sizes. Each kind of kernel has a subclass.
+
+    `is_aligned` says that every tensor starts on 16 bytes.
+    """
+
+    def __init__(
+        self,
+        body: Program,
+        nest: Nest,
+        strides: Mapping[Value, Shape],
+        specialisation: Specialisation,
+        is_aligned: bool,
+    ) -> None:
+        self.body, self.strides, self.is_aligned = body, strides, is_aligned
+        self.specialisation, self.model = specialisation, specialisation.model
+        self.nest, self.addresses = self._loops(nest)
+        self.extents = {name: specialisation.largest(n) for name, n in self.nest.extents.items()}
+        self.uses_int64 = max(map(specialisation.largest, self._integers())) > LARGEST_INT32_INDEX
+
+    def configs(self) -> list[KernelConfig]:
+        """Those that the kernel can have, best first."""
+        if isinstance(target := self.model.target, CpuTarget):
+            return self._cpu_configs(target)
+        assert isinstance(target, GpuTarget)
+        return self._gpu_configs(target)
+
+    def programs(self, config: KernelConfig) -> Size:
+        return product(self._blocks_of(loop, config) for loop in sorted(self.nest.grid))
+
+    def work(self, config: KernelConfig, model: TimeModel) -> Work:
+        """At the sizes of `model`."""
+        elements = model.guess(product(self.nest.extents[loop] for loop in self.nest.domain))
+        return Work(
+            bytes=self.addresses.bytes_moved(model),
+            instructions=elements * sum(map(model.instructions, self.body)),
+            programs=model.guess(self.programs(config)),
+        )
+
+    def masked_loops(self, config: KernelConfig) -> frozenset[str]:
+        """Those whose last block may be ragged."""
+        steps = {loop: self._step(loop, config) for loop in config.blocks}
+        return frozenset(
+            loop
+            for loop, step in steps.items()
+            if any(not isinstance(n, int) or n == 0 or n % step for n in self._lengths(loop))
+        )
+
+    def enlarged(self, config: KernelConfig, masked: frozenset[str]) -> KernelConfig:
+        """For the interpreter: the largest blocks for which the same source is still right."""
+        blocks, part_size = dict(config.blocks), self.nest.part_size
+        for loop in reversed(blocks):
+            lengths = list(map(self.specialisation.largest, self._lengths(loop)))
+            limit = INTERPRETER_BLOCKS.get(loop, 1) // (blocks.get("r", 1) if loop == "x" else 1)
+            limit = part_size if part_size and loop in "xn" else limit
+            while blocks[loop] < min(limit, max(lengths)):
+                if loop not in masked and any(length % (2 * blocks[loop]) for length in lengths):
+                    break
+                blocks[loop] *= 2
+        return dataclasses.replace(config, blocks=blocks)
+
+    @abstractmethod
+    def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]: ...
+
+    @abstractmethod
+    def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]: ...
+
+    def _loops(self, nest: Nest) -> tuple[Nest, Addresses]:
+        return nest, Addresses(self.body, nest, self.strides, self.model)
+
+    def _step(self, loop: str, config: KernelConfig) -> int:
+        """How much of a loop one program, or one iteration inside it, takes."""
+        return config.blocks.get(loop, 1)
+
+    def _blocks_of(self, loop: str, config: KernelConfig) -> Size:
+        return ceil_divide(self.nest.extents[loop], self._step(loop, config))
+
+    def _lengths(self, loop: str) -> list[Size]:
+        return [self.nest.extents[loop]]
+
+    def _integers(self) -> set[Size]:
+        """The largest that the kernel's index arithmetic can reach."""
+        strides, offsets = self.strides, (offset for _, offset in self.addresses.offsets)
+        last = [offset_of(tuple(n - 1 for n in value.shape), strides[value]) for value in strides]
+        # A slice of at most one element may have any step, which is still a number in the source.
+        steps = [node.attrs.get("step", 0) for node in self.body]
+        steps += [abs(n) for at in offsets if isinstance(at, Expr) for n in at.terms.values()]
+        return {*last, *steps, *self._logical_indices()}
+
+    def _logical_indices(self) -> Iterable[Size]:
+        return (x.type.numel for node in self.body for x in (*node.operands, *node.results))

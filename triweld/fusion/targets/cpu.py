@@ -1,0 +1,83 @@
+"""This machine's CPU. A thread runs one program at a time, so tiles are sized for its caches."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from triweld.fusion.targets.target import Target
+
+_L1_SIZE, _L2_SIZE = 188, 191  # glibc's numbers for them in sysconf
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuTarget(Target):
+    vector_bytes: int
+    l1_bytes: int  # of one core
+
+    launch_seconds = 4e-6
+    program_start_seconds = 3e-7
+    saturating_programs = 1
+    coalesced_columns = 4096  # the prefetcher works best on long runs of a row
+    small_kernel_launches = 100  # all threads wait for each launch
+
+    # In elements.
+    smallest_block: ClassVar[int] = 4096  # fewer are done before another thread has woken
+    pointwise_block: ClassVar[int] = 1 << 14
+    longest_cached_row: ClassVar[int] = 1 << 16
+
+    gemm_tile_rows: ClassVar[tuple[int, ...]] = (32, 64, 128, 256, 512)
+    gemm_tile_columns: ClassVar[tuple[int, ...]] = (64, 128, 256, 512, 1024, 2048)
+    converted_depth: ClassVar[int] = 256  # of operand tiles that are computed or widened first
+    # The vector instructions that it takes to load and pack one element of each operand.
+    packing_instructions: ClassVar[tuple[float, float]] = (0.3, 0.5)
+    # Rows and keys, with the default first. Small blocks let a causal mask skip more.
+    attention_tiles: ClassVar[tuple[tuple[int, int], ...]] = (
+        (128, 128),
+        (64, 128),
+        (64, 64),
+        (256, 128),
+        (128, 256),
+        (256, 256),
+        (32, 128),
+    )
+
+    @property
+    def name(self) -> str:
+        return "cpu"
+
+    @property
+    def lanes(self) -> int:
+        """Of fp32, in a vector."""
+        return self.vector_bytes // 4
+
+    def flop_rate(self, dtype: torch.dtype, tf32: bool) -> float:
+        return self.matrix_rate * (self.fp64_share if dtype == torch.float64 else 1)
+
+    def makespan(self, seconds: float, programs: int, largest_share: float) -> float:
+        """Threads steal work, so all end together, except for the wait for the last program."""
+        threads = self.multiprocessors
+        longest = seconds * threads * largest_share
+        is_even = programs % threads == 0 and largest_share * programs < 1.01
+        wait = 0 if threads == 1 else longest * (0.1 if is_even else 0.5)
+        return max(seconds + wait, longest)
+
+
+def this_cpu() -> CpuTarget:
+    """With as many threads as torch now uses."""
+    threads, features = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
+    vector_bytes = {"AVX512": 64, "AVX2": 32}.get(features, 16)
+    lane_rate = threads * vector_bytes / 4 * 2.5e9
+    return CpuTarget(
+        multiprocessors=threads,
+        cache_bytes=threads * max(os.sysconf(_L2_SIZE), 512 << 10),
+        bandwidth=10e9 * min(threads, 8),
+        matrix_rate=4 * lane_rate,
+        scalar_rate=lane_rate,
+        fp64_share=0.5,
+        vector_bytes=vector_bytes,
+        l1_bytes=max(os.sysconf(_L1_SIZE), 32 << 10),
+    )

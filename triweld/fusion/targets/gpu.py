@@ -1,0 +1,169 @@
+"""NVIDIA GPUs, from Ampere on."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from triweld.fusion.targets.target import Target
+
+OLDEST_CAPABILITY = 80
+TileTable = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuTarget(Target):
+    capability: int
+    shared_bytes: int  # the most that one program can have
+
+    launch_seconds = 3e-6
+    program_start_seconds = 1e-6  # until its first loads arrive, or a descriptor is fetched
+    saturating_programs = 2
+    coalesced_columns = 8
+    small_kernel_launches = 2  # launches overlap the kernels before them
+
+    warp_size: ClassVar[int] = 32
+    most_programs: ClassVar[int] = 2**31 - 1
+    wgmma_rows: ClassVar[int] = 64  # a shorter tile falls back to the slower `mma.sync`
+    tensor_memory_rows: ClassVar[int] = 128
+    unaligned_depth: ClassVar[int] = 32  # of a GEMM tile whose loads each take a pointer
+    most_descriptor_axes: ClassVar[int] = 5
+    mbarrier_bytes: ClassVar[int] = 1024
+    grouped_tile_rows: ClassVar[int] = 8  # a GEMM visits so many rows of tiles together, for L2
+
+    # Kernels that are bound by memory: elements in a tile, and the warps that they may have.
+    pointwise_block: ClassVar[int] = 1024  # eight for each thread make a 16-byte access
+    smallest_pointwise_block: ClassVar[int] = 128
+    tensors_at_full_block: ClassVar[int] = 8  # with more, the block is halved to save registers
+    reduction_tile: ClassVar[int] = 2048
+    looped_tile: ClassVar[int] = 4096  # of a transpose, and of a row that takes several steps
+    most_warps: ClassVar[int] = 16
+
+    # GEMM tiles: rows, columns, depth for 16-bit elements, warps, and pipeline stages.
+    tensor_core_tiles: ClassVar[TileTable] = (
+        (128, 256, 64, 8, 4),
+        (256, 128, 64, 8, 4),
+        (128, 128, 64, 8, 3),
+        (128, 128, 64, 8, 5),
+        (128, 64, 64, 4, 4),
+        (128, 64, 64, 8, 4),
+        (64, 128, 64, 4, 4),
+        (64, 64, 64, 4, 5),
+        (64, 32, 128, 4, 5),
+        (32, 64, 64, 4, 5),
+    )
+    scalar_core_tiles: ClassVar[TileTable] = (
+        (128, 64, 32, 8, 3),
+        (64, 64, 32, 4, 3),
+        (32, 64, 64, 4, 3),
+        (32, 32, 64, 4, 3),
+        (16, 32, 64, 4, 3),
+    )
+    # A GEMM of up to 16 rows only streams its right operand. Narrow tiles spread that over the
+    # chip, and deep ones keep enough loads in flight.
+    skinny_tiles: ClassVar[TileTable] = (
+        (16, 128, 128, 4, 4),
+        (16, 64, 128, 4, 5),
+        (16, 32, 256, 2, 4),
+        (16, 16, 256, 2, 4),
+    )
+    # The registers that an epilogue leaves each thread for accumulators, and the instructions for
+    # each element at which that drops. They were found by compiling for sm_90.
+    accumulator_registers: ClassVar[int] = 128
+    light_epilogue: ClassVar[int] = 12
+    light_paired_epilogue: ClassVar[int] = 33
+    heavy_epilogue: ClassVar[int] = 70
+
+    # Attention tiles: rows, keys and warps. A warp takes 16 whole rows, so a softmax stays in it.
+    tensor_core_attention_tiles: ClassVar[TileTable] = (
+        (128, 128, 8),
+        (128, 64, 8),
+        (64, 64, 4),
+        (128, 32, 8),
+        (64, 32, 4),
+        (128, 16, 8),
+        (64, 16, 4),
+    )
+    scalar_core_attention_tiles: ClassVar[TileTable] = ((32, 32, 8), (32, 16, 8), (16, 16, 8))
+    attention_registers: ClassVar[int] = 173  # of a thread's 255, found by compiling
+    attention_scratch_bytes: ClassVar[int] = 4096
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.capability}"
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability >= 90
+
+    @property
+    def stages_subtiles_together(self) -> bool:
+        """Whether both halves of a subtiled epilogue are in shared memory at once."""
+        return self.capability >= 100
+
+    @property
+    def tensor_memory_columns(self) -> float:
+        """Blackwell accumulates there, and other chips in registers."""
+        return 512 if self.capability // 10 in (10, 11) else math.inf
+
+    def uses_tensor_cores(self, dtype: torch.dtype, tf32: bool) -> bool:
+        return dtype.itemsize == 2 or (dtype == torch.float32 and tf32)
+
+    def flop_rate(self, dtype: torch.dtype, tf32: bool) -> float:
+        if self.uses_tensor_cores(dtype, tf32):
+            return self.matrix_rate * 2 / dtype.itemsize
+        return 2 * self.scalar_rate * (self.fp64_share if dtype == torch.float64 else 1)
+
+    def makespan(self, seconds: float, programs: int, largest_share: float) -> float:
+        """Programs run in waves, and the last wave takes as long as a full one."""
+        waves = math.ceil(programs / self.multiprocessors)
+        return seconds * largest_share * self.multiprocessors * waves
+
+
+def _gpu(*figures: Any) -> GpuTarget:
+    names = "capability multiprocessors shared_bytes cache_bytes bandwidth matrix_rate scalar_rate"
+    return GpuTarget(**dict(zip([*names.split(), "fp64_share"], figures, strict=True)))
+
+
+GPUS = {
+    target.name: target
+    for target in (
+        _gpu(80, 108, 166912, 40 << 20, 1.7e12, 280e12, 10e12, 1),  # A100
+        _gpu(86, 82, 101376, 6 << 20, 0.8e12, 70e12, 17e12, 1 / 64),  # RTX 3090
+        _gpu(89, 128, 101376, 72 << 20, 0.9e12, 160e12, 40e12, 1 / 64),  # RTX 4090
+        _gpu(90, 132, 232448, 50 << 20, 3.0e12, 800e12, 30e12, 1),  # H100
+        _gpu(100, 148, 232448, 126 << 20, 6.5e12, 1600e12, 35e12, 1 / 2),  # B200
+    )
+}
+DEFAULT_TARGET = GPUS["sm_90"]
+
+
+def refusal_of(device: torch.device) -> str | None:
+    """Why Triweld cannot run on a device that torch calls "cuda", if it cannot."""
+    if torch.version.hip is not None:
+        return "this is a ROCm build of torch, and Triweld's kernels are for NVIDIA GPUs"
+    chip: Any = torch.cuda.get_device_properties(device)
+    if chip.major * 10 + chip.minor < OLDEST_CAPABILITY:
+        needed = f"sm_{OLDEST_CAPABILITY} (Ampere) or later"
+        return f"{chip.name} is sm_{chip.major}{chip.minor}, and Triweld needs {needed}"
+    return None
+
+
+@functools.cache
+def target_of(device: torch.device) -> GpuTarget:
+    """A GPU's own limits, with the rates of the nearest known chip. Without one, an H100."""
+    if device.type != "cuda" or refusal_of(device):
+        return DEFAULT_TARGET
+    chip: Any = torch.cuda.get_device_properties(device)
+    capability = chip.major * 10 + chip.minor
+    return dataclasses.replace(
+        min(GPUS.values(), key=lambda known: abs(known.capability - capability)),
+        capability=capability,
+        multiprocessors=chip.multi_processor_count,
+        shared_bytes=chip.shared_memory_per_block_optin,
+    )

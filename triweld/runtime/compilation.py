@@ -1,0 +1,57 @@
+"""What compiling a kernel involves on any engine: its signature, and working in parallel."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+from triweld.codegen_triton.host.launch import Launch
+from triweld.fusion.schedule.specialisation import ALIGNMENT
+from triweld.graph.types import DTYPE_NAMES
+from triweld.support.compat import of_triton
+
+T = TypeVar("T")
+R = TypeVar("R")
+_POINTEES = DTYPE_NAMES | {
+    torch.bool: "i1",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+
+
+def parameters_of(launch: Launch) -> list[tuple[str, int]]:
+    """The Triton type of each argument, and the power of two that always divides it."""
+    kernel, specialisation = launch.kernel, launch.specialisation
+    found = [
+        ("i64", 1)
+        if value.weak
+        else (f"*{_POINTEES[value.dtype]}", 1 if value in launch.misaligned else ALIGNMENT)
+        for value in launch.tensors
+    ]
+    for tensor, _, _, box in kernel.descriptors:
+        found.append((f"{of_triton.DESCRIPTOR}<{_POINTEES[tensor.dtype]}{list(box)}>", 1))
+    for size in kernel.sizes:
+        is_narrow = (
+            specialisation.smallest(size) >= -(2**31) and specialisation.largest(size) < 2**31
+        )
+        found.append(("i32" if is_narrow else "i64", specialisation.divisor(size)))
+    return found + [("i64", 1)] * len(kernel.streams)
+
+
+@contextlib.contextmanager
+def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> Iterator[Iterator[R]]:
+    """The results, in order. Leaving the block drops the work that has not begun.
+
+    Threads will do: Triton's passes, ptxas and the C compiler all run outside Python's lock.
+    """
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "triweld")
+    try:
+        yield pool.map(function, items)
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,3 @@
+"""Triweld's version."""
+
+VERSION = "0.1.0"
