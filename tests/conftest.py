@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -53,6 +54,12 @@ def _skip_if_a_package_is_missing(error):
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that no worker is left to end on them alone."""
     items.sort(key=lambda item: item.get_closest_marker("pretrained") is None)
+
+
+def pytest_collection_finish():
+    """torch and the models are a million objects, and each full collection would walk them."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
 
 
 @pytest.fixture(autouse=True)

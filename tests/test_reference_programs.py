@@ -154,8 +154,10 @@ def test_epilogue_fusion_brings_32_ops_to_at_most_20():
     ]
     assert len(leaves[0]) == 10
     assert sorted(map(str, leaves[1])) == sorted(map(str, leaves[0]))
-    want = tw.evaluate(program)  # infinities and NaNs, which have to be in the same places
-    assert_all_give(want, [program, fused], [])
+    # On some CPUs oneDNN makes NaN of gelu(inf), unlike torch's own kernels.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        want = tw.evaluate(program)  # infinities and NaNs, which have to be in the same places
+        assert_all_give(want, [program, fused], [])
 
 
 @pytest.mark.parametrize(("every_gradient", "most"), [(False, 8), (True, 12)])

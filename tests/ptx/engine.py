@@ -60,6 +60,8 @@ def simulating(target="sm_90"):
 
 def _launcher(launch, binary, sizes):
     def run(programs, stream, *arguments):
+        if programs == 0:  # Triton's launcher skips these too
+            return
         spans = []
         for value, address in zip(launch.tensors, arguments):
             if not value.weak:

@@ -41,7 +41,8 @@ def check(case, for_the_gpu=False, engine="checked"):
         warnings.catch_warnings(action="ignore"),
     ):
         try:
-            oracles = [oracle.Oracle(case, call) for call in range(len(case.calls))]
+            tf32 = engine == "ptx" and "tf32" in case.flags
+            oracles = [oracle.Oracle(case, call, tf32) for call in range(len(case.calls))]
         except RuntimeError as error:  # such as a gradient through a value that was overwritten
             raise NoReference from error
         options, watch = dict(case.options), Watch()
@@ -62,7 +63,7 @@ def check(case, for_the_gpu=False, engine="checked"):
 
 @contextlib.contextmanager
 def _flags(case):
-    """The interpreter takes tf32's tiles and keeps fp32's digits. A GPU would not keep them."""
+    """The interpreter takes tf32's tiles and keeps fp32's digits. The simulator drops them."""
     matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv
     before = matmul.fp32_precision, conv.fp32_precision
     matmul.fp32_precision = "tf32" if "tf32" in case.flags and DEVICE.type == "cpu" else "ieee"

@@ -25,20 +25,24 @@ EXACT = set(
 class Noise(TorchDispatchMode):
     """Each inexact op gives what float64 makes of slightly changed operands, slightly changed."""
 
-    def __init__(self, seed, strength, coarse, merged, first_gaps):
+    def __init__(self, seed, strength, coarse, merged, first_gaps, tf32=False):
         """`coarse` has the dtypes of attention's products for each of its ops, by their numbers.
 
         The `merged` sums of matmuls are rounded once. The runs of one program share `first_gaps`.
+        With `tf32`, a product's fp32 operands lose their last 13 bits, as on a tensor core.
         """
         super().__init__()
         self._first_gaps, self._comparisons = first_gaps, itertools.count()
         self.strength, self.coarse, self.merged, self._unrounded = strength, coarse, merged, {}
         self.generator, self.least = torch.Generator().manual_seed(seed), 0
-        self.is_in_backward, self._numbers = False, itertools.count()
+        self.is_in_backward, self._numbers, self.tf32 = False, itertools.count(), tf32
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, name, number = kwargs or {}, name_of(op), next(self._numbers)
         self.least = max(map(_noise_of, self.coarse.get(number, ())), default=0)
+        if self.tf32 and name in PRODUCTS and args[-1].dtype == torch.float32:
+            args = [(x.view(torch.int32) & -8192).view(x.dtype) for x in args]
+            self.least = max(self.least, _noise_of(torch.float16))  # it has as many digits
         is_exact = name in EXACT or (name in ROUNDED_ONCE and not self.is_in_backward)
         is_assignment = name == "index_put" and not any(args[3:4])
         if number in self.merged and not kwargs and all(map(self._is_a_product, args)):

@@ -66,8 +66,8 @@ def _gradients(output, wanted, upstream):
 
 
 class Oracle:
-    def __init__(self, case, call):
-        self._case, self._call = case, call
+    def __init__(self, case, call, tf32=False):
+        self._case, self._call, self._tf32 = case, call, tf32
         self._run = functools.partial(run, case.function(), case, call)
         with mock.patch.object(torch, "slice_scatter", wraps=torch.slice_scatter) as assign:
             self.wanted = self._run()
@@ -170,9 +170,10 @@ class Oracle:
         count, coarse = len(self._noisy_runs), collections.defaultdict(set)
         for attention in self._attentions:
             for op in attention.ops:
-                coarse[op] |= attention.dtypes
+                coarse[op] |= attention.dtypes | ({torch.float16} if self._tf32 else set())
         merged = self._merged if count % 2 == 0 else ()
-        results = self._run(noise=Noise(count + 1, STRENGTHS[count], coarse, merged, self._gaps))
+        noise = Noise(count + 1, STRENGTHS[count], coarse, merged, self._gaps, self._tf32)
+        results = self._run(noise=noise)
         self._noisy_runs.append(results)
         self.moved = list(map(torch.maximum, self.moved, map(_distance, results, self.wanted)))
 

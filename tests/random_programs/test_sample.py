@@ -14,8 +14,6 @@ from tests.random_programs.check import check
 from tests.random_programs.oracle import Oracle
 from triweld.graph.passes import simplification
 
-FEWER = 1 if DEVICE.type == "cpu" else 3  # a GPU has to compile every kernel
-
 
 @pytest.mark.parametrize(
     ("frontend", "count", "only"),
@@ -28,8 +26,9 @@ FEWER = 1 if DEVICE.type == "cpu" else 3  # a GPU has to compile every kernel
 )
 def test_a_sample_agrees_with_eager(frontend, count, only, engine):
     campaign = Campaign(gpu_every=count // 2, engine="native" if engine == "native" else "checked")
-    campaign.run(frontend, count // FEWER, seed=0, only=only, shrink=False)
-    assert campaign.counts["passed"] == count // FEWER
+    count //= 1 if engine == "checked" else 3  # the others have to compile every kernel
+    campaign.run(frontend, count, seed=0, only=only, shrink=False)
+    assert campaign.counts["passed"] == count
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the compiled code has run on the GPU itself")

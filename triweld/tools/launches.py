@@ -10,16 +10,17 @@ from triweld.codegen_triton.kernel import origins
 from triweld.codegen_triton.module import Launch, Module
 from triweld.compiler import is_fallback
 from triweld.fusion.boundaries import reason_apart
-from triweld.fusion.nest import Nest, Place
+from triweld.fusion.nest import Nest
 from triweld.fusion.schedule import Schedule
 from triweld.fusion.target import Cpu, Target
 from triweld.graph.evaluate import concrete
+from triweld.graph.indexing import Index
 from triweld.graph.nodes import Node
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.creation import constant
 from triweld.graph.ops.matmul import contracted_size
 from triweld.graph.ops.memory import alias
-from triweld.graph.sizes import extents_of
+from triweld.graph.sizes import bound, extents_of
 from triweld.graph.storage import distinct_elements
 from triweld.tools.report import KernelReport, LaunchReport
 
@@ -110,17 +111,21 @@ def _bytes_moved(schedule: Schedule, sizes: Mapping[str, int]) -> int:
     for value, places in (*found.loads.items(), *stores):
         if not value.weak:
             whole = distinct_elements(*concrete((value.shape, schedule.strides[value]), sizes))
-            reached = sum(_reach(found.nest, place, sizes) for place in places)
+            reached = sum(_reach(found.nest, at, sizes) for at in {place.at for place in places})
             moved += min(whole, reached) * value.dtype.itemsize
     return moved
 
 
-def _reach(nest: Nest, place: Place, sizes: Mapping[str, int]) -> int:
+def _reach(nest: Nest, at: Index, sizes: Mapping[str, int]) -> int:
     """How many elements an access can touch, so that a slice or a gather is not charged for all."""
-    extents = {name: extent for i in place.at for name, extent in extents_of(i).items()}
+    extents = {name: extent for i in at for name, extent in extents_of(i).items()}
     if not extents.keys() <= {*nest.extents, "part"}:
         extents = {name: nest.extents[name] for name in nest.everywhere}
-    return math.prod(concrete(list(extents.values()), sizes))
+    iterations = math.prod(concrete(list(extents.values()), sizes))
+    ends = [(bound(i, upper=False), bound(i, upper=True)) for i in at]
+    spans = [high - low + 1 for low, high in ends if low is not None and high is not None]
+    is_bounded = len(spans) == len(ends)
+    return min(iterations, max(math.prod(concrete(spans, sizes)), 0)) if is_bounded else iterations
 
 
 def _flops(launch: Launch, sizes: Mapping[str, int]) -> int:
