@@ -8,7 +8,8 @@ import signal
 import traceback
 from collections import deque
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -24,7 +25,7 @@ class Workers:
 
     def __init__(self, module: str, log: Path, spares: int, forks: bool = False) -> None:
         self.module, self.log, self.spares, self.forks = module, log, spares, forks
-        self._started: deque[tuple[multiprocessing.process.BaseProcess, Connection]] = deque()
+        self._started: deque[tuple[ProcessPoolExecutor, BaseProcess]] = deque()
         self._is_used = False
 
     def call(self, job: Callable[[], dict[str, Any]], seconds: float, new: bool) -> dict[str, Any]:
@@ -36,12 +37,13 @@ class Workers:
             self._retire()
         while len(self._started) <= self.spares:
             self._start()
-        (process, pipe), self._is_used = self._started[0], True
+        (pool, process), self._is_used = self._started[0], True
         try:
-            pipe.send(job)
-            found = pipe.recv() if pipe.poll(seconds) else {"unfinished": f"over {seconds:.0f} s"}
-        except (EOFError, ConnectionError):
-            process.join(5)
+            found = pool.submit(attempt, job).result(seconds)
+        except TimeoutError:
+            found = {"unfinished": f"over {seconds:.0f} s"}
+        except BrokenExecutor:
+            pool.shutdown()
             found = {"failed": f"its process ended with code {process.exitcode}; see {self.log}"}
         if found.keys() & SETBACKS:
             self._retire()
@@ -55,33 +57,29 @@ class Workers:
         context = multiprocessing.get_context("forkserver" if self.forks else "spawn")
         if self.forks:
             context.set_forkserver_preload([self.module])
-        ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs, self.module, self.log))
+        others = multiprocessing.active_children()
         # Python frees the semaphores of a killed process, and would say so below the results.
         with mock.patch.dict(os.environ, PYTHONWARNINGS="ignore:resource_tracker"):
-            process.start()
-        theirs.close()
-        self._started.append((process, ours))
+            pool = ProcessPoolExecutor(1, context, _prepare, (self.module, self.log))
+            pool.submit(int)  # this starts its process
+        (process,) = set(multiprocessing.active_children()).difference(others)
+        self._started.append((pool, process))
 
     def _retire(self) -> None:
         """A compiler's own workers go too: they are in the process's group."""
-        (process, pipe), self._is_used = self._started.popleft(), False
+        (pool, process), self._is_used = self._started.popleft(), False
         with contextlib.suppress(ProcessLookupError):  # it has no group yet, or none is left
             os.killpg(process.pid, signal.SIGKILL)
         process.kill()
-        process.join()
-        pipe.close()
+        pool.shutdown()
 
 
-def _serve(pipe: Connection, module: str, log: Path) -> None:
+def _prepare(module: str, log: Path) -> None:
     os.setsid()
     with log.open("a") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     importlib.import_module(module)
-    with contextlib.suppress(EOFError):
-        while True:
-            pipe.send(attempt(pipe.recv()))
 
 
 def attempt(job: Callable[[], dict[str, Any]]) -> dict[str, Any]:

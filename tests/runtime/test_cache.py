@@ -103,3 +103,19 @@ def test_the_folder_follows_the_users_settings(monkeypatch):
     assert cache.directory() == Path.home() / ".cache" / "triweld"
     monkeypatch.setenv("XDG_CACHE_HOME", "/scratch")
     assert cache.directory() == Path("/scratch/triweld")
+
+
+def test_the_entries_that_went_unused_for_longest_make_room(empty_cache, monkeypatch):
+    monkeypatch.setenv("TRIWELD_CACHE_MB", "1")
+    for number in range(40):
+        cache.write(f"entry{number}", os.urandom(50_000).hex())
+        os.utime(empty_cache / f"entry{number}{cache.SUFFIX}", (number, number))
+        assert cache.read("entry0") is not None
+        assert sum(entry.stat().st_size for entry in cache.entries()) <= 10**6
+    assert cache.read("entry1") is None and cache.read("entry39") is not None
+
+
+def test_a_size_bound_that_is_no_number_is_named(empty_cache, monkeypatch):
+    monkeypatch.setenv("TRIWELD_CACHE_MB", "2 GB")
+    with pytest.raises(tw.TriweldError, match=r"TRIWELD_CACHE_MB .* not '2 GB'"):
+        cache.write("entry", 1)

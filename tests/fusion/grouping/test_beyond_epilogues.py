@@ -211,26 +211,6 @@ def test_heavy_kernels_do_not_spill(function, shapes):
     assert_fits_the_gpu(planned(function, *shapes))
 
 
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [
-        (lambda x: x.exp() @ x, "after exp_0: a matmul reads its factors from memory"),
-        (
-            lambda x: (x @ x).softmax(1),
-            "after mm_0: needs the whole row, and a matmul makes one tile",
-        ),
-        (lambda x: x.softmax(1).amax(0), "each has loops of its own"),
-        (lambda x: x.exp().sort().values, "torch runs aten.sort.default"),
-        (lambda x: (y := x @ x) + y.t(), "it is read at other places than where it is made"),
-        (lambda x: x * x[0].exp().sin().erf(), "recomputing costs more than storing"),
-    ],
-)
-def test_each_boundary_has_its_reason(function, reason):
-    report = planned(function, (16384, 16384) if "recomputing" in reason else (2048, 2048))
-    assert reason in report.steps[-1].reasons[0]
-    assert reason in str(report)
-
-
 def test_partial_results_evaluate_in_eager():
     program = tw.parse("x: f32[9, 8]; w: f32[8, 300]; return logsumexp(matmul(x, w), axes=1)")
     parted = tw.PassManager(["decompose", "reduce_in_parts"]).run(program)

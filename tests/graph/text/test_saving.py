@@ -58,6 +58,22 @@ def test_a_file_of_the_first_format_loads_for_good():
     assert program.parameters["table"] is program.parameters["head"]
 
 
+def test_grouped_kernels_of_the_first_format_load_for_good():
+    """Its groups have no specs. Never write this file again."""
+    program = tw.load(FIRST_FORMAT.with_name("format_1_grouped.tw"), device=DEVICE)
+    x, ids = sample(2, 24, 16), torch.arange(24, device=DEVICE) % 5
+    w, bias, table = leaves = [
+        program.parameters[name].clone().requires_grad_() for name in ("w", "bias", "table")
+    ]
+    hidden = F.gelu(x @ w + bias) + table[ids]
+    loss = ((hidden @ hidden.mT / 4).softmax(-1) @ x).square().sum()
+    want = loss, *torch.autograd.grad(loss, leaves), w.exp(), table.amax(1)
+
+    assert_same(tw.compile(program)(x, ids), want, rtol=1e-3, atol=1e-3)
+    kinds = [kernel.kind for kernel in tw.explain(program).kernels]
+    assert kinds.count("attention") == 3 and {"matmul", "bundle", "scatter"} <= set(kinds)
+
+
 @pytest.mark.parametrize("build", PROGRAMS)
 @pytest.mark.parametrize("passes", [[], ["cluster", "bundle_small_kernels"]], ids=len)
 def test_what_is_loaded_gives_the_same_values(build, passes, file):

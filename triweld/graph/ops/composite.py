@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from triweld.graph.nodes import Op, Value, promoted_dtype
+from triweld.graph.nodes import Node, Op, Value, promoted_dtype
 from triweld.graph.ops.group import body_of, with_body
 from triweld.graph.ops.pointwise import converted, widen
 from triweld.graph.program import Program

@@ -61,7 +61,7 @@ def _device() -> str:
         why = "torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA"
         return f"cpu ({why})"
     chip = torch.cuda.get_device_properties(index := torch.cuda.current_device())
-    if refusal := _module("triweld.fusion.targets.target").refusal_of(torch.device("cuda", index)):
+    if refusal := _module("triweld.fusion.targets.gpu").refusal_of(torch.device("cuda", index)):
         raise TriweldError(refusal)
     details = f"sm_{chip.major}{chip.minor}, {chip.total_memory / 2**30:.0f} GiB"
     return f"cuda:{index} ({chip.name}, {details}, CUDA {torch.version.cuda})"
@@ -71,7 +71,7 @@ def _cpu_engine() -> str:
     compilers = _module("triweld.runtime.cpu.toolchain")
     if (toolchain := compilers.find_toolchain()) is None:
         raise TriweldError(f"no C compiler was found; {compilers.HOW_TO_INSTALL}")
-    cpu = _module("triweld.fusion.targets.target").this_cpu()
+    cpu = _module("triweld.fusion.targets.cpu").this_cpu()
     chip = f"{cpu.vector_bytes * 8}-bit vectors, {counted(cpu.multiprocessors, 'thread')}"
     return f"native ({chip}; {toolchain.command[0]}, {toolchain.version})"
 
@@ -98,7 +98,8 @@ def _graphviz() -> str:
 
 
 def _trial_run() -> str:
-    if not triweld.SubGraphChecker(triweld.parse(_TRIAL)).check_result():
+    api = _module("triweld.api")
+    if not api.SubGraphChecker(api.parse(_TRIAL)).check_result():
         raise TriweldError("a matmul and a softmax differ from eager")
     return "a compiled matmul and softmax agree with eager"
 
