@@ -1,12 +1,14 @@
+import dataclasses
+
 import pytest
 import torch
 
 import triweld as tw
 from tests.helpers import DEVICE, FLOATS, assert_fits_the_gpu, assert_same, sample
-from triweld.fusion.targets.target import Target
+from triweld.fusion.targets.gpu import DEFAULT_TARGET
 
 # A chip with one multiprocessor gets the largest tiles even for products small enough to interpret.
-ONE_CORE = Target(90, 1, 232448, 3.0e12 / 132, 800e12 / 132, 30e12 / 132)
+ONE_CORE = dataclasses.replace(DEFAULT_TARGET, multiprocessors=1)
 
 
 def product(x_shape, y_shape, dtype, epilogue=lambda b, y: y, **attrs):

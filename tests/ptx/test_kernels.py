@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import triweld as tw
-from tests.codegen_triton.test_configs import CASES, first_launch, forms
+from tests.codegen_triton.test_configs import CASES, first_launch, variants
 from tests.helpers import FLOATS, INTEGERS, assert_same, compiled, small_chip
 from tests.ptx.engine import Simulator
 from tests.runtime.cpu.programs import PROGRAMS, check
@@ -32,7 +32,7 @@ def test_each_config_of_a_matmul(name, capability):
     shapes = [[sizes.get(str(n), n) for n in x.shape] for x in alone.program.inputs]
     inputs = [torch.randn(shape).bfloat16() for shape in shapes]
     want = run_program(alone.program, inputs, sizes, CPU)
-    configs = list(forms(launch).values())
+    configs = list(variants(launch).values())
     for tiles in configs if name == "plain" else (configs[0], configs[-1]):
         got = Simulator(chip).load(alone.module_with(tiles))(inputs.copy(), sizes, CPU)
         assert_same(got, want, rtol=2e-2, atol=0.13)

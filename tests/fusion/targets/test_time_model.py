@@ -20,7 +20,7 @@ def estimate(function, *shapes, dtype=torch.bfloat16, **options):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_the_report_and_the_choice_of_tiles_agree(dtype):
     model, size = TimeModel(H100), dtype.itemsize
-    problem = GemmProblem(dict(b=1, m=4096, n=4096, k=4096), dtype, is_plain=True)
+    problem = GemmProblem({"b": 1, "m": 4096, "n": 4096, "k": 4096}, dtype, is_plain=True)
     problem = problem._replace(has_descriptors=True, epilogue_bytes=size, staged_bytes=size)
     ranked = model.seconds(gemm_work(problem, ranked_configs(problem, model)[0], model))
     reported = estimate(torch.mm, (4096, 4096), (4096, 4096), dtype=dtype)

@@ -20,10 +20,10 @@ from tests.graph.text.test_saving import FIRST_FORMAT, calling
 from tests.graph.text.test_text import PROGRAMS, inputs_for, outcome, training_step
 from tests.helpers import DEVICE, assert_same, sample, small_chip
 from triweld.__main__ import main
+from triweld.graph.ops import torch_calls
 from triweld.graph.ops.calls import CALLS
 from triweld.runtime.autotune import choices
 from triweld.runtime.interpreter.kernel import InterpretedKernel
-from triweld.tools.export.calls import COPIED, SPELLINGS
 
 USER_SCRIPT = """
 import sys, torch
@@ -117,11 +117,11 @@ def test_an_empty_convolution_gives_zeros(sizes, exported):
     assert_same(exported(program).forward(*inputs), want)
 
 
-def test_every_library_op_has_a_spelling():
+def test_every_library_op_is_defined_where_export_finds_it():
     built_in = [op for op in tw.ops.OPS.values() if op.infer.__module__.startswith("triweld.")]
-    library = {op.name for op in built_in if op.library and op not in CALLS.values()}
-    # One is a hint that is dropped before planning, and only a CPU's plan has the other.
-    assert library - {*SPELLINGS, *COPIED} == {"same_as", "blas"}
+    library = [op for op in built_in if op.library and op not in CALLS.values()]
+    elsewhere = {op.name for op in library if op.reference.__module__ != torch_calls.__name__}
+    assert elsewhere == {"same_as"}  # which is dropped before planning
 
 
 def test_fused_attention_is_exported(exported):
