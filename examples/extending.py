@@ -23,7 +23,7 @@ def softcap(x: Value, *, limit: float) -> Value:
     return limit * ops.tanh(x / limit)
 
 
-# A rule, which finds the op where it is spelt out.
+# A rule, which finds the op where it is written out.
 
 X, LIMIT = Capture("x"), Capture("limit")
 SQUEEZED = Pattern("tanh", Pattern("divide", X, LIMIT), only_use=True)

@@ -29,6 +29,15 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
             assert main(line.split()) == 0, line
 
 
+def test_the_architectures_listings_are_what_the_compiler_makes(capsys):
+    walk = (ROOT / "docs/architecture.md").read_text("utf-8").partition("## One program")[2]
+    names = {}
+    exec(re.findall(r"```python\n(.*?)```", walk, re.DOTALL)[0], names)
+    made = "\n".join([capsys.readouterr().out, *names["report"].steps[1].reasons])
+    listings = re.findall(r"```text\n(.*?)\n```", walk, re.DOTALL)
+    assert len(listings) == 6 and [listing for listing in listings if listing not in made] == []
+
+
 def test_the_demo_checks_and_times_both_frontends_and_shows_a_kernel(capsys, native):
     runpy.run_path(str(ROOT / "examples/demo.py"), run_name="__main__")
     printed = capsys.readouterr().out

@@ -8,7 +8,13 @@ from tests.helpers import DEVICE, FLOATS, assert_fits_the_gpu, assert_same, samp
 from triweld.fusion.targets.gpu import DEFAULT_TARGET
 
 # A chip with one multiprocessor gets the largest tiles even for products small enough to interpret.
-ONE_CORE = dataclasses.replace(DEFAULT_TARGET, multiprocessors=1)
+ONE_CORE = dataclasses.replace(
+    DEFAULT_TARGET,
+    multiprocessors=1,
+    bandwidth=3e12 / 132,
+    matrix_rate=800e12 / 132,
+    scalar_rate=30e12 / 132,
+)
 
 
 def product(x_shape, y_shape, dtype, epilogue=lambda b, y: y, **attrs):

@@ -2,5 +2,5 @@
 
 `parser` reads the IR. `facts` and `bounds` find which lanes of a tile count, `storage` which tiles
 go to memory, and `steps` which loops run. `kernel` prints them, with `nest`, `lanes` and
-`spellings`. The C that every kernel shares is in `include`.
+`templates`. The C that every kernel shares is in `include`.
 """

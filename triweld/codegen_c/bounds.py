@@ -54,7 +54,7 @@ class Bounds:
         return *kept[:axis], self._padding(tile, identity(combiner, node.type))[axis], *kept[axis:]
 
     def depth(self, dot: Node) -> frozenset[Bound]:
-        """Both factors have to be zero beyond these, since zero times NaN is NaN."""
+        """Both operands have to be zero beyond these, since zero times NaN is NaN."""
         left, right, _ = dot.operands
         return self._padding(left, 0)[1] & self._padding(right, 0)[0]
 

@@ -13,7 +13,7 @@ Beside the elementwise kinds, which keep MLIR's names, there are these:
     load                        offset, mask, other     the pointer's position
     store, atomic_add           offset, mask, value     the pointer's position
     assert                      condition               the message's position
-    reduce, scan                tile                    a `ReduceOrScan`
+    reduce, scan                tile                    a `Combination`
     dot                         left, right, start
     for                         lower, upper, step      its induction variable
     induction                   lower, upper
@@ -57,7 +57,7 @@ class Node:
         return self.kind == "constant" and self.attribute == number
 
 
-class ReduceOrScan(NamedTuple):
+class Combination(NamedTuple):
     combiner: str
     axis: int
 
@@ -103,5 +103,5 @@ def limits(type: str) -> tuple[int, int]:
 
 
 def unsupported(what: str) -> TriweldError:
-    hint = 'spell the op in another way, or pass options={"engine": "interpreter"}'
+    hint = 'write the op in another way, or pass options={"engine": "interpreter"}'
     return TriweldError(f"the native CPU engine cannot compile {what}", hint=hint)

@@ -12,9 +12,9 @@ from triweld.codegen_c.lanes import ORIGIN, Coordinate, Lanes, Term, counter_nam
 from triweld.codegen_c.layout import Layout
 from triweld.codegen_c.nest import block, extent, nest_code
 from triweld.codegen_c.parser import parse
-from triweld.codegen_c.spellings import register
 from triweld.codegen_c.steps import Step, order
 from triweld.codegen_c.storage import Storage
+from triweld.codegen_c.templates import register
 from triweld.support.names import Namer
 
 
@@ -109,7 +109,7 @@ class _Printer:
         one = Coordinate(Term("1"))
         points = [seen_through(axes, x) for x in ((ORIGIN, ORIGIN), (one, ORIGIN), (ORIGIN, one))]
         if base in self.storage.stored:
-            name = self.layout.tiles[self.storage.home(base)].name
+            name = self.layout.tiles[self.storage.owner(base)].name
             first, *nexts = (scalars.tile_offset(base, point)[1].code for point in points)
         else:
             name = f"argument{base.attribute}"

@@ -16,7 +16,7 @@ from triweld.codegen_c.bounds import Bound
 from triweld.codegen_c.facts import LINEAR
 from triweld.codegen_c.ir import Node
 from triweld.codegen_c.layout import Layout
-from triweld.codegen_c.spellings import literal, register, spell, works_on_scalars
+from triweld.codegen_c.templates import expression, literal, register, works_on_scalars
 from triweld.support.names import Namer
 
 SHORTEST_RUN = 4  # for shorter ones, a vector of indices is quicker
@@ -91,7 +91,7 @@ class Lanes:
         return Term(self._named[ctype, code], level, step)
 
     def tile_offset(self, node: Node, point: Point) -> tuple[str, Term]:
-        tile = self.layout.tiles[self.storage.home(node)]
+        tile = self.layout.tiles[self.storage.owner(node)]
         pairs = [(x.term, stride) for x, stride in zip(point, tile.strides) if x.term != ZERO]
         code = " + ".join(x.code + f" * {stride}" * (stride != 1) for x, stride in pairs)
         level = max((x.level for x, _ in pairs), default=0)
@@ -168,10 +168,10 @@ class Lanes:
     def _elementwise(self, node: Node, given: Sequence[Term]) -> Term:
         kind = register(node.type)
         if works_on_scalars(node) and all(x.step == 0 for x in given):
-            code = spell(node, [x.code for x in given], as_vectors=False)
+            code = expression(node, [x.code for x in given], as_vectors=False)
             return self.define(kind, code, max(x.level for x in given))
         vectors = [self.vector(x, operand.type) for x, operand in zip(given, node.operands)]
-        code = spell(node, [x.code for x in vectors], as_vectors=True)
+        code = expression(node, [x.code for x in vectors], as_vectors=True)
         level = max(x.level for x in vectors)
         if level < self.vector_level and not node.is_float:
             return self.define(kind, f"({code})[0]", level)
@@ -233,7 +233,7 @@ class Lanes:
         if largest < SHORTEST_RUN * abs(index.step):
             return None
         self._end_run(f"until_next_quotient({index.code}, {index.step}, {divisor.code})")
-        code = spell(node, [index.code, divisor.code], as_vectors=False)
+        code = expression(node, [index.code, divisor.code], as_vectors=False)
         return self.define(node.type, code, self.run_level, index.step * (node.kind == "remsi"))
 
     def _compared(self, node: Node, left: Term, right: Term) -> Term:
@@ -243,7 +243,7 @@ class Lanes:
             self._end_run(f"until_crossing({index.code}, {index.step}, {limit.code})")
         else:  # `a > b` is `~a < ~b`
             self._end_run(f"until_crossing(~{index.code}, {-index.step}, ~{limit.code})")
-        code = spell(node, [left.code, right.code], as_vectors=False)
+        code = expression(node, [left.code, right.code], as_vectors=False)
         return self.define("i32", code, self.run_level)
 
     def _end_run(self, length: str) -> None:

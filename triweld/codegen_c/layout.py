@@ -12,8 +12,8 @@ from triweld.codegen_c.steps import Step, destination, flattened, reads_of
 from triweld.codegen_c.storage import Storage
 
 LINE = 64  # bytes
-# Rough cycles, to compare axes: for a vector, for folding its lanes, and for one scattered lane.
-VECTOR_COST, FOLD_COST, LANE_COST = 6, 10, 1.5
+# Rough cycles, to compare axes: for a vector, for reducing its lanes, and for one scattered lane.
+VECTOR_COST, REDUCTION_COST, LANE_COST = 6, 10, 1.5
 TYPICAL_LANES = 8
 
 
@@ -40,7 +40,7 @@ class Layout:
         touched: set[Node | int] = set()
         for step in everything:
             if step.node.kind in ("for", "if", "else"):
-                touched |= {storage.home(x) for x, _ in storage.reads_to_compute(step.node)}
+                touched |= {storage.owner(x) for x, _ in storage.reads_to_compute(step.node)}
             else:
                 touched |= {access.memory for access in step.accesses} - step.filled
         for node in storage.facts:  # in the kernel's order, so that its text is always the same
@@ -49,13 +49,15 @@ class Layout:
 
     def _choose_axis(self, nest: Step) -> None:
         scattered = self._scattered(nest)
-        folded = [sink.attribute.axis for sink in nest.sinks if sink.kind == "reduce"]
+        reduced = [sink.attribute.axis for sink in nest.sinks if sink.kind == "reduce"]
         scanned = [sink.attribute.axis for sink in nest.sinks if sink.kind == "scan"]
 
         def cost(axis: int) -> float:
             length = nest.shape[axis]
             loop = VECTOR_COST / min(length, TYPICAL_LANES)
-            return loop + FOLD_COST * folded.count(axis) / length + LANE_COST * scattered[axis]
+            return (
+                loop + REDUCTION_COST * reduced.count(axis) / length + LANE_COST * scattered[axis]
+            )
 
         choices = scanned or range(len(nest.shape))[::-1]
         chosen = self.vector_axis[nest] = min(choices, key=cost, default=0)
@@ -76,7 +78,7 @@ class Layout:
         for sink in nest.sinks:
             for leaf, axes in reads_of(sink, self.storage):
                 if leaf in self.storage.stored:
-                    yield self.storage.home(leaf), axes
+                    yield self.storage.owner(leaf), axes
             if sink.kind not in (*WRITES, "assert", "reduce"):
                 yield destination(sink, self.storage), sink.axes
 

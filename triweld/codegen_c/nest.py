@@ -19,8 +19,8 @@ from triweld.codegen_c.lanes import (
 )
 from triweld.codegen_c.layout import Layout
 from triweld.codegen_c.prefetch import Prefetch
-from triweld.codegen_c.spellings import literal, register, spell
 from triweld.codegen_c.steps import Step, destination, inputs_of
+from triweld.codegen_c.templates import expression, literal, register
 from triweld.support.names import Namer
 
 ACCUMULATORS = 4  # taken in turn, so that an addition need not wait for the one before
@@ -166,11 +166,15 @@ class _Nest:
         self.writes.append(f"for (i32 lane = 0; lane < count; lane++) {element}")
 
 
-def _neutral(fold: Node) -> str:
-    if (number := identity(fold.attribute.combiner, fold.type)) is None:
-        raise unsupported(f"a reduction that combines with {fold.attribute.combiner}")
-    return literal(number, fold.type)
+def _neutral(reduction: Node) -> str:
+    if (number := identity(reduction.attribute.combiner, reduction.type)) is None:
+        raise unsupported(f"a reduction that combines with {reduction.attribute.combiner}")
+    return literal(number, reduction.type)
 
 
-def _combined(fold: Node, operands: Sequence[str]) -> str:
-    return spell(Node(fold.attribute.combiner, fold.type, (), [fold, fold]), operands, True)
+def _combined(reduction: Node, operands: Sequence[str]) -> str:
+    return expression(
+        Node(reduction.attribute.combiner, reduction.type, (), [reduction, reduction]),
+        operands,
+        True,
+    )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from triweld.codegen_c.ir import Axes, Function, Node, ReduceOrScan, bits, limits, unsupported
+from triweld.codegen_c.ir import Axes, Combination, Function, Node, bits, limits, unsupported
 
 _STATEMENT = re.compile(r'(?:(%[\w.$-]+)(?::\d+)? = )?"?(\w+\.\w+)"?(.*)')
 _VALUE = re.compile(r"%[\w.$-]+(?:#\d+)?")
@@ -199,20 +199,20 @@ class _Parser:
             region += [op for _, op, _ in _STATEMENT.findall(line) if not op.startswith("tt.")]
         if len(region) != 1 or len(statement.operands) != 1 or "reverse = true" in statement.text:
             raise unsupported(f"a {statement.op} that combines with {', '.join(region)}")
-        fold = ReduceOrScan(region[0].split(".")[1], statement.number("axis"))
+        reduction = Combination(region[0].split(".")[1], statement.number("axis"))
         result = statement._replace(text=line).result
-        return self._add(statement.op.removeprefix("tt."), *result, statement.operands, fold)
+        return self._add(statement.op.removeprefix("tt."), *result, statement.operands, reduction)
 
     def _dot(self, statement: _Statement) -> Node:
         left, right, start = statement.operands
         type, shape = statement.result
         if len(shape) != 2 or type not in ("f32", "f64"):
-            raise unsupported(f"a product of {len(shape)} axes in {type}")
+            raise unsupported(f"a GEMM of {len(shape)} axes in {type}")
         if not right.is_constant(1):
             return self._add("dot", type, shape, [left, right, start])
-        # A product with ones is how a GPU sums rows.
+        # A GEMM with ones is how a GPU sums rows.
         wide = self._add("extf", type, left.shape, [left])
-        sums = self._add("reduce", type, shape[:1], [wide], ReduceOrScan("addf", 1))
+        sums = self._add("reduce", type, shape[:1], [wide], Combination("addf", 1))
         return self._add("addf", type, shape, [start, self._add("view", type, shape, [sums], (0,))])
 
     def _loop(self, statement: _Statement) -> Node | None:

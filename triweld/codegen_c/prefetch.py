@@ -29,7 +29,7 @@ def plan_prefetches(steps: list[Step], storage: Storage) -> dict[Step, list[Pref
     planned: dict[Step, list[Prefetch]] = defaultdict(list)
     everything = list(flattened(steps))
     if any(step.node.kind == "dot" for step in everything):
-        return planned  # a product fetches its own factors, and would push out anything else
+        return planned  # a GEMM fetches its own operands, and would push out anything else
     bodies = [(None, steps), *((x.node, x.body) for x in everything if x.node.kind == "for")]
     for loop, body in bodies:
         for passes in _passes(body):
@@ -52,7 +52,7 @@ def _passes(body: list[Step]) -> Iterator[list[Step]]:
 
 
 def _streams(passes: list[Step], loop: Node | None, storage: Storage) -> list[Node]:
-    """One access for each stretch of memory that differs from this tile to the next."""
+    """One access for each range of memory that differs from this tile to the next."""
     found: dict[tuple[int, int], Node] = {}
     for sink in (sink for nest in passes for sink in nest.sinks):
         for access, axes in tensor_accesses(sink, storage):

@@ -1,4 +1,4 @@
-"""The order of a kernel's work: loop nests over tiles, matrix products, and control flow.
+"""The order of a kernel's work: loop nests over tiles, GEMMs, and control flow.
 
 Whatever writes a tile is a sink. Sinks over the same lanes share a nest where that is safe.
 """
@@ -24,7 +24,7 @@ class Access(NamedTuple):
 
 @dataclass(eq=False)
 class Step:
-    """A nest if it has sinks. Otherwise `node` is a product, or a loop or branch around `body`."""
+    """A nest if it has sinks. Otherwise `node` is a GEMM, or a loop or branch around `body`."""
 
     node: Node
     accesses: set[Access]
@@ -51,7 +51,9 @@ def order(body: list[Node], storage: Storage) -> list[Step]:
         if _is_sink(node, storage):
             _join(steps, _nest(node, storage))
         if node.kind == "dot":
-            accesses = _reads(node.operands[:2], storage) | {Access(storage.home(node), None, True)}
+            accesses = _reads(node.operands[:2], storage) | {
+                Access(storage.owner(node), None, True)
+            }
             steps.append(Step(node, {x._replace(place=None) for x in accesses}))
     return steps
 
@@ -63,7 +65,7 @@ def flattened(steps: list[Step]) -> Iterator[Step]:
 
 
 def inputs_of(sink: Node) -> list[Node]:
-    """A product's sink sets its tile to the start that it adds to."""
+    """A GEMM's sink sets its tile to the start that it adds to."""
     return sink.operands[2:] if sink.kind == "dot" else sink.operands
 
 
@@ -82,14 +84,14 @@ def tensor_accesses(sink: Node, storage: Storage) -> set[tuple[Node, Axes]]:
 
 
 def destination(sink: Node, storage: Storage) -> Node:
-    return storage.home(sink.attribute if sink.kind == "assign" else sink)
+    return storage.owner(sink.attribute if sink.kind == "assign" else sink)
 
 
 def _is_sink(node: Node, storage: Storage) -> bool:
     if node.kind in ("dot", "copy", "assign"):
         (source,) = inputs_of(node)
         is_needless = node.kind == "dot" and source.is_constant(0)
-        return not is_needless and storage.home(source) is not destination(node, storage)
+        return not is_needless and storage.owner(source) is not destination(node, storage)
     return node.kind in STATEMENTS or (node in storage.stored and node.kind != "carried")
 
 
@@ -97,7 +99,7 @@ def _nest(sink: Node, storage: Storage) -> Step:
     shape = sink.operands[0].shape if sink.kind == "reduce" else sink.shape
     same = tuple(range(len(shape)))
     accesses = {
-        Access(storage.home(leaf), same if axes == same else None)
+        Access(storage.owner(leaf), same if axes == same else None)
         for leaf, axes in reads_of(sink, storage)
         if leaf in storage.stored
     }
@@ -122,7 +124,7 @@ def _strided(sink: Node, storage: Storage) -> list[int]:
 
 def _reads(nodes: list[Node], storage: Storage) -> set[Access]:
     leaves = (leaf for node in nodes for leaf, _ in storage.reads(node))
-    return {Access(storage.home(leaf), None) for leaf in leaves if leaf in storage.stored}
+    return {Access(storage.owner(leaf), None) for leaf in leaves if leaf in storage.stored}
 
 
 def _join(steps: list[Step], nest: Step) -> None:

@@ -30,7 +30,7 @@ class Storage:
         self.stored |= {x for x in nodes if x.kind == "load" and x.attribute in written}
         for node in nodes:
             if node.kind == "dot":
-                self._store_factors(node)
+                self._store_operands(node)
         self._store_transposed(nodes)
         self._store_costly(nodes)
         self._shared: dict[Node, Node] = {}
@@ -45,7 +45,7 @@ class Storage:
             return node.attribute in self.bounds.demand
         return node.kind in STATEMENTS or node in self.bounds.demand
 
-    def home(self, node: Node) -> Node:
+    def owner(self, node: Node) -> Node:
         """The node whose memory holds this one."""
         return self._shared.get(node, node)
 
@@ -62,11 +62,11 @@ class Storage:
             found |= {(leaf, composed(inner, axes)) for leaf, inner in self.reads(operand)}
         return frozenset(found)
 
-    def _store_factors(self, dot: Node) -> None:
-        """A factor that lies in memory at fixed strides is multiplied from there."""
+    def _store_operands(self, dot: Node) -> None:
+        """An operand that lies in memory at fixed strides is multiplied from there."""
         (rows, columns), depth = self.bounds.domain(dot), self.bounds.depth(dot)
-        for factor, extents in zip(dot.operands, [(rows, depth), (depth, columns)]):
-            base, axes = through_views(factor)
+        for operand, extents in zip(dot.operands, [(rows, depth), (depth, columns)]):
+            base, axes = through_views(operand)
             if base.kind == "load" and base.type == dot.type:
                 offset, mask, _ = base.operands
                 pairs = zip(self.bounds.of_mask[mask], read_through(axes, extents))
@@ -126,7 +126,7 @@ class Storage:
         return grows or any(map(self._is_broadcast, self.users[node]))
 
     def _accumulate_in_place(self, assignment: Node) -> None:
-        """A product adds to the loop's variable itself, if nothing else reads the old value."""
+        """A GEMM adds to the loop's variable itself, if nothing else reads the old value."""
         (copy,), carried = assignment.operands, assignment.attribute
         if copy.kind != "copy" or (dot := copy.operands[0]).kind != "dot":
             return

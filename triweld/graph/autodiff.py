@@ -65,7 +65,7 @@ def _is_differentiable(value: Value) -> bool:
 
 def _fitted(dx: Value, x: Value, dy: Value) -> Value:
     """`dx` summed over the axes that `x` was broadcast along, then rounded once."""
-    # A sum widens by itself. Left unwidened, a bias gradient can ride in the GEMM that reads dy.
+    # A sum widens by itself. Left unwidened, a bias gradient can join the GEMM that reads dy.
     is_widened_dy = dx.node is not None and dx.node.op.name == "cast" and dx.node.operands[0] is dy
     if is_widened_dy and x.dtype == dy.dtype:
         dx = dy

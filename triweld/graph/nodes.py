@@ -162,8 +162,8 @@ class Op:
     `infer(*operands, **attrs)` checks an application and gives its result type, or a list of them.
     Its keyword-only parameters are the op's attributes. `reference` computes the op on tensors.
     `gradient(dy, y, *operands, **attrs)` gives each operand's gradient, or None for it.
-    `normalize(*operands, **attrs)` gives the attributes that it respells; those named `axis`,
-    `axes`, `shape` and `dtype` are otherwise respelt alike for every op. `requires(*operands,
+    `normalize(*operands, **attrs)` gives attributes in their canonical form; those named `axis`,
+    `axes`, `shape` and `dtype` get that for every op. `requires(*operands,
     **attrs)` lists sizes that must not be negative; symbolic ones are checked at each run.
     """
 

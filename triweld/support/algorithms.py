@@ -37,9 +37,9 @@ def find_cycle(needs: Mapping[T, Iterable[T]]) -> list[T]:
 def beyond_minimum_cut(
     needs: Mapping[T, Iterable[T] | None], costs: Mapping[T, float], wanted: Iterable[T]
 ) -> list[T]:
-    """The keys to make again so that `wanted` is had at the least cost of keeping others.
+    """The keys to recompute, so that saving the rest of what `wanted` needs costs least.
 
-    A key that needs None cannot be made again.
+    A key that needs None cannot be recomputed.
     """
     number = {key: 2 * position for position, key in enumerate(needs)}  # +1 once it is at hand
     source, sink = -1, -2

@@ -49,7 +49,7 @@ typedef struct {
     Matrix left, right, result;
 } Product;
 
-// A product packs its factors into this much memory in front of the kernel's own scratch.
+// A GEMM packs its operands into this much memory in front of the kernel's own scratch.
 #define PACKING_BYTES (1 << 20)
 
 typedef struct Call Call;

@@ -1,8 +1,8 @@
 // `tl.dot`: the product of two matrices of any strides, on one thread. Compiled once for each REAL.
 //
-// A block of ROWS by VECTORS registers sums over a slice of the depth. The right factor is packed
-// one panel of such columns at a time, while the next panel is prefetched. A product with few rows
-// reads its right factor only once, so it packs nothing.
+// A block of ROWS by VECTORS registers sums over a slice of the depth. The right operand is packed
+// one panel of such columns at a time, while the next panel is prefetched. A GEMM with few rows
+// reads its right operand only once, so it packs nothing.
 #include "call.h"
 
 #if REAL_BITS == 32
@@ -39,16 +39,16 @@ typedef vector in_memory __attribute__((aligned(REAL_BYTES), may_alias));
 #define PANEL (VECTORS * WIDTH)
 #define LINE (64 / REAL_BYTES)
 #define DEPTH (1024 / REAL_BYTES)  // of a slice, so that a panel stays close to the core
-#define HEIGHT (86 * ROWS)         // of the left factor's packed part, which the second cache holds
+#define HEIGHT (86 * ROWS)         // of the left operand's packed part, which L2 holds
 #define FEW_ROWS 16
-#define SWEPT_DEPTH 16  // rows of an unpacked factor that the hardware prefetches side by side
+#define SWEPT_DEPTH 16  // rows of an unpacked operand that the hardware prefetches side by side
 #define UNROLLED _Pragma("GCC unroll 16")
 
 typedef struct {
     real left[HEIGHT * (DEPTH + LINE) + WIDTH], right[DEPTH * PANEL];
     const real *lines[2 * DEPTH * PANEL / LINE + 2 * PANEL + 2 * DEPTH];
 } Packing;
-_Static_assert(sizeof(Packing) <= PACKING_BYTES, "the packed factors have to fit");
+_Static_assert(sizeof(Packing) <= PACKING_BYTES, "the packed operands have to fit");
 
 INLINE real *at(Matrix m, i64 row, i64 column) {
     return (real *)m.start + row * m.row_stride + column * m.column_stride;
@@ -193,7 +193,7 @@ static const real **list_lines(const real **to, Matrix m, i32 rows, i32 columns)
     return to;
 }
 
-// Lists the lines of the right factor's panel that comes after the one at row `k` and column `n`.
+// Lists the lines of the right operand's panel that comes after the one at row `k` and column `n`.
 static const real **list_next_panel(const real **to, const Product *p, i32 k, i32 n, i32 slice) {
     n = n + PANEL < p->columns ? n + PANEL : 0;
     k = n ? k : k + slice;
@@ -244,7 +244,7 @@ static void by_panels(const Product *p, Packing *packing) {
     }
 }
 
-// ---- Few rows, and both factors contiguous along the depth: each element is one long dot product
+// ---- Few rows, and both operands contiguous along the depth: each element is one long dot product
 
 #define DOT_ROWS (VECTORS == 4 ? 4 : 3)
 #define DOT_COLUMNS 4

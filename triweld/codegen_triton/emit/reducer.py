@@ -87,7 +87,7 @@ class Reducer:
         return self.writer.broadcast(term, self.tile)
 
     def declare(self, start: Term, loops: frozenset[str]) -> Term:
-        accumulator = Term(self.writer.namer.numbered("total"), start.dtype, loops)
+        accumulator = Term(self.writer.namer.numbered("acc"), start.dtype, loops)
         shape, type = self.writer.block_shape(loops), triton_type(accumulator.dtype)
         self.writer.write(f"{accumulator.code} = tl.full({shape}, {start.code}, {type})")
         return accumulator

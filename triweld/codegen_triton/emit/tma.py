@@ -52,7 +52,7 @@ def _block(writer: Writer, tensor: Value, pointer: str, offset: Size) -> _Block 
     loops, batch = [VARIABLES[name][0] for name in access.loops], len(access.shape) - 2
     lengths = [config.blocks[loop] // (2 if loop in writer.subtiled else 1) for loop in loops]
     descriptor = Descriptor(tensor, access.shape, access.strides, (*[1] * batch, *lengths))
-    name = writer.descriptors.setdefault(descriptor, f"{pointer}_box{len(writer.descriptors)}")
+    name = writer.descriptors.setdefault(descriptor, f"{pointer}_desc{len(writer.descriptors)}")
     origin = [writer.index(i).code for i in access.origin]
     for axis, start in enumerate(map(writer.starts.__getitem__, access.loops), batch):
         origin[axis] = start if origin[axis] == "0" else f"{start} + {origin[axis]}"

@@ -106,7 +106,7 @@ class _Attention:
         scores = convert(self.emitter.value(*softmax.scores[:2]), softmax.scores.value.dtype)
         tile = reducer.padded(scores, constant(-math.inf, dtype), 1)
         tile_max = Term(reducer.reduced(p.maximum, tile, 1), dtype)
-        new_max = assign(reducer.combined(p.maximum, row_max, tile_max), dtype, TILE, "peak")
+        new_max = assign(reducer.combined(p.maximum, row_max, tile_max), dtype, TILE, "row_max")
         shift = reducer.finite_shift(new_max)
         self.emitter.computed[softmax.weights] = self._exp(tile, shift)
         rescale = self._exp(row_max, shift)

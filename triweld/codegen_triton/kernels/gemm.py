@@ -84,7 +84,7 @@ def _start_accumulator(emitter: Emitter, nest: GemmNest, node: Node) -> Term:
     start = f"tl.zeros([M_BLOCK, N_BLOCK], {triton_type(dtype)})"
     for initial in node.operands[2:]:
         start = writer.broadcast(emitter.value(initial, nest.index_map_of(node).at), TILE).code
-    accumulator = Term(writer.namer.numbered("product"), dtype, TILE)
+    accumulator = Term(writer.namer.numbered("acc"), dtype, TILE)
     writer.write(f"{accumulator.code} = {start}")
     return accumulator
 
@@ -99,7 +99,7 @@ def _emit_subtiled_epilogue(emitter: Emitter) -> None:
     """One half of the columns at a time, which takes half the registers and shared memory."""
     writer, subtiles = emitter.writer, {}
     for value, whole in emitter.computed.items():
-        subtiles[value] = [whole._replace(code=writer.namer.numbered("half")) for _ in range(2)]
+        subtiles[value] = [whole._replace(code=writer.namer.numbered("subtile")) for _ in range(2)]
         paired = f"tl.permute(tl.reshape({whole.code}, [M_BLOCK, 2, N_BLOCK // 2]), [0, 2, 1])"
         writer.write(f"{', '.join(each.code for each in subtiles[value])} = tl.split({paired})")
     writer.subtiled = frozenset("n")

@@ -1,4 +1,4 @@
-"""What AOTAutograd spells out in simpler ops: torch's own tables, where there is no lowering."""
+"""The decompositions that AOTAutograd applies: torch's own, for ops that have no lowering."""
 
 from __future__ import annotations
 

@@ -90,9 +90,9 @@ def _register_pooling(rank: int) -> None:
             return [filled(out, 0) for out in outs]
         windows, _, flat = _adaptive_windows(x, outs[0].shape[-rank:])
         axes = tuple(range(-rank, 0))
-        peak = reduce_max(windows, axes=axes, keepdim=True)
-        hits = select(equal(windows, peak) | is_nan(windows), flat, product(x.shape[-rank:]))
-        return [reshaped(peak, outs[0].shape), reduce_min(hits, axes=axes)]
+        largest = reduce_max(windows, axes=axes, keepdim=True)
+        hits = select(equal(windows, largest) | is_nan(windows), flat, product(x.shape[-rank:]))
+        return [reshaped(largest, outs[0].shape), reduce_min(hits, axes=axes)]
 
     @lowers_named("adaptive_max_pool{}d_backward")
     @lowers_named("max_pool{}d_with_indices_backward")

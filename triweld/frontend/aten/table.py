@@ -53,7 +53,7 @@ def find_lowering(target: Any) -> Callable[..., Any]:
 
 
 def fitted(x: Value, shape: Shape, keep_ones: bool = False) -> Value:
-    """`x` with its sizes spelt as in `shape`. torch has guarded that they are equal."""
+    """`x` with its sizes written as in `shape`. torch has guarded that they are equal."""
     if keep_ones:
         shape = tuple(1 if own == 1 else size for own, size in zip(x.shape, shape, strict=True))
     if x.shape == shape:

@@ -1,7 +1,7 @@
 """Cutting an ATen graph into steps.
 
 An op that merely lacks a kernel stays inside its subgraph, as a call. A subgraph ends only at an op
-that the IR cannot describe: one with data-dependent sizes, effects, subgraphs, other devices or
+that the IR cannot describe: one with data-dependent sizes, effects, control flow, other devices or
 other dtypes. Views and arithmetic on numbers are steps only if such an op or an output needs them.
 """
 
@@ -84,7 +84,7 @@ class Planner:
             return node.args[0] in self._imported
         if not isinstance(node.target, OpOverload) or schema_of(node.target).is_mutable:
             return False
-        is_torchs = fx.is_view(node) or fx.is_collective(node) or fx.has_a_wandering_seed(node)
+        is_torchs = fx.is_view(node) or fx.is_collective(node) or fx.has_a_mistraced_seed(node)
         return not is_torchs and self._fits_the_ir(node)
 
     def _can_write(self, node: Node) -> bool:

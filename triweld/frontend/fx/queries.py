@@ -75,7 +75,7 @@ def is_collective(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and "c10d" in node.target.namespace
 
 
-def has_a_wandering_seed(node: Node) -> bool:
+def has_a_mistraced_seed(node: Node) -> bool:
     """This attention's seed is traced as the GPU's, but outside a CUDA graph it is the CPU's."""
     return "efficient_attention" in name_of(node)
 

@@ -1,8 +1,8 @@
-"""Choosing what the forward saves for the backward, by what Triweld's kernels would move.
+"""Min-cut partitioning: what the forward saves for the backward, and what is rematerialised.
 
-torch's partitioner takes a matmul's result to be in memory anyway, and a gather to need its operand
-there. Here the first is only a step before an epilogue, and the second fuses. So this finds a
-minimum cut with its own costs, and marks it on the graph for torch's partitioner to carry out.
+torch's partitioner assumes that a matmul's result is in memory anyway, and that a gather needs its
+operand there. In Triweld an epilogue fuses with the first, and the second fuses too. So this finds
+a minimum cut under its own costs, and marks it on the graph for torch's partitioner to carry out.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from triweld.support.compat.of_torch import (
     min_cut_rematerialization_partition,
 )
 
-_FREE_TO_REPEAT = (
+_FREE_TO_RECOMPUTE = (
     aten._to_copy,
     aten.floor_divide,
     aten.full,
@@ -89,7 +89,7 @@ def _mark_cheapest_cut(forward: set[Node], returned: set[Node]) -> None:
     ordered = sorted(forward)
     needs = {
         node: [x for x in node.all_input_nodes if x in forward]
-        if _can_repeat(node, forward)
+        if _can_recompute(node, forward)
         else None
         for node in ordered
     }
@@ -97,16 +97,16 @@ def _mark_cheapest_cut(forward: set[Node], returned: set[Node]) -> None:
         node for node in ordered if any(_is_backward_reader(user, forward) for user in node.users)
     ]
     costs = {node: _cost_of_saving(node, forward, returned) for node in ordered}
-    repeated = set(beyond_minimum_cut(needs, costs, wanted))
-    for node in {*wanted, *(x for user in repeated for x in needs[user] or ())} - repeated:
+    recomputed = set(beyond_minimum_cut(needs, costs, wanted))
+    for node in {*wanted, *(x for user in recomputed for x in needs[user] or ())} - recomputed:
         if needs[node] is not None:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    for node in repeated:
+    for node in recomputed:
         node.meta |= RECOMPUTE
 
 
 def _is_of_scores(node: Node) -> bool:
-    """Nothing else is marked so before the cut is chosen."""
+    """Before the cut is chosen, only attention's scores are marked for rematerialisation."""
     return node.meta.get("recompute") is CheckpointPolicy.MUST_RECOMPUTE
 
 
@@ -132,7 +132,7 @@ def _reads_from_memory(node: Node) -> bool:
     return node.target in GEMMS or _has_no_kernel(node)
 
 
-def _can_repeat(node: Node, forward: set[Node]) -> bool:
+def _can_recompute(node: Node, forward: set[Node]) -> bool:
     """Whether a kernel of the backward could compute it in passing."""
     if is_view(node) or _is_of_scores(node):
         return True
@@ -140,7 +140,7 @@ def _can_repeat(node: Node, forward: set[Node]) -> bool:
         return False
     target: Any = node.target
     is_elementwise = target in LOWERINGS and (
-        torch.Tag.pointwise in target.tags or packet_of(node) in _FREE_TO_REPEAT
+        torch.Tag.pointwise in target.tags or packet_of(node) in _FREE_TO_RECOMPUTE
     )
     return is_elementwise and not any(map(_reads_from_memory, set(_readers(node)) - forward))
 

@@ -32,7 +32,7 @@ def contracted_size(node: Node) -> Size:
 
 
 def matmul_reads(node: Node, at: Index, k: Size) -> tuple[Read, Read]:
-    """The two factors of the `k`-th term of the result's element `at`."""
+    """The elements of the two operands that are multiplied at step `k`, for the result's `at`."""
     x, y, *_ = node.operands
     left = swapped((*at[:-1], k), node.attrs["transpose_x"])
     right = swapped((*at[:-2], k, at[-1]), node.attrs["transpose_y"])
@@ -89,7 +89,7 @@ def _reference(
     return sum(total, x.to(wide) @ y.to(wide) * attrs["alpha"]).to(attrs["dtype"] or x.dtype)
 
 
-def _factor_gradient(
+def _operand_gradient(
     like: Value, a: Value, transpose_a: bool, b: Value, transpose_b: bool, alpha: float
 ) -> Value:
     """`a @ b`, summed over the batch axes that `like` lacks."""
@@ -113,7 +113,7 @@ def matmul_gradients(
     dy = converted(dy, x.dtype)
     for_x = (y, transpose_y, dy, True) if transpose_x else (dy, False, y, not transpose_y)
     for_y = (dy, True, x, transpose_x) if transpose_y else (x, not transpose_x, dy, False)
-    return _factor_gradient(x, *for_x, alpha), _factor_gradient(y, *for_y, alpha)
+    return _operand_gradient(x, *for_x, alpha), _operand_gradient(y, *for_y, alpha)
 
 
 matmul = Op(

@@ -40,7 +40,7 @@ def _handled_by_the_caller(*operands: object, **attrs: object) -> None:
 
 
 class Copy(View):
-    """The identity on its last operand, with a say in where the result is stored."""
+    """The identity on its last operand, which also decides where the result is stored."""
 
     def __init__(self, name: str, **rules: object) -> None:
         super().__init__(name, source=_same_index, destination=_same_index, **rules)
@@ -53,7 +53,7 @@ def _same_index(at: Index, *operands: Value, **attrs: object) -> Index:
     return at
 
 
-# A buffer of its own with these strides. Equal ones are never merged: each is someone's memory.
+# A buffer of its own with these strides. CSE never merges two, since either may be written.
 materialize = Copy(
     "materialize",
     infer=_materialize_type,

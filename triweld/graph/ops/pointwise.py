@@ -32,7 +32,7 @@ class Domain(Enum):
 
 
 class Pointwise(Op):
-    """`triton` spells the op with `{0}`, `{1}`... for its operands.
+    """`triton` is a template of Triton source, with `{0}`, `{1}`... for the operands.
 
     It may be a dict with the keys "float", "int" or a dtype's name. An `exact` op only moves bits,
     so nothing is widened. With `wide_numbers`, a Python number is not rounded to 16 bits first.

@@ -66,18 +66,18 @@ class Sliding:
     def maximum(self, x: Value) -> tuple[Value, Value]:
         """Each window's maximum, and its first position within the flattened pooled axes."""
         patches = self.over(x, reduce_max.identity(x.dtype))
-        peak = reduce_max(patches, axes=self.window_axes)
+        largest = reduce_max(patches, axes=self.window_axes)
         within = argmax(patches, axes=self.window_axes)
         position: Any = 0
         for k, axis in enumerate(self.axes):
             tap = within // math.prod(self.sizes[k + 1 :]) % self.sizes[k]
-            start = positions(peak, axis) * self.strides[k] - self.paddings[k]
+            start = positions(largest, axis) * self.strides[k] - self.paddings[k]
             # A window of nothing but the lowest value ties with the padding; torch skips that.
             place = start + tap * self.dilations[k]
             position = position * x.shape[axis] + select(
                 place < 0, place % self.dilations[k], place
             )
-        return peak, position
+        return largest, position
 
     def average(self, x: Value, count_padding: bool, divisor: int | None = None) -> Value:
         total = reduce_sum(self.over(x, 0), axes=self.window_axes)

@@ -122,7 +122,7 @@ def positions(x: Value, axis: int) -> Value:
     return along(iota(size=x.shape[axis]), axis, x.rank)
 
 
-def _peak(rows: torch.Tensor, axis: int) -> torch.Tensor:
+def _max_or_lowest(rows: torch.Tensor, axis: int) -> torch.Tensor:
     if rows.shape[axis]:
         return rows.amax(axis)
     return rows.new_full(rows.shape[:axis], reduce_peak.identity(rows.dtype))
@@ -163,7 +163,7 @@ reduce_prod = Reduce("reduce_prod", multiply, torch.prod, _product_gradient)
 reduce_max = Reduce("reduce_max", maximum, torch.amax, _extremum_gradient, needs_elements=True)
 reduce_min = Reduce("reduce_min", minimum, torch.amin, _extremum_gradient, needs_elements=True)
 # The maximum, or the lowest value of no elements: a softmax over an empty axis is no error.
-reduce_peak = Reduce("reduce_peak", maximum, _peak, _extremum_gradient)
+reduce_peak = Reduce("reduce_peak", maximum, _max_or_lowest, _extremum_gradient)
 cumsum = Scan("cumsum", add, lambda dy, y, x, *, axis: _sum_from_the_end(dy, axis))
 cumprod = Scan("cumprod", multiply, _cumprod_gradient)
 

@@ -78,7 +78,7 @@ argmax = _position_of("argmax", reduce_max)
 argmin = _position_of("argmin", reduce_min)
 
 
-def _peak(x: Value, axes: Axes) -> Value:
+def _shift(x: Value, axes: Axes) -> Value:
     """What is subtracted before `exp`. The result does not depend on it, so it has no gradient."""
     return stop_gradient(reduce_peak(x, axes=axes, keepdim=True))
 
@@ -88,8 +88,8 @@ def logsumexp(x: Value, *, axes: Any = None, keepdim: bool = False) -> Value:
     x = as_float(x)
     # Beside an infinity, finite elements must get no weight, or their gradients overflow.
     largest = torch.finfo(x.dtype).max
-    peak = p.minimum(p.maximum(_peak(x, axes), -largest), largest)
-    total = p.log(reduce_sum(p.exp(x - peak), axes=axes, keepdim=True)) + peak
+    shift = p.minimum(p.maximum(_shift(x, axes), -largest), largest)
+    total = p.log(reduce_sum(p.exp(x - shift), axes=axes, keepdim=True)) + shift
     return reshaped(total, reduced_shape(x.shape, axes, keepdim))
 
 
@@ -104,7 +104,7 @@ def softmax_grad(y: Value, dout: Value, *, axis: int = -1) -> Value:
 )
 def softmax(x: Value, *, axis: int = -1) -> Value:
     require_float("softmax", x)
-    weights = p.exp(x - _peak(x, (axis,)))
+    weights = p.exp(x - _shift(x, (axis,)))
     return weights * (1 / reduce_sum(weights, axes=axis, keepdim=True))
 
 
@@ -119,5 +119,5 @@ def log_softmax_grad(y: Value, dout: Value, *, axis: int = -1) -> Value:
 )
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
     require_float("log_softmax", x)
-    shifted = x - _peak(x, (axis,))
+    shifted = x - _shift(x, (axis,))
     return shifted - p.log(reduce_sum(p.exp(shifted), axes=axis, keepdim=True))

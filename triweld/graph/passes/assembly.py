@@ -1,4 +1,4 @@
-"""Putting a program together again from launches, some of which stand for several of its ops."""
+"""Rebuilding a program in a new order, with groups in the place of some of its ops."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Assembly:
 def in_running_order(
     needs: Mapping[T, set[T]], op_of: Callable[[T], Op], position_of: Callable[[T], int]
 ) -> list[T]:
-    """As near to the program's order as the needs allow. Effects keep theirs.
+    """A topological order that stays close to the program's. Effects keep their order.
 
     Writes go last, since everything else has to see the inputs as they were.
     """

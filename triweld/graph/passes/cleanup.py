@@ -53,7 +53,7 @@ def make_broadcasts_explicit(program: Program) -> Program:
         shapes = {value.shape for value in node.operands if not value.weak}
         if not isinstance(node.op, Pointwise) or len(shapes) < 2:
             return None
-        # A 0-d operand has less say in promotion than it would have once broadcast.
+        # A 0-d operand ranks lower in type promotion than it would once broadcast.
         operands = [
             x if x.weak else expanded(x if x.rank else converted(x, dtype), node.result.shape)
             for x, dtype in zip(node.operands, node.op.input_dtypes(node), strict=True)

@@ -49,7 +49,7 @@ def _computed(node: Node, numbers: list[Any]) -> float | None:
     # Both divisors can trap the processor, and the program may never use the result.
     if is_integer_division and number_tensor(numbers[1], dtype).item() in (0, -1):
         return None
-    # Ranks are kept apart from 0, since a 0-d tensor has less say in promotion.
+    # No rank becomes 0, since a 0-d tensor ranks lower in type promotion.
     operands = [
         number if x.weak else number_tensor(number, x.dtype).expand(1 if x.rank else ())
         for x, number in zip(node.operands, numbers)

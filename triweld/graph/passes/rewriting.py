@@ -143,7 +143,7 @@ class _Sweep:
 
     def __init__(self, rules: RuleSet, program: Program, fired: list[str]) -> None:
         self.rules, self.program, self.fired = rules.rules, program, fired
-        # Never too low: a count may include readers that a rewrite has since removed.
+        # An upper bound: a count may include readers that a rewrite has since removed.
         self.uses = Counter([*program.outputs, *(x for node in program for x in node.operands)])
         self.settled: dict[Node, None] = {}
         self.replaced: dict[Value, Value] = {}

@@ -282,18 +282,18 @@ def interval(size: Size, ranges: Mapping[str, tuple[int, int]]) -> tuple[int, in
     return low, high
 
 
-def render(size: Size, spell: Callable[[Atom], str | None] = lambda atom: None) -> str:
-    """Python source for `size`. `spell` may supply the text of any atom."""
+def render(size: Size, text_of: Callable[[Atom], str | None] = lambda atom: None) -> str:
+    """Python source for `size`. `text_of` may supply the text of any atom."""
 
     def operand(arg: Size) -> str:
-        text = render(arg, spell)
+        text = render(arg, text_of)
         return text if text.isidentifier() or text.isdigit() else f"({text})"
 
     def factor(atom: Atom, alone: bool) -> str:
-        if (text := spell(atom)) is not None:
+        if (text := text_of(atom)) is not None:
             return text
         if atom.kind in ("min", "max"):
-            return f"{atom.kind}({', '.join(render(arg, spell) for arg in atom.args)})"
+            return f"{atom.kind}({', '.join(render(arg, text_of) for arg in atom.args)})"
         if atom.kind in _COMBINE:
             text = f" {atom.kind} ".join(map(operand, atom.args))
             return text if alone else f"({text})"

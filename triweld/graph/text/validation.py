@@ -95,7 +95,7 @@ def check_operators(program: Program, trusted: Collection[str]) -> None:
 
 @functools.cache
 def _annotations(op: Op) -> dict[str, str]:
-    """A user's own op sees to its attributes itself."""
+    """None for a user's op, which checks its attributes itself."""
     is_built_in = str(inspect.unwrap(op.infer).__module__).startswith("triweld.")
     return {name: p.annotation for name, p in op.signature.parameters.items() if is_built_in}
 

@@ -57,7 +57,7 @@ class Processor:
         """Side by side, and each distinct kernel once. The shared C takes longest, so it leads."""
         keys = {launch: binary.identity(launch) for launch in launches}
         distinct = {key: launch for launch, key in keys.items()}
-        reals = {real for launch in distinct.values() for real in _reals_multiplied(launch)}
+        reals = {real for launch in distinct.values() for real in _gemm_types(launch)}
         jobs: list[Callable[[], Any]] = [functools.partial(self.gemm, real) for real in reals]
         jobs.append(self._launch)
         jobs += [functools.partial(self.compile_launch, x) for x in distinct.values()]
@@ -92,7 +92,7 @@ class Processor:
         return launcher
 
 
-def _reals_multiplied(launch: Launch) -> set[str]:
+def _gemm_types(launch: Launch) -> set[str]:
     gemms = (node for each in launch.kernel.schedules for node in each.nest.gemms)
     return {"f64" if node.operands[0].dtype == torch.float64 else "f32" for node in gemms}
 

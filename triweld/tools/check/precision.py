@@ -1,4 +1,4 @@
-"""Running torch code in fp64, whatever dtypes it spells out. That is the yardstick for rounding."""
+"""Running torch code in fp64, whatever dtypes it names. That is the yardstick for rounding."""
 
 from __future__ import annotations
 

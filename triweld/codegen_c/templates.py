@@ -1,4 +1,4 @@
-"""How C spells each elementwise op.
+"""The C for each elementwise op.
 
 A register holds `i32`, `i64`, `f32` or `f64`, and a `v` after that names a vector of them. Narrow
 integers are kept sign-extended, so true is -1. 16-bit floats are kept as rounded `f32`.
@@ -68,7 +68,7 @@ def works_on_scalars(node: Node) -> bool:
     return node.kind in _ON_SCALARS and not any(x.is_float for x in (node, *node.operands))
 
 
-def spell(node: Node, operands: Sequence[str], as_vectors: bool) -> str:
+def expression(node: Node, operands: Sequence[str], as_vectors: bool) -> str:
     code = _unwrapped(node, operands, "v" * as_vectors)
     if node.kind in ("select", "compare", "andi", "ori", "xori", "extsi", "bitcast"):
         return code
