@@ -23,14 +23,15 @@ def meets_goal(name: str, report: tw.Report) -> bool:
 
 def print_plans(names: Iterable[str]) -> None:
     print("Plans, as launches / MB moved, and peak MB.\n")
-    print(
-        "| Workload | Triweld | Goal | Inductor | Peak | Eager's peak |\n|---|---|---|---|---|---|"
-    )
+    print("| Workload | Triweld | Goal | Inductor | With templates | Peak | Eager's peak |")
+    print("|---|---|---|---|---|---|---|")
     for name in names:
         report, (inductor, goal) = plan(name), gpu.FIGURES[name]
-        cells = [
-            f"{n} / {mb:,.1f}" for n, mb in ((report.launches, report.bytes / 1e6), goal, inductor)
-        ]
+        ours, templates = (
+            (report.launches, report.bytes / 1e6),
+            gpu.WITH_TEMPLATES.get(name, inductor),
+        )
+        cells = [f"{n} / {mb:,.1f}" for n, mb in (ours, goal, inductor, templates)]
         cells[1] += "" if meets_goal(name, report) else ", missed"
         cells += [f"{peak / 1e6:,.1f}" for peak in (report.peak_bytes, eager_peak(name))]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -104,6 +104,14 @@ FIGURES = {
     "capped_window_attention": ((3, 4563.4), (1, 270)),
     "causal_attention_train": ((9, 12629.0), (4, 1250)),
 }
+# Inductor's plan if its Triton GEMM templates always win under max-autotune, where that differs.
+WITH_TEMPLATES = {
+    "small_mlp_train": (20, 2.8),
+    "linear_gelu": (1, 92.3),
+    "swiglu_train": (8, 4882.2),
+    "gpt2_block_train": (36, 1346.2),
+    "llama_block_train": (36, 9133.5),
+}
 NAMES = list(FIGURES)
 
 

@@ -83,6 +83,14 @@ def test_cublas_and_an_epilogue_give_them_too_with_no_copy_of_a_factor(name):
     assert_right(single, single.module(single.program.replace(nodes=(), outputs=outputs)), sizes)
 
 
+def test_cublas_gets_a_copy_of_an_operand_whose_symbolic_stride_is_negative():
+    shapes = [(M, "k"), ("k", N)]
+    launch, sizes = first_launch(shapes, lambda b, x, w: x[::-1] @ w, target_of(DEVICE))
+    single = SingleLaunch(launch)
+    outputs = inline(library_alternative(launch), single.program.nodes[0].operands)
+    assert_right(single, single.module(single.program.replace(nodes=(), outputs=outputs)), sizes)
+
+
 def test_cublas_adds_a_linear_layers_bias_itself():
     shapes = (M, K), (N, K), (N,)
     inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]

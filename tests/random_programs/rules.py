@@ -50,8 +50,8 @@ FEATURES = {
 # Each is asked of an attention kernel's schedule and of its loops.
 ATTENTION_FEATURES = {
     "attention forward": lambda s, n: n.softmax,
-    "attention backward": lambda s, n: not n.softmax and not n.has_one_tile,
-    "attention bias gradient": lambda s, n: n.has_one_tile,
+    "attention backward": lambda s, n: not n.softmax and not n.stores_tiles,
+    "attention bias gradient": lambda s, n: n.stores_tiles,
     "attention with dropped weights": lambda s, n: any(n.conditions.values()),
     "attention by TMA": lambda s, n: s.config.tma,
     "attention that skips masked blocks": lambda s, n: ruled_out(n) is not None,

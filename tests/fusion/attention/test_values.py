@@ -230,3 +230,16 @@ def test_two_layers_share_a_learned_bias(kinds):
 
     assert_agrees(function, [*heads(), sample(2, 2, 37, 45, grad=True)])
     assert "matmul" not in kinds
+
+
+def test_a_row_sum_that_is_read_through_a_view_is_right_after_the_loop(kinds):
+    def function(q, k, v):
+        scores = q @ k.mT
+        row_max = scores.amax(-1, keepdim=True)
+        weights = (scores - row_max).exp()
+        row_sum = weights.sum(-1).unsqueeze(-1)
+        return (weights / row_sum) @ v, row_max + row_sum.log()
+
+    inputs = [sample(2, 40, 16) for _ in range(3)]
+    assert_same(compiled(function)(*inputs), function(*inputs))
+    assert kinds == ["attention"]

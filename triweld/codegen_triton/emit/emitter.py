@@ -72,6 +72,12 @@ class Emitter:
                 stack.append((wanted, self._emit(*wanted)))
         return answer
 
+    def forget_values(self) -> None:
+        """Emit each value anew when it is next wanted. Equal source is still assigned only once."""
+        self.computed = {}
+        for request in [key for key in self.writer.memo if isinstance(key, tuple)]:
+            del self.writer.memo[request]
+
     def indices(
         self, node: Node, indices: Sequence[Value], at: Index, guards: Guards
     ) -> Generator[Request, Term, tuple[Index, Guards]]:

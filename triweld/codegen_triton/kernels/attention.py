@@ -48,7 +48,7 @@ class _Attention:
         # In 16 bits a subnormal weight is lost anyway, and `exp2` is then one instruction.
         self.writer.may_flush_subnormals = nest.is_16_bit
         self._locate_tile()
-        if nest.has_one_tile:
+        if nest.stores_tiles:
             self._sum_over_the_batch()
         else:
             self._sum_over_the_keys()
@@ -90,7 +90,8 @@ class _Attention:
             rescale = self._online_softmax_step(softmax, row_max) if softmax and row_max else None
             for node in row_factors:
                 self._accumulate(node, rescale)
-        emitter.computed, emitter.templates = {}, {}
+        emitter.forget_values()  # a view of a late factor has been remembered as 1
+        emitter.templates = {}
         if softmax and row_max:
             # The program's own shift may be other than the maximum, such as a logsumexp.
             result = softmax.row_max.result

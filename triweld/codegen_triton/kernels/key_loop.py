@@ -67,7 +67,7 @@ def _number_the_runs(emitter: Emitter, is_out: Value, numbers_skipped_runs: bool
     ]
     is_ruled_out = emitter.value(is_out, ()).code
     writer.lines += [
-        "# The blocks that count come first, then those that are ruled out, then none.",
+        "# A block is live (0), ruled out by the mask (1), or past the last key (2).",
         f"kind = tl.where(j_first < {keys}, tl.where({is_ruled_out}, 1, 0), 2)",
         "starts_run = (block == 0) | (kind != tl.gather(kind, tl.maximum(block - 1, 0), 0))",
         "starts_live = tl.where(starts_run & (kind == 0), 1, 0)",

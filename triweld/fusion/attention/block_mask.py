@@ -19,8 +19,8 @@ from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.creation import number_in
 from triweld.graph.symbolic.indexing import Index
 
-# A score below MASKED_SCORE has weight 0 in a row whose maximum is above LOW_ROW_MAX. A program
-# with any other row skips nothing.
+# A score below MASKED_SCORE has weight 0 in a row whose maximum is above LOW_ROW_MAX. If a row's
+# maximum is lower, its program skips nothing.
 MASKED_SCORE, LOW_ROW_MAX = -9e3, -8e3
 HUGE_PENALTY = -5e8  # an additive mask has to outweigh any real score
 ROUNDING_MARGIN = 1.01
@@ -33,7 +33,7 @@ def ruled_out(nest: AttentionNest) -> Value | None:
         found = facts.is_below(*nest.softmax.scores[:2], MASKED_SCORE)
     else:
         found = _all(*(facts.is_zero(*tile[:2]) for tile in nest.accumulators.values()))
-    return found if facts.depends_on_keys and not nest.has_one_tile else None
+    return found if facts.depends_on_keys and not nest.stores_tiles else None
 
 
 def _all(*facts: Value | None) -> Value | None:

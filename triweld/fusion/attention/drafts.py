@@ -26,7 +26,7 @@ WEIGHTS_NEEDED = "its weights are themselves needed, so they have to be stored"
 
 
 class Draft:
-    """A kernel for `sinks`, or with none, for the tile `stored`.
+    """A proposed kernel. It computes `sinks`, or else `stored`, a tensor as large as the scores.
 
     It takes the place of its `results`. Its other `nodes` are copies, and it loads its `leaves`.
     """
@@ -81,7 +81,7 @@ class Draft:
         return node.op is materialize
 
     def _collect_operands(self) -> None:
-        """Walk back from the results. An operand is marked once it is part of a Q, K or V."""
+        """Walk back from the results. Less is recomputed on the way to a Q, K or V: `is_qkv`."""
         nest, results = self.nest, set(self.results)
         pending = [(value, nest.index_maps[value], False) for value in self.results]
         seen = set(pending)

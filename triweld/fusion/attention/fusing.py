@@ -43,7 +43,7 @@ def fuse_attention(program: Program, context: PassContext) -> Program:
 
 @graph_pass(built_in=True)
 def drop_hints(program: Program) -> Program:
-    """Remove each `same_as`, which only `fuse_attention` has a use for."""
+    """Remove each `same_as` assumption, which only `fuse_attention` has a use for."""
     if not any(node.op is same_as for node in program):
         return program
     return program.rebuild(lambda node: [] if node.op is same_as else None)

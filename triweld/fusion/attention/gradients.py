@@ -36,7 +36,7 @@ def _delta(
 
     The sum's factors have to be `dO @ V.T` and exactly those of the `P` that some GEMM takes.
     """
-    if not nest.admit(sink) or nest.has_one_tile:
+    if not nest.admit(sink) or nest.stores_tiles:
         return None
     factors = factors_of(*nest.accumulators[sink][:2])
     outputs = [node for node in region.sinks if node.op is matmul and not node.operands[2:]]
@@ -87,7 +87,7 @@ def _by_rows(matrix: Value, at: Index, row: Size) -> Value | None:
 
 
 def _rows_first(sink: Node, nest: ScoreNest) -> Value | None:
-    """A sum over several axes, as for the gradient of an ALiBi slope, starts with `j` or `m`."""
+    """Split a sum over several axes, as for an ALiBi slope's gradient: `j` or `m`, then all."""
     (x,), axes = sink.operands, sink.attrs["axes"]
     along = [axis for axis in axes if nest.index_maps[x].at[axis] in map(nest.loop, "jm")]
     if not along or all(x.shape[axis] == 1 for axis in axes if axis != along[-1]):

@@ -85,9 +85,9 @@ class AttentionNest(ScoreNest):
             is_score_gemm = node.op is matmul and (not follows or node.operands[2:])
             if not (is_elementwise(node) or is_score_gemm):
                 raise NotOneKernel(OTHER_KEYS)
-        self.has_one_tile |= not self.accumulators
+        self.stores_tiles |= not self.accumulators
         for value in body.outputs:  # tiles are stored only by a kernel with no loop over `j`
-            if value not in self.index_maps or self.is_tile(value) != self.has_one_tile:
+            if value not in self.index_maps or self.is_tile(value) != self.stores_tiles:
                 raise NotOneKernel(OTHER_KEYS)
 
     def _propagate_reads(self, body: Program, of_gemms: set[Value]) -> dict[Value, list[IndexMap]]:

@@ -7,8 +7,9 @@ the kernel for the gradients of K and V, the rows are keys and `j` runs over que
 - elementwise ops on those tiles;
 - *accumulators*: GEMMs such as `P @ V`, and reductions, which contract `j`.
 
-`d` and `e` run over head dimensions, of which there may be two sizes. For the gradient of a bias,
-a program instead has a single tile, and sums it over the batch indices `g`.
+`d` and `e` run over head dimensions, of which there may be two sizes. A kernel that
+`stores_tiles` has no loop over keys: each program computes one `[m, j]` tile of its result. For the
+gradient of a bias, it sums that tile over the batch indices `g`.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ class ScoreNest(LoopNest):
         at = (*self.index("b", tuple(batch)), self.counter("m"), self.counter("j"))
         self.index_maps[scores.result] = IndexMap(swapped(at, by_columns), TILE)
         self.accumulators: dict[Node, Read] = {}  # each with the tile that it takes in
-        self.has_one_tile = False
+        self.stores_tiles = False
 
     def copy(self) -> Self:
         """For trying whether an op fits."""
@@ -49,7 +50,7 @@ class ScoreNest(LoopNest):
 
     @property
     def grid(self) -> frozenset[str]:
-        return TILE if self.has_one_tile else ROW
+        return TILE if self.stores_tiles else ROW
 
     @property
     def head_extents(self) -> dict[str, Size]:
@@ -99,7 +100,7 @@ class ScoreNest(LoopNest):
         """As an accumulator, with a tile on either side."""
         for side, flag in enumerate(("transpose_x", "transpose_y")):
             tile, other = node.operands[side], node.operands[1 - side]
-            if not self.is_tile(tile) or other in self.index_maps or self.has_one_tile:
+            if not self.is_tile(tile) or other in self.index_maps or self.stores_tiles:
                 continue
             *batch, row, k = swapped(self.index_maps[tile].at, node.attrs[flag] != bool(side))
             contracts_j = (k, contracted_size(node)) == (self.counter("j"), self.extents["j"])
@@ -118,7 +119,7 @@ class ScoreNest(LoopNest):
         is_supported = op is reduce_sum or op.combine is maximum
         if (
             not (is_supported and self.is_tile(x) and x.dtype.is_floating_point)
-            or self.has_one_tile
+            or self.stores_tiles
         ):
             return None
         at, loops = self.index_maps[x].at, ROW
@@ -146,5 +147,5 @@ class ScoreNest(LoopNest):
             self.extents[name] = product(sizes := picked(x.shape, axes))
             at |= zip(axes, unflatten(self.loop(name), sizes))
         self.index_maps.clear()  # they are in terms of the old `b`
-        self.has_one_tile = True
+        self.stores_tiles = True
         return tuple(at.values())

@@ -25,7 +25,7 @@ from triweld.graph.symbolic.indexing import next_power_of_two
 
 
 class Region:
-    """All values with an element for each score, indexed once by rows and once by columns."""
+    """All values with an element for each score, in two nests: query-major and key-major."""
 
     def __init__(self, survey: Survey, candidate: Candidate) -> None:
         self.survey, (self.scores, self.weights, self.row_max) = survey, candidate
@@ -50,7 +50,7 @@ class Region:
         heapq.heapify(pending)
         while pending and len(nest.index_maps) < MOST_OPS_IN_A_KERNEL:
             node = survey.program.nodes[heapq.heappop(pending)]
-            # Where two layers' tiles meet, as in a shared bias's gradient, each stores its own.
+            # An op that depends on two softmaxes, like a shared bias's gradient, is left out.
             if _is_in(node, nest) or any(len(survey.weights_in[x]) > 1 for x in node.results):
                 continue
             if node.op is matmul and node.operands[2:] and nest.is_tile(node.operands[2]):
@@ -108,7 +108,7 @@ class Region:
         if not any(sink.op is matmul for sink in sinks):
             raise NotOneKernel(OTHER_KEYS)
         draft = Draft(survey, nest, [row_max, *sinks]).checked()
-        if survey.depend_on_a_sink_from(draft.leaves, row_max):
+        if survey.may_form_a_cycle(draft.leaves, row_max):
             raise NotOneKernel("its values are made from attention that comes after its scores")
         return draft
 
@@ -123,7 +123,7 @@ class Region:
             if not all(_contracts_j(each, nest) for each in sinks):
                 continue
             both = Draft(survey, nest, sinks)
-            if self._fits(both) and not survey.depend_on_a_sink_from(alone.leaves, sinks[0]):
+            if self._fits(both) and not survey.may_form_a_cycle(alone.leaves, sinks[0]):
                 drafts[position] = both.checked()
                 return
         drafts.append(alone.checked())
@@ -137,7 +137,7 @@ class Region:
 
 def _contracts_j(sink: Node, nest: ScoreNest) -> bool:
     trial = nest.copy()
-    return not is_elementwise(sink) and trial.admit(sink) and not trial.has_one_tile
+    return not is_elementwise(sink) and trial.admit(sink) and not trial.stores_tiles
 
 
 def _is_in(node: Node, nest: ScoreNest) -> bool:

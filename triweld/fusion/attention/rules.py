@@ -16,7 +16,8 @@ from triweld.graph.ops.memory import Copy
 from triweld.graph.ops.views import View, is_plain_view, view_base
 from triweld.graph.program import collect
 
-# These keep scores in fp32. An addition still rounds, so that a mask swallows a score as in eager.
+# These keep scores in fp32. An addition still rounds, so that in 16 bits `score + -1e4` is exactly
+# `-1e4`, as in eager.
 UNROUNDED = (matmul, p.multiply, p.divide, p.negative, p.tanh, p.exp, p.select)
 # With a number as the other operand, a kernel does these to its Q, K or V as it loads them.
 SCALINGS = (p.cast, p.multiply, p.divide)
@@ -39,7 +40,10 @@ def is_recomputed(node: Node) -> bool:
 
 
 def keeps_scores_in_fp32(node: Node) -> bool:
-    """A cast rounds only if it is to 16 bits, which it does in fp32 code too."""
+    """Whether an op that is given fp32 scores in place of 16-bit ones then acts as in a kernel.
+
+    A cast does: it still gives the dtype that it names.
+    """
     return node.op in UNROUNDED or node.op is p.cast or isinstance(node.op, View)
 
 

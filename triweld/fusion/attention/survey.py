@@ -71,8 +71,11 @@ class Survey:
                 self.candidates.append(Candidate(self._gemm_in[scores], node, row_max))
                 self.weights_in[value] = frozenset([node])
 
-    def depend_on_a_sink_from(self, values: Iterable[Value], first: Node) -> bool:
-        """Whether any of `values` needs a sink at or after `first`, so a merge risks a cycle."""
+    def may_form_a_cycle(self, values: Iterable[Value], first: Node) -> bool:
+        """Whether a kernel that starts at `first` could, by loading `values`, need its own result.
+
+        It could if they depend on any sink that is no earlier in the program than `first`.
+        """
         seen, pending = set[Node](), producers(values)
         while pending:
             if (node := pending.pop()) not in seen and self.position[node] >= self.position[first]:

@@ -1,7 +1,8 @@
 """The forward sweep of grouping: each anchor opens a kernel, and takes in the ops that follow it.
 
-Each cluster has a rank, and depends only on clusters of lower rank. So no merge can make a cycle,
-and none needs a search of the graph. A cluster that nothing depends on yet may still rise in rank.
+Clusters are kept in a topological order: each has a sort key, its `rank`, and depends only on
+clusters of lower rank. So no merge can make a cycle, and none needs a search of the graph. A
+cluster that nothing depends on yet may still move later in that order.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ class Cluster:
     """One launch in the making: a kernel, or with no nest, a single op that stays as it is."""
 
     nest: LoopNest | None
-    rank: tuple[int, ...]
+    rank: tuple[int, ...]  # a position in the program; a second number sorts just after it
     position: int  # in the program, where it would best run
     has_dependents: bool = False  # then its rank is final
     # The backward sweep fills these in.

@@ -92,7 +92,7 @@ class GemmNest(TiledNest):
 
 
 def matrix_axes(node: Node) -> tuple[Shape, Shape, Shape]:
-    """The sizes that `b`, `m` and `n` run over. A batch with one right operand is more rows."""
+    """The sizes that `b`, `m` and `n` run over. A batch that shares B is folded into `m`."""
     *batch, rows, columns = node.result.shape
     if product(node.operands[1].shape[:-2]) == 1 and not node.attrs["transpose_x"]:
         return (), (*batch, rows), (columns,)

@@ -40,7 +40,7 @@ def plan_buffers(program: Program) -> Program:
 
 
 def _cut_chains_of_views(program: Program) -> Program:
-    """A kernel cannot end at a view, so a long chain gets copies at which one can."""
+    """A kernel cannot end at a view, so copies are put into a long chain of them."""
     lengths: Counter[Value] = Counter()
 
     def visit(node: Node) -> Value | None:

@@ -27,7 +27,7 @@ def updates_in_place(program: Program) -> dict[Value, Node]:
 
 
 def small_overlays_as_puts(program: Program, model: TimeModel) -> Program:
-    """An overlay would load and store all of the input."""
+    """A slice assignment (`overlay`) would load and store all of the input. A scatter does not."""
     small = {
         node
         for target, node in updates_in_place(program).items()

@@ -58,7 +58,7 @@ def _slices_one_of(node: Node, values: set[Value]) -> bool:
 
 
 def _slice_of_pieces(node: Node) -> Value | None:
-    """Read a slice from the patches that hold it, so that no state of the buffer has to be kept."""
+    """Read a slice from the patches that hold it, so that no version of the buffer has to be kept."""
     (x,), axis = node.operands, node.attrs["axis"]
     if not (wanted := _extent(node, node.result)):
         return None
@@ -91,17 +91,17 @@ def _extent(node: Node, piece: Value) -> range | None:
 def _chains_as_writes(program: Program) -> Program:
     long = _in_long_chains(program)
     reads = Counter([*program.outputs, *(value for node in program for value in node.operands)])
-    # The states that only the next assignment reads.
-    passing = {node.operands[0] for node in program if node.op is overlay} & long
-    passing = {value for value in passing if reads[value] == 1}
+    # The versions of the tensor that only the next assignment reads.
+    transient = {node.operands[0] for node in program if node.op is overlay} & long
+    transient = {value for value in transient if reads[value] == 1}
 
     def visit(node: Node, old: Node) -> Value | None:
-        if old.op is not overlay or old.result in passing or old.operands[0] not in passing:
+        if old.op is not overlay or old.result in transient or old.operands[0] not in transient:
             return None
-        chain, state = [node], old.operands[0]
-        while state in passing and state.node and (earlier := chain[-1].operands[0].node):
+        chain, version = [node], old.operands[0]
+        while version in transient and version.node and (earlier := chain[-1].operands[0].node):
             chain.append(earlier)
-            state = state.node.operands[0]
+            version = version.node.operands[0]
         pieces = [_Piece([each.operands[1]], **each.attrs) for each in reversed(chain)]
         return _written(chain[-1].operands[0], pieces)
 

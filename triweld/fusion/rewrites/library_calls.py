@@ -18,7 +18,7 @@ from triweld.graph.ops.pointwise import add, cast, converted
 from triweld.graph.ops.views import look_through_views
 from triweld.graph.passes.manager import PassManager
 from triweld.graph.program import Program
-from triweld.graph.symbolic.expressions import substitute, variable
+from triweld.graph.symbolic.expressions import at_most, substitute, variable
 from triweld.graph.symbolic.indexing import Shape, offset_of
 from triweld.graph.types import TensorType, widened
 
@@ -93,6 +93,6 @@ def _without_a_copy(x: Value, strides: Mapping[Value, Shape]) -> Value:
     offset, origin = offset_of(index, layout), {f"axis{k}": 0 for k in range(x.rank)}
     start = substitute(offset, origin)
     steps = tuple(substitute(offset, origin | {name: 1}) - start for name in origin)
-    if offset != start + offset_of(at, steps) or any(isinstance(n, int) and n < 0 for n in steps):
+    if offset != start + offset_of(at, steps) or not all(at_most(0, n) for n in steps):
         return x
     return alias(base, shape=x.shape, strides=steps, offset=start, of=layout)

@@ -32,7 +32,7 @@ class AttentionScheduler(Scheduler[AttentionNest]):
 
     def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
         needs, extents = _Footprint(self.body, self.nest, self.specialisation), self.extents
-        streamed = self.addresses.streamed("j", "de")
+        streamed = self.addresses.varying_with("j", "de")
         is_vectorised = self.is_aligned and have_descriptors(streamed, self.specialisation)
         pointer_words = 2 * needs.key_bytes / (ALIGNMENT if is_vectorised else needs.itemsize)
 
@@ -41,12 +41,13 @@ class AttentionScheduler(Scheduler[AttentionNest]):
             words = needs.words(rows, keys) + (0 if config.tma else keys * pointer_words)
             registers = words / (gpu.warp_size * config.warps) + needs.other_registers
             is_starved = rows > gpu.wgmma_rows and self._is_starved(config)
-            is_too_large = rows >= 2 * max(extents["m"], 64) or keys >= 2 * max(extents["j"], 32)
+            is_too_large = rows >= 2 * max(extents["m"], gpu.wgmma_rows)
+            is_too_large |= keys >= 2 * max(extents["j"], gpu.warp_size)
             spilled = max(registers - gpu.attention_registers, 0)
             return spilled, config.stages < 2, is_too_large, is_starved
 
         may_use_tma = gpu.has_tma and is_vectorised and needs.itemsize == 2
-        may_use_tma &= not (self.uses_int64 or self.nest.has_one_tile)
+        may_use_tma &= not (self.uses_int64 or self.nest.stores_tiles)
         found = [
             dataclasses.replace(config, tma=tma)
             for config in needs.configs(gpu)
@@ -66,7 +67,7 @@ class AttentionScheduler(Scheduler[AttentionNest]):
         return programs < self.model.target.multiprocessors
 
     def _logical_indices(self) -> Iterable[Size]:
-        """There may be over 2**31 scores, but only a random number ever counts them."""
+        """The number of scores does not count: only dropout ever takes a flat index into them."""
         return (part for index in self.nest.indices for part in _subexpressions(index))
 
 
@@ -80,7 +81,7 @@ def fits_the_target(body: Program, nest: AttentionNest, specialisation: Speciali
 
 
 class _Footprint:
-    """What a program holds in registers and shared memory. The weights were found by compiling."""
+    """What a program holds in registers and shared memory. Its coefficients are fitted to ptxas."""
 
     def __init__(self, body: Program, nest: AttentionNest, specialisation: Specialisation) -> None:
         self.nest, self.model = nest, specialisation.model
@@ -120,11 +121,11 @@ class _Footprint:
                 rows * keys * self.itemsize if self.itemsize > 2 else 0
             )
             each_stage = keys * (self.key_bytes + rows * self.score_bytes)
-            if self.nest.has_one_tile:  # its loop is over the batch, so Q is streamed too
+            if self.nest.stores_tiles:  # its loop is over the batch, so Q is streamed too
                 each_stage += rows * self.resident_columns * self.itemsize
             else:
                 fixed += rows * self.resident_columns * self.itemsize
-            stages = min((gpu.shared_bytes - fixed) // max(each_stage, 1), 3)
+            stages = min((gpu.shared_bytes - fixed) // max(each_stage, 1), gpu.attention_stages)
             columns = self.accumulator_columns + keys * (len(self.nest.score_gemms) + 1)
             if stages > 0 and (not tensor_cores or columns <= gpu.tensor_memory_columns):
                 yield KernelConfig({"m": rows, "j": keys, **self.heads}, warps, stages)

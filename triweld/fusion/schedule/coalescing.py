@@ -47,7 +47,7 @@ class Addresses:
         used = ((value, variables_of([offset])) for value, offset in self.offsets)
         return [value for value, loops in used if tile <= loops and not inner & loops]
 
-    def streamed(self, loop: str, others: str) -> list[tuple[Value, Size]]:
+    def varying_with(self, loop: str, others: str) -> list[tuple[Value, Size]]:
         """The accesses that fill a tile over `loop` and one of the `others`."""
         used = ((value, offset, variables_of([offset])) for value, offset in self.offsets)
         return [(x, offset) for x, offset, loops in used if loop in loops and loops & {*others}]

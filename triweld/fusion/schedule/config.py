@@ -13,12 +13,10 @@ SMALLEST_DOT_AXIS = 16  # `tl.dot` takes no less
 
 @dataclass(frozen=True)
 class KernelConfig:
-    """The last three fields change a kernel's source. The others are only passed to it."""
-
     blocks: Mapping[str, int]  # for each loop
     warps: int = 0  # none on a CPU
     stages: int = 1
-    tma: bool = False  # each access that has a descriptor uses it
+    tma: bool = False  # for the operands that the main loop streams, and for stores
     persistent: bool = False  # one program for each multiprocessor loops over the tiles
     subtiled: bool = False  # the epilogue takes half of the columns at a time
 

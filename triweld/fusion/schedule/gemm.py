@@ -31,7 +31,7 @@ class GemmScheduler(Scheduler[GemmNest]):
         return gemm_work(problem, config, model)._replace(bytes=self.addresses.bytes_moved(model))
 
     def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
-        operands = self.addresses.streamed("k", "mn")
+        operands = self.addresses.varying_with("k", "mn")
         may_use_tma = gpu.has_tma and self.is_aligned and not self.uses_int64
         problem = self._problem._replace(
             is_aligned=self.is_aligned and self._is_vectorised(in_the_main_loop=True),

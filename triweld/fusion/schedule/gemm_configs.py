@@ -1,4 +1,4 @@
-"""The configs that a GEMM kernel can have, ranked by the time model. Nothing is timed here."""
+"""The configs that a GEMM kernel can have, and their estimated work. Nothing is timed here."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class GemmProblem(NamedTuple):
 
 
 def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]:
-    """Best first. On a GPU, those that may spill or starve the chip come last."""
+    """By estimated time. But on a GPU, those that may spill or starve the chip come last."""
     target = model.target
 
     def seconds(config: KernelConfig) -> float:
@@ -96,17 +96,14 @@ def gemm_work(problem: GemmProblem, config: KernelConfig, model: TimeModel) -> W
 
 def _on_a_gpu(work: Work, problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> Work:
     """How much of the epilogue is exposed depends on what else the multiprocessor can do."""
-    if config.persistent:  # it loads for its next tile as it stores
-        stores, arithmetic, starts = 0.6, 1.0, 0.0
-    elif 2 * _shared_bytes(problem, config, gpu) <= gpu.shared_bytes:  # two programs take turns
-        stores, arithmetic, starts = 0.5, 0.5, 0.0
-    else:
-        stores, arithmetic, starts = 1.0, 1.0, 1.0
+    stores, arithmetic, starts = 1.0, 1.0, 1.0
+    if config.persistent:
+        stores, arithmetic, starts = gpu.exposure_if_persistent
+    elif 2 * _shared_bytes(problem, config, gpu) <= gpu.shared_bytes:
+        stores, arithmetic, starts = gpu.exposure_if_shared
     tiles, depth = problem.tile_count(config), problem.extents["k"]
-    area, epilogues = (
-        config.blocks["m"] * config.blocks["n"],
-        tiles * (1.05 if config.subtiled else 1),
-    )
+    area = config.blocks["m"] * config.blocks["n"]
+    epilogues = tiles * (gpu.subtiling_overhead if config.subtiled else 1)
     return work._replace(
         flops=2 * tiles * area * depth * problem.accumulators,
         cached_bytes=tiles * depth * problem.loaded_bytes(config),
@@ -156,9 +153,13 @@ def _variants(problem: GemmProblem, plain: KernelConfig, gpu: GpuTarget) -> Iter
 
 
 def _tensor_memory_columns(problem: GemmProblem, config: KernelConfig) -> int:
-    """An operand's sums are one more accumulator, at most 32 columns wide."""
+    """An operand's sums are one more accumulator."""
     rows, columns, height = config.blocks["m"], config.blocks["n"], GpuTarget.tensor_memory_rows
-    sums = 32 * math.ceil(max(rows, columns) / height) * problem.operand_sums
+    sums = (
+        GpuTarget.operand_sum_columns
+        * math.ceil(max(rows, columns) / height)
+        * problem.operand_sums
+    )
     return problem.accumulators * columns * math.ceil(rows / height) + sums
 
 

@@ -21,7 +21,7 @@ class ReductionScheduler(Scheduler[ReductionNest]):
             return work
         stores_rows = any(each.loops == self.nest.domain for each in self.addresses.stores.values())
         passes = len(row_passes(self.body)) + stores_rows
-        along_rows = {value for value, _ in self.addresses.streamed("r", "r")}
+        along_rows = {value for value, _ in self.addresses.varying_with("r", "r")}
         loaded = sum(map(model.bytes, along_rows & self.addresses.loads.keys()))
         in_flight = loaded * min(config.blocks["x"] * model.target.multiprocessors / rows, 1)
         again = loaded * max(passes - 1, 0)
@@ -53,8 +53,8 @@ class ReductionScheduler(Scheduler[ReductionNest]):
             block = min(block, next_power_of_two(rows))
             columns = min(columns, gpu.looped_tile // block)
         warps = warps_for(block * columns, per_thread=16, most=gpu.most_warps)
-        if columns < length:  # each reduction then keeps a tile of accumulators, and three fit
-            crowding = math.ceil(len(self.nest.reduction_reads) / 3)
+        if columns < length:  # each reduction then keeps a tile of accumulators in registers
+            crowding = math.ceil(len(self.nest.reduction_reads) / gpu.accumulator_tiles)
             columns = max(columns // next_power_of_two(crowding), 1)
         return [KernelConfig({"x": block, "r": columns}, warps)]
 
@@ -66,7 +66,7 @@ class ReductionScheduler(Scheduler[ReductionNest]):
         elif self._has_contiguous_rows():
             columns = columns if columns <= cpu.longest_cached_row else cpu.smallest_block
             block = min(max(in_l1 // columns, 1), next_power_of_two(rows))
-        else:  # each thread takes one long run of every row in memory
+        else:  # each thread takes many neighbouring rows, so that it reads long contiguous runs
             least = max(cpu.smallest_block // columns, 4 * cpu.lanes)
             block = halved_to_fill(cpu.coalesced_columns, least, rows, cpu.multiprocessors)
             block = min(block, next_power_of_two(rows))

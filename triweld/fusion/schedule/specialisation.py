@@ -16,7 +16,7 @@ ALIGNMENT = 16
 
 @dataclass(frozen=True)
 class Specialisation:
-    """Each symbol lies in its range. An upper end that is a multiple of 16 says that it is one."""
+    """Each symbol lies in its range. If 16 divides the upper bound, it also divides the symbol."""
 
     target: Target
     ranges: Mapping[str, tuple[int, int]]

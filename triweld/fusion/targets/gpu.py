@@ -13,6 +13,7 @@ import torch
 from triweld.fusion.targets.target import Target
 
 OLDEST_CAPABILITY = 80
+Exposure = tuple[float, float, float]
 TileTable = tuple[tuple[int, ...], ...]
 
 
@@ -42,6 +43,7 @@ class GpuTarget(Target):
     tensors_at_full_block: ClassVar[int] = 8  # with more, the block is halved to save registers
     reduction_tile: ClassVar[int] = 2048
     looped_tile: ClassVar[int] = 4096  # of a transpose, and of a row that takes several steps
+    accumulator_tiles: ClassVar[int] = 3  # of that size, that fit the registers
     most_warps: ClassVar[int] = 16
 
     # GEMM tiles: rows, columns, depth for 16-bit elements, warps, and pipeline stages.
@@ -72,12 +74,18 @@ class GpuTarget(Target):
         (16, 32, 256, 2, 4),
         (16, 16, 256, 2, 4),
     )
-    # The registers that an epilogue leaves each thread for accumulators, and the instructions for
-    # each element at which that drops. They were found by compiling for sm_90.
+    # A thread's registers for accumulators. A GEMM gets half of them unless its epilogue has at
+    # most the light number of instructions, and a quarter beyond the heavy one.
+    # These were found by compiling for sm_90.
     accumulator_registers: ClassVar[int] = 128
     light_epilogue: ClassVar[int] = 12
     light_paired_epilogue: ClassVar[int] = 33
     heavy_epilogue: ClassVar[int] = 70
+    # The part of an epilogue's stores, arithmetic and start-up that no other work hides.
+    exposure_if_persistent: ClassVar[Exposure] = (0.6, 1, 0)  # the next tile's loads have begun
+    exposure_if_shared: ClassVar[Exposure] = (0.5, 0.5, 0)  # two programs share a multiprocessor
+    subtiling_overhead: ClassVar[float] = 1.05
+    operand_sum_columns: ClassVar[int] = 32  # of tensor memory, at most
 
     # Attention tiles: rows, keys and warps. A warp takes 16 whole rows, so a softmax stays in it.
     tensor_core_attention_tiles: ClassVar[TileTable] = (
@@ -91,6 +99,7 @@ class GpuTarget(Target):
     )
     scalar_core_attention_tiles: ClassVar[TileTable] = ((32, 32, 8), (32, 16, 8), (16, 16, 8))
     attention_registers: ClassVar[int] = 173  # of a thread's 255, found by compiling
+    attention_stages: ClassVar[int] = 3
     attention_scratch_bytes: ClassVar[int] = 4096
 
     @property

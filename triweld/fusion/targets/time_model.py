@@ -1,4 +1,4 @@
-"""The time model: a roofline with waves. Every decision about speed, and the report, asks it.
+"""The time model: a roofline with waves. It is the only estimate of time in Triweld.
 
 A caller describes a launch as `Work`, in counts that do not depend on any rate.
 """
