@@ -60,4 +60,4 @@ fuzz: $(READY)
 	$(BIN)/python -m tests.random_programs $(ARGS)
 
 fuzz-files: $(READY)
-	MUTATIONS=20000 $(BIN)/python -m pytest -q tests/graph/test_mutated_input.py $(ARGS)
+	MUTATIONS=20000 $(BIN)/python -m pytest -q tests/graph/text/test_mutated_input.py $(ARGS)

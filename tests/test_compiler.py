@@ -332,7 +332,7 @@ def test_debug_prints_each_pass_with_its_rules(capsys):
     assert "# after" not in capsys.readouterr().err
     tw.compile(program, debug=True)(sample(4))
     printed = capsys.readouterr().err
-    for part in ("# after simplify: 4 -> 2 ops", "rules: cancel_negations", "with group:"):
+    for part in ("# after simplify: 4 -> 2 ops", "rules: cancel_negations", "with kernel("):
         assert part in printed
     assert printed.count("# after cluster") == 1
 

@@ -32,7 +32,7 @@ def test_the_wheel_works_outside_the_checkout_through_its_entry_point(tmp_path):
     subprocess.run(
         [*python, "pip", "install", "--no-deps", "--no-index", "--target", site, wheel], check=True
     )
-    templates = [{file.name for file in top.glob("triweld/templates/*")} for top in (ROOT, site)]
+    templates = [{file.name for file in top.glob("triweld/**/templates/*")} for top in (ROOT, site)]
     assert templates[0] and templates[0] == templates[1]
     environment = os.environ | {"PYTHONPATH": str(site)}
     done = subprocess.run(

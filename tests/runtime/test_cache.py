@@ -39,8 +39,8 @@ def test_the_key_holds_the_program_the_target_and_the_versions(compiles, monkeyp
     assert binary() == binary()
     assert len(compiles) == 1
     binary(TEXT.replace("exp", "tanh")), binary(TEXT.replace("f32", "f16")), binary(target="sm_80")
-    for package in ("triweld", "torch", "triton"):
-        monkeypatch.setattr(f"{package}.__version__", "99.0")
+    for version in ("triweld.runtime.cache.VERSION", "torch.__version__", "triton.__version__"):
+        monkeypatch.setattr(version, "99.0")
         assert cache.key_of("x") != (monkeypatch.undo() or cache.key_of("x"))
     assert len(compiles) == 4
 

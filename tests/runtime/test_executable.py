@@ -48,7 +48,7 @@ def test_an_op_that_breaks_its_promise_is_named():
     short = tw.Op("tests.short", infer=lambda x: x.type, reference=lambda x: x[1:])
     b = tw.NetBuilder()
     program = b.build(b.apply(short, b.create_input("float32", (4,))) + 1)
-    with pytest.raises(tw.TriweldError, match=r"tests.short was to give f32\[4\] but gave .*\[3\]"):
+    with pytest.raises(tw.TriweldError, match=r"tests.short has to be .*\[4\], but is .*\[3\]"):
         tw.compile(program)(sample(4))
 
 

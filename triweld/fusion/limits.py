@@ -3,8 +3,8 @@
 MOST_OPS_IN_A_KERNEL = 512
 MOST_KERNELS_IN_A_LAUNCH = 24  # in one horizontal fusion
 MOST_TRACKED = 8  # the size of each set that a sweep keeps for a value
-# Of one op over all kernels, or its square for an op that loads nothing. Without a bound, a chain of
-# stencils would grow exponentially.
+# Of one op over all kernels, or its square for an op that loads nothing. Without a bound, a chain
+# of stencils would grow exponentially.
 MOST_COPIES = 16
 MOST_RECOMPUTED_INSTRUCTIONS = 128  # for each element of a value that is not stored
 MOST_DIVISIONS = 200  # in one index. Each reshape of a transpose can double their number.

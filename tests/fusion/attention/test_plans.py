@@ -87,7 +87,7 @@ def normalises_the_queries(q, k, v):
         (returns_its_weights, 8, "its weights are themselves needed"),
         (squares_its_weights, 8, "is not linear in the weights"),
         (normalises_the_queries, 8, "do not run over the same keys"),
-        (spellings.plain, 260, "its heads have 260 elements, and a kernel holds 256"),
+        (spellings.plain, 260, "its head dimension is 260, and a kernel holds 256"),
     ],
 )
 def test_the_report_says_why_the_ordinary_kernels_run(function, size, reason):

@@ -15,8 +15,9 @@ def layer(x: f32[8, 4], w: f32[4, 6], bias: f32[6], other: f32[5]):
 def test_only_a_matmul_and_what_follows_it_become_a_group():
     expect = """
     def layer(x: f32[8, 4], w: f32[4, 6], bias: f32[6], other: f32[5]):
-        with group:
-            y = maximum(add(matmul(x, w), bias), 0)
+        with kernel("matmul", b=1, m=8, n=6, k=4, anchors=[product]):
+            product = matmul(x, w)
+            y = maximum(add(product, bias), 0)
             yield y
         return y, exp(sin(other))
     """
@@ -27,7 +28,7 @@ def test_a_product_that_is_also_returned_is_a_second_result_of_its_group():
     given = "x: f32[8, 8]; p = matmul(x, x); return p, tanh(p)"
     expect = """
         x: f32[8, 8]
-        with group:
+        with kernel("matmul", b=1, m=8, n=8, k=8, anchors=[p]):
             p = matmul(x, x)
             y = tanh(p)
             yield p, y
@@ -43,10 +44,11 @@ def test_a_program_with_no_matmul_has_no_epilogues():
 def test_cluster_puts_every_op_of_a_kernel_in_a_group():
     expect = """
     def layer(x: f32[8, 4], w: f32[4, 6], bias: f32[6], other: f32[5]):
-        with group:
-            y = maximum(add(matmul(x, w), bias), 0)
+        with kernel("matmul", b=1, m=8, n=6, k=4, anchors=[product]):
+            product = matmul(x, w)
+            y = maximum(add(product, bias), 0)
             yield y
-        with group:
+        with kernel("pointwise", x=5):
             z = exp(sin(other))
             yield z
         return y, z
@@ -58,11 +60,11 @@ def test_a_library_call_stays_between_groups():
     given = "x: f32[8]; values, places = sort(exp(x)); return sin(values)"
     expect = """
         x: f32[8]
-        with group:
+        with kernel("pointwise", x=8):
             e = exp(x)
             yield e
         values, places = sort(e)
-        with group:
+        with kernel("pointwise", x=8):
             y = sin(values)
             yield y
         return y

@@ -21,7 +21,7 @@ BOUNDARIES = {
     "attention kernel leaves it in memory": lambda x: (((y := x[:, :64]) @ y.T).softmax(1) @ y).sum(
         1
     ),
-    "ready only after that kernel": lambda x: (y := x @ x) + y @ x.t(),
+    "ready only after that kernel": lambda x: (y := x @ x) + y.sort().values,
     "as many ops": lambda x: [x := x.sin() for _ in range(600)][-1],
 }
 

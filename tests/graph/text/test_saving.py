@@ -239,7 +239,7 @@ def test_no_changed_or_missing_byte_goes_unnoticed(file):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda m: {"version": 2, "written_by": "9.0"}, "(?s)in format 2.*upgrade.* by 9.0"),
+        (lambda m: {"version": 3, "written_by": "9.0"}, "(?s)in format 3.*upgrade.* by 9.0"),
         (lambda m: m | {"version": "1"}, "damaged.*not a format version"),
         (lambda m: m | {"program": "return ()"}, "damaged.*checksum"),
         (lambda m: {"version": 1}, "damaged.*it lacks 'program'"),

@@ -66,7 +66,7 @@ def outcome(program, inputs, compiled=False):
 @pytest.mark.parametrize("build", PROGRAMS)
 def test_every_stage_of_a_program_reads_back(build):
     records = tw.explain(build()).passes
-    assert "with group:" in str(records[-1].after)
+    assert "with kernel(" in str(records[-1].after)
     for program in (build(), *(record.after for record in records)):
         assert_round_trips(program)
 
@@ -102,7 +102,7 @@ def test_every_stage_of_a_torch_function_reads_back(dynamic):
     inputs = sample(2, 3, 8, 8, grad=True), sample(4, 3, 3, 3, grad=True), sample(4)
     records = tw.explain(torch_function, *inputs, train=True, dynamic=dynamic).passes
     texts = {str(program) for record in records for program in (record.before, record.after)}
-    for spelling in ("library_call", "alias(", "write(", "random(", "with group:"):
+    for spelling in ("library_call", "alias(", "write(", "random(", "with kernel("):
         assert any(spelling in text for text in texts), spelling
     for text in texts:
         assert str(tw.parse(text)) == text

@@ -70,7 +70,6 @@ def test_a_fresh_process_interprets_and_then_compiles(tmp_path):
     script = """
 import sys
 import triweld as tw
-from triweld.runtime.interpreter import kernel as interpreter
 assert "torch" not in sys.modules
 import torch
 b = tw.NetBuilder()

@@ -70,7 +70,7 @@ def test_each_command_takes_each_kind_of_file(triweld, file):
     assert "sm_80: 1 launch" in triweld(f"explain {file} --target sm_80")
     assert triweld(f"check {file}").startswith(f"agrees with eager on {DEVICE.type}")
     grouped = tw.parse(triweld(f"opt {file} -p cse,cluster"))
-    assert str(grouped).count("with group:") == str(grouped).count("matmul(") == 1
+    assert str(grouped).count("with kernel(") == str(grouped).count("matmul(") == 1
 
 
 def test_explain_takes_sizes_and_options_and_cites_the_files_lines(triweld, folder):

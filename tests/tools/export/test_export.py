@@ -54,7 +54,7 @@ def exported(tmp_path):
                 if isinstance(kernel, triton.JITFunction):
                     run[name] = InterpretedKernel(kernel)
             module.run = type(module.run)(module.run.__code__, run)
-            module._device_of = lambda inputs: DEVICE
+            module._usable = lambda device: DEVICE
         return module
 
     return export
@@ -121,7 +121,7 @@ def test_every_library_op_is_defined_where_export_finds_it():
     built_in = [op for op in tw.ops.OPS.values() if op.infer.__module__.startswith("triweld.")]
     library = [op for op in built_in if op.library and op not in CALLS.values()]
     elsewhere = {op.name for op in library if op.reference.__module__ != torch_calls.__name__}
-    assert elsewhere == {"same_as"}  # which is dropped before planning
+    assert elsewhere == {"same_as", "constant"}  # dropped before planning, and written as data
 
 
 def test_fused_attention_is_exported(exported):
@@ -184,7 +184,7 @@ def test_tritons_jit_compiles_and_launches_a_module_with_descriptors(tmp_path):
     """The JIT makes a constant of a size that is 1."""
     tw.export(linear("n"), tmp_path / "tma.py", sizes={"n": range(1, 521)}, target=small_chip())
     module = imported(tmp_path / "tma.py")
-    module._device_of = lambda inputs: DEVICE
+    module._usable = lambda device: DEVICE
     x, w = halves(520)
     misaligned = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
     with stub_driver.installed():

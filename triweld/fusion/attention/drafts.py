@@ -131,5 +131,6 @@ class Draft:
 
 
 def check_head_dimension(size: Size, survey: Survey) -> None:
-    if not 0 < survey.model.guess(size) <= (widest := survey.model.target.widest_head):
+    widest = survey.model.target.widest_head
+    if not 0 < survey.model.guess(size) <= widest:
         raise NotOneKernel(f"its head dimension is {size}, and a kernel holds {widest}")

@@ -58,7 +58,7 @@ def _slices_one_of(node: Node, values: set[Value]) -> bool:
 
 
 def _slice_of_pieces(node: Node) -> Value | None:
-    """Read a slice from the patches that hold it, so that no version of the buffer has to be kept."""
+    """Read a slice from the patches that hold it, so that no version of the buffer is kept."""
     (x,), axis = node.operands, node.attrs["axis"]
     if not (wanted := _extent(node, node.result)):
         return None

@@ -43,7 +43,8 @@ def as_argument(value: Input, given: Any) -> Any:
         given = torch.from_numpy(np.require(given, given.dtype.newbyteorder("="), ["C", "W"]))
     elif isinstance(given, int | float) and value.rank == 0:
         given = checked_number(what, type_text, given, value.dtype)
-    given = checked_tensor(what, type_text, given, value.dtype, value.rank)
+    needs = "a dense tensor or an array"
+    given = checked_tensor(what, type_text, given, value.dtype, value.rank, needs)
     return given.item() if value.weak else given
 
 

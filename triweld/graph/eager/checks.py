@@ -13,11 +13,11 @@ from triweld.support.errors import DTypeError, ShapeError, TriweldError
 
 
 def checked_tensor(
-    what: str, type_text: str, x: Any, dtype: torch.dtype, rank: int
+    what: str, type_text: str, x: Any, dtype: torch.dtype, rank: int, needs: str = "a dense tensor"
 ) -> torch.Tensor:
     if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
         kind = x.layout if isinstance(x, torch.Tensor) else type(x).__name__
-        raise DTypeError(f"{what} needs a dense tensor, not {kind}")
+        raise DTypeError(f"{what} needs {needs}, not {kind}")
     if x.dtype != dtype:
         hint = f"convert it to {dtype}"
         raise DTypeError(f"{what} is {type_text}, but was given {x.dtype}", hint=hint)
