@@ -38,8 +38,8 @@ typedef vector in_memory __attribute__((aligned(REAL_BYTES), may_alias));
 #endif
 #define PANEL (VECTORS * WIDTH)
 #define LINE (64 / REAL_BYTES)
-#define DEPTH (1024 / REAL_BYTES)  // of a slice, so that a panel stays close to the core
-#define HEIGHT (86 * ROWS)         // of the left operand's packed part, which L2 holds
+#define DEPTH (VECTOR_BYTES == 64 ? 128 : 1024 / REAL_BYTES)  // so that L1 holds a panel
+#define HEIGHT (86 * ROWS)  // of the left operand's packed part, which L2 holds
 #define FEW_ROWS 16
 #define SWEPT_DEPTH 16  // rows of an unpacked operand that the hardware prefetches side by side
 #define UNROLLED _Pragma("GCC unroll 16")
