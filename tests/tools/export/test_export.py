@@ -54,7 +54,7 @@ def exported(tmp_path):
                 if isinstance(kernel, triton.JITFunction):
                     run[name] = InterpretedKernel(kernel)
             module.run = type(module.run)(module.run.__code__, run)
-            module._usable = lambda device: DEVICE
+            module._device_of = lambda inputs: DEVICE
         return module
 
     return export
@@ -184,7 +184,7 @@ def test_tritons_jit_compiles_and_launches_a_module_with_descriptors(tmp_path):
     """The JIT makes a constant of a size that is 1."""
     tw.export(linear("n"), tmp_path / "tma.py", sizes={"n": range(1, 521)}, target=small_chip())
     module = imported(tmp_path / "tma.py")
-    module._usable = lambda device: DEVICE
+    module._device_of = lambda inputs: DEVICE
     x, w = halves(520)
     misaligned = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
     with stub_driver.installed():

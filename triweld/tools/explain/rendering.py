@@ -110,7 +110,7 @@ def _text_table(title: str, rows: Sequence[Row], width: int) -> Iterator[str]:
         yield line(row.number, name, step.kind, *figures)
         yield from detail("ops", abridged(row.ops, 12))
         yield from detail("at", abridged(step.lines, 6))
-        yield from detail("form", step.choice)
+        yield from detail("tile", step.choice)
         for reason in itertools.islice(row.reasons, 4):
             yield from detail("why", reason)
         if len(row.reasons) > 4:

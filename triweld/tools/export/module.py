@@ -157,7 +157,7 @@ class _Writer:
         for x in inputs:
             yield f"{self.given[x]} = {self._checked(x, self.given[x])}"
         tensors = ", ".join(f"{x.name!r}: {self.given[x]}" for x in inputs if not x.weak)
-        yield f"device = _usable(common_device({{{tensors}}}))"
+        yield f"device = _device_of({{{tensors}}})"
         for name, x in read.items():
             yield f"given.append({self._checked(x, f'_kept_on(device, parameters, {name!r})')})"
         yield "sizes = {}"

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import triton
 
+from triweld.graph.eager.checks import common_device
+
 
 class TriweldError(ValueError):
     """These stand in for Triweld's own errors, in the checks that are copied from it."""
@@ -43,8 +45,9 @@ def _require(holds: bool, condition: str, sizes: dict[str, int]) -> None:
         raise ValueError(f"{condition}, but the sizes are {sizes}")
 
 
-def _usable(device: torch.device | None) -> torch.device:
-    device = device or torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
+def _device_of(inputs: dict[str, torch.Tensor]) -> torch.device:
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    device = common_device(inputs) or torch.empty(0, device=default).device
     if device.type != "cuda" and not (device.type == "cpu" and triton.knobs.runtime.interpret):
         raise ValueError(f"this module runs on CUDA tensors, not on {device}")
     return device
