@@ -140,8 +140,12 @@ class Facts(dict[Node, Fact]):
             case "divsi" if lows[1] >= 0:  # a divisor of zero counts as one
                 least = max(lows[1], 1)
                 return min(lows[0] // least, 0), max(highs[0] // least, 0)
-            case "remsi" if lows[1] >= 0:
-                return max(min(lows[0], 0), -highs[1]), min(max(highs[0], 0), highs[1])
+            case "divsi":
+                largest = max(-lows[0], highs[0])
+                return -largest, largest
+            case "remsi":
+                largest = max(-lows[1], highs[1])
+                return max(min(lows[0], 0), -largest), min(max(highs[0], 0), largest)
         return None
 
     def _first(self, node: Node) -> int | None:

@@ -95,7 +95,8 @@ class _Printer:
         sizes = (*dot.shape, left.shape[1])
         extents = (*bounds.domain(dot), bounds.depth(dot))
         counts = ", ".join(extent(scalars, *pair) for pair in zip(sizes, extents))
-        matrices = [self._matrix(x, scalars) for x in (left, right, dot)]
+        result = self.storage.direct.get(dot, dot)
+        matrices = [self._matrix(x, scalars) for x in (left, right, result)]
         return [
             f"call->multiply_{dot.type}(&(Product){{",
             f"    {counts}, .adds = {int(not start.is_constant(0))},",

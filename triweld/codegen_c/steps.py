@@ -51,9 +51,9 @@ def order(body: list[Node], storage: Storage) -> list[Step]:
         if _is_sink(node, storage):
             _join(steps, _nest(node, storage))
         if node.kind == "dot":
-            accesses = _reads(node.operands[:2], storage) | {
-                Access(storage.owner(node), None, True)
-            }
+            store = storage.direct.get(node)
+            result = Access(storage.owner(node) if store is None else store.attribute, None, True)
+            accesses = _reads(node.operands[:2], storage) | {result}
             steps.append(Step(node, {x._replace(place=None) for x in accesses}))
     return steps
 
@@ -88,6 +88,8 @@ def destination(sink: Node, storage: Storage) -> Node:
 
 
 def _is_sink(node: Node, storage: Storage) -> bool:
+    if node in storage.direct.values():
+        return False
     if node.kind in ("dot", "copy", "assign"):
         (source,) = inputs_of(node)
         is_needless = node.kind == "dot" and source.is_constant(0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from triweld.codegen_c.bounds import Bounds, read_through
 from triweld.codegen_c.ir import WRITES, Axes, Function, Node, composed, through_views
@@ -39,6 +39,10 @@ class Storage:
             self._reads[node] = self.reads_to_compute(node)
             if node.kind == "assign":
                 self._accumulate_in_place(node)
+        accesses = Counter(x.attribute for x in nodes if x.kind in ("load", *WRITES))
+        stores = (x for x in function.body if x.kind == "store" and accesses[x.attribute] == 1)
+        # The store of each GEMM that sums straight into its tensor, and so needs no tile.
+        self.direct = {x.operands[2]: x for x in stores if self._is_direct(x, function)}
 
     def is_live(self, node: Node) -> bool:
         if node.kind == "assign":
@@ -74,6 +78,15 @@ class Storage:
                 if is_unmasked and self.facts[offset].is_linear:
                     continue
             self.stored.add(base)
+
+    def _is_direct(self, store: Node, function: Function) -> bool:
+        offset, mask, dot = store.operands
+        if dot.kind != "dot" or dot not in function.body or self.users[dot] != [store]:
+            return False
+        fact = self.facts[offset]
+        is_matrix = fact.is_linear and fact.first is not None and 1 in fact.steps
+        is_whole = mask in self.bounds.pure_masks and 0 not in fact.steps
+        return is_matrix and is_whole and dot.operands[2].is_constant(0)
 
     def _store_transposed(self, nodes: list[Node]) -> None:
         """A load that runs across its store is first copied to a tile, whole lines at a time."""

@@ -7,6 +7,7 @@ import struct
 import pytest
 import torch
 
+import triweld as tw
 from tests.helpers import assert_same, compiled
 from triweld.runtime.cpu.processor import Processor
 from triweld.runtime.cpu.toolchain import find_toolchain
@@ -56,3 +57,31 @@ def test_a_product_of_many_tiles_has_its_epilogue_and_its_gradients(shape):
         for run in (compiled(layer), layer)
     )
     assert_same(got, want, atol=1e-3)
+
+
+@pytest.mark.parametrize("function", [torch.matmul, lambda x, y: (x @ y).mT.contiguous()])
+def test_a_bare_gemm_sums_straight_into_its_result(function):
+    x, y = torch.randn(3, 601, 300), torch.randn(3, 300, 531)
+    (kernel,) = tw.explain(function, x, y, target="cpu").kernels
+    assert ".result = {argument" in kernel.c_source and "tile0" not in kernel.c_source
+    assert_same(compiled(function)(x, y), function(x, y), atol=1e-3)
+
+
+def test_a_gemm_with_another_reader_keeps_its_tile():
+    def function(x, y):
+        return (z := x @ y), z.relu()
+
+    x, y = torch.randn(70, 300), torch.randn(300, 50)
+    assert ".result = {tile0" in tw.explain(function, x, y, target="cpu").kernels[0].c_source
+    assert_same(compiled(function)(x, y), function(x, y), atol=1e-3)
+
+
+def test_symbolic_sizes_bound_the_loops_so_that_no_operand_is_copied():
+    def layer(x, weight, bias):
+        return torch.nn.functional.linear(x, weight, bias).relu()
+
+    inputs = torch.randn(1000, 700), torch.randn(1500, 700), torch.randn(1500)
+    source = tw.explain(layer, *inputs, target="cpu", dynamic=True).kernels[0].c_source
+    assert ".left = {argument" in source and ".right = {argument" in source
+    assert "SCATTER" not in source
+    assert_same(compiled(layer, dynamic=True)(*inputs), layer(*inputs), atol=1e-3)
