@@ -141,7 +141,7 @@ def test_arguments_for_a_gpu_print_plans_where_there_is_none(rehearse, monkeypat
     assert run.main(["softmax", "--cuda-graphs"]) == run.main(["--list", "gemm_768x768*"]) == 0
     printed = capsys.readouterr().out
     assert "nothing was timed" in printed and "| met |" not in printed
-    assert "| softmax | 1 / 134.2 | 1 / 134.3 | 1 / 134.2 | 67.1 | 67.1 |" in printed
+    assert "| softmax | 1 / 134.2 | 1 / 134.3 | 1 / 134.2 | 1 / 134.2 | 67.1 | 67.1 |" in printed
     assert printed.split()[-5:] == ["gemm_768x768x8192_tn", "9.7", "GFLOP", "26.3", "MB"]
 
 
