@@ -20,10 +20,11 @@ from triweld.frontend.fx.queries import tensors_in
 from triweld.frontend.fx.runner import GraphRunner
 from triweld.frontend.sdpa.routing import decomposed_sdpa
 from triweld.fusion.targets.cpu import CpuTarget
-from triweld.runtime import cache, executable
+from triweld.runtime import executable
 from triweld.runtime.autotune.search import Chip
 from triweld.runtime.cuda.gpu import Gpu
 from triweld.runtime.engines import Native
+from triweld.support import cache
 from triweld.support.compat.of_torch import example_value, make_fx
 from triweld.support.tensors import random_tensor
 

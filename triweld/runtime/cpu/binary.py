@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from triweld.codegen_c.kernel import CKernel, lower
 from triweld.codegen_triton.host.launch import Launch
 from triweld.fusion.targets.target import Target
-from triweld.runtime import cache
 from triweld.runtime.compilation import parameters_of
 from triweld.runtime.cpu.toolchain import Toolchain, shared_sources
 from triweld.runtime.loader import load_kernel
+from triweld.support import cache
 from triweld.support.compat import of_triton
 
 

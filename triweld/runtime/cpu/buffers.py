@@ -15,11 +15,11 @@ from collections.abc import Sequence
 
 import torch
 
+from triweld.fusion.targets.cpu import CpuTarget
 from triweld.support.compat.of_torch import empty_on_the_cpu
 
 HUGE_PAGE = 2 << 20
 SMALLEST_POOLED = 64 << 10  # bytes; malloc keeps smaller blocks by itself
-LARGEST_RECYCLED = 32 << 20  # by malloc. A larger block always comes as fresh pages.
 MOST_IDLE_BYTES = 256 << 20
 
 _madvise = ctypes.CDLL(None).madvise
@@ -41,7 +41,9 @@ class Temporary:
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     if _idle and (wanted := math.prod(shape) * dtype.itemsize) >= SMALLEST_POOLED:
-        _free(wanted, LARGEST_RECYCLED)  # so that idle blocks do not add to the peak
+        _free(
+            wanted, CpuTarget.largest_recycled_bytes
+        )  # so that idle blocks do not add to the peak
     tensor = empty_on_the_cpu(shape, strides, dtype)
     if (size := tensor.nbytes) >= 2 * HUGE_PAGE:
         start = tensor.data_ptr()

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from triweld.runtime import cache
+from triweld.support import cache
 from triweld.support.errors import TriweldError
 
 INCLUDE = Path(str(importlib.resources.files("triweld.codegen_c") / "include"))

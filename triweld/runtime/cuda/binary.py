@@ -16,9 +16,9 @@ from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.single_launch import SingleLaunch
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import Target
-from triweld.runtime import cache
 from triweld.runtime.compilation import in_parallel, parameters_of
 from triweld.runtime.loader import load_kernel
+from triweld.support import cache
 from triweld.support.compat import of_triton
 from triweld.support.progress import with_progress
 

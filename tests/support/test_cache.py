@@ -8,7 +8,7 @@ import torch
 
 import triweld as tw
 from tests.helpers import assert_same
-from triweld.runtime import cache
+from triweld.support import cache
 from triweld.support.compat import of_triton
 
 TEXT = "x: f32[8]; return exp(x)"
@@ -39,7 +39,7 @@ def test_the_key_holds_the_program_the_target_and_the_versions(compiles, monkeyp
     assert binary() == binary()
     assert len(compiles) == 1
     binary(TEXT.replace("exp", "tanh")), binary(TEXT.replace("f32", "f16")), binary(target="sm_80")
-    for version in ("triweld.runtime.cache.VERSION", "torch.__version__", "triton.__version__"):
+    for version in ("triweld.support.cache.VERSION", "torch.__version__", "triton.__version__"):
         monkeypatch.setattr(version, "99.0")
         assert cache.key_of("x") != (monkeypatch.undo() or cache.key_of("x"))
     assert len(compiles) == 4
