@@ -133,6 +133,8 @@ def _function(node: Node, operands: Sequence[str]) -> str:
         name = node.attribute.removeprefix("fast_")
         name = name.removesuffix("f") if real == "f32" else name
     name = _ALIASES.get(name, name)
+    if (real, name) == ("f32", "fma"):
+        return f"multiply_add({', '.join(operands)})"
     if real in _VECTORISED and name in (*_VECTORISED[real], *_OWN):
         return f"{name}_{real}({', '.join(operands)})"
     if real not in _VECTORISED or name not in _LIBM:

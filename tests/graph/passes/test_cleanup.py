@@ -23,7 +23,7 @@ def test_a_16_bit_composite_computes_in_fp32_and_rounds_once():
         expect="""
             x: f16[8]
             wide = cast(x, dtype=f32)
-            return cast(multiply(wide, sigmoid(wide)), dtype=f16)
+            return cast(multiply(wide, quick_sigmoid(wide)), dtype=f16)
         """,
         exact=False,
     )

@@ -7,13 +7,14 @@ such as the bounds of one part of a concat. They end up on the loads.
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from triweld.codegen_triton.emit.helpers import HELPERS
+from triweld.codegen_triton.emit.helpers import helpers_called_by
 from triweld.codegen_triton.emit.terms import Term, arithmetic_dtype, bare, constant, convert
 from triweld.codegen_triton.emit.tma import load_tile
 from triweld.codegen_triton.emit.writer import Writer, loops_of
@@ -22,7 +23,8 @@ from triweld.graph.ops.creation import fill_constant, iota
 from triweld.graph.ops.generator import random
 from triweld.graph.ops.lookup import take
 from triweld.graph.ops.matmul import matmul
-from triweld.graph.ops.pointwise import Pointwise
+from triweld.graph.ops.parts import loaded_base, zero_extend
+from triweld.graph.ops.pointwise import Pointwise, cast
 from triweld.graph.ops.reductions import Scan
 from triweld.graph.ops.views import View, look_through_views
 from triweld.graph.symbolic.expressions import Expr, Size, at_most, variable
@@ -48,6 +50,7 @@ class Emitter:
         # Attention counts as one op: these nodes stay in fp32, and use these faster templates.
         self.unrounded: set[Node] = set()
         self.templates: dict[Op, str] = {}
+        self._assumed: Mapping[tuple[Value, Index], bool] = {}
 
     def value(self, value: Value, at: Index, guards: Guards = ()) -> Term:
         return self.run(self._wanted((value, at, guards)))
@@ -74,9 +77,17 @@ class Emitter:
 
     def forget_values(self) -> None:
         """Emit each value anew when it is next wanted. Equal source is still assigned only once."""
-        self.computed = {}
         for request in [key for key in self.writer.memo if isinstance(key, tuple)]:
             del self.writer.memo[request]
+
+    @contextlib.contextmanager
+    def assuming(self, conditions: Mapping[tuple[Value, Index], bool]) -> Iterator[None]:
+        """In here, each of these masks is a constant at that index."""
+        self.forget_values()
+        self._assumed = conditions
+        yield
+        self.forget_values()
+        self._assumed = {}
 
     def indices(
         self, node: Node, indices: Sequence[Value], at: Index, guards: Guards
@@ -97,7 +108,8 @@ class Emitter:
 
     def apply(self, template: str, operands: Sequence[Term]) -> str:
         """Fill in an op's Triton template."""
-        self.writer.helpers |= {name: HELPERS[name] for name in HELPERS if f"{name}(" in template}
+        may_use_ptx = self.writer.schedule.specialisation.may_use_ptx
+        self.writer.helpers |= helpers_called_by(template, may_use_ptx)
         has_tensor = any(term.number is None for term in operands)
         is_infix = has_tensor and _INFIX.fullmatch(template)
         return template.format(*(bare(term) if is_infix else term.code for term in operands))
@@ -109,6 +121,8 @@ class Emitter:
         node = value.node
         if isinstance(value, Literal):
             return self._number(value.number, value.dtype)
+        if (value, at) in self._assumed:
+            return constant(self._assumed[value, at], torch.bool)
         if 0 in value.shape:
             return constant(0, value.dtype)  # every lane is masked
         if node is None:
@@ -141,10 +155,11 @@ class Emitter:
         operands, is_unrounded = [], node in self.unrounded
         for read, dtype in zip(op.reads(node, at), op.input_dtypes(node), strict=True):
             term = yield read.value, read.at, guards
-            if not is_unrounded or term.dtype == read.value.dtype:
-                term = convert(term, dtype)
+            is_wide = term.dtype != read.value.dtype or (node.op is cast and term.number is None)
+            if not (is_unrounded and is_wide and term.dtype == widened(dtype)):
+                term = self._converted(term, dtype)
             wide = widened(dtype) if op.exact else arithmetic_dtype(dtype)
-            operands.append(term if op.exact and not is_unrounded else convert(term, wide))
+            operands.append(term if op.exact and not is_unrounded else self._converted(term, wide))
         dtype = operands[-1].dtype
         may_be_fast = is_unrounded and dtype == torch.float32  # a mask's own arithmetic stays exact
         template = (may_be_fast and self.templates.get(op)) or op.spelling(dtype)
@@ -162,6 +177,8 @@ class Emitter:
         for value, index, conditions in reversed(op.reads(node, at)):
             holds = tuple(map(self.writer.condition, conditions))
             term = yield value, index, tuple(dict.fromkeys((*guards, *holds)))
+            if op is zero_extend and holds and loaded_base(value).node is not None:
+                result = constant(0, term.dtype)  # a masked load would have given that by itself
             if result is not None:
                 choice = self.writer.all_of(holds)
                 code = f"tl.where({choice.code}, {term.code}, {result.code})"
@@ -169,9 +186,17 @@ class Emitter:
             result = term
         return result or constant(0, node.result.dtype)
 
+    def _converted(self, term: Term, dtype: torch.dtype) -> Term:
+        """Beside tensor cores, arithmetic is exposed, and a plain round trip to bf16 is slow."""
+        if term.unrounded and dtype == torch.float32 and self.writer.schedule.nest.gemms:
+            return Term(self.apply("rounded_to_bf16({0})", [term.unrounded]), dtype, term.loops)
+        return convert(term, dtype)
+
     def _named(self, term: Term) -> Term:
         if term.number is not None or term.code.isidentifier():
             return term
+        if term.unrounded and self.writer.schedule.nest.gemms:  # its readers may want either
+            return convert(self._named(term.unrounded), term.dtype)
         return self.writer.assign(term.code, term.dtype, term.loops)
 
     def _number(self, number: float | Expr, dtype: torch.dtype) -> Term:

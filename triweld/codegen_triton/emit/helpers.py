@@ -1,5 +1,7 @@
 """The device functions that an op's template may call. A kernel holds those that it uses."""
 
+from __future__ import annotations
+
 HELPERS = {
     "uniform": """\
 @triton.jit
@@ -35,4 +37,88 @@ def integer_power(base, exponent):
         base, exponent = base * base, exponent >> 1
     return tl.where(is_fraction, result * 0, result)
 """,
+    "flushed_exp2": """\
+@triton.jit
+def flushed_exp2(x):
+    return tl.exp2(x)
+""",
+    "flushed_reciprocal": """\
+@triton.jit
+def flushed_reciprocal(x):
+    return 1 / x
+""",
+    "quick_tanh": """\
+@triton.jit
+def quick_tanh(x):
+    return tl.fma(flushed_reciprocal(flushed_exp2(x * 2.8853900817779268) + 1), -2.0, 1.0)
+""",
+    "tanh_for_bf16": """\
+@triton.jit
+def tanh_for_bf16(x):
+    return quick_tanh(x)
+""",
+    # The quarter keeps the reciprocal from being flushed where the result is subnormal.
+    "quick_sigmoid": """\
+@triton.jit
+def quick_sigmoid(x):
+    return flushed_reciprocal(tl.fma(flushed_exp2(x * -1.4426950408889634), 0.25, 0.25)) * 0.25
+""",
+    # The polynomial is a minimax fit of log2(cdf(-t)) / 2. It keeps falling where that underflows.
+    # Squaring a root keeps a subnormal result from being flushed.
+    "quick_normal_cdf": """\
+@triton.jit
+def quick_normal_cdf(x):
+    t = tl.abs(x)
+    power = tl.fma(tl.fma(t, -7.54434558e-10, 6.06138945e-08), t, -2.08723105e-06)
+    power = tl.fma(tl.fma(power, t, 4.08397358e-05), t, -0.000509891992)
+    power = tl.fma(tl.fma(power, t, 0.00435952977), t, -0.0271053535)
+    power = tl.fma(tl.fma(power, t, -0.229172396), t, -0.575627279)
+    root = flushed_exp2(tl.fma(power, t, -0.5))
+    return tl.where(x > 0, tl.fma(root * -1.0, root, 1.0), root * root)
+""",
+    # The same for GELU's slope at -t, once its zero is divided out, so that nothing cancels there.
+    "quick_gelu_slope": """\
+@triton.jit
+def quick_gelu_slope(x):
+    t = tl.abs(x)
+    power = tl.fma(tl.fma(t, -4.69589142e-09, 2.91018278e-07), t, -7.63398096e-06)
+    power = tl.fma(tl.fma(power, t, 0.00011153284), t, -0.00101141337)
+    power = tl.fma(tl.fma(power, t, 0.0060681637), t, -0.025440804)
+    power = tl.fma(tl.fma(power, t, -0.281703202), t, -0.191279959)
+    root = flushed_exp2(tl.fma(power, t, -0.294202278))
+    part = (0.7517915246935644 - t) * root
+    return tl.where(x > 0, tl.fma(part * -1.0, root, 1.0), part * root)
+""",
+    "rounded_to_bf16": """\
+@triton.jit
+def rounded_to_bf16(x):
+    return x.to(tl.bfloat16).to(tl.float32)
+""",
+    # For a scalar. ptxas keeps a loop's counters in uniform registers only if it can tell that all
+    # threads of a warp have the same bounds.
+    "warp_uniform": """\
+@triton.jit
+def warp_uniform(x):
+    return x
+""",
 }
+# On a GPU each of these is one instruction, where Triton's own spelling takes several.
+_PTX = {
+    "flushed_exp2": "ex2.approx.ftz.f32 $0, $1;",
+    "flushed_reciprocal": "rcp.approx.ftz.f32 $0, $1;",
+    "tanh_for_bf16": "tanh.approx.f32 $0, $1;",  # it has 11 good bits
+    "rounded_to_bf16": "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;",  # the upper half is the fp32
+    "warp_uniform": "redux.sync.max.s32 $0, $1, 0xffffffff;",
+}
+
+
+def helpers_called_by(code: str, may_use_ptx: bool) -> dict[str, str]:
+    """The source of each, and of those that it calls."""
+    found: dict[str, str] = {}
+    for name in (name for name in HELPERS if f"{name}(" in code):
+        header, _, body = HELPERS[name].partition(":\n")
+        if may_use_ptx and name in _PTX:
+            arguments = f'"{_PTX[name]}", "=r,r", [x], x.dtype, {name != "warp_uniform"}, 1'
+            body = f"    return tl.inline_asm_elementwise({arguments})\n"
+        found |= helpers_called_by(body, may_use_ptx) | {name: f"{header}:\n{body}"}
+    return found

@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from triweld.graph.nodes import Value
 from triweld.graph.ops import pointwise as p
-from triweld.graph.ops.composite import composite, require_float
+from triweld.graph.ops.approximations import (
+    normal_pdf,
+    quick_gelu_slope,
+    quick_normal_cdf,
+    quick_sigmoid,
+)
+from triweld.graph.ops.composite import Composite, composite, require_float
 from triweld.support.errors import DTypeError, unknown
 
-_TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+# The coefficients of the cubic in GELU's tanh form, doubled.
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
 
 
 def _refuse_bools(name: str, x: Value) -> None:
@@ -38,41 +49,57 @@ def relu6(x: Value) -> Value:
     return p.select(x >= 6, 6, p.select(x <= 0, 0, x))
 
 
-def _gelu_gate(x: Value, approximate: str) -> Value:
-    require_float("gelu", x)
-    if approximate == "none":
-        return 0.5 * (1 + p.erf(x * math.sqrt(0.5)))
-    if approximate == "tanh":
-        # 0.5 * (1 + tanh(u)) is sigmoid(2u), which is cheaper and keeps the left tail.
-        return p.sigmoid(2 * _TANH_SCALE * (x + _TANH_CUBIC * x * x * x))
-    raise unknown("gelu approximation", approximate, ["none", "tanh"])
+@dataclass(frozen=True)
+class _Gated:
+    """GELU and SiLU, in terms of either exact or approximate functions."""
+
+    sigmoid: Callable[[Value], Value]
+    normal_cdf: Callable[[Value], Value]
+    gelu_slope: Callable[[Value], Value]
+
+    def gelu(self, x: Value, *, approximate: str = "none") -> Value:
+        return x * self._gelu_gate(x, approximate)
+
+    def gelu_grad(self, x: Value, dout: Value, *, approximate: str = "none") -> Value:
+        gate = self._gelu_gate(x, approximate)
+        if approximate == "none":
+            return dout * self.gelu_slope(x)
+        slope = gate * (1 - gate) * (_LINEAR + 3 * _CUBIC * (x * x))
+        return dout * (gate + x * slope)
+
+    def silu(self, x: Value) -> Value:
+        require_float("silu", x)
+        return x * self.sigmoid(x)
+
+    def silu_grad(self, x: Value, dout: Value) -> Value:
+        gate = self.sigmoid(x)
+        return dout * (gate + x * gate * (1 - gate))
+
+    def _gelu_gate(self, x: Value, approximate: str) -> Value:
+        require_float("gelu", x)
+        if approximate == "none":
+            return self.normal_cdf(x)
+        if approximate == "tanh":
+            # 0.5 * (1 + tanh(u)) is sigmoid(2u), which is cheaper and keeps the left tail.
+            return self.sigmoid(x * (_LINEAR + _CUBIC * (x * x)))
+        raise unknown("gelu approximation", approximate, ["none", "tanh"])
 
 
-@composite()
-def gelu_grad(x: Value, dout: Value, *, approximate: str = "none") -> Value:
-    gate = _gelu_gate(x, approximate)
-    if approximate == "none":
-        slope = p.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
-    else:
-        slope = gate * (1 - gate) * (2 * _TANH_SCALE) * (1 + 3 * _TANH_CUBIC * x * x)
-    return dout * (gate + x * slope)
+def _normal_cdf(x: Value) -> Value:
+    return 0.5 * (1 + p.erf(x * math.sqrt(0.5)))
 
 
-@composite(reference=F.gelu, gradient=lambda dy, y, x, **attrs: gelu_grad(x, dy, **attrs))
-def gelu(x: Value, *, approximate: str = "none") -> Value:
-    return x * _gelu_gate(x, approximate)
+_EXACT = _Gated(p.sigmoid, _normal_cdf, lambda x: _normal_cdf(x) + x * normal_pdf(x))
+_QUICK = _Gated(quick_sigmoid, quick_normal_cdf, quick_gelu_slope)
 
 
-@composite()
-def silu_grad(x: Value, dout: Value) -> Value:
-    gate = p.sigmoid(x)
-    return dout * gate * (1 + x * (1 - gate))
+def _gated(name: str, **rules: Any) -> Composite:
+    return Composite(name, getattr(_EXACT, name), True, getattr(_QUICK, name), **rules)
 
 
-@composite(reference=F.silu, gradient=lambda dy, y, x: silu_grad(x, dy))
-def silu(x: Value) -> Value:
-    require_float("silu", x)
-    return x * p.sigmoid(x)
+gelu_grad, silu_grad = _gated("gelu_grad"), _gated("silu_grad")
+gelu = _gated("gelu", reference=F.gelu, gradient=lambda dy, y, x, **how: gelu_grad(x, dy, **how))
+silu = _gated("silu", reference=F.silu, gradient=lambda dy, y, x: silu_grad(x, dy))
 
 
 @composite()

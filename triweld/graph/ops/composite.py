@@ -20,15 +20,23 @@ class Composite(Op):
     """Without a `gradient` the definition is differentiated; without a `reference`, evaluated.
 
     If `promote`, float operands get their common dtype, 16-bit ones compute in fp32, and float
-    results are rounded once. Otherwise the definition sees to dtypes itself.
+    results are rounded once. Otherwise the definition sees to dtypes itself. `in_16_bits` is a
+    cheaper definition, which is accurate enough only for results that are so rounded.
     """
 
-    def __init__(self, name: str, define: Callable[..., Any], promote: bool, **rules: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        define: Callable[..., Any],
+        promote: bool,
+        in_16_bits: Callable[..., Any] | None = None,
+        **rules: Any,
+    ) -> None:
         @functools.wraps(define)
         def infer(*operands: Value, **attrs: Any) -> Any:
             return [value.type for value in self.expand(operands, attrs)]
 
-        self.define, self.promote = define, promote
+        self.define, self.promote, self.in_16_bits = define, promote, in_16_bits or define
         self.has_reference = rules.setdefault("reference", None) is not None
         super().__init__(name, infer=infer, **rules)
         self.__doc__ = define.__doc__
@@ -37,7 +45,7 @@ class Composite(Op):
         dtype = promoted_dtype(operands) if self.promote and operands else None
         if dtype in HALF_FLOATS:
             operands = [_widened_operand(value, dtype) for value in operands]
-        results = self.define(*operands, **attrs)
+        results = (self.in_16_bits if dtype in HALF_FLOATS else self.define)(*operands, **attrs)
         results = [results] if isinstance(results, Value) else list(results)
         if dtype in HALF_FLOATS:
             return [converted(v, dtype) if v.dtype.is_floating_point else v for v in results]

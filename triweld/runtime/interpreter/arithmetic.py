@@ -25,6 +25,13 @@ _INDEX_TYPES = {("int32", "int32"), ("int64", "int64"), ("int64", "int32")}
 _BLANKS: dict[Any, Any] = {}
 # Where torch's function has another name, or unlike CUDA's is inexact.
 _MATH = {"rint": torch.round, "fmod": lambda a, b: torch.from_numpy(np.fmod(a.numpy(), b.numpy()))}
+_PTX: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "ex2": torch.exp2,
+    "tanh": torch.tanh,
+    "rcp": torch.reciprocal,
+    "cvt": lambda x: x.bfloat16().float(),
+    "redux": lambda x: x,
+}
 
 
 def act_like_a_gpu(patch: Patch, math_functions: set[str]) -> None:
@@ -32,6 +39,7 @@ def act_like_a_gpu(patch: Patch, math_functions: set[str]) -> None:
     patch(*HOOKS["call"], lambda kernel, *args, **kwargs: as_python(kernel)(*args, **kwargs))
     patch(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
     patch(tl, "device_assert", _device_assert)
+    patch(tl, "inline_asm_elementwise", _inline_ptx)
     patch(
         *HOOKS["options"], dataclasses.replace(getattr(*HOOKS["options"]), sanitize_overflow=False)
     )
@@ -125,6 +133,12 @@ def _math_function(name: str, *operands: Any) -> Any:
     result = function(*(_to_torch(operand.handle) for operand in operands)).numpy()
     is_block = any(operand.type.is_block() for operand in operands)
     return _as_tensor(result, operands[0].dtype, is_block)
+
+
+def _inline_ptx(code: str, constraints: str, operands: Sequence[Any], *rest: Any) -> Any:
+    (x,) = operands
+    result = _PTX[code.partition(".")[0]](_to_torch(x.handle))
+    return _as_tensor(result.numpy(), x.dtype, x.type.is_block())
 
 
 def _device_assert(condition: Any, message: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -44,7 +45,7 @@ with needing(torch):
     having(torch.Tensor, "_base _is_zerotensor")
     having(torch._dynamo.config, "recompile_limit accumulated_recompile_limit")
     having(torch._functorch.config, "force_non_lazy_backward_lowering")
-    having(torch.ops.aten.add.Tensor, "_schema _dispatch_cache py_kernels py_impl")
+    having(torch.ops.aten.add.Tensor, "_schema _dispatch_cache _op_dk py_kernels py_impl")
     having(SymNode, "expr hint")
     having(InstructionTranslatorBase, "log_graph_break")
     having(TorchDispatchMode, "ignore_compile_internals")
@@ -199,7 +200,8 @@ def compiling_everything_at_once() -> Iterator[None]:
 def _meta_gradients() -> Iterator[None]:
     """While tracing meta tensors, torch drops the gradient of composite ops such as `nll_loss`.
 
-    Their Python meta kernels hide the definitions that autograd would differentiate.
+    Their Python meta kernels hide the definitions that autograd would differentiate. And an op
+    that real devices keep whole, such as `silu_backward`, is taken apart on meta tensors alone.
     """
     keys = torch._C.DispatchKey
     hidden = [
@@ -212,7 +214,10 @@ def _meta_gradients() -> Iterator[None]:
     ]
     try:
         for op in hidden:
-            op.py_impl(keys.AutogradMeta)(op.decompose)
+            in_python = keys.CompositeImplicitAutograd in op.py_kernels  # then on any device
+            is_whole = op.has_kernel_for_dispatch_key(keys.CPU) and not in_python
+            as_on_a_cpu = functools.partial(op._op_dk, keys.AutogradCPU)
+            op.py_impl(keys.AutogradMeta)(as_on_a_cpu if is_whole else op.decompose)
         yield
     finally:
         for op in hidden:
