@@ -109,7 +109,7 @@ def test_one_head_that_outgrows_the_kernel_unfuses_every_attention(kinds):
         return a, b
     """)
     run = tw.compile(program, gpu_tiles=True, attention="kernel")
-    for size, attention_kernels in ((24, 2), (300, 0)):
+    for size, attention_kernels in ((80, 2), (300, 0)):
         kinds.clear()
         inputs = sample(37, 16) / 4, sample(37, size) / 16
         assert_same(run(*inputs), tw.evaluate(program, *inputs))

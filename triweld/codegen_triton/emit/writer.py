@@ -58,6 +58,7 @@ class Writer:
         self.index_dtype = torch.int64 if schedule.uses_int64 else torch.int32
         self.to_index_type = ".to(tl.int64)" if schedule.uses_int64 else ""
         self.program_id = program_id + self.to_index_type
+        self.masked = schedule.masked  # the loops whose current block may be ragged
         self.namer = Namer()
         self.lines: list[str] = []
         self.helpers: dict[str, str] = {}  # the source of device functions, by name
@@ -91,21 +92,53 @@ class Writer:
         steps = f"tl.arange(0, {self.block(loop)})" + self.to_index_type
         steps += ("[:, None]", "[None, :]")[axis] if len(self.extents) > 1 else ""
         self.write(f"{name} = {f'{first} + ' if first else ''}{steps}", frozenset([name]))
-        if loop in self.schedule.masked:
+        if loop in self.masked:
             end = self.index(self.extents[loop]).code
             self.write(f"{name}_mask = {name} < {end}", frozenset([name]))
 
     @contextlib.contextmanager
     def loop(self, loop: str, part_size: int | None = None) -> Iterator[None]:
         """Statements written in here repeat for each block of the loop, or of the current part."""
-        names = [name for name, (counted, _) in VARIABLES.items() if counted == loop]
-        end = self.index(part_size or self.extents[loop]).code
-        end = f"tl.cast({end}, tl.int64)" if self.schedule.uses_int64 else end
-        with self.loop_body(names) as lines:
-            for name in names:
-                self.start_variable(name, f"part * {part_size} + start" if part_size else "start")
+        end = self._end(part_size or self.extents[loop])
+        with self.blocks(loop, f"part * {part_size} + start" if part_size else "start") as lines:
             yield
         self.lines += [f"for start in range(0, {end}, {block_name(loop)}):", *indented(lines)]
+
+    def peeled_loop(self, loop: str, edges: str = "") -> Iterator[None]:
+        """As `loop`, but the caller writes the body twice: without masks, then for the tail.
+
+        A tile that is ragged along one of the loops in `edges` takes all its steps in the tail.
+        """
+        end, block = self._end(self.extents[loop]), block_name(loop)
+        inside = [
+            f"({self.starts[x]} + {block_name(x)} <= {self._end(self.extents[x])})" for x in edges
+        ]
+        code = f"({end}) // {block} * {block}"
+        code = f"tl.where({' & '.join(inside)}, {code}, 0)" if edges else code
+        tail = self.assign(code, self.index_dtype, frozenset(edges), "tail").code
+        with self.unmasked(loop + edges), self.blocks(loop) as lines:
+            yield
+        self.lines += [f"for start in range(0, {tail}, {block}):", *indented(lines)]
+        with self.blocks(loop) as lines:
+            yield
+        steps = f"tl.range({tail}, {end}, {block}, num_stages=1)"
+        self.lines += [f"for start in {steps}:", *indented(lines)]
+
+    @contextlib.contextmanager
+    def unmasked(self, loops: Iterable[str]) -> Iterator[None]:
+        """For code that runs only where these loops' blocks are whole."""
+        self.masked = self.schedule.masked.difference(loops)
+        yield
+        self.masked = self.schedule.masked
+
+    @contextlib.contextmanager
+    def blocks(self, loop: str, first: str = "start") -> Iterator[list[str]]:
+        """The body of a loop over blocks, with its variables defined."""
+        names = [name for name, (counted, _) in VARIABLES.items() if counted == loop]
+        with self.loop_body(names) as lines:
+            for name in names:
+                self.start_variable(name, first)
+            yield lines
 
     @contextlib.contextmanager
     def loop_body(self, variables: Iterable[str]) -> Iterator[list[str]]:
@@ -152,7 +185,7 @@ class Writer:
         return [
             Term(f"{name}_mask", torch.bool, frozenset([name]))
             for name in VARIABLES
-            if name in loops and VARIABLES[name][0] in self.schedule.masked
+            if name in loops and VARIABLES[name][0] in self.masked
         ]
 
     def mask_for(self, loops: frozenset[str], guards: Sequence[Term] = ()) -> Term | None:
@@ -183,6 +216,10 @@ class Writer:
         term = self.index(offset)
         code = pointer if offset == 0 else f"{pointer} + {_parenthesised(term)}"
         return self.broadcast(term._replace(code=code), loops)
+
+    def _end(self, extent: Size) -> str:
+        code = self.index(extent).code
+        return f"tl.cast({code}, tl.int64)" if self.schedule.uses_int64 else code
 
     def _render_atom(self, atom: Atom) -> str | None:
         if atom.kind == "variable":

@@ -12,7 +12,7 @@ from triweld.codegen_triton.emit.reducer import Reducer
 from triweld.codegen_triton.emit.stores import store_all
 from triweld.codegen_triton.emit.terms import Term, bare, constant, convert, triton_type
 from triweld.codegen_triton.emit.writer import indented, loops_of
-from triweld.codegen_triton.kernels.key_loop import loop_over_keys
+from triweld.codegen_triton.kernels.key_loop import loops_over_keys
 from triweld.fusion.attention.legality import AttentionNest, Softmax
 from triweld.fusion.attention.rules import unrounded_among
 from triweld.graph.nodes import Node, Op, Read
@@ -25,7 +25,7 @@ from triweld.graph.types import widened
 ROW, TILE = frozenset("m"), frozenset("mj")
 _LOG2_E = math.log2(math.e)
 _FAST: dict[Op, str] = {p.exp: f"tl.exp2({{0}} * {_LOG2_E})", p.divide: "{0} * (1 / {1})"}
-_FAST_FOR_16_BITS = _FAST | {p.tanh: f"1 - 2 / (tl.exp2({{0}} * {2 * _LOG2_E}) + 1)"}
+_TANH = {torch.float16: "quick_tanh({0})", torch.bfloat16: "tanh_for_bf16({0})"}
 
 
 def emit_attention(emitter: Emitter, nest: AttentionNest) -> None:
@@ -37,14 +37,15 @@ class _Attention:
         self.emitter, self.writer, self.nest = emitter, emitter.writer, nest
         self.reducer = Reducer(emitter, "m", "j")
         self.accumulators: dict[Node, Term] = {}
-        self.has_a_live_key: dict[
-            Node, Term
-        ] = {}  # for each row, under an accumulator's conditions
+        # For each row, under an accumulator's conditions.
+        self.has_a_live_key: dict[Node, Term] = {}
 
     def emit(self) -> None:
         emitter, nest = self.emitter, self.nest
         emitter.score_gemm, emitter.unrounded = self._score_gemm, unrounded_among(nest.score_ops)
-        emitter.templates = _FAST_FOR_16_BITS if nest.is_16_bit else _FAST
+        dtypes = {node.operands[0].dtype for node in nest.gemms}
+        tanh = _TANH.get(dtypes.pop()) if len(dtypes) == 1 else None
+        emitter.templates = _FAST | ({p.tanh: tanh} if tanh else {})
         # In 16 bits a subnormal weight is lost anyway, and `exp2` is then one instruction.
         self.writer.may_flush_subnormals = nest.is_16_bit
         self._locate_tile()
@@ -81,15 +82,16 @@ class _Attention:
         emitter, softmax, row_factors = self.emitter, self.nest.softmax, self.nest.row_factors
         # Inside the loop, 1 stands in for each factor that is known only after it.
         late = {factor.value for factors in row_factors.values() for factor in factors}
-        emitter.computed.update((value, constant(1, value.dtype)) for value in late)
         row_max = None
         if softmax is not None:
             lowest = constant(-math.inf, widened(softmax.scores.value.dtype))
             row_max = self.reducer.declare(lowest, ROW)
-        with loop_over_keys(emitter, self.nest, row_max):
+        for _ in loops_over_keys(emitter, self.nest, row_max):
+            emitter.computed.update((value, constant(1, value.dtype)) for value in late)
             rescale = self._online_softmax_step(softmax, row_max) if softmax and row_max else None
             for node in row_factors:
                 self._accumulate(node, rescale)
+        emitter.computed = {}
         emitter.forget_values()  # a view of a late factor has been remembered as 1
         emitter.templates = {}
         if softmax and row_max:
@@ -102,13 +104,14 @@ class _Attention:
 
     def _online_softmax_step(self, softmax: Softmax, row_max: Term) -> Term:
         """Update the maximum and compute the weights. Gives the factor that rescales the past."""
-        reducer, assign, dtype = self.reducer, self.writer.assign, row_max.dtype
+        reducer, dtype = self.reducer, row_max.dtype
         # A softmax written out in 16 bits has a rounded maximum, which must be one of its scores.
         scores = convert(self.emitter.value(*softmax.scores[:2]), softmax.scores.value.dtype)
         tile = reducer.padded(scores, constant(-math.inf, dtype), 1)
-        tile_max = Term(reducer.reduced(p.maximum, tile, 1), dtype)
-        new_max = assign(reducer.combined(p.maximum, row_max, tile_max), dtype, TILE, "row_max")
-        shift = reducer.finite_shift(new_max)
+        new_max = reducer.raised(row_max, tile)
+        # An infinite maximum would give `inf - inf`.
+        finite = f'tl.where(tl.abs({new_max.code}) < float("inf"), {new_max.code}, 0)'
+        shift = self.writer.assign(finite, dtype, TILE, "shift")
         self.emitter.computed[softmax.weights] = self._exp(tile, shift)
         rescale = self._exp(row_max, shift)
         reducer.update(row_max, new_max.code)
@@ -123,7 +126,9 @@ class _Attention:
         emitter, reducer = self.emitter, self.reducer
         tile, index_map = self.nest.accumulators[node], self.nest.index_map_of(node)
         dtype, loops = widened(tile.value.dtype), (index_map.loops or ROW) - {"b"}
-        accumulator = self.accumulators[node] = reducer.declare(constant(0, dtype), loops)
+        if node not in self.accumulators:
+            self.accumulators[node] = reducer.declare(constant(0, dtype), loops)
+        accumulator = self.accumulators[node]
         past = accumulator.code + (f" * {convert(rescale, dtype).code}" if rescale else "")
         if node.op is matmul:
             (head,) = loops - ROW
@@ -143,11 +148,13 @@ class _Attention:
             mask = self.emitter.value(value, at)
             masks.append(mask if role == "if" else mask._replace(code=f"(~{mask.code})"))
         tile = reducer.padded(self.writer.all_of(masks), none, 1)
-        seen = self.has_a_live_key[node] = reducer.declare(none, ROW)
+        seen = self.has_a_live_key[node] = self.has_a_live_key.get(node) or reducer.declare(
+            none, ROW
+        )
         reducer.update(seen, f"{seen.code} | {reducer.reduced(p.maximum, tile, 1)}")
 
     def _finish(self, node: Node, rescale: Term | None) -> None:
-        writer, (code, dtype, loops, _) = self.writer, self.accumulators[node]
+        writer, (code, dtype, loops, *_) = self.writer, self.accumulators[node]
         scales = [rescale.code] if rescale else []
         if (alpha := node.attrs.get("alpha", 1)) != 1:
             scales.append(bare(constant(alpha, dtype)))

@@ -1,59 +1,89 @@
 """An attention kernel's loop over its keys, which skips the blocks that a mask rules out.
 
 A program first classifies all its blocks at once, one in each lane. Neighbouring blocks of the same
-class make a *run*, and each run is one plain loop, which Triton can pipeline.
+class make a *run*, and each run is one plain loop, which Triton can pipeline. Whole blocks get a
+loop of their own, which evaluates no mask.
 """
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterator
 
+import torch
+
 from triweld.codegen_triton.emit.emitter import Emitter
 from triweld.codegen_triton.emit.terms import Term
-from triweld.codegen_triton.emit.writer import indented
-from triweld.fusion.attention.block_mask import LOW_ROW_MAX, ruled_out
+from triweld.codegen_triton.emit.writer import Writer, indented
+from triweld.fusion.attention.block_mask import LOW_ROW_MAX, WholeBlocks, ruled_out, whole_blocks
 from triweld.fusion.attention.legality import AttentionNest
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Value
 from triweld.graph.symbolic.indexing import next_power_of_two
 
+_WHOLE, _MASKED, _RULED_OUT, _PAST_THE_END = range(4)
 
-@contextlib.contextmanager
-def loop_over_keys(emitter: Emitter, nest: AttentionNest, row_max: Term | None) -> Iterator[None]:
-    """If a row has seen only masked scores, its program visits the skipped blocks after all.
 
-    Eager's softmax of such a row is uniform or NaN, so every key counts.
+def loops_over_keys(emitter: Emitter, nest: AttentionNest, row_max: Term | None) -> Iterator[None]:
+    """The caller writes one step for each loop.
+
+    If a row has seen only masked scores, its program visits the skipped blocks after all. Eager's
+    softmax of such a row is uniform or NaN, so every key counts.
     """
     writer, is_out = emitter.writer, ruled_out(nest)
-    if is_out is None:
-        with writer.loop("j"):
-            yield
+    is_peeled = writer.schedule.config.peeled
+    whole = whole_blocks(nest) if is_peeled else WholeBlocks(None, {})
+    if is_out is None and whole.test is None:
+        if is_peeled and "j" in writer.masked:
+            yield from writer.peeled_loop("j")
+        else:
+            with writer.loop("j"):
+                yield
         return
-    lanes = _number_the_runs(emitter, is_out, row_max is not None)
-    with writer.loop_body(["j", "j_down"]) as lines:
-        for name in ("j", "j_down"):
-            writer.start_variable(name, "start")
+    visits_all = row_max is not None and is_out is not None
+    lanes = _classify_the_blocks(emitter, whole.test, is_out)
+    first = "0" if whole.test is None else _number_the_runs(writer, _WHOLE, "0")
+    live = _number_the_runs(writer, _MASKED, first)
+    last = _number_the_runs(writer, _RULED_OUT, live) if visits_all else live
+    if whole.test is not None:
+        with emitter.assuming(whole.conditions), writer.unmasked("j"), writer.blocks("j") as lines:
+            yield
+        _write_runs(emitter, ("0", first), lanes, lines)
+    with writer.blocks("j") as lines:
         yield
+    skipping = []
+    if visits_all and row_max is not None:
+        masks = [f"({row_max.code} < {LOW_ROW_MAX})", *(x.code for x in writer.loop_masks("m"))]
+        skipping = [
+            f"has_low_rows = tl.max(tl.where({' & '.join(masks)}, 1, 0)) != 0",
+            f"end = tl.where((run < {live}) | has_low_rows, end, begin)",
+        ]
+    _write_runs(emitter, (first, last), lanes, lines, *skipping)
+
+
+def _write_runs(
+    emitter: Emitter, runs: tuple[str, str], lanes: int, step: list[str], *skipping: str
+) -> None:
+    def uniform(number: str) -> str:
+        code = emitter.apply("warp_uniform(tl.cast({0}, tl.int32))", [Term(number, torch.int32)])
+        return number if number == "0" else code + emitter.writer.to_index_type
+
     # No position is carried from run to run. Before 3.8, Triton drops a carried value that only an
     # inner loop's bounds read.
     run = [
         f"begin = tl.min(tl.where(run_of == run + 1, block, {lanes}))",
         "end = tl.max(tl.where(run_of == run + 1, block, 0)) + 1",
+        *skipping,
+        f"begin, end = {uniform('begin')}, {uniform('end')}",
+        "for start in range(begin * J_BLOCK, end * J_BLOCK, J_BLOCK):",
+        *indented(step),
     ]
-    if row_max is not None:
-        masks = [f"({row_max.code} < {LOW_ROW_MAX})", *(x.code for x in writer.loop_masks("m"))]
-        run.append(f"has_low_rows = tl.max(tl.where({' & '.join(masks)}, 1, 0)) != 0")
-        run.append("end = tl.where((run < live_runs) | has_low_rows, end, begin)")
-    run += ["for start in range(begin * J_BLOCK, end * J_BLOCK, J_BLOCK):", *indented(lines)]
     # A `while` would do, but Triton cannot always carry tiles through one.
-    count = "tl.max(run_of)" if row_max else "live_runs"
-    writer.lines += [f"for run in range(0, {count}):", *indented(run)]
+    emitter.writer.lines += [f"for run in range({', '.join(map(uniform, runs))}):", *indented(run)]
 
 
-def _number_the_runs(emitter: Emitter, is_out: Value, numbers_skipped_runs: bool) -> int:
-    """Define `run_of`, which counts from 1, with the live runs first. Gives its length."""
+def _classify_the_blocks(emitter: Emitter, is_whole: Value | None, is_out: Value | None) -> int:
+    """Define `kind`, with a lane for each block. Gives its length."""
     writer, schedule = emitter.writer, emitter.writer.schedule
     rows, keys = (writer.index(writer.extents[name]).code for name in "mj")
     narrowest = min(config.blocks["j"] for config in (schedule.candidates[0], schedule.config))
@@ -65,18 +95,26 @@ def _number_the_runs(emitter: Emitter, is_out: Value, numbers_skipped_runs: bool
         f"m_last = tl.minimum(m_first + M_BLOCK, {rows}) - 1",
         f"j_last = tl.minimum(j_first + J_BLOCK, {keys}) - 1",
     ]
-    is_ruled_out = emitter.value(is_out, ()).code
+    kind = str(_MASKED)
+    if is_whole is not None:
+        test = f"{emitter.value(is_whole, ()).code} & (j_first + J_BLOCK <= {keys})"
+        kind = f"tl.where({test}, {_WHOLE}, {kind})"
+    if is_out is not None:
+        kind = f"tl.where({emitter.value(is_out, ()).code}, {_RULED_OUT}, {kind})"
     writer.lines += [
-        "# A block is live (0), ruled out by the mask (1), or past the last key (2).",
-        f"kind = tl.where(j_first < {keys}, tl.where({is_ruled_out}, 1, 0), 2)",
+        "# A block is whole (0), partly masked (1), ruled out (2), or past the last key (3).",
+        f"kind = tl.where(j_first < {keys}, {kind}, {_PAST_THE_END})",
         "starts_run = (block == 0) | (kind != tl.gather(kind, tl.maximum(block - 1, 0), 0))",
-        "starts_live = tl.where(starts_run & (kind == 0), 1, 0)",
-        "live_runs = tl.sum(starts_live)",
-        "run_of = tl.where(kind == 0, tl.cumsum(starts_live), 0)",
+        f"run_of = tl.zeros([{lanes}], tl.int32)",
     ]
-    if numbers_skipped_runs:
-        writer.lines += [
-            "starts_out = tl.where(starts_run & (kind == 1), 1, 0)",
-            "run_of = tl.where(kind == 1, live_runs + tl.cumsum(starts_out), run_of)",
-        ]
     return lanes
+
+
+def _number_the_runs(writer: Writer, kind: int, earlier: str) -> str:
+    """Count on from `earlier` in `run_of`, which starts at 1. Gives the name of the new count."""
+    writer.lines += [
+        f"starts = tl.where(starts_run & (kind == {kind}), 1, 0)",
+        f"run_of = tl.where(kind == {kind}, {earlier} + tl.cumsum(starts), run_of)",
+        f"runs{kind} = {earlier} + tl.sum(starts)",
+    ]
+    return f"runs{kind}"

@@ -1,22 +1,30 @@
-"""Block sparsity: a formula for whether a mask rules out a whole block of scores.
+"""Block sparsity: formulas for whether a mask rules out a block of scores, or leaves it whole.
 
-A kernel evaluates it for all the blocks of its rows at once. Each fact here is a boolean IR value
+A kernel evaluates them for all the blocks of its rows at once. Each fact here is a boolean IR value
 that is true only where the fact is certain, or None if nothing can be proved.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import statistics
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
 from triweld.fusion.attention.factors import factors_of
 from triweld.fusion.attention.intervals import Intervals, memoised, operand_reads
 from triweld.fusion.attention.legality import AttentionNest
-from triweld.graph.nodes import Value
+from triweld.graph.eager.evaluate import concrete, run_program
+from triweld.graph.nodes import Node, Value
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.creation import number_in
+from triweld.graph.ops.views import look_through_views, view_base
+from triweld.graph.program import Program
+from triweld.graph.symbolic.expressions import variables_of
 from triweld.graph.symbolic.indexing import Index
 
 # A score below MASKED_SCORE has weight 0 in a row whose maximum is above LOW_ROW_MAX. If a row's
@@ -24,6 +32,8 @@ from triweld.graph.symbolic.indexing import Index
 MASKED_SCORE, LOW_ROW_MAX = -9e3, -8e3
 HUGE_PENALTY = -5e8  # an additive mask has to outweigh any real score
 ROUNDING_MARGIN = 1.01
+MOST_CONDITIONS = 8
+SAMPLED_BLOCKS = 8  # along each axis
 
 
 def ruled_out(nest: AttentionNest) -> Value | None:
@@ -34,6 +44,64 @@ def ruled_out(nest: AttentionNest) -> Value | None:
     else:
         found = _all(*(facts.is_zero(*tile[:2]) for tile in nest.accumulators.values()))
     return found if facts.depends_on_keys and not nest.stores_tiles else None
+
+
+def visited_share(nest: AttentionNest, rows: int, keys: int, sizes: Mapping[str, int]) -> float:
+    """The part of its blocks that a kernel does not skip, from an even sample of them."""
+    if (is_out := ruled_out(nest)) is None:
+        return 1.0
+
+    def sample(loop: str, block: int, phase: float) -> list[dict[str, int]]:
+        extent = concrete(nest.extents[loop], sizes)
+        count = math.ceil(extent / block)
+        taken = min(count, SAMPLED_BLOCKS)
+        starts = (int((k + phase) * count / taken) * block for k in range(taken))
+        return [{f"{loop}_first": x, f"{loop}_last": min(x + block, extent) - 1} for x in starts]
+
+    test, device = Program("ruled_out", [], [is_out]), torch.device("cpu")
+    blocks = itertools.product(sample("m", rows, 0.5), sample("j", keys, 0.25))
+    skipped = [
+        bool(run_program(test, [], {**sizes, **m, **j, "b": 0}, device)[0]) for m, j in blocks
+    ]
+    return 1 - statistics.fmean(skipped or [0])
+
+
+class WholeBlocks(NamedTuple):
+    """Where `test` holds, each of the mask's `conditions` has that value all over the block."""
+
+    test: Value | None
+    conditions: dict[tuple[Value, Index], bool]
+
+
+def whole_blocks(nest: AttentionNest) -> WholeBlocks:
+    """Of each `where` that masks, take the part of its condition that depends on positions."""
+    facts, tests = Intervals(), []
+    conditions: dict[tuple[Value, Index], bool] = {}
+    pending = [found for select in nest.selects if (found := _unmasking_condition(*select, nest))]
+    while pending and len(conditions) < MOST_CONDITIONS:
+        value, at, wanted = pending.pop()
+        value, at = look_through_views(value, at)
+        if (value, at) in conditions or "j" not in variables_of(at) or value.dtype != torch.bool:
+            continue
+        if node := value.made_by(p.bitwise_not, p.bitwise_and if wanted else p.bitwise_or):
+            passed_on = wanted != (node.op is p.bitwise_not)
+            pending += [(*read, passed_on) for read in operand_reads(node, at)]
+        elif (ends := facts.bounds(value, at)) is not None:
+            conditions[value, at] = wanted
+            tests.append(ends[0] if wanted else ~ends[1])
+    return WholeBlocks(_all(*tests), conditions)
+
+
+def _unmasking_condition(
+    select: Node, at: Index, nest: AttentionNest
+) -> tuple[Value, Index, bool] | None:
+    """Its condition, and the value of that which lets a score through. Any guess would be safe."""
+    condition, *sides = operand_reads(select, at)
+    bases = [view_base(value) for value, _ in sides]
+    masks = [(number_in(base) or 0) <= MASKED_SCORE for base in bases]
+    if not any(masks):
+        masks = [base.node not in nest.score_ops for base in bases]
+    return None if masks[0] == masks[1] else (*condition, masks[1])
 
 
 def _all(*facts: Value | None) -> Value | None:

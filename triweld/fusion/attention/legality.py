@@ -20,11 +20,11 @@ from triweld.fusion.loops.spec import register_kind
 from triweld.graph.nodes import Node, Read, Value
 from triweld.graph.ops.generator import random
 from triweld.graph.ops.matmul import matmul
-from triweld.graph.ops.pointwise import exp, maximum, subtract
+from triweld.graph.ops.pointwise import exp, maximum, select, subtract
 from triweld.graph.ops.reductions import Reduce
 from triweld.graph.program import Program, producers
 from triweld.graph.symbolic.expressions import Size, variables_of
-from triweld.graph.symbolic.indexing import Axes, flatten
+from triweld.graph.symbolic.indexing import Axes, Index, flatten
 
 OTHER_KEYS = "its softmax and its second matmul do not run over the same keys"
 NOT_LINEAR = "the code between its softmax and its second matmul is not linear in the weights"
@@ -52,6 +52,7 @@ class AttentionNest(ScoreNest):
         self.row_factors: dict[Node, list[Factor]] = {}
         self.conditions: dict[Node, list[Factor]] = {}
         self.indices: set[Size] = set()  # all that the kernel may compute
+        self.selects: list[tuple[Node, Index]] = []  # each `where`, at each index that it has
         self._admit_all(body)
         self.gemms = [node for node in body if node.op is matmul]
         of_gemms = _dependents(body, self.gemms)
@@ -101,6 +102,8 @@ class AttentionNest(ScoreNest):
                     use = self._accumulator_map(node.result, use)
                 elif node.op is matmul:
                     self.score_gemms.add(node)
+                elif node.op is select:
+                    self.selects.append((node, use.at))
                 reads = self.reads(node, use)
                 if any(reads[k][0] in of_gemms for k in self.loaded_operands(node)):
                     raise NotOneKernel("both operands of one of its matmuls depend on the scores")

@@ -6,6 +6,9 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 
+import torch
+
+from triweld.fusion.attention.block_mask import visited_share
 from triweld.fusion.attention.legality import AttentionNest
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS, KernelConfig
 from triweld.fusion.schedule.scheduler import Scheduler
@@ -14,18 +17,27 @@ from triweld.fusion.schedule.tma import have_descriptors
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
+from triweld.graph.nodes import Node
 from triweld.graph.ops.matmul import contracted_size
 from triweld.graph.program import Program
-from triweld.graph.symbolic.expressions import Size, atoms_of, variables_of
+from triweld.graph.symbolic.expressions import Size, atoms_of, product, variables_of
 from triweld.graph.symbolic.indexing import next_power_of_two
 
 
 class AttentionScheduler(Scheduler[AttentionNest]):
     def work(self, config: KernelConfig, model: TimeModel) -> Work:
-        """It counts every block, also those that a mask lets the kernel skip."""
-        gemms, work = self.nest.gemms, super().work(config, model)
+        gemms, work, blocks = self.nest.gemms, super().work(config, model), config.blocks
+        share = visited_share(self.nest, blocks["m"], blocks["j"], model.hints)
+        products = sum(model.guess(x.result.type.numel * contracted_size(x)) for x in gemms)
+        scores = model.guess(product(self.nest.extents[loop] for loop in "bmj"))
+        each_score: float = sum(map(model.instructions, self.nest.score_ops))
+        if isinstance(cpu := model.target, CpuTarget):  # each GEMM packs its operands for each tile
+            left, right = cpu.packing_instructions
+            each_product = cpu.lanes * (left / blocks["j"] + right / blocks["m"])
+            each_score += each_product * products / max(scores, 1)
         return work._replace(
-            flops=sum(2 * model.guess(x.result.type.numel * contracted_size(x)) for x in gemms),
+            flops=2 * products * share,
+            instructions=scores * share * each_score,
             dtype=gemms[0].operands[0].dtype,
             stages=config.stages,
         )
@@ -43,13 +55,16 @@ class AttentionScheduler(Scheduler[AttentionNest]):
             is_starved = rows > gpu.wgmma_rows and self._is_starved(config)
             is_too_large = rows >= 2 * max(extents["m"], gpu.wgmma_rows)
             is_too_large |= keys >= 2 * max(extents["j"], gpu.warp_size)
-            spilled = max(registers - gpu.attention_registers, 0)
+            if not gpu.uses_tensor_cores(needs.dtype, self.model.tf32):  # operands take them too
+                registers += keys * max(needs.heads.values()) * needs.live_tiles / 74
+            budget = gpu.attention_registers_with_tma if config.tma else gpu.attention_registers
+            spilled = max(registers - budget, 0)
             return spilled, config.stages < 2, is_too_large, is_starved
 
         may_use_tma = gpu.has_tma and is_vectorised and needs.itemsize == 2
         may_use_tma &= not (self.uses_int64 or self.nest.stores_tiles)
         found = [
-            dataclasses.replace(config, tma=tma)
+            dataclasses.replace(config, tma=tma, peeled=self._gains_from_peeling(config))
             for config in needs.configs(gpu)
             for tma in ((True, False) if may_use_tma else (False,))
         ]
@@ -61,6 +76,14 @@ class AttentionScheduler(Scheduler[AttentionNest]):
         shapes = dict.fromkeys((min(m, rows), min(j, keys)) for m, j in cpu.attention_tiles)
         found = (KernelConfig({"m": m, "j": j, **heads}) for m, j in shapes)
         return sorted(found, key=self._is_starved)
+
+    def _gains_from_peeling(self, config: KernelConfig) -> bool:
+        """Only beside tensor cores, and with enough rows and keys, does a mask's time show."""
+        return (
+            self.nest.is_16_bit
+            and self.extents["m"] > SMALLEST_DOT_AXIS
+            and self.extents["j"] > 2 * config.blocks["j"]
+        )
 
     def _is_starved(self, config: KernelConfig) -> bool:
         programs = self.extents["b"] * math.ceil(self.extents["m"] / config.blocks["m"])
@@ -104,7 +127,8 @@ class _Footprint:
         long_op = self.model.target.library_function_instructions
         long_ops = sum(self.model.instructions(node) // long_op for node in body)
         self.live_tiles = len(nest.score_gemms) + (1 if nest.softmax else 0.5)
-        self.live_tiles += self.score_bytes / 4 + long_ops / 2
+        has_computed_bias = any(map(_makes_floats_of_integers, body))  # such as ALiBi
+        self.live_tiles += self.score_bytes / 4 + (long_ops + has_computed_bias) / 2
         self.other_registers = self.resident_columns / 64 + (4 if body.symbols else 0)
 
     def words(self, rows: int, keys: int) -> float:
@@ -129,6 +153,11 @@ class _Footprint:
             columns = self.accumulator_columns + keys * (len(self.nest.score_gemms) + 1)
             if stages > 0 and (not tensor_cores or columns <= gpu.tensor_memory_columns):
                 yield KernelConfig({"m": rows, "j": keys, **self.heads}, warps, stages)
+
+
+def _makes_floats_of_integers(node: Node) -> bool:
+    has_integers = any(x.dtype in (torch.int32, torch.int64) and not x.weak for x in node.operands)
+    return has_integers and node.result.dtype.is_floating_point
 
 
 def _dot_block(extent: int) -> int:
