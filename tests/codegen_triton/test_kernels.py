@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import triweld as tw
-from tests.helpers import assert_fits_the_gpu, assert_same, sample
+from tests.helpers import DEVICE, assert_fits_the_gpu, assert_same, compiled, sample
 
 
 def explained(function, *types, **options):
@@ -95,3 +95,14 @@ def test_equal_layers_share_one_kernel_and_buffers_die_early():
     assert (kernel.name, host.name) == ("matmul_tanh_0", "run")
     assert re.findall(r"del (.*)", report.source) == ["input_0", "t0", "t1, input_1"]
     assert re.search(r"# test_kernels.py:\d+  x = b.tanh\(x @ w\)", report.kernels[0].source)
+
+
+@pytest.mark.parametrize("length", [1, 2, 40, 20_000])
+def test_the_sum_of_a_one_hot_row_keeps_its_special_values(length, engine):
+    def total(at, weights):
+        is_hot = torch.arange(length, device=at.device) == at[:, None]
+        return (torch.where(is_hot, -1.0, 0.0) * weights[:, None] + 0.25).sum(1)
+
+    at = torch.tensor([0, length - 1, -1, length, 0, 0], device=DEVICE)
+    weights = torch.tensor([2, 3, 4, 5, torch.inf, torch.nan], device=DEVICE)
+    assert_same(compiled(total)(at, weights), total(at, weights))

@@ -2,6 +2,8 @@
 
 MOST_OPS_IN_A_KERNEL = 512
 MOST_KERNELS_IN_A_LAUNCH = 24  # in one horizontal fusion
+MOST_GEMMS_IN_A_LAUNCH = 4
+FARTHEST_GEMM_MOVE = 4  # in launches, to share one
 MOST_TRACKED = 8  # the size of each set that a sweep keeps for a value
 # Of one op over all kernels, or its square for an op that loads nothing. Without a bound, a chain
 # of stencils would grow exponentially.
@@ -11,3 +13,4 @@ MOST_DIVISIONS = 200  # in one index. Each reshape of a transpose can double the
 LONGEST_VIEW_CHAIN = 12
 MOST_PIECES = 32  # of a concat, or of a chain of slice assignments, in one kernel
 MOST_GATHER_INDEX_INSTRUCTIONS = 40  # of a gather that attention repeats for each score
+MOST_TRACED_OPS = 48  # back from a reduction, to find how its data lies in memory

@@ -2,27 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from triweld.fusion.targets.gpu import DEFAULT_TARGET
 from triweld.fusion.targets.lookup import find_target
 from triweld.fusion.targets.time_model import TimeModel
+from triweld.graph.nodes import Value
 from triweld.graph.passes.base import PassContext
+from triweld.graph.symbolic.indexing import Shape
 
 
 @dataclass(frozen=True)
 class FusionSettings:
-    """Without `fuse`, each op that computes anything gets a kernel of its own."""
+    """Without `fuse`, each op that computes anything gets a kernel of its own.
+
+    `strides` are the likely ones of the inputs that are not dense. `gemm` is the user's option.
+    """
 
     model: TimeModel
     fuse: bool = True
+    strides: Mapping[Value, Shape] = field(default_factory=dict)
+    gemm: str = "auto"
 
     @staticmethod
     def of(context: PassContext) -> FusionSettings:
         """A pass manager holds settings by name, since users' passes have their own."""
         given = context.settings
-        model = TimeModel(find_target(given.get("target", DEFAULT_TARGET)), given.get("hints", {}))
-        return FusionSettings(model, given.get("fuse", True))
+        target = find_target(given.get("target", DEFAULT_TARGET))
+        model = TimeModel(target, given.get("hints", {}), given.get("tf32", False))
+        rest = {name: given[name] for name in ("fuse", "strides", "gemm") if name in given}
+        return FusionSettings(model, **rest)
 
     def by_name(self) -> dict[str, object]:
-        return {"target": self.model.target, "hints": self.model.hints, "fuse": self.fuse}
+        model = {"target": self.model.target, "hints": self.model.hints, "tf32": self.model.tf32}
+        return model | {"fuse": self.fuse, "strides": self.strides, "gemm": self.gemm}

@@ -3,7 +3,7 @@
 A call picks a variant of the generated module by engine, by the layout and alignment of each input,
 and by each symbolic size's class: the power of two at or above it, and whether it is a multiple of
 16. A new variant is scheduled and generated anew, but shares the binaries of equal kernels. It is
-not grouped anew, except where attention no longer fits or a library takes over a GEMM.
+grouped anew only if its sizes or layouts are far from those that guided grouping.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from triweld.graph.symbolic import expressions as algebra
 from triweld.graph.symbolic.indexing import Shape, next_power_of_two
 from triweld.runtime.cuda.gpu import Gpu, gpu_of
 from triweld.runtime.engines import Cuda, Engine, cpu_engine
+from triweld.runtime.hints import SMALLEST_SIZE_CLASS, Hints
 from triweld.runtime.interpreter.checking import is_checked
 from triweld.runtime.loader import HostFunction
 from triweld.runtime.variants import Variant
@@ -35,7 +36,6 @@ from triweld.support.compat.of_torch import matcher_of, with_its_data
 from triweld.support.errors import TriweldError
 
 MOST_REMEMBERED_CALLS = 1024
-SMALLEST_SIZE_CLASS = 16
 
 
 class _Call(NamedTuple):
@@ -49,7 +49,10 @@ class _Call(NamedTuple):
 
 
 class Executable:
-    """`target` overrides the device's own. With `gpu_tiles` a CPU keeps a GPU's block sizes."""
+    """`target` overrides the device's own. With `gpu_tiles` a CPU keeps a GPU's block sizes.
+
+    `regroup` gives the program to run for a call, in place of `program`.
+    """
 
     def __init__(
         self,
@@ -60,10 +63,13 @@ class Executable:
         uses_graphs: bool = False,
         remarks: Remarks | None = None,
         engine: str = "auto",
+        gemm: str = "auto",
+        regroup: Callable[[Hints], Program] | None = None,
     ) -> None:
         self.program, self.target, self.gpu_tiles = program, target, gpu_tiles
         self.tuning_budget, self.uses_graphs = tuning_budget, uses_graphs
         self.remarks, self.engine = remarks or {}, engine
+        self.gemm, self._regroup = gemm, regroup
         self._variants: dict[Hashable, Callable[[], HostFunction]] = {}
         self._calls: dict[Hashable, _Call] = {}
         self._last: _Call | None = None
@@ -108,7 +114,7 @@ class Executable:
         """The module that `target` would run for such a call, and the sizes it would be given."""
         layouts, sizes = self._layouts(strides, sizes)
         specialisation = Specialisation(target, _size_classes(sizes), allows_tf32())
-        module = Variant(self.program, layouts, specialisation, (), self.tuning_budget).planned()
+        module = self._variant(layouts, sizes, specialisation, frozenset()).planned()
         return dataclasses.replace(module, remarks=self.remarks), sizes
 
     def _prepare(
@@ -130,9 +136,23 @@ class Executable:
             specialisation = engine.adapted(
                 Specialisation(self.target or engine.target, classes, allows_tf32())
             )
-            variant = Variant(self.program, layouts, specialisation, misaligned, self.tuning_budget)
+            variant = self._variant(layouts, sizes, specialisation, misaligned)
             self._variants[key] = engine.prepare(variant, sizes)
         return self._variants[key](), sizes
+
+    def _variant(
+        self,
+        layouts: Sequence[Shape],
+        sizes: Mapping[str, int],
+        specialisation: Specialisation,
+        misaligned: frozenset[Value],
+    ) -> Variant:
+        program = self.program
+        if self._regroup is not None:
+            strides: dict[Value, Any] = dict(zip(program.inputs, concrete(layouts, sizes)))
+            own = {name: sizes[name] for name in program.symbols}
+            program = self._regroup(Hints(own, strides, specialisation.tf32))
+        return Variant(program, layouts, specialisation, misaligned, self.tuning_budget, self.gemm)
 
     def _layouts(
         self, strides: Sequence[Sequence[int]], sizes: Mapping[str, int]

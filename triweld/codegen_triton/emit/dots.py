@@ -8,18 +8,19 @@ from triweld.codegen_triton.emit.emitter import Emitter
 from triweld.codegen_triton.emit.terms import Term, constant, convert
 from triweld.codegen_triton.emit.writer import VARIABLES, Writer, loops_of
 from triweld.graph.nodes import Read
-from triweld.graph.ops.views import view_base
+from triweld.graph.ops.parts import loaded_base
 
 
 def operand_tile(emitter: Emitter, read: Read, kept: str, contracted: str) -> Term:
     """A full tile over two variables, zero beyond the end of the contracted one."""
     writer = emitter.writer
     # A single row is loaded as a masked tile, which can then go straight to shared memory.
-    is_single_row = writer.extents[VARIABLES[kept][0]] == 1 and view_base(read.value).node is None
+    is_loaded = loaded_base(read.value).node is None
+    is_single_row = writer.extents[VARIABLES[kept][0]] == 1 and is_loaded
     term = emitter.value(
         read.value, read.at, tuple(writer.loop_masks([kept] if is_single_row else []))
     )
-    is_zeroed_by_load = view_base(read.value).node is None and contracted in term.loops
+    is_zeroed_by_load = is_loaded and contracted in term.loops
     masks = [] if is_zeroed_by_load else writer.loop_masks([contracted])
     # Triton 3.8 cannot compile a `tl.dot` of a plain broadcast for sm_80, so `tl.where` broadcasts.
     missing = sorted({kept, contracted} - term.loops - loops_of(masks))
@@ -31,10 +32,8 @@ def operand_tile(emitter: Emitter, read: Read, kept: str, contracted: str) -> Te
     return convert(term, read.value.dtype)
 
 
-def dot(
-    writer: Writer, left: str, right: str, accumulator: str, dtype: torch.dtype, tf32: str = "tf32"
-) -> str:
-    precision = tf32 if writer.schedule.specialisation.tf32 else "ieee"
+def dot(writer: Writer, left: str, right: str, accumulator: str, dtype: torch.dtype) -> str:
+    precision = "tf32" if writer.schedule.specialisation.tf32 else "ieee"
     options = {
         torch.float32: f', input_precision="{precision}"',
         torch.float64: ", out_dtype=tl.float64",

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 
 from triweld.codegen_triton.emit.emitter import Emitter
 from triweld.codegen_triton.emit.terms import Term, arithmetic_dtype, constant, convert, triton_type
 from triweld.codegen_triton.emit.writer import loops_of
-from triweld.graph.nodes import Node, Value
+from triweld.fusion.loops.one_hot import OneHot
+from triweld.graph.nodes import Node
 from triweld.graph.ops.parts import Partial
 from triweld.graph.ops.pointwise import Pointwise, add, maximum
 from triweld.graph.ops.reductions import ReduceOrScan
@@ -40,31 +39,28 @@ class Reducer:
         accumulator = self.writer.assign(self.reduced(_combine(node), tile, axis), tile.dtype, kept)
         self.emitter.computed[node.result] = convert(accumulator, node.result.dtype)
 
-    def accumulate_online(self, node: Node, x: Value) -> tuple[Term, Term]:
-        """The online softmax: a running maximum, and the sum of `exp(x - maximum)`."""
-        lowest, assign = constant(-math.inf, x.dtype), self.writer.assign
-        tile = self.padded(self.emitter.value(x, self.reads[node]), lowest, 1)
-        row_max, accumulator = (
-            self.declare(lowest, self.tile),
-            self.declare(_identity(node), self.tile),
+    def sum_one_hot(self, node: Node, one_hot: OneHot) -> None:
+        """The element where the mask holds, if it holds anywhere, and so many of the others."""
+        emitter, writer, dtype = self.emitter, self.writer, _identity(node).dtype
+        position = convert(emitter.value(*one_hot.position[:2]), torch.int64)
+        elements = []
+        for holds in (True, False):
+            with emitter.assuming({one_hot.mask: holds}):
+                elements.append(convert(emitter.value(node.operands[0], self.reads[node]), dtype))
+        (hot, cold), length = elements, writer.index(writer.extents[self.variables[1]]).code
+        loops = loops_of([position, *elements])
+        is_inside = f"({position.code} >= 0) & ({position.code} < {length})"
+        others = writer.assign(f"{length} - ({is_inside}).to(tl.int64)", torch.int64, loops)
+        code = f"tl.where({others.code} > 0, {convert(others, dtype).code} * {cold.code}, 0.0)"
+        total = writer.assign(
+            f"0.0 + tl.where({is_inside}, {hot.code}, 0.0) + {code}", dtype, loops
         )
-        higher = assign(self.combined(maximum, row_max, tile), x.dtype, self.tile)
-        shift = self.finite_shift(higher).code
-        rescaled = f"{accumulator.code} * libdevice.exp({row_max.code} - {shift})"
-        self.update(accumulator, f"{rescaled} + libdevice.exp({tile.code} - {shift})")
-        self.update(row_max, higher.code)
-        return row_max, accumulator
+        emitter.computed[node.result] = convert(total, node.result.dtype)
 
-    def finite_shift(self, row_max: Term) -> Term:
-        """What is subtracted before `exp`. An infinite maximum would give `inf - inf`."""
-        code = f'tl.where(tl.abs({row_max.code}) < float("inf"), {row_max.code}, 0)'
-        return self.writer.assign(code, row_max.dtype, self.tile, "shift")
-
-    def finish_online(self, node: Node, shift: Value, row_max: Term, accumulator: Term) -> None:
-        at = tuple(0 if size == 1 else i for i, size in zip(self.reads[node], shift.shape))
-        final_shift = self.emitter.value(shift, at).code
-        code = f"{accumulator.code} * libdevice.exp({row_max.code} - {final_shift})"
-        self.finish(node, self.writer.assign(code, accumulator.dtype, self.tile))
+    def raised(self, row_max: Term, tile: Term) -> Term:
+        """The running maximum of each row, with one more tile."""
+        code = self.combined(maximum, row_max, Term(self.reduced(maximum, tile, 1), tile.dtype))
+        return self.writer.assign(code, tile.dtype, self.tile, "row_max")
 
     def scan(self, node: Node, operand: Term) -> Term:
         tile, combine = self.operand(node, operand), _combine(node)

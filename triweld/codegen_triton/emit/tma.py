@@ -35,7 +35,7 @@ def load_tile(writer: Writer, tensor: Value, pointer: str, offset: Size) -> Term
 
 def store_tile(writer: Writer, tensor: Value, pointer: str, offset: Size, term: Term) -> str | None:
     """The statement, for the caller to write."""
-    if (block := _block(writer, tensor, pointer, offset)) is None:
+    if (block := _block(writer, tensor, pointer, offset, is_a_store=True)) is None:
         return None
     code = writer.broadcast(term, frozenset(block.variables)).code
     code = f"tl.trans({code})" if block.is_transposed else code
@@ -43,10 +43,13 @@ def store_tile(writer: Writer, tensor: Value, pointer: str, offset: Size, term: 
     return f"{block.descriptor}.store({block.origin}, {code})"
 
 
-def _block(writer: Writer, tensor: Value, pointer: str, offset: Size) -> _Block | None:
+def _block(
+    writer: Writer, tensor: Value, pointer: str, offset: Size, is_a_store: bool = False
+) -> _Block | None:
     config, itemsize = writer.schedule.config, tensor.dtype.itemsize
     is_supported = config.tma and tensor.dtype.is_floating_point and itemsize <= 4
-    access = tma_access(offset, itemsize, writer.schedule.specialisation) if is_supported else None
+    known = writer.schedule.specialisation
+    access = tma_access(offset, itemsize, known, is_a_store) if is_supported else None
     if access is None or not set(access.loops) <= VARIABLES.keys():
         return None
     loops, batch = [VARIABLES[name][0] for name in access.loops], len(access.shape) - 2

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from functools import partial
 
 from triweld.codegen_triton.emit.emitter import Emitter
+from triweld.codegen_triton.emit.online import accumulate_online
 from triweld.codegen_triton.emit.reducer import Reducer
 from triweld.codegen_triton.emit.stores import store_all
+from triweld.fusion.loops.one_hot import one_hot_sum
 from triweld.fusion.loops.reduction import ReductionNest, row_passes
 from triweld.graph.ops.parts import Partial
 from triweld.graph.ops.reductions import Reduce
@@ -30,7 +32,9 @@ def emit_reduction(emitter: Emitter, nest: ReductionNest) -> None:
 
 def _reduce_whole_rows(emitter: Emitter, reducer: Reducer) -> None:
     for node in emitter.writer.schedule.body:
-        if isinstance(node.op, Reduce):
+        if one_hot := one_hot_sum(node, emitter.writer.schedule.nest):
+            reducer.sum_one_hot(node, one_hot)
+        elif isinstance(node.op, Reduce):
             reducer.finish(node, reducer.operand(node))
 
 
@@ -54,13 +58,20 @@ def _emit_long_rows(emitter: Emitter, reducer: Reducer) -> None:
     writer, schedule = emitter.writer, emitter.writer.schedule
     for members in row_passes(schedule.body):
         finishes: list[Callable[[], None]] = []
+        looped = []
+        for node, online in members:
+            if one_hot := one_hot_sum(node, schedule.nest):
+                reducer.sum_one_hot(node, one_hot)
+            else:
+                looped.append((node, online))
+        if not looped:
+            continue
         with writer.loop("r"):
-            for node, online in members:
+            for node, online in looped:
                 if online is None:
                     finishes.append(partial(reducer.finish, node, reducer.accumulate(node)))
                 else:
-                    running = reducer.accumulate_online(node, online[0])
-                    finishes.append(partial(reducer.finish_online, node, online[1], *running))
+                    finishes.append(accumulate_online(reducer, node, online))
         for finish in finishes:
             finish()
     outputs = schedule.body.outputs

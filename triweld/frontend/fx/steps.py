@@ -16,8 +16,9 @@ from triweld.frontend.fx.importer import Importer
 from triweld.frontend.fx.overlaps import detach_overlaps, lie_apart
 from triweld.frontend.fx.queries import example, is_metadata, tensors_in
 from triweld.frontend.fx.symbolic import Symbols
+from triweld.graph.nodes import Value
 from triweld.graph.symbolic import expressions
-from triweld.support.compat.of_torch import tree_leaves
+from triweld.support.compat.of_torch import example_value, tree_leaves
 from triweld.support.tensors import span_of
 
 
@@ -38,7 +39,12 @@ class Subgraph(Step):
         self.symbols, self.device = importer.symbols, importer.device
         earlier = len(pipeline.records)
         program = pipeline.simplify(importer.program(name, results))
-        self.executable = pipeline.group(program, self.symbols.hints, self.device)
+        strides: dict[Value, tuple[int, ...]] = {
+            value: tuple(example_value(n, 1) for n in example(node).stride())
+            for value, node in zip(program.inputs, importer.inputs, strict=True)
+            if not value.weak
+        }
+        self.executable = pipeline.group(program, self.symbols.hints, self.device, strides)
         self.call: Callable[..., list[torch.Tensor]] = self.executable
         self.records = pipeline.records[earlier:]
         self.operands, self.results = list(importer.inputs), results

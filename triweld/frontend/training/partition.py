@@ -50,10 +50,7 @@ def partition(
     joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, fuses_attention: bool, **options: Any
 ) -> tuple[GraphModule, GraphModule]:
     nodes = list(joint.graph.nodes)
-    # A user's checkpoints have priority, and torch knows which inputs an update makes unsafe.
-    is_constrained = any(
-        "recompute" in node.meta or node.target is aten.copy_.default for node in nodes
-    )
+    has_checkpoints = any("recompute" in node.meta for node in nodes)
     share_one_seed(joint.graph)
     for node in filter(is_random, nodes):  # drawn again in a checkpoint, it would be another draw
         if "recompute" in node.meta:
@@ -65,15 +62,28 @@ def partition(
     returned = {node for node in outputs[:num_fwd_outputs] if isinstance(node, Node)}
     forward = _needed_for(returned)
     updated_here = (node.all_input_nodes[0] for node in nodes if node.target is aten.copy_.default)
+    stale = {reader for node in updated_here for reader in _readers(node)}
     if fuses_attention:
-        keep_scores_out(joint.graph, forward, {x for node in updated_here for x in _readers(node)})
-    if not is_constrained:
-        _mark_cheapest_cut(forward, returned)
+        keep_scores_out(joint.graph, forward, stale)
+    # A user's checkpoints have priority, and torch knows how to keep an input's old value.
+    if not has_checkpoints and _only_feed_updates(stale):
+        gradients = {node for node in outputs[num_fwd_outputs:] if isinstance(node, Node)}
+        _mark_cheapest_cut(forward, returned, _needed_for(gradients) - forward)
     halves = min_cut_rematerialization_partition(
         joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
     )
     halves[0].meta[RESULT_COUNT] = num_fwd_outputs
     return halves
+
+
+def _only_feed_updates(readers: set[Node]) -> bool:
+    """Whether these have no part in the results or their gradients, like running statistics."""
+    reached, pending = set(readers), list(readers)
+    while pending:
+        users = pending.pop().users.keys() - reached
+        reached.update(users)
+        pending += users
+    return not any(node.op == "output" for node in reached)
 
 
 def _needed_for(outputs: set[Node]) -> set[Node]:
@@ -85,7 +95,7 @@ def _needed_for(outputs: set[Node]) -> set[Node]:
     return found
 
 
-def _mark_cheapest_cut(forward: set[Node], returned: set[Node]) -> None:
+def _mark_cheapest_cut(forward: set[Node], returned: set[Node], backward: set[Node]) -> None:
     ordered = sorted(forward)
     needs = {
         node: [x for x in node.all_input_nodes if x in forward]
@@ -93,10 +103,10 @@ def _mark_cheapest_cut(forward: set[Node], returned: set[Node]) -> None:
         else None
         for node in ordered
     }
-    wanted = [
-        node for node in ordered if any(_is_backward_reader(user, forward) for user in node.users)
-    ]
+    wanted = [node for node in ordered if not backward.isdisjoint(node.users)]
     costs = {node: _cost_of_saving(node, forward, returned) for node in ordered}
+    # On a tie, a result is saved rather than what it would be recomputed from.
+    costs = {node: 2 * cost + (needs[node] is None) for node, cost in costs.items()}
     recomputed = set(beyond_minimum_cut(needs, costs, wanted))
     for node in {*wanted, *(x for user in recomputed for x in needs[user] or ())} - recomputed:
         if needs[node] is not None:
@@ -108,10 +118,6 @@ def _mark_cheapest_cut(forward: set[Node], returned: set[Node]) -> None:
 def _is_of_scores(node: Node) -> bool:
     """Before the cut is chosen, only attention's scores are marked for rematerialisation."""
     return node.meta.get("recompute") is CheckpointPolicy.MUST_RECOMPUTE
-
-
-def _is_backward_reader(user: Node, forward: set[Node]) -> bool:
-    return user not in forward and bool(tensors_in(example(user)))
 
 
 def _readers(node: Node) -> list[Node]:

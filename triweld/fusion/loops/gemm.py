@@ -16,10 +16,12 @@ from triweld.fusion.loops.reduction import operand_index, reduction_extents, res
 from triweld.fusion.loops.tiled import TiledNest
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.matmul import contracted_size, matmul, matmul_reads
+from triweld.graph.ops.parts import loaded_base, look_through_padding
+from triweld.graph.ops.pointwise import cast
 from triweld.graph.ops.reductions import Reduce, Scan, reduce_sum
-from triweld.graph.ops.views import look_through_views, view_base
 from triweld.graph.symbolic.expressions import Size, product, variable
 from triweld.graph.symbolic.indexing import Index, Shape, counter, flatten, unflatten
+from triweld.graph.types import widened
 
 
 class GemmNest(TiledNest):
@@ -64,7 +66,7 @@ class GemmNest(TiledNest):
         if self.gemms:
             first, operands = self.gemms[0], node.operands[:2]
             is_alike = operands[0].dtype == first.operands[0].dtype
-            if not is_alike or any(view_base(x) in self.index_maps for x in operands):
+            if not is_alike or any(loaded_base(x) in self.index_maps for x in operands):
                 return None
             if any(x in self.index_maps for x in node.operands[2:]):
                 if not self._continues_the_chain(node.operands[2], at):
@@ -86,9 +88,12 @@ class GemmNest(TiledNest):
             return None
         side = self.operand_sums[node] = keys.index(key)
         kept = "mn"[side]
-        at = operand_index(node, self.loop(kept), self.loop("k"))
+        row = self.counter("b") * self.extents[kept] + self.loop(kept)
+        at = operand_index(node, row, self.loop("k"))
         self.reduction_reads[node] = IndexMap(at)
-        return IndexMap(result_index(node, at), frozenset(kept))
+        return IndexMap(
+            result_index(node, at), frozenset(kept if self.extents["b"] == 1 else "b" + kept)
+        )
 
 
 def matrix_axes(node: Node) -> tuple[Shape, Shape, Shape]:
@@ -101,34 +106,38 @@ def matrix_axes(node: Node) -> tuple[Shape, Shape, Shape]:
 
 def share_an_operand(a: Node, b: Node) -> bool:
     is_alike = a.result.shape == b.result.shape and len(a.operands) == len(b.operands) == 2
+    is_alike &= product(matrix_axes(a)[0]) == 1
     return is_alike and any(mine == other for mine, other in zip(operand_keys(a), operand_keys(b)))
 
 
 def operand_keys(node: Node) -> list[Hashable]:
     """Keys that are equal for the same matrix, whatever views lead to it.
 
-    Only a GEMM with no batch has them.
+    The matrices of a batch count as one, whose rows `j` run over the batch too.
     """
-    if node.op is not matmul:
+    if node.op is not matmul or 0 in node.result.shape:
         return []
-    batch, outer, inner = matrix_axes(node)
-    rows, columns, length = product(outer), product(inner), contracted_size(node)
-    if product(batch) != 1 or 0 in (rows, columns):
-        return []
-    at = (*[0] * len(batch), *unflatten(variable("j", rows), outer), counter("j", columns))
-    left, right = matmul_reads(node, at, counter("k", length))
-    return [_matrix_key(*left[:2], rows, length), _matrix_key(*right[:2], columns, length)]
+    (batch, *sides), length, keys = matrix_axes(node), contracted_size(node), []
+    for side, own in enumerate(sides):
+        rows, zeros = product((*batch, *own)), (0,) * len(sides[1 - side])
+        at = unflatten(variable("j", rows), (*batch, *own))
+        at = (*at[:-1], *zeros, at[-1]) if side else (*at, *zeros)
+        read = matmul_reads(node, at, counter("k", length))[side]
+        keys.append(_matrix_key(*read[:2], rows, length))
+    return keys
 
 
 def summed_operand_key(node: Node) -> Hashable | None:
-    """One of a GEMM's `operand_keys`, if `node` sums that operand over `k`."""
+    """One of a GEMM's `operand_keys`, if `node` sums that operand over `k`, widened or not."""
     if node.op is not reduce_sum:
         return None
-    rows, length = reduction_extents(node)
+    (rows, length), (x,) = reduction_extents(node), node.operands
+    if (widening := x.made_by(cast)) and x.dtype == widened(widening.operands[0].dtype):
+        (x,) = widening.operands
     at = operand_index(node, variable("j", rows), variable("k", length))
-    return _matrix_key(node.operands[0], at, rows, length)
+    return _matrix_key(x, at, rows, length)
 
 
 def _matrix_key(value: Value, at: Index, *extents: Size) -> Hashable:
-    base, index = look_through_views(value, at)
-    return base, flatten(index, base.shape), extents
+    base, index, conditions = look_through_padding(value, at)
+    return base, flatten(index, base.shape), conditions, extents

@@ -5,15 +5,17 @@ A *row* is all the elements that are combined into one result, wherever they lie
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from triweld.fusion.loops.nest import IndexMap, LoopNest
 from triweld.fusion.loops.tiled import PartialReductions, TileReductionNest
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.parts import Partial
-from triweld.graph.ops.reductions import Reduce, ReduceOrScan, Scan, shifted_exponential
-from triweld.graph.symbolic.expressions import Size, product
+from triweld.graph.ops.reductions import Reduce, ReduceOrScan, Scan
+from triweld.graph.ops.shifted_sums import Shifted, shifted_sum
+from triweld.graph.symbolic.expressions import Size, product, substitute
 from triweld.graph.symbolic.indexing import (
     Axes,
     Index,
@@ -24,8 +26,8 @@ from triweld.graph.symbolic.indexing import (
     unflatten,
 )
 
-# A reduction, and for an online softmax's sum of `exp(x - shift)`, that `x` and `shift`.
-PassMember = tuple[Node, tuple[Value, Value] | None]
+# A reduction, and how to compute it online if it is to share the pass of its shift.
+PassMember = tuple[Node, Shifted | None]
 
 
 class ReductionNest(PartialReductions):
@@ -45,6 +47,17 @@ class ReductionNest(PartialReductions):
     @property
     def grid(self) -> frozenset[str]:
         return frozenset("x")
+
+    def renumbered(self, loops: Mapping[str, Size]) -> ReductionNest:
+        """The same nest, with each of these loops visiting its iterations in another order."""
+
+        def moved(index_map: IndexMap) -> IndexMap:
+            return index_map._replace(at=tuple(substitute(i, loops) for i in index_map.at))
+
+        other = copy.copy(self)
+        other.index_maps = {x: moved(each) for x, each in self.index_maps.items()}
+        other.reduction_reads = {x: moved(each) for x, each in self.reduction_reads.items()}
+        return other
 
     def _locate(self, node: Node) -> IndexMap | None:
         if isinstance(node.op, ReduceOrScan) and not isinstance(node.op, Partial):
@@ -78,13 +91,14 @@ def row_passes(nodes: Iterable[Node]) -> list[list[PassMember]]:
     """The reductions in each pass over a long row. Each needs only those of earlier passes.
 
     An online softmax needs its shift only at the end, so its sum shares the pass of the maximum.
+    A variance shares that of its mean in the same way.
     """
     ready_after: defaultdict[Value, int] = defaultdict(int)
     passes = defaultdict(list)
     for node in nodes:
         number = max((ready_after[value] for value in node.operands), default=0)
-        online = shifted_exponential(node)
-        if online is not None and ready_after[online[0]] < number:
+        online = shifted_sum(node)
+        if online is not None and max(ready_after[x] for x in online.elements) < number:
             number -= 1
         else:
             online = None

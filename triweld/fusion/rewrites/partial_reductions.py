@@ -18,7 +18,8 @@ from triweld.graph.nodes import Node, Value
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.lookup import take
 from triweld.graph.ops.parts import PARTIALS, spread_parts
-from triweld.graph.ops.reductions import Reduce, ReduceOrScan, reduce_sum, shifted_exponential
+from triweld.graph.ops.reductions import Reduce, ReduceOrScan, reduce_sum
+from triweld.graph.ops.shifted_sums import shifted_exponential
 from triweld.graph.ops.views import reshaped
 from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.passes.cleanup import cse

@@ -7,72 +7,107 @@ from __future__ import annotations
 
 from typing import Any
 
-from triweld.fusion.loops.gemm import GemmNest, operand_keys, summed_operand_key
+from triweld.fusion.loops.gemm import GemmNest, matrix_axes, operand_keys, summed_operand_key
+from triweld.fusion.rewrites.parts import cut, unflattened
 from triweld.fusion.schedule.gemm_configs import GemmProblem, gemm_work, ranked_configs
 from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.matmul import contracted_size, matmul
-from triweld.graph.ops.pointwise import converted
+from triweld.graph.ops.pointwise import converted, widen
 from triweld.graph.ops.reductions import reduce_sum
 from triweld.graph.ops.views import reshaped, transpose
 from triweld.graph.passes.base import PassContext, graph_pass
+from triweld.graph.passes.cleanup import cse
 from triweld.graph.program import Program
-from triweld.graph.symbolic.expressions import product
+from triweld.graph.symbolic.expressions import Size, product
+from triweld.graph.symbolic.indexing import other_axes, picked
 from triweld.graph.types import widened
 
 SPLITS = (2, 4, 8, 16, 32, 64, 128, 256)
+Cut = tuple[int, Size]  # the number of parts, and the depth of each
 
 
 @graph_pass(name="split_products", level=2, built_in=True)
 def split_k(program: Program, context: PassContext) -> Program:
-    """A GEMM that can also sum one of its operands stays whole."""
-    model = FusionSettings.of(context).model
-    gemms = (node for node in program if node.op is matmul and len(node.operands) == 2)
-    wanted = {node: splits for node in gemms if (splits := _best_splits(node, model)) > 1}
+    """A sum of a GEMM's operand is split with it, so that the two still share a kernel."""
+    settings = FusionSettings.of(context)
+    gemms = (node for node in program if node.op is matmul and settings.gemm != "library")
+    wanted = {node: found for node in gemms if (found := _best_cut(node, settings.model))}
     if not wanted:
         return program
-    summed = set(map(summed_operand_key, program))
+    single = (node for node in reversed(wanted) if product(matrix_axes(node)[0]) == 1)
+    operands = {key: (x, side) for x in single for side, key in enumerate(operand_keys(x))}
 
     def visit(node: Node, original: Node) -> Value | None:
-        is_split = original in wanted and summed.isdisjoint(operand_keys(original))
-        return _split(node, wanted[original]) if is_split else None
+        if original in wanted:
+            return _split(node, wanted[original])
+        if (key := summed_operand_key(original)) not in operands:
+            return None
+        gemm, side = operands[key]
+        return _split_sum(node, wanted[gemm], _is_depth_first(gemm, side))
 
-    return program.rebuild_with_originals(visit)
+    return cse(program.rebuild_with_originals(visit))
 
 
-def _best_splits(node: Node, model: TimeModel) -> int:
+def _best_cut(node: Node, model: TimeModel) -> Cut | None:
     extents, dtype, target = GemmNest.around(node).extents, node.operands[0].dtype, model.target
-    rows, columns, depth = model.guess(extents["m"]), model.guess(extents["n"]), extents["k"]
-    is_starved = 0 < rows * columns <= target.multiprocessors * target.full_gemm_tile
-    if not (is_starved and isinstance(depth, int) and extents["b"] == 1):
-        return 1
+    batch, rows, columns, depth = (model.guess(extents[loop]) for loop in "bmnk")
+    if not 0 < batch * rows * columns <= target.multiprocessors * target.full_gemm_tile:
+        return None
 
-    def gemm(splits: int) -> Work:
-        sizes = {"b": splits, "m": rows, "n": columns, "k": depth // splits}
-        problem = GemmProblem(sizes, dtype, has_descriptors=True)
+    def gemm(parts: int, part: Size) -> Work:
+        sizes = {"b": batch * parts, "m": rows, "n": columns, "k": model.guess(part)}
+        problem = GemmProblem(sizes, dtype, has_descriptors=parts * part == extents["k"])
         return gemm_work(problem, ranked_configs(problem, model)[0], model)
 
+    cuts = (
+        cut(extents["k"], n, ALIGNMENT) for n in SPLITS if depth >= n * target.shallowest_gemm_part
+    )
     options = {
-        n: [gemm(n), Work(bytes=n * rows * columns * 4)]
-        for n in SPLITS
-        if depth % (n * ALIGNMENT) == 0 and depth // n >= target.shallowest_gemm_part
+        each: [gemm(*each), Work(bytes=each[0] * batch * rows * columns * 4)] for each in cuts
     }
-    best = min(options, key=lambda n: sum(map(model.seconds, options[n])), default=1)
-    return best if options and model.prefers_split(gemm(1), options[best]) else 1
+
+    def rank(each: Cut) -> tuple[bool, float]:
+        is_starved = target.is_starved_by(options[each][0].programs or 0)
+        is_large = options[each][0].bytes > target.largest_starved_bytes
+        return is_starved and is_large, sum(map(model.seconds, options[each]))
+
+    best = min(options, key=rank, default=None)
+    return best if best and model.prefers_split(gemm(1, extents["k"]), options[best]) else None
 
 
-def _split(node: Node, splits: int) -> Value:
-    depth = contracted_size(node) // splits
+def _is_depth_first(gemm: Node, side: int) -> bool:
+    return not gemm.attrs["transpose_y"] if side else bool(gemm.attrs["transpose_x"])
 
-    def batched(x: Value, depth_is_first: bool) -> Value:
-        if depth_is_first:
-            return reshaped(x, (splits, depth, x.shape[-1]))
-        return transpose(reshaped(x, (product(x.shape[:-1]), splits, depth)), order=(1, 0, 2))
 
-    x, y = node.operands
+def _in_parts(x: Value, parts: Cut, is_depth_first: bool) -> Value:
+    """With the parts as its last batch axis."""
+    if is_depth_first:
+        return unflattened(x, x.rank - 2, parts, 0)
+    *batch, rows, part, depth = range(x.rank + 1)
+    return transpose(unflattened(x, x.rank - 1, parts, 0), order=(*batch, part, rows, depth))
+
+
+def _split(node: Node, parts: Cut) -> Value:
+    x, y, *accumulator = node.operands
+    if product(y.shape[:-2]) == 1 and not node.attrs["transpose_x"]:  # the batch is more rows
+        x = reshaped(x, (product(x.shape[:-1]), contracted_size(node)))
+    x, y = (reshaped(z, z.shape[-2:]) if product(z.shape[:-2]) == 1 else z for z in (x, y))
     attrs: dict[str, Any] = node.attrs | {"dtype": widened(x.dtype)}
-    x, y = batched(x, attrs["transpose_x"]), batched(y, not attrs["transpose_y"])
-    total = reduce_sum(matmul(x, y, **attrs), axes=0)
-    return reshaped(converted(total, node.result.dtype), node.result.shape)
+    x, y = (_in_parts(z, parts, _is_depth_first(node, side)) for side, z in enumerate((x, y)))
+    total = reshaped(reduce_sum(matmul(x, y, **attrs), axes=-3), node.result.shape)
+    return converted(sum(accumulator, total), node.result.dtype)
+
+
+def _split_sum(node: Node, parts: Cut, is_depth_first: bool) -> Value:
+    """Its matrix is laid out and padded just as the GEMM's operand is."""
+    (x,), axes = node.operands, node.attrs["axes"]
+    kept = other_axes(x.rank, axes)
+    groups = (axes, kept) if is_depth_first else (kept, axes)
+    shape = tuple(product(picked(x.shape, group)) for group in groups)
+    matrix = reshaped(transpose(x, order=groups[0] + groups[1]), shape)
+    partial = reduce_sum(widen(_in_parts(matrix, parts, is_depth_first)), axes=2 - is_depth_first)
+    total = converted(reduce_sum(partial, axes=0), node.result.dtype)
+    return reshaped(total, node.result.shape)

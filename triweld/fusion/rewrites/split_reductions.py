@@ -1,73 +1,109 @@
 """A reduction with too few rows to fill the chip becomes two: over parts of rows, then rows.
 
-The partial results are ordinary values, which no atomics add, so each run gives the same bits.
+The parts follow the order of memory. A scan becomes the totals of its parts, their scan, and then
+the scan of each part. The partial results are ordinary values, which no atomics add, so each run
+gives the same bits.
 """
 
 from __future__ import annotations
 
+import math
+
 from triweld.fusion.loops.gemm import operand_keys, summed_operand_key
-from triweld.fusion.loops.reduction import reduction_extents
+from triweld.fusion.loops.reduction import operand_index, reduction_extents
+from triweld.fusion.memory.order import Digit, digits_of, likely_loads
+from triweld.fusion.rewrites.parts import cut
+from triweld.fusion.rewrites.two_steps import Split, reduced_in_parts, scanned_in_parts
 from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
-from triweld.graph.ops.creation import fill_constant
-from triweld.graph.ops.pointwise import converted, widen
-from triweld.graph.ops.reductions import Reduce
-from triweld.graph.ops.views import overlay, reshaped, transpose
+from triweld.graph.ops.reductions import Reduce, Scan
+from triweld.graph.ops.shifted_sums import shifted_sum
 from triweld.graph.passes.base import PassContext, graph_pass
+from triweld.graph.passes.cleanup import cse
 from triweld.graph.program import Program
-from triweld.graph.symbolic.expressions import ceil_divide
-from triweld.graph.symbolic.indexing import next_power_of_two, other_axes, picked, replaced
+from triweld.graph.symbolic.expressions import product, variables_of
+from triweld.graph.symbolic.indexing import counter, next_power_of_two
 
 
 @graph_pass(level=2, built_in=True)
 def split_reductions(program: Program, context: PassContext) -> Program:
     """The sum of a GEMM's operand stays whole, since that GEMM's kernel can compute it."""
-    model = FusionSettings.of(context).model
-    reductions = (node for node in program if isinstance(node.op, Reduce))
-    wanted = {node: parts for node in reductions if (parts := _best_parts(node, model)) > 1}
+    settings = FusionSettings.of(context)
+    nodes = (node for node in program if isinstance(node.op, Reduce | Scan))
+    wanted = {node: split for node in nodes if (split := _best_split(node, settings))}
     if not wanted:
         return program
-    gemm_operands = {key for node in program for key in operand_keys(node)}
+    gemms = [] if settings.gemm == "library" else program.nodes
+    gemm_operands = {key for node in gemms for key in operand_keys(node)}
+    latest: dict[Value, Value] = {}  # a shift has been rewritten by the time that its sum is
 
     def visit(node: Node, original: Node) -> Value | None:
-        is_split = original in wanted and summed_operand_key(original) not in gemm_operands
-        return _split(node, wanted[original]) if is_split else None
+        latest.update(zip(original.operands, node.operands))
+        if original not in wanted or summed_operand_key(original) in gemm_operands:
+            return None
+        if isinstance(node.op, Scan):
+            return scanned_in_parts(node, wanted[original])
+        if (shifted := shifted_sum(original)) is None or shifted.mask is not None:
+            return reduced_in_parts(node, wanted[original], None)
+        shifted = shifted._replace(x=latest[shifted.x], shift=latest[shifted.shift])
+        return reduced_in_parts(node, wanted[original], shifted)
 
-    return program.rebuild_with_originals(visit)
-
-
-def _reduces_the_last_axis(node: Node) -> bool:
-    return node.operands[0].rank - 1 in node.attrs["axes"]
-
-
-def _best_parts(node: Node, model: TimeModel) -> int:
-    (rows, length), target = map(model.guess, reduction_extents(node)), model.target
-    programs = max(rows // (1 if _reduces_the_last_axis(node) else target.coalesced_columns), 1)
-    elements = rows * length // programs
-    if programs >= target.multiprocessors or elements <= target.longest_unsplit_reduction:
-        return 1
-    to_fill = target.balancing_programs * target.multiprocessors // programs
-    parts = next_power_of_two(min(to_fill, elements // target.shortest_reduction_part))
-    whole = Work(bytes=model.bytes(node.operands[0]), programs=programs)
-    steps = [whole._replace(programs=programs * parts), Work(bytes=rows * parts * 4)]
-    return parts if model.prefers_split(whole, steps) else 1
+    return cse(program.rebuild_with_originals(visit))
 
 
-def _split(node: Node, parts: int) -> Value:
-    op = node.op
-    assert isinstance(op, Reduce)
-    x, axes, (_, length) = widen(node.operands[0]), node.attrs["axes"], reduction_extents(node)
-    kept = other_axes(x.rank, axes)
-    # Whichever axes were innermost stay innermost.
-    before, after = (kept, ()) if _reduces_the_last_axis(node) else ((), kept)
-    axis, outer, inner = len(before), picked(x.shape, before), picked(x.shape, after)
-    flat = reshaped(transpose(x, order=before + axes + after), (*outer, length, *inner))
-    part = ceil_divide(length, parts * ALIGNMENT) * ALIGNMENT
-    if parts * part != length:
-        shape = replaced(flat.shape, axis, parts * part)
-        padding = fill_constant(shape=shape, value=op.identity(x.dtype), dtype=x.dtype)
-        flat = overlay(padding, flat, axis=axis, start=0)
-    partial = op(reshaped(flat, (*outer, parts, part, *inner)), axes=axis + 1)
-    return reshaped(converted(op(partial, axes=axis), node.result.dtype), node.result.shape)
+def _best_split(node: Node, settings: FusionSettings) -> Split | None:
+    model, target, extents = settings.model, settings.model.target, reduction_extents(node)
+    rows, length = map(model.guess, extents)
+    if rows * length <= target.longest_unsplit_reduction:
+        return None
+    at = operand_index(node, *map(counter, "xr", extents))
+    loads = likely_loads(node.operands[0], at, settings.strides)
+    loads = [(x, offset) for x, offset in loads if variables_of([offset]) >= variables_of(at)]
+    value, offset = max(loads, key=lambda x: model.bytes(x[0]), default=(node.operands[0], 0))
+    digits = [x for loop, n in zip("xr", extents) for x in digits_of(offset, loop, n, model)]
+    split = _by_memory_order(digits, value.dtype.itemsize, model, isinstance(node.op, Scan))
+    if split is None:
+        return None
+    inner = model.guess(product(split.sizes(split.inner)))
+    programs = max(rows // (target.columns_at_once(value.dtype) if split.inner else 1), 1)
+    # A result along the row may be stored too, which is not known before grouping.
+    moved = rows * length * (sum(x.dtype.itemsize for x, _ in loads) + value.dtype.itemsize)
+    is_large = moved > target.largest_starved_bytes
+    has_short_runs = any(digits[k].loop == "r" for k in split.inner)
+    is_long = rows * length // programs > target.longest_unsplit_reduction
+    is_starved = programs < target.multiprocessors and (is_long or is_large)
+    if not (is_starved or (is_large and has_short_runs)):
+        return None
+    span = product(split.sizes(split.reduced))
+    results = rows * length // model.guess(span)
+    columns = max(target.coalesced_columns, target.transpose_tile) if split.inner else 1
+    to_fill = target.balancing_programs * target.multiprocessors * columns // results
+    shortest = max(target.shortest_reduction_part // min(columns, results), ALIGNMENT)
+    parts = next_power_of_two(max(min(to_fill, model.guess(span) // shortest), 1))
+    parts, size = cut(span, parts, 1 if split.inner else ALIGNMENT)
+    whole = Work(bytes=moved if is_large else model.bytes(node.operands[0]), programs=programs)
+    steps = [whole._replace(programs=programs * parts), Work(bytes=results * parts * 4)]
+    steps += [whole._replace(programs=None)] if isinstance(node.op, Scan) else []
+    if not (has_short_runs or (parts > 1 and model.prefers_split(whole, steps))):
+        return None
+    return split._replace(parts=parts, size=size, is_interleaved=1 < inner < target.transpose_tile)
+
+
+def _by_memory_order(
+    digits: list[Digit], itemsize: int, model: TimeModel, is_a_scan: bool
+) -> Split | None:
+    """A reduced run that is shorter than two sectors is left to the second step."""
+    order = sorted(range(len(digits)), key=lambda k: -(digits[k].stride or math.inf))
+
+    def is_long_and_reduced(k: int) -> bool:
+        loop, size, stride = digits[k]
+        is_long = model.guess(size) * stride * itemsize >= 2 * model.target.sector_bytes
+        return loop == "r" and (is_long or is_a_scan or not stride)
+
+    if not (long := list(filter(is_long_and_reduced, order))):
+        return None
+    end = order.index(long[-1]) + 1
+    outer, reduced = ([k for k in order[:end] if digits[k].loop == loop] for loop in "xr")
+    return Split(digits, outer, reduced, order[end:])

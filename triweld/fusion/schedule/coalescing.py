@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from triweld.fusion.loops.nest import LoopNest
+from triweld.fusion.memory.order import step_of
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
-from triweld.graph.symbolic.expressions import Size, bound, extents_of, substitute, variables_of
-from triweld.graph.symbolic.indexing import Axes, Index, Shape, offset_of
+from triweld.graph.symbolic.expressions import Size, bound, extents_of, variables_of
+from triweld.graph.symbolic.indexing import Index, Shape, offset_of
 from triweld.support.tensors import distinct_elements
 
 
 class Addresses:
-    """`order` overrides the order in which outputs with no fixed index are visited."""
-
     def __init__(
         self,
         body: Program,
         nest: LoopNest,
         strides: Mapping[Value, Shape],
         model: TimeModel,
-        order: Callable[[Value], Axes] | None = None,
     ) -> None:
         self.nest, self.strides, self.model = nest, strides, model
-        as_stored = order or (lambda value: model.memory_order(strides[value]))
-        self.stores, self.loads = nest.accesses(body, as_stored)
+        self.stores, self.loads = nest.accesses(body, lambda x: model.memory_order(strides[x]))
         loads = [(value, each) for value, maps in self.loads.items() for each in maps]
         self.offsets = [
             (value, offset_of(index_map.at, strides[value]))
@@ -37,8 +34,7 @@ class Addresses:
 
     def step(self, offset: Size, loop: str) -> int:
         """How far an offset moves from the loop's first iteration to its second."""
-        start = dict.fromkeys(variables_of([offset]), 0)
-        return self.model.guess(substitute(offset, start | {loop: 1}) - substitute(offset, start))
+        return step_of(offset, loop, self.model)
 
     def whole_tiles(self) -> list[Value]:
         """A tensor for each access that takes a register for every element of the kernel's tile."""

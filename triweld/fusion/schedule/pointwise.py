@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
+
 from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.loops.pointwise import PointwiseNest
 from triweld.fusion.loops.tiled import TiledNest, TransposeNest
+from triweld.fusion.memory.order import digits_of
 from triweld.fusion.schedule.coalescing import Addresses
 from triweld.fusion.schedule.config import KernelConfig, halved_to_fill, warps_for
 from triweld.fusion.schedule.scheduler import Scheduler
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
-from triweld.graph.symbolic.expressions import product
-from triweld.graph.symbolic.indexing import Axes, next_power_of_two, picked
+from triweld.graph.symbolic.expressions import Size, product
+from triweld.graph.symbolic.indexing import Shape, next_power_of_two
 
 
 class PointwiseScheduler(Scheduler[LoopNest]):
@@ -19,29 +22,35 @@ class PointwiseScheduler(Scheduler[LoopNest]):
 
     def _loops(self, nest: LoopNest) -> tuple[LoopNest, Addresses]:
         """A flat loop follows the output's layout. If an input lies across it, tiles do better."""
-        flat, model, output = super()._loops(nest)[1], self.model, self.body.outputs[-1]
-        is_one_shape = all(value.shape == output.shape for value in self.body.outputs)
-        if not (isinstance(nest, PointwiseNest) and is_one_shape and flat.uncoalesced_bytes()):
+        flat = super()._loops(nest)[1]
+        if not (isinstance(nest, PointwiseNest) and flat.uncoalesced_bytes()):
             return nest, flat
-        *outer, inner = model.memory_order(self.strides[output])
-        lengths = list(map(model.guess, output.shape))
-        tiled = [
-            self._in_tiles((*(other for other in outer if other != axis), axis, inner))
-            for axis in outer
-            if min(lengths[axis], lengths[inner]) >= model.target.shortest_tiled_axis
-        ]
+        shapes = dict.fromkeys(
+            filter(None, (self._tile_for(offset, nest) for _, offset in flat.offsets))
+        )
+        nests = (TransposeNest(b=b, m=m, n=n) for b, m, n in shapes)
+        tiled = (Addresses(self.body, each, self.strides, self.model) for each in nests)
         best = min([flat, *tiled], key=Addresses.uncoalesced_bytes)
         return best.nest, best
 
-    def _in_tiles(self, order: Axes) -> Addresses:
-        *batch, rows, columns = picked(self.body.outputs[-1].shape, order)
-        nest = TransposeNest(b=product(batch), m=rows, n=columns)
-        return Addresses(self.body, nest, self.strides, self.model, lambda _: order)
+    def _tile_for(self, offset: Size, flat: LoopNest) -> Shape | None:
+        """The flat loop as `[b, m, n]`, so that this access is contiguous along `m`."""
+        model, digits = self.model, digits_of(offset, "x", flat.extents["x"], self.model)
+        for position in (k for k, digit in enumerate(digits) if digit.stride == 1):
+            groups = digits[:position], digits[position : position + 1], digits[position + 1 :]
+            b, m, n = (product(digit.size for digit in group) for group in groups)
+            rows = model.guess(m) if isinstance(model.target, CpuTarget) else math.inf
+            if min(rows, model.guess(n)) >= model.target.shortest_tiled_axis:
+                return b, m, n
+        return None
 
     def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
         if isinstance(self.nest, TiledNest):
-            columns = self.nest.part_size or gpu.transpose_tile
-            return [KernelConfig({"m": max(gpu.looped_tile // columns, 1), "n": columns}, warps=8)]
+            rows = min(next_power_of_two(self.extents["m"]), gpu.transpose_tile)
+            widest = max(next_power_of_two(self.extents["n"]), gpu.transpose_tile)
+            columns = self.nest.part_size or min(max(gpu.looped_tile // rows, 1), widest)
+            rows = max(gpu.looped_tile // columns, 1) if self.nest.part_size else rows
+            return [KernelConfig({"m": rows, "n": columns}, warps_for(rows * columns, 16, most=8))]
         numel, is_crowded = (
             self.extents["x"],
             len(self.addresses.whole_tiles()) > gpu.tensors_at_full_block,

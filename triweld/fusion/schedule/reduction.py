@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import math
 
+from triweld.fusion.loops.one_hot import one_hot_sum
 from triweld.fusion.loops.reduction import ReductionNest, row_passes
+from triweld.fusion.memory.order import digits_of
+from triweld.fusion.schedule.coalescing import Addresses
 from triweld.fusion.schedule.config import LARGEST_TILE, KernelConfig, halved_to_fill, warps_for
 from triweld.fusion.schedule.scheduler import Scheduler
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
-from triweld.graph.symbolic.indexing import next_power_of_two
+from triweld.graph.nodes import Value
+from triweld.graph.ops.reductions import Scan
+from triweld.graph.symbolic.indexing import flatten, inverse_order, next_power_of_two, picked
 
 
 class ReductionScheduler(Scheduler[ReductionNest]):
@@ -20,7 +25,10 @@ class ReductionScheduler(Scheduler[ReductionNest]):
         if self.extents["r"] <= config.blocks["r"] or not rows:
             return work
         stores_rows = any(each.loops == self.nest.domain for each in self.addresses.stores.values())
-        passes = len(row_passes(self.body)) + stores_rows
+        passes = stores_rows + sum(
+            not all(one_hot_sum(node, self.nest) for node, _ in members)
+            for members in row_passes(self.body)
+        )
         along_rows = {value for value, _ in self.addresses.varying_with("r", "r")}
         loaded = sum(map(model.bytes, along_rows & self.addresses.loads.keys()))
         in_flight = loaded * min(config.blocks["x"] * model.target.multiprocessors / rows, 1)
@@ -29,12 +37,36 @@ class ReductionScheduler(Scheduler[ReductionNest]):
             return work._replace(cached_bytes=again)
         return work._replace(bytes=work.bytes + again)
 
+    def _loops(self, nest: ReductionNest) -> tuple[ReductionNest, Addresses]:
+        """Rows, and the elements of each, are visited in the order of the largest load."""
+        addresses, model = super()._loops(nest)[1], self.model
+        loads = [each for each in addresses.offsets if each[0] in addresses.loads]
+        if nest.part_size or not loads:
+            return nest, addresses
+        _, offset = max(loads, key=lambda load: model.bytes(load[0]))
+        has_scans = any(isinstance(node.op, Scan) for node in nest.reduction_reads)
+        orders = {}
+        for loop in "x" if has_scans else "xr":
+            digits = digits_of(offset, loop, nest.extents[loop], model)
+            sizes, strides = tuple(x.size for x in digits), tuple(x.stride for x in digits)
+            order = model.memory_order(strides)
+            if all(strides) and list(order) != sorted(order):
+                at = picked(nest.index(loop, picked(sizes, order)), inverse_order(order))
+                orders[loop] = flatten(at, sizes)
+        return super()._loops(nest.renumbered(orders)) if orders else (nest, addresses)
+
     def _step(self, loop: str, config: KernelConfig) -> int:
         return (loop == "x" and self.nest.part_size) or config.blocks[loop]
 
     def _has_contiguous_rows(self) -> bool:
         """Otherwise neighbouring rows are adjacent in memory, as when columns are summed."""
         return self.addresses.contiguous_bytes("r") >= self.addresses.contiguous_bytes("x")
+
+    def _loaded_across_rows(self) -> list[Value]:
+        """The tensors in which rows are adjacent, so that a program has to take several at once."""
+        addresses = self.addresses
+        tiles = (each for each in addresses.varying_with("r", "x") if each[0] in addresses.loads)
+        return [x for x, at in tiles if addresses.step(at, "x") == 1 != addresses.step(at, "r")]
 
     def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
         rows, length = self.extents["x"], self.extents["r"]
@@ -43,15 +75,19 @@ class ReductionScheduler(Scheduler[ReductionNest]):
             block = min(max(gpu.reduction_tile // 2 // columns, 1), part_size)
             warps = warps_for(block * columns, per_thread=8, most=gpu.most_warps)
             return [KernelConfig({"x": block, "r": columns}, warps)]
-        if self._has_contiguous_rows():
+        across = self._loaded_across_rows()
+        if self._has_contiguous_rows() and not across:
             columns = columns if columns <= gpu.longest_resident_row else gpu.looped_tile
             block = halved_to_fill(max(gpu.reduction_tile // columns, 1), 1, rows, programs)
             block = min(block, next_power_of_two(rows))
         else:
             block = max(gpu.reduction_tile // columns, gpu.transpose_tile)
-            block = halved_to_fill(block, gpu.coalesced_columns, rows, programs)
+            least = max(
+                (gpu.columns_at_once(x.dtype) for x in across), default=gpu.coalesced_columns
+            )
+            block = halved_to_fill(block, least, rows, programs)
             block = min(block, next_power_of_two(rows))
-            columns = min(columns, gpu.looped_tile // block)
+            columns = min(columns, max(gpu.looped_tile // block, 1))
         warps = warps_for(block * columns, per_thread=16, most=gpu.most_warps)
         if columns < length:  # each reduction then keeps a tile of accumulators in registers
             crowding = math.ceil(len(self.nest.reduction_reads) / gpu.accumulator_tiles)

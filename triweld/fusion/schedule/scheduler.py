@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Generic, TypeVar
 
 from triweld.fusion.loops.nest import LoopNest
+from triweld.fusion.memory.layout import overwritten
 from triweld.fusion.schedule.coalescing import Addresses
 from triweld.fusion.schedule.config import KernelConfig
 from triweld.fusion.schedule.specialisation import Specialisation
@@ -60,9 +61,16 @@ class Scheduler(ABC, Generic[Nest]):
     def work(self, config: KernelConfig, model: TimeModel) -> Work:
         """At the sizes of `model`."""
         elements = model.guess(product(self.nest.extents[loop] for loop in self.nest.domain))
+        new = (model.bytes(x) for x in self.body.outputs if overwritten(x) is None)
+        # An op on a row's statistics, or on a broadcast operand, is not repeated for each element.
+        counts = (
+            (node, max(model.guess(x.type.numel) for x in (node.result, *node.operands)))
+            for node in self.body
+        )
         return Work(
             bytes=self.addresses.bytes_moved(model),
-            instructions=elements * sum(map(model.instructions, self.body)),
+            fresh_bytes=sum(n for n in new if n > model.target.largest_recycled_bytes),
+            instructions=sum(model.instructions(node) * min(n, elements) for node, n in counts),
             programs=model.guess(self.programs(config)),
         )
 

@@ -1,15 +1,18 @@
-"""Reductions of a matrix over consecutive parts of one axis, which a kernel's tiles can make."""
+"""Reductions of a matrix over consecutive parts of one axis, which a kernel's tiles can make.
+
+Also the padding that lets an axis be cut into equal parts.
+"""
 
 from __future__ import annotations
 
 import torch
 
-from triweld.graph.nodes import Value
+from triweld.graph.nodes import Read, Value
 from triweld.graph.ops.pointwise import Pointwise, add, maximum, minimum
 from triweld.graph.ops.reductions import ReduceOrScan
-from triweld.graph.ops.views import View
+from triweld.graph.ops.views import Patchwork, View, look_through_views, view_base
 from triweld.graph.symbolic.expressions import Size, ceil_divide
-from triweld.graph.symbolic.indexing import replaced
+from triweld.graph.symbolic.indexing import Index, replaced
 from triweld.graph.types import TensorType, widened
 from triweld.support.errors import ShapeError
 
@@ -53,3 +56,30 @@ spread_parts = View(
     source=lambda at, x, *, size, length: (at[0], at[1] // size if x.shape[1] != 1 else 0),
     reference=lambda x, *, size, length: x.repeat_interleave(size, 1)[:, :length],
 )
+# `x` with zeros after the end of one axis. Unlike other padding, a GEMM does it as it loads.
+zero_extend = Patchwork(
+    "zero_extend",
+    infer=lambda x, *, axis, length: TensorType(x.dtype, replaced(x.shape, axis, length)),
+    source=lambda at, x, *, axis, length: [Read(x, at, (x.shape[axis] - 1 - at[axis],))],
+    requires=lambda x, *, axis, length: [length - x.shape[axis]],
+    reference=lambda x, *, axis, length: torch.cat(
+        [x, x.new_zeros(replaced(x.shape, axis, length - x.shape[axis]))], axis
+    ),
+)
+
+
+def loaded_base(value: Value) -> Value:
+    """The tensor that a GEMM's operand is loaded from, through views and `zero_extend`."""
+    while node := (value := view_base(value)).made_by(zero_extend):
+        value = node.operands[0]
+    return value
+
+
+def look_through_padding(value: Value, at: Index) -> Read:
+    """`loaded_base`, the index into it, and the conditions under which that is read."""
+    value, at = look_through_views(value, at)
+    conditions: tuple[Size, ...] = ()
+    while (node := value.made_by(zero_extend)) and (reads := zero_extend.reads(node, at)):
+        value, at = look_through_views(*reads[0][:2])
+        conditions += reads[0].conditions
+    return Read(value, at, conditions)

@@ -8,25 +8,23 @@ from typing import Any
 
 import torch
 
-from triweld.graph.nodes import Node, Op, Value
+from triweld.graph.nodes import Op, Value
 from triweld.graph.ops.creation import iota
 from triweld.graph.ops.pointwise import (
     Pointwise,
     add,
     converted,
     equal,
-    exp,
     maximum,
     minimum,
     multiply,
     not_equal,
     select,
-    subtract,
     widen,
 )
 from triweld.graph.ops.views import along, expanded, flip, reshaped
 from triweld.graph.symbolic.indexing import Axes, Shape, other_axes, picked
-from triweld.graph.types import TensorType, widened
+from triweld.graph.types import TensorType
 from triweld.support.errors import ShapeError
 
 
@@ -103,18 +101,6 @@ def reduced_shape(shape: Shape, axes: Axes, keepdim: bool) -> Shape:
     if keepdim:
         return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
     return picked(shape, other_axes(len(shape), axes))
-
-
-def shifted_exponential(node: Node) -> tuple[Value, Value] | None:
-    """`x` and `shift`, if `node` sums `exp(x - shift)` unrounded, with one shift for each row."""
-    power = node.operands[0].made_by(exp) if node.op is reduce_sum else None
-    difference = power and power.operands[0].made_by(subtract)
-    if difference is None:
-        return None
-    (x, shift), dtype = difference.operands, node.result.dtype
-    is_of_row = shift.shape == reduced_shape(x.shape, node.attrs["axes"], True)
-    is_wide = x.dtype == shift.dtype == dtype == widened(dtype) and not shift.weak
-    return (x, shift) if is_of_row and is_wide else None
 
 
 def positions(x: Value, axis: int) -> Value:

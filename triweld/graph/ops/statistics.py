@@ -1,4 +1,4 @@
-"""Composites over reductions. Variance takes two passes, so a large mean costs no accuracy."""
+"""Composites over reductions. Variance sums deviations, so a large mean costs no accuracy."""
 
 from __future__ import annotations
 
