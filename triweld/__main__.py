@@ -78,6 +78,10 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("cache", "commands:cache", "show the disk cache's folder and size, or clear it")
     add("action", nargs="?", choices=["clear"], help="remove every entry")
 
+    purpose = "measure this machine's rates, for the time model of later plans"
+    add = command("calibrate", "commands:calibrate", purpose)
+    add("--device", help="what to measure (default: cuda if there is a GPU, or else cpu)")
+
     command("doctor", "doctor:doctor", "say what will be used on this machine, and what is missing")
     return parser
 

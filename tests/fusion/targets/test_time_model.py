@@ -23,7 +23,7 @@ def test_the_report_and_the_choice_of_tiles_agree(dtype):
     problem = GemmProblem({"b": 1, "m": 4096, "n": 4096, "k": 4096}, dtype, is_plain=True)
     problem = problem._replace(has_descriptors=True, epilogue_bytes=size, staged_bytes=size)
     ranked = model.seconds(gemm_work(problem, ranked_configs(problem, model)[0], model))
-    reported = estimate(torch.mm, (4096, 4096), (4096, 4096), dtype=dtype)
+    reported = estimate(torch.mm, (4096, 4096), (4096, 4096), dtype=dtype, gemm="triton")
     assert reported == pytest.approx(ranked, rel=0.02)
     assert 1 < reported / (2 * 4096**3 / H100.flop_rate(dtype, tf32=False)) < 1.4
 
@@ -37,7 +37,8 @@ def test_a_last_wave_costs_as_much_as_a_full_one():
 
 
 def test_one_program_cannot_use_all_of_the_bandwidth():
-    few, many = (estimate(lambda x: x.cumsum(1), shape) for shape in [(1, 1 << 24), (4096, 4096)])
+    shapes = (1, 1 << 24), (4096, 4096)
+    few, many = (estimate(lambda x: x.cumsum(1), shape, level=1) for shape in shapes)  # unsplit
     assert few > 50 * many
 
 

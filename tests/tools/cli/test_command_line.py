@@ -14,7 +14,7 @@ import triweld as tw
 from tests.graph.text.test_saving import calling
 from tests.helpers import DEVICE
 from triweld.__main__ import main
-from triweld.runtime import cache
+from triweld.support import cache
 
 ROOT = Path(__file__).parents[3]
 LAYER = """\

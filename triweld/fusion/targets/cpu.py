@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 import torch
 
+from triweld.fusion.targets.calibration import calibrated
 from triweld.fusion.targets.target import Target
 
 _L1_SIZE, _L2_SIZE = 188, 191  # glibc's numbers for them in sysconf
@@ -17,12 +20,15 @@ _L1_SIZE, _L2_SIZE = 188, 191  # glibc's numbers for them in sysconf
 class CpuTarget(Target):
     vector_bytes: int
     l1_bytes: int  # of one core
+    page_rate: float = 40e9  # bytes a second, at which the system hands out fresh pages
+    launch_seconds: float = 4e-6
 
-    launch_seconds = 4e-6
     program_start_seconds = 3e-7
     saturating_programs = 1
     coalesced_columns = 4096  # the prefetcher works best on long runs of a row
-    small_kernel_launches = 100  # all threads wait for each launch
+    small_kernel_seconds = 4e-4  # all threads wait for each launch
+
+    memory_exposure = 0.6  # a thread seldom computes while it waits
 
     # In elements.
     smallest_block: ClassVar[int] = 4096  # fewer are done before another thread has woken
@@ -34,6 +40,7 @@ class CpuTarget(Target):
     converted_depth: ClassVar[int] = 256  # of operand tiles that are computed or widened first
     # The vector instructions that it takes to load and pack one element of each operand.
     packing_instructions: ClassVar[tuple[float, float]] = (0.3, 0.5)
+    unpacked_rows: ClassVar[int] = 16  # a GEMM of no more reads its operands where they lie
     # Rows and keys, with the default first. Small blocks let a causal mask skip more.
     attention_tiles: ClassVar[tuple[tuple[int, int], ...]] = (
         (128, 128),
@@ -57,6 +64,9 @@ class CpuTarget(Target):
     def flop_rate(self, dtype: torch.dtype, tf32: bool) -> float:
         return self.matrix_rate * (self.fp64_share if dtype == torch.float64 else 1)
 
+    def memory_seconds(self, moved: float, fresh: float) -> float:
+        return moved / self.bandwidth + fresh / self.page_rate
+
     def makespan(self, seconds: float, programs: int, largest_share: float) -> float:
         """Threads steal work, so all end together, except for the wait for the last program."""
         threads = self.multiprocessors
@@ -71,7 +81,7 @@ def this_cpu() -> CpuTarget:
     threads, features = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
     vector_bytes = {"AVX512": 64, "AVX2": 32}.get(features, 16)
     lane_rate = threads * vector_bytes / 4 * 2.5e9
-    return CpuTarget(
+    target = CpuTarget(
         multiprocessors=threads,
         cache_bytes=threads * max(os.sysconf(_L2_SIZE), 512 << 10),
         bandwidth=10e9 * min(threads, 8),
@@ -80,4 +90,14 @@ def this_cpu() -> CpuTarget:
         fp64_share=0.5,
         vector_bytes=vector_bytes,
         l1_bytes=max(os.sysconf(_L1_SIZE), 32 << 10),
+        chip=_model_name(),
     )
+    return calibrated(target)
+
+
+@functools.cache
+def _model_name() -> str:
+    """An ARM chip has only a part number."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (x.partition(":")[2] for x in lines if x.startswith(("model name", "CPU part")))
+    return next(names, "").strip()

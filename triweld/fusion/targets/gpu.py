@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from triweld.fusion.targets.calibration import calibrated
 from triweld.fusion.targets.target import Target
 
 OLDEST_CAPABILITY = 80
@@ -21,18 +22,25 @@ TileTable = tuple[tuple[int, ...], ...]
 class GpuTarget(Target):
     capability: int
     shared_bytes: int  # the most that one program can have
+    library_speedups: tuple[float, float] = (1.05, 1.25)  # assumed, until they are measured
+    launch_seconds: float = 3e-6
 
-    launch_seconds = 3e-6
     program_start_seconds = 1e-6  # until its first loads arrive, or a descriptor is fetched
     saturating_programs = 2
     coalesced_columns = 8
-    small_kernel_launches = 2  # launches overlap the kernels before them
+    largest_starved_bytes = 10e6
+    small_kernel_seconds = 6e-6  # launches overlap the kernels before them
 
     warp_size: ClassVar[int] = 32
+    registers: ClassVar[int] = 1 << 16  # of a multiprocessor
     most_programs: ClassVar[int] = 2**31 - 1
     wgmma_rows: ClassVar[int] = 64  # a shorter tile falls back to the slower `mma.sync`
     tensor_memory_rows: ClassVar[int] = 128
     unaligned_depth: ClassVar[int] = 32  # of a GEMM tile whose loads each take a pointer
+    slow_operand_penalty: ClassVar[float] = 2.0  # on a main loop with such loads or bank conflicts
+    # For each step along `k` of a GEMM without tensor cores: a thread's loads from shared memory
+    # take as long as so many of its multiplications.
+    shared_load_instructions: ClassVar[int] = 4
     most_descriptor_axes: ClassVar[int] = 5
     mbarrier_bytes: ClassVar[int] = 1024
     grouped_tile_rows: ClassVar[int] = 8  # a GEMM visits so many rows of tiles together, for L2
@@ -51,6 +59,7 @@ class GpuTarget(Target):
         (128, 256, 64, 8, 4),
         (256, 128, 64, 8, 4),
         (128, 128, 64, 8, 3),
+        (128, 64, 64, 8, 3),
         (128, 128, 64, 8, 5),
         (128, 64, 64, 4, 4),
         (128, 64, 64, 8, 4),
@@ -81,9 +90,11 @@ class GpuTarget(Target):
     light_epilogue: ClassVar[int] = 12
     light_paired_epilogue: ClassVar[int] = 33
     heavy_epilogue: ClassVar[int] = 70
+    hidden_epilogue: ClassVar[int] = 32  # the longest that fits beside a second program
     # The part of an epilogue's stores, arithmetic and start-up that no other work hides.
     exposure_if_persistent: ClassVar[Exposure] = (0.6, 1, 0)  # the next tile's loads have begun
-    exposure_if_shared: ClassVar[Exposure] = (0.5, 0.5, 0)  # two programs share a multiprocessor
+    exposure_if_shared: ClassVar[Exposure] = (0.25, 0.25, 0)  # two programs share a multiprocessor
+    overlap_preference: ClassVar[float] = 1.1  # for hiding an epilogue that is not light
     subtiling_overhead: ClassVar[float] = 1.05
     operand_sum_columns: ClassVar[int] = 32  # of tensor memory, at most
 
@@ -98,9 +109,11 @@ class GpuTarget(Target):
         (64, 16, 4),
     )
     scalar_core_attention_tiles: ClassVar[TileTable] = ((32, 32, 8), (32, 16, 8), (16, 16, 8))
-    attention_registers: ClassVar[int] = 173  # of a thread's 255, found by compiling
+    # Of a thread's 255, found by compiling. With TMA, no operand passes through registers.
+    attention_registers: ClassVar[int] = 173
+    attention_registers_with_tma: ClassVar[int] = 215
     attention_stages: ClassVar[int] = 3
-    attention_scratch_bytes: ClassVar[int] = 4096
+    attention_scratch_bytes: ClassVar[int] = 3072
 
     @property
     def name(self) -> str:
@@ -165,14 +178,16 @@ def refusal_of(device: torch.device) -> str | None:
 
 @functools.cache
 def target_of(device: torch.device) -> GpuTarget:
-    """A GPU's own limits, with the rates of the nearest known chip. Without one, an H100."""
+    """A GPU's own limits, with its measured rates or the nearest known chip's. Else an H100."""
     if device.type != "cuda" or refusal_of(device):
         return DEFAULT_TARGET
     chip: Any = torch.cuda.get_device_properties(device)
     capability = chip.major * 10 + chip.minor
-    return dataclasses.replace(
+    target = dataclasses.replace(
         min(GPUS.values(), key=lambda known: abs(known.capability - capability)),
         capability=capability,
         multiprocessors=chip.multi_processor_count,
         shared_bytes=chip.shared_memory_per_block_optin,
+        chip=chip.name,
     )
+    return calibrated(target)

@@ -1,10 +1,12 @@
 """What the planner knows about a GPU or a CPU. Every hardware number is in this package.
 
-The rates are round figures. They rank alternatives, and are not measurements.
+The rates are round figures. They rank alternatives, and are no measurements until `triweld
+calibrate` replaces them.
 """
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
@@ -22,12 +24,18 @@ class Target(ABC):
     matrix_rate: float  # flops a second: a GPU's in 16 bits, a CPU's in fp32
     scalar_rate: float  # instructions a second, over all lanes
     fp64_share: float  # of the fp32 rate
+    # Of the library's GEMM over Triweld's: in 16 bits or tf32, and in full fp32 or fp64.
+    library_speedups: tuple[float, float] = (1.0, 1.0)
+    launch_seconds: float
+    chip: str = ""  # the model at hand, if this target is that of a device
+    is_calibrated: bool = False
 
-    launch_seconds: ClassVar[float]
     program_start_seconds: ClassVar[float]
+    library_call_seconds: ClassVar[float] = 1e-5  # on the host, beyond a direct launch
     saturating_programs: ClassVar[int]  # for each multiprocessor, to use all of the bandwidth
     balancing_programs: ClassVar[int] = 4  # for each one, so that an uneven end costs little
     cache_speedup: ClassVar[float] = 3.2  # of loads that hit L2, over those from memory
+    memory_exposure: ClassVar[float] = 0.1  # how much shows, of traffic that overlaps arithmetic
     tma_speedup: ClassVar[float] = 1.13  # of a GEMM's main loop, if it loads by TMA
 
     # Instructions for one element.
@@ -35,6 +43,8 @@ class Target(ABC):
     special_function_instructions: ClassVar[int] = 10  # division, exp and roots
     library_function_instructions: ClassVar[int] = 20  # other functions of floats
     random_instructions: ClassVar[int] = 100  # Philox
+
+    largest_recycled_bytes: ClassVar[int] = 32 << 20  # malloc takes fresh pages for a larger buffer
 
     # What one program can hold.
     longest_resident_row: ClassVar[int] = 8192  # elements, if it is loaded only once
@@ -46,13 +56,15 @@ class Target(ABC):
     most_tensors_in_a_launch: ClassVar[int] = 384  # CUDA's 4 kB of parameters hold 512 pointers
 
     # When splitting and horizontal fusion are worth estimating.
-    coalesced_columns: ClassVar[int]  # the fewest that one program of a column reduction takes
+    coalesced_columns: ClassVar[int]
+    sector_bytes: ClassVar[int] = 32  # the least that is read from memory
+    largest_starved_bytes: ClassVar[float] = math.inf  # a kernel that moves more fills the chip
     longest_unsplit_reduction: ClassVar[int] = 1 << 17  # elements for one program
     shortest_reduction_part: ClassVar[int] = 1 << 12
     fewest_rows_in_a_part: ClassVar[int] = 8  # of a column sum inside a row reduction
     shallowest_gemm_part: ClassVar[int] = 256
     full_gemm_tile: ClassVar[int] = 64 * 128  # one of these for each multiprocessor fills the chip
-    small_kernel_launches: ClassVar[int]  # a kernel is small if it takes as long as so many
+    small_kernel_seconds: ClassVar[float]  # a kernel that takes no longer may share a launch
 
     @property
     @abstractmethod
@@ -61,6 +73,24 @@ class Target(ABC):
     @property
     def programs_to_fill(self) -> int:
         return self.saturating_programs * self.multiprocessors
+
+    def is_starved_by(self, programs: int) -> bool:
+        return programs < self.multiprocessors * 3 / 4
+
+    def memory_seconds(self, moved: float, fresh: float) -> float:
+        """For the bytes that a launch moves. `fresh` are those that it writes to large buffers."""
+        return moved / self.bandwidth
+
+    def library_speedup(self, dtype: torch.dtype, tf32: bool) -> float:
+        return self.library_speedups[not self.uses_tensor_cores(dtype, tf32)]
+
+    def uses_tensor_cores(self, dtype: torch.dtype, tf32: bool) -> bool:
+        """On a CPU: whether the library would use its units for 16 bits."""
+        return dtype.itemsize == 2
+
+    def columns_at_once(self, dtype: torch.dtype) -> int:
+        """The fewest that one program of a column reduction takes."""
+        return max(self.coalesced_columns, self.sector_bytes // dtype.itemsize)
 
     @abstractmethod
     def flop_rate(self, dtype: torch.dtype, tf32: bool) -> float:

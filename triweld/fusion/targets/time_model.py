@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from triweld.fusion.targets.gpu import DEFAULT_TARGET
 from triweld.fusion.targets.target import Target
-from triweld.graph.nodes import Node, Value
+from triweld.graph.nodes import Node, Op, Value
+from triweld.graph.ops.approximations import quick_gelu_slope, quick_normal_cdf, quick_sigmoid
 from triweld.graph.ops.generator import random
 from triweld.graph.ops.pointwise import Domain, Pointwise, divide, exp, exp2, rsqrt, sigmoid, sqrt
 from triweld.graph.ops.views import is_plain_view
@@ -22,7 +23,10 @@ from triweld.graph.symbolic.indexing import Axes, Shape
 
 UNKNOWN_SIZE = 256  # stands in for a symbolic size that has no hint
 SPLIT_MARGIN = 1.25  # the estimates are rough, and each launch also costs the host time
+BUNDLING_MARGIN = 1.1  # GEMMs that share a launch can no longer be tuned apart
 _SPECIAL_FUNCTIONS = (divide, exp, exp2, rsqrt, sigmoid, sqrt)
+# With the instructions of each.
+_APPROXIMATIONS: dict[Op, int] = {quick_sigmoid: 5, quick_normal_cdf: 13, quick_gelu_slope: 15}
 
 
 class Work(NamedTuple):
@@ -30,6 +34,7 @@ class Work(NamedTuple):
 
     # Traffic with memory, which overlaps all the rest.
     bytes: float = 0
+    fresh_bytes: float = 0  # of those, what is written to buffers that malloc does not recycle
     # The main loop: matrix arithmetic, and the loads from L2 that feed it through a pipeline.
     flops: float = 0
     cached_bytes: float = 0
@@ -62,21 +67,27 @@ class TimeModel:
         on_chip /= target.tma_speedup if work.tma else 1
         on_chip += work.exposed_bytes / target.bandwidth + work.instructions / target.scalar_rate
         on_chip += work.program_starts * target.program_start_seconds / target.multiprocessors
-        memory = work.bytes / target.bandwidth
+        memory = target.memory_seconds(work.bytes, work.fresh_bytes)
         if programs := work.programs:
             on_chip = target.makespan(on_chip, programs, work.largest_share or 1 / programs)
             if work.stages == 1:  # with no pipeline, few programs keep too few loads in flight
                 memory *= max(target.programs_to_fill / programs, 1)
         start = work.launches * target.launch_seconds + work.tma * target.program_start_seconds
-        return start + _overlapped(on_chip, memory, exposed=0.1)
+        return start + _overlapped(on_chip, memory, exposed=target.memory_exposure)
 
     def prefers_split(self, whole: Work, parts: Sequence[Work]) -> bool:
+        """A large kernel is never left to starve the chip, whatever the estimates say."""
+        is_large = whole.bytes + whole.exposed_bytes > self.target.largest_starved_bytes
+        if is_large and whole.programs and self.target.is_starved_by(whole.programs):
+            return True
         return sum(map(self.seconds, parts)) * SPLIT_MARGIN < self.seconds(whole)
 
     def instructions(self, node: Node) -> int:
         """A rough count, for one element."""
         if node.op is random:
             return self.target.random_instructions
+        if node.op in _APPROXIMATIONS:
+            return _APPROXIMATIONS[node.op]
         if node.op in _SPECIAL_FUNCTIONS:
             return self.target.special_function_instructions
         if isinstance(node.op, Pointwise) and node.op.domain is Domain.FLOATS:
@@ -94,6 +105,22 @@ class TimeModel:
     def memory_order(self, strides: Shape) -> Axes:
         """The axes from outermost to innermost."""
         return tuple(sorted(range(len(strides)), key=lambda axis: -self.guess(strides[axis])))
+
+
+def in_one_launch(parts: Sequence[Work]) -> Work:
+    """The work of kernels that each take a range of the programs."""
+    if len(parts) == 1:
+        return parts[0]
+    counts = "bytes fresh_bytes flops cached_bytes exposed_bytes instructions program_starts"
+    totals: dict[str, Any] = {
+        name: sum(getattr(part, name) for part in parts) for name in counts.split()
+    }
+    largest = max(part.flops / (part.programs or 1) for part in parts)
+    return parts[0]._replace(
+        **totals,
+        programs=sum(part.programs or 0 for part in parts),
+        largest_share=largest / totals["flops"] if largest else None,
+    )
 
 
 def _overlapped(a: float, b: float, exposed: float) -> float:

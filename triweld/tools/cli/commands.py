@@ -12,16 +12,18 @@ from typing import Any
 import torch
 
 from triweld.compiler import Options, Pipeline
+from triweld.fusion.targets import calibration
 from triweld.graph.eager.interface import Interface
 from triweld.graph.passes.manager import PassManager
 from triweld.graph.program import Program
-from triweld.runtime import cache as disk_cache
 from triweld.runtime.engines import Interpreter
+from triweld.support import cache as disk_cache
 from triweld.support.errors import TriweldError
 from triweld.support.files import accessing
 from triweld.support.formatting import counted
 from triweld.support.tensors import as_device
 from triweld.tools.arguments import check_size_names, fastest_device
+from triweld.tools.calibration import measure_rates
 from triweld.tools.check.checker import SubGraphChecker
 from triweld.tools.cli.subjects import Archive, read_subject
 from triweld.tools.explain.planning import explain as explain_subject
@@ -113,6 +115,23 @@ def cache(given: Namespace) -> int:
             sizes.append(entry.stat().st_size)
     print(f"{folder}: {sum(sizes) / 1e6:,.2f} MB in {counted(len(sizes), 'file')}")
     return 0
+
+
+def calibrate(given: Namespace) -> int:
+    target, rates = measure_rates(as_device(given.device) if given.device else fastest_device())
+    units = "threads" if target.name == "cpu" else "multiprocessors"
+    print(f"{target.chip}, {target.multiprocessors} {units}")
+    for name, rate in rates.items():
+        print(f"  {name:18}{_figures(rate):>14}, was {_figures(getattr(target, name))}")
+    if not calibration.record(target, rates):
+        hint = "set TRIWELD_CACHE_DIR to a folder that can be written"
+        raise TriweldError(f"the rates cannot be kept in {disk_cache.directory()}", hint=hint)
+    print("Later plans for this chip use these, until `triweld cache clear`.")
+    return 0
+
+
+def _figures(rate: float | tuple[float, ...]) -> str:
+    return " and ".join(f"{x:.3g}" for x in (rate if isinstance(rate, tuple) else (rate,)))
 
 
 def _subject(given: Namespace, device: torch.device, *outputs: str | None) -> Program | Archive:

@@ -73,6 +73,7 @@ def _cpu_engine() -> str:
         raise TriweldError(f"no C compiler was found; {compilers.HOW_TO_INSTALL}")
     cpu = _module("triweld.fusion.targets.cpu").this_cpu()
     chip = f"{cpu.vector_bytes * 8}-bit vectors, {counted(cpu.multiprocessors, 'thread')}"
+    chip += ", calibrated" * cpu.is_calibrated
     return f"native ({chip}; {toolchain.command[0]}, {toolchain.version})"
 
 
