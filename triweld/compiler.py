@@ -20,7 +20,7 @@ from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.eager.arguments import as_argument, find_device, find_sizes
 from triweld.graph.eager.interface import Call, Interface
-from triweld.graph.nodes import Node
+from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.memory import materialize, write
@@ -30,6 +30,7 @@ from triweld.graph.passes.manager import PassManager, PassRecord
 from triweld.graph.program import Program
 from triweld.runtime.engines import ENGINES, Engine
 from triweld.runtime.executable import Executable, allows_tf32, engine_for
+from triweld.runtime.hints import Hints
 from triweld.support.errors import TriweldError, blaming_the_caller, unknown
 
 SIMPLIFY = (
@@ -48,11 +49,13 @@ GROUP = (
     "fuse_attention",
     "drop_hints",
     "order_scatters",
+    "lay_out_operands",
     "split_products",
     "reduce_in_parts",
     "split_reductions",
     "cluster",
     "bundle_small_kernels",
+    "bundle_gemms",
 )
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 CHOICES: dict[str, Sequence[Any]] = {
@@ -64,6 +67,7 @@ CHOICES: dict[str, Sequence[Any]] = {
     "mode": MODES,
     "attention": ("auto", "kernel", "library"),
     "engine": ENGINES,
+    "gemm": ("auto", "triton", "library"),
 }
 
 
@@ -83,6 +87,7 @@ class Options:
     tuning_seconds: float = 10.0
     attention: str = "auto"
     engine: str = "auto"
+    gemm: str = "auto"
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> Options:
@@ -145,18 +150,38 @@ class Pipeline:
             self.allow_fallback(display_name(node), node.line)
         return program
 
-    def group(self, program: Program, sizes: Mapping[str, int], device: torch.device) -> Executable:
-        """`sizes` are hints: the result runs at any."""
+    def group(
+        self,
+        program: Program,
+        sizes: Mapping[str, int],
+        device: torch.device,
+        strides: Mapping[Value, tuple[int, ...]] | None = None,
+    ) -> Executable:
+        """`sizes` and the inputs' `strides` are hints: the result runs at any."""
         options, target = self.options, self.options.target_for(device)
         if options.target is None and device.type == "cpu":
             target = self.engine_for(device).target
         passes = [*GROUP, *self._last] if program.nodes else []
-        settings = FusionSettings(TimeModel(target, sizes), options.fuse)
-        grouped, records = self._run(passes, program, settings.by_name())
+
+        def run(hints: Hints) -> tuple[Program, list[PassRecord]]:
+            model = TimeModel(target, hints.sizes, hints.tf32)
+            settings = FusionSettings(model, options.fuse, hints.strides, options.gemm)
+            return self._run(passes, program, settings.by_name())
+
+        first = Hints(dict(sizes), strides or {}, allows_tf32())
+        grouped, records = run(first)
         remarks = {origin: text for record in records for origin, text in record.remarks.items()}
-        named = None if options.target is None else target
-        how = options.gpu_tiles, options.tuning_budget, options.uses_graphs
-        return Executable(grouped, named, *how, remarks, options.engine)
+        return Executable(
+            grouped,
+            target=None if options.target is None else target,
+            gpu_tiles=options.gpu_tiles,
+            tuning_budget=options.tuning_budget,
+            uses_graphs=options.uses_graphs,
+            remarks=remarks,
+            engine=options.engine,
+            gemm=options.gemm,
+            regroup=lambda call: grouped if first.suit(call, grouped) else run(call)[0],
+        )
 
     def engine_for(self, device: torch.device) -> Engine:
         options = self.options
@@ -213,7 +238,7 @@ class CompiledProgram:
         )
 
     def _run(self, call: Call) -> Any:
-        once, each_run = self.executables(call.sizes, call.device)
+        once, each_run = self.executables(call.sizes, call.device, call.arguments)
         self._keep_constants(call)
         if (key := (call.device, allows_tf32())) not in self._cached:
             constants = [x for value, x in zip(self.program.inputs, call.arguments) if value.const]
@@ -235,15 +260,17 @@ class CompiledProgram:
         self._bound, self._cached = bound, {}
 
     def executables(
-        self, sizes: Mapping[str, int], device: torch.device
+        self, sizes: Mapping[str, int], device: torch.device, arguments: Sequence[Any] = ()
     ) -> tuple[Executable, Executable]:
-        """The work that runs once, and that of each run. The first call's sizes guide grouping."""
+        """The work that runs once, and that of each run. The first call guides grouping."""
         is_deterministic = torch.are_deterministic_algorithms_enabled()
         if is_deterministic not in self._executables:
+            given = zip(self.interface.core.inputs, arguments)
+            strides: dict[Value, Any] = {v: x.stride() for v, x in given if not (v.weak or v.const)}
             group = functools.partial(self.pipeline.group, sizes=sizes, device=device)
             once = group(self._once)
             once.tuning_budget, once.uses_graphs = None, False  # neither pays in one run
-            self._executables[is_deterministic] = once, group(self._each_run)
+            self._executables[is_deterministic] = once, group(self._each_run, strides=strides)
         return self._executables[is_deterministic]
 
     def _keep_constants(self, call: Call) -> None:

@@ -11,9 +11,9 @@ import triton
 
 import triweld as tw
 from tests.helpers import DEVICE, assert_same, sample
-from triweld.runtime import cache
 from triweld.runtime.interpreter import kernel as interpreter
 from triweld.runtime.interpreter.checking import checked
+from triweld.support import cache
 
 ROWS, COLUMNS = 70_000, 32_768  # more rows than a grid's second axis holds
 

@@ -61,9 +61,9 @@ def test_the_largest_tiles_in_a_ragged_last_group():
         whole_numbers(1032, 504, dtype=torch.bfloat16),
     )
     program = product(x.shape, y.shape, "bfloat16")
-    (kernel,) = tw.explain(program, target=ONE_CORE).kernels
+    (kernel,) = tw.explain(program, target=ONE_CORE, gemm="triton").kernels
     assert (kernel.config["M_BLOCK"], kernel.config["N_BLOCK"], kernel.programs) == (128, 256, 1)
-    got = tw.compile(program, gpu_tiles=True, target=ONE_CORE)(x, y)
+    got = tw.compile(program, gpu_tiles=True, target=ONE_CORE, gemm="triton")(x, y)
     assert torch.equal(got, (x.float() @ y.float()).bfloat16())
 
 
@@ -113,7 +113,8 @@ def test_half_products_are_pipelined_onto_tensor_cores(dtype, target, instructio
 
 
 def test_fp32_uses_no_tensor_cores_by_default():
-    report = tw.explain(product((2048, 1024), (1024, 2048), "float32"), target="sm_90")
+    program = product((2048, 1024), (1024, 2048), "float32")
+    report = tw.explain(program, target="sm_90", gemm="triton")
     assert_fits_the_gpu(report)
     assert "mma" not in report.kernels[0].compile().ptx
 
@@ -121,7 +122,7 @@ def test_fp32_uses_no_tensor_cores_by_default():
 def test_fp32_follows_torchs_precision_setting(tf32):
     report = tw.explain(product((2048, 1024), (1024, 2048), "float32"), target="sm_90")
     assert_fits_the_gpu(report)
-    assert "tf32" in report.kernels[0].compile().ptx
+    assert "tf32" in report.kernels[-1].compile().ptx
 
 
 @pytest.mark.parametrize(
@@ -142,9 +143,8 @@ def test_awkward_products_fit_the_chip(m, k, n, dtype):
 
 def test_tiles_follow_the_shape():
     def tile(m, n):
-        config = (
-            tw.explain(product((m, 4096), (4096, n), "bfloat16"), target="sm_90").kernels[0].config
-        )
+        program = product((m, 4096), (4096, n), "bfloat16")
+        config = tw.explain(program, target="sm_90", gemm="triton").kernels[0].config
         return config["M_BLOCK"], config["N_BLOCK"]
 
     assert tile(8192, 8192) == (128, 256)

@@ -44,7 +44,7 @@ def test_distilgpt2_gives_eagers_logits(native):
     ids = tokenizer(" ".join(SENTENCES * 3), return_tensors="pt").input_ids[:, :32].to(DEVICE)
     assert ids.shape == (1, 32)
     torch.testing.assert_close(compiled(model)(ids).logits, model(ids).logits, rtol=1e-3, atol=1e-3)
-    assert_only_attention_is_left_to_torch(tw.explain(model, ids), 6 * 4 + 1)
+    assert_only_attention_is_left_to_torch(tw.explain(model, ids, gemm="triton"), 6 * 4 + 1)
 
 
 def test_distilgpt2_generates_eagers_tokens(native):

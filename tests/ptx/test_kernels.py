@@ -1,10 +1,13 @@
 """Every kind and config of kernel as it is compiled, at small ragged sizes."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import triweld as tw
+from benchmarks.workloads import models
 from tests.codegen_triton.test_configs import CASES, first_launch, variants
 from tests.helpers import FLOATS, INTEGERS, assert_same, compiled, small_chip
 from tests.ptx.engine import Simulator
@@ -130,3 +133,54 @@ def test_symbolic_sizes_and_an_input_that_is_not_aligned():
 def test_an_index_out_of_range_fails_the_kernels_assertion():
     with pytest.raises(tw.TriweldError, match="an index is out of range for axis 0"):
         compiled(lambda x, at: x[at] * 2)(torch.ones(5), torch.tensor([1, 5]))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.var_mean(x.view(-1, 3) + 100, 0),
+        lambda x: (x[:140_001].logsumexp(0), x[:140_001].sign().cumsum(0)),
+    ],
+    ids=["variance", "softmax and scan"],
+)
+def test_a_row_in_padded_parts(function):
+    x = torch.randn(150_003)
+    assert_same(compiled(function, target=small_chip())(x), function(x), atol=1e-4)
+
+
+def test_a_weight_gradient_in_padded_parts():
+    def gradients(dy, x):
+        return dy.T @ x, dy.sum(0)
+
+    dy, x = (torch.randint(-1, 2, (4001, n)).half() for n in (24, 16))
+    assert "zero_extend" in str(tw.explain(gradients, dy, x).programs[0])
+    assert_same(compiled(gradients)(dy, x), gradients(dy, x), rtol=0)
+
+
+@pytest.mark.parametrize("classes", [50, 8300])
+def test_cross_entropys_backward_does_not_walk_its_one_hot_rows(classes):
+    x, labels = torch.randn(3, classes, requires_grad=True), torch.tensor([7, -100, classes - 1])
+    backward = tw.explain(F.cross_entropy, x, labels, train=True).kernels[-1].source
+    assert "tl.sum(" not in backward and backward.count("for start in") <= 1
+    got, want = (
+        torch.autograd.grad(run(x, labels), x)
+        for run in (compiled(F.cross_entropy), F.cross_entropy)
+    )
+    assert_same(got, want)
+
+
+@pytest.mark.parametrize("function", [models.causal_attention, models.capped_window_attention])
+def test_attention_with_whole_and_masked_blocks(function):
+    attend = function if function is models.causal_attention else partial(function, window=300)
+    leaves = [torch.randn(1, 410, 16).bfloat16().requires_grad_() for _ in "qkv"]
+    report = tw.explain(attend, *leaves, train=True)
+    assert all("runs0" in x.source for x in report.kernels if x.kind == "attention")
+    exact = [x.detach().float().requires_grad_() for x in leaves]
+    got, want = (
+        (
+            y := run(*inputs).float(),
+            *(x.float() for x in torch.autograd.grad(y.sin().sum(), inputs)),
+        )
+        for run, inputs in ((compiled(attend), leaves), (attend, exact))
+    )
+    assert_same(got, want, atol=2e-2, rtol=2e-2)

@@ -72,7 +72,7 @@ class Native:
     target: Target
 
     def adapted(self, specialisation: Specialisation) -> Specialisation:
-        return dataclasses.replace(specialisation, plain_accesses=True)
+        return dataclasses.replace(specialisation, is_portable=True)
 
     def prepare(self, variant: Variant, sizes: Mapping[str, int]) -> Callable[[], HostFunction]:
         run = variant.native(self.processor, sizes)

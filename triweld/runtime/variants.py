@@ -19,6 +19,7 @@ from triweld.graph.nodes import Value
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import Shape
 from triweld.runtime.autotune import choices, search
+from triweld.runtime.autotune.library import Decision
 from triweld.runtime.cpu.processor import Processor
 from triweld.runtime.cuda.binary import Binary, compile_all
 from triweld.runtime.cuda.gpu import Gpu
@@ -37,24 +38,22 @@ class Variant:
     specialisation: Specialisation
     misaligned: Collection[Value]
     tuning_budget: float | None
+    gemm: str = "auto"
 
     def planned(self) -> Module:
         """With what the cache knows. It compiles nothing and times nothing."""
-        module = self._generate(self.program, {})
-        keys = choices.tunable_launches(module)
-        return self._with_choices(module, keys, choices.recall(keys))
+        return self._with_choices(*self._recalled())
 
     def interpreted(self) -> HostFunction:
-        return interpreted(self._generate(self.program, {}))
+        return interpreted(self._with_choices(self._generate(self.program, {}), {}, {}))
 
     def fitted(self) -> Module:
         """As `planned`, but compiled to be sure that each kernel can be launched on the target."""
-        module = self._generate(self.program, {})
-        keys = choices.tunable_launches(module)
-        found = choices.recall(keys)
-        _replace_misfits(keys, found, compile_all(x for x in keys if keys[x] not in found))
+        module, keys, found = self._recalled()
+        wanted = [x for x in self._kernels(module, keys, found) if x in keys]
+        _replace_misfits(keys, found, compile_all(x for x in wanted if keys[x] not in found))
         module = self._with_choices(module, keys, found)
-        for launch, binary in compile_all(choices.tunable_launches(module)).items():
+        for launch, binary in compile_all(x for x in module.launches if _has_gemms(x)).items():
             if excess := binary.excess_over(target := self.specialisation.target):
                 raise TriweldError(
                     f"the kernel {launch.name} cannot run on {target.name}: it {excess}"
@@ -62,35 +61,61 @@ class Variant:
         return module
 
     def compiled(self, gpu: Gpu, sizes: Mapping[str, int]) -> tuple[Module, DirectFunction]:
-        module = self._generate(self.program, {})
-        keys = choices.tunable_launches(module)
-        found = choices.recall(keys)
-        binaries = compile_all(x for x in module.launches if keys.get(x) not in found)
+        module, keys, found = self._recalled()
+        may_tune = self._is_tuning and not gpu.is_capturing()
+        wanted = module.launches if may_tune else self._kernels(module, keys, found)
+        binaries = compile_all(x for x in wanted if keys.get(x) not in found)
         _replace_misfits(keys, found, binaries)
-        if not gpu.is_capturing():
-            self._tune({key: launch for launch, key in keys.items()}, found, gpu, sizes)
+        if may_tune:
+            self._tune(keys, found, gpu, sizes)
         module = self._with_choices(module, keys, found)
         return module, gpu.load(module, binaries)
 
     def native(self, processor: Processor, sizes: Mapping[str, int]) -> DirectFunction:
         """A GPU's plan runs as it is: times taken here would say nothing of that GPU."""
+        if not isinstance(self.specialisation.target, CpuTarget):
+            return processor.load(self._with_choices(self._generate(self.program, {}), {}, {}))
+        module, keys, found = self._recalled()
+        self._tune(keys, found, processor, sizes)
+        return processor.load(self._with_choices(module, keys, found))
+
+    @property
+    def _is_tuning(self) -> bool:
+        return self.tuning_budget is not None
+
+    def _recalled(self) -> tuple[Module, dict[Launch, str], dict[str, choices.Choice]]:
+        """The time model's module, the keys of its tunable launches, and their records."""
         module = self._generate(self.program, {})
-        if isinstance(self.specialisation.target, CpuTarget):
-            keys = choices.tunable_launches(module)
-            found = choices.recall(keys)
-            self._tune({key: launch for launch, key in keys.items()}, found, processor, sizes)
-            module = self._with_choices(module, keys, found)
-        return processor.load(module)
+        keys = choices.tunable_launches(module)
+        return module, keys, choices.recall(keys)
+
+    def _decisions(
+        self, module: Module, keys: Mapping[Launch, str], found: Mapping[str, choices.Choice]
+    ) -> dict[Launch, Decision]:
+        made = {
+            x: choices.decide(x, found.get(keys.get(x, "")), self.gemm, self._is_tuning)
+            for x in module.launches
+        }
+        return {launch: decision for launch, decision in made.items() if decision is not None}
+
+    def _kernels(
+        self, module: Module, keys: Mapping[Launch, str], found: Mapping[str, choices.Choice]
+    ) -> list[Launch]:
+        """The launches that the library does not take over."""
+        decisions = self._decisions(module, keys, found)
+        return [x for x in module.launches if x not in decisions or decisions[x].program is None]
 
     def _tune(
         self,
-        launches: Mapping[str, Launch],
+        keys: Mapping[Launch, str],
         found: dict[str, choices.Choice],
         chip: search.Chip,
         sizes: Mapping[str, int],
     ) -> None:
         if (budget := self.tuning_budget) is None:
             return
+        is_library = self.gemm == "library"
+        launches = {key: x for x, key in keys.items() if not (is_library and _is_a_gemm(x))}
         wanted = [key for key in launches if _needs_a_search(launches[key], found.get(key), budget)]
         for key in with_progress(wanted, "tuning", len(wanted)):
             launch = launches[key]
@@ -108,7 +133,7 @@ class Variant:
         self, module: Module, keys: Mapping[Launch, str], found: Mapping[str, choices.Choice]
     ) -> Module:
         chosen = {launch: found[key] for launch, key in keys.items() if key in found}
-        return choices.applied(module, chosen, self._generate, self.tuning_budget is not None)
+        return choices.applied(module, chosen, self._decisions(module, keys, found), self._generate)
 
 
 def interpreted(module: Module) -> HostFunction:
@@ -119,9 +144,17 @@ def interpreted(module: Module) -> HostFunction:
 def _replace_misfits(
     keys: Mapping[Launch, str], found: dict[str, choices.Choice], binaries: Mapping[Launch, Binary]
 ) -> None:
-    for key, launch in {key: launch for launch, key in keys.items()}.items():
+    for key, launch in {key: x for x, key in keys.items() if x in binaries}.items():
         if key not in found and (choice := search.first_that_fits(launch, binaries[launch])):
             found[key] = choices.record(key, choice)
+
+
+def _has_gemms(launch: Launch) -> bool:
+    return any(each.nest.gemms for each in launch.kernel.schedules)
+
+
+def _is_a_gemm(launch: Launch) -> bool:
+    return launch.node.attrs["spec"].kind == "matmul"
 
 
 def _needs_a_search(launch: Launch, known: choices.Choice | None, budget: float) -> bool:

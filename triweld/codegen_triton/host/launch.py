@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from triweld.codegen_triton.kernels.kernel import Kernel
 from triweld.fusion.schedule.specialisation import Specialisation
+from triweld.fusion.targets.time_model import TimeModel, Work, in_one_launch
 from triweld.graph.nodes import Node, Value
 from triweld.graph.symbolic.indexing import Shape
 
@@ -24,3 +25,9 @@ class Launch:
     @property
     def specialisation(self) -> Specialisation:
         return self.kernel.schedules[0].specialisation
+
+    def work(self, model: TimeModel) -> Work:
+        return in_one_launch([x.scheduler.work(x.config, model) for x in self.kernel.schedules])
+
+    def estimated_seconds(self, model: TimeModel) -> float:
+        return model.seconds(self.work(model))

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+import torch
+
 from triweld.codegen_triton.emit.dots import dot, operand_tile
 from triweld.codegen_triton.emit.emitter import Emitter
 from triweld.codegen_triton.emit.stores import store_all
 from triweld.codegen_triton.emit.terms import Term, bare, constant, convert, triton_type
-from triweld.codegen_triton.emit.writer import indented
+from triweld.codegen_triton.emit.writer import Writer, indented
 from triweld.codegen_triton.kernels.tiled import TILE, emit_epilogue, locate_tile
 from triweld.fusion.loops.gemm import GemmNest
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS
+from triweld.fusion.schedule.gemm import GemmScheduler
+from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Node
 from triweld.graph.ops.matmul import contracted_size, matmul_reads
 from triweld.graph.symbolic.expressions import variable
@@ -53,30 +59,58 @@ def _emit_main_loop(emitter: Emitter, nest: GemmNest, gemms: list[Node]) -> None
     writer, dtype = emitter.writer, gemms[0].operands[0].dtype
     sums = nest.operand_sums if gemms[0] is nest.gemms[0] else {}
     accumulators = [_start_accumulator(emitter, nest, node) for node in gemms]
-    # An operand is summed by a GEMM with ones, since `tl.sum` would stall the pipeline.
-    sides, width, wide = sorted(set(sums.values())), SMALLEST_DOT_AXIS, widened(dtype)
-    if sides:
-        writer.write(f"ones = tl.broadcast_to({constant(1, dtype).code}, [K_BLOCK, {width}])")
-    for side in sides:
-        writer.write(f"sums{side} = tl.zeros([{'MN'[side]}_BLOCK, {width}], {triton_type(wide)})")
-    writer.extents["k"] = contracted_size(gemms[0])
-    with writer.loop("k"):
+    totals = {side: _OperandSum(writer, side, dtype) for side in sorted(set(sums.values()))}
+    writer.extents["k"], wide = contracted_size(gemms[0]), widened(dtype)
+    for _ in _loops_over_k(writer):
         operands = [[_operand(emitter, nest, node, side) for side in (0, 1)] for node in gemms]
         for (name, *_), (left, right) in zip(accumulators, operands):
             writer.write(f"{name} = {dot(writer, left, right, name, dtype)}", _IN_THE_LOOP)
-        for side in sides:
-            tile = f"tl.trans({operands[0][1]})" if side else operands[0][0]
-            code = dot(writer, tile, "ones", f"sums{side}", dtype, "tf32x3")
-            writer.write(f"sums{side} = {code}", _IN_THE_LOOP)
+        for side, total in totals.items():
+            total.add(operands[0][side])
     for node, result in zip(gemms, accumulators):
         if node.attrs["alpha"] != 1:
             scale = bare(constant(node.attrs["alpha"], wide))
             result = writer.assign(f"{result.code} * {scale}", wide, TILE)
         emitter.computed[node.result] = convert(result, node.result.dtype)
     for node, side in sums.items():
-        code = f"tl.sum(sums{side} * {1 / width}, 1){'[None, :]' if side else '[:, None]'}"
-        result = writer.assign(code, wide, frozenset("mn"[side]))
-        emitter.computed[node.result] = convert(result, node.result.dtype)
+        emitter.computed[node.result] = convert(totals[side].result(), node.result.dtype)
+
+
+def _loops_over_k(writer: Writer) -> Iterator[None]:
+    scheduler = writer.schedule.scheduler
+    if writer.schedule.config.peeled and isinstance(scheduler, GemmScheduler):
+        yield from writer.peeled_loop("k", "".join(sorted(scheduler.ragged_runs & TILE)))
+    else:
+        with writer.loop("k"):
+            yield
+
+
+class _OperandSum:
+    """It is a GEMM with ones, since `tl.sum` in the loop would stall the pipeline.
+
+    But a GPU adds wide floats lane by lane: their GEMM is either slow or inexact there.
+    """
+
+    def __init__(self, writer: Writer, side: int, dtype: torch.dtype) -> None:
+        self.writer, self.side, self.dtype, self.name = writer, side, dtype, f"sums{side}"
+        is_a_gpu = isinstance(writer.schedule.specialisation.target, GpuTarget)
+        self.is_by_lanes = is_a_gpu and dtype.itemsize > 2
+        width = "K_BLOCK" if self.is_by_lanes else SMALLEST_DOT_AXIS
+        if not self.is_by_lanes:
+            writer.write(f"ones = tl.broadcast_to({constant(1, dtype).code}, [K_BLOCK, {width}])")
+        shape = f"[{'MN'[side]}_BLOCK, {width}]"
+        writer.write(f"{self.name} = tl.zeros({shape}, {triton_type(widened(dtype))})")
+
+    def add(self, operand: str) -> None:
+        tile = f"tl.trans({operand})" if self.side else operand
+        product = dot(self.writer, tile, "ones", self.name, self.dtype)
+        code = f"{self.name} + {tile}" if self.is_by_lanes else product
+        self.writer.write(f"{self.name} = {code}", _IN_THE_LOOP)
+
+    def result(self) -> Term:
+        columns = self.name if self.is_by_lanes else f"{self.name} * {1 / SMALLEST_DOT_AXIS}"
+        code = f"tl.sum({columns}, 1){'[None, :]' if self.side else '[:, None]'}"
+        return self.writer.assign(code, widened(self.dtype), frozenset("mn"[self.side]))
 
 
 def _start_accumulator(emitter: Emitter, nest: GemmNest, node: Node) -> Term:
@@ -98,12 +132,13 @@ def _operand(emitter: Emitter, nest: GemmNest, node: Node, side: int) -> str:
 def _emit_subtiled_epilogue(emitter: Emitter) -> None:
     """One half of the columns at a time, which takes half the registers and shared memory."""
     writer, subtiles = emitter.writer, {}
-    for value, whole in emitter.computed.items():
+    for value, result in emitter.computed.items():
+        whole = result.unrounded or result
         subtiles[value] = [whole._replace(code=writer.namer.numbered("subtile")) for _ in range(2)]
         paired = f"tl.permute(tl.reshape({whole.code}, [M_BLOCK, 2, N_BLOCK // 2]), [0, 2, 1])"
         writer.write(f"{', '.join(each.code for each in subtiles[value])} = tl.split({paired})")
     writer.subtiled = frozenset("n")
     for side, offset in enumerate(("", " + N_BLOCK // 2")):
         writer.start_variable("n", f"tile_n * N_BLOCK{offset}")
-        emitter.computed = {value: pair[side] for value, pair in subtiles.items()}
+        emitter.computed = {x: convert(pair[side], x.dtype) for x, pair in subtiles.items()}
         store_all(emitter, writer.schedule.body.outputs)

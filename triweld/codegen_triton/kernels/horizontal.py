@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 
+from triweld.codegen_triton.emit.writer import Descriptor
 from triweld.codegen_triton.kernels.kernel import (
     PROGRAM_ID,
     Kernel,
@@ -22,27 +23,32 @@ def generate_horizontal_fusion(body: Program, schedules: Sequence[Schedule]) -> 
     parts: list[Kernel] = []
     helpers: list[str] = []
     streams: dict[int, str] = {}
+    descriptors: dict[Descriptor, str] = {}
     lines, first = [f"program = {PROGRAM_ID}"], 0
     for node, schedule in zip(body, schedules, strict=True):
         inner = node.attrs["body"]
         outer = dict(zip((*inner.inputs, *inner.outputs), (*node.operands, *node.results)))
         part = generate_kernel(schedule, "program")
         assert isinstance(part.programs, int) and not part.sizes, "its sizes are fixed"
-        name, source = _as_device_function(part.code)
+        function, source = _as_device_function(part.code)
         arguments = [f"program - {first}", *(pointers[outer[value]] for value in part.tensors)]
+        for each in (each._replace(tensor=outer[each.tensor]) for each in part.descriptors):
+            name = f"{pointers[each.tensor]}_desc{len(descriptors)}"
+            arguments.append(descriptors.setdefault(each, name))
         arguments += [streams.setdefault(x, f"stream{len(streams)}") for x in part.streams]
         first += part.programs
         lines.append(f"{'elif' if parts else 'if'} program < {first}:")
-        lines.append(f"    {name}({', '.join([*arguments, *map(str, part.blocks.values())])})")
+        lines.append(f"    {function}({', '.join([*arguments, *map(str, part.blocks.values())])})")
         parts.append(part)
         helpers += [*part.code.helpers, source]
     tensors = passed_tensors(pointers)
-    parameters = (*tensors.values(), *streams.values())
+    parameters = (*tensors.values(), *descriptors.values(), *streams.values())
     code = KernelCode(parameters, tuple(lines), tuple(dict.fromkeys(helpers)))
     options = {name: value for part in parts for name, value in part.options.items()}
     options["num_warps"] = max(part.options["num_warps"] for part in parts)
+    options["num_stages"] = min((x.config.stages for x in schedules if x.nest.gemms), default=1)
     return Kernel(
-        tuple(schedules), code, tuple(tensors), (), {}, options, first, streams=tuple(streams)
+        tuple(schedules), code, tuple(tensors), (), {}, options, first, (*descriptors,), (*streams,)
     )
 
 

@@ -96,6 +96,8 @@ def generate_kernel(schedule: Schedule, program_id: str = PROGRAM_ID) -> Kernel:
         "enable_fp_fusion": False,  # a fused multiply-add would skip one of eager's roundings
         "enable_reflect_ftz": writer.may_flush_subnormals,
     }
+    if config.most_registers:
+        options["maxnreg"] = config.most_registers
     if writer.has_asserts:
         options |= {"debug": True, "sanitize_overflow": False}
     return Kernel(

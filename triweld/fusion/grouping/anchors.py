@@ -19,8 +19,8 @@ from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.loops.reduction import is_over_last_axes, reduced_axes, reduction_extents
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.lookup import put
+from triweld.graph.ops.parts import loaded_base
 from triweld.graph.ops.reductions import Reduce, ReduceOrScan, Scan
-from triweld.graph.ops.views import view_base
 from triweld.graph.program import Program, producers
 
 FUSION_IS_OFF = "fusion is turned off"
@@ -142,7 +142,7 @@ class AnchorSweep:
         if gemm is None or (gemm.operands[2:] and gemm not in self.cluster_of):
             return None
         if gemm not in self.cluster_of:
-            position, bases = self._positions[node], list(map(view_base, gemm.operands))
+            position, bases = self._positions[node], list(map(loaded_base, gemm.operands))
             if any(self._positions[producer] >= position for producer in producers(bases)):
                 return None
             self.cluster_of[gemm] = self._open(gemm, bases, position)

@@ -6,6 +6,7 @@ Its kind is "bundle" in the IR and in reports.
 from __future__ import annotations
 
 import bisect
+from collections import defaultdict
 from collections.abc import Iterable
 
 from triweld.fusion.grouping.specify import specify_kernels
@@ -26,48 +27,57 @@ from triweld.graph.symbolic.expressions import symbols_of
 
 @graph_pass(level=2, built_in=True)
 def bundle_small_kernels(program: Program, context: PassContext) -> Program:
-    """Each small kernel moves up into the earliest launch of small ones that it may join."""
+    """Each small kernel moves up into the earliest launch of small ones that it may join.
+
+    If there is none, the latest such launch moves down to it, unless something has waited for that.
+    """
     settings = FusionSettings.of(context)
     if not settings.fuse:
         return program
     program, hazards = specify_kernels(program), _Hazards()
     launches: list[list[Node]] = []
     with_room: list[int] = []  # the positions of the launches that take more small kernels
+    awaited: set[int] = set()
     for node in program:
-        position = len(launches)
+        position, conflicts, members = len(launches), hazards.conflicts(node), [node]
+        awaited |= conflicts
         if _is_small(node, settings.model):
-            later = with_room[bisect.bisect(with_room, hazards.last_conflict(node)) :]
+            later = with_room[bisect.bisect(with_room, max(conflicts, default=-1)) :]
+            if not later and with_room and with_room[-1] not in awaited:
+                earlier = with_room.pop()
+                members, launches[earlier] = [*launches[earlier], node], []
             position = later[0] if later else position
             with_room += [] if later else [position]
         if position == len(launches):
             launches.append([])
-        launches[position].append(node)
+        launches[position] += members
         if len(launches[position]) == MOST_KERNELS_IN_A_LAUNCH:
             with_room.remove(position)
-        hazards.note(node, position)
-    return program if len(launches) == len(program) else _assembled(program, launches)
+        for member in members:
+            hazards.note(member, position)
+    launches = list(filter(None, launches))
+    return program if len(launches) == len(program) else as_launches(program, launches)
 
 
 class _Hazards:
-    """For each buffer, the last launch that has written it and the last that has read it."""
+    """For each buffer, the last launch that has written it and all that have read it."""
 
     def __init__(self) -> None:
         self._written: dict[Value, int] = {}
-        self._read: dict[Value, int] = {}
+        self._read: defaultdict[Value, set[int]] = defaultdict(set)
         self._bases: dict[Value, Value] = {}  # of aliases
 
-    def last_conflict(self, node: Node) -> int:
-        """The last launch that writes what `node` reads, or reads what it overwrites."""
+    def conflicts(self, node: Node) -> set[int]:
+        """The launches that write what `node` reads, or read what it overwrites."""
         read = [*node.operands, *self._buffers(node.operands)]
-        conflicts = [self._written.get(x, -1) for x in read]
-        conflicts += [self._read.get(x, -1) for x in self._buffers(map(overwritten, node.results))]
-        return max(conflicts, default=-1)
+        readers = (self._read[x] for x in self._buffers(map(overwritten, node.results)))
+        return {self._written[x] for x in read if x in self._written}.union(*readers)
 
     def note(self, node: Node, position: int) -> None:
         written = [*node.results, *self._buffers(map(overwritten, node.results))]
         self._written.update(dict.fromkeys(written, position))
         for buffer in self._buffers(node.operands):
-            self._read[buffer] = max(position, self._read.get(buffer, -1))
+            self._read[buffer].add(position)
         if node.op is alias:
             (self._bases[node.result],) = self._buffers(node.operands)
 
@@ -77,21 +87,22 @@ class _Hazards:
 
 def _is_small(node: Node, model: TimeModel) -> bool:
     spec, target, tensors = spec_of(node), model.target, (*node.operands, *node.results)
-    if spec is None or spec.kind not in ("pointwise", "reduction") or not _has_fixed_sizes(node):
+    if spec is None or spec.kind not in ("pointwise", "reduction") or not has_fixed_sizes(node):
         return False
     most_tensors = target.most_tensors_in_a_launch // MOST_KERNELS_IN_A_LAUNCH
     if len(tensors) > most_tensors or any(0 in x.shape for x in tensors):
         return False
     seconds = model.seconds(Work(bytes=sum(map(model.bytes, tensors)), launches=0))
-    return seconds <= target.small_kernel_launches * target.launch_seconds
+    return seconds <= target.small_kernel_seconds
 
 
-def _has_fixed_sizes(node: Node) -> bool:
+def has_fixed_sizes(node: Node) -> bool:
     strides = (stride for x in (*node.operands, *node.results) for stride in strides_of(x))
     return not (node_symbols(node) or symbols_of(strides))
 
 
-def _assembled(program: Program, launches: list[list[Node]]) -> Program:
+def as_launches(program: Program, launches: list[list[Node]]) -> Program:
+    """The program with each list of kernels as one launch."""
     assembly = Assembly()
     for members in launches:
         results = [value for member in members for value in member.results]
@@ -105,7 +116,7 @@ def _assembled(program: Program, launches: list[list[Node]]) -> Program:
 
 def _bundle_spec(body: Program) -> KernelSpec:
     for node in body:
-        if (spec := spec_of(node)) is None or spec.kind == "bundle" or not _has_fixed_sizes(node):
+        if (spec := spec_of(node)) is None or spec.kind == "bundle" or not has_fixed_sizes(node):
             raise NotOneKernel("a bundle holds nothing but single kernels with fixed sizes")
         if any(value.node is not None for value in node.operands):
             raise NotOneKernel("the kernels of a bundle run at once, so none may read another")

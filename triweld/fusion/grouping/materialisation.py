@@ -26,7 +26,8 @@ from triweld.graph.ops.creation import fill_constant
 from triweld.graph.ops.group import spec_of
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.memory import materialize
-from triweld.graph.ops.views import is_plain_view, view_base
+from triweld.graph.ops.parts import loaded_base, zero_extend
+from triweld.graph.ops.views import is_plain_view
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import variables_of
 
@@ -121,7 +122,7 @@ class _Sweep:
     def _reason_to_store(self, node: Node, readers: list[Use], owner: Use | None) -> str | None:
         """None if each of the `readers` should compute the value for itself."""
         value = node.result
-        if not readers or is_plain_view(value) or node.op is fill_constant:
+        if not readers or is_plain_view(value) or node.op in (fill_constant, zero_extend):
             return None
         if not is_elementwise(node):
             return "the two need different loops"
@@ -176,7 +177,7 @@ def _values_in_memory(program: Program) -> dict[Value, str]:
         elif node.op is put:
             found[node.operands[0]] = "a scatter updates a finished buffer"
             found[node.result] = "a scatter has to finish before its result is read"
-        for base in map(view_base, streamed_operands(node)):
+        for base in map(loaded_base, streamed_operands(node)):
             if not base.made_by(fill_constant):
                 found[base] = "a GEMM loads its operands from memory"
     return found

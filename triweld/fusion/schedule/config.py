@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from triweld.fusion.targets.gpu import GpuTarget
 
@@ -19,6 +19,9 @@ class KernelConfig:
     tma: bool = False  # for the operands that the main loop streams, and for stores
     persistent: bool = False  # one program for each multiprocessor loops over the tiles
     subtiled: bool = False  # the epilogue takes half of the columns at a time
+    peeled: bool = False  # the main loop is written twice, once without masks for whole blocks
+    most_registers: int | None = None  # of a thread, so that two programs can run at once
+    may_spill: bool = field(default=False, compare=False)
 
     @property
     def elements_per_thread(self) -> float:
@@ -28,6 +31,8 @@ class KernelConfig:
 
     def __str__(self) -> str:
         flags = {"TMA": self.tma, "persistent": self.persistent, "subtiled": self.subtiled}
+        flags |= {"peeled": self.peeled and "k" in self.blocks}
+        flags |= {"two at once": bool(self.most_registers)}
         sizes = "x".join(map(str, self.blocks.values()))
         on_a_gpu = [f"{self.warps} warps", f"{self.stages} stages"] if self.warps else []
         return ", ".join([sizes, *on_a_gpu, *(name for name in flags if flags[name])])

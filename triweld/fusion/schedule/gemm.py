@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from triweld.fusion.loops.gemm import GemmNest
+from triweld.fusion.loops.gemm import GemmNest, operand_keys
 from triweld.fusion.schedule.config import KernelConfig
 from triweld.fusion.schedule.gemm_configs import GemmProblem, gemm_work, ranked_configs
 from triweld.fusion.schedule.scheduler import Scheduler
@@ -13,9 +13,10 @@ from triweld.fusion.schedule.tma import have_descriptors
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
+from triweld.graph.nodes import Node
 from triweld.graph.ops.matmul import contracted_size
-from triweld.graph.ops.views import view_base
-from triweld.graph.symbolic.expressions import Size, larger, product, smaller
+from triweld.graph.ops.parts import loaded_base, zero_extend
+from triweld.graph.symbolic.expressions import Size, larger, product, smaller, variables_of
 
 
 class GemmScheduler(Scheduler[GemmNest]):
@@ -28,13 +29,21 @@ class GemmScheduler(Scheduler[GemmNest]):
     def work(self, config: KernelConfig, model: TimeModel) -> Work:
         extents = {loop: model.guess(self.nest.extents[loop]) for loop in "bmn"}
         problem = self._problem._replace(extents=extents | {"k": model.guess(self._depth)})
-        return gemm_work(problem, config, model)._replace(bytes=self.addresses.bytes_moved(model))
+        traffic = super().work(config, model)
+        work = gemm_work(problem, config, model)
+        return work._replace(bytes=traffic.bytes, fresh_bytes=traffic.fresh_bytes)
 
     def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
         operands = self.addresses.varying_with("k", "mn")
-        may_use_tma = gpu.has_tma and self.is_aligned and not self.uses_int64
+        least = {x: self.specialisation.smallest(self.nest.extents[x]) for x in "bmn"}
+        is_padded = any(node.op is zero_extend for node in self.body)
+        may_use_tma = gpu.has_tma and self.is_aligned and not (self.uses_int64 or is_padded)
+        is_aligned = self.is_aligned and self._runs(in_the_main_loop=True) is not None
+        is_aligned &= not self.ragged_runs or self._may_peel()
         problem = self._problem._replace(
-            is_aligned=self.is_aligned and self._is_vectorised(in_the_main_loop=True),
+            least_extents={x: max(least[x], self.extents[x] // 2) for x in least},
+            is_aligned=is_aligned,
+            has_ragged_runs=is_aligned and bool(self.ragged_runs),
             has_descriptors=may_use_tma and have_descriptors(operands, self.specialisation),
             register_budget=self._register_budget(gpu),
         )
@@ -64,10 +73,11 @@ class GemmScheduler(Scheduler[GemmNest]):
             extents=self.extents | {"k": self.specialisation.largest(self._depth)},
             dtype=operands[0].dtype,
             accumulators=1 + len(nest.partners),
+            unshared_loop="n" if all(map(_share_the_left, nest.partners.items())) else "m",
             operand_sums=len(set(nest.operand_sums.values())),
             tile_columns=nest.part_size,
             is_plain=has_one_loop and not (nest.operand_sums or nest.part_size or self.uses_int64),
-            are_converted=any(x.dtype.itemsize < 4 or view_base(x).node for x in operands),
+            are_converted=any(x.dtype.itemsize < 4 or loaded_base(x).node for x in operands),
             epilogue_bytes=sum(dtype.itemsize for dtype in stored + loaded),
             staged_bytes=sum(dtype.itemsize for dtype in (*set(stored), *set(loaded))),
             epilogue_instructions=sum(map(self.model.instructions, self.body)),
@@ -81,19 +91,43 @@ class GemmScheduler(Scheduler[GemmNest]):
             is_light = instructions <= gpu.light_paired_epilogue
         else:
             is_light = only_stores and instructions <= gpu.light_epilogue
-        if is_light and self._is_vectorised(in_the_main_loop=False):
+        runs = self._runs(in_the_main_loop=False)
+        if is_light and runs is not None and all(is_whole for _, is_whole in runs):
             return gpu.accumulator_registers
-        return gpu.accumulator_registers // (2 if instructions <= gpu.heavy_epilogue else 4)
+        # A long epilogue that also loads tiles holds them in two layouts.
+        loads_tiles = not self.addresses.stores.keys() >= set(self.addresses.whole_tiles())
+        is_crowded = loads_tiles and self._problem.is_plain and instructions > gpu.light_epilogue
+        is_heavy = instructions > gpu.heavy_epilogue or (is_crowded and not nest.partners)
+        return gpu.accumulator_registers // (4 if is_heavy else 2)
 
-    def _is_vectorised(self, in_the_main_loop: bool) -> bool:
-        """Whether each matrix that is accessed there can move 16 bytes at a time."""
+    @functools.cached_property
+    def ragged_runs(self) -> frozenset[str]:
+        """The loops along which an operand is contiguous, but does not end on 16 bytes."""
+        return frozenset(loop for loop, is_whole in self._runs(True) or () if not is_whole)
+
+    def _may_peel(self) -> bool:
+        """A load that does not vary with `k` would be hoisted out of the loop without its mask."""
+        operands = {loaded_base(x) for node in self.nest.gemms for x in node.operands[:2]}
+        offsets = (offset for x, offset in self.addresses.offsets if x in operands)
+        return all("k" in variables_of([offset]) for offset in offsets)
+
+    def _runs(self, in_the_main_loop: bool) -> list[tuple[str, bool]] | None:
+        """For each matrix that is accessed there: its contiguous loop, and whether that ends on 16
+        bytes. None if the rows of one do not even start on them."""
+        found = []
         for value, offset in self.addresses.offsets:
             steps = {loop: self.addresses.step(offset, loop) for loop in self.nest.extents}
             is_a_matrix = sum(step != 0 for step in steps.values()) >= 2
             if not is_a_matrix or (steps["k"] != 0) != in_the_main_loop:
                 continue
-            runs = [self.nest.extents[loop] for loop, step in steps.items() if step == 1]
-            amounts = [*map(self.model.guess, runs), *(n for n in steps.values() if n != 1)]
-            if not runs or any(amount * value.dtype.itemsize % ALIGNMENT for amount in amounts):
-                return False
-        return True
+            vector = ALIGNMENT // value.dtype.itemsize
+            runs = [loop for loop, step in steps.items() if step == 1]
+            if not runs or any(n % vector for n in steps.values() if n != 1):
+                return None
+            found += [(x, self.model.guess(self.nest.extents[x]) % vector == 0) for x in runs]
+        return found
+
+
+def _share_the_left(partners: tuple[Node, Node]) -> bool:
+    first, second = map(operand_keys, partners)
+    return first[0] == second[0]

@@ -22,12 +22,15 @@ class GemmProblem(NamedTuple):
 
     extents: Mapping[str, int]  # `k` is the total over a chain of GEMMs
     dtype: torch.dtype
+    least_extents: Mapping[str, int] | None = None  # where symbolic ones may be smaller
     accumulators: int = 1
+    unshared_loop: str = "n"  # along which a second accumulator has an operand of its own
     operand_sums: int = 0
     tile_columns: int | None = None  # if partial reductions fix that
     is_plain: bool = False  # it has one `k` loop and an elementwise epilogue
     # The operands.
     is_aligned: bool = True  # otherwise each element is loaded alone, and takes a pointer
+    has_ragged_runs: bool = False  # a mask would cut 16 bytes, so whole blocks get their own loop
     has_descriptors: bool = False  # TMA can load them all
     are_converted: bool = False  # a CPU has to compute or widen them before it multiplies
     # The epilogue, for each element of the result.
@@ -42,8 +45,8 @@ class GemmProblem(NamedTuple):
 
     def loaded_bytes(self, config: KernelConfig) -> int:
         """By one tile, for each step along `k`."""
-        rows, columns = config.blocks["m"], config.blocks["n"]
-        return (rows + columns + max(rows, columns) * (self.accumulators - 1)) * self.dtype.itemsize
+        second = config.blocks[self.unshared_loop] * (self.accumulators - 1)
+        return (config.blocks["m"] + config.blocks["n"] + second) * self.dtype.itemsize
 
 
 def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]:
@@ -57,6 +60,7 @@ def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]
         return sorted(_cpu_configs(problem, target), key=seconds)
     assert isinstance(target, GpuTarget)
     tensor_cores = target.uses_tensor_cores(problem.dtype, model.tf32)
+    smallest = problem._replace(extents=problem.least_extents or problem.extents)
     most = target.accumulator_registers
     budget = problem.register_budget if problem.is_aligned and tensor_cores else most // 4
 
@@ -64,13 +68,16 @@ def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]
         rows, columns = config.blocks["m"], config.blocks["n"]
         words = rows * columns * problem.accumulators * max(problem.dtype.itemsize // 4, 1)
         allowed = min(2 * budget, most) if config.subtiled else budget
+        allowed = min(allowed, most // 2) if config.peeled else allowed  # its tail takes pointers
         spilled = max(words // (target.warp_size * config.warps) - allowed, 0)
         loses_wgmma = tensor_cores and rows < target.wgmma_rows <= problem.extents["m"]
-        is_starved = problem.tile_count(config) < target.multiprocessors * 3 / 4
-        return spilled, config.stages < 3, loses_wgmma, is_starved, seconds(config)
+        is_starved = target.is_starved_by(smallest.tile_count(config))
+        preference = target.overlap_preference if config.most_registers else 1
+        return spilled, config.stages < 3, loses_wgmma, is_starved, seconds(config) / preference
 
     distinct = {str(config): config for config in _gpu_configs(problem, target, tensor_cores)}
-    return sorted(distinct.values(), key=rank)
+    ranked = sorted(((rank(config), config) for config in distinct.values()), key=lambda x: x[0])
+    return [dataclasses.replace(config, may_spill=key[0] > 0) for key, config in ranked]
 
 
 def gemm_work(problem: GemmProblem, config: KernelConfig, model: TimeModel) -> Work:
@@ -78,34 +85,43 @@ def gemm_work(problem: GemmProblem, config: KernelConfig, model: TimeModel) -> W
     operands = batch * (rows + columns) * depth * problem.dtype.itemsize
     work = Work(operands, dtype=problem.dtype, programs=problem.tile_count(config))
     if isinstance(target, GpuTarget):
-        return _on_a_gpu(work, problem, config, target)
+        return _on_a_gpu(work, problem, config, target, model.tf32)
     assert isinstance(target, CpuTarget)
     # A CPU computes no more of a ragged tile than there is, but packs each operand for each tile.
     down, across = (max(math.ceil(problem.extents[x] / config.blocks[x]), 1) for x in "mn")
     left, right = target.packing_instructions
+    right *= rows > target.unpacked_rows or problem.are_converted
     packing = (left * rows * across + right * columns * down) * (1 + problem.are_converted)
     share = math.prod(min(config.blocks[x] / max(problem.extents[x], 1), 1) for x in "mn")
+    epilogue = batch * rows * columns * problem.epilogue_instructions
     steps = batch * depth * problem.accumulators
     return work._replace(
         flops=2 * steps * rows * columns,
-        instructions=steps * packing * target.lanes,
+        instructions=steps * packing * target.lanes + epilogue,
         program_starts=problem.tile_count(config),
         largest_share=share / max(batch, 1),
     )
 
 
-def _on_a_gpu(work: Work, problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> Work:
+def _on_a_gpu(
+    work: Work, problem: GemmProblem, config: KernelConfig, gpu: GpuTarget, tf32: bool
+) -> Work:
     """How much of the epilogue is exposed depends on what else the multiprocessor can do."""
     stores, arithmetic, starts = 1.0, 1.0, 1.0
+    # With a long epilogue, a program of many warps takes over half of the registers.
+    is_lean = problem.epilogue_instructions <= gpu.light_epilogue or config.warps <= 4
     if config.persistent:
         stores, arithmetic, starts = gpu.exposure_if_persistent
-    elif 2 * _shared_bytes(problem, config, gpu) <= gpu.shared_bytes:
+    elif _fits_twice(problem, config, gpu) and (config.most_registers or is_lean):
         stores, arithmetic, starts = gpu.exposure_if_shared
     tiles, depth = problem.tile_count(config), problem.extents["k"]
     area = config.blocks["m"] * config.blocks["n"]
     epilogues = tiles * (gpu.subtiling_overhead if config.subtiled else 1)
+    products = area * problem.accumulators
+    if not gpu.uses_tensor_cores(problem.dtype, tf32):
+        products += gpu.shared_load_instructions * gpu.warp_size * config.warps
     return work._replace(
-        flops=2 * tiles * area * depth * problem.accumulators,
+        flops=2 * tiles * products * depth,
         cached_bytes=tiles * depth * problem.loaded_bytes(config),
         stages=config.stages,
         tma=config.tma,
@@ -113,6 +129,13 @@ def _on_a_gpu(work: Work, problem: GemmProblem, config: KernelConfig, gpu: GpuTa
         instructions=arithmetic * epilogues * area * problem.epilogue_instructions,
         program_starts=starts * epilogues,
     )
+
+
+def _fits_twice(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> bool:
+    """If so, one program's epilogue overlaps the other's main loop."""
+    words = config.blocks["m"] * config.blocks["n"] * problem.accumulators
+    has_registers = words <= gpu.registers // 4  # half of what each would have
+    return has_registers and 2 * _shared_bytes(problem, config, gpu) <= gpu.shared_bytes
 
 
 def _gpu_configs(
@@ -136,6 +159,19 @@ def _gpu_configs(
                 config = dataclasses.replace(config, stages=config.stages - 1)
             if _shared_bytes(problem, config, gpu) <= gpu.shared_bytes:
                 yield config
+            if tensor_cores and _may_hide_its_epilogue(problem, config, gpu):
+                most = gpu.registers // (2 * gpu.warp_size * warps)
+                yield dataclasses.replace(config, most_registers=most)
+
+
+def _may_hide_its_epilogue(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> bool:
+    """Only a subtiled one stays within the registers that two programs leave each other."""
+    is_long = problem.epilogue_instructions > gpu.light_epilogue * problem.accumulators
+    has_two = problem.tile_count(config) >= gpu.programs_to_fill and not config.persistent
+    is_lean = (
+        config.subtiled and config.tma and problem.epilogue_instructions <= gpu.hidden_epilogue
+    )
+    return is_long and has_two and is_lean and _fits_twice(problem, config, gpu)
 
 
 def _variants(problem: GemmProblem, plain: KernelConfig, gpu: GpuTarget) -> Iterator[KernelConfig]:
@@ -149,7 +185,11 @@ def _variants(problem: GemmProblem, plain: KernelConfig, gpu: GpuTarget) -> Iter
     )
     for tma, persistent, subtiled in itertools.product(*({False, may} for may in allowed)):
         persistent |= tiles > gpu.most_programs
-        yield KernelConfig(plain.blocks, plain.warps, plain.stages, tma, persistent, subtiled)
+        peeled = problem.has_ragged_runs and not tma
+        if not (peeled and persistent) or tiles > gpu.most_programs:
+            yield KernelConfig(
+                plain.blocks, plain.warps, plain.stages, tma, persistent, subtiled, peeled
+            )
 
 
 def _tensor_memory_columns(problem: GemmProblem, config: KernelConfig) -> int:

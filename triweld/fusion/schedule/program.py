@@ -21,6 +21,7 @@ from triweld.fusion.memory.layout import overwritten, strides_of
 from triweld.fusion.schedule.attention import AttentionScheduler
 from triweld.fusion.schedule.config import KernelConfig
 from triweld.fusion.schedule.gemm import GemmScheduler
+from triweld.fusion.schedule.gemm_bundles import configs_in_one_launch
 from triweld.fusion.schedule.pointwise import PointwiseScheduler
 from triweld.fusion.schedule.reduction import ReductionScheduler
 from triweld.fusion.schedule.scheduler import Scheduler
@@ -51,7 +52,7 @@ class Schedule:
         self.stores, self.uses_int64 = scheduler.addresses.stores, scheduler.uses_int64
         self.candidates = scheduler.configs()
         config = chosen or self.candidates[0]
-        if self.specialisation.plain_accesses:
+        if self.specialisation.is_portable:
             config = dataclasses.replace(config, tma=False, subtiled=False)
         self.masked = scheduler.masked_loops(config)
         self.has_long_rows = scheduler.extents.get("r", 0) > config.blocks.get("r", 0)
@@ -69,6 +70,16 @@ class ScheduledProgram:
     schedules: Mapping[Node, Sequence[Schedule]]
 
 
+def scheduler_for(
+    kernel: Node, strides: Mapping[Value, Shape], specialisation: Specialisation, is_aligned: bool
+) -> Scheduler[Any]:
+    """`strides` has those of the kernel's operands."""
+    body, nest = kernel.attrs["body"], nest_of(kernel)
+    given = {x: strides.get(value, ()) for x, value in zip(body.inputs, kernel.operands)}
+    own = {value: strides_of(value, given) for value in (*body.inputs, *body.outputs)}
+    return SCHEDULERS[type(nest)](body, nest, own, specialisation, is_aligned)
+
+
 def schedule_program(
     program: Program,
     input_strides: Sequence[Shape],
@@ -80,15 +91,14 @@ def schedule_program(
     strides: dict[Value, Shape] = dict(zip(program.inputs, input_strides, strict=True))
     misaligned, schedules = set(misaligned_inputs), {}
 
-    def schedule(node: Node, outer: Mapping[Value, Shape], is_aligned: bool) -> list[Schedule]:
+    def schedule(node: Node, is_aligned: bool) -> list[Schedule]:
         body = node.attrs["body"]
-        given = {x: outer.get(value, ()) for x, value in zip(body.inputs, node.operands)}
-        if node.attrs["spec"].kind == "bundle":
-            return [each for part in body for each in schedule(part, given, is_aligned)]
-        own = {value: strides_of(value, given) for value in (*body.inputs, *body.outputs)}
-        nest = nest_of(node)
-        scheduler = SCHEDULERS[type(nest)](body, nest, own, specialisation, is_aligned)
-        return [Schedule(scheduler, (chosen or {}).get(body))]
+        if node.attrs["spec"].kind != "bundle":
+            scheduler = scheduler_for(node, strides, specialisation, is_aligned)
+            return [Schedule(scheduler, (chosen or {}).get(body))]
+        given = {x: strides.get(value, ()) for x, value in zip(body.inputs, node.operands)}
+        parts = [scheduler_for(part, given, specialisation, is_aligned) for part in body]
+        return list(map(Schedule, parts, configs_in_one_launch(parts)))
 
     for node in program:
         for value in node.results:
@@ -96,7 +106,7 @@ def schedule_program(
             if node.op is alias or overwritten(value) in misaligned:
                 misaligned.add(value)
         if spec_of(node) and not all(0 in value.shape for value in node.results):
-            found = schedule(node, strides, misaligned.isdisjoint(node.operands))
+            found = schedule(node, misaligned.isdisjoint(node.operands))
             if any(each.programs != 0 for each in found):
                 schedules[node] = found
     return ScheduledProgram(program, strides, misaligned, schedules)

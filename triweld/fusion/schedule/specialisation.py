@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.symbolic.expressions import Atom, Size, interval
@@ -22,7 +23,11 @@ class Specialisation:
     ranges: Mapping[str, tuple[int, int]]
     tf32: bool = False
     large_blocks: bool = False  # for the interpreter
-    plain_accesses: bool = False  # no TMA and no epilogue subtiling, for a GPU's plan on a CPU
+    is_portable: bool = False  # no TMA, epilogue subtiling or PTX, so a CPU can run a GPU's plan
+
+    @property
+    def may_use_ptx(self) -> bool:
+        return isinstance(self.target, GpuTarget) and not self.is_portable
 
     def smallest(self, size: Size) -> int:
         return interval(size, self.ranges)[0]

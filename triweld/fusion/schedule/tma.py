@@ -37,7 +37,9 @@ def have_descriptors(accesses: Iterable[tuple[Value, Size]], known: Specialisati
     return all(tma_access(offset, value.dtype.itemsize, known) for value, offset in accesses)
 
 
-def tma_access(offset: Size, itemsize: int, known: Specialisation) -> TmaAccess | None:
+def tma_access(
+    offset: Size, itemsize: int, known: Specialisation, is_a_store: bool = False
+) -> TmaAccess | None:
     """There is one if `offset` is linear in two of a tile's loops, one of them with stride 1."""
     weights = by_variable(offset)
     start = weights.pop((), 0)
@@ -61,8 +63,8 @@ def tma_access(offset: Size, itemsize: int, known: Specialisation) -> TmaAccess 
     skipped = divide(start, strides[-2])
     ends = zip(last, (*[0] * len(batch), *skipped))
     shape = tuple(i + more + 1 for i, more in ends if i is not None)
-    # The chip clips in units of 16 bytes, so a row has to end on one too.
-    amounts = (*strides[:-1], skipped[1], shape[-1])
+    # The chip clips a store in units of 16 bytes, so its rows have to end on one too.
+    amounts = (*strides[:-1], skipped[1], shape[-1] if is_a_store else 0)
     if any(known.divisor(amount) * itemsize % ALIGNMENT for amount in amounts):
         return None
     is_empty = min(known.smallest(i + 1) for i in last if i is not None) <= 0

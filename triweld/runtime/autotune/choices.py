@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.module import Module
-from triweld.fusion.loops.gemm import GemmNest
-from triweld.fusion.rewrites.library_calls import blas, cublas, with_library_gemms
+from triweld.fusion.rewrites.library_calls import blas, cublas
 from triweld.fusion.schedule.config import KernelConfig
 from triweld.graph.nodes import Node
 from triweld.graph.passes.assembly import Assembly
 from triweld.graph.program import Program
-from triweld.runtime import cache
+from triweld.runtime.autotune.library import Decision, by_estimate, library_alternative, library_of
 from triweld.runtime.cuda.binary import identity
+from triweld.support import cache
 from triweld.support.formatting import in_seconds
 
 Generator = Callable[[Program, Mapping[Program, KernelConfig]], Module]
@@ -71,32 +71,47 @@ def record(key: str, choice: Choice) -> Choice:
     return choice
 
 
+def decide(launch: Launch, choice: Choice | None, gemm: str, is_tuning: bool) -> Decision | None:
+    """Whether a GEMM kernel runs, by the user's option, then by measurement, then by estimate.
+
+    A measurement takes a fused GEMM apart only under max-autotune.
+    """
+    if launch.node.attrs["spec"].kind != "matmul" or gemm == "triton":
+        return None
+    if gemm == "library":
+        other = library_alternative(launch)
+        reason = "it updates an input in place, which a library call cannot"
+        return Decision(reason if other is None else 'gemm="library" asks for it', other)
+    estimated = by_estimate(launch)
+    if choice is None or choice.library_seconds is None:
+        return estimated
+    if not (choice.favours_the_library and (is_tuning or estimated.program is not None)):
+        return None
+    return Decision(choice.description(True, library_of(launch)), library_alternative(launch))
+
+
 def applied(
-    module: Module, choices: Mapping[Launch, Choice], generate: Generator, allows_library: bool
+    module: Module,
+    choices: Mapping[Launch, Choice],
+    decisions: Mapping[Launch, Decision],
+    generate: Generator,
 ) -> Module:
-    """The module again, with the chosen configs and library calls."""
-    if not choices:
-        return module
-    library = "BLAS" if module.launches[0].specialisation.target.name == "cpu" else "cuBLAS"
-    launches, assembly, descriptions = {x.node: x for x in choices}, Assembly(), dict[Node, str]()
+    """The module again, with the chosen configs and library calls, and a description of each."""
+    launches, assembly = {x.node: x for x in (*choices, *decisions)}, Assembly()
+    descriptions: dict[Node, str] = {}
     for node in module.program:
         if (launch := launches.get(node)) is None:
             assembly.add(node)
             continue
-        wants_library = allows_library and choices[launch].favours_the_library
-        if wants_library and (other := library_alternative(launch)):
+        reason, other = decisions.get(launch, Decision(""))
+        if other is not None:
             calls = [each for each in assembly.inline(other, node) if each.op in (cublas, blas)]
-            descriptions |= dict.fromkeys(calls, choices[launch].description(True, library))
-        else:
-            descriptions[assembly.add(node)] = choices[launch].description(False, library)
-    configs = {launch.node.attrs["body"]: choice.config for launch, choice in choices.items()}
-    module = generate(assembly.program(module.program), configs)
+            descriptions |= dict.fromkeys(calls, reason)
+            continue
+        own = f"{launch.kernel.schedules[0].config}: by the cost model"
+        own = choices[launch].description(False, library_of(launch)) if launch in choices else own
+        descriptions[assembly.add(node)] = f"{own}; {reason}" if reason else own
+    if choices or any(each.program is not None for each in decisions.values()):
+        configs = {x.node.attrs["body"]: choice.config for x, choice in choices.items()}
+        module = generate(assembly.program(module.program), configs)
     return dataclasses.replace(module, choices=descriptions)
-
-
-def library_alternative(launch: Launch) -> Program | None:
-    """Attention has none, since that would store its scores."""
-    schedule = launch.kernel.schedules[0]
-    if not isinstance(schedule.nest, GemmNest):
-        return None
-    return with_library_gemms(schedule.body, schedule.strides, launch.specialisation.model)

@@ -21,7 +21,8 @@ from triweld.fusion.schedule.config import KernelConfig
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Value
 from triweld.graph.program import inline
-from triweld.runtime.autotune.choices import Choice, library_alternative
+from triweld.runtime.autotune.choices import Choice
+from triweld.runtime.autotune.library import library_alternative
 from triweld.runtime.compilation import in_parallel
 from triweld.runtime.cuda.binary import Binary, compile_launch
 from triweld.runtime.loader import DirectFunction

@@ -24,7 +24,7 @@ from triweld.support.tensors import distinct_elements
 from triweld.tools.explain.library_work import with_arithmetic
 from triweld.tools.explain.records import KernelReport, LaunchReport
 
-INDEPENDENT = "it reads nothing from earlier launches, and only small kernels are bundled"
+INDEPENDENT = "it reads nothing from earlier launches, and sharing one would gain no time"
 
 
 def describe(module: Module, model: TimeModel) -> Iterator[LaunchReport]:
@@ -115,12 +115,6 @@ def torch_launch(
 
 def _describe_kernel(launch: Launch, reasons: tuple[str, ...], model: TimeModel) -> KernelReport:
     kernel, first = launch.kernel, launch.kernel.schedules[0]
-    parts = [each.scheduler.work(each.config, model) for each in kernel.schedules]
-    work = parts[0]._replace(
-        bytes=sum(part.bytes for part in parts),
-        instructions=sum(part.instructions for part in parts),
-        programs=sum(part.programs or 0 for part in parts),
-    )
     users = origins(node for schedule in kernel.schedules for node in schedule.body)
     source_lines = tuple(dict.fromkeys(origin.line for origin in users if origin.line))
     launch_options = ("num_warps", "num_stages") if isinstance(model.target, GpuTarget) else ()
@@ -132,7 +126,7 @@ def _describe_kernel(launch: Launch, reasons: tuple[str, ...], model: TimeModel)
         source_lines=source_lines,
         bytes=sum(each.scheduler.addresses.bytes_moved(model) for each in kernel.schedules),
         reasons=reasons,
-        estimated_seconds=model.seconds(work),
+        estimated_seconds=launch.estimated_seconds(model),
         choice=f"{first.config}: by the cost model" if first.candidates[1:] else "",
         source=launch.source,
         programs=model.guess(kernel.programs),

@@ -89,14 +89,16 @@ def _explain_program(
     symbols = compiled.program.symbols
     check_size_names(given, symbols)
     sizes, strides = dict.fromkeys(sorted(symbols), UNKNOWN_SIZE) | dict(given), {}
+    arguments = []
     if args or kwargs:
         call = compiled.interface.bind(args, kwargs, {})
+        arguments = call.arguments
         given_inputs = zip(compiled.interface.core.inputs, call.arguments)
         sizes, strides = (
             call.sizes,
             {v: x.stride() for v, x in given_inputs if not (v.weak or v.const)},
         )
-    executables = compiled.executables(sizes, torch.device("meta"))
+    executables = compiled.executables(sizes, torch.device("meta"), arguments)
     for executable, steps in zip(executables, (report.setup, report.steps)):
         if executable.program.nodes:
             inputs = executable.program.inputs

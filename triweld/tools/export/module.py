@@ -78,7 +78,7 @@ def export(
     bounds = {name: _bounds(allowed) for name, allowed in ranges.items()}
     specialisation = Specialisation(target, bounds, allows_tf32())
     layouts = [dense_strides(x.shape) for x in grouped.inputs]
-    module = Variant(grouped, layouts, specialisation, (), pipeline.options.tuning_budget).fitted()
+    module = Variant(grouped, layouts, specialisation, (), given.tuning_budget, given.gemm).fitted()
     _Writer(interface, ranges).write(module, specialisation.target.name, file)
 
 

@@ -1,0 +1,37 @@
+"""The configs of GEMMs that share a launch, and so their warps and pipeline stages."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from triweld.fusion.schedule.config import KernelConfig
+from triweld.fusion.schedule.scheduler import Scheduler
+from triweld.fusion.targets.time_model import in_one_launch
+
+
+def joint_configs(schedulers: Sequence[Scheduler[Any]]) -> tuple[float, list[KernelConfig]]:
+    """The least estimated time, and each GEMM's config. If they have none in common, no configs."""
+    model, options = schedulers[0].model, []
+    for each in schedulers:
+        configs = (
+            x for x in each.configs() if not (x.persistent or x.most_registers or x.may_spill)
+        )
+        options.append({(*x.blocks.values(), x.warps, x.stages): x for x in reversed([*configs])})
+    best: tuple[float, list[KernelConfig]] = math.inf, []
+    for key in (key for key in options[0] if all(key in own for own in options)):
+        chosen = [own[key] for own in options]
+        works = [each.work(config, model) for each, config in zip(schedulers, chosen)]
+        best = min(best, (model.seconds(in_one_launch(works)), chosen), key=lambda x: x[0])
+    return best
+
+
+def configs_in_one_launch(schedulers: Sequence[Scheduler[Any]]) -> list[KernelConfig]:
+    """For any horizontal fusion. A launch has the most warps and the fewest stages of its parts."""
+    are_gemms = all(each.nest.kind == "matmul" for each in schedulers)
+    joint = joint_configs(schedulers)[1] if are_gemms else []
+    return joint or [
+        next(x for x in each.configs() if not (x.persistent or x.most_registers))
+        for each in schedulers
+    ]
