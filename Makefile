@@ -4,7 +4,8 @@ READY := .venv/ready
 PYTEST = -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 .PHONY: demo test test-versions test-oldest test-newest test-large lint
-.PHONY: bench bench-compile bench-interpreter bench-launch bench-growth opinfo fuzz fuzz-files
+.PHONY: bench bench-compile bench-interpreter bench-launch bench-growth bench-instructions
+.PHONY: gpu-visit bench-estimates sweep opinfo fuzz fuzz-files
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -52,6 +53,18 @@ bench-launch: $(READY)
 
 bench-growth: $(READY)
 	$(BIN)/python -m benchmarks.growth
+
+bench-instructions: $(READY)
+	$(BIN)/python -m benchmarks.instructions $(ARGS)
+
+bench-estimates: $(READY)
+	$(BIN)/python -m benchmarks.estimates $(ARGS)
+
+gpu-visit: $(READY)
+	$(BIN)/python -m benchmarks.gpu_visit $(ARGS)
+
+sweep: $(READY)
+	$(BIN)/python -m tests.sweep $(ARGS)
 
 opinfo: $(READY)
 	$(BIN)/python -m tests.opinfo $(ARGS)

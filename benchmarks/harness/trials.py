@@ -71,7 +71,10 @@ class Trial:
         return workload
 
     def _step(self, workload: Workload) -> Step:
-        step = Step(workload, self.contender.backend, mode=self.contender.mode(self.cuda_graphs))
+        settings: dict[str, Any] = {"mode": self.contender.mode(self.cuda_graphs)}
+        if self.contender.backend is tw.backend and self.row.group not in WHOLE_GROUPS:
+            settings = {"options": settings | {"gemm": "triton"}}  # or cuBLAS would race itself
+        step = Step(workload, self.contender.backend, **settings)
         # Eager's graph reads the inputs where they lie, so the compilers' may too.
         for x in step.tensors if self.cuda_graphs else ():
             torch._dynamo.mark_static_address(x)

@@ -93,7 +93,7 @@ def _goals(results: Results) -> list[Goal]:
 
     memory_bound = [row for row in results.rows if row.is_memory_bound]
     return [
-        speed("workloads", INDUCTOR, 1.2, mean=True),
+        speed("workloads", INDUCTOR, 1.5, mean=True),
         speed("workloads", INDUCTOR, 0.97, mean=False),
         speed("workloads", INDUCTOR_TUNED, 1, mean=True),
         speed("workloads", INDUCTOR_TUNED, 1, mean=True, ours=TRIWELD_TUNED),

@@ -8,8 +8,9 @@ from benchmarks.workloads import gpu
 
 
 def plan(name: str) -> tw.Report:
+    """With every GEMM as a kernel of Triweld's own."""
     workload = gpu.on_meta(name)
-    return tw.explain(workload.function, *workload.inputs, train=workload.train)
+    return tw.explain(workload.function, *workload.inputs, train=workload.train, gemm="triton")
 
 
 def eager_peak(name: str) -> int:

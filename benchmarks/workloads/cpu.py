@@ -8,7 +8,7 @@ import torch
 from benchmarks.workloads import gpu, models
 from benchmarks.workloads.gpu import Resize, Workload
 
-NAMES = gpu.NAMES
+NAMES = [name for name in gpu.NAMES if name not in gpu.LAYERS]
 
 
 def build(name: str, size: Resize = int, dtype: torch.dtype = torch.float32) -> Workload:

@@ -20,7 +20,7 @@ class Workload(NamedTuple):
 
 
 _SMALL = {65536: 90, 32000: 131, 14336: 70, 8192: 37, 4096: 48, 2048: 19, 1024: 24, 768: 40}
-_SMALL |= {128: 12, 64: 10, 32: 2, 8: 2, 4: 2}
+_SMALL |= {128: 12, 64: 10, 32: 2, 8: 2, 4: 2, 320: 6, 200704: 150}
 
 
 def small(size: int) -> int:
@@ -37,6 +37,9 @@ def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Wo
 
     def trained(function: Callable[..., Any], *shapes: tuple[int, ...], rest: Any = ()) -> Workload:
         return Workload(function, [*(data(*shape, grad=True) for shape in shapes), *rest], True)
+
+    def images(*shape: int, grad: bool = False) -> list[torch.Tensor]:
+        return [data(*shape).contiguous(memory_format=torch.channels_last).requires_grad_(grad)]
 
     def labels() -> list[torch.Tensor]:
         return [torch.randint(size(vocabulary), (size(tokens),))]
@@ -83,6 +86,13 @@ def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Wo
             models.capped_window_attention, [data(*heads) for _ in "qkv"]
         ),
         "causal_attention_train": lambda: trained(models.causal_attention, heads, heads, heads),
+        "batch_norm_relu_train": lambda: Workload(
+            module(models.batch_norm_relu, 256), images(64, 256, 56, 56, grad=True), True
+        ),
+        "group_norm_silu": lambda: Workload(
+            module(models.group_norm_silu, 32, 320), images(2, 320, 128, 128)
+        ),
+        "tall_linear_train": lambda: trained(module(torch.nn.Linear, 96, 384), (200704, 96)),
     }
     return builders[name]()
 
@@ -104,6 +114,13 @@ FIGURES = {
     "capped_window_attention": ((3, 4563.4), (1, 270)),
     "causal_attention_train": ((9, 12629.0), (4, 1250)),
 }
+# Layers of other kinds of model, in which few results are made from much data.
+LAYERS = {
+    "batch_norm_relu_train": ((9, 981.5), (6, 840)),
+    "group_norm_silu": ((4, 64.9), (3, 66)),
+    "tall_linear_train": ((5, 733.6), (4, 600)),
+}
+FIGURES |= LAYERS
 # Inductor's plan if its Triton GEMM templates always win under max-autotune, where that differs.
 WITH_TEMPLATES = {
     "small_mlp_train": (20, 2.8),

@@ -133,3 +133,11 @@ def capped_window_attention(
     steps = torch.arange(q.size(-2), device=q.device)
     age = steps.unsqueeze(1) - steps
     return torch.softmax(torch.where((age >= 0) & (age < window), scores, -math.inf), dim=-1) @ v
+
+
+def batch_norm_relu(channels: int) -> nn.Module:
+    return nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU())
+
+
+def group_norm_silu(groups: int, channels: int) -> nn.Module:
+    return nn.Sequential(nn.GroupNorm(groups, channels), nn.SiLU())

@@ -1,6 +1,7 @@
 """Everything that is asked of one case."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import warnings
@@ -15,13 +16,26 @@ from tests.random_programs import oracle
 from tests.random_programs.case import CHIPS, CPUS
 from tests.random_programs.gpu_path import compile_for_gpus, run_as_on_a_gpu
 from tests.random_programs.rules import Watch
+from triweld.fusion.grouping import gemm_bundles
+from triweld.fusion.rewrites import split_reductions
 from triweld.fusion.schedule import gemm_configs, reduction, scheduler
 from triweld.fusion.targets.cpu import CpuTarget
-from triweld.fusion.targets.gpu import GPUS
+from triweld.fusion.targets.gpu import GPUS, GpuTarget
+from triweld.fusion.targets.lookup import find_target
+from triweld.fusion.targets.target import Target
 from triweld.graph.symbolic.indexing import same_layout
 from triweld.runtime.interpreter.checking import checked
 
 # With these, toy tensors take several programs and loops on a CPU, as large ones do.
+# With these, toy sizes are split, padded, peeled and walked in steps as large ones are.
+TOY_THRESHOLDS = (
+    (Target, {"longest_unsplit_reduction": 4, "shortest_reduction_part": 2, "sector_bytes": 8}),
+    (Target, {"shallowest_gemm_part": 8, "longest_resident_row": 16}),
+    (GpuTarget, {"largest_starved_bytes": 0, "slow_operand_penalty": 1e6, "looped_tile": 128}),
+    (GpuTarget, {"tensor_core_attention_tiles": ((64, 32, 4),)}),
+    (split_reductions, {"ALIGNMENT": 4}),
+    (gemm_bundles, {"BUNDLING_MARGIN": 0}),
+)
 TOY_TILES = {
     "longest_cached_row": 128,
     "pointwise_block": 32,
@@ -54,6 +68,10 @@ def check(case, for_the_gpu=False, engine="checked"):
             options["target"] = (CPUS if engine == "native" else CHIPS)[case.chip]
         if engine == "ptx" and options.get("target") is GPUS["sm_100"]:
             options["target"] = "sm_90"  # the simulator lacks Blackwell's instructions
+        if "split" in case.flags and "target" in options:
+            options["target"] = dataclasses.replace(
+                find_target(options["target"]), launch_seconds=0
+            )
         compare = _through_builder if case.frontend == "builder" else _through_torch
         # Compiling for a GPU takes too long to do it again for each op.
         compare(case, oracles, options, watch, also_unfused=engine != "ptx")
@@ -98,6 +116,8 @@ def _configs(case):
         stack.enter_context(mock.patch.object(scheduler.Scheduler, "configs", rotated))
         if "wide" in case.flags:
             stack.enter_context(mock.patch.object(scheduler, "LARGEST_INT32_INDEX", -1))
+        for owner, numbers in TOY_THRESHOLDS if "split" in case.flags else ():
+            stack.enter_context(mock.patch.multiple(owner, **numbers))
         if case.form % 2:
             stack.enter_context(mock.patch.multiple(CpuTarget, **TOY_TILES))
             for module in (gemm_configs, reduction):

@@ -11,7 +11,8 @@ from triweld.fusion.memory.layout import overwritten
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.lookup import put, take
 from triweld.graph.ops.memory import write
-from triweld.graph.ops.reductions import Scan, shifted_exponential
+from triweld.graph.ops.reductions import Scan
+from triweld.graph.ops.shifted_sums import shifted_exponential, shifted_sum
 from triweld.graph.passes.base import PASSES
 from triweld.graph.passes.manager import PassManager
 from triweld.graph.passes.rewriting import RuleSet
@@ -34,6 +35,8 @@ FEATURES = {
     "scan": lambda s, n: any(isinstance(node.op, Scan) for node in s.body),
     "row walked in steps": lambda s, n: s.has_long_rows,
     "online softmax": lambda s, n: s.has_long_rows and any(map(shifted_exponential, s.body)),
+    "Welford's variance": lambda s, n: s.has_long_rows and any(map(_is_a_variance, s.body)),
+    "matmul with a masked tail": lambda s, n: s.config.peeled,
     "column sums beside rows": lambda s, n: n.part_size and "r" in n.extents,
     "matmul epilogue": lambda s, n: n.gemms and sum(map(computes, s.body)) > len(n.gemms),
     "matmuls sharing an operand": lambda s, n: n.gemms and n.partners,
@@ -54,6 +57,7 @@ ATTENTION_FEATURES = {
     "attention bias gradient": lambda s, n: n.stores_tiles,
     "attention with dropped weights": lambda s, n: any(n.conditions.values()),
     "attention by TMA": lambda s, n: s.config.tma,
+    "attention with a loop for whole blocks": lambda s, n: s.config.peeled,
     "attention that skips masked blocks": lambda s, n: ruled_out(n) is not None,
 }
 # Each is asked of the record of `cluster`.
@@ -111,6 +115,10 @@ class Watch:
             self.fired.add(record.name)
         if record.name == "cluster":
             self.fired.update(name for name, holds in GROUPINGS.items() if holds(record))
+
+
+def _is_a_variance(node):
+    return (found := shifted_sum(node)) and not found.is_exponential
 
 
 def _work(program):

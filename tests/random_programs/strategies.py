@@ -74,7 +74,8 @@ def cases(draw, frontend, only=None):
     options = {"gpu_tiles": d.gpu_tiles} | ({"level": d.number(0, 3)} if d.chance(0.1) else {})
     options |= {"attention": d.choice(["kernel", "auto", "library"])} if frontend == "torch" else {}
     flags = {"tf32": d.chance(0.15), "deterministic": d.chance(0.05), "dynamic": d.chance(0.5)}
-    flags["wide"] = d.chance(0.1)
+    flags |= {"wide": d.chance(0.1), "split": d.chance(0.25)}
+    options |= {"gemm": "library"} if d.chance(0.05) else {}
     return Case(
         frontend,
         tuple(d.inputs),

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 import triweld as tw
 from tests.helpers import assert_same, sample
-from triweld.runtime import cache
+from triweld.support import cache
 from triweld.support.compat.of_triton import HOOKS
 
 

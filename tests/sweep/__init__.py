@@ -1,0 +1,1 @@
+"""Large plans of random shapes, layouts and dtypes, checked against what a GPU needs."""
