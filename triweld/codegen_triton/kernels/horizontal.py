@@ -45,6 +45,7 @@ def generate_horizontal_fusion(body: Program, schedules: Sequence[Schedule]) -> 
     parameters = (*tensors.values(), *descriptors.values(), *streams.values())
     code = KernelCode(parameters, tuple(lines), tuple(dict.fromkeys(helpers)))
     options = {name: value for part in parts for name, value in part.options.items()}
+    options.pop("maxnreg", None)  # it would hold for every part
     options["num_warps"] = max(part.options["num_warps"] for part in parts)
     options["num_stages"] = min((x.config.stages for x in schedules if x.nest.gemms), default=1)
     return Kernel(

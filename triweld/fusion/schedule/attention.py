@@ -55,8 +55,6 @@ class AttentionScheduler(Scheduler[AttentionNest]):
             is_starved = rows > gpu.wgmma_rows and self._is_starved(config)
             is_too_large = rows >= 2 * max(extents["m"], gpu.wgmma_rows)
             is_too_large |= keys >= 2 * max(extents["j"], gpu.warp_size)
-            if not gpu.uses_tensor_cores(needs.dtype, self.model.tf32):  # operands take them too
-                registers += keys * max(needs.heads.values()) * needs.live_tiles / 74
             budget = gpu.attention_registers_with_tma if config.tma else gpu.attention_registers
             spilled = max(registers - budget, 0)
             return spilled, config.stages < 2, is_too_large, is_starved
@@ -152,7 +150,10 @@ class _Footprint:
             stages = min((gpu.shared_bytes - fixed) // max(each_stage, 1), gpu.attention_stages)
             columns = self.accumulator_columns + keys * (len(self.nest.score_gemms) + 1)
             if stages > 0 and (not tensor_cores or columns <= gpu.tensor_memory_columns):
-                yield KernelConfig({"m": rows, "j": keys, **self.heads}, warps, stages)
+                # Left to itself, ptxas spills a little of a long unrolled loop to run more programs.
+                most = None if tensor_cores else gpu.thread_registers
+                blocks = {"m": rows, "j": keys, **self.heads}
+                yield KernelConfig(blocks, warps, stages, most_registers=most)
 
 
 def _makes_floats_of_integers(node: Node) -> bool:

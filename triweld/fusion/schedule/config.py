@@ -20,7 +20,7 @@ class KernelConfig:
     persistent: bool = False  # one program for each multiprocessor loops over the tiles
     subtiled: bool = False  # the epilogue takes half of the columns at a time
     peeled: bool = False  # the main loop is written twice, once without masks for whole blocks
-    most_registers: int | None = None  # of a thread, so that two programs can run at once
+    most_registers: int | None = None  # of a thread. A GEMM's lets two programs run at once.
     may_spill: bool = field(default=False, compare=False)
 
     @property
@@ -31,8 +31,8 @@ class KernelConfig:
 
     def __str__(self) -> str:
         flags = {"TMA": self.tma, "persistent": self.persistent, "subtiled": self.subtiled}
-        flags |= {"peeled": self.peeled and "k" in self.blocks}
-        flags |= {"two at once": bool(self.most_registers)}
+        if "k" in self.blocks:
+            flags |= {"peeled": self.peeled, "two at once": bool(self.most_registers)}
         sizes = "x".join(map(str, self.blocks.values()))
         on_a_gpu = [f"{self.warps} warps", f"{self.stages} stages"] if self.warps else []
         return ", ".join([sizes, *on_a_gpu, *(name for name in flags if flags[name])])

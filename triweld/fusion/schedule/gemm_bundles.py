@@ -31,7 +31,4 @@ def configs_in_one_launch(schedulers: Sequence[Scheduler[Any]]) -> list[KernelCo
     """For any horizontal fusion. A launch has the most warps and the fewest stages of its parts."""
     are_gemms = all(each.nest.kind == "matmul" for each in schedulers)
     joint = joint_configs(schedulers)[1] if are_gemms else []
-    return joint or [
-        next(x for x in each.configs() if not (x.persistent or x.most_registers))
-        for each in schedulers
-    ]
+    return joint or [next(x for x in each.configs() if not x.persistent) for each in schedulers]

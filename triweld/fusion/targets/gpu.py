@@ -33,6 +33,7 @@ class GpuTarget(Target):
 
     warp_size: ClassVar[int] = 32
     registers: ClassVar[int] = 1 << 16  # of a multiprocessor
+    thread_registers: ClassVar[int] = 255
     most_programs: ClassVar[int] = 2**31 - 1
     wgmma_rows: ClassVar[int] = 64  # a shorter tile falls back to the slower `mma.sync`
     tensor_memory_rows: ClassVar[int] = 128
