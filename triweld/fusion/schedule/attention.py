@@ -150,7 +150,7 @@ class _Footprint:
             stages = min((gpu.shared_bytes - fixed) // max(each_stage, 1), gpu.attention_stages)
             columns = self.accumulator_columns + keys * (len(self.nest.score_gemms) + 1)
             if stages > 0 and (not tensor_cores or columns <= gpu.tensor_memory_columns):
-                # Left to itself, ptxas spills a little of a long unrolled loop to run more programs.
+                # Unless told, ptxas spills a little of a long unrolled loop to run more programs.
                 most = None if tensor_cores else gpu.thread_registers
                 blocks = {"m": rows, "j": keys, **self.heads}
                 yield KernelConfig(blocks, warps, stages, most_registers=most)
