@@ -48,9 +48,11 @@ SIMPLIFY = (
 GROUP = (
     "fuse_attention",
     "drop_hints",
+    "split_keys",
     "order_scatters",
     "lay_out_operands",
     "split_products",
+    "unpack_operands",
     "reduce_in_parts",
     "split_reductions",
     "cluster",

@@ -238,7 +238,7 @@ def _round_to_tf32(threads, op):
     threads.set_bits(op.operands[0], np.where(is_finite, (x + 0x1000) & 0xFFFFE000, x))
 
 
-@instruction("cvt", "r[nzmp]i? ftz sat")
+@instruction("cvt", "r[nzmp]i? ftz sat satfinite")
 def _convert(threads, op):
     to, source = op.types
     *high, x = _sources(threads, op, source)

@@ -1,10 +1,11 @@
 """PTX text as functions and their instructions."""
 
 import re
+from collections import ChainMap
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-TYPE = re.compile(r"pred|[bsu](8|16|32|64)|b?f16(x2)?|t?f32|f64|[su]16x2")
+TYPE = re.compile(r"pred|[bsu](8|16|32|64)|b?f16(x2)?|t?f32|f64|[su]16x2|e(4m3|5m2)(x2)?")
 _FUNCTION = re.compile(
     r"\.(?:entry|func)\s+(?:\((?P<results>[^)]*)\)\s*)?(?P<name>[\w$]+)\s*\((?P<parameters>[^)]*)\)"
     r"(?P<directives>[^{;]*)\{(?P<body>.*?)\n\}\s*?\n(?=\s*(?:\.(?:func|visible|weak|file|section)|$))",
@@ -86,21 +87,26 @@ def _variables(declarations):
 
 def _parse_body(body, function, module):
     scopes, branches = [{}], []  # inline assembly uses the same label in many scopes
+    tables = {}
     for piece in _PIECE.finditer(body):
         statement = " ".join((piece["statement"] or "").split())
         if piece["brace"]:
             scopes = [*scopes, {}] if piece["brace"] == "{" else scopes[:-1]
         elif piece["label"]:
             scopes[-1][piece["label"]] = len(function.code)
+        elif statement.startswith(".branchtargets"):  # a table, named by the label before it
+            table = statement.removeprefix(".branchtargets").replace(" ", "").split(",")
+            tables[next(reversed(scopes[-1]))] = table
         elif statement.startswith("."):
             _declare(statement, function, module)
         elif statement:
             function.code.append(instruction := _instruction(statement))
-            if instruction.opcode == "bra":
+            if instruction.opcode in ("bra", "brx"):
                 branches.append((instruction, scopes))
     for branch, visible in branches:
-        (label,) = branch.operands
-        branch.operands = [next(scope[label] for scope in reversed(visible) if label in scope)]
+        *index, label = branch.operands
+        positions = ChainMap(*reversed(visible))
+        branch.operands = [*index, *(positions[x] for x in tables.get(label, [label]))]
 
 
 def _declare(statement, function, module):

@@ -1,7 +1,7 @@
 """Matrix products: a warp's `mma`, and Hopper's `wgmma` for a group of four warps.
 
 A warp's lanes stand in 8 rows of 4. Each register is one such patch of a matrix, and in an operand
-of 16 bits it holds two neighbours along the depth.
+of 16 or 8 bits it holds two or four neighbours along the depth.
 """
 
 import re
@@ -18,10 +18,9 @@ _SWIZZLE_BYTES = {0: 16, 1: 128, 2: 64, 3: 32}  # by a descriptor's two highest 
 
 def _operand(threads, registers, type, patches_down):
     """Each warp's matrix, as rows by depth. Its registers go down before they go across."""
-    if bits_of(type) == 16:
-        patches = [threads.read(x, f"{type}x2").T for x in registers]
-    else:
-        patches = [threads.read(x, type) for x in registers]
+    size = bits_of(type)
+    words = (threads.read(x, f"b{max(size, 32)}") for x in registers)
+    patches = [decode(np.ascontiguousarray(x).view(unsigned(size)), type) for x in words]
     warps = threads.count // WARP
     patches = np.stack(patches).reshape(-1, patches_down, warps, 8, patches[0].size // warps // 8)
     return patches.transpose(2, 1, 3, 0, 4).reshape(warps, 8 * patches_down, -1).astype(np.float64)
@@ -38,7 +37,7 @@ def _shape(op):
     return map(int, re.search(r"\.m(\d+)n(\d+)k(\d+)", op.text).groups())
 
 
-@instruction("mma.sync", "aligned m(8|16)n8k(4|8|16) row col", meets=WARP)
+@instruction("mma.sync", "aligned m(8|16)n8k(4|8|16|32) row col satfinite", meets=WARP)
 def _warp_product(threads, op):
     (results, a, b, starts), (rows, _, _) = op.operands, _shape(op)
     left, right = _operand(threads, a, op.types[1], rows // 8), _operand(threads, b, op.types[2], 1)
@@ -64,24 +63,25 @@ def _shared_operand(threads, descriptor, type, rows, is_transposed):
     return decode(found.view(unsigned(8 * size))[..., 0], type).astype(np.float64)
 
 
-@instruction("wgmma.mma_async", r"sync aligned m64n\d+k(8|16)", meets=GROUP)
+@instruction("wgmma.mma_async", r"sync aligned m64n\d+k(8|16|32) satfinite", meets=GROUP)
 def _group_product(threads, op):
-    results, a, b, adds, scale_a, scale_b, *transposes = op.operands
-    (_, columns, _), (total, type, _) = _shape(op), op.types
+    results, a, b, adds, *rest = op.operands
+    scale_a, scale_b, *transposes = rest or (1, 1)  # integers have none of these
+    (_, columns, _), (total, type_a, type_b) = _shape(op), op.types
     transposes_a, transposes_b = [0, 0, *transposes][-2:]
 
-    def for_each_group(descriptor, rows, is_transposed):
+    def for_each_group(descriptor, type, rows, is_transposed):
         descriptors = threads.read(descriptor, "u64")[::GROUP].tolist()
         return np.stack(
             [_shared_operand(threads, x, type, rows, is_transposed) for x in descriptors]
         )
 
     left = (
-        _operand(threads, a, type, 2)
+        _operand(threads, a, type_a, 2)
         if isinstance(a, tuple)
-        else for_each_group(a, 64, transposes_a)
+        else for_each_group(a, type_a, 64, transposes_a)
     )
-    right = for_each_group(b, columns, transposes_b)
+    right = for_each_group(b, type_b, columns, transposes_b)
     products = left.reshape(len(right), 64, -1) @ right.mT * (scale_a * scale_b)
     sums, is_added = _as_accumulators(products.reshape(-1, 16, columns)), threads.read(adds, "pred")
     for register, values in zip(results, sums, strict=True):

@@ -120,10 +120,12 @@ class Threads:
             position = self._next(waiting) if len(waiting) > 1 else next(iter(waiting))
             op, here = code[position], waiting.pop(position)
             self.on = here if op.guard is None else here & self.bits(op.guard, 1)
-            if op.opcode in ("bra", "ret"):
+            if op.opcode in ("bra", "brx", "ret"):
                 _move(waiting, here & ~self.on, position + 1)
                 if op.opcode == "bra":
                     _move(waiting, self.on, op.operands[0])
+                for k, target in enumerate(op.operands[1:]):
+                    _move(waiting, self.on & (self.read(op.operands[0], "u32") == k), target)
                 continue
             self.are_all_on = self.on.all()
             if self.are_all_on or self.on.any():
@@ -158,7 +160,7 @@ class FailedAssertion(Exception):
     """The kernel's own, with its message."""
 
 
-@instruction("bra ret", "uni")
+@instruction("bra brx ret", "uni idx")
 def _branch(threads, op):
     """`Threads.run` does these."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -24,6 +25,7 @@ from triweld.codegen_c.templates import expression, literal, register
 from triweld.support.names import Namer
 
 ACCUMULATORS = 4  # taken in turn, so that an addition need not wait for the one before
+MOST_UNROLLED = 12  # statements; in a longer loop, the turns cost little
 _SCANS = {"addf": "+", "addi": "+", "mulf": "*", "muli": "*"}
 
 
@@ -62,6 +64,7 @@ class _Nest:
         self.before_row: list[str] = []
         self.writes: list[str] = []
         self.after_row: list[str] = []
+        self.takes_turns = False  # among several accumulators
 
     def code(self) -> list[str]:
         step, levels, scalars = self.step, self.lanes.lines, Lanes(self.layout, self.namer)
@@ -70,7 +73,10 @@ class _Nest:
             self._emit(sink)
         for prefetch in self.layout.prefetches[step]:
             self._prefetch(prefetch)
-        lines = [*levels[-2], "EACH_VECTOR(", *indented([*levels[-1], *self.writes]), ")"]
+        body = [*levels[-1], *self.writes]
+        is_unrolled = self.takes_turns and len(body) <= MOST_UNROLLED and not self.lanes.has_runs
+        macro = "FOUR_VECTORS_AT_ONCE" if is_unrolled else "EACH_VECTOR"
+        lines = [*levels[-2], f"{macro}(", *indented(body), ")"]
         if self.lanes.has_runs:
             head = f"for (i32 start = 0, end; end = {counts[self.axis]}, start < end; start = end)"
             lines = block(head, lines)
@@ -102,15 +108,16 @@ class _Nest:
             self._write_tile(tile, self.point, self._vector(source))
 
     def _prefetch(self, prefetch: Prefetch) -> None:
-        access, loop, locality = prefetch
+        access, loop, locality, distance = prefetch
         offset = access.operands[0]
         steps, point = self.layout.storage.facts[offset].steps, self.point
         if steps[self.axis] != 1:  # a transposed tile's lines lie along the other axis
             if 1 not in steps or len(set(self.step.shape)) > 1:
                 return
             point = tuple(Coordinate(x.term) for x in reversed(point))
-        later = self.lanes.one_turn_later(loop).value(offset, point)
-        address = first_lane(f"argument{access.attribute}", later)
+        lanes = self.lanes if distance else self.lanes.one_turn_later(loop)
+        address = first_lane(f"argument{access.attribute}", lanes.value(offset, point))
+        address = f"(char *)({address}) + {distance}" if distance else address
         self.writes.append(f"__builtin_prefetch({address}, 0, {locality});")
 
     def _vector(self, node: Node) -> str:
@@ -135,24 +142,38 @@ class _Nest:
 
     def _reduce(self, sink: Node) -> None:
         axis, kind = sink.attribute.axis, register(sink.type)
-        value, neutral = self._vector(sink.operands[0]), _neutral(sink)
+        element, neutral = sink.operands[0], _neutral(sink)
         kept = (*self.point[:axis], *self.point[axis + 1 :])
         name, offset = self.lanes.tile_offset(sink, kept)
         size = math.prod(sink.shape)
         self.before_nest.append(f"for (i32 i = 0; i < {size}; i++) {name}[i] = {neutral};")
         if axis != self.axis:
             so_far = self.lanes.read(name, kind, offset, TRUE, Term(f"splat_{kind}(0)", 0, None))
-            self._write_tile(sink, kept, _combined(sink, [so_far.code, value]))
+            self._write_tile(sink, kept, _combined(sink, [so_far.code, self._vector(element)]))
             return
         count = 1 if sink.operands[0].shape[axis] <= 64 else ACCUMULATORS
+        self.takes_turns |= count > 1
         total, *rest = (self.namer.numbered("total") for _ in range(count))
         self.before_row += [f"{kind}v {x} = splat_{kind}({neutral});" for x in (total, *rest)]
-        update = f"first_lanes_{kind}(count, {_combined(sink, [total, value])}, {total})"
+        combined = self._fused(sink, total) or _combined(sink, [total, self._vector(element)])
+        update = f"first_lanes_{kind}(count, {combined}, {total})"
         turn = [f"{old} = {new};" for old, new in zip([total, *rest], [*rest, "next"])]
         self.writes.append(f"{{ {kind}v next = {update}; {' '.join(turn)} }}")
         self.after_row += [f"{total} = {_combined(sink, [total, x])};" for x in rest]
         self.after_row.append(f"FOLD({kind}, {total}, {_combined(sink, [total, 'other'])});")
         self.after_row.append(f"{name}[{offset.code}] = {total}[0];")
+
+    def _fused(self, sink: Node, total: str) -> str | None:
+        """A sum of chains of `tl.fma` that start from zero can start each from its total."""
+        node, factors = sink.operands[0], []
+        if node.kind == "select" and self.lanes.value(node.operands[0], self.point) == TRUE:
+            node = node.operands[1]
+        while node.kind == "fma" and node not in self.layout.storage.stored:
+            *pair, node = node.operands
+            factors.append(", ".join(map(self._vector, pair)))
+        if (sink.attribute.combiner, sink.type) != ("addf", "f32") or not node.is_constant(0):
+            return None
+        return functools.reduce(lambda sum, x: f"multiply_add({x}, {sum})", factors, total)
 
     def _scan(self, sink: Node) -> None:
         """One element after another and floats in fp64, as torch does it on a CPU."""

@@ -17,12 +17,14 @@ from triweld.codegen_c.steps import Step, flattened, inputs_of, tensor_accesses
 from triweld.codegen_c.storage import Storage
 
 FIRST_CACHE_SHARE, SECOND_CACHE_SHARE = 32 << 10, 256 << 10  # bytes that the next tiles may take
+STREAM_DISTANCE = 8 << 10  # a reduction of a larger tile only looks ahead, past the end of a page
 
 
 class Prefetch(NamedTuple):
     access: Node  # a load or a store
     loop: Node | None  # the next tile is that of its next iteration, or else of the next program
     locality: int  # as `__builtin_prefetch` takes it
+    distance: int = 0  # in bytes, if it stays in this tile instead
 
 
 def plan_prefetches(steps: list[Step], storage: Storage) -> dict[Step, list[Prefetch]]:
@@ -36,6 +38,8 @@ def plan_prefetches(steps: list[Step], storage: Storage) -> dict[Step, list[Pref
             streams = _streams(passes, loop, storage)
             size = math.prod(passes[0].shape) * sum(bits(x.type) for x in streams) // 8
             work = {nest: _work(nest, storage) for nest in passes}
+            if size > SECOND_CACHE_SHARE and passes[0].node.kind == "reduce":
+                planned[passes[0]] += [Prefetch(x, loop, 2, STREAM_DISTANCE) for x in streams]
             for access in streams if size <= SECOND_CACHE_SHARE else ():
                 nest = max(passes, key=lambda x: work[x] / (len(planned[x]) + 1))
                 planned[nest].append(Prefetch(access, loop, 3 if size <= FIRST_CACHE_SHARE else 2))

@@ -2,7 +2,14 @@
 
 from triweld.fusion.attention import fusing
 from triweld.fusion.grouping import cluster, gemm_bundles, horizontal
-from triweld.fusion.rewrites import operand_layouts, partial_reductions, split_k, split_reductions
+from triweld.fusion.rewrites import (
+    operand_layouts,
+    packed_operands,
+    partial_reductions,
+    split_k,
+    split_keys,
+    split_reductions,
+)
 
 __all__ = [
     "cluster",
@@ -10,7 +17,9 @@ __all__ = [
     "gemm_bundles",
     "horizontal",
     "operand_layouts",
+    "packed_operands",
     "partial_reductions",
     "split_k",
+    "split_keys",
     "split_reductions",
 ]

@@ -14,3 +14,6 @@ LONGEST_VIEW_CHAIN = 12
 MOST_PIECES = 32  # of a concat, or of a chain of slice assignments, in one kernel
 MOST_GATHER_INDEX_INSTRUCTIONS = 40  # of a gather that attention repeats for each score
 MOST_TRACED_OPS = 48  # back from a reduction, to find how its data lies in memory
+MOST_OPERAND_OPS = 64  # that a kernel computes one operand of a GEMM with
+MOST_OPERAND_SOURCES = 6  # the tensors and gathers among them
+MOST_MASK_INSTRUCTIONS = 16  # of a mask that attention computes from positions in memory

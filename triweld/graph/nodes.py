@@ -21,7 +21,7 @@ import torch
 from triweld.graph.operators import Operators
 from triweld.graph.symbolic.expressions import Expr, Size
 from triweld.graph.symbolic.indexing import Index, Shape
-from triweld.graph.types import TensorType, as_axes, as_axis, as_dtype, as_shape
+from triweld.graph.types import QUARTER_FLOATS, TensorType, as_axes, as_axis, as_dtype, as_shape
 from triweld.support.errors import DTypeError, SourceLine, TriweldError, unknown
 from triweld.support.tensors import bytes_of
 
@@ -264,7 +264,10 @@ def promoted_dtype(operands: Iterable[Value]) -> torch.dtype:
     for value in operands:
         level = 2 if value.weak else int(value.rank == 0)
         dtype = torch.float32 if value.weak and value.dtype.is_floating_point else value.dtype
-        levels[level] = torch.promote_types(levels.get(level, dtype), dtype)
+        other = levels.get(level, dtype)
+        if other != dtype and {other, dtype} & set(QUARTER_FLOATS):
+            raise DTypeError(f"{other} and {dtype} have no common dtype", hint="cast the fp8 first")
+        levels[level] = torch.promote_types(other, dtype)
     for _, dtype in sorted(levels.items()):
         if result is None or _kind(dtype) > _kind(result):
             result = dtype

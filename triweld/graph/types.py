@@ -21,12 +21,15 @@ DTYPE_NAMES = {
     torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
+    torch.float8_e4m3fn: "f8e4m3",
+    torch.float8_e5m2: "f8e5m2",
     torch.float16: "f16",
     torch.bfloat16: "bf16",
     torch.float32: "f32",
     torch.float64: "f64",
 }
 HALF_FLOATS = (torch.float16, torch.bfloat16)
+QUARTER_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 _SPELLINGS = {name: dtype for dtype, name in DTYPE_NAMES.items()} | {
     str(dtype).removeprefix("torch."): dtype for dtype in DTYPE_NAMES
@@ -87,7 +90,12 @@ def as_dtype(spec: Any) -> torch.dtype:
 
 def widened(dtype: torch.dtype) -> torch.dtype:
     """The dtype that arithmetic on `dtype` is done in."""
-    return torch.float32 if dtype in HALF_FLOATS else dtype
+    return torch.float32 if dtype in HALF_FLOATS or dtype in QUARTER_FLOATS else dtype
+
+
+def accumulated(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that a GEMM of such operands sums in."""
+    return widened(dtype) if dtype.is_floating_point else torch.int32
 
 
 def is_integer(number: object) -> bool:

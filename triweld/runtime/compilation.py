@@ -23,19 +23,21 @@ _POINTEES = DTYPE_NAMES | {
     torch.float32: "fp32",
     torch.float64: "fp64",
 }
+_FP8 = {torch.float8_e4m3fn: "fp8e4nv", torch.float8_e5m2: "fp8e5"}
 
 
 def parameters_of(launch: Launch) -> list[tuple[str, int]]:
     """The Triton type of each argument, and the power of two that always divides it."""
     kernel, specialisation = launch.kernel, launch.specialisation
+    pointees = _POINTEES | (_FP8 if specialisation.gpu_with_fp8 else dict.fromkeys(_FP8, "u8"))
     found = [
         ("i64", 1)
         if value.weak
-        else (f"*{_POINTEES[value.dtype]}", 1 if value in launch.misaligned else ALIGNMENT)
+        else (f"*{pointees[value.dtype]}", 1 if value in launch.misaligned else ALIGNMENT)
         for value in launch.tensors
     ]
     for tensor, _, _, box in kernel.descriptors:
-        found.append((f"{of_triton.DESCRIPTOR}<{_POINTEES[tensor.dtype]}{list(box)}>", 1))
+        found.append((f"{of_triton.DESCRIPTOR}<{pointees[tensor.dtype]}{list(box)}>", 1))
     for size in kernel.sizes:
         is_narrow = (
             specialisation.smallest(size) >= -(2**31) and specialisation.largest(size) < 2**31

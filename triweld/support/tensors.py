@@ -74,11 +74,12 @@ def random_tensor(
     generator: torch.Generator,
     is_exact: bool = False,
 ) -> torch.Tensor:
-    flat = torch.empty(span_of(shape, strides), dtype=dtype, device=generator.device)
+    drawn = torch.float32 if dtype.is_floating_point and dtype.itemsize == 1 else dtype
+    flat = torch.empty(span_of(shape, strides), dtype=drawn, device=generator.device)
     if not dtype.is_floating_point:
         flat.random_(0, 2, generator=generator)
     elif is_exact:
         flat.random_(-1, 2, generator=generator).div_(4)
     else:
         flat.normal_(generator=generator)
-    return flat.as_strided(shape, strides)
+    return flat.to(dtype).as_strided(shape, strides)

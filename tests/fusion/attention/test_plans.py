@@ -54,7 +54,7 @@ def test_the_gradient_of_a_bias_is_summed_over_the_batch_in_registers():
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 def test_a_single_query_compiles(target):
     report = planned(spellings.alibi, (4, 8, 1, 128), *[(4, 8, 9000, 128)] * 2, target=target)
-    assert kinds_of(report) == ["attention"]
+    assert kinds_of(report) == ["attention", "reduction"]  # which merges the parts of the keys
     assert_fits_the_gpu(report)
 
 

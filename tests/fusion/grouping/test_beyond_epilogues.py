@@ -57,12 +57,13 @@ def geglu_with_biases(x, gate, gate_bias, up, up_bias):
 def test_products_that_share_a_factor_share_a_kernel(dynamic):
     shapes = (3, 23, 50), (70, 50), (70,), (70, 50), (70,)
     assert kinds(checked(geglu_with_biases, *shapes, dynamic=dynamic)) == ["matmul"]
-    # Then the two gradients before the activation, both weights' with their biases', and x's.
-    assert checked(geglu_with_biases, *shapes, train=True, dynamic=dynamic).launches == 5
+    # Then the two gradients before the activation, both weights' in one launch, and x's.
+    assert checked(geglu_with_biases, *shapes, train=True, dynamic=dynamic).launches == 4
 
 
 def test_products_that_never_meet_or_feed_each_other_stay_apart():
-    assert checked(lambda x, a, b: (x @ a, x @ b), (9, 9), (9, 9), (9, 9)).launches == 2
+    side_by_side = checked(lambda x, a, b: (x @ a, x @ b), (9, 9), (9, 9), (9, 9))
+    assert kinds(side_by_side) == ["bundle"]
     assert checked(lambda x, a: (y := x @ a) * (x @ y), (9, 9), (9, 9)).launches == 2
 
 

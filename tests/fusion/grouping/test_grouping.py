@@ -115,8 +115,10 @@ def test_a_product_read_at_two_places_is_stored():
     assert kinds(planned(lambda b, x: (y := x @ x) + y.T, (20, 20))) == ["matmul", "pointwise"]
 
 
-def test_no_arithmetic_comes_between_loads_and_tensor_cores():
-    assert kinds(planned(lambda b, x: b.exp(x) @ x, (20, 20))) == ["pointwise", "matmul"]
+def test_an_operand_is_stored_unless_few_tiles_would_compute_it():
+    assert kinds(planned(lambda b, x: b.exp(x) @ x, (20, 20))) == ["matmul"]
+    program = tw.parse("x: bf16[4096, 4096]; return matmul(exp(x), x)")
+    assert kinds(tw.explain(program, gemm="triton")) == ["pointwise", "matmul"]
 
 
 def test_a_path_around_a_kernel_makes_no_cycle():

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import triweld as tw
-from triweld.fusion.schedule.gemm_configs import GemmProblem, gemm_work, ranked_configs
+from triweld.fusion.schedule.gemm_configs import ranked_configs
+from triweld.fusion.schedule.gemm_work import GemmProblem, gemm_work
 from triweld.fusion.targets.gpu import GPUS
 from triweld.fusion.targets.time_model import TimeModel, Work
 

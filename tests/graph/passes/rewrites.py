@@ -33,6 +33,7 @@ def assert_same_bits(got, want):
     assert_same(got, want, rtol=0, atol=0)
     for one, other in zip(got, want):
         if other.is_floating_point():
+            one, other = one.double(), other.double()
             assert torch.equal(one.signbit() | one.isnan(), other.signbit() | other.isnan())
 
 

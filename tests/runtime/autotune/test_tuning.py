@@ -53,7 +53,9 @@ def test_by_default_nothing_is_timed(gpu):
     watch, (program, inputs) = Stopwatch(gpu, []), layer()
     tiles = running(gpu, program, inputs)
     assert not watch.timed
-    assert tw.explain(program).kernels[0].choice.startswith(f"{tiles}: by the cost model; cuBLAS")
+    assert (
+        tw.explain(program).kernels[0].choice == f"{tiles}: by the cost model; too small for cuBLAS"
+    )
 
 
 def test_the_fastest_runs_is_reported_and_is_remembered(gpu):

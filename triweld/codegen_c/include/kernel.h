@@ -5,9 +5,13 @@
 #include "sleef.h"
 
 // Runs its statements for the elements from `start` to `end`: `count` of them from `at` on.
-#define EACH_VECTOR(...)                           \
+#define EACH_VECTOR(...) VECTOR_LOOP(, __VA_ARGS__)
+// For a short body that takes four accumulators in turn, which then need no moves.
+#define FOUR_VECTORS_AT_ONCE(...) VECTOR_LOOP(_Pragma("GCC unroll 4"), __VA_ARGS__)
+#define VECTOR_LOOP(unrolled, ...)                 \
     {                                              \
         i64 at = start;                            \
+        unrolled                                   \
         for (; at + LANES <= end; at += LANES) {   \
             const i32 count = LANES;               \
             __VA_ARGS__                            \

@@ -44,10 +44,15 @@ PLAIN(i32, i32) PLAIN(i64, i64) PLAIN(f32, f32) PLAIN(f64, f64)
 // gcc widens and narrows by halves, where x86 has one instruction.
 #if LANES > 4
 typedef i64 quarter __attribute__((vector_size(16)));
+#ifdef __clang__  // given the choice, it would go by way of the stack
+#define SOURCE "v"
+#else
+#define SOURCE "vm"
+#endif
 #define WIDENED(instruction, x)                                       \
     ({                                                                \
         i32v wide_;                                                   \
-        __asm__(instruction " %1, %0" : "=v"(wide_) : "v"(x));        \
+        __asm__(instruction " %1, %0" : "=v"(wide_) : SOURCE(x));     \
         wide_;                                                        \
     })
 INLINE i32v widen_i8(raw_i8 x) {

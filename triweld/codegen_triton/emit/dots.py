@@ -9,6 +9,7 @@ from triweld.codegen_triton.emit.terms import Term, constant, convert
 from triweld.codegen_triton.emit.writer import VARIABLES, Writer, loops_of
 from triweld.graph.nodes import Read
 from triweld.graph.ops.parts import loaded_base
+from triweld.graph.types import QUARTER_FLOATS
 
 
 def operand_tile(emitter: Emitter, read: Read, kept: str, contracted: str) -> Term:
@@ -29,13 +30,22 @@ def operand_tile(emitter: Emitter, read: Read, kept: str, contracted: str) -> Te
         mask = writer.all_of(masks)
         code = f"tl.where({mask.code}, {term.code}, {constant(0, term.dtype).code})"
         term = writer.assign(code, term.dtype, loops_of([mask, term]))
-    return convert(term, read.value.dtype)
+    rounded = convert(term, read.value.dtype)
+    return convert(rounded, writer.schedule.specialisation.dot_dtype(read.value.dtype))
 
 
 def dot(writer: Writer, left: str, right: str, accumulator: str, dtype: torch.dtype) -> str:
-    precision = "tf32" if writer.schedule.specialisation.tf32 else "ieee"
+    """`dtype` is that of the operands in the program."""
+    known = writer.schedule.specialisation
+    given = known.dot_dtype(dtype)
+    if dtype == torch.int8 and given != dtype:  # fp32 holds the sum of one block exactly
+        return f"{accumulator} + {dot(writer, left, right, 'None', given)}.to(tl.int32)"
     options = {
-        torch.float32: f', input_precision="{precision}"',
+        torch.int8: ", out_dtype=tl.int32",
+        torch.float32: f', input_precision="{"tf32" if known.tf32 else "ieee"}"',
         torch.float64: ", out_dtype=tl.float64",
     }
-    return f"tl.dot({left}, {right}, {accumulator}{options.get(dtype, '')})"
+    if given in QUARTER_FLOATS and "k" in writer.extents:
+        # Tensor cores sum fp8 with few bits, so each block's sum is added in fp32.
+        options[given] = ", max_num_imprecise_acc=K_BLOCK"
+    return f"tl.dot({left}, {right}, {accumulator}{options.get(given, '')})"

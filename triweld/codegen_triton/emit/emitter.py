@@ -14,28 +14,29 @@ from typing import Any
 
 import torch
 
-from triweld.codegen_triton.emit.helpers import helpers_called_by
 from triweld.codegen_triton.emit.terms import Term, arithmetic_dtype, bare, constant, convert
 from triweld.codegen_triton.emit.tma import load_tile
-from triweld.codegen_triton.emit.writer import Writer, loops_of
+from triweld.codegen_triton.emit.writer import STREAMED, Writer, loops_of
 from triweld.graph.nodes import Input, Literal, Node, Op, Value
 from triweld.graph.ops.creation import fill_constant, iota
 from triweld.graph.ops.generator import random
-from triweld.graph.ops.lookup import take
+from triweld.graph.ops.lookup import take, walked_position
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.parts import loaded_base, zero_extend
-from triweld.graph.ops.pointwise import Pointwise, cast
+from triweld.graph.ops.pointwise import Pointwise, add, cast, multiply, subtract
 from triweld.graph.ops.reductions import Scan
 from triweld.graph.ops.views import View, look_through_views
-from triweld.graph.symbolic.expressions import Expr, Size, at_most, variable
+from triweld.graph.ranges import largest_element
+from triweld.graph.symbolic.expressions import Expr, Size, at_most, variable, variables_of
 from triweld.graph.symbolic.indexing import Index, broadcast_index, flatten, offset_of
-from triweld.graph.types import widened
+from triweld.graph.types import HALF_FLOATS, QUARTER_FLOATS, widened
 
 Guards = tuple[Term, ...]
 Request = tuple[Value, Index, Guards]
 Emission = Generator[Request, Term, Term]
 
 _INFIX = re.compile(r"\{0\} \S+ \{1\}")
+_OF_OPERANDS = frozenset(STREAMED) - {"j"}  # that one runs along the scores
 
 
 class Emitter:
@@ -97,19 +98,21 @@ class Emitter:
         checks: list[Term] = []
         for axis, (index, size) in enumerate(zip(indices, node.operands[0].shape, strict=True)):
             base, place = look_through_views(index, broadcast_index(at, index.shape))
-            if base.made_by(iota) and at_most(base.shape[0], size):
-                position.append(0 if size == 1 else place[0])
+            if (walked := walked_position(base, place, size)) is not None:
+                position.append(walked)
                 continue
             loaded = yield base, place, guards
-            name, is_valid = self._checked_index(node, axis, loaded, guards)
+            if (largest := largest_element(base)) is None or not at_most(largest + 1, size):
+                loaded, is_valid = self._checked_index(node, axis, loaded, guards)
+                checks.append(is_valid)
+            narrowed = convert(loaded, self.writer.index_dtype)
+            name = self.writer.named(narrowed).code
+            self.writer.loaded_indices[name] = loaded.loops
             position.append(0 if size == 1 else variable(name, size))
-            checks.append(is_valid)
         return tuple(position), (*guards, *checks)
 
     def apply(self, template: str, operands: Sequence[Term]) -> str:
         """Fill in an op's Triton template."""
-        may_use_ptx = self.writer.schedule.specialisation.may_use_ptx
-        self.writer.helpers |= helpers_called_by(template, may_use_ptx)
         has_tensor = any(term.number is None for term in operands)
         is_infix = has_tensor and _INFIX.fullmatch(template)
         return template.format(*(bare(term) if is_infix else term.code for term in operands))
@@ -153,6 +156,11 @@ class Emitter:
 
     def _emit_pointwise(self, op: Pointwise, node: Node, at: Index, guards: Guards) -> Emission:
         operands, is_unrounded = [], node in self.unrounded
+        if self._stays_in_16_bits(node, at):
+            for read in op.reads(node, at):
+                operands.append((yield read.value, read.at, guards)._replace(unrounded=None))
+            infix = op.spelling(node.result.dtype).format(*(x.code for x in operands))
+            return self.writer.assign(infix, node.result.dtype, loops_of(operands))
         for read, dtype in zip(op.reads(node, at), op.input_dtypes(node), strict=True):
             term = yield read.value, read.at, guards
             is_wide = term.dtype != read.value.dtype or (node.op is cast and term.number is None)
@@ -172,6 +180,21 @@ class Emitter:
             return self.writer.assign(code, result.dtype, result.loops)
         return self._named(rounded)
 
+    def _stays_in_16_bits(self, node: Node, at: Index) -> bool:
+        """In an operand of tensor cores, two elements then share each instruction.
+
+        One sum or product of 16-bit floats has the same bits as if it went by way of fp32.
+        """
+        dtypes = {x.dtype for x in (node.result, *node.operands)}
+        is_plain = node.op in (add, subtract, multiply) and node not in self.unrounded
+        is_streamed = not variables_of(at).isdisjoint(_OF_OPERANDS)
+        is_half = len(dtypes) == 1 and node.result.dtype in HALF_FLOATS
+        return is_plain and is_streamed and is_half and self._is_for_a_gpu
+
+    @property
+    def _is_for_a_gpu(self) -> bool:
+        return self.writer.schedule.specialisation.may_use_ptx
+
     def _emit_view(self, op: View, node: Node, at: Index, guards: Guards) -> Emission:
         result: Term | None = None
         for value, index, conditions in reversed(op.reads(node, at)):
@@ -190,6 +213,9 @@ class Emitter:
         """Beside tensor cores, arithmetic is exposed, and a plain round trip to bf16 is slow."""
         if term.unrounded and dtype == torch.float32 and self.writer.schedule.nest.gemms:
             return Term(self.apply("rounded_to_bf16({0})", [term.unrounded]), dtype, term.loops)
+        is_streamed = self._is_for_a_gpu and not term.loops.isdisjoint(_OF_OPERANDS)
+        if is_streamed and term.dtype == torch.uint8 and dtype.is_floating_point:
+            term = Term(f"byte_as_float({term.code})", torch.float32, term.loops)
         return convert(term, dtype)
 
     def _named(self, term: Term) -> Term:
@@ -225,13 +251,14 @@ class Emitter:
             return tile
         mask = writer.mask_for(writer.index(offset).loops, guards)
         address = writer.address(self.pointers[value], offset, mask.loops if mask else frozenset())
-        masking = f", {mask.code}, other=0" if mask else ""
+        zero = 0.0 if value.dtype in QUARTER_FLOATS else 0
+        masking = f", {mask.code}, other={zero}" if mask else ""
         loops = loops_of([address, mask] if mask else [address])
         return writer.assign(f"tl.load({address.code}{masking})", value.dtype, loops)
 
     def _checked_index(
         self, node: Node, axis: int, index: Term, guards: Guards
-    ) -> tuple[str, Term]:
+    ) -> tuple[Term, Term]:
         writer, extent = self.writer, node.operands[0].shape[axis]
         size = writer.index(extent).code
         index = writer.assign(f"tl.cast({index.code}, tl.int64)", torch.int64, index.loops)
@@ -245,8 +272,5 @@ class Emitter:
         message = f"an index is out of range for axis {axis}, of size {extent}{where}"
         test = f"{is_valid.code} | ~{active.code}" if active else is_valid.code
         loops = loops_of([is_valid, active or is_valid])
-        writer.write(f"tl.device_assert({test}, {message!a})", loops)
-        writer.has_asserts = True
-        name = self._named(convert(index, writer.index_dtype)).code
-        writer.loaded_indices[name] = index.loops
-        return name, is_valid
+        writer.require(Term(test, torch.bool, loops), message)
+        return index, is_valid

@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+import re
+
+from triweld.codegen_triton.emit.fp8 import fp8_helpers
+from triweld.fusion.schedule.specialisation import Specialisation
+
+_FP8 = fp8_helpers(None)
 HELPERS = {
+    **_FP8,
     "uniform": """\
 @triton.jit
 def uniform(seed, element, stream):
@@ -94,6 +101,12 @@ def quick_gelu_slope(x):
 def rounded_to_bf16(x):
     return x.to(tl.bfloat16).to(tl.float32)
 """,
+    # A GPU converts integers at an eighth of the rate at which it adds.
+    "byte_as_float": """\
+@triton.jit
+def byte_as_float(x):
+    return (x.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0  # 2 ** 23
+""",
     # For a scalar. ptxas keeps a loop's counters in uniform registers only if it can tell that all
     # threads of a warp have the same bounds.
     "warp_uniform": """\
@@ -112,13 +125,14 @@ _PTX = {
 }
 
 
-def helpers_called_by(code: str, may_use_ptx: bool) -> dict[str, str]:
+def helpers_called_by(code: str, known: Specialisation) -> dict[str, str]:
     """The source of each, and of those that it calls."""
     found: dict[str, str] = {}
-    for name in (name for name in HELPERS if f"{name}(" in code):
-        header, _, body = HELPERS[name].partition(":\n")
-        if may_use_ptx and name in _PTX:
+    for name in (name for name in HELPERS if re.search(rf"\b{name}\(", code)):
+        source = fp8_helpers(known.gpu_with_fp8)[name] if name in _FP8 else HELPERS[name]
+        header, _, body = source.partition(":\n")
+        if known.may_use_ptx and name in _PTX:
             arguments = f'"{_PTX[name]}", "=r,r", [x], x.dtype, {name != "warp_uniform"}, 1'
             body = f"    return tl.inline_asm_elementwise({arguments})\n"
-        found |= helpers_called_by(body, may_use_ptx) | {name: f"{header}:\n{body}"}
+        found |= helpers_called_by(body, known) | {name: f"{header}:\n{body}"}
     return found

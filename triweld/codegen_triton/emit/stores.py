@@ -24,6 +24,8 @@ def store_all(
     if any(value.made_by(write) for value, _, _ in pending):
         # Several threads may hold one element, and all must have loaded it by now.
         writer.write("tl.debug_barrier()", frozenset().union(*(loops for *_, loops in pending)))
+    writer.lines += writer.last_lines
+    writer.last_lines.clear()
     for _, statement, loops in pending:
         writer.write(statement, loops)
 

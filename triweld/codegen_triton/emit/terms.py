@@ -1,4 +1,7 @@
-"""Terms: pieces of Triton source with a dtype. They hold their true dtype, 16-bit ones too."""
+"""Terms: pieces of Triton source with a dtype. They hold their true dtype, 16-bit ones too.
+
+An fp8 is held as whatever its helpers say: as its bits, unless the chip has such a type.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from triweld.graph.ops.creation import number_tensor
-from triweld.graph.types import HALF_FLOATS, widened
+from triweld.graph.types import DTYPE_NAMES, HALF_FLOATS, QUARTER_FLOATS, widened
 
 
 class Term(NamedTuple):
@@ -38,6 +41,8 @@ def constant(number: float, dtype: torch.dtype) -> Term:
         code = f"({code} * -1.0)"  # Triton drops the sign of a constant zero
     if dtype in HALF_FLOATS:
         code += f".to({triton_type(dtype)})"
+    if dtype in QUARTER_FLOATS:
+        code = f"to_{DTYPE_NAMES[dtype]}({code})"
     return Term(code, dtype, number=number)
 
 
@@ -52,14 +57,18 @@ def bare(term: Term) -> str:
 
 
 def convert(term: Term, dtype: torch.dtype) -> Term:
-    """Round or wrap as torch does: 16-bit floats by way of fp32, narrow integers of int64."""
+    """Round or wrap as torch does: narrow floats by way of fp32, narrow integers of int64."""
     if term.dtype == dtype:
         return term
     if term.number is not None:
         return constant(term.number, dtype)
-    is_half = term.dtype in HALF_FLOATS or dtype in HALF_FLOATS
-    if is_half and torch.float32 not in (term.dtype, dtype):
+    is_narrow = any(widened(each) != each for each in (term.dtype, dtype))
+    if is_narrow and torch.float32 not in (term.dtype, dtype):
         return convert(convert(term, torch.float32), dtype)
+    if term.dtype in QUARTER_FLOATS:
+        return Term(f"from_{DTYPE_NAMES[term.dtype]}({term.code})", dtype, term.loops)
+    if dtype in QUARTER_FLOATS:
+        return Term(f"to_{DTYPE_NAMES[dtype]}({term.code})", dtype, term.loops)
     if dtype == torch.bool:
         return Term(f"({term.code} != 0)", dtype, term.loops)
     if term.dtype.is_floating_point and not dtype.is_floating_point and dtype.itemsize < 4:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
 from triweld.codegen_triton.emit.terms import Term
 from triweld.codegen_triton.emit.writer import VARIABLES, Descriptor, Writer
 from triweld.fusion.schedule.tma import tma_access
 from triweld.graph.nodes import Value
 from triweld.graph.symbolic.expressions import Size
+from triweld.graph.types import QUARTER_FLOATS
 
 
 class _Block(NamedTuple):
@@ -47,7 +50,10 @@ def _block(
     writer: Writer, tensor: Value, pointer: str, offset: Size, is_a_store: bool = False
 ) -> _Block | None:
     config, itemsize = writer.schedule.config, tensor.dtype.itemsize
-    is_supported = config.tma and tensor.dtype.is_floating_point and itemsize <= 4
+    is_operand = itemsize == 1 and not is_a_store and tensor.dtype in (torch.int8, *QUARTER_FLOATS)
+    is_supported = config.tma and (
+        is_operand or (tensor.dtype.is_floating_point and 1 < itemsize < 8)
+    )
     known = writer.schedule.specialisation
     access = tma_access(offset, itemsize, known, is_a_store) if is_supported else None
     if access is None or not set(access.loops) <= VARIABLES.keys():

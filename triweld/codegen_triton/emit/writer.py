@@ -20,11 +20,13 @@ from triweld.graph.symbolic.expressions import (
     Expr,
     Size,
     at_most,
+    ceil_divide,
     render,
     substitute,
+    variable,
     variables_of,
 )
-from triweld.graph.symbolic.indexing import Shape
+from triweld.graph.symbolic.indexing import Shape, by_blocks
 from triweld.support.names import Namer
 
 # For each variable: the loop that it counts, and its axis in a 2-D block. A loop that is the
@@ -41,6 +43,7 @@ VARIABLES = {
     "d": ("d", 1),
     "e": ("e", 1),
 }
+STREAMED = ("k_left", "k_right", "j", "j_down")  # the variables of a main loop
 
 
 class Descriptor(NamedTuple):
@@ -61,6 +64,7 @@ class Writer:
         self.masked = schedule.masked  # the loops whose current block may be ragged
         self.namer = Namer()
         self.lines: list[str] = []
+        self.last_lines: list[str] = []  # asserts that wait until just before the stores
         self.helpers: dict[str, str] = {}  # the source of device functions, by name
         self.memo: dict[Hashable, Term] = {}
         # Parameters, each with its name. Random streams are passed so that equal layers share code.
@@ -84,6 +88,21 @@ class Writer:
             self.write(f"{self.memo[code].code} = {code}", loops)
         return self.memo[code]
 
+    def named(self, term: Term) -> Term:
+        return term if term.code.isidentifier() else self.assign(term.code, term.dtype, term.loops)
+
+    def require(self, test: Term, message: str) -> None:
+        """Triton pipelines no loop that has an assert, so a main loop only notes what it finds."""
+        self.has_asserts = True
+        is_in_a_main_loop = test.loops & self.open_variables and self.schedule.nest.gemms
+        if not (is_in_a_main_loop and self.schedule.specialisation.may_use_ptx):
+            self.write(f"tl.device_assert({test.code}, {message!a})", test.loops)
+            return
+        name = self.namer.numbered("sound")
+        self.write(f"{name} = tl.full({self.block_shape(test.loops)}, 1, tl.int1)")
+        self.write(f"{name} &= {test.code}", test.loops)
+        self.last_lines.append(f"tl.device_assert({name}, {message!a})")
+
     def start_variable(self, name: str, first: str) -> None:
         """Define a loop variable as one block of indices from `first` on, and its mask."""
         loop, axis = VARIABLES[name]
@@ -102,7 +121,13 @@ class Writer:
         end = self._end(part_size or self.extents[loop])
         with self.blocks(loop, f"part * {part_size} + start" if part_size else "start") as lines:
             yield
-        self.lines += [f"for start in range(0, {end}, {block_name(loop)}):", *indented(lines)]
+        steps, stages = f"range(0, {end}, {block_name(loop)})", self.schedule.config.stages
+        # Unless asked, Triton does not pipeline the load of an index that only a narrow load uses.
+        if stages > 1 and any(
+            "k_right" in x or "k_left" in x for x in self.loaded_indices.values()
+        ):
+            steps = f"tl.{steps[:-1]}, num_stages={stages})"
+        self.lines += [f"for start in {steps}:", *indented(lines)]
 
     def peeled_loop(self, loop: str, edges: str = "") -> Iterator[None]:
         """As `loop`, but the caller writes the body twice: without masks, then for the tail.
@@ -135,7 +160,7 @@ class Writer:
     def blocks(self, loop: str, first: str = "start") -> Iterator[list[str]]:
         """The body of a loop over blocks, with its variables defined."""
         names = [name for name, (counted, _) in VARIABLES.items() if counted == loop]
-        with self.loop_body(names) as lines:
+        with self.loop_body([*names, f"{loop}_step"]) as lines:
             for name in names:
                 self.start_variable(name, first)
             yield lines
@@ -162,6 +187,12 @@ class Writer:
 
     def index(self, size: Size) -> Term:
         """Integer arithmetic. Unlike other terms, its code may need parentheses."""
+        for name in sorted(self.open_variables.intersection(STREAMED, variables_of([size]))):
+            loop = VARIABLES[name][0]
+            block, extent = self.schedule.config.blocks[loop], self.extents[loop]
+            size = by_blocks(
+                size, name, block, variable(f"{loop}_step", ceil_divide(extent, block))
+            )
         names: Any = () if isinstance(size, int) else size.variables
         loops = frozenset().union(*(self.loaded_indices.get(name, [name]) for name in names))
         return Term(render(size, self._render_atom), self.index_dtype, loops)
@@ -222,6 +253,9 @@ class Writer:
         return f"tl.cast({code}, tl.int64)" if self.schedule.uses_int64 else code
 
     def _render_atom(self, atom: Atom) -> str | None:
+        if atom.kind == "variable" and atom.name.endswith("_step"):
+            code, loops = f"start // {block_name(atom.name[0])}", frozenset([atom.name])
+            return self.assign(code, self.index_dtype, loops, "i").code
         if atom.kind == "variable":
             return atom.name
         if not atom.variables:

@@ -19,6 +19,7 @@ from triweld.graph.ops.calls import display_name
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import Atom, Expr, Size, render
 from triweld.graph.symbolic.indexing import Shape
+from triweld.graph.types import QUARTER_FLOATS
 from triweld.support.formatting import printable
 from triweld.support.names import Namer
 
@@ -145,8 +146,12 @@ class TritonHost(_Host):
         kernel, programs = launch.kernel, self._size(launch.kernel.programs)
         if kernel.descriptors and "TensorDescriptor" not in self.imports:
             self.imports += "from triton.tools.tensor_descriptor import TensorDescriptor\n"
+        as_bytes = () if launch.specialisation.gpu_with_fp8 else QUARTER_FLOATS
         arguments = [
-            *map(self._tensor_argument, launch.tensors),
+            *(
+                self._tensor_argument(x, ".view(torch.uint8)" * (x.dtype in as_bytes))
+                for x in launch.tensors
+            ),
             *("TensorDescriptor({}, {}, {})".format(*each) for each in self._descriptors(launch)),
             *self._integer_arguments(launch),
             *(f"{name}={value}" for name, value in (kernel.blocks | kernel.options).items()),

@@ -10,16 +10,15 @@ from triweld.codegen_triton.emit.dots import dot, operand_tile
 from triweld.codegen_triton.emit.emitter import Emitter
 from triweld.codegen_triton.emit.stores import store_all
 from triweld.codegen_triton.emit.terms import Term, bare, constant, convert, triton_type
-from triweld.codegen_triton.emit.writer import Writer, indented
+from triweld.codegen_triton.emit.writer import Writer, indented, loops_of
 from triweld.codegen_triton.kernels.tiled import TILE, emit_epilogue, locate_tile
 from triweld.fusion.loops.gemm import GemmNest
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS
 from triweld.fusion.schedule.gemm import GemmScheduler
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Node
-from triweld.graph.ops.matmul import contracted_size, matmul_reads
-from triweld.graph.symbolic.expressions import variable
-from triweld.graph.types import widened
+from triweld.graph.ops.matmul import matmul_steps, step_count
+from triweld.graph.types import accumulated, widened
 
 _OPERAND_VARIABLES = (("m", "k_left"), ("n", "k_right"))
 _IN_THE_LOOP = frozenset(["k_left"])
@@ -60,13 +59,18 @@ def _emit_main_loop(emitter: Emitter, nest: GemmNest, gemms: list[Node]) -> None
     sums = nest.operand_sums if gemms[0] is nest.gemms[0] else {}
     accumulators = [_start_accumulator(emitter, nest, node) for node in gemms]
     totals = {side: _OperandSum(writer, side, dtype) for side in sorted(set(sums.values()))}
-    writer.extents["k"], wide = contracted_size(gemms[0]), widened(dtype)
+    writer.extents["k"], wide = step_count(gemms[0]), accumulated(dtype)
     for _ in _loops_over_k(writer):
-        operands = [[_operand(emitter, nest, node, side) for side in (0, 1)] for node in gemms]
-        for (name, *_), (left, right) in zip(accumulators, operands):
-            writer.write(f"{name} = {dot(writer, left, right, name, dtype)}", _IN_THE_LOOP)
-        for side, total in totals.items():
-            total.add(operands[0][side])
+        if 1 in writer.schedule.config.blocks.values():
+            for node, accumulator in zip(gemms, accumulators):
+                _multiply_by_a_vector(emitter, nest, node, accumulator)
+            continue
+        for field in range(gemms[0].attrs["packing"][0]):
+            operands = [[_operand(emitter, nest, x, side, field) for side in (0, 1)] for x in gemms]
+            for (name, *_), (left, right) in zip(accumulators, operands):
+                writer.write(f"{name} = {dot(writer, left, right, name, dtype)}", _IN_THE_LOOP)
+            for side, total in totals.items():
+                total.add(operands[0][side])
     for node, result in zip(gemms, accumulators):
         if node.attrs["alpha"] != 1:
             scale = bare(constant(node.attrs["alpha"], wide))
@@ -74,6 +78,21 @@ def _emit_main_loop(emitter: Emitter, nest: GemmNest, gemms: list[Node]) -> None
         emitter.computed[node.result] = convert(result, node.result.dtype)
     for node, side in sums.items():
         emitter.computed[node.result] = convert(totals[side].result(), node.result.dtype)
+
+
+def _multiply_by_a_vector(emitter: Emitter, nest: GemmNest, node: Node, accumulator: Term) -> None:
+    """With one row or column, a CPU uses each element as it is computed, and stores no tile."""
+    writer, dtype = emitter.writer, accumulator.dtype
+    k, axis, kept = ("k_right", 0, "n") if writer.extents["m"] == 1 else ("k_left", 1, "m")
+    terms = constant(0, dtype)
+    for reads in matmul_steps(node, nest.index_map_of(node).at, k):
+        operands = [*(convert(emitter.value(*read[:2]), dtype) for read in reads), terms]
+        form = "tl.fma({}, {}, {})" if dtype == torch.float32 else "{} * {} + {}"
+        terms = writer.assign(form.format(*(x.code for x in operands)), dtype, loops_of(operands))
+    tile = writer.broadcast(terms, frozenset([k, kept])).code
+    for mask in writer.loop_masks([k]):
+        tile = f"tl.where({mask.code}, {tile}, {constant(0, dtype).code})"
+    writer.write(f"{accumulator.code} += tl.sum({tile}, {axis}, keep_dims=True)", _IN_THE_LOOP)
 
 
 def _loops_over_k(writer: Writer) -> Iterator[None]:
@@ -114,7 +133,7 @@ class _OperandSum:
 
 
 def _start_accumulator(emitter: Emitter, nest: GemmNest, node: Node) -> Term:
-    writer, dtype = emitter.writer, widened(node.operands[0].dtype)
+    writer, dtype = emitter.writer, accumulated(node.operands[0].dtype)
     start = f"tl.zeros([M_BLOCK, N_BLOCK], {triton_type(dtype)})"
     for initial in node.operands[2:]:
         start = writer.broadcast(emitter.value(initial, nest.index_map_of(node).at), TILE).code
@@ -123,9 +142,9 @@ def _start_accumulator(emitter: Emitter, nest: GemmNest, node: Node) -> Term:
     return accumulator
 
 
-def _operand(emitter: Emitter, nest: GemmNest, node: Node, side: int) -> str:
+def _operand(emitter: Emitter, nest: GemmNest, node: Node, side: int, field: int) -> str:
     kept, k = _OPERAND_VARIABLES[side]
-    reads = matmul_reads(node, nest.index_map_of(node).at, variable(k, contracted_size(node)))
+    reads = matmul_steps(node, nest.index_map_of(node).at, k)[field]
     return operand_tile(emitter, reads[side], kept, k).code
 
 

@@ -16,6 +16,7 @@ from triweld.codegen_triton.kernels.kernel import (
 )
 from triweld.fusion.schedule.program import Schedule
 from triweld.graph.program import Program
+from triweld.graph.symbolic.expressions import Expr, Size
 
 
 def generate_horizontal_fusion(body: Program, schedules: Sequence[Schedule]) -> Kernel:
@@ -24,32 +25,52 @@ def generate_horizontal_fusion(body: Program, schedules: Sequence[Schedule]) -> 
     helpers: list[str] = []
     streams: dict[int, str] = {}
     descriptors: dict[Descriptor, str] = {}
-    lines, first = [f"program = {PROGRAM_ID}"], 0
+    sizes: dict[Expr, str] = {}
+
+    def passed(size: Size) -> str:
+        return str(size) if isinstance(size, int) else sizes.setdefault(size, f"size{len(sizes)}")
+
+    lines = [f"program = {PROGRAM_ID}"]
+    first: Size = 0
     for node, schedule in zip(body, schedules, strict=True):
         inner = node.attrs["body"]
         outer = dict(zip((*inner.inputs, *inner.outputs), (*node.operands, *node.results)))
         part = generate_kernel(schedule, "program")
-        assert isinstance(part.programs, int) and not part.sizes, "its sizes are fixed"
         function, source = _as_device_function(part.code)
-        arguments = [f"program - {first}", *(pointers[outer[value]] for value in part.tensors)]
+        arguments = [
+            f"program - {passed(first)}",
+            *(pointers[outer[value]] for value in part.tensors),
+        ]
         for each in (each._replace(tensor=outer[each.tensor]) for each in part.descriptors):
             name = f"{pointers[each.tensor]}_desc{len(descriptors)}"
             arguments.append(descriptors.setdefault(each, name))
+        arguments += map(passed, part.sizes)
         arguments += [streams.setdefault(x, f"stream{len(streams)}") for x in part.streams]
+        # Under `elif`, Triton 3.8 gives each part shared memory of its own.
+        lines.append(
+            f"if (program >= {passed(first)}) & (program < {passed(first + part.programs)}):"
+        )
         first += part.programs
-        lines.append(f"{'elif' if parts else 'if'} program < {first}:")
         lines.append(f"    {function}({', '.join([*arguments, *map(str, part.blocks.values())])})")
         parts.append(part)
         helpers += [*part.code.helpers, source]
     tensors = passed_tensors(pointers)
-    parameters = (*tensors.values(), *descriptors.values(), *streams.values())
+    parameters = (*tensors.values(), *descriptors.values(), *sizes.values(), *streams.values())
     code = KernelCode(parameters, tuple(lines), tuple(dict.fromkeys(helpers)))
     options = {name: value for part in parts for name, value in part.options.items()}
     options.pop("maxnreg", None)  # it would hold for every part
     options["num_warps"] = max(part.options["num_warps"] for part in parts)
     options["num_stages"] = min((x.config.stages for x in schedules if x.nest.gemms), default=1)
     return Kernel(
-        tuple(schedules), code, tuple(tensors), (), {}, options, first, (*descriptors,), (*streams,)
+        tuple(schedules),
+        code,
+        tuple(tensors),
+        (*sizes,),
+        {},
+        options,
+        first,
+        (*descriptors,),
+        (*streams,),
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from triweld.codegen_triton.emit.emitter import Emitter
+from triweld.codegen_triton.emit.helpers import helpers_called_by
 from triweld.codegen_triton.emit.writer import Descriptor, Writer, block_name
 from triweld.codegen_triton.kernels.attention import emit_attention
 from triweld.codegen_triton.kernels.gemm import emit_gemm
@@ -100,9 +101,10 @@ def generate_kernel(schedule: Schedule, program_id: str = PROGRAM_ID) -> Kernel:
         options["maxnreg"] = config.most_registers
     if writer.has_asserts:
         options |= {"debug": True, "sanitize_overflow": False}
+    helpers = helpers_called_by("\n".join(writer.lines), schedule.specialisation) | writer.helpers
     return Kernel(
         schedules=(schedule,),
-        code=KernelCode(parameters, tuple(writer.lines), tuple(writer.helpers.values())),
+        code=KernelCode(parameters, tuple(writer.lines), tuple(helpers.values())),
         tensors=tuple(tensors),
         sizes=tuple(writer.sizes),
         blocks=blocks,

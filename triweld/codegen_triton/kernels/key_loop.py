@@ -13,15 +13,19 @@ from collections.abc import Iterator
 import torch
 
 from triweld.codegen_triton.emit.emitter import Emitter
-from triweld.codegen_triton.emit.terms import Term
+from triweld.codegen_triton.emit.reducer import Reducer
+from triweld.codegen_triton.emit.terms import Term, arithmetic_dtype, convert
 from triweld.codegen_triton.emit.writer import Writer, indented
 from triweld.fusion.attention.block_mask import LOW_ROW_MAX, WholeBlocks, ruled_out, whole_blocks
+from triweld.fusion.attention.intervals import LoadedBound, loaded_bounds
 from triweld.fusion.attention.legality import AttentionNest
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Value
-from triweld.graph.symbolic.indexing import next_power_of_two
+from triweld.graph.ops.pointwise import maximum, minimum
+from triweld.graph.symbolic.expressions import substitute, variable, variables_of
+from triweld.graph.symbolic.indexing import next_power_of_two, offset_of
 
-_WHOLE, _MASKED, _RULED_OUT, _PAST_THE_END = range(4)
+_WHOLE, _MASKED, _RULED_OUT, _UNVISITED = range(4)
 
 
 def loops_over_keys(emitter: Emitter, nest: AttentionNest, row_max: Term | None) -> Iterator[None]:
@@ -30,7 +34,14 @@ def loops_over_keys(emitter: Emitter, nest: AttentionNest, row_max: Term | None)
     If a row has seen only masked scores, its program visits the skipped blocks after all. Eager's
     softmax of such a row is uniform or NaN, so every key counts.
     """
-    writer, is_out = emitter.writer, ruled_out(nest)
+    writer, known = emitter.writer, emitter.writer.schedule.specialisation
+    rows, keys = (known.largest(nest.extents[loop]) for loop in "mj")
+    is_decoding = row_max is not None and rows <= known.target.most_decoding_rows
+    scans_masks = is_decoding and keys <= known.target.longest_scanned_mask
+    is_out, is_void = ruled_out(nest, scans_masks), None
+    # A part of the keys is often masked altogether. Going back for scores of -inf changes nothing.
+    if is_decoding and not any(nest.conditions.values()):
+        is_void = ruled_out(nest, scans_masks, -math.inf)
     is_peeled = writer.schedule.config.peeled
     whole = whole_blocks(nest) if is_peeled else WholeBlocks(None, {})
     if is_out is None and whole.test is None:
@@ -41,7 +52,7 @@ def loops_over_keys(emitter: Emitter, nest: AttentionNest, row_max: Term | None)
                 yield
         return
     visits_all = row_max is not None and is_out is not None
-    lanes = _classify_the_blocks(emitter, whole.test, is_out)
+    lanes = _classify_the_blocks(emitter, whole.test, is_out, is_void)
     first = "0" if whole.test is None else _number_the_runs(writer, _WHOLE, "0")
     live = _number_the_runs(writer, _MASKED, first)
     last = _number_the_runs(writer, _RULED_OUT, live) if visits_all else live
@@ -82,7 +93,9 @@ def _write_runs(
     emitter.writer.lines += [f"for run in range({', '.join(map(uniform, runs))}):", *indented(run)]
 
 
-def _classify_the_blocks(emitter: Emitter, is_whole: Value | None, is_out: Value | None) -> int:
+def _classify_the_blocks(
+    emitter: Emitter, is_whole: Value | None, is_out: Value | None, is_void: Value | None
+) -> int:
     """Define `kind`, with a lane for each block. Gives its length."""
     writer, schedule = emitter.writer, emitter.writer.schedule
     rows, keys = (writer.index(writer.extents[name]).code for name in "mj")
@@ -95,19 +108,45 @@ def _classify_the_blocks(emitter: Emitter, is_whole: Value | None, is_out: Value
         f"m_last = tl.minimum(m_first + M_BLOCK, {rows}) - 1",
         f"j_last = tl.minimum(j_first + J_BLOCK, {keys}) - 1",
     ]
+    for bound in loaded_bounds([x for x in (is_whole, is_out, is_void) if x is not None]):
+        emitter.computed[bound] = _loaded_bound(emitter, bound)
     kind = str(_MASKED)
     if is_whole is not None:
         test = f"{emitter.value(is_whole, ()).code} & (j_first + J_BLOCK <= {keys})"
         kind = f"tl.where({test}, {_WHOLE}, {kind})"
     if is_out is not None:
         kind = f"tl.where({emitter.value(is_out, ()).code}, {_RULED_OUT}, {kind})"
+    if is_void is not None:
+        kind = f"tl.where({emitter.value(is_void, ()).code}, {_UNVISITED}, {kind})"
     writer.lines += [
-        "# A block is whole (0), partly masked (1), ruled out (2), or past the last key (3).",
-        f"kind = tl.where(j_first < {keys}, {kind}, {_PAST_THE_END})",
+        "# A block is whole (0), partly masked (1), ruled out (2), or never visited (3).",
+        f"kind = tl.where(j_first < {keys}, {kind}, {_UNVISITED})",
         "starts_run = (block == 0) | (kind != tl.gather(kind, tl.maximum(block - 1, 0), 0))",
         f"run_of = tl.zeros([{lanes}], tl.int32)",
     ]
     return lanes
+
+
+def _loaded_bound(emitter: Emitter, bound: LoadedBound) -> Term:
+    """A lane that is masked counts as zero, which can only widen the bounds."""
+    writer, (value, at, _) = emitter.writer, bound.read
+    loops, keys = variables_of([offset_of(at, writer.schedule.strides[value])]), writer.extents["j"]
+    if not loops & {"m", "j"}:
+        is_there = tuple(writer.condition(n - 1) for n in value.shape if not isinstance(n, int))
+        return emitter.value(value, tuple(substitute(i, {"m": 0, "j": 0}) for i in at), is_there)
+    guards: tuple[Term, ...] = ()
+    if "j" in loops:
+        steps = "j_first[:, None] + tl.arange(0, J_BLOCK)[None, :]"
+        key = writer.assign(steps, writer.index_dtype, frozenset(), "key").code
+        at = tuple(substitute(i, {"j": variable(key, keys)}) for i in at)
+        limits = [(variable(key, keys), keys), *zip(at, value.shape)]
+        guards = tuple(writer.condition(n - 1 - i) for i, n in limits if key in variables_of([i]))
+    tile = emitter.value(value, at, tuple(dict.fromkeys(guards)))
+    tile = convert(tile, arithmetic_dtype(value.dtype))
+    combine = minimum if bound.name == "least" else maximum
+    code = Reducer(emitter, "m", "j").reduced(combine, tile, int("j" in loops))
+    code = f"tl.reshape({code}, {'j_first.shape' if 'j' in loops else '[1]'})"
+    return convert(writer.assign(code, tile.dtype, frozenset(), bound.name), value.dtype)
 
 
 def _number_the_runs(writer: Writer, kind: int, earlier: str) -> str:

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from triweld.frontend.aten.table import Types, aten, broadcastable, fitted, lowers, wide
+from triweld.frontend.aten.table import Decline, Types, aten, broadcastable, fitted, lowers, wide
 from triweld.graph.nodes import Value
 from triweld.graph.ops.matmul import general_matmul, matmul
 from triweld.graph.ops.norms import moments
 from triweld.graph.ops.pointwise import converted, rsqrt, widen
 from triweld.graph.ops.reductions import reduce_sum
+from triweld.graph.ops.views import reshaped
 from triweld.graph.types import TensorType, widened
 
 
@@ -23,6 +24,36 @@ def _product(x: Value, y: Value, dtype: torch.dtype) -> Value:
 @lowers(aten.mm.default, aten.bmm.default, aten.mm.dtype, aten.bmm.dtype)
 def mm(out: TensorType, x: Value, y: Value, *dtype: torch.dtype) -> Value:
     return _product(x, y, out.dtype)
+
+
+@lowers(aten._int_mm.default)
+def int_mm(out: TensorType, x: Value, y: Value) -> Value:
+    if (x.dtype, y.dtype) != (torch.int8, torch.int8):
+        raise Decline
+    return matmul(x, fitted(y, (x.shape[1], y.shape[1])), dtype=torch.int32)
+
+
+@lowers(aten._scaled_mm.default)
+def scaled_mm(
+    out: TensorType,
+    x: Value,
+    y: Value,
+    x_scale: Value,
+    y_scale: Value,
+    bias: Value | None,
+    result_scale: Value | None,
+    *ignored: Any,
+) -> Value:
+    """With one scale for a tensor, or one for each row of `x` and each column of `y`."""
+    if result_scale is not None:  # torch's devices disagree about what it means
+        raise Decline
+    result = fitted(_product(x, y, torch.float32), out.shape)
+    for scale, shape in ((x_scale, (out.shape[0], 1)), (y_scale, (1, out.shape[1]))):
+        is_single = scale.type.numel == 1
+        if not (is_single or scale.shape == shape) or scale.dtype != torch.float32:
+            raise Decline
+        result = result * (reshaped(scale, ()) if is_single else scale)
+    return result if bias is None else result + widen(broadcastable(bias, out.shape))
 
 
 def _scaled_sum(

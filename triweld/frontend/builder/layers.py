@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from triweld.frontend.builder.core import BuilderCore
 from triweld.frontend.builder.variable import Variable
@@ -21,10 +21,15 @@ class LayerOps(BuilderCore):
         transpose_x: bool = False,
         transpose_y: bool = False,
         alpha: float = 1.0,
+        dtype: Any = None,
     ) -> Variable:
-        """`alpha * x @ y` as in torch; a transpose swaps the operand's last two axes first."""
+        """`alpha * x @ y` as in torch; a transpose swaps the operand's last two axes first.
+
+        The sum is rounded once to `dtype`, such as a wider float for fp8, or int32 for int8.
+        """
+        operands = self._tensor(x), self._tensor(y)
         return self._record(
-            matmul.general_matmul(self._tensor(x), self._tensor(y), transpose_x, transpose_y, alpha)
+            matmul.general_matmul(*operands, transpose_x, transpose_y, alpha, dtype)
         )
 
     def softmax(self, x: Variable, axis: int = -1) -> Variable:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -20,6 +21,8 @@ from triweld.frontend.fx.queries import tensors_in
 from triweld.frontend.fx.runner import GraphRunner
 from triweld.frontend.sdpa.routing import decomposed_sdpa
 from triweld.fusion.targets.cpu import CpuTarget
+from triweld.fusion.targets.target import Target
+from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.runtime import executable
 from triweld.runtime.autotune.search import Chip
 from triweld.runtime.cuda.gpu import Gpu
@@ -28,7 +31,7 @@ from triweld.support import cache
 from triweld.support.compat.of_torch import example_value, make_fx
 from triweld.support.tensors import random_tensor
 
-FEW_QUERIES, MANY_KEYS = 4, 512
+FEW_QUERIES, FEW_ROWS, MANY_KEYS = 4, 16, 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +45,7 @@ class _Like:
 
 
 def takes_the_kernel(node: Node, options: Options) -> bool:
-    """Under max-autotune, if it is timed to be faster. Otherwise never on a GPU, often on a CPU."""
+    """Under max-autotune, if it is timed to be faster. Otherwise on a GPU only for decoding."""
     if options.attention != "auto":
         return options.attention == "kernel"
     result = tensors_in(node.meta["example_value"])[0]
@@ -68,19 +71,56 @@ def takes_the_kernel(node: Node, options: Options) -> bool:
                 cache.write(key, times)
         if times is not None:
             return bool(times["kernel"] < times["library"])
-    return by_default and not _library_is_faster(call, result, target)
+    if isinstance(target, CpuTarget):
+        return by_default and not _library_is_faster(node, call, result, target)
+    return options.fuses_attention and _decodes_faster(node, call, result, target)
 
 
-def _library_is_faster(call: Any, result: torch.Tensor, cpu: Any) -> bool:
-    """The cases in which it was measured to be, on a CPU. docs/attention.md has the figures."""
+def _by_name(args: Any, kwargs: Any) -> dict[str, Any]:
     names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
-    given = dict(zip(names, call[0])) | call[1]
+    return dict(zip(names, args)) | dict(kwargs)
+
+
+def _decodes_faster(node: Node, call: Any, result: torch.Tensor, gpu: Target) -> bool:
+    """By the time model, for so few queries that the time goes to reading keys and values.
+
+    The library needs those in memory, and under a mask it gives each query head one program.
+    """
+    given, nodes, model = _by_name(*call), _by_name(node.args, node.kwargs), TimeModel(gpu)
+    *batch, queries, _ = given["query"].shape
+    widest = max(given[name].shape[-1] for name in ("key", "value"))
+    is_decoding = 0 < queries <= FEW_ROWS and widest <= gpu.widest_head
+    if not is_decoding or result.requires_grad or given.get("dropout_p"):
+        return False
+    sizes = {x: math.prod(given[x].shape) * given[x].dtype.itemsize for x in ("key", "value")}
+    streamed, heads = sum(sizes.values()), math.prod(batch)
+    programs = heads if given.get("attn_mask") is not None else None
+    library = [Work(streamed, programs=programs)]
+    library += [Work(size) for name, size in sizes.items() if _is_made_to_be_read(nodes[name])]
+    kernel = [Work(streamed), *[Work()] * gpu.is_starved_by(heads)]
+    return sum(map(model.seconds, kernel)) < sum(map(model.seconds, library))
+
+
+def _is_made_to_be_read(node: Node) -> bool:
+    """Whether a K or V is a copy, such as of expanded heads, rather than a view of a cache."""
+    graph_inputs = node.graph.find_nodes(op="placeholder")
+    cached = (x for each in graph_inputs for x in tensors_in(each.meta.get("example_value")))
+    own = node.meta["example_value"].untyped_storage()
+    return len(node.users) == 1 and all(x.untyped_storage() is not own for x in cached)
+
+
+def _library_is_faster(node: Node, call: Any, result: torch.Tensor, cpu: Any) -> bool:
+    """The cases in which it was measured to be, on a CPU. docs/attention.md has the figures."""
+    given = _by_name(*call)
     queries, keys = given["query"].shape[-2], given["key"].shape[-2]
     if keys < MANY_KEYS or given.get("dropout_p"):
         return False
     if result.requires_grad:  # the kernels make the scores twice, unless a mask spares them half
         return cpu.vector_bytes < 64 and not given.get("is_causal")
-    return queries <= FEW_QUERIES and result.dtype == torch.float32
+    # The kernel would read fewer bytes if heads share keys, or if a mask may spare it blocks.
+    is_whole = given["key"].shape[:-2] == given["query"].shape[:-2] and not given.get("attn_mask")
+    is_plain = is_whole and not _is_made_to_be_read(_by_name(node.args, node.kwargs)["key"])
+    return queries <= FEW_QUERIES and result.dtype == torch.float32 and is_plain
 
 
 def _described(x: Any, trains: bool) -> Any:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from triweld.fusion.attention.factors import factors_of
-from triweld.fusion.attention.intervals import Intervals, memoised, operand_reads
+from triweld.fusion.attention.intervals import Intervals, loaded_bounds, memoised, operand_reads
 from triweld.fusion.attention.legality import AttentionNest
 from triweld.graph.eager.evaluate import concrete, run_program
 from triweld.graph.nodes import Node, Value
@@ -36,11 +36,13 @@ MOST_CONDITIONS = 8
 SAMPLED_BLOCKS = 8  # along each axis
 
 
-def ruled_out(nest: AttentionNest) -> Value | None:
-    """Whether a block adds nothing to any accumulator."""
-    facts = _ScoreFacts()
+def ruled_out(
+    nest: AttentionNest, loaded_keys: bool = False, score: float = MASKED_SCORE
+) -> Value | None:
+    """Whether a block adds nothing to any accumulator, since it has no higher `score`."""
+    facts = _ScoreFacts(loaded_keys)
     if nest.softmax is not None:
-        found = facts.is_below(*nest.softmax.scores[:2], MASKED_SCORE)
+        found = facts.is_below(*nest.softmax.scores[:2], score)
     else:
         found = _all(*(facts.is_zero(*tile[:2]) for tile in nest.accumulators.values()))
     return found if facts.depends_on_keys and not nest.stores_tiles else None
@@ -48,7 +50,7 @@ def ruled_out(nest: AttentionNest) -> Value | None:
 
 def visited_share(nest: AttentionNest, rows: int, keys: int, sizes: Mapping[str, int]) -> float:
     """The part of its blocks that a kernel does not skip, from an even sample of them."""
-    if (is_out := ruled_out(nest)) is None:
+    if (is_out := ruled_out(nest)) is None or loaded_bounds([is_out]):
         return 1.0
 
     def sample(loop: str, block: int, phase: float) -> list[dict[str, int]]:

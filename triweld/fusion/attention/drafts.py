@@ -111,7 +111,10 @@ class Draft:
         if is_plain_view(node.result):
             return True
         if is_qkv:
-            return not node.operands or is_a_scaled_input(node)
+            most_rows = self.survey.model.target.most_decoding_rows
+            is_decoding = self.survey.model.guess(self.nest.extents["m"]) <= most_rows
+            is_fused = is_decoding and node in self.survey.prologues
+            return not node.operands or is_a_scaled_input(node) or is_fused
         positional, extents = self.survey.positional, self.nest.extents
         is_tile = {name for name in "mj" if extents[name] != 1} <= variables_of(index_map.at)
         if node.op is matmul:
@@ -119,7 +122,7 @@ class Draft:
         if node.op is take:  # as for a table of relative positions
             work = sum(positional.get(index, float("inf")) for index in node.operands[1:])
             return is_tile and work <= MOST_GATHER_INDEX_INSTRUCTIONS
-        return is_tile or node.result in positional
+        return is_tile or node.result in positional or node.result in self.survey.masks
 
     def _fits_as_a_score_gemm(self, node: Node, index_map: IndexMap) -> bool:
         try:

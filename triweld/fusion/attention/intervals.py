@@ -1,24 +1,28 @@
-"""Interval arithmetic over a block of scores, for values that depend on positions alone.
+"""Interval arithmetic over a block of scores, for the values that a mask is made from.
 
 The bounds are themselves IR values, in the variables `m_first`, `m_last`, `j_first` and `j_last`
 that delimit the block. So a kernel can compute them. None means that no bound is known.
+The bounds of a loaded value, such as a cache's position, are inputs that the kernel has to fill in.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from triweld.graph.nodes import Literal, Node, Value, as_value
+from triweld.graph.nodes import Input, Literal, Node, Read, Value, as_value
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.creation import fill_constant, iota, number_in
+from triweld.graph.ops.parts import zero_extend
 from triweld.graph.ops.views import look_through_views
-from triweld.graph.symbolic.expressions import Atom, Expr, Size, by_variable, variable
+from triweld.graph.program import collect, producers
+from triweld.graph.symbolic.expressions import Atom, Expr, Size, by_variable, variable, variables_of
 from triweld.graph.symbolic.indexing import Index
+from triweld.graph.types import QUARTER_FLOATS, TensorType
 
 Bounds = tuple[Value, Value]  # for a bool: whether it surely holds, and whether it may
 MOST_DEPTH = 48
@@ -30,6 +34,21 @@ _ORDERS = {
     p.greater_than: (-1, p.less_than, p.greater_equal),
     p.greater_equal: (-1, p.less_equal, p.greater_than),
 }
+
+
+class LoadedBound(Input):
+    """The least or the most that a tensor holds over a block."""
+
+    __slots__ = ("read",)
+
+    def __init__(self, end: str, read: Read) -> None:
+        super().__init__(end, TensorType(read.value.dtype, ()))
+        self.read = read
+
+
+def loaded_bounds(tests: Sequence[Value]) -> list[LoadedBound]:
+    operands = (x for node in collect(producers(tests), {}) for x in node.operands)
+    return [x for x in dict.fromkeys([*tests, *operands]) if isinstance(x, LoadedBound)]
 
 
 def _number(number: Any, dtype: torch.dtype) -> Value:
@@ -55,7 +74,10 @@ def memoised(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Intervals:
-    def __init__(self) -> None:
+    """With `loaded_keys`, it also bounds tensors that have an element for each key."""
+
+    def __init__(self, loaded_keys: bool = False) -> None:
+        self.loaded_keys = loaded_keys
         self.memo: dict[Any, Any] = {}
         self.depth = 0
         self.depends_on_keys = False  # whether any bound so far has `j` in it
@@ -69,9 +91,13 @@ class Intervals:
             return (only := _number(node.attrs["value"], value.dtype)), only
         if node is not None and node.op is iota:
             return self._of_index(at[0])
+        if node is None:
+            return self._of_a_tensor(value, at)
+        if node.op is zero_extend:
+            return self._of_padding(node, at)
         is_integer = not value.dtype.is_floating_point and value.dtype != torch.bool
         wraps_easily = is_integer and value.dtype.itemsize < 4
-        if node is None or not isinstance(node.op, p.Pointwise) or wraps_easily:
+        if not isinstance(node.op, p.Pointwise) or wraps_easily:
             return None
         found = [self.bounds(*read) for read in operand_reads(node, at)]
         if node.op in (p.bitwise_and, p.bitwise_or) and value.dtype == torch.bool and any(found):
@@ -86,6 +112,28 @@ class Intervals:
         ends = _of_op(node, operands, found[0])
         ends = ends and (p.converted(ends[0], value.dtype), p.converted(ends[1], value.dtype))
         return _unless_wrapped(node, found, ends) if ends and is_integer else ends
+
+    def _of_a_tensor(self, value: Value, at: Index) -> Bounds | None:
+        loops, dtype = variables_of(at), value.dtype
+        is_a_position = dtype in (torch.int32, torch.int64) and loops <= {"b", "m"}
+        is_a_mask = self.loaded_keys and "j" in loops and loops <= {"b", "j"}
+        if value.weak or dtype in QUARTER_FLOATS or not (is_a_position or is_a_mask):
+            return None
+        self.depends_on_keys |= is_a_mask
+        return LoadedBound("least", Read(value, at)), LoadedBound("most", Read(value, at))
+
+    def _of_padding(self, node: Node, at: Index) -> Bounds | None:
+        zero = _number(0, node.result.dtype)
+        if not (reads := zero_extend.reads(node, at)):
+            return zero, zero
+        ((value, index, conditions),) = reads
+        ends, margins = self.bounds(value, index), list(map(self._of_index, conditions))
+        if ends is None or None in margins:
+            return None
+        for margin, _ in filter(None, margins):
+            least, most = _hull(*ends, zero)
+            ends = p.select(margin >= 0, ends[0], least), p.select(margin >= 0, ends[1], most)
+        return ends
 
     def _of_index(self, index: Size) -> Bounds | None:
         parts: list[Bounds] = []

@@ -14,12 +14,14 @@ from dataclasses import dataclass
 
 from triweld.fusion.attention.factors import Factor, factors_of
 from triweld.fusion.attention.nest import TILE, ScoreNest
+from triweld.fusion.attention.rules import is_a_scaled_input
 from triweld.fusion.loops.elementwise import is_elementwise
 from triweld.fusion.loops.nest import Accesses, IndexMap, NotOneKernel
 from triweld.fusion.loops.spec import register_kind
 from triweld.graph.nodes import Node, Read, Value
 from triweld.graph.ops.generator import random
 from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.parts import loaded_base
 from triweld.graph.ops.pointwise import exp, maximum, select, subtract
 from triweld.graph.ops.reductions import Reduce
 from triweld.graph.program import Program, producers
@@ -55,6 +57,8 @@ class AttentionNest(ScoreNest):
         self.selects: list[tuple[Node, Index]] = []  # each `where`, at each index that it has
         self._admit_all(body)
         self.gemms = [node for node in body if node.op is matmul]
+        if any(x.dtype.itemsize == 1 for node in self.gemms for x in (node.result, *node.operands)):
+            raise NotOneKernel("its matmuls are in 8 bits")
         of_gemms = _dependents(body, self.gemms)
         after_the_loop = _dependents(body, self.accumulators)
         self.loads = self._propagate_reads(body, of_gemms)
@@ -73,6 +77,15 @@ class AttentionNest(ScoreNest):
     @property
     def is_16_bit(self) -> bool:
         return all(node.operands[0].dtype.itemsize == 2 for node in self.gemms)
+
+    @property
+    def computed_streams(self) -> list[Read]:
+        """Each K or V that takes more than a load and a scaling."""
+        gemms = (node for node in self.gemms if node.result in self.index_maps)
+        streams = (self.operands(node, self.index_map_of(node).at)[1] for node in gemms)
+        return [
+            x for x in streams if (op := loaded_base(x.value).node) and not is_a_scaled_input(op)
+        ]
 
     def accesses(self, body: Program, memory_order: Callable[[Value], Axes]) -> Accesses:
         return Accesses({value: self.index_maps[value] for value in body.outputs}, self.loads)

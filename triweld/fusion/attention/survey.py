@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import functools
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from triweld.fusion.limits import MOST_MASK_INSTRUCTIONS
 from triweld.fusion.loops.elementwise import is_elementwise
+from triweld.fusion.loops.operands import fused_operands
+from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.lookup import take
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import Copy
 from triweld.graph.ops.pointwise import exp, maximum, subtract
@@ -34,6 +39,8 @@ class Survey:
         self.sinks: set[Node] = set()  # each region adds its own
         # The values that depend on positions alone, as a causal mask does, with their instructions.
         self.positional: dict[Value, int] = {}
+        # And those that also depend on integers from memory, such as the position in a cache.
+        self.masks: dict[Value, int] = {}
         # The GEMM, the maximum and the softmax weights that a value is an elementwise function of.
         self._gemm_in: dict[Value, Node] = {}
         self.max_in: dict[Value, Node] = {}
@@ -49,11 +56,23 @@ class Survey:
             elif is_elementwise(node) and not isinstance(node.op, Copy):
                 self._note_elementwise(node)
 
+    @functools.cached_property
+    def prologues(self) -> set[Node]:
+        """The ops that make a Q, K or V, and are quicker done as that loads."""
+        fused = fused_operands(self.program, FusionSettings(self.model))
+        return {node for prologue in fused.values() for node in prologue.nodes}
+
     def _note_elementwise(self, node: Node) -> None:
         value, operands = node.result, [x for x in node.operands if not x.weak]
         if all(x in self.positional for x in operands):
             earlier = sum(self.positional[x] for x in set(operands))
             self.positional[value] = self.model.instructions(node) + earlier
+        else:
+            known = ChainMap(self.positional, self.masks)
+            total = self.model.instructions(node) + sum(known.get(x, 0) for x in set(operands))
+            is_of_integers = all(x in known or not x.dtype.is_floating_point for x in operands)
+            if is_of_integers and total <= MOST_MASK_INSTRUCTIONS and node.op is not take:
+                self.masks[value] = total
         for x in reversed(operands):
             if x in self.max_in and x not in self._gemm_in:
                 self.max_in[value] = self.max_in[x]

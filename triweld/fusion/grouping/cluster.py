@@ -27,7 +27,7 @@ def cluster(program: Program, context: PassContext) -> Program:
     """Put every op that a kernel can hold into a group. Composites are decomposed first."""
     settings = FusionSettings.of(context)
     program = write_pieces_in_place(specify_kernels(dce(decompose(program))))
-    program = plan_buffers(small_overlays_as_puts(program, settings.model))
+    program = plan_buffers(small_overlays_as_puts(program, settings.model), settings)
     clusters = form_clusters(program, settings)
     grouped = _assemble(program, clusters, lambda each: each.nodes if each.nest else [])
     return place_writes(grouped, settings.model)
@@ -44,7 +44,8 @@ def fuse_gemm_epilogues(program: Program, context: PassContext) -> Program:
         has_a_gemm = each.nest is not None and each.nest.gemms
         return [node for node in each.nodes if has_a_gemm and node.op is not fill_constant]
 
-    program, settings = plan_buffers(primitive), FusionSettings(FusionSettings.of(context).model)
+    settings = FusionSettings(FusionSettings.of(context).model, gemm="library")  # only epilogues
+    program = plan_buffers(primitive, settings)
     return _assemble(program, form_clusters(program, settings), members)
 
 

@@ -1,13 +1,19 @@
-"""Horizontal fusion of GEMMs: independent ones share a launch, if that fills their waves."""
+"""Horizontal fusion of GEMMs: independent ones share a launch, if that fills their waves.
+
+*Siblings*, which read the same operand as Q, K and V do, also share one to save its overhead.
+"""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
-from triweld.fusion.grouping.horizontal import as_launches, has_fixed_sizes
+from triweld.fusion.grouping.horizontal import as_launches
 from triweld.fusion.grouping.specify import specify_kernels
 from triweld.fusion.limits import FARTHEST_GEMM_MOVE, MOST_GEMMS_IN_A_LAUNCH
+from triweld.fusion.loops.gemm import operand_keys
+from triweld.fusion.loops.spec import nest_of
 from triweld.fusion.memory.layout import overwritten, strides_of
 from triweld.fusion.schedule.gemm_bundles import joint_configs
 from triweld.fusion.schedule.program import scheduler_for
@@ -20,20 +26,20 @@ from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.group import spec_of
 from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.program import Program
+from triweld.graph.symbolic.expressions import symbol
 
 
 @graph_pass(level=2, built_in=True)
 def bundle_gemms(program: Program, context: PassContext) -> Program:
     """Only near neighbours meet, since a GEMM that waits keeps its operands in memory."""
     settings = FusionSettings.of(context)
-    is_wanted = settings.fuse and settings.gemm != "library"
-    if not (is_wanted and isinstance(settings.model.target, GpuTarget)):
+    if not settings.fuse or settings.gemm == "library":
         return program
-    program, times = specify_kernels(program), _Times(settings)
+    program, times = specify_kernels(program), _Times(program, settings)
     launches: list[list[Node]] = []
     for node in program:
         launches.append([node])
-        if times.has_an_idle_wave(node):
+        if _is_a_gemm(node):
             _join_a_neighbour(launches, times)
     return program if len(launches) == len(program) else as_launches(program, launches)
 
@@ -45,7 +51,7 @@ def _join_a_neighbour(launches: list[list[Node]], times: _Times) -> None:
         earlier, between = launches[position], launches[position + 1 : -1]
         others = [node for launch in between for node in launch]
         may_meet = len(earlier) < MOST_GEMMS_IN_A_LAUNCH and _are_independent(earlier, last)
-        if not (may_meet and all(map(times.has_an_idle_wave, earlier))):
+        if not (may_meet and all(map(_is_a_gemm, earlier))):
             continue
         if not times.gains_by_joining(earlier, last):
             continue
@@ -55,6 +61,19 @@ def _join_a_neighbour(launches: list[list[Node]], times: _Times) -> None:
         if _are_independent(earlier, others):
             last[:0] = launches.pop(position)
             return
+
+
+def _is_a_gemm(node: Node) -> bool:
+    return (spec := spec_of(node)) is not None and spec.kind == "matmul"
+
+
+def _are_siblings(kernels: list[Node]) -> bool:
+    def keys(kernel: Node) -> set[Hashable]:
+        outer = dict(zip(kernel.attrs["body"].inputs, kernel.operands))
+        own: Any = operand_keys(nest_of(kernel).gemms[0])
+        return {(side, outer.get(x, x), *rest) for side, (x, *rest) in enumerate(own)}
+
+    return bool(set.intersection(*map(keys, kernels)))
 
 
 def _are_independent(earlier: list[Node], later: list[Node]) -> bool:
@@ -69,22 +88,28 @@ def _updates_in_place(node: Node) -> bool:
 
 
 class _Times:
-    def __init__(self, settings: FusionSettings) -> None:
+    def __init__(self, program: Program, settings: FusionSettings) -> None:
         self.settings, self.model = settings, settings.model
-        self.known = Specialisation(self.model.target, {}, self.model.tf32)
+        sizes = {name: self.model.guess(symbol(name)) for name in program.symbols}
+        ranges = {name: (size, size) for name, size in sizes.items()}
+        self.known = Specialisation(self.model.target, ranges, self.model.tf32)
         self._scheduler = functools.cache(self._schedule)
 
-    def has_an_idle_wave(self, node: Node) -> bool:
-        """Whether it is a GEMM that takes much longer than its share of a full chip would."""
-        if (spec := spec_of(node)) is None or spec.kind != "matmul" or not has_fixed_sizes(node):
-            return False
+    def _has_an_idle_wave(self, node: Node) -> bool:
+        """Whether it takes much longer than its share of a full chip would."""
         _, work = self._scheduler(node)
         spread = self.model.seconds(work._replace(programs=None))
         return self.model.seconds(work) - spread > self.model.target.launch_seconds
 
     def gains_by_joining(self, earlier: list[Node], later: list[Node]) -> bool:
+        both, target = earlier + later, self.model.target
+        if not isinstance(target, GpuTarget):  # threads steal work, so only the launch counts
+            times = (self._seconds([node]) for node in both)
+            return _are_siblings(both) and max(times) <= target.small_kernel_seconds
+        if not (_are_siblings(both) or all(map(self._has_an_idle_wave, both))):
+            return False
         apart = self._seconds(earlier) + self._seconds(later)
-        return self._seconds(earlier + later) * BUNDLING_MARGIN < apart
+        return self._seconds(both) * BUNDLING_MARGIN < apart
 
     def _seconds(self, nodes: list[Node]) -> float:
         if len(nodes) == 1:

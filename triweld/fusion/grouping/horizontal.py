@@ -6,6 +6,7 @@ Its kind is "bundle" in the IR and in reports.
 from __future__ import annotations
 
 import bisect
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -13,16 +14,18 @@ from triweld.fusion.grouping.specify import specify_kernels
 from triweld.fusion.limits import MOST_KERNELS_IN_A_LAUNCH
 from triweld.fusion.loops.nest import NotOneKernel
 from triweld.fusion.loops.spec import make_kernel
-from triweld.fusion.memory.layout import overwritten, strides_of
+from triweld.fusion.memory.layout import overwritten
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.group import SPEC_RULES, KernelSpec, spec_of
+from triweld.graph.ops.lookup import put
 from triweld.graph.ops.memory import alias
 from triweld.graph.passes.assembly import Assembly
 from triweld.graph.passes.base import PassContext, graph_pass
-from triweld.graph.program import Program, extract, node_symbols
-from triweld.graph.symbolic.expressions import symbols_of
+from triweld.graph.program import Program, extract
+
+_SMALL_KINDS = ("pointwise", "reduction", "scatter")
 
 
 @graph_pass(level=2, built_in=True)
@@ -87,18 +90,19 @@ class _Hazards:
 
 def _is_small(node: Node, model: TimeModel) -> bool:
     spec, target, tensors = spec_of(node), model.target, (*node.operands, *node.results)
-    if spec is None or spec.kind not in ("pointwise", "reduction") or not has_fixed_sizes(node):
+    if spec is None or spec.kind not in _SMALL_KINDS:
+        return False
+    puts = [x for x in node.attrs["body"] if x.op is put]
+    if any(x.attrs["add"] for x in puts):  # a CPU would run the whole launch on one thread
         return False
     most_tensors = target.most_tensors_in_a_launch // MOST_KERNELS_IN_A_LAUNCH
     if len(tensors) > most_tensors or any(0 in x.shape for x in tensors):
         return False
-    seconds = model.seconds(Work(bytes=sum(map(model.bytes, tensors)), launches=0))
+    # A scatter touches no more of any tensor than it has updates, as when a cache gets one token.
+    most = min((model.guess(x.operands[1].type.numel) for x in puts), default=math.inf)
+    moved = sum(min(model.bytes(x), most * x.dtype.itemsize) for x in tensors)
+    seconds = model.seconds(Work(bytes=moved, launches=0))
     return seconds <= target.small_kernel_seconds
-
-
-def has_fixed_sizes(node: Node) -> bool:
-    strides = (stride for x in (*node.operands, *node.results) for stride in strides_of(x))
-    return not (node_symbols(node) or symbols_of(strides))
 
 
 def as_launches(program: Program, launches: list[list[Node]]) -> Program:
@@ -116,8 +120,8 @@ def as_launches(program: Program, launches: list[list[Node]]) -> Program:
 
 def _bundle_spec(body: Program) -> KernelSpec:
     for node in body:
-        if (spec := spec_of(node)) is None or spec.kind == "bundle" or not has_fixed_sizes(node):
-            raise NotOneKernel("a bundle holds nothing but single kernels with fixed sizes")
+        if (spec := spec_of(node)) is None or spec.kind == "bundle":
+            raise NotOneKernel("a bundle holds nothing but single kernels")
         if any(value.node is not None for value in node.operands):
             raise NotOneKernel("the kernels of a bundle run at once, so none may read another")
     return KernelSpec("bundle", loops=(), anchors=())

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 from triweld.fusion.grouping.anchors import FUSION_IS_OFF, KERNEL_IS_FULL, AnchorSweep, Cluster
@@ -17,6 +17,7 @@ from triweld.fusion.limits import MOST_COPIES, MOST_OPS_IN_A_KERNEL
 from triweld.fusion.loops.elementwise import computes, is_elementwise
 from triweld.fusion.loops.kinds import is_fusible, streamed_operands
 from triweld.fusion.loops.nest import IndexMap
+from triweld.fusion.loops.operands import fused_operands
 from triweld.fusion.loops.pointwise import PointwiseNest
 from triweld.fusion.memory.layout import strides_of
 from triweld.fusion.settings import FusionSettings
@@ -29,7 +30,6 @@ from triweld.graph.ops.memory import materialize
 from triweld.graph.ops.parts import loaded_base, zero_extend
 from triweld.graph.ops.views import is_plain_view
 from triweld.graph.program import Program
-from triweld.graph.symbolic.expressions import variables_of
 
 _WHOLE_TENSOR = IndexMap(())  # for a reader that takes a buffer, and no single element
 
@@ -56,7 +56,7 @@ class _Sweep:
         self.anchors = AnchorSweep(program, self.fuse)
         self.clusters = list(dict.fromkeys(self.anchors.cluster_of.values()))
         self.uses: dict[Value, dict[Use, None]] = defaultdict(dict)
-        self.in_memory = _values_in_memory(program)
+        self.in_memory = _values_in_memory(program, fused_operands(program, settings))
         self.recomputation = Recomputation(program, self.model, self.in_memory)
         self.pointwise_kernels: dict[Hashable, Use] = {}  # by what they read, and how they store
         for position, node in reversed(list(enumerate(program))):
@@ -139,7 +139,7 @@ class _Sweep:
 
     def _evaluations(self, use: Use) -> int:
         assert use.cluster.nest is not None
-        extents, names = use.cluster.nest.extents, variables_of(use.index_map.at)
+        extents, names = use.cluster.nest.extents, use.cluster.nest.loops_in(use.index_map.at)
         loops = names if names <= extents.keys() else extents
         return math.prod(self.model.guess(extents[name]) for name in loops)
 
@@ -163,7 +163,7 @@ class _Sweep:
         return use
 
 
-def _values_in_memory(program: Program) -> dict[Value, str]:
+def _values_in_memory(program: Program, fused: Collection[Value]) -> dict[Value, str]:
     """Those that have to be stored, each with the reason. A later reader's reason prevails."""
     found = dict.fromkeys([*program.inputs, *program.outputs], "it is stored anyway, as a result")
     for node in program:
@@ -178,6 +178,6 @@ def _values_in_memory(program: Program) -> dict[Value, str]:
             found[node.operands[0]] = "a scatter updates a finished buffer"
             found[node.result] = "a scatter has to finish before its result is read"
         for base in map(loaded_base, streamed_operands(node)):
-            if not base.made_by(fill_constant):
+            if not (base.made_by(fill_constant) or base in fused):
                 found[base] = "a GEMM loads its operands from memory"
     return found

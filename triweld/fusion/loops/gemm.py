@@ -15,7 +15,7 @@ from triweld.fusion.loops.nest import IndexMap, LoopNest
 from triweld.fusion.loops.reduction import operand_index, reduction_extents, result_index
 from triweld.fusion.loops.tiled import TiledNest
 from triweld.graph.nodes import Node, Value
-from triweld.graph.ops.matmul import contracted_size, matmul, matmul_reads
+from triweld.graph.ops.matmul import contracted_size, matmul, matmul_reads, matmul_steps, step_count
 from triweld.graph.ops.parts import loaded_base, look_through_padding
 from triweld.graph.ops.pointwise import cast
 from triweld.graph.ops.reductions import Reduce, Scan, reduce_sum
@@ -26,7 +26,7 @@ from triweld.graph.types import widened
 
 class GemmNest(TiledNest):
     kind = "matmul"
-    streamed_operands = 2  # arithmetic between a load and the tensor cores would stall the pipeline
+    streamed_operands = 2
 
     def __init__(self, **extents: Size) -> None:
         super().__init__(**extents)
@@ -37,7 +37,7 @@ class GemmNest(TiledNest):
     @classmethod
     def around(cls, anchor: Node) -> LoopNest:
         batch, rows, columns = map(product, matrix_axes(anchor))
-        nest = cls(b=batch, m=rows, n=columns, k=contracted_size(anchor))
+        nest = cls(b=batch, m=rows, n=columns, k=step_count(anchor))
         nest.admit(anchor)
         return nest
 
@@ -49,7 +49,7 @@ class GemmNest(TiledNest):
     def reads(self, node: Node, index_map: IndexMap) -> list[tuple[Value, IndexMap]]:
         if node.op is not matmul:
             return super().reads(node, index_map)
-        operands = matmul_reads(node, index_map.at, variable("k", contracted_size(node)))
+        operands = (read for pair in matmul_steps(node, index_map.at, "k") for read in pair)
         accumulator = [(x, index_map) for x in node.operands[2:]]
         return [(read.value, IndexMap(read.at)) for read in operands] + accumulator
 
@@ -84,7 +84,8 @@ class GemmNest(TiledNest):
 
     def _locate_operand_sum(self, node: Node) -> IndexMap | None:
         keys = operand_keys(self.gemms[0])
-        if (key := summed_operand_key(node)) not in keys:
+        is_packed = self.gemms[0].attrs["packing"][0] > 1
+        if (key := summed_operand_key(node)) not in keys or is_packed:
             return None
         side = self.operand_sums[node] = keys.index(key)
         kept = "mn"[side]
@@ -106,7 +107,7 @@ def matrix_axes(node: Node) -> tuple[Shape, Shape, Shape]:
 
 def share_an_operand(a: Node, b: Node) -> bool:
     is_alike = a.result.shape == b.result.shape and len(a.operands) == len(b.operands) == 2
-    is_alike &= product(matrix_axes(a)[0]) == 1
+    is_alike &= product(matrix_axes(a)[0]) == 1 and a.attrs["packing"] == b.attrs["packing"]
     return is_alike and any(mine == other for mine, other in zip(operand_keys(a), operand_keys(b)))
 
 
@@ -135,7 +136,7 @@ def summed_operand_key(node: Node) -> Hashable | None:
     if (widening := x.made_by(cast)) and x.dtype == widened(widening.operands[0].dtype):
         (x,) = widening.operands
     at = operand_index(node, variable("j", rows), variable("k", length))
-    return _matrix_key(x, at, rows, length)
+    return _matrix_key(x, at, rows, length) if x.dtype.itemsize > 1 else None
 
 
 def _matrix_key(value: Value, at: Index, *extents: Size) -> Hashable:

@@ -14,11 +14,11 @@ from typing import ClassVar, NamedTuple
 
 from triweld.fusion.limits import MOST_DIVISIONS
 from triweld.graph.nodes import Node, Value
-from triweld.graph.ops.lookup import take
+from triweld.graph.ops.lookup import take, walked_position
 from triweld.graph.ops.pointwise import Pointwise
 from triweld.graph.ops.views import View, broadcast_to
 from triweld.graph.program import Program
-from triweld.graph.symbolic.expressions import Size, divisions_in, product, variable
+from triweld.graph.symbolic.expressions import Size, divisions_in, product, variable, variables_of
 from triweld.graph.symbolic.indexing import (
     Axes,
     Index,
@@ -69,7 +69,7 @@ class LoopNest:
     """A subclass for each kind of kernel names the loops, and says which anchors fit into them."""
 
     kind: ClassVar[str]
-    # So many leading operands of an anchor are loaded straight from memory, with no arithmetic.
+    # So many leading operands of an anchor are loaded from memory, unless `operands` fuses them.
     streamed_operands: ClassVar[int] = 0
 
     def __init__(self, **extents: Size) -> None:
@@ -78,6 +78,7 @@ class LoopNest:
         self.index_maps: dict[Value, IndexMap] = {}  # of the values whose index is fixed
         self.reduction_reads: dict[Node, IndexMap] = {}  # where each one reads its operand
         self.gemms: list[Node] = []
+        self._loaded_indices: dict[str, frozenset[str]] = {}  # with the loops that each varies with
         self.part_size: int | None = None  # of the partial reductions, if there are any
 
     @classmethod
@@ -144,9 +145,16 @@ class LoopNest:
             return [(x, index_map.broadcast(x, node.result.shape)) for x in node.operands]
         # A gather's loaded indices become variables, which no other use of it may share.
         (source, *indices), label = node.operands, f"{id(node)}:{hash(index_map)}"
-        loaded = tuple(variable(f"{label}:{axis}", n) for axis, n in enumerate(source.shape))
-        reads = [(x, index_map.broadcast(x, node.result.shape)) for x in indices]
-        return [(source, IndexMap(loaded, None, conditions)), *reads]
+        reads, position = [(x, index_map.broadcast(x, node.result.shape)) for x in indices], []
+        for axis, ((index, read), size) in enumerate(zip(reads, source.shape)):
+            walked = walked_position(index, read.at, size)
+            self._loaded_indices[name := f"{label}:{axis}"] = self.loops_in(read.at)
+            position.append(variable(name, size) if walked is None else walked)
+        return [(source, IndexMap(tuple(position), None, conditions)), *reads]
+
+    def loops_in(self, at: Index) -> frozenset[str]:
+        """Those that an index varies with, also by way of the indices that a gather loads."""
+        return frozenset().union(*(self._loaded_indices.get(x, [x]) for x in variables_of(at)))
 
     def accesses(self, body: Program, memory_order: Callable[[Value], Axes]) -> Accesses:
         """Propagate index maps backward, from the outputs to the inputs."""

@@ -7,17 +7,20 @@ first operand in place, so that operand has to be a buffer which nothing else re
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 
 from triweld.fusion.limits import LONGEST_VIEW_CHAIN
 from triweld.fusion.loops.kinds import is_fusible, nest_around, streamed_operands
+from triweld.fusion.loops.operands import fused_operands
 from triweld.fusion.memory.in_place import updates_in_place
 from triweld.fusion.memory.layout import strides_of
+from triweld.fusion.settings import FusionSettings
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import constant, fill_constant, iota
 from triweld.graph.ops.group import body_of, inside_its_group
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.memory import alias, get_parameter, materialize, write
-from triweld.graph.ops.views import broadcast_to, is_plain_view, look_through_views
+from triweld.graph.ops.views import broadcast_to, is_plain_view, look_through_views, view_base
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import atoms_of
 from triweld.graph.symbolic.indexing import offset_of, same_layout
@@ -26,7 +29,7 @@ from triweld.graph.symbolic.indexing import offset_of, same_layout
 _NEVER_SHARED = (fill_constant, iota, broadcast_to, materialize, constant, alias, get_parameter)
 
 
-def plan_buffers(program: Program) -> Program:
+def plan_buffers(program: Program, settings: FusionSettings) -> Program:
     # These inputs are scattered into directly.
     owned = {target for target, node in updates_in_place(program).items() if node.op is put}
 
@@ -36,7 +39,8 @@ def plan_buffers(program: Program) -> Program:
         return write(node.operands[0], materialize(node.operands[1]))
 
     program = _share_buffers(program.rebuild(buffer_written_value), owned)
-    return _buffer_operands(_cut_chains_of_views(program), owned)
+    program = _cut_chains_of_views(program)
+    return _buffer_operands(program, owned, fused_operands(program, settings))
 
 
 def _cut_chains_of_views(program: Program) -> Program:
@@ -85,7 +89,7 @@ def _share_buffers(program: Program, owned: set[Value]) -> Program:
     return program.rebuild_with_originals(redirect)
 
 
-def _buffer_operands(program: Program, owned: set[Value]) -> Program:
+def _buffer_operands(program: Program, owned: set[Value], fused: Collection[Value]) -> Program:
     buffers: dict[Value, Value] = {}
     reads = Counter([*program.outputs, *(value for node in program for value in node.operands)])
 
@@ -98,7 +102,8 @@ def _buffer_operands(program: Program, owned: set[Value]) -> Program:
         operands = list(node.operands)
         if streamed_operands(node):
             for position in _streamed_with_divisions(node):
-                operands[position] = in_memory(operands[position])
+                if view_base(original.operands[position]) not in fused:
+                    operands[position] = in_memory(operands[position])
         elif node.op is alias:
             operands = [_laid_out(in_memory(operands[0]), node)]
         elif not is_fusible(node):
@@ -144,6 +149,11 @@ def _streamed_with_divisions(node: Node) -> list[int]:
         base, at = look_through_views(value, index_map.at)
         divisions = (x for x in atoms_of(offset_of(at, strides_of(base))) if x.kind != "variable")
         is_in_the_loop = any(atom.variables - nest.domain for atom in divisions)
-        if is_in_the_loop and base.node is not None and is_fusible(base.node):
+        if (
+            is_in_the_loop
+            and base.node is not None
+            and is_fusible(base.node)
+            and base.node.op is not put
+        ):
             positions.append(position)
     return positions

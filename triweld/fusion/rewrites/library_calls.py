@@ -20,7 +20,7 @@ from triweld.graph.passes.manager import PassManager
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import at_most, substitute, variable
 from triweld.graph.symbolic.indexing import Shape, offset_of
-from triweld.graph.types import TensorType, widened
+from triweld.graph.types import TensorType, accumulated, widened
 
 
 def _cublas_type(
@@ -61,7 +61,8 @@ def with_library_gemms(
             return None
         alpha, accumulator, narrow = node.attrs["alpha"], node.operands[2:], node.operands[0].dtype
         is_rounded_at_once = alpha == 1 and not accumulator and node.result.dtype == narrow
-        gemm = call(node, dtype=narrow if is_rounded_at_once else widened(narrow))
+        is_rounded_at_once &= narrow.itemsize > 1
+        gemm = call(node, dtype=narrow if is_rounded_at_once else accumulated(narrow))
         gemm = gemm if alpha == 1 else gemm * alpha
         return converted(sum(accumulator, gemm), node.result.dtype)
 
@@ -78,7 +79,12 @@ def _gemm_and_bias(node: Node) -> tuple[Node, Value] | None:
         if gemm and bias.node is None and not bias.weak and first.shape[1:] == bias.shape:
             is_plain = len(gemm.operands) == first.rank == 2 and gemm.attrs["alpha"] == 1
             dtypes = {bias.dtype, node.result.dtype, gemm.operands[0].dtype}
-            if is_plain and len(dtypes) == 1 and first.dtype == widened(bias.dtype):
+            if (
+                is_plain
+                and len(dtypes) == 1
+                and bias.dtype.itemsize > 1
+                and first.dtype == widened(bias.dtype)
+            ):
                 return gemm, bias
     return None
 

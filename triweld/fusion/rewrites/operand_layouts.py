@@ -1,7 +1,7 @@
 """Storing a GEMM's operand in a layout that a GPU loads well, where that gains more than it costs.
 
 - Rows that do not start on 16 bytes are loaded an element at a time. They get a padded stride.
-- In tf32, an operand that is not contiguous along `k` is loaded an element at a time too.
+- So is an operand in tf32 or in 8 bits that is not contiguous along `k`.
 - In full fp32, all lanes read a right operand that is contiguous along `k` from the same banks.
 
 A kernel that computes the operand just stores it so. Any other operand is copied.
@@ -15,6 +15,7 @@ from collections.abc import Callable
 from triweld.fusion.grouping.anchors import AnchorSweep
 from triweld.fusion.loops.elementwise import computes
 from triweld.fusion.loops.kinds import is_fusible
+from triweld.fusion.loops.operands import fused_operands
 from triweld.fusion.memory.layout import strides_of
 from triweld.fusion.memory.order import step_of
 from triweld.fusion.schedule.specialisation import ALIGNMENT
@@ -41,6 +42,11 @@ def lay_out_operands(program: Program, context: PassContext) -> Program:
     bare = functools.cache(lambda: _bare_gemms(program))
     gemms = (node for node in program if node.op is matmul and 0 not in node.result.shape)
     wanted = {node: _better_strides(node, settings, gpu, bare) for node in gemms}
+    fused = fused_operands(program, settings)
+    for node, layouts in wanted.items():
+        wanted[node] = {
+            k: x for k, x in layouts.items() if view_base(node.operands[k]) not in fused
+        }
     stored = functools.cache(lambda x, strides: materialize(x, strides=strides))
 
     def visit(node: Node, original: Node) -> Value | None:
@@ -75,7 +81,7 @@ def _better_strides(
             continue
         depth = x.rank - 1 - (gemm.attrs["transpose_y" if side else "transpose_x"] != bool(side))
         inner = wanted = x.rank - 2 if steps[-2] == 1 else x.rank - 1
-        if dtype.itemsize > 2 and not is_library:
+        if dtype.itemsize != 2 and not is_library:
             if gpu.uses_tensor_cores(dtype, model.tf32):
                 wanted = depth if gpu.has_tma else inner
             elif side:

@@ -5,16 +5,20 @@ The partial results are ordinary values, which no atomics add, so each run gives
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
+from triweld.fusion.limits import MOST_GEMMS_IN_A_LAUNCH
 from triweld.fusion.loops.gemm import GemmNest, matrix_axes, operand_keys, summed_operand_key
 from triweld.fusion.rewrites.parts import cut, unflattened
-from triweld.fusion.schedule.gemm_configs import GemmProblem, gemm_work, ranked_configs
+from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS
+from triweld.fusion.schedule.gemm_configs import ranked_configs
+from triweld.fusion.schedule.gemm_work import GemmProblem, gemm_work
 from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
-from triweld.graph.ops.matmul import contracted_size, matmul
+from triweld.graph.ops.matmul import Packing, contracted_size, matmul
 from triweld.graph.ops.pointwise import converted, widen
 from triweld.graph.ops.reductions import reduce_sum
 from triweld.graph.ops.views import reshaped, transpose
@@ -23,7 +27,7 @@ from triweld.graph.passes.cleanup import cse
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import Size, product
 from triweld.graph.symbolic.indexing import other_axes, picked
-from triweld.graph.types import widened
+from triweld.graph.types import accumulated
 
 SPLITS = (2, 4, 8, 16, 32, 64, 128, 256)
 Cut = tuple[int, Size]  # the number of parts, and the depth of each
@@ -34,7 +38,12 @@ def split_k(program: Program, context: PassContext) -> Program:
     """A sum of a GEMM's operand is split with it, so that the two still share a kernel."""
     settings = FusionSettings.of(context)
     gemms = (node for node in program if node.op is matmul and settings.gemm != "library")
-    wanted = {node: found for node in gemms if (found := _best_cut(node, settings.model))}
+    siblings = Counter(key for node in program for key in operand_keys(node)[:1])
+    wanted = {}
+    for node in (node for node in gemms if node.attrs["packing"] == Packing()):
+        beside = sum(siblings[key] for key in operand_keys(node)[:1])
+        if found := _best_cut(node, settings.model, beside):
+            wanted[node] = found
     if not wanted:
         return program
     single = (node for node in reversed(wanted) if product(matrix_axes(node)[0]) == 1)
@@ -51,9 +60,11 @@ def split_k(program: Program, context: PassContext) -> Program:
     return cse(program.rebuild_with_originals(visit))
 
 
-def _best_cut(node: Node, model: TimeModel) -> Cut | None:
+def _best_cut(node: Node, model: TimeModel, siblings: int) -> Cut | None:
+    """So many GEMMs have its left operand. With few rows they share a launch, and so the chip."""
     extents, dtype, target = GemmNest.around(node).extents, node.operands[0].dtype, model.target
     batch, rows, columns, depth = (model.guess(extents[loop]) for loop in "bmnk")
+    columns *= min(siblings, MOST_GEMMS_IN_A_LAUNCH) if rows <= SMALLEST_DOT_AXIS else 1
     if not 0 < batch * rows * columns <= target.multiprocessors * target.full_gemm_tile:
         return None
 
@@ -95,7 +106,7 @@ def _split(node: Node, parts: Cut) -> Value:
     if product(y.shape[:-2]) == 1 and not node.attrs["transpose_x"]:  # the batch is more rows
         x = reshaped(x, (product(x.shape[:-1]), contracted_size(node)))
     x, y = (reshaped(z, z.shape[-2:]) if product(z.shape[:-2]) == 1 else z for z in (x, y))
-    attrs: dict[str, Any] = node.attrs | {"dtype": widened(x.dtype)}
+    attrs: dict[str, Any] = node.attrs | {"dtype": accumulated(x.dtype)}
     x, y = (_in_parts(z, parts, _is_depth_first(node, side)) for side, z in enumerate((x, y)))
     total = reshaped(reduce_sum(matmul(x, y, **attrs), axes=-3), node.result.shape)
     return converted(sum(accumulator, total), node.result.dtype)

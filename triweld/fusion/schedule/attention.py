@@ -17,7 +17,7 @@ from triweld.fusion.schedule.tma import have_descriptors
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
-from triweld.graph.nodes import Node
+from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.matmul import contracted_size
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import Size, atoms_of, product, variables_of
@@ -40,12 +40,14 @@ class AttentionScheduler(Scheduler[AttentionNest]):
             instructions=scores * share * each_score,
             dtype=gemms[0].operands[0].dtype,
             stages=config.stages,
+            cached_bytes=work.bytes * share,  # one multiprocessor cannot load at the chip's rate
         )
 
     def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
         needs, extents = _Footprint(self.body, self.nest, self.specialisation), self.extents
         streamed = self.addresses.varying_with("j", "de")
-        is_vectorised = self.is_aligned and have_descriptors(streamed, self.specialisation)
+        has_descriptors = self.is_aligned and have_descriptors(streamed, self.specialisation)
+        is_vectorised = has_descriptors or all(self._has_whole_rows(*each) for each in streamed)
         pointer_words = 2 * needs.key_bytes / (ALIGNMENT if is_vectorised else needs.itemsize)
 
         def rank(config: KernelConfig) -> tuple[float, bool, bool, bool]:
@@ -59,8 +61,8 @@ class AttentionScheduler(Scheduler[AttentionNest]):
             spilled = max(registers - budget, 0)
             return spilled, config.stages < 2, is_too_large, is_starved
 
-        may_use_tma = gpu.has_tma and is_vectorised and needs.itemsize == 2
-        may_use_tma &= not (self.uses_int64 or self.nest.stores_tiles)
+        may_use_tma = gpu.has_tma and has_descriptors and needs.itemsize == 2
+        may_use_tma &= not (self.uses_int64 or self.nest.stores_tiles or needs.computed_columns)
         found = [
             dataclasses.replace(config, tma=tma, peeled=self._gains_from_peeling(config))
             for config in needs.configs(gpu)
@@ -74,6 +76,15 @@ class AttentionScheduler(Scheduler[AttentionNest]):
         shapes = dict.fromkeys((min(m, rows), min(j, keys)) for m, j in cpu.attention_tiles)
         found = (KernelConfig({"m": m, "j": j, **heads}) for m, j in shapes)
         return sorted(found, key=self._is_starved)
+
+    def _has_whole_rows(self, tensor: Value, offset: Size) -> bool:
+        """Whether each key's elements lie side by side, from a multiple of 16 bytes on."""
+        *others, last = self.strides[tensor]
+        heads = variables_of([offset]) & self.nest.head_extents.keys()
+        amounts = (*others, *map(self.nest.extents.__getitem__, heads))
+        divisors = (self.specialisation.divisor(n) * tensor.dtype.itemsize for n in amounts)
+        is_contiguous = last == 1 and all(self.addresses.step(offset, x) == 1 for x in heads)
+        return self.is_aligned and is_contiguous and not any(n % ALIGNMENT for n in divisors)
 
     def _gains_from_peeling(self, config: KernelConfig) -> bool:
         """Only beside tensor cores, and with enough rows and keys, does a mask's time show."""
@@ -108,10 +119,11 @@ class _Footprint:
         self.nest, self.model = nest, specialisation.model
         self.dtype = max((x.operands[0].dtype for x in nest.gemms), key=lambda x: x.itemsize)
         self.itemsize = self.dtype.itemsize
+        self.has_few_rows = specialisation.largest(nest.extents["m"]) <= SMALLEST_DOT_AXIS
         heads = self.heads = {
             loop: _dot_block(specialisation.largest(n)) for loop, n in nest.head_extents.items()
         }
-        loads = {(x, variables_of(each.at)) for x, maps in nest.loads.items() for each in maps}
+        loads = {(x, nest.loops_in(each.at)) for x, maps in nest.loads.items() for each in maps}
         # For each row: the columns of the accumulators, and of the operands that stay, such as Q.
         accumulated = (loop for x in nest.accumulators for loop in nest.index_map_of(x).loops or ())
         self.accumulator_columns = sum(heads.get(loop, 0) for loop in accumulated)
@@ -121,6 +133,10 @@ class _Footprint:
         # What is loaded for each key, such as K and V, and for each score, such as a bias.
         streamed = ((x, loop) for x, loops in loads if "j" in loops for loop in loops)
         self.key_bytes = sum(heads.get(loop, 0) * x.dtype.itemsize for x, loop in streamed)
+        # A computed K or V is also held as it is multiplied, and in registers on its way there.
+        computed = (loop for read in nest.computed_streams for loop in variables_of(read.at))
+        self.computed_columns = sum(heads.get(loop, 0) for loop in computed)
+        self.key_bytes += self.computed_columns * self.itemsize
         self.score_bytes = sum(x.dtype.itemsize for x, loops in loads if loops >= {"m", "j"})
         long_op = self.model.target.library_function_instructions
         long_ops = sum(self.model.instructions(node) // long_op for node in body)
@@ -130,14 +146,15 @@ class _Footprint:
         self.other_registers = self.resident_columns / 64 + (4 if body.symbols else 0)
 
     def words(self, rows: int, keys: int) -> float:
-        return (
-            rows * (self.accumulator_columns + keys * self.live_tiles) * max(self.itemsize // 4, 1)
-        )
+        tiles = rows * (self.accumulator_columns + keys * self.live_tiles)
+        return (tiles + keys * self.computed_columns) * max(self.itemsize // 4, 1)
 
     def configs(self, gpu: GpuTarget) -> Iterator[KernelConfig]:
         """Each tile that fits, with as many stages as shared memory has room for."""
         tensor_cores = gpu.uses_tensor_cores(self.dtype, self.model.tf32)
         table = gpu.tensor_core_attention_tiles if tensor_cores else gpu.scalar_core_attention_tiles
+        if tensor_cores and self.has_few_rows:
+            table = (*gpu.decoding_attention_tiles, *table)
         for rows, keys, warps in table:
             fixed = gpu.attention_scratch_bytes + (
                 rows * keys * self.itemsize if self.itemsize > 2 else 0

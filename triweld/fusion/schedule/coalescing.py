@@ -62,22 +62,26 @@ class Addresses:
 
     def bytes_moved(self, model: TimeModel) -> int:
         """At the sizes of `model`, with each input read once and each output written once."""
-        moved, stores = 0, [(value, [index_map]) for value, index_map in self.stores.items()]
+        return sum(self.bytes_of_each(model).values())
+
+    def bytes_of_each(self, model: TimeModel) -> dict[Value, int]:
+        moved, stores = {}, [(value, [index_map]) for value, index_map in self.stores.items()]
         for value, maps in (*self.loads.items(), *stores):
             if not value.weak:
                 shape, strides = (
                     [*map(model.guess, x)] for x in (value.shape, self.strides[value])
                 )
                 reached = sum(self._reach(at, model) for at in {each.at for each in maps})
-                moved += min(distinct_elements(shape, strides), reached) * value.dtype.itemsize
+                moved[value] = (
+                    min(distinct_elements(shape, strides), reached) * value.dtype.itemsize
+                )
         return moved
 
     def _reach(self, at: Index, model: TimeModel) -> int:
         """How many elements an access can touch. A slice or a gather does not touch all."""
         extents = {name: extent for i in at for name, extent in extents_of(i).items()}
-        if not extents.keys() <= {*self.nest.extents, "part"}:  # it has loaded indices
-            extents = {name: self.nest.extents[name] for name in self.nest.domain}
-        iterations = math.prod(map(model.guess, extents.values()))
+        extents = {**self.nest.extents, **extents}
+        iterations = math.prod(model.guess(extents.get(x, 1)) for x in self.nest.loops_in(at))
         ends = [(bound(i, upper=False), bound(i, upper=True)) for i in at]
         spans = [high - low + 1 for low, high in ends if low is not None and high is not None]
         if len(spans) < len(ends):

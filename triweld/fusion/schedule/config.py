@@ -9,6 +9,7 @@ from triweld.fusion.targets.gpu import GpuTarget
 
 LARGEST_TILE = 1 << 20  # elements; Triton takes no more
 SMALLEST_DOT_AXIS = 16  # `tl.dot` takes no less
+EXACT_INT8_DEPTH = 1 << 10  # fp32 holds any sum of so many products of int8
 
 
 @dataclass(frozen=True)

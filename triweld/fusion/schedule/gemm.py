@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 
 from triweld.fusion.loops.gemm import GemmNest, operand_keys
+from triweld.fusion.loops.operands import Prologue
 from triweld.fusion.schedule.config import KernelConfig
-from triweld.fusion.schedule.gemm_configs import GemmProblem, gemm_work, ranked_configs
+from triweld.fusion.schedule.gemm_configs import ranked_configs
+from triweld.fusion.schedule.gemm_work import GemmProblem, PrologueCost, gemm_work
 from triweld.fusion.schedule.scheduler import Scheduler
 from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.schedule.tma import have_descriptors
@@ -14,9 +16,19 @@ from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node
-from triweld.graph.ops.matmul import contracted_size
+from triweld.graph.ops.creation import fill_constant
+from triweld.graph.ops.matmul import step_count
 from triweld.graph.ops.parts import loaded_base, zero_extend
-from triweld.graph.symbolic.expressions import Size, larger, product, smaller, variables_of
+from triweld.graph.program import collect, producers
+from triweld.graph.symbolic.expressions import (
+    Size,
+    divisors_of,
+    larger,
+    product,
+    smaller,
+    variables_of,
+)
+from triweld.graph.types import QUARTER_FLOATS
 
 
 class GemmScheduler(Scheduler[GemmNest]):
@@ -37,15 +49,19 @@ class GemmScheduler(Scheduler[GemmNest]):
         operands = self.addresses.varying_with("k", "mn")
         least = {x: self.specialisation.smallest(self.nest.extents[x]) for x in "bmn"}
         is_padded = any(node.op is zero_extend for node in self.body)
+        is_computed = any(self._problem.prologues)
         may_use_tma = gpu.has_tma and self.is_aligned and not (self.uses_int64 or is_padded)
+        is_fp8 = self._problem.dtype in QUARTER_FLOATS  # each block's sum has registers of its own
         is_aligned = self.is_aligned and self._runs(in_the_main_loop=True) is not None
         is_aligned &= not self.ragged_runs or self._may_peel()
         problem = self._problem._replace(
             least_extents={x: max(least[x], self.extents[x] // 2) for x in least},
             is_aligned=is_aligned,
             has_ragged_runs=is_aligned and bool(self.ragged_runs),
-            has_descriptors=may_use_tma and have_descriptors(operands, self.specialisation),
-            register_budget=self._register_budget(gpu),
+            has_descriptors=may_use_tma
+            and not is_computed
+            and have_descriptors(operands, self.specialisation),
+            register_budget=self._register_budget(gpu) // (2 if is_computed or is_fp8 else 1),
         )
         return ranked_configs(problem, self.model)
 
@@ -54,9 +70,7 @@ class GemmScheduler(Scheduler[GemmNest]):
 
     def _lengths(self, loop: str) -> list[Size]:
         """Each GEMM of a chain has a `k` loop of its own."""
-        return (
-            list(map(contracted_size, self.nest.gemms)) if loop == "k" else super()._lengths(loop)
-        )
+        return list(map(step_count, self.nest.gemms)) if loop == "k" else super()._lengths(loop)
 
     @property
     def _depth(self) -> Size:
@@ -69,6 +83,10 @@ class GemmScheduler(Scheduler[GemmNest]):
         loaded = [x.dtype for x in tiles if x not in self.addresses.stores]
         operands = [x for node in nest.gemms for x in node.operands[:2]]
         has_one_loop = len(nest.gemms) - len(nest.partners) == 1
+        prologues = tuple(map(self._prologue_cost, (0, 1)))
+        before_the_gemms = set(collect(producers(operands), {}))
+        right = self.addresses.varying_with("k", "n")
+        has_extras = nest.operand_sums or nest.part_size
         return GemmProblem(
             extents=self.extents | {"k": self.specialisation.largest(self._depth)},
             dtype=operands[0].dtype,
@@ -76,12 +94,45 @@ class GemmScheduler(Scheduler[GemmNest]):
             unshared_loop="n" if all(map(_share_the_left, nest.partners.items())) else "m",
             operand_sums=len(set(nest.operand_sums.values())),
             tile_columns=nest.part_size,
-            is_plain=has_one_loop and not (nest.operand_sums or nest.part_size or self.uses_int64),
+            is_plain=has_one_loop and not (has_extras or self.uses_int64 or any(prologues)),
             are_converted=any(x.dtype.itemsize < 4 or loaded_base(x).node for x in operands),
+            fields=max(node.attrs["packing"][0] for node in nest.gemms),
+            prologues=prologues,
+            deepest_block=self._deepest_block() if any(prologues) else None,
+            streams_along_depth=any(self.addresses.step(at, "k") == 1 for _, at in right),
+            has_a_vector=1 in (nest.extents["m"], nest.extents["n"]) and not has_extras,
             epilogue_bytes=sum(dtype.itemsize for dtype in stored + loaded),
             staged_bytes=sum(dtype.itemsize for dtype in (*set(stored), *set(loaded))),
-            epilogue_instructions=sum(map(self.model.instructions, self.body)),
+            epilogue_instructions=sum(
+                self.model.instructions(x) for x in self.body if x not in before_the_gemms
+            ),
         )
+
+    def _prologue_cost(self, side: int) -> PrologueCost | None:
+        """Of the costliest operand on that side. None if all are loaded as they are."""
+        costs = []
+        for node in self.nest.gemms:
+            base = loaded_base(node.operands[side])
+            # A chip without fp8 has to widen it.
+            is_widened = self.specialisation.dot_dtype(base.dtype) != base.dtype
+            if is_widened or not (base.node is None or base.made_by(fill_constant)):
+                prologue = Prologue.of(base, lambda _: False)
+                offsets = {each for each in self.addresses.offsets if each[0] in prologue.sources}
+                loaded = sum(x.dtype.itemsize for x, at in offsets if self.addresses.step(at, "k"))
+                each = prologue.instructions_each(self.model) + is_widened
+                costs.append(PrologueCost(loaded, each * node.attrs["packing"][0]))
+        return max(costs, default=None)
+
+    def _deepest_block(self) -> int | None:
+        """No quotient of `k` changes within it, so it has one scale. But it is a sector at least.
+
+        That is also its depth if it gathers each element, which takes an address for each.
+        """
+        offsets, least = [at for _, at in self.addresses.offsets], self.model.target.sector_bytes
+        depths = [n & -n for n in divisors_of(offsets, "k") if isinstance(n, int)]
+        gathered = (self.nest.loops_in((at,)) - variables_of([at]) for at in offsets)
+        depths += [least for loops in gathered if "k" in loops]
+        return min((n for n in depths if n >= least), default=None)
 
     def _register_budget(self, gpu: GpuTarget) -> int:
         """Each load, store and temporary of the epilogue takes as many as an accumulator."""
@@ -109,7 +160,9 @@ class GemmScheduler(Scheduler[GemmNest]):
         """A load that does not vary with `k` would be hoisted out of the loop without its mask."""
         operands = {loaded_base(x) for node in self.nest.gemms for x in node.operands[:2]}
         offsets = (offset for x, offset in self.addresses.offsets if x in operands)
-        return all("k" in variables_of([offset]) for offset in offsets)
+        return not any(self._problem.prologues) and all(
+            "k" in variables_of([offset]) for offset in offsets
+        )
 
     def _runs(self, in_the_main_loop: bool) -> list[tuple[str, bool]] | None:
         """For each matrix that is accessed there: its contiguous loop, and whether that ends on 16

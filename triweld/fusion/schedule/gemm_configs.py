@@ -1,52 +1,26 @@
-"""The configs that a GEMM kernel can have, and their estimated work. Nothing is timed here."""
+"""The configs that a GEMM kernel can have, ranked by the time model. Nothing is timed here."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import torch
 
-from triweld.fusion.schedule.config import LARGEST_TILE, SMALLEST_DOT_AXIS, KernelConfig
+from triweld.fusion.schedule.config import (
+    EXACT_INT8_DEPTH,
+    LARGEST_TILE,
+    SMALLEST_DOT_AXIS,
+    KernelConfig,
+)
+from triweld.fusion.schedule.gemm_work import GemmProblem, fits_twice, gemm_work, shared_bytes
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
-from triweld.fusion.targets.time_model import TimeModel, Work
+from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.symbolic.indexing import next_power_of_two
-
-
-class GemmProblem(NamedTuple):
-    """All that the config of a GEMM kernel depends on. The defaults are for a bare GEMM."""
-
-    extents: Mapping[str, int]  # `k` is the total over a chain of GEMMs
-    dtype: torch.dtype
-    least_extents: Mapping[str, int] | None = None  # where symbolic ones may be smaller
-    accumulators: int = 1
-    unshared_loop: str = "n"  # along which a second accumulator has an operand of its own
-    operand_sums: int = 0
-    tile_columns: int | None = None  # if partial reductions fix that
-    is_plain: bool = False  # it has one `k` loop and an elementwise epilogue
-    # The operands.
-    is_aligned: bool = True  # otherwise each element is loaded alone, and takes a pointer
-    has_ragged_runs: bool = False  # a mask would cut 16 bytes, so whole blocks get their own loop
-    has_descriptors: bool = False  # TMA can load them all
-    are_converted: bool = False  # a CPU has to compute or widen them before it multiplies
-    # The epilogue, for each element of the result.
-    epilogue_bytes: int = 4  # loaded and stored
-    staged_bytes: int = 4  # of those, how many are in shared memory at once
-    epilogue_instructions: int = 0
-    register_budget: int = GpuTarget.accumulator_registers  # what it leaves for the accumulators
-
-    def tile_count(self, config: KernelConfig) -> int:
-        tiles = (math.ceil(self.extents[loop] / config.blocks[loop]) for loop in "mn")
-        return self.extents["b"] * math.prod(tiles)
-
-    def loaded_bytes(self, config: KernelConfig) -> int:
-        """By one tile, for each step along `k`."""
-        second = config.blocks[self.unshared_loop] * (self.accumulators - 1)
-        return (config.blocks["m"] + config.blocks["n"] + second) * self.dtype.itemsize
+from triweld.graph.types import QUARTER_FLOATS
 
 
 def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]:
@@ -80,88 +54,57 @@ def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]
     return [dataclasses.replace(config, may_spill=key[0] > 0) for key, config in ranked]
 
 
-def gemm_work(problem: GemmProblem, config: KernelConfig, model: TimeModel) -> Work:
-    (batch, rows, columns, depth), target = map(problem.extents.__getitem__, "bmnk"), model.target
-    operands = batch * (rows + columns) * depth * problem.dtype.itemsize
-    work = Work(operands, dtype=problem.dtype, programs=problem.tile_count(config))
-    if isinstance(target, GpuTarget):
-        return _on_a_gpu(work, problem, config, target, model.tf32)
-    assert isinstance(target, CpuTarget)
-    # A CPU computes no more of a ragged tile than there is, but packs each operand for each tile.
-    down, across = (max(math.ceil(problem.extents[x] / config.blocks[x]), 1) for x in "mn")
-    left, right = target.packing_instructions
-    right *= rows > target.unpacked_rows or problem.are_converted
-    packing = (left * rows * across + right * columns * down) * (1 + problem.are_converted)
-    share = math.prod(min(config.blocks[x] / max(problem.extents[x], 1), 1) for x in "mn")
-    epilogue = batch * rows * columns * problem.epilogue_instructions
-    steps = batch * depth * problem.accumulators
-    return work._replace(
-        flops=2 * steps * rows * columns,
-        instructions=steps * packing * target.lanes + epilogue,
-        program_starts=problem.tile_count(config),
-        largest_share=share / max(batch, 1),
-    )
-
-
-def _on_a_gpu(
-    work: Work, problem: GemmProblem, config: KernelConfig, gpu: GpuTarget, tf32: bool
-) -> Work:
-    """How much of the epilogue is exposed depends on what else the multiprocessor can do."""
-    stores, arithmetic, starts = 1.0, 1.0, 1.0
-    # With a long epilogue, a program of many warps takes over half of the registers.
-    is_lean = problem.epilogue_instructions <= gpu.light_epilogue or config.warps <= 4
-    if config.persistent:
-        stores, arithmetic, starts = gpu.exposure_if_persistent
-    elif _fits_twice(problem, config, gpu) and (config.most_registers or is_lean):
-        stores, arithmetic, starts = gpu.exposure_if_shared
-    tiles, depth = problem.tile_count(config), problem.extents["k"]
-    area = config.blocks["m"] * config.blocks["n"]
-    epilogues = tiles * (gpu.subtiling_overhead if config.subtiled else 1)
-    products = area * problem.accumulators
-    if not gpu.uses_tensor_cores(problem.dtype, tf32):
-        products += gpu.shared_load_instructions * gpu.warp_size * config.warps
-    return work._replace(
-        flops=2 * tiles * products * depth,
-        cached_bytes=tiles * depth * problem.loaded_bytes(config),
-        stages=config.stages,
-        tma=config.tma,
-        exposed_bytes=stores * epilogues * area * problem.epilogue_bytes,
-        instructions=arithmetic * epilogues * area * problem.epilogue_instructions,
-        program_starts=starts * epilogues,
-    )
-
-
-def _fits_twice(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> bool:
-    """If so, one program's epilogue overlaps the other's main loop."""
-    words = config.blocks["m"] * config.blocks["n"] * problem.accumulators
-    has_registers = words <= gpu.registers // 4  # half of what each would have
-    return has_registers and 2 * _shared_bytes(problem, config, gpu) <= gpu.shared_bytes
-
-
 def _gpu_configs(
     problem: GemmProblem, gpu: GpuTarget, tensor_cores: bool
 ) -> Iterator[KernelConfig]:
     """Each tile shape in each variant, with as many of its stages as shared memory holds."""
-    table = gpu.tensor_core_tiles if tensor_cores else gpu.scalar_core_tiles
-    is_skinny = tensor_cores and problem.extents["m"] <= gpu.skinny_tiles[0][0]
-    for rows, columns, depth, warps, stages in gpu.skinny_tiles if is_skinny else table:
-        depth = depth * 2 // problem.dtype.itemsize
-        depth = depth if problem.is_aligned else min(depth, gpu.unaligned_depth)
-        # With at least two steps along `k`, one can overlap the other.
-        depth = max(min(depth, next_power_of_two(problem.extents["k"]) // 2), SMALLEST_DOT_AXIS)
-        plain = KernelConfig(
-            {"m": rows, "n": problem.tile_columns or columns, "k": depth}, warps, stages
-        )
+    for plain in _tiles(problem, gpu, tensor_cores):
         if tensor_cores and _tensor_memory_columns(problem, plain) > gpu.tensor_memory_columns:
             continue
         for config in _variants(problem, plain, gpu):
-            while config.stages > 1 and _shared_bytes(problem, config, gpu) > gpu.shared_bytes:
-                config = dataclasses.replace(config, stages=config.stages - 1)
-            if _shared_bytes(problem, config, gpu) <= gpu.shared_bytes:
+            config = _shrunk_to_fit(problem, config, gpu)
+            if shared_bytes(problem, config, gpu) <= gpu.shared_bytes:
                 yield config
             if tensor_cores and _may_hide_its_epilogue(problem, config, gpu):
-                most = gpu.registers // (2 * gpu.warp_size * warps)
+                most = gpu.registers // (2 * gpu.warp_size * config.warps)
                 yield dataclasses.replace(config, most_registers=most)
+
+
+def _tiles(problem: GemmProblem, gpu: GpuTarget, tensor_cores: bool) -> Iterator[KernelConfig]:
+    table = gpu.tensor_core_tiles if tensor_cores else gpu.scalar_core_tiles
+    is_tall = problem.extents["m"] >= gpu.typical_gemm_tile
+    if tensor_cores and problem.extents["m"] <= SMALLEST_DOT_AXIS:
+        table = gpu.skinny_tiles
+    elif tensor_cores and problem.extents["n"] <= SMALLEST_DOT_AXIS and is_tall:
+        table = tuple((columns, rows, *rest) for rows, columns, *rest in gpu.skinny_tiles)
+    if problem.fields > 1:  # even its shallowest block is deep, and may fit no larger tile
+        table = (*table, gpu.skinny_tiles[-1])
+    for rows, columns, depth, warps, stages in table:
+        depth = depth * 2 // problem.dtype.itemsize // problem.fields
+        if (most := problem.deepest_block or depth) < depth:  # as many bytes stay in flight
+            depth, stages = most, min(stages * depth // most, gpu.most_stages)
+        if SMALLEST_DOT_AXIS in (rows, columns) and problem.is_bound_by_a_prologue:
+            warps *= 2
+        depth = depth if problem.is_aligned else min(depth, gpu.unaligned_depth)
+        # With at least two steps along `k`, one can overlap the other.
+        depth = max(min(depth, next_power_of_two(problem.extents["k"]) // 2), problem.least_depth)
+        yield KernelConfig(
+            {"m": rows, "n": problem.tile_columns or columns, "k": depth}, warps, stages
+        )
+
+
+def _shrunk_to_fit(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> KernelConfig:
+    """A prologue leaves half of shared memory free, for Triton to change its tiles' layouts in."""
+    has_a_prologue = any(problem.prologues)
+    while shared_bytes(problem, config, gpu) > gpu.shared_bytes // (2 if has_a_prologue else 1):
+        depth = config.blocks["k"]
+        if has_a_prologue and config.stages <= 3 and depth > problem.least_depth:
+            config = dataclasses.replace(config, blocks={**config.blocks, "k": depth // 2})
+        elif config.stages > 1:
+            config = dataclasses.replace(config, stages=config.stages - 1)
+        else:
+            break
+    return config
 
 
 def _may_hide_its_epilogue(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> bool:
@@ -171,12 +114,13 @@ def _may_hide_its_epilogue(problem: GemmProblem, config: KernelConfig, gpu: GpuT
     is_lean = (
         config.subtiled and config.tma and problem.epilogue_instructions <= gpu.hidden_epilogue
     )
-    return is_long and has_two and is_lean and _fits_twice(problem, config, gpu)
+    is_lean &= problem.dtype not in QUARTER_FLOATS  # each block's sum has registers of its own
+    return is_long and has_two and is_lean and fits_twice(problem, config, gpu)
 
 
 def _variants(problem: GemmProblem, plain: KernelConfig, gpu: GpuTarget) -> Iterator[KernelConfig]:
     rows, columns, tiles = plain.blocks["m"], plain.blocks["n"], problem.tile_count(plain)
-    has_tma = gpu.has_tma and problem.has_descriptors and problem.dtype.itemsize == 2
+    has_tma = gpu.has_tma and problem.has_descriptors and problem.dtype.itemsize <= 2
     allowed = (
         has_tma and rows >= gpu.wgmma_rows,
         # With two accumulators in a flattened loop, ptxas makes each `wgmma` wait for the last.
@@ -203,16 +147,6 @@ def _tensor_memory_columns(problem: GemmProblem, config: KernelConfig) -> int:
     return problem.accumulators * columns * math.ceil(rows / height) + sums
 
 
-def _shared_bytes(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> int:
-    """A persistent program stores one tile while it loads for the next, so it needs both."""
-    loads = problem.loaded_bytes(config) * config.blocks["k"] * config.stages
-    if not (config.persistent or config.tma):
-        return loads
-    stores = config.blocks["m"] * config.blocks["n"] * problem.staged_bytes
-    stores //= 2 if config.subtiled and not gpu.stages_subtiles_together else 1
-    return gpu.mbarrier_bytes + (loads + stores if config.persistent else max(loads, stores))
-
-
 def _cpu_configs(problem: GemmProblem, cpu: CpuTarget) -> Iterator[KernelConfig]:
     """Each tile whose accumulators fit a core's L2."""
     extents = problem.extents
@@ -221,7 +155,23 @@ def _cpu_configs(problem: GemmProblem, cpu: CpuTarget) -> Iterator[KernelConfig]
     most = max(cpu.cache_bytes // cpu.multiprocessors // element_bytes, cpu.smallest_block)
     heights = {min(rows, m) for m in cpu.gemm_tile_rows}
     widths = {problem.tile_columns or min(columns, n) for n in cpu.gemm_tile_columns}
+    if problem.has_a_vector and problem.are_converted:
+        is_a_row = extents["m"] == 1
+        sides = sorted({min(columns if is_a_row else rows, n) for n in cpu.gemm_tile_columns})
+        for side in [n for n in sides if n * depth <= LARGEST_TILE] or sides[:1]:  # whole rows
+            m, n = (1, side) if is_a_row else (side, 1)
+            yield KernelConfig({"m": m, "n": n, "k": min(depth, LARGEST_TILE // side)})
+        return
+    converted_depth = cpu.converted_depth
+    if problem.are_converted and problem.streams_along_depth and rows <= cpu.few_gemm_rows:
+        # Its time goes to reading the right operand, which is quickest in whole rows.
+        widths = {min(widths)}
+        converted_depth = cpu.converted_elements // (
+            min(widths) * problem.accumulators * problem.fields
+        )
+    if problem.dtype == torch.int8:
+        converted_depth = min(converted_depth, EXACT_INT8_DEPTH)
     for m, n in itertools.product(sorted(heights), sorted(widths)):
         if min(m, extents["m"]) * min(n, extents["n"]) <= most:
-            deepest = cpu.converted_depth if problem.are_converted else LARGEST_TILE // max(m, n)
+            deepest = converted_depth if problem.are_converted else LARGEST_TILE // max(m, n)
             yield KernelConfig({"m": m, "n": n, "k": min(depth, deepest)})

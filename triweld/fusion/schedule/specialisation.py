@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
+
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import TimeModel
@@ -28,6 +30,18 @@ class Specialisation:
     @property
     def may_use_ptx(self) -> bool:
         return isinstance(self.target, GpuTarget) and not self.is_portable
+
+    @property
+    def gpu_with_fp8(self) -> GpuTarget | None:
+        gpu = self.target
+        return gpu if isinstance(gpu, GpuTarget) and gpu.has_fp8 and not self.is_portable else None
+
+    def dot_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """What `tl.dot` is given. Where it lacks a type of 8 bits, a wider float is exact."""
+        is_native = self.gpu_with_fp8 if dtype.is_floating_point else self.may_use_ptx
+        if dtype.itemsize > 1 or is_native:
+            return dtype
+        return torch.float16 if isinstance(self.target, GpuTarget) else torch.float32
 
     def smallest(self, size: Size) -> int:
         return interval(size, self.ranges)[0]

@@ -26,6 +26,9 @@ class CpuTarget(Target):
     program_start_seconds = 3e-7
     saturating_programs = 1
     coalesced_columns = 4096  # the prefetcher works best on long runs of a row
+    longest_scanned_mask = 1 << 18
+    typical_gemm_tile = 256
+    computed_operand_penalty = 1.1
     small_kernel_seconds = 4e-4  # all threads wait for each launch
 
     memory_exposure = 0.6  # a thread seldom computes while it waits
@@ -38,6 +41,8 @@ class CpuTarget(Target):
     gemm_tile_rows: ClassVar[tuple[int, ...]] = (32, 64, 128, 256, 512)
     gemm_tile_columns: ClassVar[tuple[int, ...]] = (64, 128, 256, 512, 1024, 2048)
     converted_depth: ClassVar[int] = 256  # of operand tiles that are computed or widened first
+    few_gemm_rows: ClassVar[int] = 128  # with no more, such a tile is narrow and deep instead
+    converted_elements: ClassVar[int] = 1 << 18  # and has so many
     # The vector instructions that it takes to load and pack one element of each operand.
     packing_instructions: ClassVar[tuple[float, float]] = (0.3, 0.5)
     unpacked_rows: ClassVar[int] = 16  # a GEMM of no more reads its operands where they lie

@@ -28,6 +28,8 @@ class GpuTarget(Target):
     program_start_seconds = 1e-6  # until its first loads arrive, or a descriptor is fetched
     saturating_programs = 2
     coalesced_columns = 8
+    typical_gemm_tile = 128
+    computed_operand_penalty = 2.0  # the operand passes through registers
     largest_starved_bytes = 10e6
     small_kernel_seconds = 6e-6  # launches overlap the kernels before them
 
@@ -43,6 +45,7 @@ class GpuTarget(Target):
     # take as long as so many of its multiplications.
     shared_load_instructions: ClassVar[int] = 4
     most_descriptor_axes: ClassVar[int] = 5
+    most_stages: ClassVar[int] = 8
     mbarrier_bytes: ClassVar[int] = 1024
     grouped_tile_rows: ClassVar[int] = 8  # a GEMM visits so many rows of tiles together, for L2
 
@@ -109,6 +112,7 @@ class GpuTarget(Target):
         (128, 16, 8),
         (64, 16, 4),
     )
+    decoding_attention_tiles: ClassVar[TileTable] = ((16, 64, 4), (16, 32, 4))
     scalar_core_attention_tiles: ClassVar[TileTable] = ((32, 32, 8), (32, 16, 8), (16, 16, 8))
     # Of a thread's 255, found by compiling. With TMA, no operand passes through registers.
     attention_registers: ClassVar[int] = 173
@@ -125,6 +129,10 @@ class GpuTarget(Target):
         return self.capability >= 90
 
     @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
     def stages_subtiles_together(self) -> bool:
         """Whether both halves of a subtiled epilogue are in shared memory at once."""
         return self.capability >= 100
@@ -135,11 +143,12 @@ class GpuTarget(Target):
         return 512 if self.capability // 10 in (10, 11) else math.inf
 
     def uses_tensor_cores(self, dtype: torch.dtype, tf32: bool) -> bool:
-        return dtype.itemsize == 2 or (dtype == torch.float32 and tf32)
+        return dtype.itemsize <= 2 or (dtype == torch.float32 and tf32)
 
     def flop_rate(self, dtype: torch.dtype, tf32: bool) -> float:
         if self.uses_tensor_cores(dtype, tf32):
-            return self.matrix_rate * 2 / dtype.itemsize
+            is_widened = dtype.itemsize == 1 and dtype.is_floating_point and not self.has_fp8
+            return self.matrix_rate * 2 / (2 if is_widened else dtype.itemsize)
         return 2 * self.scalar_rate * (self.fp64_share if dtype == torch.float64 else 1)
 
     def makespan(self, seconds: float, programs: int, largest_share: float) -> float:

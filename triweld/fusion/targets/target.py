@@ -52,8 +52,13 @@ class Target(ABC):
     shortest_tiled_axis: ClassVar[int] = 16
     widest_head: ClassVar[int] = 256  # the head dimension of attention
     attention_accumulator_columns: ClassVar[int] = 256
+    longest_scanned_mask: ClassVar[int] = 8192  # keys, whose mask a program reads to skip blocks
     row_statistic_columns: ClassVar[int] = 128  # of a GEMM tile that also reduces its rows
     most_tensors_in_a_launch: ClassVar[int] = 384  # CUDA's 4 kB of parameters hold 512 pointers
+
+    # Operand fusion.
+    typical_gemm_tile: ClassVar[int]  # the rows or columns that share one tile of an operand
+    computed_operand_penalty: ClassVar[float]  # on the arithmetic of the main loop
 
     # When splitting and horizontal fusion are worth estimating.
     coalesced_columns: ClassVar[int]
@@ -63,6 +68,8 @@ class Target(ABC):
     shortest_reduction_part: ClassVar[int] = 1 << 12
     fewest_rows_in_a_part: ClassVar[int] = 8  # of a column sum inside a row reduction
     shallowest_gemm_part: ClassVar[int] = 256
+    most_decoding_rows: ClassVar[int] = 64  # attention with no more is bound by reading its keys
+    span_of_keys: ClassVar[int] = 128  # the parts of split attention take so many in turn
     full_gemm_tile: ClassVar[int] = 64 * 128  # one of these for each multiprocessor fills the chip
     small_kernel_seconds: ClassVar[float]  # a kernel that takes no longer may share a launch
 

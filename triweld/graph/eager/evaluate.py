@@ -11,11 +11,13 @@ from triweld.graph.nodes import Input, Literal, Node, Value
 from triweld.graph.ops.composite import Composite
 from triweld.graph.ops.creation import number_tensor
 from triweld.graph.ops.group import body_of
+from triweld.graph.ops.lookup import put
 from triweld.graph.ops.pointwise import Pointwise
 from triweld.graph.ops.reductions import ReduceOrScan
-from triweld.graph.ops.views import View
+from triweld.graph.ops.views import View, flip
 from triweld.graph.program import Program
 from triweld.graph.symbolic import expressions
+from triweld.graph.types import QUARTER_FLOATS
 from triweld.support.algorithms import dead_after
 from triweld.support.compat.of_torch import tree_map_only
 
@@ -48,6 +50,9 @@ def run_node(
             for value, given in zip(node.operands, operands, strict=True)
         ]
     attrs = concrete(node.attrs, bindings) if bindings else node.attrs
+    if (isinstance(op, ReduceOrScan) or op in (flip, put)) and node.result.dtype in QUARTER_FLOATS:
+        widened = (x.float() if x.dtype in QUARTER_FLOATS else x for x in operands)
+        return [op.reference(*widened, **attrs).to(node.result.dtype)]
     if _has_tensor(operands):
         results = op.reference(*operands, **attrs)
     else:
@@ -93,6 +98,8 @@ def _run_pointwise(
     ]
     if op.wide_numbers and len(set(dtypes)) > 1:
         tensors = [tensor.float() for tensor in tensors]
+    if not op.exact:  # torch has almost no arithmetic in fp8
+        tensors = [x.float() if x.dtype in QUARTER_FLOATS else x for x in tensors]
     return op.reference(*tensors, **node.attrs).to(node.result.dtype)
 
 

@@ -91,7 +91,9 @@ def left_shift(x: Value, count: Value) -> Value:
 def right_shift(x: Value, count: Value) -> Value:
     x, count = common(x, count)
     fits = (count >= 0) & (count < _shift_width(x))
-    return p.select(fits, p.shift_down(x, p.select(fits, count, 0)), -p.converted(x < 0, x.dtype))
+    if x.dtype.is_signed:  # the longest shift leaves only the sign
+        return p.shift_down(x, p.select(fits, count, _shift_width(x) - 1))
+    return p.select(fits, p.shift_down(x, p.select(fits, count, 0)), 0)
 
 
 @composite(reference=torch.clone, promote=False)

@@ -12,9 +12,11 @@ import torch
 
 from triweld.graph.nodes import Op, Value
 from triweld.graph.ops import torch_calls
-from triweld.graph.ops.creation import filled_like
+from triweld.graph.ops.creation import filled_like, iota
 from triweld.graph.ops.pointwise import converted, widen
-from triweld.graph.symbolic.indexing import Shape, broadcast_shapes
+from triweld.graph.ops.views import look_through_views
+from triweld.graph.symbolic.expressions import Size, at_most
+from triweld.graph.symbolic.indexing import Index, Shape, broadcast_shapes
 from triweld.graph.types import TensorType
 from triweld.support.errors import DTypeError, ShapeError
 
@@ -50,6 +52,14 @@ def _put_gradient(
     by_x = dy if add else put(dy, filled_like(updates, 0), *indices, wrap=wrap)
     by_updates = take(dy, *indices, wrap=wrap) + filled_like(updates, 0)
     return [by_x, by_updates, *[None] * len(indices)]
+
+
+def walked_position(index: Value, at: Index, size: Size) -> Size | None:
+    """An index tensor's element `at`, if the tensor only counts along an axis of `size`."""
+    base, place = look_through_views(index, at)
+    if base.made_by(iota) and at_most(base.shape[0], size):
+        return 0 if size == 1 else place[0]
+    return None
 
 
 def put_add(x: Value, updates: Value, *indices: Value, wrap: bool = False) -> Value:

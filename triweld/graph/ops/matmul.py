@@ -1,22 +1,37 @@
 """The matrix product: `alpha * x @ y` over broadcast batch axes, rounded once to `dtype`.
 
-A third operand is where the accumulator starts.
+A third operand is where the accumulator starts. `packing` only says in which order a kernel sums.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from triweld.graph.nodes import Node, Op, Read, Value, as_number
-from triweld.graph.ops.pointwise import converted
+from triweld.graph.ops.pointwise import converted, widen
 from triweld.graph.ops.reductions import reduce_sum
 from triweld.graph.ops.views import reshaped, transpose
-from triweld.graph.symbolic.expressions import Expr, Size, product
+from triweld.graph.symbolic.expressions import Expr, Size, exact_quotient, product, variable
 from triweld.graph.symbolic.indexing import Axes, Index, Shape, broadcast_index, broadcast_shapes
-from triweld.graph.types import TensorType, as_dtype, widened
+from triweld.graph.types import (
+    QUARTER_FLOATS,
+    TensorType,
+    accumulated,
+    as_dtype,
+    as_list,
+    is_integer,
+    widened,
+)
 from triweld.support.errors import DTypeError, ShapeError
+
+
+class Packing(NamedTuple):
+    """The contracted axis as groups of so many `fields`, each a `run` of neighbouring elements."""
+
+    fields: int = 1
+    run: int = 1
 
 
 def swapped(sizes: Shape, swap: bool = True) -> Shape:
@@ -39,6 +54,21 @@ def matmul_reads(node: Node, at: Index, k: Size) -> tuple[Read, Read]:
     return Read(x, broadcast_index(left, x.shape)), Read(y, broadcast_index(right, y.shape))
 
 
+def step_count(node: Node) -> Size:
+    """Of a kernel's loop over `k`."""
+    return contracted_size(node) // Packing(*node.attrs["packing"]).fields
+
+
+def matmul_steps(
+    node: Node, at: Index, name: str, packing: Packing | None = None
+) -> list[tuple[Read, Read]]:
+    """`matmul_reads` for each field of one step of the loop whose variable is `name`."""
+    fields, run = packing or node.attrs["packing"]
+    step = variable(name, contracted_size(node) // fields)
+    positions = ((step // run * fields + field) * run + step % run for field in range(fields))
+    return [matmul_reads(node, at, k) for k in positions]
+
+
 def _infer(
     x: Value,
     y: Value,
@@ -48,11 +78,15 @@ def _infer(
     transpose_y: bool = False,
     alpha: float = 1.0,
     dtype: torch.dtype | None = None,
+    packing: tuple[int, int] = (1, 1),
 ) -> TensorType:
     if min(x.rank, y.rank) < 2:
         raise ShapeError(f"matmul needs matrices, not {x.type} and {y.type}")
-    if x.dtype != y.dtype or not x.dtype.is_floating_point:
-        raise DTypeError(f"matmul needs one float dtype, not {x.type} and {y.type}")
+    is_int8 = (x.dtype, y.dtype, dtype, alpha) == (torch.int8, torch.int8, torch.int32, 1)
+    is_alike = x.dtype == y.dtype or {x.dtype, y.dtype} <= set(QUARTER_FLOATS)
+    if not (is_int8 or (is_alike and x.dtype.is_floating_point)):
+        hint = "two of int8 give dtype=int32" if x.dtype == y.dtype == torch.int8 else None
+        raise DTypeError(f"matmul needs one float dtype, not {x.type} and {y.type}", hint=hint)
     left, right = swapped(x.shape, transpose_x), swapped(y.shape, transpose_y)
     if left[-1] != right[-2]:
         hint = f"the second operand fits with transpose_y={not transpose_y}"
@@ -60,9 +94,11 @@ def _infer(
             f"matmul cannot contract {left[-1]} with {right[-2]}",
             hint=hint if left[-1] == right[-1] else None,
         )
+    if exact_quotient(left[-1], product(packing)) is None:
+        raise ShapeError(f"a depth of {left[-1]} cannot be packed as {packing}")
     batch = broadcast_shapes(left[:-2], right[:-2])
     shape = (*batch, left[-2], right[-1])
-    if total is not None and (total.type != TensorType(widened(x.dtype), shape) or alpha != 1):
+    if total is not None and (total.type != TensorType(accumulated(x.dtype), shape) or alpha != 1):
         raise DTypeError(f"a product of {x.type} and {y.type} cannot accumulate onto {total.type}")
     return TensorType(dtype or x.dtype, shape)
 
@@ -71,7 +107,11 @@ def _normalize(x: Value, y: Value, total: Value | None = None, **attrs: Any) -> 
     dtype = as_dtype(attrs["dtype"] or x.dtype)
     if isinstance(alpha := as_number(attrs["alpha"]), Expr):
         raise DTypeError(f"alpha is a fixed number, not the size {alpha}", hint="multiply by it")
+    packing = tuple(as_list(attrs["packing"]))
+    if len(packing) != 2 or not all(is_integer(n) and n > 0 for n in packing) or packing[0] > 8:
+        raise ShapeError(f"packing is up to 8 fields and the length of each, not {packing}")
     return {
+        "packing": packing,
         "transpose_x": bool(attrs["transpose_x"]),
         "transpose_y": bool(attrs["transpose_y"]),
         "alpha": float(alpha),
@@ -83,10 +123,11 @@ def _reference(
     x: torch.Tensor, y: torch.Tensor, *total: torch.Tensor, **attrs: Any
 ) -> torch.Tensor:
     x, y = x.mT if attrs["transpose_x"] else x, y.mT if attrs["transpose_y"] else y
-    if attrs["alpha"] == 1 and attrs["dtype"] is None and not total:
+    if attrs["alpha"] == 1 and attrs["dtype"] is None and not total and x.itemsize > 1:
         return x @ y
-    wide = widened(x.dtype)
-    return sum(total, x.to(wide) @ y.to(wide) * attrs["alpha"]).to(attrs["dtype"] or x.dtype)
+    wide = widened(x.dtype) if x.is_floating_point() else torch.float64  # which is exact
+    result = sum(total, x.to(wide) @ y.to(wide) * attrs["alpha"])
+    return (result if x.is_floating_point() else result.long()).to(attrs["dtype"] or x.dtype)
 
 
 def _operand_gradient(
@@ -110,6 +151,8 @@ def _stacked(x: Value, swap: bool) -> Value:
 def matmul_gradients(
     dy: Value, x: Value, y: Value, *, transpose_x: bool, transpose_y: bool, alpha: float, **_: Any
 ) -> tuple[Value, Value]:
+    if x.dtype in QUARTER_FLOATS:  # a gradient is not rounded to 8 bits on its way in
+        x, y = widen(x), widen(y)
     dy = converted(dy, x.dtype)
     for_x = (y, transpose_y, dy, True) if transpose_x else (dy, False, y, not transpose_y)
     for_y = (dy, True, x, transpose_x) if transpose_y else (x, not transpose_x, dy, False)
@@ -129,14 +172,20 @@ matmul = Op(
 
 
 def general_matmul(
-    x: Value, y: Value, transpose_x: bool = False, transpose_y: bool = False, alpha: float = 1.0
+    x: Value,
+    y: Value,
+    transpose_x: bool = False,
+    transpose_y: bool = False,
+    alpha: float = 1.0,
+    dtype: Any = None,
 ) -> Value:
     """torch's `matmul`, which also takes vectors and integers."""
     left, right, transposes = as_matrices(x, y, transpose_x, transpose_y)
-    if x.dtype == y.dtype and not x.dtype.is_floating_point and x.dtype != torch.bool:
+    of_integers = x.dtype == y.dtype and not x.dtype.is_floating_point and x.dtype != torch.bool
+    if of_integers and dtype is None:
         result = _integer_matmul(left, right, alpha, **transposes)
     else:
-        result = matmul(left, right, alpha=alpha, **transposes)
+        result = matmul(left, right, alpha=alpha, dtype=dtype, **transposes)
     *batch, rows, columns = result.shape
     return reshaped(result, (*batch, *[rows] * (x.rank > 1), *[columns] * (y.rank > 1)))
 

@@ -28,7 +28,13 @@ def add_in_the_accumulator(root: Value, earlier: Value, later: Value) -> Value |
     assert earlier.node is not None and later.node is not None
     dtypes = {x.dtype for x in (root, *earlier.node.operands[:2], *later.node.operands)}
     shapes = {x.shape for x in root.node.operands} if root.node else set()
-    if len(dtypes) > 1 or shapes != {root.shape} or earlier.type != later.type or earlier is later:
+    if (
+        len(dtypes) > 1
+        or root.dtype.itemsize == 1
+        or shapes != {root.shape}
+        or earlier.type != later.type
+        or earlier is later
+    ):
         return None
     total = matmul(*earlier.node.operands, **earlier.node.attrs | {"dtype": widened(root.dtype)})
     return reshaped(matmul(*later.node.operands, total, **later.node.attrs), root.shape)

@@ -11,7 +11,7 @@ from triweld.graph.nodes import Input, Literal, Node, Value, exact_key
 from triweld.graph.ops.creation import constant, fill_constant, iota, number_in, number_tensor
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.memory import Copy
-from triweld.graph.ops.pointwise import Pointwise, fmod, quotient
+from triweld.graph.ops.pointwise import Pointwise, fmod, quotient, select
 from triweld.graph.ops.views import View, is_plain_view
 from triweld.graph.passes.base import graph_pass
 from triweld.graph.passes.cleanup import dce
@@ -21,12 +21,16 @@ from triweld.graph.symbolic.expressions import symbols_of
 
 @graph_pass(level=1, built_in=True)
 def fold_constants(program: Program) -> Program:
-    """Turn pointwise ops and views of filled tensors into filled tensors."""
+    """Turn pointwise ops and views of filled tensors into filled tensors, and decide selects."""
 
     def fold(node: Node) -> Value | None:
         if not isinstance(node.op, Pointwise | View) or isinstance(node.op, Copy):
             return None
         numbers = [number_in(value) for value in node.operands]
+        if node.op is select and numbers[0] is not None:
+            chosen = node.operands[1 if numbers[0] else 2]
+            if chosen.type == node.result.type and not chosen.weak:
+                return chosen
         if any(number is None for number in numbers):
             return None
         value = _moved(numbers) if isinstance(node.op, View) else _computed(node, numbers)

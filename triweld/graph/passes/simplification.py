@@ -12,6 +12,7 @@ from triweld.graph.ops.arithmetic import identity, scale
 from triweld.graph.passes.rewriting import Capture, Pattern, RuleSet, is_number
 from triweld.graph.symbolic.expressions import Size
 from triweld.graph.symbolic.indexing import Axes, Shape, picked
+from triweld.graph.types import QUARTER_FLOATS
 
 X, Y, INNER, OUTER = map(Capture, ("x", "y", "inner", "outer"))
 REDUCTIONS = (r.reduce_sum, r.reduce_prod, r.reduce_max, r.reduce_min, r.reduce_peak)
@@ -110,6 +111,8 @@ def reduce_one_element(root: Value, x: Value, inner: Axes) -> Value | None:
 
 
 def _holds_exactly(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    if wide in QUARTER_FLOATS or narrow in QUARTER_FLOATS:  # torch promotes neither
+        return wide == narrow or (wide.is_floating_point and wide not in QUARTER_FLOATS)
     if narrow.is_floating_point or narrow == torch.bool or not wide.is_floating_point:
         return torch.promote_types(wide, narrow) == wide
     return torch.iinfo(narrow).max * torch.finfo(wide).eps <= 2

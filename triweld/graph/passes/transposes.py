@@ -84,8 +84,11 @@ def _is_moderate(factor: float) -> bool:
 
 
 def _only_moves_exponent(factor: float, dtype: torch.dtype) -> bool:
-    """fp16 is left out: its narrow range makes even a power of two overflow or round."""
-    return dtype != torch.float16 and abs(math.frexp(factor)[0]) == 0.5
+    """fp16 and fp8 are left out: their narrow range makes even a power of two overflow or round."""
+    return (
+        dtype in (torch.bfloat16, torch.float32, torch.float64)
+        and abs(math.frexp(factor)[0]) == 0.5
+    )
 
 
 def _rescaled(product: Value, x: Value, y: Value, multiplier: float) -> Value | None:

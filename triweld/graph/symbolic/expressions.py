@@ -166,6 +166,13 @@ def extents_of(size: Size) -> dict[str, Size]:
     return found
 
 
+def divisors_of(sizes: Iterable[Size], name: str) -> set[Size]:
+    """What the variable `name` is divided by, at any depth."""
+    atoms = [x for size in sizes for x in atoms_of(size) if name in x.variables]
+    divisions = [atom.args for atom in atoms if atom.kind in ("//", "%")]
+    return {by for inner, divisor in divisions for by in (divisor, *divisors_of([inner], name))}
+
+
 def product(sizes: Iterable[Size]) -> Size:
     return functools.reduce(operator.mul, sizes, 1)
 

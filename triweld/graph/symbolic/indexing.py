@@ -6,7 +6,17 @@ import functools
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from triweld.graph.symbolic.expressions import Size, product, recombine, variable
+from triweld.graph.symbolic.expressions import (
+    Atom,
+    Expr,
+    Size,
+    divisions_in,
+    product,
+    recombine,
+    substitute,
+    variable,
+    variables_of,
+)
 from triweld.support.errors import ShapeError
 
 Shape: TypeAlias = tuple[Size, ...]
@@ -102,6 +112,30 @@ def inverse_order(order: Sequence[int]) -> Axes:
 def counter(name: str, extent: Size) -> Size:
     """A loop's variable as an index, which is 0 if the loop runs at most once."""
     return unflatten(variable(name, extent), (extent,))[0]
+
+
+def by_blocks(index: Size, name: str, block: int, number: Size) -> Size:
+    """`index`, where the variable `name` lies in the block of that `number`.
+
+    A quotient that is the same all over the block no longer has the variable. So a group's scale is
+    loaded once for a block, and the keys of a page are seen to be contiguous.
+    """
+    if isinstance(index, int) or not divisions_in([index]):
+        return index
+    parts = {name: number * block + variable(name, block)}
+
+    def simplified(atom: Atom) -> Size:
+        whole = Expr({(atom,): 1})
+        if atom.kind == "variable" or name not in atom.variables:
+            return whole
+        if name not in variables_of([exact := substitute(whole, parts)]):
+            return exact
+        dividend, divisor = atom.args
+        quotient = substitute(dividend // divisor, parts)
+        is_uniform = atom.kind == "%" and name not in variables_of([quotient])
+        return dividend - quotient * divisor if is_uniform else whole
+
+    return sum(product(map(simplified, atoms)) * count for atoms, count in index.terms.items())
 
 
 def next_power_of_two(size: int) -> int:

@@ -38,7 +38,7 @@ def by_estimate(launch: Launch) -> Decision:
     speedup = model.target.library_speedup(dtype, model.tf32)
     gain = launch.estimated_seconds(model) * (1 - 1 / speedup) if speedup > 1 else 0
     if gain <= model.target.library_call_seconds:
-        return Decision(f"{library} would gain too little")
+        return Decision(f"too small for {library}" if speedup > 1 else f"{library} is no faster")
     if schedule.uses_int64:
         return Decision(f"{library} counts in 32 bits")
     other = library_alternative(launch)

@@ -21,6 +21,7 @@ from triweld.fusion.schedule.config import KernelConfig
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Value
 from triweld.graph.program import inline
+from triweld.graph.types import QUARTER_FLOATS
 from triweld.runtime.autotune.choices import Choice
 from triweld.runtime.autotune.library import library_alternative
 from triweld.runtime.compilation import in_parallel
@@ -164,6 +165,10 @@ class _Trial:
 
 
 def _agree(got: torch.Tensor, expected: torch.Tensor) -> bool:
+    if got.dtype in QUARTER_FLOATS:  # torch can hardly compute with these
+        return torch.allclose(
+            got.float(), expected.float(), torch.finfo(got.dtype).eps, equal_nan=True
+        )
     if torch.equal(got, expected) or not got.dtype.is_floating_point:
         return torch.equal(got, expected)
     unit = 4 * max(torch.finfo(got.dtype).eps, 1e-4)

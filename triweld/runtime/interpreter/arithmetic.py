@@ -22,6 +22,7 @@ from triweld.support.compat.of_triton import (
 from triweld.support.errors import TriweldError
 
 _INDEX_TYPES = {("int32", "int32"), ("int64", "int64"), ("int64", "int32")}
+_HELD_AS_BITS = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _BLANKS: dict[Any, Any] = {}
 # Where torch's function has another name, or unlike CUDA's is inexact.
 _MATH = {"rint": torch.round, "fmod": lambda a, b: torch.from_numpy(np.fmod(a.numpy(), b.numpy()))}
@@ -92,23 +93,32 @@ def _as_tensor(data: np.ndarray, dtype: Any, is_block: bool) -> Any:
 
 def _to_torch(handle: Any) -> torch.Tensor:
     tensor = torch.from_numpy(np.require(handle.data, requirements=["C", "W"]))
-    return tensor.view(torch.bfloat16) if handle.dtype == tl.bfloat16 else tensor
+    return tensor.view(_HELD_AS_BITS.get(handle.dtype.name, tensor.dtype))
 
 
 def _widened(handle: Any) -> Any:
-    is_half = handle.dtype in (tl.bfloat16, tl.float16)
-    return Handle(_to_torch(handle).float().numpy(), tl.float32) if is_half else handle
+    is_narrow = handle.dtype == tl.float16 or handle.dtype.name in _HELD_AS_BITS
+    return Handle(_to_torch(handle).float().numpy(), tl.float32) if is_narrow else handle
 
 
 def _cast(stock_cast: Callable[..., Any], handle: Any, type: Any) -> Any:
-    """The stock cast to bf16 truncates; a GPU rounds to nearest."""
-    if type.scalar != tl.bfloat16:
+    """The stock casts to bf16 and fp8 truncate. A GPU rounds to nearest, and saturates fp8."""
+    if (dtype := _HELD_AS_BITS.get(type.scalar.name)) is None:
         return stock_cast(_widened(handle), type)
-    return Handle(_to_torch(handle).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+    x = _to_torch(handle)
+    x = x if dtype == torch.bfloat16 else x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return _as_bits(x.to(dtype), type.scalar)
+
+
+def _as_bits(x: torch.Tensor, type: Any) -> Any:
+    return Handle(x.view(torch.uint16 if x.itemsize == 2 else torch.uint8).numpy(), type)
 
 
 def _binary(stock_binary: Callable[..., Any], a: Any, b: Any, operation: Any) -> Any:
-    assert a.dtype != tl.bfloat16, "the interpreter would compute on the raw bits of bf16"
+    if a.dtype == tl.bfloat16:  # the stock version would compute on the raw bits
+        assert operation in (np.add, np.subtract, np.multiply), operation
+        exact = stock_binary(_widened(a), _widened(b), operation)
+        return _as_bits(_to_torch(exact).bfloat16(), tl.bfloat16)
     result = stock_binary(a, b, operation)
     return Handle(result.data, tl.int1) if result.data.dtype == bool else result
 
@@ -124,8 +134,8 @@ def _splat(type: Any, scalar: Any) -> Any:
 
 
 def _dot(a: Any, b: Any, total: Any, *precision: Any) -> Any:
-    product = _to_torch(_widened(a)) @ _to_torch(_widened(b))
-    return Handle(product.numpy() + total.data, total.dtype)
+    left, right = (_to_torch(_widened(x)).to(_to_torch(total).dtype) for x in (a, b))
+    return Handle((left @ right).numpy() + total.data, total.dtype)
 
 
 def _math_function(name: str, *operands: Any) -> Any:

@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from triweld.graph.types import QUARTER_FLOATS
 from triweld.support.errors import TriweldError
 
 _RTOL = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float64: 1e-10}
+_RTOL |= {dtype: torch.finfo(dtype).eps for dtype in QUARTER_FLOATS}
 _OTHER_RTOL = 2e-5
 _LEAST_TYPICAL_SIZE = 0.1
 _TIMES_EAGERS_WORST_ERROR = 4
@@ -50,7 +52,7 @@ class Tolerance:
         if got.keys() != want.keys():
             return f"got {list(got)}, but eager gives {list(want)}"
         floats = (x for x in want.values() if torch.is_tensor(x) and x.is_floating_point())
-        coarsest = max((_usual_rtol(x.dtype) for x in floats), default=0.0)
+        coarsest = max((_usual_rtol(x.dtype) for x in floats if x.itemsize > 1), default=0.0)
         exact = functools.cache(functools.partial(_if_possible, in_fp64))
         for name in want:
             mine, eager = _comparable(got[name]), _comparable(want[name])
@@ -58,7 +60,7 @@ class Tolerance:
                 return f"{name}: {text}"
             if not torch.is_tensor(eager) or mine.equal(eager):
                 continue
-            is_narrow = eager.is_floating_point() and eager.dtype != torch.float64
+            is_narrow = eager.is_floating_point() and 1 < eager.itemsize < 8
             right = _comparable(exact().get(name)) if self.against_fp64 and is_narrow else None
             if torch.is_tensor(right) and right.shape == eager.shape:
                 text = _worse_than_eager(mine, eager, right, coarsest)
@@ -72,7 +74,9 @@ class Tolerance:
         if not (want.is_floating_point() or want.is_complex()):
             return got == want
         usual = _usual_rtol(want.dtype)
-        got, want = (x.to(torch.promote_types(x.dtype, torch.float64)) for x in (got, want))
+        got, want = (
+            x.to(torch.complex128 if x.is_complex() else torch.float64) for x in (got, want)
+        )
         typical = max(_typical_size(got, want), _LEAST_TYPICAL_SIZE)
         rtol = usual if self.rtol is None else self.rtol
         atol = usual * typical if self.atol is None else self.atol

@@ -17,20 +17,34 @@ _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 
 
 class InFp64(TorchFunctionMode):
-    """Every float tensor and float dtype that goes into or comes out of an op becomes fp64."""
+    """Every float tensor and float dtype that goes into or comes out of an op becomes fp64.
+
+    fp8 stays, since rounding to it is what a quantised model means.
+    """
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         args, kwargs = tree_map(_widened, (args, kwargs or {}))
+        function = _scaled_mm if function is torch._scaled_mm else function
         result = (torch.Tensor.double if function in _CASTS else function)(*args, **kwargs)
         return _widened(result)
 
 
 def _widened(item: Any) -> Any:
-    if isinstance(item, torch.dtype) and item.is_floating_point:
+    if isinstance(item, torch.dtype) and _is_widened(item):
         return torch.float64
-    return item.double() if isinstance(item, torch.Tensor) and item.is_floating_point() else item
+    return item.double() if isinstance(item, torch.Tensor) and _is_widened(item.dtype) else item
+
+
+def _is_widened(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
+def _scaled_mm(
+    x: Any, y: Any, scale_a: Any, scale_b: Any, bias: Any = None, *rest: Any, **options: Any
+) -> torch.Tensor:
+    return x.double() @ y.double() * scale_a * scale_b + (0 if bias is None else bias)
 
 
 def run_in_fp64(
@@ -46,7 +60,7 @@ def widen_in_place(items: Iterable[Any]) -> None:
     """Make float tensors fp64, with their strides, and sharing storage as they did."""
     storages: dict[tuple[torch.UntypedStorage, torch.dtype], torch.Tensor] = {}
     for x in dict.fromkeys(filter(torch.is_tensor, items)):
-        if x.is_floating_point() and x.layout == torch.strided:
+        if _is_widened(x.dtype) and x.layout == torch.strided:
             if (key := (x.untyped_storage(), x.dtype)) not in storages:
                 storages[key] = x.new_empty(0).set_(x.untyped_storage()).double()
             x.data = storages[key].as_strided(x.shape, x.stride(), x.storage_offset())

@@ -16,7 +16,7 @@ from triweld.graph.ops.lookup import ordered_put, put, take
 from triweld.graph.ops.pointwise import fmod, quotient
 from triweld.graph.passes.cleanup import decompose
 from triweld.graph.program import Program, inline
-from triweld.graph.types import as_shape
+from triweld.graph.types import QUARTER_FLOATS, as_shape
 from triweld.tools.arguments import check_size_names, fastest_device
 
 FLOAT_RANGE = 0.2
@@ -58,7 +58,8 @@ def _draw(
 ) -> torch.Tensor:
     x = torch.empty(concrete(value.shape, sizes), dtype=value.dtype, device="cpu")
     if value.dtype.is_floating_point:
-        return x.uniform_(-FLOAT_RANGE, FLOAT_RANGE, generator=generator)
+        x = x.float() if value.dtype in QUARTER_FLOATS else x  # torch draws no fp8
+        return x.uniform_(-FLOAT_RANGE, FLOAT_RANGE, generator=generator).to(value.dtype)
     if value.dtype == torch.bool:
         x.random_(0, 2, generator=generator)
     elif value not in roles.limits:

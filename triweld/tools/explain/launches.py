@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -113,6 +114,21 @@ def torch_launch(
     )
 
 
+def _bytes_moved(launch: Launch, model: TimeModel) -> int:
+    """An input that several kernels of one launch read counts once."""
+    schedules, body = launch.kernel.schedules, launch.node.attrs["body"]
+    read: Counter[Value] = Counter()
+    written = 0
+    for node, schedule in zip(body if schedules[1:] else [launch.node], schedules):
+        outer = dict(zip(schedule.body.inputs, node.operands))
+        for value, size in schedule.scheduler.addresses.bytes_of_each(model).items():
+            if value in outer:
+                read |= Counter({outer[value]: size})
+            else:
+                written += size
+    return read.total() + written
+
+
 def _describe_kernel(launch: Launch, reasons: tuple[str, ...], model: TimeModel) -> KernelReport:
     kernel, first = launch.kernel, launch.kernel.schedules[0]
     users = origins(node for schedule in kernel.schedules for node in schedule.body)
@@ -124,7 +140,7 @@ def _describe_kernel(launch: Launch, reasons: tuple[str, ...], model: TimeModel)
         ops=tuple(origin.op for origin in users),
         lines=tuple(dict.fromkeys(map(str, source_lines))),
         source_lines=source_lines,
-        bytes=sum(each.scheduler.addresses.bytes_moved(model) for each in kernel.schedules),
+        bytes=_bytes_moved(launch, model),
         reasons=reasons,
         estimated_seconds=launch.estimated_seconds(model),
         choice=f"{first.config}: by the cost model" if first.candidates[1:] else "",

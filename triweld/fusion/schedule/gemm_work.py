@@ -1,0 +1,156 @@
+"""What a GEMM kernel has to do, and the work and the shared memory that takes under a config."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from triweld.fusion.schedule.config import (
+    SMALLEST_DOT_AXIS,
+    KernelConfig,
+)
+from triweld.fusion.targets.cpu import CpuTarget
+from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.time_model import TimeModel, Work
+
+
+class PrologueCost(NamedTuple):
+    """Of an operand that is computed, for one step of one row or column."""
+
+    bytes: int
+    instructions: float
+
+
+class GemmProblem(NamedTuple):
+    """All that the config of a GEMM kernel depends on. The defaults are for a bare GEMM."""
+
+    extents: Mapping[str, int]  # `k` counts steps, in total over a chain of GEMMs
+    dtype: torch.dtype
+    least_extents: Mapping[str, int] | None = None  # where symbolic ones may be smaller
+    accumulators: int = 1
+    unshared_loop: str = "n"  # along which a second accumulator has an operand of its own
+    operand_sums: int = 0
+    tile_columns: int | None = None  # if partial reductions fix that
+    is_plain: bool = False  # it has one `k` loop and an elementwise epilogue
+    # The operands.
+    is_aligned: bool = True  # otherwise each element is loaded alone, and takes a pointer
+    has_ragged_runs: bool = False  # a mask would cut 16 bytes, so whole blocks get their own loop
+    has_descriptors: bool = False  # TMA can load them all
+    are_converted: bool = False  # a CPU has to compute or widen them before it multiplies
+    fields: int = 1  # the elements in one step
+    prologues: tuple[PrologueCost | None, ...] = (None, None)
+    deepest_block: int | None = None  # in steps, if a prologue limits it
+    streams_along_depth: bool = False  # the right operand is contiguous along `k`
+    has_a_vector: bool = False  # it has one row or one column, and needs no `tl.dot`
+    # The epilogue, for each element of the result.
+    epilogue_bytes: int = 4  # loaded and stored
+    staged_bytes: int = 4  # of those, how many are in shared memory at once
+    epilogue_instructions: int = 0
+    register_budget: int = GpuTarget.accumulator_registers  # what it leaves for the accumulators
+
+    @property
+    def least_depth(self) -> int:
+        """Of a `tl.dot`, which takes at least 32 bytes."""
+        return SMALLEST_DOT_AXIS * (2 if self.dtype.itemsize == 1 else 1)
+
+    @property
+    def is_bound_by_a_prologue(self) -> bool:
+        """It then takes more warps to keep a multiprocessor busy."""
+        return any(each.instructions > 1 for each in self.prologues if each)
+
+    def tile_count(self, config: KernelConfig) -> int:
+        tiles = (math.ceil(self.extents[loop] / config.blocks[loop]) for loop in "mn")
+        return self.extents["b"] * math.prod(tiles)
+
+    def loaded_bytes(self, config: KernelConfig) -> int:
+        """By one tile, for each step along `k`."""
+        plain = self.fields * self.dtype.itemsize
+        return sum(
+            n * (x.bytes if x else plain) for n, x in zip(self.sides(config), self.prologues)
+        )
+
+    def computed(self, config: KernelConfig) -> list[tuple[int, PrologueCost]]:
+        return [(n, x) for n, x in zip(self.sides(config), self.prologues) if x is not None]
+
+    def sides(self, config: KernelConfig) -> list[int]:
+        """The rows and the columns of a tile's operands, with those of a partner."""
+        return [
+            config.blocks[x] * (self.accumulators if x == self.unshared_loop else 1) for x in "mn"
+        ]
+
+
+def gemm_work(problem: GemmProblem, config: KernelConfig, model: TimeModel) -> Work:
+    (batch, rows, columns, depth), target = map(problem.extents.__getitem__, "bmnk"), model.target
+    operands = batch * depth * problem.fields * (rows + columns) * problem.dtype.itemsize
+    work = Work(operands, dtype=problem.dtype, programs=problem.tile_count(config))
+    if isinstance(target, GpuTarget):
+        return _on_a_gpu(work, problem, config, target, model.tf32)
+    assert isinstance(target, CpuTarget)
+    # A CPU computes no more of a ragged tile than there is, but packs each operand for each tile.
+    down, across = (max(math.ceil(problem.extents[x] / config.blocks[x]), 1) for x in "mn")
+    left, right = target.packing_instructions
+    right *= rows > target.unpacked_rows or problem.are_converted
+    copies = 0 if 1 in config.blocks.values() else problem.fields * (1 + problem.are_converted)
+    packing = (left * rows * across + right * columns * down) * copies
+    computing = zip((rows * across, columns * down), problem.prologues)
+    prologues = sum(count * each.instructions for count, each in computing if each)
+    share = math.prod(min(config.blocks[x] / max(problem.extents[x], 1), 1) for x in "mn")
+    epilogue = batch * rows * columns * problem.epilogue_instructions
+    steps = batch * depth * problem.accumulators
+    return work._replace(
+        flops=2 * steps * problem.fields * rows * columns,
+        instructions=steps * (packing * target.lanes + prologues) + epilogue,
+        program_starts=problem.tile_count(config),
+        largest_share=share / max(batch, 1),
+    )
+
+
+def _on_a_gpu(
+    work: Work, problem: GemmProblem, config: KernelConfig, gpu: GpuTarget, tf32: bool
+) -> Work:
+    """How much of the epilogue is exposed depends on what else the multiprocessor can do."""
+    stores, arithmetic, starts = 1.0, 1.0, 1.0
+    # With a long epilogue, a program of many warps takes over half of the registers.
+    is_lean = problem.epilogue_instructions <= gpu.light_epilogue or config.warps <= 4
+    if config.persistent:
+        stores, arithmetic, starts = gpu.exposure_if_persistent
+    elif fits_twice(problem, config, gpu) and (config.most_registers or is_lean):
+        stores, arithmetic, starts = gpu.exposure_if_shared
+    tiles, depth = problem.tile_count(config), problem.extents["k"]
+    area = config.blocks["m"] * config.blocks["n"]
+    epilogues = tiles * (gpu.subtiling_overhead if config.subtiled else 1)
+    products = area * problem.accumulators
+    if not gpu.uses_tensor_cores(problem.dtype, tf32):
+        products += gpu.shared_load_instructions * gpu.warp_size * config.warps
+    prologues = tiles * depth * sum(n * each.instructions for n, each in problem.computed(config))
+    return work._replace(
+        flops=2 * tiles * products * depth * problem.fields,
+        cached_bytes=tiles * depth * problem.loaded_bytes(config),
+        stages=config.stages,
+        tma=config.tma,
+        exposed_bytes=stores * epilogues * area * problem.epilogue_bytes,
+        instructions=arithmetic * epilogues * area * problem.epilogue_instructions + prologues,
+        program_starts=starts * epilogues,
+    )
+
+
+def fits_twice(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> bool:
+    """If so, one program's epilogue overlaps the other's main loop."""
+    words = config.blocks["m"] * config.blocks["n"] * problem.accumulators
+    has_registers = words <= gpu.registers // 4  # half of what each would have
+    return has_registers and 2 * shared_bytes(problem, config, gpu) <= gpu.shared_bytes
+
+
+def shared_bytes(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> int:
+    """A persistent program stores one tile while it loads for the next, so it needs both."""
+    loads = problem.loaded_bytes(config) * config.blocks["k"] * config.stages
+    computed = sum(count for count, _ in problem.computed(config))
+    loads += computed * config.blocks["k"] * problem.fields * problem.dtype.itemsize
+    if not (config.persistent or config.tma):
+        return loads
+    stores = config.blocks["m"] * config.blocks["n"] * problem.staged_bytes
+    stores //= 2 if config.subtiled and not gpu.stages_subtiles_together else 1
+    return gpu.mbarrier_bytes + (loads + stores if config.persistent else max(loads, stores))
