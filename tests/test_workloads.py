@@ -44,6 +44,9 @@ def test_the_plan_meets_its_goal_and_fits_the_chip(name):
     assert not [count for count in instructions.counts(name, report) if count.is_over_its_limit]
     for kernel in report.kernels:
         is_product = kernel.kind == "matmul"
+        if name in gpu.INFERENCE:  # most have too few rows for `wgmma`; see tests/inference
+            assert kernel.bytes < 10e6 or not report.target.is_starved_by(kernel.programs)
+            continue
         if kernel.bytes > 10e6:
             assert kernel.programs >= report.target.multiprocessors * (3 / 4 if is_product else 2)
         assert kernel.kind != "attention" or "wgmma" in kernel.compile().ptx

@@ -1,8 +1,13 @@
 """Published models, on real inputs, with no fallback."""
 
+import functools
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 import triweld as tw
 from tests.helpers import DEVICE, compiled
@@ -27,7 +32,8 @@ def load(kind, name, **options):
 def assert_only_attention_is_left_to_torch(report, linear_layers):
     assert report.fallbacks == []
     assert all("attention" in name for name in report.library_calls)
-    assert sum(kernel.kind == "matmul" for kernel in report.kernels) == linear_layers
+    schedules = (each for kernel in report.kernels for each in kernel._launch.kernel.schedules)
+    assert sum(each.nest.kind == "matmul" for each in schedules) == linear_layers
 
 
 def test_minilm_embeds_padded_sentences(engine):
@@ -87,3 +93,18 @@ def test_resnet18_gives_eagers_top_classes(native):
         got, want = compiled(model)(image), model(image)
     assert got.topk(5).indices.tolist() == want.topk(5).indices.tolist()
     torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)
+
+
+def test_smollm2_generates_eagers_tokens_from_a_static_cache(native):
+    """With int8 weights, and only its first layers, since each takes a while to trace."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, tokenizer = load("AutoModelForCausalLM", name, dtype=torch.float32, num_hidden_layers=3)
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate.py"))["quantise"](model)
+    prompt = tokenizer("The lighthouse keeper", return_tensors="pt").to(DEVICE)
+    options = {"do_sample": False, "cache_implementation": "static", "disable_compile": True}
+    generate = functools.partial(model.generate, **prompt, **options, max_new_tokens=8)
+    want = generate()
+    model.forward = compiled(model.forward)
+    before = counters["stats"]["unique_graphs"]
+    assert generate().tolist() == generate().tolist() == want.tolist()
+    assert counters["stats"]["unique_graphs"] - before == 2  # for the prompt, and for a token

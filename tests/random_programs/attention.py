@@ -44,7 +44,7 @@ def attention(d):
     if d.frontend == "torch" and d.chance(0.25):
         out = _in_one_call(d, q, k, v)
     else:
-        p = _weights(d, _scores(d, q, k), dtype)
+        p = weights(d, _scores(d, q, k), dtype)
         v = v if p.shape[-1] == keys else d.let(f"{v}[..., 1:, :]")
         uses = "{p} @ {v}; " * 5 + "swap(swap({v}) @ swap({p})); {p} @ {v} + {p} @ sin({v})"
         uses += "; ({p} * expand({p} @ {v}[..., :1], {p}.shape)) @ {v}"
@@ -114,7 +114,7 @@ def _scores(d, q, k):
     return s
 
 
-def _weights(d, s, dtype):
+def weights(d, s, dtype):
     if d.chance(0.15):
         e = d.let(f"exp({s} - {d.choice(['', 'detach'])}(amax({s}, [-1], True)))")
         p = one_of(d, "{e} / sum({e}, [-1], True); {e} / (1 + sum({e}, [-1], True)); {e}", e=e)

@@ -26,22 +26,23 @@ from triweld.fusion.targets.target import Target
 from triweld.graph.symbolic.indexing import same_layout
 from triweld.runtime.interpreter.checking import checked
 
-# With these, toy tensors take several programs and loops on a CPU, as large ones do.
 # With these, toy sizes are split, padded, peeled and walked in steps as large ones are.
 TOY_THRESHOLDS = (
     (Target, {"longest_unsplit_reduction": 4, "shortest_reduction_part": 2, "sector_bytes": 8}),
-    (Target, {"shallowest_gemm_part": 8, "longest_resident_row": 16}),
+    (Target, {"shallowest_gemm_part": 8, "longest_resident_row": 16, "span_of_keys": 32}),
     (GpuTarget, {"largest_starved_bytes": 0, "slow_operand_penalty": 1e6, "looped_tile": 128}),
     (GpuTarget, {"tensor_core_attention_tiles": ((64, 32, 4),)}),
     (split_reductions, {"ALIGNMENT": 4}),
     (gemm_bundles, {"BUNDLING_MARGIN": 0}),
 )
+# With these, toy tensors take several programs and loops on a CPU, as large ones do.
 TOY_TILES = {
     "longest_cached_row": 128,
     "pointwise_block": 32,
     "smallest_block": 32,
     "coalesced_columns": 32,
     "converted_depth": 16,
+    "converted_elements": 1 << 14,
 }
 ENGINES = {"checked": checked, "native": functools.partial(checked, False), "ptx": simulating}
 

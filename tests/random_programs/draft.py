@@ -59,7 +59,7 @@ class Draft:
         self.dtype = self.choice(FLOATS + ("f32", "f32", "bf16"))
         self.chip = self.choice(list(CHIPS)) if self.chance(0.7) else "sm_90"
         self.gpu_tiles = self.chance(0.5)
-        self.trains = False
+        self.trains = self.splits = False
         self.is_special = self.chance(0.2)
         self.sizes = [self.choice([2, 3, 4, 5, 6, 8, 12, 16, 17, 24, 35, 64]) for _ in range(3)]
         self.sizes += [self.choice([1, 1, 0])] if self.chance(0.25) else []

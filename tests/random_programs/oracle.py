@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.random_programs.dataflow import Dataflow
 from tests.random_programs.noise import Noise
+from triweld.graph.types import QUARTER_FLOATS
 from triweld.tools.check.precision import InFp64, widen_in_place
 
 # Strong noise finds how far a value can move. Weak noise stays near it, for steps close by.
@@ -85,6 +86,8 @@ class Oracle:
     def difference(self, results):
         """The first result that noise cannot explain, in words. Noise is tried only as needed."""
         for position, (got, want) in enumerate(zip(results, self.wanted, strict=True)):
+            if want.dtype in QUARTER_FLOATS:  # only an input is
+                continue
             if (got.dtype, got.shape) != (want.dtype, want.shape):
                 return (
                     f"result {position} is {got.dtype} {got.shape}, not {want.dtype} {want.shape}"
@@ -180,6 +183,7 @@ class Oracle:
 
 def _distance(a, b):
     """0 only if they are the same, and endless between a number and what is none."""
+    a, b = (x.float() if x.dtype in QUARTER_FLOATS else x for x in (a, b))
     gap = (a.double() - b.double()).abs().nan_to_num(math.inf, math.inf)
     gap = gap if a.is_floating_point() else gap.clamp(min=1)
     return gap.masked_fill((a == b) | (a.isnan() & b.isnan()), 0)

@@ -6,11 +6,13 @@ from unittest import mock
 from triweld.codegen_triton.host.launch import Launch
 from triweld.compiler import GROUP, SIMPLIFY
 from triweld.fusion.attention.block_mask import ruled_out
+from triweld.fusion.attention.intervals import loaded_bounds
 from triweld.fusion.loops.elementwise import computes
 from triweld.fusion.memory.layout import overwritten
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.lookup import put, take
 from triweld.graph.ops.memory import write
+from triweld.graph.ops.parts import loaded_base
 from triweld.graph.ops.reductions import Scan
 from triweld.graph.ops.shifted_sums import shifted_exponential, shifted_sum
 from triweld.graph.passes.base import PASSES
@@ -47,6 +49,9 @@ FEATURES = {
     "persistent matmul": lambda s, n: s.config.persistent,
     "matmul with a subtiled epilogue": lambda s, n: s.config.subtiled,
     "skinny matmul": lambda s, n: n.gemms and s.config.blocks["m"] == 16 and _is_16_bit(n),
+    "operand computed as it loads": lambda s, n: n.gemms and _has_a_prologue(n),
+    "packed operand": lambda s, n: any(x.attrs["packing"][0] > 1 for x in n.gemms),
+    "matmul in 8 bits": lambda s, n: any(x.operands[0].dtype.itemsize == 1 for x in n.gemms),
     "64-bit offsets": lambda s, n: s.uses_int64,
     "input updated in place": lambda s, n: _has(s, write) and any(map(computes, s.body)),
 }
@@ -56,6 +61,8 @@ ATTENTION_FEATURES = {
     "attention backward": lambda s, n: not n.softmax and not n.stores_tiles,
     "attention bias gradient": lambda s, n: n.stores_tiles,
     "attention with dropped weights": lambda s, n: any(n.conditions.values()),
+    "attention with computed keys or values": lambda s, n: n.computed_streams,
+    "attention that skips by what it loads": lambda s, n: _skips_by_what_it_loads(n),
     "attention by TMA": lambda s, n: s.config.tma,
     "attention with a loop for whole blocks": lambda s, n: s.config.peeled,
     "attention that skips masked blocks": lambda s, n: ruled_out(n) is not None,
@@ -128,6 +135,14 @@ def _work(program):
 
 def _is_done_by_a_scatter(node):
     return node.op is write and overwritten(node.operands[1]) is node.operands[0]
+
+
+def _has_a_prologue(nest):
+    return any(loaded_base(x).node for gemm in nest.gemms for x in gemm.operands[:2])
+
+
+def _skips_by_what_it_loads(nest):
+    return (test := ruled_out(nest, loaded_keys=True)) is not None and loaded_bounds([test])
 
 
 def _is_16_bit(nest):

@@ -3,10 +3,10 @@
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from tests.random_programs import motifs, steps
+from tests.random_programs import inference, motifs, steps
 from tests.random_programs.attention import attention, trained_attention
 from tests.random_programs.case import Case
-from tests.random_programs.draft import Draft
+from tests.random_programs.draft import FLOATS, Draft
 
 WEIGHTS = {
     steps.unary: 12,
@@ -41,6 +41,9 @@ WEIGHTS = {
     motifs.long_rows: 2,
     motifs.across_a_transpose: 1,
     motifs.image_layer: 3,
+    inference.narrow_weights: 3,
+    inference.product_in_8_bits: 1,
+    inference.decoding: 3,
 }
 ONLY_FOR = {
     "builder": {steps.write_an_input: 5},
@@ -74,7 +77,7 @@ def cases(draw, frontend, only=None):
     options = {"gpu_tiles": d.gpu_tiles} | ({"level": d.number(0, 3)} if d.chance(0.1) else {})
     options |= {"attention": d.choice(["kernel", "auto", "library"])} if frontend == "torch" else {}
     flags = {"tf32": d.chance(0.15), "deterministic": d.chance(0.05), "dynamic": d.chance(0.5)}
-    flags |= {"wide": d.chance(0.1), "split": d.chance(0.25)}
+    flags |= {"wide": d.chance(0.1), "split": d.splits or d.chance(0.25)}
     options |= {"gemm": "library"} if d.chance(0.05) else {}
     return Case(
         frontend,
@@ -103,7 +106,7 @@ def _add_one_of(d, menu):
 def _gradients(d, output):
     """Adds the upstream gradient as the last input."""
     written = {target for target, _ in d.writes} | d.mutated()
-    names = [x.name for x in d.inputs if x.dtype[0] in "fb" and x.dtype != "bool"]
+    names = [x.name for x in d.inputs if x.dtype in FLOATS]
     wanted = tuple(name for name in names if name not in written and not d.chance(0.2))
     count, d.most_elements = len(d.inputs), output.example.numel() * 1000
     with d.attempt():

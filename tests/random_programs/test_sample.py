@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import DEVICE
-from tests.random_programs import motifs
+from tests.random_programs import inference, motifs
 from tests.random_programs.attention import attention
 from tests.random_programs.campaign import Campaign
 from tests.random_programs.case import Case, Input
@@ -21,6 +21,9 @@ from triweld.graph.passes import simplification
         ("builder", 40, None),
         ("builder", 8, motifs.aligned_product),
         ("builder", 8, attention),
+        ("builder", 6, inference.narrow_weights),
+        ("builder", 3, inference.product_in_8_bits),
+        ("builder", 6, inference.decoding),
         ("torch", 6, None),
     ],
 )

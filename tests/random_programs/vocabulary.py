@@ -37,6 +37,20 @@ def _builder_padded(b, x, axis, before, after, value):
     return b.pad(x, [(before, after) if k == axis else (0, 0) for k in range(x.ndim)], value)
 
 
+def _fp8_product(x, y):
+    """The oracle's noise has no rule for `_scaled_mm`, so eager takes the same product in fp32."""
+    if not torch.compiler.is_compiling():
+        return x.float() @ y.float()
+    one = torch.ones((), device=x.device)
+    return torch._scaled_mm(x.contiguous(), y.T.contiguous().T, one, one, out_dtype=torch.float32)
+
+
+def _int8_product(x, y):
+    if torch.compiler.is_compiling():
+        return torch._int_mm(x, y)
+    return (x.cpu().int() @ y.cpu().int()).to(x.device)
+
+
 # Each is torch's function, and the builder's method by name or a function of the builder.
 SHARED = {
     name: (getattr(torch, name), name)
@@ -70,6 +84,8 @@ SHARED = {
     ),
     "max_pool": (F.max_pool2d, lambda b, x, *window: b.pool2d(x, "max", *window)),
     "avg_pool": (F.avg_pool2d, lambda b, x, *window: b.pool2d(x, "avg", *window, exclusive=False)),
+    "fp8_product": (_fp8_product, lambda b, x, y: b.matmul(x, y, dtype="float32")),
+    "int8_product": (_int8_product, lambda b, x, y: b.matmul(x, y, dtype="int32")),
     "permute": (torch.permute, "transpose"),
     "swap": (lambda x: x.transpose(-1, -2), lambda b, x: x.T),
     "expand": (torch.broadcast_to, "broadcast_to"),

@@ -276,3 +276,9 @@ def test_export_takes_a_program_and_the_name_of_a_module(tmp_path):
         tw.export(training_step(), tmp_path / "step.tw")
     with pytest.raises(tw.TriweldError, match="expected a Program, not Linear"):
         tw.export(torch.nn.Linear(2, 2), tmp_path / "step.py")
+
+
+def test_a_module_takes_fp8(exported):
+    text = "x: f32[n, 32]; w: f8e4m3[32, 8]; return matmul(cast(x, dtype=f8e4m3), w, dtype=f32)"
+    x, w = sample(5, 32), sample(32, 8).to(torch.float8_e4m3fn)
+    assert_same(exported(text).forward(x, w), x.to(w.dtype).float() @ w.float(), atol=1e-2)
