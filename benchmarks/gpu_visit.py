@@ -29,6 +29,7 @@ TESTS = (
     "tests/fusion/grouping/test_beyond_epilogues.py",
     "tests/fusion/attention/test_values.py",
     "tests/graph/test_approximations.py",
+    "tests/inference",
 )
 SHOWN_LINES = 30
 

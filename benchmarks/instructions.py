@@ -18,7 +18,8 @@ from triweld.tools.explain.records import KernelReport
 
 TWO_PRODUCTS = 2 * 64 * 64 * 128  # multiplications, for the 128 threads of a warp group
 ATTENTION_LIMIT, EPILOGUE_LIMIT, CROSS_ENTROPY_LIMIT = 350, 24, 20
-SMALLEST_BYTES = 10e6
+SMALLEST_BYTES, SKINNY = 10e6, 16
+WARP_GROUP_PRODUCTS = "HGMMA", "QGMMA", "IGMMA"
 
 
 class Count(NamedTuple):
@@ -38,10 +39,14 @@ def counts(workload: str, report: tw.Report) -> Iterator[Count]:
     for kernel in {(x.name, str(x.config)): x for x in large}.values():
         code, blocks = sass.disassembled(kernel.compile().cubin), kernel.config
         threads = GpuTarget.warp_size * blocks["num_warps"]
-        if kernel.kind == "attention":
+        if kernel.kind == "attention" and blocks["M_BLOCK"] <= SKINNY:
+            yield _streaming(kernel, code, threads)
+        elif kernel.kind == "attention":
             yield _attention(kernel, code, threads)
+        elif kernel.kind == "matmul" and min(blocks["M_BLOCK"], blocks["N_BLOCK"]) <= SKINNY:
+            yield _streaming(kernel, code, threads)
         elif kernel.kind == "matmul":
-            last = sass.matching(code, "HGMMA")[-1].address
+            last = sass.matching(code, *WARP_GROUP_PRODUCTS)[-1].address
             after = sum(each.address > last for each in code)
             each = after * threads / (blocks["M_BLOCK"] * blocks["N_BLOCK"])
             is_gated = any(op.startswith(("gelu", "silu")) for op in kernel.ops)
@@ -51,6 +56,18 @@ def counts(workload: str, report: tw.Report) -> Iterator[Count]:
             each = sum(map(len, sass.innermost_loops(code) or [code])) * threads / math.prod(tile)
             is_forward = kernel is report.kernels[0] and workload == "cross_entropy_train"
             yield Count(kernel, "an element", each, CROSS_ENTROPY_LIMIT if is_forward else None)
+
+
+def _streaming(kernel: KernelReport, code: sass.Code, threads: int) -> Count:
+    """With few rows, what counts is the work for each element of the weights or the cache."""
+    loop, blocks = max(sass.innermost_loops(code), key=len), kernel.config
+    gemms = [node for node in kernel._launch.node.attrs["body"] if node.op is matmul]
+    if kernel.kind == "attention":
+        tile = blocks["J_BLOCK"] * blocks["D_BLOCK"]
+    else:
+        tile = max(blocks["M_BLOCK"], blocks["N_BLOCK"]) * blocks["K_BLOCK"]
+    elements = tile * sum(node.attrs["packing"][0] for node in gemms)
+    return Count(kernel, "main loop, a streamed element", len(loop) * threads / elements)
 
 
 def _attention(kernel: KernelReport, code: sass.Code, threads: int) -> Count:

@@ -42,6 +42,7 @@ class _Counting(TorchDispatchMode):
         super().__init__()
         self.mask, self.flops = mask, 0.0
         self.gemms: list[Gemm] = []
+        self.gathered: dict[torch.Tensor, int] = {}  # the bytes that an index picks
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.overloadpacket in (aten.mm, aten.addmm):
@@ -49,7 +50,11 @@ class _Counting(TorchDispatchMode):
             layout = "".join("n" if x.stride(1) == 1 else "t" for x in (a, b))
             self.gemms.append(Gemm(a.size(0), b.size(1), a.size(1), layout))
             self.flops += 2 * a.numel() * b.size(1)
-        elif op.overloadpacket is aten.bmm:  # only attention has these
+        elif op.overloadpacket in (aten._int_mm, aten._scaled_mm):  # at twice the rate of 16 bits
+            self.flops += args[0].numel() * args[1].size(1)
+        elif op.overloadpacket is aten.index:
+            self.gathered[args[0]] = op(*args).nbytes
+        elif op.overloadpacket is aten.bmm:  # but for attention's, these are negligible
             a, b = args
             share = attention.visible_share(self.mask, max(a.shape[1:]))
             self.flops += 2 * a.numel() * b.size(2) * share
@@ -70,4 +75,5 @@ def count(workload: Workload) -> Work:
     # Two inputs of a sum share one gradient, so results count by storage.
     written = {x.untyped_storage(): x for x in results if versions.get(x) != x._version}
     moved = [*step.tensors, *step.parameters, *step.upstream, *written.values()]
-    return Work(round(counter.flops), sum(x.nbytes for x in moved), counter.gemms)
+    total = sum(counter.gathered.get(x, x.nbytes) for x in moved)
+    return Work(round(counter.flops), total, counter.gemms)

@@ -48,12 +48,13 @@ def all_rows() -> list[Row]:
     rows = [
         Row(
             name,
-            "attention" if "attention" in name else "workloads",
+            "attention" if "attention" in name and name not in gpu.INFERENCE else "workloads",
             partial(gpu.build, name),
         )
         for name in gpu.NAMES
     ]
-    gemms = {row.name: row.work().gemms for row in rows if row.group == "workloads"}
+    trained = (row for row in rows if row.group == "workloads" and row.name not in gpu.INFERENCE)
+    gemms = {row.name: row.work().gemms for row in trained}
     # Decoding runs the forward of a language model's layers on a few tokens.
     layers = [gemm for gemm in gemms["llama_block_train"] if gemm.layout == "nt"]
     skinny = [gemm._replace(m=m) for m in SKINNY_ROWS for gemm in layers]

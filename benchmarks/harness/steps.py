@@ -70,7 +70,7 @@ def check(step: Step, run: Run, workload: Workload, settle: Callable[[Run], None
     settle(run)
     with torch.no_grad():
         for x, *copies in zip(step.tensors, *(side.tensors for side in references)):
-            drawn = x.normal_() if x.is_floating_point() else x
+            drawn = x.normal_() if _is_data(x) else x
             for each in copies:
                 each.copy_(drawn)
     got, eager, exact = (side() for side in (run, *references))
@@ -84,9 +84,14 @@ def check(step: Step, run: Run, workload: Workload, settle: Callable[[Run], None
     return relative_error(got, exact)
 
 
+def _is_data(x: torch.Tensor) -> bool:
+    """Integers and fp8 are codes, which stay as they are."""
+    return x.is_floating_point() and x.itemsize > 1
+
+
 def _in_fp32(workload: Workload) -> Workload:
     def widened(x: torch.Tensor) -> torch.Tensor:
-        return x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+        return x.detach().float().requires_grad_(x.requires_grad) if _is_data(x) else x
 
     function, inputs, train = workload
     if isinstance(function, torch.nn.Module):

@@ -32,7 +32,8 @@ def print_plans(names: Iterable[str]) -> None:
             (report.launches, report.bytes / 1e6),
             gpu.WITH_TEMPLATES.get(name, inductor),
         )
-        cells = [f"{n} / {mb:,.1f}" for n, mb in (ours, goal, inductor, templates)]
+        plans = ours, goal, inductor, templates
+        cells = ["{} / {:,.1f}".format(*each) if each else "needs a GPU" for each in plans]
         cells[1] += "" if meets_goal(name, report) else ", missed"
         cells += [f"{peak / 1e6:,.1f}" for peak in (report.peak_bytes, eager_peak(name))]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from benchmarks.workloads import gpu, models
+from benchmarks.workloads import gpu, inference, models
 from benchmarks.workloads.gpu import Resize, Workload
 
-NAMES = [name for name in gpu.NAMES if name not in gpu.LAYERS]
+NAMES = [name for name in gpu.NAMES if name not in gpu.LAYERS | gpu.INFERENCE]
 
 
 def build(name: str, size: Resize = int, dtype: torch.dtype = torch.float32) -> Workload:
@@ -70,3 +70,15 @@ def with_fewer_tokens(workload: Workload) -> Workload:
         return kept.clone(memory_format=torch.contiguous_format).requires_grad_(x.requires_grad)
 
     return workload._replace(inputs=[shortened(x) for x in workload.inputs])
+
+
+def narrow_layer(bits: int, tokens: int, size: Resize = int) -> Workload:
+    """A linear layer whose fp32 weights would take 134 MB. int4 has groups of 128."""
+    outputs, groups, group = size(8192), size(32), size(128)
+    x = torch.randn(tokens, groups * group)
+    if bits == 8:
+        codes = torch.randint(-127, 128, (outputs, groups * group), dtype=torch.int8)
+        return Workload(inference.int8_linear, [x, codes, torch.rand(outputs)])
+    packed = torch.randint(256, (outputs, groups * group // 2), dtype=torch.uint8)
+    scales, zeros = torch.rand(2, outputs, groups, 1)
+    return Workload(inference.int4_linear, [x, packed, scales, zeros * 15])

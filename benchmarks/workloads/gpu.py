@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.workloads import models
+from benchmarks.workloads import inference, models
 
 Resize = Callable[[int], int]
 
@@ -20,7 +20,7 @@ class Workload(NamedTuple):
 
 
 _SMALL = {65536: 90, 32000: 131, 14336: 70, 8192: 37, 4096: 48, 2048: 19, 1024: 24, 768: 40}
-_SMALL |= {128: 12, 64: 10, 32: 2, 8: 2, 4: 2, 320: 6, 200704: 150}
+_SMALL |= {128: 12, 64: 10, 32: 2, 8: 2, 4: 2, 320: 6, 200704: 150, 32768: 300}
 
 
 def small(size: int) -> int:
@@ -43,6 +43,22 @@ def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Wo
 
     def labels() -> list[torch.Tensor]:
         return [torch.randint(size(vocabulary), (size(tokens),))]
+
+    def codes(*shape: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.randint(100, tuple(map(size, shape))).to(dtype)
+
+    def scales(*shape: int, usual: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        return torch.rand(shape, dtype=dtype or usual) / 1000
+
+    def caches(length: int) -> list[torch.Tensor]:
+        shape = 1, size(1024) // size(128), size(length), size(128)
+        full = [torch.randn(shape, dtype=dtype or torch.bfloat16) for _ in "kv"]
+        return [*full, torch.tensor([size(length) - 1])]
+
+    def experts(count: int, chosen: int) -> list[torch.Tensor]:
+        shapes = (768, 2048), (768, 2048), (2048, 768)
+        weights = [data(count, *shape) / 32 for shape in shapes]
+        return [*weights, torch.randperm(size(count))[: size(chosen)], data(chosen)]
 
     def optimizer_state() -> list[torch.Tensor]:
         return [data(256 + 64 * k, 64 + 8 * k, usual=torch.float32) for k in range(24)]
@@ -93,6 +109,43 @@ def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Wo
             module(models.group_norm_silu, 32, 320), images(2, 320, 128, 128)
         ),
         "tall_linear_train": lambda: trained(module(torch.nn.Linear, 96, 384), (200704, 96)),
+        "decode_layer": lambda: Workload(
+            module(inference.DecodingLlamaBlock, width, 1024, hidden),
+            [data(1, 1, width), data(1, 128), data(1, 128), *caches(8192)],
+        ),
+        "long_cache_attention": lambda: Workload(
+            inference.long_cache_attention, [data(1, 8, 4, 128), *caches(32768)]
+        ),
+        "int8_weights": lambda: Workload(
+            inference.int8_linear,
+            [data(16, width), codes(hidden, width, dtype=torch.int8), scales(size(hidden))],
+        ),
+        "int4_weights": lambda: Workload(
+            inference.int4_linear,
+            [
+                data(16, width),
+                torch.randint(256, (size(hidden), size(width) // 2), dtype=torch.uint8),
+                scales(size(hidden), size(32), 1),
+                data(hidden, 32, 1),
+            ],
+        ),
+        "routed_token": lambda: Workload(inference.routed_token, [data(2048), *experts(64, 8)]),
+        "fp8_linear_gelu": lambda: Workload(
+            inference.fp8_linear_gelu,
+            [
+                data(width, width),
+                codes(hidden, width, dtype=inference.FP8),
+                scales(1, size(hidden), usual=torch.float32),
+            ],
+        ),
+        "w8a8_linear": lambda: Workload(
+            inference.w8a8_linear,
+            [
+                data(width, width),
+                codes(hidden, width, dtype=torch.int8),
+                scales(size(hidden), usual=torch.float32),
+            ],
+        ),
     }
     return builders[name]()
 
@@ -120,7 +173,17 @@ LAYERS = {
     "group_norm_silu": ((4, 64.9), (3, 66)),
     "tall_linear_train": ((5, 733.6), (4, 600)),
 }
-FIGURES |= LAYERS
+# Inductor cannot plan fp8 without a GPU.
+INFERENCE = {
+    "decode_layer": ((18, 738.6), (9, 475)),
+    "long_cache_attention": ((5, 144.7), (2, 138)),
+    "int8_weights": ((3, 295.1), (2, 64)),
+    "int4_weights": ((2, 266.7), (2, 36)),
+    "routed_token": ((6, 226.6), (3, 77)),
+    "fp8_linear_gelu": (None, (2, 244)),
+    "w8a8_linear": ((3, 713.1), (2, 244)),
+}
+FIGURES |= LAYERS | INFERENCE
 # Inductor's plan if its Triton GEMM templates always win under max-autotune, where that differs.
 WITH_TEMPLATES = {
     "small_mlp_train": (20, 2.8),

@@ -104,6 +104,11 @@ class LlamaBlock(nn.Module):
         self.mlp = GatedMLP(width, hidden)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        heads = self.heads(x, cos, sin)
+        attended = F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+        return self.after_attention(x, attended)
+
+    def heads(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         def rotated(heads: Tensor) -> Tensor:
             first, second = heads.chunk(2, dim=-1)
             return heads * cos + torch.cat([-second, first], dim=-1) * sin
@@ -113,9 +118,9 @@ class LlamaBlock(nn.Module):
             _split_heads(linear(normal), cos.size(-1))
             for linear in (self.query, self.key, self.value)
         )
-        attended = F.scaled_dot_product_attention(
-            rotated(q), rotated(k), v, is_causal=True, enable_gqa=True
-        )
+        return rotated(q), rotated(k), v
+
+    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.output(_join_heads(attended))
         return x + self.mlp(rms_norm(x, self.gains[1]))
 

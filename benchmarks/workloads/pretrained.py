@@ -1,4 +1,4 @@
-"""Three pretrained models from Hugging Face. The language models read real sentences."""
+"""Pretrained models from Hugging Face. The language models read real sentences."""
 
 import importlib
 from collections.abc import Callable
@@ -73,18 +73,32 @@ def _resnet18() -> Workload:
     return Workload(model.eval(), [torch.randn(4, 3, 224, 224)])
 
 
+def _chat_model() -> Workload:
+    """Its input is a prompt for `generate`."""
+    transformers, name = (
+        importlib.import_module("transformers"),
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+    )
+    chat = [{"role": "user", "content": "Why is the sky blue?"}]
+    prompt = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(
+        chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return Workload(model, [prompt["input_ids"]])
+
+
 _LOADERS: dict[str, Callable[[], Workload]] = {
     "minilm": lambda: _language_model("AutoModel", "sentence-transformers/all-MiniLM-L6-v2", 8, 64),
     "distilgpt2": lambda: _language_model("AutoModelForCausalLM", "distilbert/distilgpt2", 1, 32),
     "resnet18": _resnet18,
 }
-NAMES = list(_LOADERS)
+NAMES, CHAT_MODEL = list(_LOADERS), "smollm2"
 
 
 def build(name: str, size: Resize) -> Workload:
     if size is not int:
         raise Unavailable("a pretrained model has no small size")
     try:
-        return _LOADERS[name]()
+        return _chat_model() if name == CHAT_MODEL else _LOADERS[name]()
     except (ImportError, OSError) as error:
         raise Unavailable(f"it could not be loaded: {error}".splitlines()[0]) from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 import triweld as tw
@@ -16,6 +17,15 @@ def _bare_product(workload: Workload) -> Callable[..., Tensor]:
     return tw.compile(b.build(x @ y))
 
 
+def _in_fp32(workload: Workload) -> Callable[..., Tensor]:
+    """The linear layer that a narrow one stands for."""
+    x, codes, *_ = workload.inputs
+    weight = torch.randn(len(codes), x.size(1))
+    return lambda x, *_: x @ weight.T
+
+
+EAGER_FP32 = Contender("eager-fp32", respell=_in_fp32)
+TRIWELD_INT8 = Contender("triweld-int8", tw.backend)
 TORCH_MM = Contender("torch.mm")
 TRIWELD_PRODUCT = Contender("triweld", respell=_bare_product)
 CLONE = Contender("clone")  # allocates its result, as a kernel does
@@ -29,5 +39,7 @@ CONTENDERS = {
     "memory": (*COPIES, EAGER, TRIWELD),
     "bf16": _THREE,
     "dynamic": _THREE,
+    "narrow": (EAGER_FP32, INDUCTOR, TRIWELD),
+    "generate": (*_THREE, TRIWELD_INT8),
 }
 NAMES = list(dict.fromkeys(each.name for group in CONTENDERS.values() for each in group))

@@ -1,5 +1,6 @@
-"""The rows on a CPU: workloads, bare GEMMs, bare memory-bound kernels, bf16 and dynamic shapes."""
+"""The rows on a CPU, in their groups."""
 
+import itertools
 from functools import partial
 
 import torch
@@ -10,7 +11,8 @@ from benchmarks.harness.rows import MEMORY_BOUND, SKINNY_ROWS, TALL, WIDE, Row, 
 from benchmarks.workloads import cpu, pretrained
 from benchmarks.workloads.gpu import Resize, Workload
 
-GROUPS = ("workloads", "gemm", "memory", "bf16", "dynamic")  # in the order they run
+# In the order they run.
+GROUPS = ("workloads", "gemm", "memory", "bf16", "dynamic", "narrow", "generate")
 LAYOUTS = ("nn", "nt", "tn", "tt")
 
 _SQUARE = [
@@ -56,12 +58,18 @@ def all_rows() -> list[Row]:
         *(Row(name, "memory", partial(_memory_bound, name)) for name in MEMORY_BOUND),
         *(Row(f"bf16_{name}", "bf16", partial(_in_bf16, name)) for name in _BF16),
         *(Row(f"dynamic_{name}", "dynamic", partial(cpu.build, name)) for name in _DYNAMIC),
+        *(
+            Row(f"int{bits}_linear_{tokens}", "narrow", partial(cpu.narrow_layer, bits, tokens))
+            for bits, tokens in itertools.product((8, 4), (1, 16))
+        ),
+        Row(pretrained.CHAT_MODEL, "generate", partial(pretrained.build, pretrained.CHAT_MODEL)),
     ]
 
 
 def unmeasured(row: Row, size: Resize) -> RowResults:
     """A pretrained model's work is not counted, since that would download it."""
-    flops, moved = (0, 0) if row.name in pretrained.NAMES else row.work(size)[:2]
+    is_pretrained = row.name in (*pretrained.NAMES, pretrained.CHAT_MODEL)
+    flops, moved = (0, 0) if is_pretrained else row.work(size)[:2]
     return RowResults(row.name, row.group, flops, moved)
 
 

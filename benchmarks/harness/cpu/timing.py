@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.harness.contenders import TRIWELD, Contender
-from benchmarks.harness.cpu.contenders import CLONE, COPIES
+from benchmarks.harness.cpu.contenders import CLONE, COPIES, EAGER_FP32
 from benchmarks.harness.cpu.rounds import Runs, alternate
 from benchmarks.harness.cpu.rows import COPIED_SHAPE
 from benchmarks.harness.steps import Step, check
@@ -21,6 +21,7 @@ from benchmarks.workloads.gpu import Resize, Workload
 Trials = dict[str, dict[str, Any]]  # by the contender's name
 LEAST_ROUNDS = 6
 SAMPLING_SECONDS = {"workloads": 3.0, "gemm": 0.6, "memory": 1.5, "bf16": 1.5, "dynamic": 1.5}
+SAMPLING_SECONDS["narrow"] = 3.0
 THREAD_PASSES = 3  # thread counts alternate in subgraphs, since idle threads take time to wake
 
 
@@ -88,8 +89,8 @@ def _checked_steps(
 
 
 def _check(contender: Contender, step: Step, workload: Workload, dynamic: bool) -> dict[str, Any]:
-    if not (contender.backend or contender.respell):
-        return {}  # it is the reference
+    if not (contender.backend or contender.respell) or contender == EAGER_FP32:
+        return {}  # it is the reference, or has other weights
     errors = [_error(step, workload)]
     if dynamic:
         shorter = with_fewer_tokens(workload)

@@ -12,6 +12,7 @@ import torch
 
 from benchmarks.harness.contenders import INDUCTOR, TRIWELD, Contender
 from benchmarks.harness.cpu import peak, timing
+from benchmarks.harness.cpu.generation import time_generation
 from benchmarks.harness.rows import Row
 from benchmarks.harness.steps import Step
 from benchmarks.harness.trials import use_caches
@@ -46,7 +47,9 @@ class RowJobs:
         return {"warm": first_call(Step(self._workload(), contender.backend, shares=True))}
 
     def time(self, contenders: list[Contender]) -> dict[str, Any]:
-        workload, group = self._workload(), self.row.group
+        if (group := self.row.group) == "generate":
+            return time_generation(self._workload(warms_up=False), contenders)
+        workload = self._workload()
         seconds = timing.SAMPLING_SECONDS[group] if self.size is int else 0.0
         if group == "gemm":
             return timing.time_by_threads(workload, contenders, seconds)
@@ -54,12 +57,13 @@ class RowJobs:
             return timing.time_beside_copies(workload, contenders, seconds, self.size)
         return timing.time_steps(workload, contenders, seconds, dynamic=group == "dynamic")
 
-    def _workload(self) -> Workload:
+    def _workload(self, warms_up: bool = True) -> Workload:
         if self.caches is not None:
             use_caches(self.caches)
         torch.manual_seed(0)
         workload = self.row.build(self.size)
-        Step(workload, shares=True)()  # so that no first call pays for starting torch's libraries
+        if warms_up:  # so that no first call pays for starting torch's libraries
+            Step(workload, shares=True)()
         return workload
 
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 from benchmarks.harness.contenders import INDUCTOR, TRIWELD, Contender
-from benchmarks.harness.cpu.contenders import CLONE, COPY, TORCH_MM
+from benchmarks.harness.cpu.contenders import CLONE, COPY, EAGER_FP32, TORCH_MM, TRIWELD_INT8
 from benchmarks.harness.results import Results, RowResults, ratio
 from benchmarks.reporting.goals import Goal
 
@@ -18,6 +18,14 @@ def over_inductor(row: RowResults) -> float | None:
 
 def over_torch_mm(row: RowResults) -> float | None:
     return row.speedup(TRIWELD, TORCH_MM)
+
+
+def over_fp32(row: RowResults) -> float | None:
+    return row.speedup(TRIWELD, EAGER_FP32)
+
+
+def int8_over_fp32(row: RowResults) -> float | None:
+    return row.speedup(TRIWELD_INT8, TRIWELD)
 
 
 def two_threads_over_one(row: RowResults, contender: Contender = TRIWELD) -> float | None:
@@ -73,6 +81,7 @@ def _goals(results: Results) -> list[Goal]:
 
     whole, gemms = rows("workloads"), rows("gemm")
     raced = [row for row in whole if row.name not in OUTSIDE_THE_SPEED_GOAL]
+    one_token = [row for row in rows("narrow") if row.name.endswith("_1")]
     speed = "workloads: speed of triweld over inductor"
     mean, at_most = partial(Goal, on_average=True), partial(Goal, at_most=True)
     return [
@@ -96,4 +105,8 @@ def _goals(results: Results) -> list[Goal]:
             )
             for group in ("bf16", "dynamic")
         ),
+        Goal("narrow: speed of triweld over inductor", rows("narrow"), over_inductor, 3),
+        Goal("narrow, one token: speed of triweld over eager in fp32", one_token, over_fp32, 2),
+        Goal("generate: speed of triweld over inductor", rows("generate"), over_inductor, 1.25),
+        Goal("generate: speed of int8 weights over fp32", rows("generate"), int8_over_fp32, 1.5),
     ]

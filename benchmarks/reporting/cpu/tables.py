@@ -25,6 +25,8 @@ _TITLES = {
     "memory": "Bare memory-bound kernels",
     "bf16": "Workloads in bf16",
     "dynamic": "Workloads with dynamic shapes",
+    "narrow": "Linear layers with narrow weights, for 1 and 16 tokens",
+    "generate": "Generating 64 tokens",
 }
 _MAIN_RATIOS: dict[str, tuple[str, Figure]] = {
     "workloads": ("inductor", goals.over_inductor),
@@ -32,6 +34,8 @@ _MAIN_RATIOS: dict[str, tuple[str, Figure]] = {
     "memory": ("a copy", goals.share_of_like_copy),
     "bf16": ("inductor", goals.over_inductor),
     "dynamic": ("inductor", goals.over_inductor),
+    "narrow": ("inductor", goals.over_inductor),
+    "generate": ("inductor", goals.over_inductor),
 }
 
 
@@ -95,8 +99,12 @@ def _speed_columns(group: str) -> list[Column]:
         ]
         rate = _column("GB/s", lambda row: ratio(goals.bytes_per_second(row, TRIWELD), 1e9), ".1f")
         return [*times, rate, *shares]
+    over_inductor = _column("over inductor", goals.over_inductor)
+    if group == "narrow":
+        return [*times, _column("over eager-fp32", goals.over_fp32), over_inductor]
     over_eager = _column("over eager", lambda row: row.speedup(TRIWELD, EAGER))
-    return [*times, over_eager, _column("over inductor", goals.over_inductor)]
+    with_int8 = [_column("int8 over fp32", goals.int8_over_fp32)] if group == "generate" else []
+    return [*times, over_eager, over_inductor, *with_int8]
 
 
 def _compile_columns() -> list[Column]:
