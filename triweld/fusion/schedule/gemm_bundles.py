@@ -20,12 +20,12 @@ def joint_configs(schedulers: Sequence[Scheduler[Any]]) -> tuple[float, list[Ker
             x for x in each.configs() if not (x.persistent or x.most_registers or x.may_spill)
         )
         options.append({(*x.blocks.values(), x.warps, x.stages): x for x in reversed([*configs])})
-    best: tuple[float, list[KernelConfig]] = math.inf, []
+    found = []
     for key in (key for key in options[0] if all(key in own for own in options)):
         chosen = [own[key] for own in options]
-        works = [each.work(config, model) for each, config in zip(schedulers, chosen)]
-        best = min(best, (model.seconds(in_one_launch(works)), chosen), key=lambda x: x[0])
-    return best
+        work = in_one_launch([each.work(config, model) for each, config in zip(schedulers, chosen)])
+        found.append((model.starves_the_chip(work), model.seconds(work), chosen))
+    return min(found, key=lambda x: x[:2], default=(True, math.inf, []))[1:]
 
 
 def configs_in_one_launch(schedulers: Sequence[Scheduler[Any]]) -> list[KernelConfig]:

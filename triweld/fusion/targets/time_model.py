@@ -77,10 +77,12 @@ class TimeModel:
 
     def prefers_split(self, whole: Work, parts: Sequence[Work]) -> bool:
         """A large kernel is never left to starve the chip, whatever the estimates say."""
-        is_large = whole.bytes + whole.exposed_bytes > self.target.largest_starved_bytes
-        if is_large and whole.programs and self.target.is_starved_by(whole.programs):
-            return True
-        return sum(map(self.seconds, parts)) * SPLIT_MARGIN < self.seconds(whole)
+        is_quicker = sum(map(self.seconds, parts)) * SPLIT_MARGIN < self.seconds(whole)
+        return is_quicker or self.starves_the_chip(whole)
+
+    def starves_the_chip(self, work: Work) -> bool:
+        is_large = work.bytes + work.exposed_bytes > self.target.largest_starved_bytes
+        return bool(is_large and work.programs and self.target.is_starved_by(work.programs))
 
     def instructions(self, node: Node) -> int:
         """A rough count, for one element."""
