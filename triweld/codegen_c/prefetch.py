@@ -40,6 +40,8 @@ def plan_prefetches(steps: list[Step], storage: Storage) -> dict[Step, list[Pref
             work = {nest: _work(nest, storage) for nest in passes}
             if size > SECOND_CACHE_SHARE and passes[0].node.kind == "reduce":
                 planned[passes[0]] += [Prefetch(x, loop, 2, STREAM_DISTANCE) for x in streams]
+            if loop is not None and not streams:
+                planned[passes[0]] += _ahead_in_each_run(passes[0], loop, storage)
             for access in streams if size <= SECOND_CACHE_SHARE else ():
                 nest = max(passes, key=lambda x: work[x] / (len(planned[x]) + 1))
                 planned[nest].append(Prefetch(access, loop, 3 if size <= FIRST_CACHE_SHARE else 2))
@@ -65,6 +67,20 @@ def _streams(passes: list[Step], loop: Node | None, storage: Storage) -> list[No
             if moves and offset.is_linear and offset.first is not None and axes == (0, 1):
                 found[access.attribute, offset.first] = access
     return [found[key] for key in sorted(found)]
+
+
+def _ahead_in_each_run(nest: Step, loop: Node, storage: Storage) -> list[Prefetch]:
+    """For loads whose offsets have quotients, as in the parts of a column sum."""
+    loads = {
+        x for sink in nest.sinks for x, _ in tensor_accesses(sink, storage) if x.kind == "load"
+    }
+    moving = (x for x in storage.facts if x in loads)  # in the kernel's order
+    offsets = ((x, storage.facts[x.operands[0]]) for x in moving)
+    return [
+        Prefetch(x, loop, 2, STREAM_DISTANCE)
+        for x, offset in offsets
+        if loop.attribute in offset.loops and offset.first is not None
+    ]
 
 
 def _work(nest: Step, storage: Storage) -> int:
