@@ -42,6 +42,7 @@ TOY_TILES = {
     "smallest_block": 32,
     "coalesced_columns": 32,
     "converted_depth": 16,
+    "smallest_donated_bytes": 0,
     "converted_elements": 1 << 14,
 }
 ENGINES = {"checked": checked, "native": functools.partial(checked, False), "ptx": simulating}

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from triweld.codegen_triton.emit.helpers import HELPERS
 from triweld.codegen_triton.host.launch import Launch
 from triweld.fusion.memory.allocation import Allocate, Free, Rename, plan_allocations
+from triweld.fusion.schedule.donation import overwritable_operands
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.graph.nodes import Literal, Node, Value
 from triweld.graph.ops.calls import display_name
@@ -25,7 +26,7 @@ from triweld.support.names import Namer
 
 RESERVED = [
     *"TensorDescriptor arguments descriptors device eager empty float given int launch".split(),
-    *"libdevice max min run sizes stream struct temporary tl torch triton".split(),
+    *"is_unshared libdevice lone max min object run sizes stream struct temporary tl torch triton".split(),
     *HELPERS,
 ]
 
@@ -59,15 +60,19 @@ class _Host(ABC):
     @abstractmethod
     def _launch(self, launch: Launch) -> str: ...
 
+    def _overwritable(self) -> dict[Node, list[Value]]:
+        return {}
+
     def _function(self) -> str:
         targets = (launch.specialisation.target for launch in self.launches.values())
         uses_a_pool = any(isinstance(target, CpuTarget) for target in targets)
-        plan = plan_allocations(self.program, self.strides, uses_a_pool)
+        plan = plan_allocations(self.program, self.strides, uses_a_pool, self._overwritable())
         statements = [line for step in plan for line in self._statements(step)]
         lines = [
             f"[{self._listed(self.program.inputs)}] = arguments",
             "arguments.clear()",
             *(f"{name} = sizes[{symbol!r}]" for symbol, name in self.size_names.items()),
+            *["lone = object()"] * any("is_unshared(" in line for line in statements),
             *statements,
             f"return [{self._listed(self.program.outputs)}]",
         ]
@@ -136,7 +141,7 @@ class TritonHost(_Host):
     """Ordinary Triton: `kernel[grid](...)`, on tensors from `torch.empty_strided`."""
 
     def _allocation(self, allocate: Allocate) -> str:
-        value, reused, _ = allocate
+        value, reused, *_ = allocate
         if reused is not None:
             return self.names[reused]
         layout = self._layout(value.shape, self.strides[value])
@@ -163,16 +168,22 @@ class DirectHost(_Host):
     """It passes addresses to `launch[i]` and `descriptors[i][j]`, and so skips Triton's dispatch.
 
     `given` is empty, or has a tensor for each output. It allocates with `empty`, or with
-    `temporary` if only kernels see the buffer.
+    `temporary` if only kernels see the buffer. On a CPU it may take an operand that `is_unshared`.
     """
 
     parameters = "arguments, sizes, device, stream, given"
 
+    def _overwritable(self) -> dict[Node, list[Value]]:
+        launches = self.launches.items()
+        return {node: overwritable_operands(node, x.kernel.schedules) for node, x in launches}
+
     def _allocation(self, allocate: Allocate) -> str:
-        value, reused, is_temporary = allocate
+        value, reused, is_temporary, donor = allocate
         layout = self._layout(value.shape, self.strides[value])
         new = f"{'temporary' if is_temporary else 'empty'}({layout}, {value.dtype})"
         code = new if reused is None else self.names[reused]
+        if donor is not None:
+            code = f"({self.names[donor]} if is_unshared({self.names[donor]}, lone) else {new})"
         return (
             f"given[{self.returned[value]}] if given else {code}"
             if value in self.returned

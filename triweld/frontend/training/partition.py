@@ -130,6 +130,13 @@ def _readers(node: Node) -> list[Node]:
     return readers
 
 
+def _is_elementwise(node: Node) -> bool:
+    target: Any = node.target
+    return target in LOWERINGS and (
+        torch.Tag.pointwise in target.tags or packet_of(node) in _FREE_TO_RECOMPUTE
+    )
+
+
 def _has_no_kernel(node: Node) -> bool:
     return node.target not in LOWERINGS and node.target is not operator.getitem
 
@@ -144,11 +151,7 @@ def _can_recompute(node: Node, forward: set[Node]) -> bool:
         return True
     if node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:
         return False
-    target: Any = node.target
-    is_elementwise = target in LOWERINGS and (
-        torch.Tag.pointwise in target.tags or packet_of(node) in _FREE_TO_RECOMPUTE
-    )
-    return is_elementwise and not any(map(_reads_from_memory, set(_readers(node)) - forward))
+    return _is_elementwise(node) and not any(map(_reads_from_memory, set(_readers(node)) - forward))
 
 
 def _cost_of_saving(node: Node, forward: set[Node], returned: set[Node]) -> float:
@@ -164,6 +167,8 @@ def _cost_of_saving(node: Node, forward: set[Node], returned: set[Node]) -> floa
         tenths = 9  # on a tie, keeping an input holds no further memory
     elif _has_no_kernel(node) or node in returned or any(map(_reads_from_memory, readers)):
         tenths = 10
+    elif node.target in GEMMS and not all(map(_is_elementwise, readers)):
+        tenths = 10  # no such reader fits its epilogue
     else:
         tenths = 15 if len(readers) > 1 else 20  # one with several readers is often stored for them
     return math.prod(sizes) * traced.element_size() * tenths

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from triweld.fusion.memory.layout import overwritten
@@ -18,6 +18,7 @@ class Allocate(NamedTuple):
     value: Value
     reused: Value | None  # a dead value whose buffer it takes
     is_temporary: bool  # only kernels see it, so it can come from a pool
+    donor: Value | None = None  # an operand that it overwrites instead, if no one else holds that
 
 
 class Rename(NamedTuple):
@@ -32,7 +33,10 @@ class Free(NamedTuple):
 
 
 def plan_allocations(
-    program: Program, strides: Mapping[Value, Shape], uses_a_pool: bool
+    program: Program,
+    strides: Mapping[Value, Shape],
+    uses_a_pool: bool,
+    overwritable: Mapping[Node, Sequence[Value]],
 ) -> Iterator[Allocate | Rename | Free | Node]:
     """The nodes in order, with what happens to memory between them.
 
@@ -54,7 +58,13 @@ def plan_allocations(
     for node, dying in zip(program, deaths):
         renames = _renames(node)
         fresh = [x for x in node.results if x not in renames and body_of(node) is not None]
-        allocations = [Allocate(x, take_a_dead_buffer(x), x in temporaries) for x in fresh]
+        allocations = []
+        for value in fresh:
+            is_temporary = value in temporaries
+            donors = (x for x in overwritable.get(node, ()) if x in dying)
+            donor = next((x for x in donors if is_temporary or x not in temporaries), None)
+            reused = take_a_dead_buffer(value) if donor is None else None
+            allocations.append(Allocate(value, reused, is_temporary, donor))
         yield from [Free(dead)] if dead else []
         yield from allocations
         yield from map(Rename._make, renames.items())

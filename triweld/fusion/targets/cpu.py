@@ -33,6 +33,8 @@ class CpuTarget(Target):
 
     memory_exposure = 0.6  # a thread seldom computes while it waits
 
+    smallest_donated_bytes: ClassVar[int] = 256 << 10  # asking who holds a tensor takes a while
+
     # In elements.
     smallest_block: ClassVar[int] = 4096  # fewer are done before another thread has woken
     pointwise_block: ClassVar[int] = 1 << 14

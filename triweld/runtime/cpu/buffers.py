@@ -1,6 +1,6 @@
 """Memory for what kernels write. Fresh pages cost more than most kernels do, so few are asked for.
 
-A tensor that leaves the generated code comes from torch, and is never used again here. An
+A tensor that leaves the generated code comes from torch, and is not used again while it is held. An
 intermediate that only kernels see comes from a pool, and goes back to it.
 """
 
@@ -11,12 +11,14 @@ import ctypes
 import math
 import mmap
 import operator
+import sys
+import weakref
 from collections.abc import Sequence
 
 import torch
 
 from triweld.fusion.targets.cpu import CpuTarget
-from triweld.support.compat.of_torch import empty_on_the_cpu
+from triweld.support.compat.of_torch import empty_on_the_cpu, holders_of
 
 HUGE_PAGE = 2 << 20
 SMALLEST_POOLED = 64 << 10  # bytes; malloc keeps smaller blocks by itself
@@ -26,6 +28,7 @@ _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 # Oldest first. Taking a block out is one atomic call, so threads and finalizers need no lock.
 _idle: dict[int, torch.Tensor] = {}
+_NO_OTHER_HOLDERS = holders_of(empty_on_the_cpu((1,), (1,), torch.uint8))
 
 
 class Temporary:
@@ -64,6 +67,22 @@ def temporary(
         if _idle.pop(id(block), None) is not None:
             return Temporary(block)
     return Temporary(empty((size,), (1,), torch.uint8))
+
+
+def is_unshared(x: Temporary | torch.Tensor, lone: object) -> bool:
+    """Whether the caller's variable is the only way to reach this memory.
+
+    That holds for a library's result, and for a saved activation unless the graph is retained.
+    How many references a call itself takes varies, so `lone` is an object with just one variable.
+    """
+    if isinstance(x, Temporary):
+        return True
+    if sys.getrefcount(x) != sys.getrefcount(lone) or weakref.getweakrefcount(x):
+        return False
+    if type(x) is not torch.Tensor or x.requires_grad or holders_of(x) != _NO_OTHER_HOLDERS:
+        return False
+    storage = x.untyped_storage()  # NumPy's memory, for one, is not resizable
+    return storage.resizable() and not storage.is_shared() and storage.nbytes() == x.nbytes
 
 
 def idle_bytes() -> int:

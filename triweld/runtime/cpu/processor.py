@@ -51,7 +51,13 @@ class Processor:
         """The module's host function. A binary that is `known` is in memory, and found there."""
         binaries = self._compile_all(module.launches)
         launchers = [self._launcher(launch, binaries[launch]) for launch in module.launches]
-        return direct_function(module, launchers, empty=buffers.empty, temporary=buffers.temporary)
+        return direct_function(
+            module,
+            launchers,
+            empty=buffers.empty,
+            temporary=buffers.temporary,
+            is_unshared=buffers.is_unshared,
+        )
 
     def _compile_all(self, launches: Iterable[Launch]) -> dict[Launch, CpuBinary]:
         """Side by side, and each distinct kernel once. The shared C takes longest, so it leads."""

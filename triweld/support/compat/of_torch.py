@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -243,3 +244,9 @@ def backend_error_in(error: Exception) -> BaseException | None:
 def makes_new_sizes(node: torch.fx.Node) -> bool:
     """Whether the sizes of a node's result depend on its operands' values."""
     return bool(node.meta.get("unbacked_bindings"))
+
+
+def holders_of(x: Any) -> tuple[int, int, int]:
+    """The references to a tensor from C++, and to its storage from C++ and from Python."""
+    storage = x.untyped_storage()
+    return x._use_count(), torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)

@@ -1,0 +1,108 @@
+"""A kernel overwrites an operand only if nothing else can reach it."""
+
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import triweld as tw
+from tests.helpers import assert_same, compiled
+from triweld.runtime.cpu import buffers
+
+SIDE = 300  # so that a matrix is large enough to be donated
+
+
+@pytest.fixture
+def answers(monkeypatch):
+    """What `is_unshared` says, each time that it is asked."""
+    found, is_unshared = [], buffers.is_unshared
+
+    def noting(x, lone):
+        found.append(is_unshared(x, lone))
+        return found[-1]
+
+    monkeypatch.setattr(buffers, "is_unshared", noting)
+    return found
+
+
+def loss(x, w, labels):
+    return F.cross_entropy(x @ w, labels)
+
+
+def training_inputs():
+    x, w = torch.randn(SIDE, 8, requires_grad=True), torch.randn(8, SIDE, requires_grad=True)
+    return x, w, torch.randint(SIDE, (SIDE,))
+
+
+def test_a_saved_activation_becomes_its_gradient_unless_the_graph_is_retained(answers):
+    *leaves, labels = training_inputs()
+    want, result = (
+        torch.autograd.grad(loss(*leaves, labels), leaves),
+        compiled(loss)(*leaves, labels),
+    )
+    for is_retained in (True, True, False):
+        answers.clear()
+        assert_same(torch.autograd.grad(result, leaves, retain_graph=is_retained), want)
+        assert answers == [not is_retained]
+
+
+def test_an_activation_that_a_hook_keeps_is_left_alone():
+    inputs, kept = training_inputs(), []
+
+    def pack(x):
+        kept.append((x.detach(), x.detach().clone()))
+        return kept[-1][0].detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        compiled(loss)(*inputs).backward()
+    assert kept and all(torch.equal(*pair) for pair in kept)
+
+
+def test_a_librarys_result_is_overwritten(answers):
+    def function(x, w):
+        return F.conv2d(x, w).relu()
+
+    inputs = torch.randn(2, 2, SIDE, SIDE), torch.randn(2, 2, 3, 3)
+    assert_same(compiled(function)(*inputs), function(*inputs))
+    assert answers == [True]
+
+
+def test_a_callers_tensor_is_left_alone():
+    x = torch.randn(SIDE, SIDE)
+    before = x.clone()
+    for run in (compiled(torch.exp), tw.compile(tw.parse("x: f32[n, n]; return exp(x)"))):
+        assert_same(run(x), before.exp())
+        assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [lambda x: x, lambda x: x[1:], torch.detach, torch.Tensor.untyped_storage, weakref.ref],
+    ids=["itself", "view", "detached", "storage", "weak reference"],
+)
+def test_any_other_way_to_a_tensor_counts(hold):
+    x, lone = torch.ones(4), object()
+    is_lone = buffers.is_unshared(x, lone)
+    held = hold(x)
+    is_still_lone = buffers.is_unshared(x, lone)
+    assert held is not None and (is_lone, is_still_lone) == (True, False)
+
+
+def test_memory_that_torch_does_not_own_counts_as_shared():
+    borrowed, shared = torch.from_numpy(np.ones(4)), torch.ones(4).share_memory_()
+    lone = object()
+    found = buffers.is_unshared(borrowed, lone), buffers.is_unshared(shared, lone)
+    assert found == (False, False)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda y: y + y.T, lambda y: y - y[:1], lambda y: y.flip(0), lambda y: y.cumsum(1) / y]
+)
+def test_only_an_operand_that_is_read_where_it_is_written_is_overwritten(use):
+    def function(x):
+        return use(x.sort().values)
+
+    x = torch.rand(SIDE, SIDE) + 1
+    assert_same(compiled(function)(x), function(x))
