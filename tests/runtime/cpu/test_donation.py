@@ -106,3 +106,12 @@ def test_only_an_operand_that_is_read_where_it_is_written_is_overwritten(use):
 
     x = torch.rand(SIDE, SIDE) + 1
     assert_same(compiled(function)(x), function(x))
+
+
+def test_a_donors_buffer_is_not_given_away_a_second_time():
+    def function(x):
+        y = x.exp().sin()
+        return (y.cos() * y).tanh()
+
+    x = torch.randn(SIDE, SIDE)
+    assert_same(compiled(function, fuse=False)(x), function(x))

@@ -26,7 +26,8 @@ from triweld.support.names import Namer
 
 RESERVED = [
     *"TensorDescriptor arguments descriptors device eager empty float given int launch".split(),
-    *"is_unshared libdevice lone max min object run sizes stream struct temporary tl torch triton".split(),
+    *"is_unshared libdevice lone max min object run sizes stream struct temporary".split(),
+    *"tl torch triton".split(),
     *HELPERS,
 ]
 

@@ -70,6 +70,7 @@ def plan_allocations(
         yield from map(Rename._make, renames.items())
         yield node
         reusable.update(fresh)
+        reusable.difference_update(each.donor for each in allocations)  # its buffer may live on
         reusable.difference_update(node.operands if body_of(node) is None else renames.values())
         dead = [value for value in dying if not isinstance(value, Literal)]
     yield from [Free(dead)] if dead else []
