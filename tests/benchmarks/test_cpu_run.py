@@ -165,7 +165,9 @@ def made_up():
 
     figures = {"triweld": (1, 1, 109e6), "inductor": (1.26, 2.1), "eager": (2,)}
     figures |= {"torch.mm": (0.96,), "clone": (0.86,), "copy_": (0.5,)}
+    figures |= {"eager-fp32": (2.01,), "triweld-int8": (0.66,)}
     names = {"workloads": ("softmax", "minilm", "resnet18"), "memory": ("add", "row_sums")}
+    names |= {"narrow": ("int8_1", "int8_16")}
     found = [
         RowResults(name, group, 10**8, 10**7, {x.name: trial(*figures[x.name]) for x in members})
         for group, members in contenders.CONTENDERS.items()
@@ -173,6 +175,8 @@ def made_up():
     ]
     by_name = {row.name: row.trials for row in found}
     by_name["row_sums"]["triweld"] = trial(0.58)
+    for name in names["narrow"]:
+        by_name[name]["inductor"] = trial(3.1)
     return Results(found, machine={"name": "made up", "versions": "none"}, on_cpu=True), by_name
 
 
@@ -196,6 +200,10 @@ SPEED = "workloads: speed of triweld over inductor"
         ("softmax", {"cold": {"seconds": 3, "kernels_compiled": 0}}, ["unmeasured warm start"]),
         ("bf160", {"failed": "why"}, ["missed bf16"]),
         ("dynamic0", {"failed": "why"}, ["missed dynamic"]),
+        ("int8_16", {"seconds": {"wall": timed(1.05)}}, ["missed narrow: speed"]),
+        ("int8_1", {"seconds": {"wall": timed(1.02)}}, ["missed narrow, one token"]),
+        ("generate0", {"seconds": {"wall": timed(1.02)}}, ["missed generate: speed of triweld"]),
+        ("generate0", {"seconds": {"wall": timed(0.9)}}, ["missed generate: speed of int8"]),
     ],
 )
 def test_each_goal_is_met_missed_or_unmeasured_by_its_own_rows(name, change, expected):

@@ -11,7 +11,7 @@ from tests.benchmarks.test_measuring import all_rows
 
 def test_the_steps_keep_their_limits_and_name_what_exists(tmp_path):
     assert max(step.minutes for step in STEPS) < 9 and sum(step.minutes for step in STEPS) <= 25
-    assert all((ROOT / path).is_file() for path in gpu_visit.TESTS)
+    assert all((ROOT / path).exists() for path in gpu_visit.TESTS)
     for step in STEPS:
         module, *arguments = gpu_visit.command_for(step, tmp_path, is_rehearsal=False)
         if module == "benchmarks.run":

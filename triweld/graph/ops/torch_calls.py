@@ -86,7 +86,7 @@ def library_gemm(
         return torch.addmm(bias[0], x, y)
     if x.dtype == torch.int8:  # on a GPU, torch's GEMM for it takes only some shapes
         is_taken = x.is_cpu and x.ndim == y.ndim == 2 and min(x.numel(), y.numel()) > 0
-        return torch._int_mm(x, y) if is_taken else (x.double() @ y.double()).long().int()
+        return torch.ops.aten._int_mm(x, y) if is_taken else (x.double() @ y.double()).long().int()
     if dtype != x.dtype and x.is_cuda and x.ndim == y.ndim == 2 and x.itemsize > 1:
         return torch.mm(x, y, out_dtype=dtype)
     return x.to(dtype) @ y.to(dtype)

@@ -71,6 +71,7 @@ __all__ = [
 # These two skip torch's dispatcher.
 empty_on_the_cpu, empty_on_the_current_gpu = _empty_strided_cpu, _empty_strided_cuda
 is_profiling = torch.autograd._profiler_enabled
+scaled_mm = torch._scaled_mm
 TRACE_LOG = "torch.__trace"
 _PATCHING = threading.RLock()
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from triweld.graph.eager.evaluate import run_program
 from triweld.graph.passes.cleanup import dce
 from triweld.graph.program import Program
-from triweld.support.compat.of_torch import tree_map
+from triweld.support.compat.of_torch import scaled_mm, tree_map
 
 _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 
@@ -26,7 +26,7 @@ class InFp64(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         args, kwargs = tree_map(_widened, (args, kwargs or {}))
-        function = _scaled_mm if function is torch._scaled_mm else function
+        function = _scaled_mm if function is scaled_mm else function
         result = (torch.Tensor.double if function in _CASTS else function)(*args, **kwargs)
         return _widened(result)
 
