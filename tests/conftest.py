@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import tempfile
@@ -87,6 +88,16 @@ def simulated():
 def engine(request, monkeypatch):
     monkeypatch.setenv("TRIWELD_CHECKED", str(int(request.param != "native")))
     return request.param
+
+
+@pytest.fixture(
+    params=["checked", "native", "sm_80", "sm_90"] if DEVICE.type == "cpu" else ["cuda"]
+)
+def every_engine(request, monkeypatch):
+    """With the PTX simulator for each of the two GPUs."""
+    monkeypatch.setenv("TRIWELD_CHECKED", str(int(request.param != "native")))
+    with simulating(request.param) if "sm_" in request.param else contextlib.nullcontext():
+        yield request.param
 
 
 @pytest.fixture

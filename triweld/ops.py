@@ -7,6 +7,7 @@ import pkgutil
 
 from triweld.graph import gradient_ops as _gradient_ops  # noqa: F401  (it defines some)
 from triweld.graph import ops as _definitions
+from triweld.graph import scans as _scans  # noqa: F401
 from triweld.graph.nodes import OPS, Op
 
 for _module in pkgutil.iter_modules(_definitions.__path__):

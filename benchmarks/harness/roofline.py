@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness.memory import FusedAttention
 from benchmarks.harness.steps import Step
-from benchmarks.workloads import attention
+from benchmarks.workloads import attention, layers
 from benchmarks.workloads.gpu import Workload
 
 aten = torch.ops.aten
@@ -52,6 +52,9 @@ class _Counting(TorchDispatchMode):
             self.flops += 2 * a.numel() * b.size(1)
         elif op.overloadpacket in (aten._int_mm, aten._scaled_mm):  # at twice the rate of 16 bits
             self.flops += args[0].numel() * args[1].size(1)
+        elif op.overloadpacket is aten._grouped_mm:
+            a, b = args[:2]
+            self.flops += 2 * a.size(-2) * a.size(-1) * b.size(-1)
         elif op.overloadpacket is aten.index:
             self.gathered[args[0]] = op(*args).nbytes
         elif op.overloadpacket is aten.bmm:  # but for attention's, these are negligible
@@ -68,6 +71,8 @@ class _Counting(TorchDispatchMode):
 
 def count(workload: Workload) -> Work:
     step = Step(workload)
+    if (flops := layers.flops_by_formula(workload.function, step.tensors[0])) is not None:
+        return Work(flops, sum(x.nbytes for x in (*step.tensors, step.tensors[0])), [])
     versions = {x: x._version for x in step.tensors}
     mask = attention.MASKS.get(workload.function, attention.is_not_later)
     with FusedAttention(), _Counting(mask) as counter:

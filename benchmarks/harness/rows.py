@@ -53,7 +53,11 @@ def all_rows() -> list[Row]:
         )
         for name in gpu.NAMES
     ]
-    trained = (row for row in rows if row.group == "workloads" and row.name not in gpu.INFERENCE)
+    trained = (
+        row
+        for row in rows
+        if row.group == "workloads" and row.name not in gpu.INFERENCE | gpu.STRUCTURED
+    )
     gemms = {row.name: row.work().gemms for row in trained}
     # Decoding runs the forward of a language model's layers on a few tokens.
     layers = [gemm for gemm in gemms["llama_block_train"] if gemm.layout == "nt"]

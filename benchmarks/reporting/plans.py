@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import triweld as tw
 from benchmarks.harness.memory import eager_peak_bytes
-from benchmarks.workloads import gpu
+from benchmarks.workloads import gpu, layers
 
 
 def plan(name: str) -> tw.Report:
@@ -13,8 +13,11 @@ def plan(name: str) -> tw.Report:
     return tw.explain(workload.function, *workload.inputs, train=workload.train, gemm="triton")
 
 
-def eager_peak(name: str) -> int:
-    return eager_peak_bytes(gpu.on_meta(name))
+def eager_peak(name: str) -> int | None:
+    """None if a dispatch mode cannot follow it."""
+    workload = gpu.on_meta(name)
+    is_followed = layers.flops_by_formula(workload.function, workload.inputs[0]) is None
+    return eager_peak_bytes(workload) if is_followed else None
 
 
 def meets_goal(name: str, report: tw.Report) -> bool:
@@ -33,8 +36,11 @@ def print_plans(names: Iterable[str]) -> None:
             gpu.WITH_TEMPLATES.get(name, inductor),
         )
         plans = ours, goal, inductor, templates
-        cells = ["{} / {:,.1f}".format(*each) if each else "needs a GPU" for each in plans]
+        cells = ["{} / {:,.1f}".format(*each) if each else "not counted" for each in plans]
         cells[1] += "" if meets_goal(name, report) else ", missed"
-        cells += [f"{peak / 1e6:,.1f}" for peak in (report.peak_bytes, eager_peak(name))]
+        cells += [
+            "not counted" if peak is None else f"{peak / 1e6:,.1f}"
+            for peak in (report.peak_bytes, eager_peak(name))
+        ]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
     print()

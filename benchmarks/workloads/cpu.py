@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
-from benchmarks.workloads import gpu, inference, models
+from benchmarks.workloads import gpu, inference, layers, models
 from benchmarks.workloads.gpu import Resize, Workload
 
-NAMES = [name for name in gpu.NAMES if name not in gpu.LAYERS | gpu.INFERENCE]
+NAMES = [name for name in gpu.NAMES if name not in gpu.LAYERS | gpu.INFERENCE | gpu.STRUCTURED]
+# In place of the GPU's rows, experts, width and hidden width.
+_EXPERTS = {32768: 2048, 64: 16, 2048: 768, 768: 384}
 
 
 def build(name: str, size: Resize = int, dtype: torch.dtype = torch.float32) -> Workload:
@@ -55,6 +57,16 @@ def build(name: str, size: Resize = int, dtype: torch.dtype = torch.float32) -> 
         "causal_attention": lambda: Workload(models.causal_attention, heads()),
         "capped_window_attention": lambda: Workload(models.capped_window_attention, heads()),
         "causal_attention_train": lambda: trained(models.causal_attention, *heads()),
+        "experts_train": lambda: gpu.build(name, lambda full: size(_EXPERTS[full])),
+        "linear_recurrence": lambda: Workload(
+            layers.linear_recurrence, [data(4, 1024, 768) for _ in "ax"]
+        ),
+        "linear_cross_entropy": lambda: Workload(
+            models.linear_cross_entropy, [data(512, 256), data(32000, 256) / 16, *labels()]
+        ),
+        "packed_documents": lambda: Workload(
+            layers.DocumentAttention(size(2048), 6), [data(1, 8, 2048, 64) for _ in "qkv"]
+        ),
     }
     return builders[name]()
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.workloads import inference, models
+from benchmarks.workloads import inference, layers, models
 
 Resize = Callable[[int], int]
 
@@ -59,6 +59,14 @@ def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Wo
         shapes = (768, 2048), (768, 2048), (2048, 768)
         weights = [data(count, *shape) / 32 for shape in shapes]
         return [*weights, torch.randperm(size(count))[: size(chosen)], data(chosen)]
+
+    def sorted_by_expert(rows: int, count: int) -> list[torch.Tensor]:
+        """torch traces a grouped GEMM only in bf16, with rows of whole multiples of 16 bytes."""
+        width, hidden = (-(-size(n) // 8) * 8 for n in (2048, 768))
+        shapes = (hidden, width), (hidden, width), (width, hidden)
+        weights = (torch.randn(size(count), *x) / x[1] ** 0.5 for x in shapes)
+        leaves = (x.bfloat16().requires_grad_() for x in (torch.randn(size(rows), width), *weights))
+        return [*leaves, layers.uneven_ends(size(rows), size(count))]
 
     def optimizer_state() -> list[torch.Tensor]:
         return [data(256 + 64 * k, 64 + 8 * k, usual=torch.float32) for k in range(24)]
@@ -146,6 +154,16 @@ def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Wo
                 scales(size(hidden), usual=torch.float32),
             ],
         ),
+        "experts_train": lambda: Workload(layers.experts, sorted_by_expert(32768, 64), True),
+        "linear_recurrence": lambda: Workload(
+            layers.linear_recurrence, [data(8, 2048, 1536, usual=torch.float32) for _ in "ax"]
+        ),
+        "linear_cross_entropy": lambda: Workload(
+            models.linear_cross_entropy, [data(*rows), data(vocabulary, width), *labels()]
+        ),
+        "packed_documents": lambda: Workload(
+            layers.DocumentAttention(size(tokens), 6), [data(1, 32, tokens, 128) for _ in "qkv"]
+        ),
     }
     return builders[name]()
 
@@ -183,7 +201,14 @@ INFERENCE = {
     "fp8_linear_gelu": (None, (2, 244)),
     "w8a8_linear": ((3, 713.1), (2, 244)),
 }
-FIGURES |= LAYERS | INFERENCE
+# Inductor's plans for the last two have not been counted.
+STRUCTURED = {
+    "experts_train": ((12, 4278.2), (7, 3450)),
+    "linear_recurrence": ((1, 302.0), (1, 303)),
+    "linear_cross_entropy": (None, (3, 390)),
+    "packed_documents": (None, (3, 270)),
+}
+FIGURES |= LAYERS | INFERENCE | STRUCTURED
 # Inductor's plan if its Triton GEMM templates always win under max-autotune, where that differs.
 WITH_TEMPLATES = {
     "small_mlp_train": (20, 2.8),

@@ -86,6 +86,12 @@ def _elementwise(threads, op):
     _write_float(threads, op, op.type, function(*(x.astype(wide) for x in operands)))
 
 
+@instruction("min.relu max.relu")
+def _clamped_at_zero(threads, op):
+    extreme = _INTEGER_FUNCTIONS[op.opcode](*_sources(threads, op))
+    threads.write(op.operands[0], op.type, np.maximum(extreme, 0))
+
+
 @instruction("mul.lo mul.hi mul.wide mad.lo mad.hi mad.wide")
 def _multiply(threads, op):
     size, half = bits_of(op.type), op.modifiers[0]

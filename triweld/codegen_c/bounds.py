@@ -50,7 +50,7 @@ class Bounds:
             return self.demand[node.attribute]
         if node.kind != "reduce":
             return self.demand[node]
-        (tile,), (combiner, axis), kept = node.operands, node.attribute, self.demand[node]
+        (tile,), (combiner, axis, _), kept = node.operands, node.attribute, self.demand[node]
         return *kept[:axis], self._padding(tile, identity(combiner, node.type))[axis], *kept[axis:]
 
     def depth(self, dot: Node) -> frozenset[Bound]:
@@ -119,8 +119,17 @@ class Bounds:
             yield from ((x, domain) for x in node.operands)
 
     def _in_scope(self, bounds: frozenset[Bound], node: Node) -> frozenset[Bound]:
-        """A tile that is made in front of a loop has to serve all of its iterations."""
-        return frozenset(x for x in bounds if self.facts[x.comparison].loops <= node.loops)
+        """A tile that is made in front of a loop has to serve all of its iterations.
+
+        Nor can it stop at a number that is read from memory only later.
+        """
+        facts, position = (
+            ((x, self.facts[x.comparison]) for x in bounds),
+            self.facts.positions[node],
+        )
+        return frozenset(
+            x for x, fact in facts if fact.loops <= node.loops and fact.known_after < position
+        )
 
 
 def read_through(axes: Axes, extents: Extents) -> Extents:

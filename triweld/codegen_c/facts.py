@@ -27,7 +27,8 @@ class Fact:
     steps: Steps  # from one element to the next along each axis, if that is a known number
     is_linear: bool
     interval: Interval | None  # None if it may have wrapped around, or is a float
-    first: int | None  # equal for tiles whose first elements are; None if that depends on memory
+    first: int | None  # equal for tiles whose first elements are; None if a tile in memory decides
+    known_after: int  # the position of the last scalar from memory that `first` needs, or -1
     loops: frozenset[Node]  # the induction variables that it depends on
     has_program: bool  # it depends on the program's number
 
@@ -38,7 +39,8 @@ class Facts(dict[Node, Fact]):
     def __init__(self, function: Function, ranges: Mapping[int, Interval], programs: int) -> None:
         self._ranges, self._programs = ranges, programs
         self._firsts: dict[Hashable, int] = {}
-        for node in function.nodes:
+        self.positions = {node: position for position, node in enumerate(function.nodes)}
+        for node in self.positions:
             if node.type:
                 self[node] = self._derive(node)
 
@@ -46,12 +48,18 @@ class Facts(dict[Node, Fact]):
         varies = self._varies(node)
         steps = self._steps(node)
         loops = frozenset([node] if node.kind == "induction" else [])
+        known_after = max((self[x].known_after for x in node.operands), default=-1)
+        if node.kind == "induction":
+            known_after = -1
+        elif self._is_a_fixed_scalar(node):
+            loops, known_after = node.loops, self.positions[node]
         return Fact(
             varies,
             tuple(step if axis in varies else 0 for axis, step in enumerate(steps)),
             not varies or self._is_linear(node),
             None if node.is_float else self._interval(node),
             self._first(node),
+            known_after,
             loops.union(*(self[x].loops for x in node.operands)),
             node.kind == "program_id" or any(self[x].has_program for x in node.operands),
         )
@@ -125,7 +133,7 @@ class Facts(dict[Node, Fact]):
                 return 0, self._programs
             case "induction":
                 return lows[0], max(lows[0], highs[1])
-            case "extsi":
+            case "extsi" | "trunci":
                 return given[0]
             case "absi" if lows[0] >= 0:
                 return given[0]
@@ -148,9 +156,14 @@ class Facts(dict[Node, Fact]):
                 return max(min(lows[0], 0), -largest), min(max(highs[0], 0), largest)
         return None
 
+    def _is_a_fixed_scalar(self, node: Node) -> bool:
+        """An integer from memory, such as the end of a group, that later loops can read again."""
+        is_addressed = node.kind == "load" and all(self[x].first is not None for x in node.operands)
+        return not (node.shape or node.is_float) and (node.kind == "reduce" or is_addressed)
+
     def _first(self, node: Node) -> int | None:
         given = tuple(self[x].first for x in node.operands)
-        if node.kind == "induction":
+        if node.kind == "induction" or self._is_a_fixed_scalar(node):
             key: Hashable = node
         elif node.kind in _FROM_MEMORY or None in given or node.is_float:
             return None

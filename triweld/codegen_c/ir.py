@@ -14,6 +14,7 @@ Beside the elementwise kinds, which keep MLIR's names, there are these:
     store, atomic_add           offset, mask, value     the pointer's position
     assert                      condition               the message's position
     reduce, scan                tile                    a `Combination`
+    scan                        tiles                   a `Combination` with a `Region`
     dot                         left, right, start
     for                         lower, upper, step      its induction variable
     induction                   lower, upper
@@ -33,6 +34,7 @@ from triweld.support.errors import TriweldError
 # For each axis of a tile, the axis of its reader that walks it. None stays at the first element.
 Axes = tuple[int | None, ...]
 WRITES = ("store", "atomic_add")
+ARITHMETIC_SCANS = {"addf": "+", "addi": "+", "mulf": "*", "muli": "*"}
 
 
 @dataclass(eq=False)
@@ -57,9 +59,19 @@ class Node:
         return self.kind == "constant" and self.attribute == number
 
 
+class Region(NamedTuple):
+    """Scalar code that combines two tuples. A scan gives only the `chosen` one of its results."""
+
+    parameters: list[Node]
+    body: list[Node]
+    results: list[Node]
+    chosen: int
+
+
 class Combination(NamedTuple):
     combiner: str
     axis: int
+    region: Region | None = None  # in place of a combiner
 
 
 @dataclass(frozen=True)

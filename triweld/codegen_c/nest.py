@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from triweld.codegen_c.bounds import Bound, identity
-from triweld.codegen_c.ir import WRITES, Node, unsupported
+from triweld.codegen_c.ir import ARITHMETIC_SCANS, WRITES, Node, Region, unsupported
 from triweld.codegen_c.lanes import (
     ORIGIN,
     TRUE,
@@ -26,7 +26,6 @@ from triweld.support.names import Namer
 
 ACCUMULATORS = 4  # taken in turn, so that an addition need not wait for the one before
 MOST_UNROLLED = 12  # statements; in a longer loop, the turns cost little
-_SCANS = {"addf": "+", "addi": "+", "mulf": "*", "muli": "*"}
 
 
 def extent(scalars: Lanes, size: int, bounds: Iterable[Bound]) -> str:
@@ -101,6 +100,8 @@ class _Nest:
             self.writes.append(f"if (any_false({holds}, count)) return {sink.attribute + 1};")
         elif sink.kind == "reduce":
             self._reduce(sink)
+        elif sink.kind == "scan" and sink.attribute.region:
+            self._scan_tuples(sink, sink.attribute.region)
         elif sink.kind == "scan":
             self._scan(sink)
         elif (tile := destination(sink, self.layout.storage)) in self.layout.tiles:
@@ -177,14 +178,45 @@ class _Nest:
 
     def _scan(self, sink: Node) -> None:
         """One element after another and floats in fp64, as torch does it on a CPU."""
-        if sink.attribute.combiner not in _SCANS:
-            raise unsupported(f"a scan that combines with {sink.attribute.combiner}")
         value, kind = self._vector(sink.operands[0]), register(sink.type)
-        running, sign = self.namer.numbered("running"), _SCANS[sink.attribute.combiner]
+        running, sign = self.namer.numbered("running"), ARITHMETIC_SCANS[sink.attribute.combiner]
         self.before_row.append(f"{'f64' if sink.is_float else kind} {running} = {_neutral(sink)};")
         name, offset = self.lanes.tile_offset(sink, self.point)
         element = f"{name}[{each_lane(offset)}] = {running} {sign}= {value}[lane];"
         self.writes.append(f"for (i32 lane = 0; lane < count; lane++) {element}")
+
+    def _scan_tuples(self, sink: Node, region: Region) -> None:
+        """One element after another. Each is spread over a vector, which is what floats work on."""
+        names = {x: self.namer.numbered("s") for x in (*region.parameters, *region.body)}
+        totals, given = (
+            region.parameters[: len(sink.operands)],
+            region.parameters[len(sink.operands) :],
+        )
+
+        def named(node: Node) -> str:
+            if node.kind != "constant":  # Triton may move one of those out of the region
+                return names[node]
+            return f"splat_{register(node.type)}({literal(node.attribute, node.type)})"
+
+        def defined(node: Node, code: str) -> str:
+            return f"{register(node.type)}v {names[node]} = {code};"
+
+        begun, computed = self.namer.numbered("begun"), [x for x in region.body if x.operands]
+        self.before_row += [f"i32 {begun} = 0;", *(defined(x, "{0}") for x in totals)]
+        combining = [defined(x, expression(x, [*map(named, x.operands)], True)) for x in computed]
+        combining += [f"__auto_type next{k} = {named(x)};" for k, x in enumerate(region.results)]
+        combining += [f"{names[x]} = next{k};" for k, x in enumerate(given)]
+        name, offset = self.lanes.tile_offset(sink, self.point)
+        step = [
+            *(
+                defined(x, f"splat_{register(x.type)}({self._vector(tile)}[lane])")
+                for x, tile in zip(given, sink.operands)
+            ),
+            *block(f"if ({begun})", combining),
+            *(f"{names[total]} = {names[x]};" for total, x in zip(totals, given)),
+            f"{name}[{each_lane(offset)}] = {names[totals[region.chosen]]}[0], {begun} = 1;",
+        ]
+        self.writes += block("for (i32 lane = 0; lane < count; lane++)", step)
 
 
 def _neutral(reduction: Node) -> str:

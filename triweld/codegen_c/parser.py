@@ -11,9 +11,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from triweld.codegen_c.ir import Axes, Combination, Function, Node, bits, limits, unsupported
+from triweld.codegen_c.ir import (
+    ARITHMETIC_SCANS,
+    Axes,
+    Combination,
+    Function,
+    Node,
+    Region,
+    bits,
+    limits,
+    unsupported,
+)
 
-_STATEMENT = re.compile(r'(?:(%[\w.$-]+)(?::\d+)? = )?"?(\w+\.\w+)"?(.*)')
+_STATEMENT = re.compile(r'(?:(%[\w.$-]+)(?::\d+)? = )?"?(\w+(?:\.\w+)+)"?(.*)')
 _VALUE = re.compile(r"%[\w.$-]+(?:#\d+)?")
 _TYPE = re.compile(r"(?:tensor<((?:\d+x)+))?(?:!tt\.ptr<)?(bf16|[if]\d+\w*)")
 _STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
@@ -68,8 +78,8 @@ class _Parser:
             "tt.atomic_rmw": self._store,
             "tt.assert": self._assert,
             "tt.gather": self._gather,
-            "tt.reduce": self._fold,
-            "tt.scan": self._fold,
+            "tt.reduce": self._reduce,
+            "tt.scan": self._scan,
             "tt.dot": self._dot,
             "tt.extern_elementwise": self._library_call,
             "scf.for": self._loop,
@@ -115,7 +125,7 @@ class _Parser:
             else:
                 names = _VALUE.findall(re.sub(r"%[\w.$-]+ = ", "", text))
             statement = _Statement(name, op, text, [self.values[x] for x in names])
-            if op == "scf.yield":
+            if op in ("scf.yield", "tt.scan.return", "tt.reduce.return"):
                 yielded = statement.operands
             else:
                 self.values[name] = self.readers.get(op, self._elementwise)(statement)
@@ -193,15 +203,37 @@ class _Parser:
         copy = self._add("copy", tile.type, tile.shape, [tile])
         return self._add("gather", *statement.result, [copy, indices])
 
-    def _fold(self, statement: _Statement) -> Node:
-        region = []
-        while not (line := next(self.lines)).startswith("}"):
-            region += [op for _, op, _ in _STATEMENT.findall(line) if not op.startswith("tt.")]
-        if len(region) != 1 or len(statement.operands) != 1 or "reverse = true" in statement.text:
-            raise unsupported(f"a {statement.op} that combines with {', '.join(region)}")
-        reduction = Combination(region[0].split(".")[1], statement.number("axis"))
-        result = statement._replace(text=line).result
-        return self._add(statement.op.removeprefix("tt."), *result, statement.operands, reduction)
+    def _reduce(self, statement: _Statement) -> Node:
+        region, last_line = self._region()
+        if (combiner := _single_op(region)) is None:
+            raise unsupported(f"a reduction that combines with {_listed(region)}")
+        reduction = Combination(combiner, statement.number("axis"))
+        result = statement._replace(text=last_line).result
+        return self._add("reduce", *result, statement.operands, reduction)
+
+    def _scan(self, statement: _Statement) -> Node:
+        (region, _), tiles, axis = self._region(), statement.operands, statement.number("axis")
+        if "reverse = true" in statement.text or any(x.body or x.shape for x in region.body):
+            raise unsupported(f"a reversed scan, or one that combines with {_listed(region)}")
+        if (combiner := _single_op(region)) in ARITHMETIC_SCANS:
+            return self._add(
+                "scan", tiles[0].type, tiles[0].shape, tiles, Combination(combiner, axis)
+            )
+        for k, tile in enumerate(tiles):
+            combination = Combination("", axis, region._replace(chosen=k))
+            result = self._add("scan", tile.type, tile.shape, tiles, combination)
+            self.values[f"{statement.name}#{k}"] = result
+        return result
+
+    def _region(self) -> tuple[Region, str]:
+        """The combining code of a reduction or a scan, and the line that closes it."""
+        declared = re.findall(r"(%[\w.$-]+): (\w+)", next(self.lines))
+        parameters = [Node("parameter", type) for _, type in declared]
+        self.values |= {name: x for (name, _), x in zip(declared, parameters)}
+        outer, self.body = self.body, []
+        results, last_line = self._block()
+        body, self.body = self.body, outer
+        return Region(parameters, body, results, 0), last_line
 
     def _dot(self, statement: _Statement) -> Node:
         left, right, start = statement.operands
@@ -244,6 +276,18 @@ class _Parser:
             self.body = outer
             if "else" not in last_line:
                 break
+
+
+def _single_op(region: Region) -> str | None:
+    """The kind of a region that is one op on its two parameters."""
+    is_single = len(region.body) == 1 and region.results == region.body
+    return (
+        region.body[0].kind if is_single and region.body[0].operands == region.parameters else None
+    )
+
+
+def _listed(region: Region) -> str:
+    return ", ".join(node.kind for node in region.body)
 
 
 def _axes(statement: _Statement, source: tuple[int, ...], shape: tuple[int, ...]) -> Axes:

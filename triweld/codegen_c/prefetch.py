@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from triweld.codegen_c.facts import Fact
 from triweld.codegen_c.ir import Node, bits
 from triweld.codegen_c.steps import Step, flattened, inputs_of, tensor_accesses
 from triweld.codegen_c.storage import Storage
@@ -64,8 +65,8 @@ def _streams(passes: list[Step], loop: Node | None, storage: Storage) -> list[No
         for access, axes in tensor_accesses(sink, storage):
             offset = storage.facts[access.operands[0]]
             moves = loop.attribute in offset.loops if loop else offset.has_program
-            if moves and offset.is_linear and offset.first is not None and axes == (0, 1):
-                found[access.attribute, offset.first] = access
+            if moves and offset.is_linear and _is_foreseeable(offset) and axes == (0, 1):
+                found[access.attribute, offset.first or 0] = access
     return [found[key] for key in sorted(found)]
 
 
@@ -79,8 +80,13 @@ def _ahead_in_each_run(nest: Step, loop: Node, storage: Storage) -> list[Prefetc
     return [
         Prefetch(x, loop, 2, STREAM_DISTANCE)
         for x, offset in offsets
-        if loop.attribute in offset.loops and offset.first is not None
+        if loop.attribute in offset.loops and _is_foreseeable(offset)
     ]
+
+
+def _is_foreseeable(offset: Fact) -> bool:
+    """Working out the next tile's address must load nothing, since there may be no next tile."""
+    return offset.first is not None and offset.known_after < 0
 
 
 def _work(nest: Step, storage: Storage) -> int:

@@ -12,6 +12,7 @@ from triweld.compiler import Options, Pipeline
 from triweld.frontend.aten.decompositions import decompositions
 from triweld.frontend.fx.runner import GraphRunner
 from triweld.frontend.fx.storage_offsets import guard_storage_offsets
+from triweld.frontend.higher_order.routing import route_higher_order_ops
 from triweld.frontend.sdpa.choice import takes_the_kernel
 from triweld.frontend.sdpa.routing import route_attention
 from triweld.frontend.training.partition import partition
@@ -43,6 +44,7 @@ def through_autograd(
         return lambda graph, inputs: boxed(compile_graph(graph, name))
 
     guard_storage_offsets(module)
+    route_higher_order_ops(module)
     route_attention(module, functools.partial(takes_the_kernel, options=options))
     return aot_autograd(
         fw_compiler=compiler("forward"),

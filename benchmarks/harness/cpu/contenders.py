@@ -39,6 +39,7 @@ CONTENDERS = {
     "memory": (*COPIES, EAGER, TRIWELD),
     "bf16": _THREE,
     "dynamic": _THREE,
+    "structured": _THREE,
     "narrow": (EAGER_FP32, INDUCTOR, TRIWELD),
     "generate": (*_THREE, TRIWELD_INT8),
 }

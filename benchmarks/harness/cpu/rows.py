@@ -8,11 +8,11 @@ import torch
 from benchmarks.harness.results import RowResults
 from benchmarks.harness.roofline import Gemm
 from benchmarks.harness.rows import MEMORY_BOUND, SKINNY_ROWS, TALL, WIDE, Row, bare_gemm
-from benchmarks.workloads import cpu, pretrained
+from benchmarks.workloads import cpu, gpu, pretrained
 from benchmarks.workloads.gpu import Resize, Workload
 
 # In the order they run.
-GROUPS = ("workloads", "gemm", "memory", "bf16", "dynamic", "narrow", "generate")
+GROUPS = ("workloads", "gemm", "memory", "bf16", "dynamic", "structured", "narrow", "generate")
 LAYOUTS = ("nn", "nt", "tn", "tt")
 
 _SQUARE = [
@@ -58,6 +58,7 @@ def all_rows() -> list[Row]:
         *(Row(name, "memory", partial(_memory_bound, name)) for name in MEMORY_BOUND),
         *(Row(f"bf16_{name}", "bf16", partial(_in_bf16, name)) for name in _BF16),
         *(Row(f"dynamic_{name}", "dynamic", partial(cpu.build, name)) for name in _DYNAMIC),
+        *(Row(name, "structured", partial(cpu.build, name)) for name in gpu.STRUCTURED),
         *(
             Row(f"int{bits}_linear_{tokens}", "narrow", partial(cpu.narrow_layer, bits, tokens))
             for bits, tokens in itertools.product((8, 4), (1, 16))

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.harness.contenders import INDUCTOR, TRIWELD, Contender
+from benchmarks.harness.contenders import EAGER, INDUCTOR, TRIWELD, Contender
 from benchmarks.harness.cpu.contenders import CLONE, COPY, EAGER_FP32, TORCH_MM, TRIWELD_INT8
 from benchmarks.harness.results import Results, RowResults, ratio
 from benchmarks.reporting.goals import Goal
@@ -14,6 +14,11 @@ LEAST_PEAK_BYTES = 1e6  # the resident size is too coarse to compare smaller pea
 
 def over_inductor(row: RowResults) -> float | None:
     return row.speedup(TRIWELD, INDUCTOR)
+
+
+def over_a_peer(row: RowResults) -> float | None:
+    """Eager stands in where Inductor cannot run the row."""
+    return row.speedup(TRIWELD, EAGER if row.get(INDUCTOR, "failed") else INDUCTOR)
 
 
 def over_torch_mm(row: RowResults) -> float | None:
@@ -105,6 +110,7 @@ def _goals(results: Results) -> list[Goal]:
             )
             for group in ("bf16", "dynamic")
         ),
+        Goal("structured: speed over inductor, or else eager", rows("structured"), over_a_peer, 1),
         Goal("narrow: speed of triweld over inductor", rows("narrow"), over_inductor, 3),
         Goal("narrow, one token: speed of triweld over eager in fp32", one_token, over_fp32, 2),
         Goal("generate: speed of triweld over inductor", rows("generate"), over_inductor, 1.25),

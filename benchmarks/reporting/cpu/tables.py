@@ -25,6 +25,7 @@ _TITLES = {
     "memory": "Bare memory-bound kernels",
     "bf16": "Workloads in bf16",
     "dynamic": "Workloads with dynamic shapes",
+    "structured": "Experts, a recurrence, wide logits and a block mask",
     "narrow": "Linear layers with narrow weights, for 1 and 16 tokens",
     "generate": "Generating 64 tokens",
 }
@@ -34,6 +35,7 @@ _MAIN_RATIOS: dict[str, tuple[str, Figure]] = {
     "memory": ("a copy", goals.share_of_like_copy),
     "bf16": ("inductor", goals.over_inductor),
     "dynamic": ("inductor", goals.over_inductor),
+    "structured": ("inductor, or else eager", goals.over_a_peer),
     "narrow": ("inductor", goals.over_inductor),
     "generate": ("inductor", goals.over_inductor),
 }

@@ -46,7 +46,7 @@ class Emitter:
         self.writer, self.pointers = writer, pointers
         self.computed: dict[Value, Term] = {}  # the results of GEMMs and reductions so far
         # Anchors that are emitted where they are first read.
-        self.scan: Callable[[Node, Term], Term] | None = None
+        self.scan: Callable[[Node, list[Term]], Term] | None = None
         self.score_gemm: Callable[[Node, Index], Term] | None = None
         # Attention counts as one op: these nodes stay in fp32, and use these faster templates.
         self.unrounded: set[Node] = set()
@@ -152,7 +152,10 @@ class Emitter:
         if node.op is matmul and self.score_gemm is not None:
             return self.score_gemm(node, at)
         assert isinstance(node.op, Scan) and self.scan is not None, node
-        return self.scan(node, (yield node.operands[0], at, ()))
+        operands = []
+        for operand in node.operands:
+            operands.append((yield operand, at, ()))
+        return self.scan(node, operands)
 
     def _emit_pointwise(self, op: Pointwise, node: Node, at: Index, guards: Guards) -> Emission:
         operands, is_unrounded = [], node in self.unrounded

@@ -114,6 +114,11 @@ def byte_as_float(x):
 def warp_uniform(x):
     return x
 """,
+    "trap_unless": """\
+@triton.jit
+def trap_unless(x):
+    return x
+""",
 }
 # On a GPU each of these is one instruction, where Triton's own spelling takes several.
 _PTX = {
@@ -122,7 +127,9 @@ _PTX = {
     "tanh_for_bf16": "tanh.approx.f32 $0, $1;",  # it has 11 good bits
     "rounded_to_bf16": "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;",  # the upper half is the fp32
     "warp_uniform": "redux.sync.max.s32 $0, $1, 0xffffffff;",
+    "trap_unless": "{ .reg .pred bad; setp.eq.s32 bad, $1, 0; @bad trap; mov.b32 $0, $1; }",
 }
+_IMPURE = ("warp_uniform", "trap_unless")
 
 
 def helpers_called_by(code: str, known: Specialisation) -> dict[str, str]:
@@ -132,7 +139,7 @@ def helpers_called_by(code: str, known: Specialisation) -> dict[str, str]:
         source = fp8_helpers(known.gpu_with_fp8)[name] if name in _FP8 else HELPERS[name]
         header, _, body = source.partition(":\n")
         if known.may_use_ptx and name in _PTX:
-            arguments = f'"{_PTX[name]}", "=r,r", [x], x.dtype, {name != "warp_uniform"}, 1'
+            arguments = f'"{_PTX[name]}", "=r,r", [x], x.dtype, {name not in _IMPURE}, 1'
             body = f"    return tl.inline_asm_elementwise({arguments})\n"
         found |= helpers_called_by(body, known) | {name: f"{header}:\n{body}"}
     return found

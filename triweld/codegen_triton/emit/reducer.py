@@ -112,7 +112,7 @@ def _tile_axis(node: Node) -> int:
 
 
 def _combine(node: Node) -> Pointwise:
-    assert isinstance(node.op, ReduceOrScan)
+    assert isinstance(node.op, ReduceOrScan) and node.op.combine is not None
     return node.op.combine
 
 

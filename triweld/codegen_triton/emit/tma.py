@@ -59,6 +59,8 @@ def _block(
     if access is None or not set(access.loops) <= VARIABLES.keys():
         return None
     loops, batch = [VARIABLES[name][0] for name in access.loops], len(access.shape) - 2
+    if is_a_store and not writer.ends.keys().isdisjoint(loops):  # it would reach the next group
+        return None
     lengths = [config.blocks[loop] // (2 if loop in writer.subtiled else 1) for loop in loops]
     descriptor = Descriptor(tensor, access.shape, access.strides, (*[1] * batch, *lengths))
     name = writer.descriptors.setdefault(descriptor, f"{pointer}_desc{len(writer.descriptors)}")

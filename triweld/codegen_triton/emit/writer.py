@@ -7,6 +7,7 @@ does not vary with the open loop is hoisted out of it.
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import torch
 
 from triweld.codegen_triton.emit.terms import Term
 from triweld.fusion.schedule.program import Schedule
+from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Value
 from triweld.graph.symbolic.expressions import (
     Atom,
@@ -75,6 +77,7 @@ class Writer:
         self.loaded_indices: dict[str, frozenset[str]] = {}  # of gathers, with what they vary over
         self.subtiled: frozenset[str] = frozenset()  # the loops whose blocks are now half as long
         self.starts: dict[str, str] = {}  # the first index of each variable's current block
+        self.ends: dict[str, str] = {}  # of the loops that are cut into groups at run time
         self.open_variables: frozenset[str] = frozenset()  # those of the loop being written
         self._loop_lines: list[str] = []
 
@@ -96,12 +99,12 @@ class Writer:
         self.has_asserts = True
         is_in_a_main_loop = test.loops & self.open_variables and self.schedule.nest.gemms
         if not (is_in_a_main_loop and self.schedule.specialisation.may_use_ptx):
-            self.write(f"tl.device_assert({test.code}, {message!a})", test.loops)
+            self.write(self._assertion(test.code, message), test.loops)
             return
         name = self.namer.numbered("sound")
         self.write(f"{name} = tl.full({self.block_shape(test.loops)}, 1, tl.int1)")
         self.write(f"{name} &= {test.code}", test.loops)
-        self.last_lines.append(f"tl.device_assert({name}, {message!a})")
+        self.last_lines.append(self._assertion(name, message))
 
     def start_variable(self, name: str, first: str) -> None:
         """Define a loop variable as one block of indices from `first` on, and its mask."""
@@ -112,16 +115,19 @@ class Writer:
         steps += ("[:, None]", "[None, :]")[axis] if len(self.extents) > 1 else ""
         self.write(f"{name} = {f'{first} + ' if first else ''}{steps}", frozenset([name]))
         if loop in self.masked:
-            end = self.index(self.extents[loop]).code
+            end = self.ends.get(loop) or self.index(self.extents[loop]).code
             self.write(f"{name}_mask = {name} < {end}", frozenset([name]))
 
     @contextlib.contextmanager
-    def loop(self, loop: str, part_size: int | None = None) -> Iterator[None]:
-        """Statements written in here repeat for each block of the loop, or of the current part."""
-        end = self._end(part_size or self.extents[loop])
+    def loop(self, loop: str, part_size: int | None = None, span: str = "") -> Iterator[None]:
+        """Statements written in here repeat for each block of the loop, or of the current part.
+
+        `span` gives another start and end, as for `range`.
+        """
+        span = span or f"0, {self.end(part_size or self.extents[loop])}"
         with self.blocks(loop, f"part * {part_size} + start" if part_size else "start") as lines:
             yield
-        steps, stages = f"range(0, {end}, {block_name(loop)})", self.schedule.config.stages
+        steps, stages = f"range({span}, {block_name(loop)})", self.schedule.config.stages
         # Unless asked, Triton does not pipeline the load of an index that only a narrow load uses.
         if stages > 1 and any(
             "k_right" in x or "k_left" in x for x in self.loaded_indices.values()
@@ -134,9 +140,9 @@ class Writer:
 
         A tile that is ragged along one of the loops in `edges` takes all its steps in the tail.
         """
-        end, block = self._end(self.extents[loop]), block_name(loop)
+        end, block = self.end(self.extents[loop]), block_name(loop)
         inside = [
-            f"({self.starts[x]} + {block_name(x)} <= {self._end(self.extents[x])})" for x in edges
+            f"({self.starts[x]} + {block_name(x)} <= {self.end(self.extents[x])})" for x in edges
         ]
         code = f"({end}) // {block} * {block}"
         code = f"tl.where({' & '.join(inside)}, {code}, 0)" if edges else code
@@ -188,7 +194,8 @@ class Writer:
     def index(self, size: Size) -> Term:
         """Integer arithmetic. Unlike other terms, its code may need parentheses."""
         for name in sorted(self.open_variables.intersection(STREAMED, variables_of([size]))):
-            loop = VARIABLES[name][0]
+            if (loop := VARIABLES[name][0]) in self.ends:  # its blocks start anywhere
+                continue
             block, extent = self.schedule.config.blocks[loop], self.extents[loop]
             size = by_blocks(
                 size, name, block, variable(f"{loop}_step", ceil_divide(extent, block))
@@ -248,9 +255,21 @@ class Writer:
         code = pointer if offset == 0 else f"{pointer} + {_parenthesised(term)}"
         return self.broadcast(term._replace(code=code), loops)
 
-    def _end(self, extent: Size) -> str:
+    def end(self, extent: Size) -> str:
         code = self.index(extent).code
         return f"tl.cast({code}, tl.int64)" if self.schedule.uses_int64 else code
+
+    def _assertion(self, test: str, message: str) -> str:
+        """An assert calls a function, and ptxas then makes each `wgmma` wait for the one before.
+
+        So such a kernel only traps, unless the user follows CUDA's advice for finding the cause.
+        """
+        known, rows = self.schedule.specialisation, self.schedule.config.blocks.get("m", 0)
+        has_wgmma = isinstance(gpu := known.target, GpuTarget) and gpu.has_tma and known.may_use_ptx
+        has_wgmma &= bool(self.schedule.nest.gemms) and rows >= GpuTarget.wgmma_rows
+        if has_wgmma and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1":
+            return f"trap_unless(({test}).to(tl.int32))  # {message!a}"
+        return f"tl.device_assert({test}, {message!a})"
 
     def _render_atom(self, atom: Atom) -> str | None:
         if atom.kind == "variable" and atom.name.endswith("_step"):

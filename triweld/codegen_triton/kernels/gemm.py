@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -17,11 +17,13 @@ from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS
 from triweld.fusion.schedule.gemm import GemmScheduler
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Node
-from triweld.graph.ops.matmul import matmul_steps, step_count
+from triweld.graph.ops.matmul import initial_accumulator, matmul_steps, step_count
 from triweld.graph.types import accumulated, widened
 
 _OPERAND_VARIABLES = (("m", "k_left"), ("n", "k_right"))
 _IN_THE_LOOP = frozenset(["k_left"])
+# Opens each loop over `k` in turn, and the caller writes its body.
+Loops = Callable[[Writer], Iterator[None]]
 
 
 def emit_gemm(emitter: Emitter, nest: GemmNest) -> None:
@@ -44,23 +46,28 @@ def emit_gemm(emitter: Emitter, nest: GemmNest) -> None:
 
 def _emit_tile(emitter: Emitter, nest: GemmNest, number: str) -> None:
     locate_tile(emitter.writer, number)
+    emit_products(emitter, nest, _loops_over_k)
+
+
+def emit_products(emitter: Emitter, nest: GemmNest, loops: Loops) -> None:
+    """The main loops and the epilogue, for a tile whose variables are defined."""
     for node in nest.gemms:
         if node not in nest.partners.values():
-            _emit_main_loop(emitter, nest, [node, *filter(None, [nest.partners.get(node)])])
+            _emit_main_loop(emitter, nest, [node, *filter(None, [nest.partners.get(node)])], loops)
     if emitter.writer.schedule.config.subtiled:
         _emit_subtiled_epilogue(emitter)
     else:
         emit_epilogue(emitter)
 
 
-def _emit_main_loop(emitter: Emitter, nest: GemmNest, gemms: list[Node]) -> None:
+def _emit_main_loop(emitter: Emitter, nest: GemmNest, gemms: list[Node], loops: Loops) -> None:
     """For one GEMM, or for two that share an operand."""
     writer, dtype = emitter.writer, gemms[0].operands[0].dtype
     sums = nest.operand_sums if gemms[0] is nest.gemms[0] else {}
     accumulators = [_start_accumulator(emitter, nest, node) for node in gemms]
     totals = {side: _OperandSum(writer, side, dtype) for side in sorted(set(sums.values()))}
     writer.extents["k"], wide = step_count(gemms[0]), accumulated(dtype)
-    for _ in _loops_over_k(writer):
+    for _ in loops(writer):
         if 1 in writer.schedule.config.blocks.values():
             for node, accumulator in zip(gemms, accumulators):
                 _multiply_by_a_vector(emitter, nest, node, accumulator)
@@ -135,7 +142,7 @@ class _OperandSum:
 def _start_accumulator(emitter: Emitter, nest: GemmNest, node: Node) -> Term:
     writer, dtype = emitter.writer, accumulated(node.operands[0].dtype)
     start = f"tl.zeros([M_BLOCK, N_BLOCK], {triton_type(dtype)})"
-    for initial in node.operands[2:]:
+    for initial in initial_accumulator(node):
         start = writer.broadcast(emitter.value(initial, nest.index_map_of(node).at), TILE).code
     accumulator = Term(writer.namer.numbered("acc"), dtype, TILE)
     writer.write(f"{accumulator.code} = {start}")

@@ -11,11 +11,12 @@ from triweld.codegen_triton.emit.helpers import helpers_called_by
 from triweld.codegen_triton.emit.writer import Descriptor, Writer, block_name
 from triweld.codegen_triton.kernels.attention import emit_attention
 from triweld.codegen_triton.kernels.gemm import emit_gemm
+from triweld.codegen_triton.kernels.grouped_gemm import emit_grouped_gemm
 from triweld.codegen_triton.kernels.pointwise import emit_pointwise
 from triweld.codegen_triton.kernels.reduction import emit_reduction
 from triweld.codegen_triton.kernels.tiled import emit_tiled
 from triweld.fusion.attention.legality import AttentionNest
-from triweld.fusion.loops.gemm import GemmNest
+from triweld.fusion.loops.gemm import GemmNest, GroupedGemmNest
 from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.loops.pointwise import PointwiseNest, ScatterNest
 from triweld.fusion.loops.reduction import ReductionNest
@@ -33,6 +34,7 @@ EMITTERS: dict[type[LoopNest], Callable[[Emitter, Any], None]] = {
     TileReductionNest: emit_tiled,
     ReductionNest: emit_reduction,
     GemmNest: emit_gemm,
+    GroupedGemmNest: emit_grouped_gemm,
     AttentionNest: emit_attention,
 }
 PROGRAM_ID = "tl.program_id(0)"
@@ -101,7 +103,8 @@ def generate_kernel(schedule: Schedule, program_id: str = PROGRAM_ID) -> Kernel:
         options["maxnreg"] = config.most_registers
     if writer.has_asserts:
         options |= {"debug": True, "sanitize_overflow": False}
-    helpers = helpers_called_by("\n".join(writer.lines), schedule.specialisation) | writer.helpers
+    source = "\n".join([*writer.lines, *writer.helpers.values()])
+    helpers = helpers_called_by(source, schedule.specialisation) | writer.helpers
     return Kernel(
         schedules=(schedule,),
         code=KernelCode(parameters, tuple(writer.lines), tuple(helpers.values())),

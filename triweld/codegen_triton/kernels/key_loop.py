@@ -12,18 +12,23 @@ from collections.abc import Iterator
 
 import torch
 
-from triweld.codegen_triton.emit.emitter import Emitter
+from triweld.codegen_triton.emit.emitter import Emitter, Guards
 from triweld.codegen_triton.emit.reducer import Reducer
 from triweld.codegen_triton.emit.terms import Term, arithmetic_dtype, convert
 from triweld.codegen_triton.emit.writer import Writer, indented
 from triweld.fusion.attention.block_mask import LOW_ROW_MAX, WholeBlocks, ruled_out, whole_blocks
-from triweld.fusion.attention.intervals import LoadedBound, loaded_bounds
+from triweld.fusion.attention.intervals import (
+    LoadedBound,
+    cell_width,
+    is_a_block_table,
+    loaded_bounds,
+)
 from triweld.fusion.attention.legality import AttentionNest
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Value
 from triweld.graph.ops.pointwise import maximum, minimum
 from triweld.graph.symbolic.expressions import substitute, variable, variables_of
-from triweld.graph.symbolic.indexing import next_power_of_two, offset_of
+from triweld.graph.symbolic.indexing import Index, next_power_of_two, offset_of
 
 _WHOLE, _MASKED, _RULED_OUT, _UNVISITED = range(4)
 
@@ -39,8 +44,9 @@ def loops_over_keys(emitter: Emitter, nest: AttentionNest, row_max: Term | None)
     is_decoding = row_max is not None and rows <= known.target.most_decoding_rows
     scans_masks = is_decoding and keys <= known.target.longest_scanned_mask
     is_out, is_void = ruled_out(nest, scans_masks), None
-    # A part of the keys is often masked altogether. Going back for scores of -inf changes nothing.
-    if is_decoding and not any(nest.conditions.values()):
+    # Rows are often masked altogether in a part of the keys, or as the padding of a block table.
+    # Going back for scores of -inf changes nothing.
+    if (is_decoding or (row_max and nest.block_tables)) and not any(nest.conditions.values()):
         is_void = ruled_out(nest, scans_masks, -math.inf)
     is_peeled = writer.schedule.config.peeled
     whole = whole_blocks(nest) if is_peeled else WholeBlocks(None, {})
@@ -135,7 +141,9 @@ def _loaded_bound(emitter: Emitter, bound: LoadedBound) -> Term:
         is_there = tuple(writer.condition(n - 1) for n in value.shape if not isinstance(n, int))
         return emitter.value(value, tuple(substitute(i, {"m": 0, "j": 0}) for i in at), is_there)
     guards: tuple[Term, ...] = ()
-    if "j" in loops:
+    if "j" in loops and is_a_block_table(value, at):
+        at, guards = _cells_of_each_block(writer, value, at)
+    elif "j" in loops:
         steps = "j_first[:, None] + tl.arange(0, J_BLOCK)[None, :]"
         key = writer.assign(steps, writer.index_dtype, frozenset(), "key").code
         at = tuple(substitute(i, {"j": variable(key, keys)}) for i in at)
@@ -147,6 +155,23 @@ def _loaded_bound(emitter: Emitter, bound: LoadedBound) -> Term:
     code = Reducer(emitter, "m", "j").reduced(combine, tile, int("j" in loops))
     code = f"tl.reshape({code}, {'j_first.shape' if 'j' in loops else '[1]'})"
     return convert(writer.assign(code, tile.dtype, frozenset(), bound.name), value.dtype)
+
+
+def _cells_of_each_block(writer: Writer, table: Value, at: Index) -> tuple[Index, Guards]:
+    """An index into a block table with a row for each block, and a column for each of its cells."""
+    widths = {loop: cell_width(at, loop) for loop in sorted(variables_of(at) - {"b"})}
+    blocks, places, earlier = writer.schedule.config.blocks, {}, 1
+    counts = {x: next_power_of_two(math.ceil(blocks[x] / n) + 1) for x, n in widths.items()}
+    cell = f"tl.arange(0, {math.prod(counts.values())})[None, :]"
+    for loop, count in counts.items():
+        first, last = (f"{loop}_{end}" + "[:, None]" * (loop == "j") for end in ("first", "last"))
+        code = f"tl.minimum({first} + {cell} // {earlier} % {count} * {widths[loop]}, {last})"
+        name = writer.assign(code, writer.index_dtype, frozenset(), "place").code
+        places[loop], earlier = variable(name, writer.extents[loop]), earlier * count
+    at = tuple(substitute(i, places) for i in at)
+    # Keys that are split over programs may be padded beyond the table, and there may be none.
+    limits = (n - 1 - i for i, n in zip(at, table.shape) if variables_of([i]) - {"b"})
+    return at, tuple(map(writer.condition, (places["j"], *limits)))
 
 
 def _number_the_runs(writer: Writer, kind: int, earlier: str) -> str:

@@ -5,19 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from triweld.codegen_triton.emit.combiners import scan_tuples
 from triweld.codegen_triton.emit.emitter import Emitter
 from triweld.codegen_triton.emit.online import accumulate_online
 from triweld.codegen_triton.emit.reducer import Reducer
 from triweld.codegen_triton.emit.stores import store_all
+from triweld.codegen_triton.emit.terms import Term
 from triweld.fusion.loops.one_hot import one_hot_sum
 from triweld.fusion.loops.reduction import ReductionNest, row_passes
+from triweld.graph.nodes import Node
 from triweld.graph.ops.parts import Partial
 from triweld.graph.ops.reductions import Reduce
+from triweld.graph.scans import associative_scan
 
 
 def emit_reduction(emitter: Emitter, nest: ReductionNest) -> None:
     writer, reducer = emitter.writer, Reducer(emitter, "x", "r")
-    emitter.scan = reducer.scan
+    emitter.scan = partial(_scan, reducer)
     if nest.part_size:
         _emit_rows_and_columns(emitter, reducer)
         return
@@ -28,6 +32,12 @@ def emit_reduction(emitter: Emitter, nest: ReductionNest) -> None:
     writer.start_variable("r", "")
     _reduce_whole_rows(emitter, reducer)
     store_all(emitter, writer.schedule.body.outputs)
+
+
+def _scan(reducer: Reducer, node: Node, operands: list[Term]) -> Term:
+    if node.op is associative_scan:
+        return scan_tuples(reducer, node, operands)
+    return reducer.scan(node, *operands)
 
 
 def _reduce_whole_rows(emitter: Emitter, reducer: Reducer) -> None:

@@ -26,6 +26,12 @@ def emit_tiled(emitter: Emitter, nest: TiledNest) -> None:
 
 
 def locate_tile(writer: Writer, number: str) -> None:
+    place_tile(writer, number)
+    writer.start_variable("m", "tile_m * M_BLOCK")
+    writer.start_variable("n", "tile_n * N_BLOCK")
+
+
+def place_tile(writer: Writer, number: str) -> None:
     """Grouped ordering: tiles that run at once share rows and columns, which then stay in L2."""
     rows = GpuTarget.grouped_tile_rows
     writer.write(f"tile = {number}")
@@ -39,8 +45,6 @@ def locate_tile(writer: Writer, number: str) -> None:
     writer.write("tile_n = in_group // height")
     if writer.schedule.nest.part_size:
         writer.write("part = tile_n")
-    writer.start_variable("m", "tile_m * M_BLOCK")
-    writer.start_variable("n", "tile_n * N_BLOCK")
 
 
 def emit_epilogue(emitter: Emitter) -> None:

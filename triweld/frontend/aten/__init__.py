@@ -9,6 +9,7 @@ with needing(torch):  # the table names private operators too
         attention,
         creation,
         elementwise,
+        experts,
         indexing,
         layers,
         pooling,

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from triweld.frontend.builder.core import BuilderCore
 from triweld.frontend.builder.variable import Variable
 from triweld.graph.nodes import Literal, Value
-from triweld.graph.ops import convolution, matmul, norms, pooling, statistics
+from triweld.graph.ops import convolution, grouped_matmul, matmul, norms, pooling, statistics
 
 Pair: TypeAlias = int | Sequence[int]
 
@@ -31,6 +31,16 @@ class LayerOps(BuilderCore):
         return self._record(
             matmul.general_matmul(*operands, transpose_x, transpose_y, alpha, dtype)
         )
+
+    def grouped_matmul(self, x: Variable, y: Variable, ends: Variable) -> Variable:
+        """`x @ y` in groups, as `torch._grouped_mm`. `ends` has where each group stops.
+
+        With `y` of `[G, K, N]`, each group of the rows of `x` has its own matrix. With `x` of
+        `[G, M, K]`, so has each group of the columns of `y`. What is beyond the last group is zero.
+        With two matrices, the groups are parts of `K`, and the result is `[G, M, N]`.
+        """
+        operands = self._tensor(x), self._tensor(y), self._tensor(ends)
+        return self._record(grouped_matmul.general_grouped_matmul(*operands))
 
     def softmax(self, x: Variable, axis: int = -1) -> Variable:
         return self._along(statistics.softmax, x, axis)

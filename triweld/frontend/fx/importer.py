@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from triweld.frontend.aten import Decline, find_lowering, fitted
@@ -32,13 +32,15 @@ from triweld.fusion.attention.rules import same_as
 from triweld.graph import nodes as ir
 from triweld.graph.nodes import Input, Value
 from triweld.graph.ops.calls import CALLS, Slot
+from triweld.graph.ops.creation import fill_constant
 from triweld.graph.ops.generator import seed
 from triweld.graph.ops.memory import alias, materialize, write
 from triweld.graph.ops.pointwise import converted
 from triweld.graph.ops.views import expanded
 from triweld.graph.program import Program, collect, producers
 from triweld.graph.types import TensorType
-from triweld.support.compat.of_torch import schema_of, tree_leaves, tree_map
+from triweld.support.compat.of_torch import OpOverload, schema_of, tree_leaves, tree_map
+from triweld.support.errors import TriweldError
 
 aten = torch.ops.aten
 
@@ -212,11 +214,31 @@ class Importer:
         return TensorType(traced.dtype, self.symbols.shape(traced.shape))
 
 
+def import_function(module: GraphModule, device: torch.device) -> Program:
+    """A small graph of fixed sizes, with an input for each of its own, and no buffers."""
+    importer = Importer(Symbols(), device, lambda node: node.op == "placeholder")
+    inputs = []
+    for node in module.graph.nodes:
+        if node.op == "placeholder":
+            inputs.append(
+                Input(node.name, TensorType(example(node).dtype, (*example(node).shape,)))
+            )
+            importer.values[node] = inputs[-1]
+        elif node.op == "get_attr" and (held := getattr(module, node.target)).ndim == 0:
+            importer.values[node] = fill_constant(shape=(), value=held.item(), dtype=held.dtype)
+        elif isinstance(node.target, OpOverload) and not schema_of(node.target).is_mutable:
+            importer.add(node)
+        elif node.op != "output":
+            raise TriweldError(f"{name_of(node)} cannot be imported by itself")
+    results: Any = module.graph.output_node().args[0]
+    return Program("function", inputs, map(importer.values.__getitem__, results))
+
+
 _ONLY_ABOUT_STORAGE = ("device", "layout", "memory_format", "non_blocking", "pin_memory")
 
 
-def _as_traced(result: Value, type: TensorType) -> Value:
-    return fitted(converted(result, type.dtype), type.shape)
+def _as_traced(result: Any, type: TensorType) -> Value:
+    return fitted(converted(ir.as_value(result), type.dtype), type.shape)
 
 
 def _is_used(node: Node, position: int) -> bool:

@@ -28,9 +28,8 @@ def route_attention(module: GraphModule, takes_the_kernel: Callable[[Node], bool
             if node.target not in _SDPA:
                 node.target = _decomposed_multi_head if takes_the_kernel(node) else node.target
             elif takes_the_kernel(node):
-                strides = [example_value(stride, 1) for stride in result.stride()]
                 node.target = decomposed_sdpa
-                node.update_kwarg("order", sorted(range(result.ndim), key=lambda k: -strides[k]))
+                node.update_kwarg("order", memory_order_of(result))
             elif result.is_meta and result.ndim == 4:
                 node.target = fused_attention
         if calls:
@@ -74,7 +73,16 @@ def decomposed_sdpa(
         scores = scores + attn_mask
     weights = F.dropout(torch.ops.aten._safe_softmax(scores, -1), dropout_p)
     result = weights.to(products.dtype) @ value
-    return result.permute(*order).contiguous().permute(inverse_order(order)) if order else result
+    return in_memory_order(result, order) if order else result
+
+
+def memory_order_of(traced: Tensor) -> list[int]:
+    """Its axes, from the outermost to the innermost."""
+    return sorted(range(traced.ndim), key=lambda axis: -example_value(traced.stride(axis), 1))
+
+
+def in_memory_order(x: Tensor, order: Sequence[int]) -> Tensor:
+    return x.permute(*order).contiguous().permute(inverse_order(order))
 
 
 def _as_autocast_makes_it(mask: Tensor) -> Tensor:

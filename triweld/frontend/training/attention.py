@@ -14,6 +14,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from triweld.frontend.aten.attention import row_statistic
 from triweld.frontend.aten.table import aten
 from triweld.frontend.fx.queries import example, is_view, tensors_in
 from triweld.frontend.training.attention_edits import (
@@ -55,6 +56,8 @@ class _Marker:
         first_gemms = {node for node in tiles if node.target in GEMMS}
         scores = self._tiles(first_gemms, lambda x: tiles.intersection(x.users), softmax)
         readers = {user for node in scores | weights for user in node.users} - tiles
+        statistics = {node for node in readers if node.target is row_statistic}
+        readers -= statistics
         last_gemms = {node for node in readers if node in self.forward or node.op == "output"}
         is_between_gemms = first_gemms and all(node.target in FP32_GEMMS for node in last_gemms)
         if not (is_between_gemms and last_gemms and tiles.isdisjoint(self.untouchable)):
@@ -65,7 +68,7 @@ class _Marker:
             assume_the_result(self.joint, softmax, min(last_gemms))
             unrounded = {x for x in scores - weights if self._is_all(x, rules.keeps_scores_in_fp32)}
             operand = widen_scores(self.joint, softmax, scores - weights, unrounded, self.forward)
-            decompose_softmax(self.joint, softmax, operand, self.forward)
+            decompose_softmax(self.joint, softmax, operand, statistics, self.forward)
 
     def _tiles(
         self, first: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], softmax: Node

@@ -84,8 +84,13 @@ def _in_fp32(
     return add(node.target, *map_arg(node.args, lambda x: wide.get(x, x)), **node.kwargs)
 
 
-def decompose_softmax(joint: Graph, softmax: Node, operand: Node, forward: set[Node]) -> None:
-    """What has an element for each row is saved, and the rest recomputed."""
+def decompose_softmax(
+    joint: Graph, softmax: Node, operand: Node, statistics: set[Node], forward: set[Node]
+) -> None:
+    """What has an element for each row is saved, and the rest recomputed.
+
+    Each `row_statistic` of the same scores is then made from those.
+    """
     tile, dtype, dim = _caller(joint, softmax, forward), example(softmax).dtype, softmax.args[1]
 
     def row(target: Any, *args: Any, **kwargs: Any) -> Node:
@@ -110,5 +115,18 @@ def decompose_softmax(joint: Graph, softmax: Node, operand: Node, forward: set[N
     softmax.replace_all_uses_with(
         tile(aten.clone.default, result, memory_format=torch.contiguous_format)
     )
+    for node in statistics:
+        add, is_log_sum_exp = _caller(joint, node, forward), node.args[1]
+        kept = (
+            add(aten.add.Tensor, row_max, add(aten.log.default, row_sum))
+            if is_log_sum_exp
+            else row_max
+        )
+        squeezed = add(aten.squeeze.dim, kept, -1)
+        node.replace_all_uses_with(
+            add(aten.clone.default, squeezed, memory_format=torch.contiguous_format)
+        )
+        forward.discard(node)
+        joint.erase_node(node)
     forward.remove(softmax)
     joint.erase_node(softmax)

@@ -15,6 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from triweld.frontend.aten.experts import GROUPED_GEMMS
 from triweld.frontend.aten.randomness import share_one_seed
 from triweld.frontend.aten.table import LOWERINGS, aten, prims
 from triweld.frontend.fx.queries import (
@@ -22,6 +23,7 @@ from triweld.frontend.fx.queries import (
     example,
     is_random,
     is_view,
+    name_of,
     packet_of,
     tensors_in,
 )
@@ -137,12 +139,16 @@ def _is_elementwise(node: Node) -> bool:
     )
 
 
+def _is_a_gemm(node: Node) -> bool:
+    return node.target in GEMMS or name_of(node) in GROUPED_GEMMS
+
+
 def _has_no_kernel(node: Node) -> bool:
-    return node.target not in LOWERINGS and node.target is not operator.getitem
+    return not (node.target in LOWERINGS or node.target is operator.getitem or _is_a_gemm(node))
 
 
 def _reads_from_memory(node: Node) -> bool:
-    return node.target in GEMMS or _has_no_kernel(node)
+    return _is_a_gemm(node) or _has_no_kernel(node)
 
 
 def _can_recompute(node: Node, forward: set[Node]) -> bool:
@@ -167,7 +173,7 @@ def _cost_of_saving(node: Node, forward: set[Node], returned: set[Node]) -> floa
         tenths = 9  # on a tie, keeping an input holds no further memory
     elif _has_no_kernel(node) or node in returned or any(map(_reads_from_memory, readers)):
         tenths = 10
-    elif node.target in GEMMS and not all(map(_is_elementwise, readers)):
+    elif _is_a_gemm(node) and not all(map(_is_elementwise, readers)):
         tenths = 10  # no such reader fits its epilogue
     else:
         tenths = 15 if len(readers) > 1 else 20  # one with several readers is often stored for them

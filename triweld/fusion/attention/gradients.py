@@ -11,11 +11,11 @@ from triweld.fusion.attention.regions import Region
 from triweld.fusion.loops.nest import NotOneKernel
 from triweld.graph.nodes import Node, Read, Value
 from triweld.graph.ops.matmul import last_two_swapped, matmul, swapped
-from triweld.graph.ops.pointwise import converted, widen
-from triweld.graph.ops.reductions import reduce_sum
-from triweld.graph.ops.views import look_through_views, reshaped, transpose
+from triweld.graph.ops.pointwise import converted, multiply, widen
+from triweld.graph.ops.reductions import reduce_sum, reduced_shape
+from triweld.graph.ops.views import expanded, look_through_views, reshape, reshaped, transpose
 from triweld.graph.symbolic.expressions import Size, variables_of
-from triweld.graph.symbolic.indexing import Index, flatten
+from triweld.graph.symbolic.indexing import Index, Shape, flatten
 
 
 def rewritten_sums(region: Region, saved: Mapping[Node, Value]) -> dict[Node, Value]:
@@ -26,6 +26,8 @@ def rewritten_sums(region: Region, saved: Mapping[Node, Value]) -> dict[Node, Va
         delta = next((value for value in deltas if value is not None), None)
         if (new := _rows_first(sink, region.nests[0]) if delta is None else delta) is not None:
             found[sink] = converted(new, sink.result.dtype)
+        else:
+            found |= _keys_before_the_batch(sink, region)
     return found
 
 
@@ -93,3 +95,36 @@ def _rows_first(sink: Node, nest: ScoreNest) -> Value | None:
     if not along or all(x.shape[axis] == 1 for axis in axes if axis != along[-1]):
         return None
     return reduce_sum(reduce_sum(widen(x), axes=along[-1], keepdim=True), **sink.attrs)
+
+
+def _keys_before_the_batch(sink: Node, region: Region) -> dict[Node, Value]:
+    """For `(tile.sum(batch) * bias).sum(keys)`, the gradient of a factor of a shared bias.
+
+    With the keys summed first, nothing as large as the bias is stored.
+    """
+    (tile,), survey, value = sink.operands, region.survey, sink.result
+    kept, terms = reduced_shape(tile.shape, sink.attrs["axes"], True), widen(tile)
+    while len(users := survey.users[value]) == 1 and value not in survey.returned:
+        (user,) = users
+        if user.op is reduce_sum and _ends_in_keys(value, kept, user, region):
+            rows = reduce_sum(reduce_sum(terms, axes=-1, keepdim=True), **sink.attrs)
+            total = reduce_sum(reshaped(rows, (*value.shape[:-1], 1)), **user.attrs)
+            return {user: converted(total, user.result.dtype)}
+        if user.op not in (multiply, reshape) or _long_axes(user.result.shape) != _long_axes(kept):
+            break
+        factors = [x for x in user.operands if x is not value]
+        if len(factors) != len(user.operands) - 1:
+            break
+        for x in factors:
+            terms = terms * (x if x.weak else reshaped(expanded(x, user.result.shape), kept))
+        value = user.result
+    return {}
+
+
+def _ends_in_keys(value: Value, kept: Shape, total: Node, region: Region) -> bool:
+    keys = region.nests[0].extents["j"]
+    return value.rank - 1 in total.attrs["axes"] and value.shape[-1] == kept[-1] == keys != 1
+
+
+def _long_axes(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)

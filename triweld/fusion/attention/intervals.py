@@ -20,12 +20,21 @@ from triweld.graph.ops.creation import fill_constant, iota, number_in
 from triweld.graph.ops.parts import zero_extend
 from triweld.graph.ops.views import look_through_views
 from triweld.graph.program import collect, producers
-from triweld.graph.symbolic.expressions import Atom, Expr, Size, by_variable, variable, variables_of
+from triweld.graph.symbolic.expressions import (
+    Atom,
+    Expr,
+    Size,
+    atoms_of,
+    by_variable,
+    variable,
+    variables_of,
+)
 from triweld.graph.symbolic.indexing import Index
 from triweld.graph.types import QUARTER_FLOATS, TensorType
 
 Bounds = tuple[Value, Value]  # for a bool: whether it surely holds, and whether it may
 MOST_DEPTH = 48
+NARROWEST_CELL = 16  # of a block table; a narrower one would take too many loads for a block
 _MONOTONE = (p.add, p.maximum, p.minimum, p.bitwise_and, p.bitwise_or, p.floor, p.ceil, p.trunc)
 # Each comparison as "less than": the order of its operands for that, the op, and its negation.
 _ORDERS = {
@@ -44,6 +53,25 @@ class LoadedBound(Input):
     def __init__(self, end: str, read: Read) -> None:
         super().__init__(end, TensorType(read.value.dtype, ()))
         self.read = read
+
+
+def cell_width(at: Index, loop: str) -> int:
+    """How many steps of `loop` read one element, if the index has it only in a quotient. Else 1."""
+    atoms = {atom for i in at for atom in atoms_of(i) if loop in atom.variables}
+    if len(atoms) != 1 or (atom := atoms.pop()).kind != "//" or not isinstance(atom.args[1], int):
+        return 1
+    moving = {
+        x: by for x, by in by_variable(atom.args[0]).items() if loop in variables_of([Expr({x: 1})])
+    }
+    is_plain = [(len(x), x[0].kind, by) for x, by in moving.items()] == [(1, "variable", 1)]
+    return atom.args[1] if is_plain else 1
+
+
+def is_a_block_table(value: Value, at: Index) -> bool:
+    """Whether it has one integer for each block of scores, as a FlexAttention `BlockMask` has."""
+    loops = variables_of(at) - {"b"}
+    is_coarse = all(cell_width(at, loop) >= NARROWEST_CELL for loop in loops)
+    return {"j"} <= loops <= {"m", "j"} and is_coarse and not value.dtype.is_floating_point
 
 
 def loaded_bounds(tests: Sequence[Value]) -> list[LoadedBound]:
@@ -117,6 +145,7 @@ class Intervals:
         loops, dtype = variables_of(at), value.dtype
         is_a_position = dtype in (torch.int32, torch.int64) and loops <= {"b", "m"}
         is_a_mask = self.loaded_keys and "j" in loops and loops <= {"b", "j"}
+        is_a_mask |= is_a_block_table(value, at)
         if value.weak or dtype in QUARTER_FLOATS or not (is_a_position or is_a_mask):
             return None
         self.depends_on_keys |= is_a_mask

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from triweld.fusion.attention.factors import Factor, factors_of
+from triweld.fusion.attention.intervals import is_a_block_table
 from triweld.fusion.attention.nest import TILE, ScoreNest
 from triweld.fusion.attention.rules import is_a_scaled_input
 from triweld.fusion.loops.elementwise import is_elementwise
@@ -77,6 +78,12 @@ class AttentionNest(ScoreNest):
     @property
     def is_16_bit(self) -> bool:
         return all(node.operands[0].dtype.itemsize == 2 for node in self.gemms)
+
+    @property
+    def block_tables(self) -> list[Index]:
+        """The index of each read of one."""
+        reads = ((x, each.at) for x, maps in self.loads.items() for each in maps)
+        return [at for x, at in reads if is_a_block_table(x, at)]
 
     @property
     def computed_streams(self) -> list[Read]:

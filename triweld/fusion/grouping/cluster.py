@@ -15,7 +15,7 @@ from triweld.fusion.memory.writes import place_writes
 from triweld.fusion.settings import FusionSettings
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import fill_constant, filled_like
-from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.matmul import is_gemm
 from triweld.graph.passes.assembly import Assembly, in_running_order
 from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.passes.cleanup import dce, decompose
@@ -37,7 +37,7 @@ def cluster(program: Program, context: PassContext) -> Program:
 def fuse_gemm_epilogues(program: Program, context: PassContext) -> Program:
     """Make only the groups that `cluster` would make around a matmul. Fills stay outside."""
     primitive = dce(decompose(program))
-    if not any(node.op is matmul for node in primitive):
+    if not any(map(is_gemm, primitive)):
         return program
 
     def members(each: Cluster) -> list[Node]:

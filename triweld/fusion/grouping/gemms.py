@@ -7,27 +7,27 @@ from itertools import combinations
 
 from triweld.fusion.loops.gemm import operand_keys, share_an_operand, summed_operand_key
 from triweld.graph.nodes import Node, Value
-from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.matmul import initial_accumulator, is_gemm
 from triweld.graph.program import producers
 
 
 class GemmIndex:
     def __init__(self, positions: Mapping[Node, int]) -> None:
         self._positions = positions
-        gemms = [node for node in positions if node.op is matmul]
+        gemms = list(filter(is_gemm, positions))
         self._first_reader = {key: node for node in reversed(gemms) for key in operand_keys(node)}
         self._partners: dict[Node, Node] = {}  # from the later GEMM to the earlier
 
     def pair(self, meeting: Iterable[Value]) -> None:
         """These values meet in one elementwise op. GEMMs among them that share an operand pair."""
-        gemms = [node for node in producers(meeting) if node.op is matmul]
+        gemms = filter(is_gemm, producers(meeting))
         for first, second in combinations(sorted(gemms, key=self._positions.__getitem__), 2):
             if second not in self._partners and share_an_operand(first, second):
                 self._partners[second] = first
 
     def companions(self, gemm: Node) -> list[Node]:
         """The producer of its initial accumulator, and its partner."""
-        return [*producers(gemm.operands[2:]), *filter(None, [self._partners.get(gemm)])]
+        return [*producers(initial_accumulator(gemm)), *filter(None, [self._partners.get(gemm)])]
 
     def whose_operand_is_summed_by(self, node: Node) -> Node | None:
         return self._first_reader.get(summed_operand_key(node))

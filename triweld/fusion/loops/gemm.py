@@ -15,11 +15,20 @@ from triweld.fusion.loops.nest import IndexMap, LoopNest
 from triweld.fusion.loops.reduction import operand_index, reduction_extents, result_index
 from triweld.fusion.loops.tiled import TiledNest
 from triweld.graph.nodes import Node, Value
-from triweld.graph.ops.matmul import contracted_size, matmul, matmul_reads, matmul_steps, step_count
+from triweld.graph.ops.matmul import (
+    contracted_size,
+    group_ends,
+    has_grouped_depth,
+    initial_accumulator,
+    is_gemm,
+    matmul_reads,
+    matmul_steps,
+    step_count,
+)
 from triweld.graph.ops.parts import loaded_base, look_through_padding
 from triweld.graph.ops.pointwise import cast
 from triweld.graph.ops.reductions import Reduce, Scan, reduce_sum
-from triweld.graph.symbolic.expressions import Size, product, variable
+from triweld.graph.symbolic.expressions import Size, ceil_divide, product, variable
 from triweld.graph.symbolic.indexing import Index, Shape, counter, flatten, unflatten
 from triweld.graph.types import widened
 
@@ -47,14 +56,15 @@ class GemmNest(TiledNest):
         return super().why_not(node)
 
     def reads(self, node: Node, index_map: IndexMap) -> list[tuple[Value, IndexMap]]:
-        if node.op is not matmul:
+        if not is_gemm(node):
             return super().reads(node, index_map)
         operands = (read for pair in matmul_steps(node, index_map.at, "k") for read in pair)
-        accumulator = [(x, index_map) for x in node.operands[2:]]
-        return [(read.value, IndexMap(read.at)) for read in operands] + accumulator
+        ends = [(x, IndexMap((counter("group", x.shape[0]),))) for x in group_ends(node)]
+        accumulator = [(x, index_map) for x in initial_accumulator(node)]
+        return [(read.value, IndexMap(read.at)) for read in operands] + ends + accumulator
 
     def _locate(self, node: Node) -> IndexMap | None:
-        if node.op is matmul:
+        if is_gemm(node):
             return self._locate_gemm(node)
         return self._locate_operand_sum(node) if node.op is reduce_sum else super()._locate(node)
 
@@ -66,10 +76,11 @@ class GemmNest(TiledNest):
         if self.gemms:
             first, operands = self.gemms[0], node.operands[:2]
             is_alike = operands[0].dtype == first.operands[0].dtype
+            is_alike &= _grouping(node) == _grouping(first)
             if not is_alike or any(loaded_base(x) in self.index_maps for x in operands):
                 return None
-            if any(x in self.index_maps for x in node.operands[2:]):
-                if not self._continues_the_chain(node.operands[2], at):
+            if any(x in self.index_maps for x in initial_accumulator(node)):
+                if not self._continues_the_chain(node.operands[-1], at):
                     return None
             elif len(self.gemms) == 1 and share_an_operand(first, node):
                 self.partners[first] = node
@@ -97,16 +108,46 @@ class GemmNest(TiledNest):
         )
 
 
+class GroupedGemmNest(GemmNest):
+    """With grouped rows, each tile lies within one group. With grouped depth, `b` is the group."""
+
+    kind = "grouped_matmul"
+    streamed_operands = 3
+
+    @property
+    def ends(self) -> Value:
+        return group_ends(self.gemms[0])[0]
+
+    @property
+    def grouped_loop(self) -> str:
+        return "k" if has_grouped_depth(self.gemms[0]) else "m"
+
+
+def _grouping(gemm: Node) -> Hashable:
+    """Equal for GEMMs whose tiles and steps can be cut alike."""
+    return group_ends(gemm), has_grouped_depth(gemm) and (contracted_size(gemm),)
+
+
+def average_extents(gemm: Node) -> dict[str, Size]:
+    """As a batch of dense GEMMs, with all groups of one size. `k` counts elements."""
+    extents = dict(zip("bmn", map(product, matrix_axes(gemm))), k=contracted_size(gemm))
+    for groups in (ends.shape[0] for ends in group_ends(gemm)):
+        loop = "k" if has_grouped_depth(gemm) else "m"
+        extents |= {"b": groups, loop: ceil_divide(extents[loop], groups)}
+    return extents
+
+
 def matrix_axes(node: Node) -> tuple[Shape, Shape, Shape]:
     """The sizes that `b`, `m` and `n` run over. A batch that shares B is folded into `m`."""
     *batch, rows, columns = node.result.shape
-    if product(node.operands[1].shape[:-2]) == 1 and not node.attrs["transpose_x"]:
+    shares_the_right = product(node.operands[1].shape[:-2]) == 1 and not group_ends(node)
+    if shares_the_right and not node.attrs["transpose_x"]:
         return (), (*batch, rows), (columns,)
     return tuple(batch), (rows,), (columns,)
 
 
 def share_an_operand(a: Node, b: Node) -> bool:
-    is_alike = a.result.shape == b.result.shape and len(a.operands) == len(b.operands) == 2
+    is_alike = a.result.shape == b.result.shape and not any(map(initial_accumulator, (a, b)))
     is_alike &= product(matrix_axes(a)[0]) == 1 and a.attrs["packing"] == b.attrs["packing"]
     return is_alike and any(mine == other for mine, other in zip(operand_keys(a), operand_keys(b)))
 
@@ -116,7 +157,7 @@ def operand_keys(node: Node) -> list[Hashable]:
 
     The matrices of a batch count as one, whose rows `j` run over the batch too.
     """
-    if node.op is not matmul or 0 in node.result.shape:
+    if not is_gemm(node) or 0 in node.result.shape:
         return []
     (batch, *sides), length, keys = matrix_axes(node), contracted_size(node), []
     for side, own in enumerate(sides):
@@ -124,7 +165,7 @@ def operand_keys(node: Node) -> list[Hashable]:
         at = unflatten(variable("j", rows), (*batch, *own))
         at = (*at[:-1], *zeros, at[-1]) if side else (*at, *zeros)
         read = matmul_reads(node, at, counter("k", length))[side]
-        keys.append(_matrix_key(*read[:2], rows, length))
+        keys.append(_matrix_key(*read[:2], rows, length, *group_ends(node)))
     return keys
 
 
@@ -139,6 +180,6 @@ def summed_operand_key(node: Node) -> Hashable | None:
     return _matrix_key(x, at, rows, length) if x.dtype.itemsize > 1 else None
 
 
-def _matrix_key(value: Value, at: Index, *extents: Size) -> Hashable:
+def _matrix_key(value: Value, at: Index, *extents: Size | Value) -> Hashable:
     base, index, conditions = look_through_padding(value, at)
     return base, flatten(index, base.shape), conditions, extents

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from triweld.fusion.limits import MOST_DIVISIONS
 from triweld.fusion.loops.elementwise import is_elementwise
-from triweld.fusion.loops.gemm import GemmNest
+from triweld.fusion.loops.gemm import GemmNest, GroupedGemmNest
 from triweld.fusion.loops.nest import LoopNest, NotOneKernel
 from triweld.fusion.loops.pointwise import PointwiseNest, ScatterNest
 from triweld.fusion.loops.reduction import ReductionNest
 from triweld.graph.nodes import Node, Op, Value
+from triweld.graph.ops.grouped_matmul import grouped_matmul
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import write
@@ -19,7 +20,11 @@ from triweld.graph.ops.reductions import ReduceOrScan
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import divisions_in
 
-_NESTS: dict[Op, type[LoopNest]] = {matmul: GemmNest, put: ScatterNest}
+_NESTS: dict[Op, type[LoopNest]] = {
+    matmul: GemmNest,
+    grouped_matmul: GroupedGemmNest,
+    put: ScatterNest,
+}
 
 
 @functools.cache

@@ -135,7 +135,7 @@ class LoopNest:
         """Where `node` reads its operands, when it is computed at `index_map`."""
         op, (at, loops, conditions) = node.op, index_map
         if node in self.reduction_reads:
-            return [(node.operands[0], self.reduction_reads[node])]
+            return [(x, self.reduction_reads[node]) for x in node.operands]
         if isinstance(op, View) and op is not broadcast_to:
             return [
                 (value, IndexMap(index, op.destination and loops, conditions.union(guards)))

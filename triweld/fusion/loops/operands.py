@@ -15,7 +15,7 @@ import torch
 
 from triweld.fusion.limits import MOST_OPERAND_OPS, MOST_OPERAND_SOURCES
 from triweld.fusion.loops.elementwise import is_elementwise
-from triweld.fusion.loops.gemm import matrix_axes
+from triweld.fusion.loops.gemm import average_extents
 from triweld.fusion.loops.nest import IndexMap, LoopNest
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.time_model import SPLIT_MARGIN, TimeModel, Work
@@ -23,14 +23,13 @@ from triweld.graph.nodes import Node, Read, Value
 from triweld.graph.ops.creation import fill_constant, iota
 from triweld.graph.ops.generator import random
 from triweld.graph.ops.lookup import take
-from triweld.graph.ops.matmul import contracted_size, matmul
+from triweld.graph.ops.matmul import is_gemm
 from triweld.graph.ops.memory import Copy
 from triweld.graph.ops.parts import loaded_base, zero_extend
 from triweld.graph.ops.pointwise import Pointwise
 from triweld.graph.ops.reductions import ReduceOrScan
 from triweld.graph.ops.views import View, is_plain_view
 from triweld.graph.program import Program
-from triweld.graph.symbolic.expressions import product
 from triweld.graph.symbolic.indexing import Index
 
 
@@ -68,7 +67,7 @@ class Prologue(NamedTuple):
 def fused_operands(program: Program, settings: FusionSettings) -> dict[Value, Prologue]:
     """By the value that would otherwise be stored. Only GEMMs read it."""
     readers: dict[Value, list[tuple[Node, int]]] = defaultdict(list)
-    for node in (node for node in program if node.op is matmul):
+    for node in filter(is_gemm, program):
         for side, base in enumerate(map(loaded_base, node.operands[:2])):
             if base.node is not None and _may_be_in_a_prologue(base.node):
                 readers[base].append((node, side))
@@ -111,7 +110,7 @@ def _stored_anyway(program: Program) -> set[Value]:
     stored, following = set(program.outputs), set[Value]()
     for node in program:
         follows = isinstance(node.op, Pointwise | View) and not following.isdisjoint(node.operands)
-        if follows or node.op is matmul or isinstance(node.op, ReduceOrScan):
+        if follows or is_gemm(node) or isinstance(node.op, ReduceOrScan):
             following.add(node.result)
         if not _may_be_in_a_prologue(node):
             stored.update(node.results)
@@ -123,7 +122,7 @@ def _read_by_other_ops(program: Program) -> set[Value]:
     found = set(map(loaded_base, program.outputs))
     for node in program:
         if not (node.results and (is_plain_view(node.result) or node.op is zero_extend)):
-            found.update(map(loaded_base, node.operands[2 if node.op is matmul else 0 :]))
+            found.update(map(loaded_base, node.operands[2 if is_gemm(node) else 0 :]))
     return found
 
 
@@ -143,8 +142,7 @@ def _is_quicker(prologue: Prologue, uses: list[tuple[Node, int]], model: TimeMod
     apart = model.seconds(Work(loaded + model.bytes(base), instructions=elements * instructions))
     fused = 0.0
     for gemm, side in uses:
-        batch, *sides = (model.guess(product(axes)) for axes in matrix_axes(gemm))
-        depth = model.guess(contracted_size(gemm))
+        batch, *sides, depth = map(model.guess, average_extents(gemm).values())
         others = model.bytes(gemm.operands[1 - side]) + model.bytes(gemm.result)
         flops = 2 * batch * math.prod(sides) * depth
         plain = Work(others + model.bytes(base), flops=flops, dtype=base.dtype)

@@ -66,13 +66,17 @@ class ReductionNest(PartialReductions):
         return None if self._reads_a_partial_result(node) else super()._locate(node)
 
     def _locate_reduction(self, node: Node) -> IndexMap | None:
-        (x,), axes = node.operands, reduced_axes(node)
         if reduction_extents(node) != (self.extents["x"], self.extents["r"]):
             return None
-        at = operand_index(node, self.loop("x"), self.loop("r"))
-        if x in self.index_maps:
-            at, loops, _ = self.index_maps[x]
-            if loops != self.domain or picked(at, axes) != self.index("r", picked(x.shape, axes)):
+        axes, at = reduced_axes(node), operand_index(node, self.loop("x"), self.loop("r"))
+        if fixed := [x for x in node.operands if x in self.index_maps]:
+            at, along_row = (
+                self.index_maps[fixed[0]].at,
+                self.index("r", picked(fixed[0].shape, axes)),
+            )
+            are_whole = all(self.index_maps[x].loops == self.domain for x in fixed)
+            are_aligned = all(self._is_at(x, at, self.domain) for x in fixed)
+            if not (are_whole and are_aligned) or picked(at, axes) != along_row:
                 return None
         self.reduction_reads[node] = IndexMap(at, self.domain)
         if isinstance(node.op, Scan):

@@ -60,5 +60,5 @@ def _fitted_nest(body: Program) -> LoopNest:
     return nest
 
 
-for _kind in ("pointwise", "reduction", "matmul", "scatter"):
+for _kind in ("pointwise", "reduction", "matmul", "grouped_matmul", "scatter"):
     register_kind(_kind, _fitted_nest)

@@ -12,7 +12,13 @@ from triweld.fusion.loops.operands import Prologue, fused_operands, leaves_of
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Node, Value
-from triweld.graph.ops.matmul import Packing, contracted_size, matmul, matmul_steps
+from triweld.graph.ops.matmul import (
+    Packing,
+    contracted_size,
+    has_grouped_depth,
+    is_gemm,
+    matmul_steps,
+)
 from triweld.graph.ops.memory import materialize
 from triweld.graph.ops.parts import loaded_base
 from triweld.graph.ops.views import reshaped
@@ -29,7 +35,7 @@ def unpack_operands(program: Program, context: PassContext) -> Program:
     """The other operand is stored in the order in which such a loop reads it."""
     settings = FusionSettings.of(context)
     fused, wanted = fused_operands(program, settings), dict[Node, tuple[int, Packing]]()
-    for node in (node for node in program if node.op is matmul and fused):
+    for node in (x for x in program if fused and is_gemm(x) and not has_grouped_depth(x)):
         for side, prologue in enumerate(fused.get(loaded_base(x)) for x in node.operands[:2]):
             if prologue and (packing := _packing(node, side, prologue, settings.model)):
                 wanted[node] = side, packing
@@ -43,7 +49,7 @@ def unpack_operands(program: Program, context: PassContext) -> Program:
         if packing.run * other.dtype.itemsize < settings.model.target.sector_bytes:
             is_depth_last = node.attrs["transpose_x" if side else "transpose_y"] != bool(side)
             operands[1 - side] = by_fields(other, packing) if is_depth_last else other
-        return matmul(*operands, **node.attrs | {"packing": packing})
+        return node.op(*operands, **node.attrs | {"packing": packing})
 
     return program.rebuild_with_originals(visit) if wanted else program
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from triweld.graph.nodes import Value
+from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import fill_constant
 from triweld.graph.ops.parts import zero_extend
+from triweld.graph.ops.pointwise import converted
 from triweld.graph.ops.views import overlay, reshaped
 from triweld.graph.symbolic.expressions import Size, ceil_divide
 from triweld.graph.symbolic.indexing import replaced
@@ -32,3 +33,7 @@ def unflattened(x: Value, axis: int, sizes: tuple[Size, Size], padding: float) -
         filled = fill_constant(shape=replaced(x.shape, axis, length), value=padding, dtype=x.dtype)
         x = overlay(filled, x, axis=axis, start=0)
     return reshaped(x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
+
+
+def as_result(total: Value, reduction: Node) -> Value:
+    return reshaped(converted(total, reduction.result.dtype), reduction.result.shape)

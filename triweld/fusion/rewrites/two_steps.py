@@ -11,9 +11,17 @@ from triweld.fusion.rewrites.parts import unflattened
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.creation import filled_like, iota
-from triweld.graph.ops.reductions import Reduce, Scan, reduce_peak, reduce_prod, reduce_sum
+from triweld.graph.ops.reductions import (
+    Cumulative,
+    Reduce,
+    positions,
+    reduce_peak,
+    reduce_prod,
+    reduce_sum,
+)
 from triweld.graph.ops.shifted_sums import Shifted
 from triweld.graph.ops.views import along, expanded, narrow, overlay, reshaped, transpose
+from triweld.graph.scans import applied, associative_scan, combiner_of, scanned
 from triweld.graph.symbolic.expressions import Size, product
 from triweld.graph.symbolic.indexing import Shape, other_axes, replaced
 
@@ -50,16 +58,35 @@ def reduced_in_parts(node: Node, split: Split, shifted: Shifted | None) -> Value
 
 
 def scanned_in_parts(node: Node, split: Split) -> Value:
+    shape, axis = node.result.shape, node.attrs["axis"]
+    parts = (_tuples_in_parts if node.op is associative_scan else _cumulative_parts)(node, split)
+    flat = reshaped(parts, replaced(shape, axis, split.parts * split.size))
+    return flat if flat.shape == shape else narrow(flat, axis=axis, start=0, length=shape[axis])
+
+
+def _tuples_in_parts(node: Node, split: Split) -> Value:
+    """With no reduction to give a part's total, that is the last element of its scan."""
+    combine, axis, result = (node.attrs[name] for name in ("combine", "axis", "result"))
+    parts = [unflattened(x, axis, (split.parts, split.size), 0) for x in node.operands]
+    within = scanned(parts, combine, axis + 1)
+    totals = [narrow(x, axis=axis + 1, start=split.size - 1, length=1) for x in within]
+    before = [
+        overlay(x, narrow(x, axis=axis, start=0, length=split.parts - 1), axis=axis, start=1)
+        for x in scanned(totals, combine, axis)
+    ]
+    combined = applied(combiner_of(node), [*before, *within])[result]
+    return p.select(positions(within[0], axis) > 0, combined, within[result])
+
+
+def _cumulative_parts(node: Node, split: Split) -> Value:
     op, x, axis = node.op, p.widen(node.operands[0]), node.attrs["axis"]
-    assert isinstance(op, Scan)
+    assert isinstance(op, Cumulative)
     identity, reduce = op.identity(x.dtype), reduce_sum if op.combine is p.add else reduce_prod
     parts = unflattened(x, axis, (split.parts, split.size), identity)
     through = op(reduce(parts, axes=axis + 1, keepdim=True), axis=axis)
     earlier = narrow(through, axis=axis, start=0, length=split.parts - 1)
     before = overlay(filled_like(through, identity), earlier, axis=axis, start=1)
-    scanned = p.converted(op.combine(before, op(parts, axis=axis + 1)), node.result.dtype)
-    flat = reshaped(scanned, replaced(x.shape, axis, split.parts * split.size))
-    return flat if flat.shape == x.shape else narrow(flat, axis=axis, start=0, length=x.shape[axis])
+    return p.converted(op.combine(before, op(parts, axis=axis + 1)), node.result.dtype)
 
 
 class _Steps:

@@ -74,7 +74,8 @@ class AttentionScheduler(Scheduler[AttentionNest]):
         rows, keys = (_dot_block(self.extents[loop]) for loop in "mj")
         heads = {loop: _dot_block(self.extents[loop]) for loop in self.nest.head_extents}
         shapes = dict.fromkeys((min(m, rows), min(j, keys)) for m, j in cpu.attention_tiles)
-        found = (KernelConfig({"m": m, "j": j, **heads}) for m, j in shapes)
+        is_peeled = bool(self.nest.block_tables)
+        found = (KernelConfig({"m": m, "j": j, **heads}, peeled=is_peeled) for m, j in shapes)
         return sorted(found, key=self._is_starved)
 
     def _has_whole_rows(self, tensor: Value, offset: Size) -> bool:
@@ -87,8 +88,11 @@ class AttentionScheduler(Scheduler[AttentionNest]):
         return self.is_aligned and is_contiguous and not any(n % ALIGNMENT for n in divisors)
 
     def _gains_from_peeling(self, config: KernelConfig) -> bool:
-        """Only beside tensor cores, and with enough rows and keys, does a mask's time show."""
-        return (
+        """Only beside tensor cores, and with enough rows and keys, does a mask's time show.
+
+        But a mask that has a block table may be costly, and the table says where it is needless.
+        """
+        return bool(self.nest.block_tables) or (
             self.nest.is_16_bit
             and self.extents["m"] > SMALLEST_DOT_AXIS
             and self.extents["j"] > 2 * config.blocks["j"]

@@ -17,7 +17,7 @@ from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node
 from triweld.graph.ops.creation import fill_constant
-from triweld.graph.ops.matmul import step_count
+from triweld.graph.ops.matmul import group_ends, step_count
 from triweld.graph.ops.parts import loaded_base, zero_extend
 from triweld.graph.program import collect, producers
 from triweld.graph.symbolic.expressions import (
@@ -40,33 +40,40 @@ class GemmScheduler(Scheduler[GemmNest]):
 
     def work(self, config: KernelConfig, model: TimeModel) -> Work:
         extents = {loop: model.guess(self.nest.extents[loop]) for loop in "bmn"}
-        problem = self._problem._replace(extents=extents | {"k": model.guess(self._depth)})
+        extents = self._as_dense(extents | {"k": model.guess(self._depth)})
+        problem = self._problem._replace(extents=extents)
         traffic = super().work(config, model)
         work = gemm_work(problem, config, model)
         return work._replace(bytes=traffic.bytes, fresh_bytes=traffic.fresh_bytes)
 
     def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
-        operands = self.addresses.varying_with("k", "mn")
         least = {x: self.specialisation.smallest(self.nest.extents[x]) for x in "bmn"}
-        is_padded = any(node.op is zero_extend for node in self.body)
+        least = self._as_dense({x: max(least[x], self.extents[x] // 2) for x in least})
         is_computed = any(self._problem.prologues)
-        may_use_tma = gpu.has_tma and self.is_aligned and not (self.uses_int64 or is_padded)
         is_fp8 = self._problem.dtype in QUARTER_FLOATS  # each block's sum has registers of its own
         is_aligned = self.is_aligned and self._runs(in_the_main_loop=True) is not None
         is_aligned &= not self.ragged_runs or self._may_peel()
         problem = self._problem._replace(
-            least_extents={x: max(least[x], self.extents[x] // 2) for x in least},
+            least_extents=least,
             is_aligned=is_aligned,
             has_ragged_runs=is_aligned and bool(self.ragged_runs),
-            has_descriptors=may_use_tma
-            and not is_computed
-            and have_descriptors(operands, self.specialisation),
+            has_descriptors=gpu.has_tma and not is_computed and self._has_descriptors(),
             register_budget=self._register_budget(gpu) // (2 if is_computed or is_fp8 else 1),
         )
         return ranked_configs(problem, self.model)
 
     def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]:
         return ranked_configs(self._problem, self.model)
+
+    def _as_dense(self, extents: dict[str, int]) -> dict[str, int]:
+        """Those of a batch of plain GEMMs that takes as much work."""
+        return extents
+
+    def _has_descriptors(self) -> bool:
+        is_padded = any(node.op is zero_extend for node in self.body)
+        may_use_tma = self.is_aligned and not (self.uses_int64 or is_padded)
+        operands = self.addresses.varying_with("k", "mn")
+        return may_use_tma and have_descriptors(operands, self.specialisation)
 
     def _lengths(self, loop: str) -> list[Size]:
         """Each GEMM of a chain has a `k` loop of its own."""
@@ -86,21 +93,22 @@ class GemmScheduler(Scheduler[GemmNest]):
         prologues = tuple(map(self._prologue_cost, (0, 1)))
         before_the_gemms = set(collect(producers(operands), {}))
         right = self.addresses.varying_with("k", "n")
-        has_extras = nest.operand_sums or nest.part_size
+        has_extras, is_grouped = nest.operand_sums or nest.part_size, group_ends(nest.gemms[0])
         return GemmProblem(
-            extents=self.extents | {"k": self.specialisation.largest(self._depth)},
+            extents=self._as_dense(self.extents | {"k": self.specialisation.largest(self._depth)}),
             dtype=operands[0].dtype,
             accumulators=1 + len(nest.partners),
             unshared_loop="n" if all(map(_share_the_left, nest.partners.items())) else "m",
             operand_sums=len(set(nest.operand_sums.values())),
             tile_columns=nest.part_size,
             is_plain=has_one_loop and not (has_extras or self.uses_int64 or any(prologues)),
+            is_grouped=bool(is_grouped),
             are_converted=any(x.dtype.itemsize < 4 or loaded_base(x).node for x in operands),
             fields=max(node.attrs["packing"][0] for node in nest.gemms),
             prologues=prologues,
             deepest_block=self._deepest_block() if any(prologues) else None,
             streams_along_depth=any(self.addresses.step(at, "k") == 1 for _, at in right),
-            has_a_vector=1 in (nest.extents["m"], nest.extents["n"]) and not has_extras,
+            has_a_vector=1 in map(nest.extents.get, "mn") and not (has_extras or is_grouped),
             epilogue_bytes=sum(dtype.itemsize for dtype in stored + loaded),
             staged_bytes=sum(dtype.itemsize for dtype in (*set(stored), *set(loaded))),
             epilogue_instructions=sum(

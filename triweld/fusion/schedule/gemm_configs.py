@@ -115,16 +115,18 @@ def _may_hide_its_epilogue(problem: GemmProblem, config: KernelConfig, gpu: GpuT
         config.subtiled and config.tma and problem.epilogue_instructions <= gpu.hidden_epilogue
     )
     is_lean &= problem.dtype not in QUARTER_FLOATS  # each block's sum has registers of its own
+    is_lean &= not problem.is_grouped  # its stores take a pointer for each element
     return is_long and has_two and is_lean and fits_twice(problem, config, gpu)
 
 
 def _variants(problem: GemmProblem, plain: KernelConfig, gpu: GpuTarget) -> Iterator[KernelConfig]:
     rows, columns, tiles = plain.blocks["m"], plain.blocks["n"], problem.tile_count(plain)
     has_tma = gpu.has_tma and problem.has_descriptors and problem.dtype.itemsize <= 2
+    # With two accumulators in a flattened loop, ptxas makes each `wgmma` wait for the last.
+    may_persist = problem.is_plain and problem.accumulators == 1 and not problem.is_grouped
     allowed = (
         has_tma and rows >= gpu.wgmma_rows,
-        # With two accumulators in a flattened loop, ptxas makes each `wgmma` wait for the last.
-        problem.is_plain and problem.accumulators == 1 and tiles > gpu.multiprocessors,
+        may_persist and tiles > gpu.multiprocessors,
         problem.is_plain and min(rows, columns) >= 2 * gpu.wgmma_rows,
     )
     for tma, persistent, subtiled in itertools.product(*({False, may} for may in allowed)):

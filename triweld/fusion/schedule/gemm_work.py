@@ -35,6 +35,7 @@ class GemmProblem(NamedTuple):
     operand_sums: int = 0
     tile_columns: int | None = None  # if partial reductions fix that
     is_plain: bool = False  # it has one `k` loop and an elementwise epilogue
+    is_grouped: bool = False  # the extents are then those of average groups
     # The operands.
     is_aligned: bool = True  # otherwise each element is loaded alone, and takes a pointer
     has_ragged_runs: bool = False  # a mask would cut 16 bytes, so whole blocks get their own loop

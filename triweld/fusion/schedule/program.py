@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from triweld.fusion.attention.legality import AttentionNest
-from triweld.fusion.loops.gemm import GemmNest
+from triweld.fusion.loops.gemm import GemmNest, GroupedGemmNest
 from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.loops.pointwise import PointwiseNest, ScatterNest
 from triweld.fusion.loops.reduction import ReductionNest
@@ -22,6 +22,7 @@ from triweld.fusion.schedule.attention import AttentionScheduler
 from triweld.fusion.schedule.config import KernelConfig
 from triweld.fusion.schedule.gemm import GemmScheduler
 from triweld.fusion.schedule.gemm_bundles import configs_in_one_launch
+from triweld.fusion.schedule.grouped_gemm import GroupedGemmScheduler
 from triweld.fusion.schedule.pointwise import PointwiseScheduler
 from triweld.fusion.schedule.reduction import ReductionScheduler
 from triweld.fusion.schedule.scheduler import Scheduler
@@ -38,6 +39,7 @@ SCHEDULERS: dict[type[LoopNest], type[Scheduler[Any]]] = {
     TileReductionNest: PointwiseScheduler,
     ReductionNest: ReductionScheduler,
     GemmNest: GemmScheduler,
+    GroupedGemmNest: GroupedGemmScheduler,
     AttentionNest: AttentionScheduler,
 }
 

@@ -15,6 +15,7 @@ from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Value
 from triweld.graph.ops.reductions import Scan
+from triweld.graph.scans import associative_scan
 from triweld.graph.symbolic.indexing import flatten, inverse_order, next_power_of_two, picked
 
 
@@ -58,6 +59,10 @@ class ReductionScheduler(Scheduler[ReductionNest]):
     def _step(self, loop: str, config: KernelConfig) -> int:
         return (loop == "x" and self.nest.part_size) or config.blocks[loop]
 
+    @property
+    def _scans_tuples(self) -> bool:
+        return any(node.op is associative_scan for node in self.body)
+
     def _has_contiguous_rows(self) -> bool:
         """Otherwise neighbouring rows are adjacent in memory, as when columns are summed."""
         return self.addresses.contiguous_bytes("r") >= self.addresses.contiguous_bytes("x")
@@ -87,7 +92,9 @@ class ReductionScheduler(Scheduler[ReductionNest]):
             )
             block = halved_to_fill(block, least, rows, programs)
             block = min(block, next_power_of_two(rows))
-            columns = min(columns, max(gpu.looped_tile // block, 1))
+            # Each warp of a scan combines the totals of all those before it.
+            tile = gpu.looped_tile // (2 if self._scans_tuples else 1)
+            columns = min(columns, max(tile // block, 1))
         warps = warps_for(block * columns, per_thread=16, most=gpu.most_warps)
         if columns < length:  # each reduction then keeps a tile of accumulators in registers
             crowding = math.ceil(len(self.nest.reduction_reads) / gpu.accumulator_tiles)
@@ -102,6 +109,11 @@ class ReductionScheduler(Scheduler[ReductionNest]):
         elif self._has_contiguous_rows():
             columns = columns if columns <= cpu.longest_cached_row else cpu.smallest_block
             block = min(max(in_l1 // columns, 1), next_power_of_two(rows))
+        elif self._scans_tuples:
+            # A step along the row then combines whole vectors of neighbouring rows.
+            programs = cpu.balancing_programs * cpu.multiprocessors
+            block = halved_to_fill(cpu.coalesced_columns, 16 * cpu.lanes, rows, programs)
+            block, columns = min(block, next_power_of_two(rows)), 1
         else:  # each thread takes many neighbouring rows, so that it reads long contiguous runs
             least = max(cpu.smallest_block // columns, 4 * cpu.lanes)
             block = halved_to_fill(cpu.coalesced_columns, least, rows, cpu.multiprocessors)

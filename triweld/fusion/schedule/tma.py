@@ -23,6 +23,8 @@ from triweld.graph.symbolic.expressions import (
 )
 from triweld.graph.symbolic.indexing import Shape
 
+_PER_TILE = {"b", "group"}  # the variables that have one value for a whole tile
+
 
 class TmaAccess(NamedTuple):
     """A descriptor's array over a tensor's storage. A block spans its last two axes."""
@@ -46,7 +48,7 @@ def tma_access(
     if any(len(atoms) > 1 for atoms in weights):
         return None
     axes: list[tuple[Size, Size]] = [(Expr({atoms: 1}), by) for atoms, by in weights.items()]
-    batch = [(i, by) for i, by in axes if isinstance(i, Expr) and i.variables <= {"b"}]
+    batch = [(i, by) for i, by in axes if isinstance(i, Expr) and i.variables <= _PER_TILE]
     tile = sorted((axis for axis in axes if axis not in batch), key=lambda axis: axis[1] == 1)
     loops = [atom for i, _ in tile if (atom := as_atom(i)) and atom.kind == "variable"]
     if (

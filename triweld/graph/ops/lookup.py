@@ -15,8 +15,15 @@ from triweld.graph.ops import torch_calls
 from triweld.graph.ops.creation import filled_like, iota
 from triweld.graph.ops.pointwise import converted, widen
 from triweld.graph.ops.views import look_through_views
-from triweld.graph.symbolic.expressions import Size, at_most
-from triweld.graph.symbolic.indexing import Index, Shape, broadcast_shapes
+from triweld.graph.symbolic.expressions import Size, at_most, product
+from triweld.graph.symbolic.indexing import (
+    Index,
+    Shape,
+    broadcast_index,
+    broadcast_shapes,
+    counter,
+    flatten,
+)
 from triweld.graph.types import TensorType
 from triweld.support.errors import DTypeError, ShapeError
 
@@ -60,6 +67,19 @@ def walked_position(index: Value, at: Index, size: Size) -> Size | None:
     if base.made_by(iota) and at_most(base.shape[0], size):
         return 0 if size == 1 else place[0]
     return None
+
+
+def walks_in_order(x: Value, indices: Sequence[Value]) -> bool:
+    """Whether the indices only count through all of `x`, as a function of positions may do."""
+    shape = _index_shape(x, indices)
+    at = tuple(counter(f"axis{k}", size) for k, size in enumerate(shape))
+    walked = (
+        walked_position(index, broadcast_index(at, index.shape), size)
+        for index, size in zip(indices, x.shape)
+    )
+    place = tuple(i for i in walked if i is not None)
+    is_whole = len(place) == x.rank and product(shape) == x.type.numel
+    return is_whole and flatten(place, x.shape) == flatten(at, shape)
 
 
 def put_add(x: Value, updates: Value, *indices: Value, wrap: bool = False) -> Value:

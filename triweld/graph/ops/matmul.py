@@ -34,6 +34,34 @@ class Packing(NamedTuple):
     run: int = 1
 
 
+class Gemm(Op):
+    """After its `required` operands, one more may say where the accumulator starts."""
+
+    def __init__(self, name: str, required: int, **rules: Any) -> None:
+        super().__init__(name, **rules)
+        self.required = required
+
+
+def is_gemm(node: Node) -> bool:
+    return isinstance(node.op, Gemm)
+
+
+def group_ends(gemm: Node) -> tuple[Value, ...]:
+    """The one tensor of a grouped GEMM, or none."""
+    assert isinstance(gemm.op, Gemm)
+    return gemm.operands[2 : gemm.op.required]
+
+
+def initial_accumulator(gemm: Node) -> tuple[Value, ...]:
+    """One value, or none."""
+    assert isinstance(gemm.op, Gemm)
+    return gemm.operands[gemm.op.required :]
+
+
+def has_grouped_depth(gemm: Node) -> bool:
+    return bool(group_ends(gemm)) and gemm.result.rank == 3
+
+
 def swapped(sizes: Shape, swap: bool = True) -> Shape:
     return (*sizes[:-2], sizes[-1], sizes[-2]) if swap else sizes
 
@@ -49,6 +77,8 @@ def contracted_size(node: Node) -> Size:
 def matmul_reads(node: Node, at: Index, k: Size) -> tuple[Read, Read]:
     """The elements of the two operands that are multiplied at step `k`, for the result's `at`."""
     x, y, *_ = node.operands
+    if y.rank > len(at):  # the rows are grouped, and a kernel looks up the group of each tile
+        at = (variable("group", y.shape[0]), *at)
     left = swapped((*at[:-1], k), node.attrs["transpose_x"])
     right = swapped((*at[:-2], k, at[-1]), node.attrs["transpose_y"])
     return Read(x, broadcast_index(left, x.shape)), Read(y, broadcast_index(right, y.shape))
@@ -159,8 +189,9 @@ def matmul_gradients(
     return _operand_gradient(x, *for_x, alpha), _operand_gradient(y, *for_y, alpha)
 
 
-matmul = Op(
+matmul = Gemm(
     "matmul",
+    required=2,
     infer=_infer,
     normalize=_normalize,
     reference=_reference,

@@ -29,9 +29,12 @@ from triweld.support.errors import ShapeError
 
 
 class ReduceOrScan(Op):
-    """What reductions and scans share: they apply `combine` over and over."""
+    """What reductions and scans share: they apply `combine` over and over.
 
-    def __init__(self, name: str, combine: Pointwise, **rules: Any) -> None:
+    A scan may have none, and instead name its combining code in an attribute.
+    """
+
+    def __init__(self, name: str, combine: Pointwise | None, **rules: Any) -> None:
         super().__init__(name, **rules)
         self.combine = combine
 
@@ -52,6 +55,8 @@ class ReduceOrScan(Op):
 
 class Reduce(ReduceOrScan):
     """With `needs_elements`, reducing an empty axis is an error instead of the identity."""
+
+    combine: Pointwise
 
     def __init__(
         self,
@@ -87,6 +92,12 @@ class Reduce(ReduceOrScan):
 
 
 class Scan(ReduceOrScan):
+    """Each element is combined with all before it along an axis."""
+
+
+class Cumulative(Scan):
+    combine: Pointwise
+
     def __init__(self, name: str, combine: Pointwise, gradient: Any) -> None:
         super().__init__(
             name,
@@ -150,8 +161,8 @@ reduce_max = Reduce("reduce_max", maximum, torch.amax, _extremum_gradient, needs
 reduce_min = Reduce("reduce_min", minimum, torch.amin, _extremum_gradient, needs_elements=True)
 # The maximum, or the lowest value of no elements: a softmax over an empty axis is no error.
 reduce_peak = Reduce("reduce_peak", maximum, _max_or_lowest, _extremum_gradient)
-cumsum = Scan("cumsum", add, lambda dy, y, x, *, axis: _sum_from_the_end(dy, axis))
-cumprod = Scan("cumprod", multiply, _cumprod_gradient)
+cumsum = Cumulative("cumsum", add, lambda dy, y, x, *, axis: _sum_from_the_end(dy, axis))
+cumprod = Cumulative("cumprod", multiply, _cumprod_gradient)
 
 
 def sum_to(x: Value, shape: Shape) -> Value:

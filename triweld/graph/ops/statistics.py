@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from triweld.graph.nodes import Literal, Value
+from triweld.graph.nodes import Literal, Node, Value
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.arithmetic import as_float, is_nan
 from triweld.graph.ops.composite import Composite, composite, require_float
-from triweld.graph.ops.creation import iota
+from triweld.graph.ops.creation import iota, number_in
 from triweld.graph.ops.reductions import (
     Reduce,
     reduce_max,
@@ -19,7 +19,7 @@ from triweld.graph.ops.reductions import (
     reduce_sum,
     reduced_shape,
 )
-from triweld.graph.ops.views import reshaped
+from triweld.graph.ops.views import reshape, reshaped
 from triweld.graph.symbolic.expressions import product
 from triweld.graph.symbolic.indexing import Axes, picked
 
@@ -72,6 +72,24 @@ def _position_of(name: str, extremum: Reduce) -> Composite:
         return reduce_min(p.select(is_hit, position, count(x, axes)), axes=axes, keepdim=keepdim)
 
     return Composite(name, define, promote=False)
+
+
+def searched_for(node: Node) -> tuple[Value, Value] | None:
+    """The elements and their extreme value, if `node` is how an argmax or an argmin ends."""
+    choice = node.operands[0].made_by(p.select) if node.op is reduce_min else None
+    either = choice and choice.operands[0].made_by(p.bitwise_or)
+    if choice is None or either is None:
+        return None
+    hit, nan = either.operands[0].made_by(p.equal), either.operands[1].made_by(p.not_equal)
+    if hit is None or nan is None or nan.operands != (hit.operands[0],) * 2:
+        return None
+    (x, extreme), axes, (_, position, absent) = hit.operands, node.attrs["axes"], choice.operands
+    sizes = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
+    steps = view.operands[0] if (view := position.made_by(reshape)) else position
+    is_counted = (
+        steps.made_by(iota) and position.shape == sizes and number_in(absent) == product(sizes)
+    )
+    return (x, extreme) if is_counted and x.shape == node.operands[0].shape else None
 
 
 argmax = _position_of("argmax", reduce_max)

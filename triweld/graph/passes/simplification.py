@@ -9,12 +9,14 @@ from triweld.graph.ops import pointwise as p
 from triweld.graph.ops import reductions as r
 from triweld.graph.ops import views as v
 from triweld.graph.ops.arithmetic import identity, scale
+from triweld.graph.ops.lookup import put, take, walks_in_order
 from triweld.graph.passes.rewriting import Capture, Pattern, RuleSet, is_number
 from triweld.graph.symbolic.expressions import Size
 from triweld.graph.symbolic.indexing import Axes, Shape, picked
 from triweld.graph.types import QUARTER_FLOATS
 
 X, Y, INNER, OUTER = map(Capture, ("x", "y", "inner", "outer"))
+INDICES = [[Capture(f"index{k}") for k in range(rank)] for rank in range(1, 5)]
 REDUCTIONS = (r.reduce_sum, r.reduce_prod, r.reduce_max, r.reduce_min, r.reduce_peak)
 
 remove_identity = RuleSet("remove_identity", built_in=True)
@@ -60,6 +62,19 @@ def drop_plus_zero(x: Value, y: Value) -> Value | None:
 @remove_identity.rule(Pattern(p.subtract, X, Y), where=keeps_type)
 def drop_minus_zero(x: Value, y: Value) -> Value | None:
     return x if is_number(y, 0) else None
+
+
+@remove_identity.rule(*(Pattern(take, X, *indices) for indices in INDICES))
+def drop_gather_in_order(root: Value, x: Value) -> Value | None:
+    assert root.node is not None
+    return v.reshaped(x, root.shape) if walks_in_order(x, root.node.operands[1:]) else None
+
+
+@remove_identity.rule(*(Pattern(put, X, Y, *indices, add=True) for indices in INDICES))
+def drop_scatter_in_order(root: Value, x: Value, y: Value) -> Value | None:
+    assert root.node is not None
+    is_once_each = y.type.numel == x.type.numel and walks_in_order(x, root.node.operands[2:])
+    return x + v.reshaped(y, x.shape) if is_once_each else None
 
 
 @simplify.rule(Pattern(v.transpose, Pattern(v.transpose, X, order=INNER), order=OUTER))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from triweld.codegen_triton.host.launch import Launch
-from triweld.fusion.loops.gemm import GemmNest
 from triweld.fusion.rewrites.library_calls import blas, cublas, with_library_gemms
 from triweld.graph.ops.memory import alias
 from triweld.graph.program import Program
@@ -19,9 +18,12 @@ class Decision(NamedTuple):
 
 
 def library_alternative(launch: Launch) -> Program | None:
-    """Attention has none, since that would store its scores. Nor have GEMMs that share a launch."""
+    """Attention has none, since that would store its scores.
+
+    Nor have GEMMs that are grouped, or that share a launch.
+    """
     schedule, *others = launch.kernel.schedules
-    if others or not isinstance(schedule.nest, GemmNest):
+    if others or schedule.nest.kind != "matmul":
         return None
     return with_library_gemms(schedule.body, schedule.strides, launch.specialisation.model)
 

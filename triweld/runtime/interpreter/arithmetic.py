@@ -21,6 +21,7 @@ from triweld.support.compat.of_triton import (
 )
 from triweld.support.errors import TriweldError
 
+Arrays = list[np.ndarray]
 _INDEX_TYPES = {("int32", "int32"), ("int64", "int64"), ("int64", "int32")}
 _HELD_AS_BITS = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _BLANKS: dict[Any, Any] = {}
@@ -147,6 +148,8 @@ def _math_function(name: str, *operands: Any) -> Any:
 
 def _inline_ptx(code: str, constraints: str, operands: Sequence[Any], *rest: Any) -> Any:
     (x,) = operands
+    if "trap" in code:
+        return _device_assert(x, "the kernel has trapped, on an index or a group's end")
     result = _PTX[code.partition(".")[0]](_to_torch(x.handle))
     return _as_tensor(result.numpy(), x.dtype, x.type.is_block())
 
@@ -156,8 +159,10 @@ def _device_assert(condition: Any, message: str) -> None:
         raise TriweldError(message)
 
 
-def _combine(fold: Any, dtype: Any, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return fold.combine_fn(fold.to_tensor(a, dtype), fold.to_tensor(b, dtype)).handle.data
+def _combine(fold: Any, tiles: Sequence[Any], a: Arrays, b: Arrays) -> Arrays:
+    operands = [fold.to_tensor(x, tile.dtype) for side in (a, b) for x, tile in zip(side, tiles)]
+    results = fold.combine_fn(*operands)
+    return [x.handle.data for x in ([results] if isinstance(results, tl.tensor) else results)]
 
 
 def _reduce_by_halves(fold: Any, tiles: Sequence[Any]) -> list[Any]:
@@ -165,15 +170,17 @@ def _reduce_by_halves(fold: Any, tiles: Sequence[Any]) -> list[Any]:
     (tile,) = tiles
     data = tile.handle.data
     while data.shape[fold.axis] > 1:
-        data = _combine(fold, tile.dtype, *np.split(data, 2, fold.axis))
+        first, second = np.split(data, 2, fold.axis)
+        (data,) = _combine(fold, tiles, [first], [second])
     return [fold.to_tensor(data if fold.keep_dims else data.squeeze(fold.axis), tile.dtype)]
 
 
 def _scan_by_doubling(fold: Any, tiles: Sequence[Any]) -> list[Any]:
-    (tile,) = tiles
-    data = np.moveaxis(tile.handle.data, fold.axis, 0)
-    for level in range(len(data).bit_length() - 1):
+    data = [np.moveaxis(tile.handle.data, fold.axis, 0) for tile in tiles]
+    for level in range(len(data[0]).bit_length() - 1):
         shift = 1 << level
-        combined = _combine(fold, tile.dtype, data, np.roll(data, -shift, 0))
-        data = np.concatenate([data[:shift], combined[:-shift]])
-    return [fold.to_tensor(np.moveaxis(data, 0, fold.axis), tile.dtype)]
+        combined = _combine(fold, tiles, data, [np.roll(x, -shift, 0) for x in data])
+        data = [np.concatenate([x[:shift], new[:-shift]]) for x, new in zip(data, combined)]
+    return [
+        fold.to_tensor(np.moveaxis(x, 0, fold.axis), tile.dtype) for x, tile in zip(data, tiles)
+    ]

@@ -39,6 +39,7 @@ with needing(torch):
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.sym_node import SymNode
     from torch.fx.experimental.symbolic_shapes import statically_known_true
+    from torch.nn.attention import flex_attention
     from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
     from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -47,6 +48,7 @@ with needing(torch):
     having(torch._dynamo.config, "recompile_limit accumulated_recompile_limit")
     having(torch._functorch.config, "force_non_lazy_backward_lowering")
     having(torch.ops.aten.add.Tensor, "_schema _dispatch_cache _op_dk py_kernels py_impl")
+    having(flex_attention, "_validate_device")
     having(SymNode, "expr hint")
     having(InstructionTranslatorBase, "log_graph_break")
     having(TorchDispatchMode, "ignore_compile_internals")
@@ -194,8 +196,11 @@ def compiling_everything_at_once() -> Iterator[None]:
     """Compile a backward with its forward, and never give up on a frame for its recompiles."""
     limits = {"recompile_limit": 1 << 30, "accumulated_recompile_limit": 1 << 30}
     eager_backward = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+    # torch refuses FlexAttention on meta tensors, and its gradients on a CPU.
+    on_any_device = mock.patch.object(flex_attention, "_validate_device", lambda *tensors: None)
     with _PATCHING, torch._dynamo.config.patch(limits), eager_backward, _meta_gradients():
-        yield
+        with on_any_device:
+            yield
 
 
 @contextlib.contextmanager

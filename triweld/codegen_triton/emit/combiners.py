@@ -1,0 +1,85 @@
+"""A scan with the user's own combining code, which becomes a device function."""
+
+from __future__ import annotations
+
+import hashlib
+
+import torch
+
+from triweld.codegen_triton.emit.emitter import Emitter
+from triweld.codegen_triton.emit.reducer import Reducer
+from triweld.codegen_triton.emit.terms import Term, constant, convert, triton_type
+from triweld.codegen_triton.emit.writer import Writer, indented
+from triweld.graph.nodes import Node
+from triweld.graph.program import Program
+from triweld.graph.scans import combiner_of
+
+
+def scan_tuples(reducer: Reducer, node: Node, operands: list[Term]) -> Term:
+    """Lanes past the end of a row come last, so they need no padding."""
+    writer = reducer.writer
+    function = _device_function(writer, combiner_of(node))
+    held = (convert(term, _held_as(x.dtype)) for term, x in zip(operands, node.operands))
+    tiles = [writer.named(writer.broadcast(term, reducer.tile)) for term in held]
+    keys = [f"{function}({_listed(tiles)})[{k}]" for k in range(len(tiles))]
+    if keys[0] not in writer.memo:  # the other results come from the same scan
+        if writer.schedule.config.blocks["r"] > 1:
+            code = f"tl.associative_scan(({_listed(tiles)},), 1, {function})"
+            tiles = _unpacked(writer, code, tiles)
+        if writer.schedule.has_long_rows:
+            tiles = _after_earlier_blocks(reducer, function, tiles)
+        writer.memo.update(zip(keys, tiles))
+    return convert(writer.memo[keys[node.attrs["result"]]], node.result.dtype)
+
+
+def _after_earlier_blocks(reducer: Reducer, function: str, tiles: list[Term]) -> list[Term]:
+    writer, rows = reducer.writer, frozenset(reducer.variables[:1])
+    carried = [reducer.declare(constant(0, tile.dtype), rows) for tile in tiles]
+    earlier = [writer.broadcast(carry, reducer.tile) for carry in carried]
+    combined = _unpacked(writer, f"{function}({_listed(earlier + tiles)})", tiles)
+    totals = [
+        writer.assign(f"tl.where(start == 0, {own.code}, {both.code})", own.dtype, reducer.tile)
+        for own, both in zip(tiles, combined)
+    ]
+    for carry, total in zip(carried, totals):
+        is_one_column = writer.schedule.config.blocks["r"] == 1
+        reducer.update(carry, total.code if is_one_column else _last_column(total))
+    return totals
+
+
+def _last_column(tile: Term) -> str:
+    """A sum of bits, since one of floats would lose the sign of a zero."""
+    bits = f"{tile.code}.to(tl.int{8 * tile.dtype.itemsize}, bitcast=True)"
+    code = f"tl.sum(tl.where(r == start + R_BLOCK - 1, {bits}, 0), 1, keep_dims=True)"
+    return f"{code}.to({triton_type(tile.dtype)}, bitcast=True)"
+
+
+def _device_function(writer: Writer, combiner: Program) -> str:
+    """It is named after its source, so that the kernels of one module can share it."""
+    inner = Emitter(Writer(writer.schedule, ""), {})
+    names = [f"{side}{k}" for side in "ab" for k in range(len(combiner.outputs))]
+    for name, given in zip(names, combiner.inputs):
+        inner.computed[given] = convert(Term(name, _held_as(given.dtype)), given.dtype)
+    results = []
+    for x in combiner.outputs:
+        code = convert(inner.value(x, ()), _held_as(x.dtype)).code
+        results.append(f"tl.broadcast({code}, b0)[0]" if x.node else code)  # it may be a constant
+    body = "\n".join(indented([*inner.writer.lines, f"return {', '.join(results)},"]))
+    source = f"({', '.join(names)}):\n{body}\n"
+    name = f"combine_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
+    writer.helpers[name] = f"@triton.jit\ndef {name}{source}"
+    return name
+
+
+def _unpacked(writer: Writer, code: str, like: list[Term]) -> list[Term]:
+    names = [Term(writer.namer.numbered("scanned"), x.dtype, x.loops) for x in like]
+    writer.write(f"{_listed(names)}, = {code}", like[0].loops)
+    return names
+
+
+def _held_as(dtype: torch.dtype) -> torch.dtype:
+    return torch.int32 if dtype.itemsize < 4 else dtype
+
+
+def _listed(terms: list[Term]) -> str:
+    return ", ".join(term.code for term in terms)

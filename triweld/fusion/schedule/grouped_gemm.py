@@ -1,0 +1,49 @@
+"""Scheduling a grouped GEMM. The sizes of its groups are not known, so it is taken as a batch."""
+
+from __future__ import annotations
+
+import math
+
+from triweld.fusion.loops.gemm import GroupedGemmNest
+from triweld.fusion.schedule.config import KernelConfig
+from triweld.fusion.schedule.gemm import GemmScheduler
+from triweld.fusion.targets.cpu import CpuTarget
+from triweld.graph.symbolic.expressions import Size, smaller
+
+
+class GroupedGemmScheduler(GemmScheduler):
+    nest: GroupedGemmNest
+
+    @property
+    def spare_row_tiles(self) -> Size:
+        """Each group of rows may end in a ragged tile. Tiles that are left over do nothing."""
+        nest = self.nest
+        return smaller(nest.ends.shape[0], nest.extents["m"]) if nest.grouped_loop == "m" else 0
+
+    def masked_loops(self, config: KernelConfig) -> frozenset[str]:
+        return super().masked_loops(config) | {self.nest.grouped_loop}
+
+    def _blocks_of(self, loop: str, config: KernelConfig) -> Size:
+        return super()._blocks_of(loop, config) + (self.spare_row_tiles if loop == "m" else 0)
+
+    def _as_dense(self, extents: dict[str, int]) -> dict[str, int]:
+        groups = max(self.model.guess(self.nest.ends.shape[0]), 1)
+        if self.nest.grouped_loop == "k":
+            return extents | {"k": math.ceil(extents.get("k", 0) / groups)}
+        # A CPU pays nothing for the unused rows of a tile, so it leaves room for larger groups.
+        groups //= 2 if isinstance(self.model.target, CpuTarget) else 1
+        groups = max(min(groups, extents["m"]), 1)
+        return extents | {"b": groups, "m": math.ceil(extents["m"] / groups)}
+
+    def _has_descriptors(self) -> bool:
+        """TMA may read on into the next group's rows, which are never stored, but not its depth."""
+        is_by_rows = self.nest.grouped_loop == "m" and self._runs(in_the_main_loop=True) is not None
+        return is_by_rows and super()._has_descriptors()
+
+    def _may_peel(self) -> bool:
+        return False
+
+    def _runs(self, in_the_main_loop: bool) -> list[tuple[str, bool]] | None:
+        """A group may start anywhere."""
+        runs = super()._runs(in_the_main_loop)
+        return None if any(loop == self.nest.grouped_loop for loop, _ in runs or ()) else runs
