@@ -15,7 +15,7 @@ Beside the elementwise kinds, which keep MLIR's names, there are these:
     assert                      condition               the message's position
     reduce, scan                tile                    a `Combination`
     scan                        tiles                   a `Combination` with a `Region`
-    dot                         left, right, start
+    dot                         left, right, start      the type that it multiplies in
     for                         lower, upper, step      its induction variable
     induction                   lower, upper
     carried                                             (a loop's variable, and later its result)

@@ -32,9 +32,11 @@ class CKernel:
     is_serial: bool  # its programs add to the same elements
 
 
-def lower(triton_ir: str, ranges: Mapping[int, Interval], programs: int) -> CKernel:
+def lower(
+    triton_ir: str, ranges: Mapping[int, Interval], programs: int, has_bf16_dot: bool
+) -> CKernel:
     """`ranges` holds the ends of the integer parameters. `programs` is the most in a launch."""
-    function = parse(triton_ir)
+    function = parse(triton_ir, has_bf16_dot)
     storage = Storage(function, Bounds(function, Facts(function, ranges, programs)))
     steps = order(function.body, storage)
     layout = Layout(steps, storage)
@@ -45,7 +47,7 @@ def lower(triton_ir: str, ranges: Mapping[int, Interval], programs: int) -> CKer
         "\n".join(['#include "kernel.h"', "", *block(head, lines), ""]),
         function.messages,
         layout.size,
-        sorted({node.type for node in nodes if node.kind == "dot"}),
+        sorted({node.attribute for node in nodes if node.kind == "dot"}),
         any(node.kind == "atomic_add" for node in nodes),
     )
 
@@ -97,10 +99,13 @@ class _Printer:
         counts = ", ".join(extent(scalars, *pair) for pair in zip(sizes, extents))
         result = self.storage.direct.get(dot, dot)
         matrices = [self._matrix(x, scalars) for x in (left, right, result)]
+        sides = {"left": through_views(left)[0], "right": through_views(right)[0]}
+        narrow = (k for k, x in sides.items() if x.type == "bf16" and x not in self.storage.stored)
         return [
-            f"call->multiply_{dot.type}(&(Product){{",
+            f"call->multiply_{dot.attribute}(&(Product){{",
             f"    {counts}, .adds = {int(not start.is_constant(0))},",
             *(f"    .{name} = {x}," for name, x in zip(("left", "right", "result"), matrices)),
+            *(f"    .is_{name}_narrow = 1," for name in narrow),
             "}, scratch);",
         ]
 

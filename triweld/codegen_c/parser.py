@@ -28,6 +28,7 @@ _VALUE = re.compile(r"%[\w.$-]+(?:#\d+)?")
 _TYPE = re.compile(r"(?:tensor<((?:\d+x)+))?(?:!tt\.ptr<)?(bf16|[if]\d+\w*)")
 _STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
 _FLOATS = {"f16": torch.half, "bf16": torch.bfloat16, "f32": torch.float, "f64": torch.double}
+NARROWEST_DOT = 16  # so few rows or columns do not pay for packing bf16 in pairs
 _INTEGERS = ("i1", "i8", "i16", "i32", "i64")
 
 
@@ -54,13 +55,13 @@ class _Statement(NamedTuple):
         return int(re.findall(rf"{attribute} = (-?\d+)", self.text)[0])
 
 
-def parse(text: str) -> Function:
-    return _Parser(map(str.strip, text.splitlines())).function()
+def parse(text: str, has_bf16_dot: bool = False) -> Function:
+    return _Parser(map(str.strip, text.splitlines()), has_bf16_dot).function()
 
 
 class _Parser:
-    def __init__(self, lines: Iterator[str]) -> None:
-        self.lines = lines
+    def __init__(self, lines: Iterator[str], has_bf16_dot: bool) -> None:
+        self.lines, self.has_bf16_dot = lines, has_bf16_dot
         self.values: dict[str, Any] = {}
         self.body: list[Node] = []
         self.loops: frozenset[Node] = frozenset()
@@ -241,7 +242,10 @@ class _Parser:
         if len(shape) != 2 or type not in ("f32", "f64"):
             raise unsupported(f"a GEMM of {len(shape)} axes in {type}")
         if not right.is_constant(1):
-            return self._add("dot", type, shape, [left, right, start])
+            is_paired = self.has_bf16_dot and left.type == "bf16" and min(shape) > NARROWEST_DOT
+            return self._add(
+                "dot", type, shape, [left, right, start], "bf16" if is_paired else type
+            )
         # A GEMM with ones is how a GPU sums rows.
         wide = self._add("extf", type, left.shape, [left])
         sums = self._add("reduce", type, shape[:1], [wide], Combination("addf", 1))

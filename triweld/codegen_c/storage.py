@@ -71,7 +71,7 @@ class Storage:
         (rows, columns), depth = self.bounds.domain(dot), self.bounds.depth(dot)
         for operand, extents in zip(dot.operands, [(rows, depth), (depth, columns)]):
             base, axes = through_views(operand)
-            if base.kind == "load" and base.type == dot.type:
+            if base.kind == "load" and base.type == dot.attribute:
                 offset, mask, _ = base.operands
                 pairs = zip(self.bounds.of_mask[mask], read_through(axes, extents))
                 is_unmasked = mask in self.bounds.pure_masks and all(a <= b for a, b in pairs)

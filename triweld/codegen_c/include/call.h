@@ -47,6 +47,7 @@ typedef struct {
     i32 rows, columns, depth;
     i32 adds;  // to what `result` holds
     Matrix left, right, result;
+    i32 is_left_narrow, is_right_narrow;  // in a product of bf16: it is not held as fp32
 } Product;
 
 // A GEMM packs its operands into this much memory in front of the kernel's own scratch.
@@ -59,7 +60,7 @@ typedef void Multiply(const Product *product, char *scratch);
 struct Call {
     i32 (*kernel)(const Call *call, i32 program, char *scratch);
     i64 scratch_bytes;
-    Multiply *multiply_f32, *multiply_f64;
+    Multiply *multiply_f32, *multiply_f64, *multiply_bf16;
     void (*in_parallel)(void (*work)(void *), void *shared, unsigned threads, unsigned flags);
     i32 (*thread_number)(void);
     i64 threads, programs;

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 
+import torch
+
 from triweld.fusion.loops.gemm import GemmNest, operand_keys
 from triweld.fusion.loops.operands import Prologue
-from triweld.fusion.schedule.config import KernelConfig
+from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS, KernelConfig
 from triweld.fusion.schedule.gemm_configs import ranked_configs
 from triweld.fusion.schedule.gemm_work import GemmProblem, PrologueCost, gemm_work
 from triweld.fusion.schedule.scheduler import Scheduler
@@ -94,16 +96,21 @@ class GemmScheduler(Scheduler[GemmNest]):
         before_the_gemms = set(collect(producers(operands), {}))
         right = self.addresses.varying_with("k", "n")
         has_extras, is_grouped = nest.operand_sums or nest.part_size, group_ends(nest.gemms[0])
+        extents = self._as_dense(self.extents | {"k": self.specialisation.largest(self._depth)})
+        dtype, cpu = operands[0].dtype, self.model.target
+        is_paired = isinstance(cpu, CpuTarget) and cpu.has_bf16_dot and dtype == torch.bfloat16
+        is_large = min(extents["m"], extents["n"]) > SMALLEST_DOT_AXIS
+        is_widened = dtype.itemsize < 4 and not (is_paired and is_large)
         return GemmProblem(
-            extents=self._as_dense(self.extents | {"k": self.specialisation.largest(self._depth)}),
-            dtype=operands[0].dtype,
+            extents=extents,
+            dtype=dtype,
             accumulators=1 + len(nest.partners),
             unshared_loop="n" if all(map(_share_the_left, nest.partners.items())) else "m",
             operand_sums=len(set(nest.operand_sums.values())),
             tile_columns=nest.part_size,
             is_plain=has_one_loop and not (has_extras or self.uses_int64 or any(prologues)),
             is_grouped=bool(is_grouped),
-            are_converted=any(x.dtype.itemsize < 4 or loaded_base(x).node for x in operands),
+            are_converted=is_widened or any(loaded_base(x).node for x in operands),
             fields=max(node.attrs["packing"][0] for node in nest.gemms),
             prologues=prologues,
             deepest_block=self._deepest_block() if any(prologues) else None,

@@ -7,6 +7,7 @@ import math
 from triweld.fusion.loops.gemm import GroupedGemmNest
 from triweld.fusion.schedule.config import KernelConfig
 from triweld.fusion.schedule.gemm import GemmScheduler
+from triweld.fusion.schedule.gemm_configs import ranked_configs
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.graph.symbolic.expressions import Size, smaller
 
@@ -30,10 +31,14 @@ class GroupedGemmScheduler(GemmScheduler):
         groups = max(self.model.guess(self.nest.ends.shape[0]), 1)
         if self.nest.grouped_loop == "k":
             return extents | {"k": math.ceil(extents.get("k", 0) / groups)}
-        # A CPU pays nothing for the unused rows of a tile, so it leaves room for larger groups.
-        groups //= 2 if isinstance(self.model.target, CpuTarget) else 1
         groups = max(min(groups, extents["m"]), 1)
         return extents | {"b": groups, "m": math.ceil(extents["m"] / groups)}
+
+    def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]:
+        """The unused part of a block costs nothing here, so it has room for a larger group."""
+        loop, extents = self.nest.grouped_loop, self._problem.extents
+        roomy = {**extents, loop: min(2 * extents[loop], self.extents[loop])}
+        return ranked_configs(self._problem._replace(extents=roomy), self.model)
 
     def _has_descriptors(self) -> bool:
         """TMA may read on into the next group's rows, which are never stored, but not its depth."""

@@ -20,6 +20,7 @@ _L1_SIZE, _L2_SIZE = 188, 191  # glibc's numbers for them in sysconf
 class CpuTarget(Target):
     vector_bytes: int
     l1_bytes: int  # of one core
+    has_bf16_dot: bool = False  # an instruction for pairs of bf16, at twice the rate of fp32
     page_rate: float = 40e9  # bytes a second, at which the system hands out fresh pages
     launch_seconds: float = 4e-6
 
@@ -69,6 +70,8 @@ class CpuTarget(Target):
         return self.vector_bytes // 4
 
     def flop_rate(self, dtype: torch.dtype, tf32: bool) -> float:
+        if dtype == torch.bfloat16 and self.has_bf16_dot:
+            return 2 * self.matrix_rate
         return self.matrix_rate * (self.fp64_share if dtype == torch.float64 else 1)
 
     def memory_seconds(self, moved: float, fresh: float) -> float:
@@ -87,6 +90,7 @@ def this_cpu() -> CpuTarget:
     """With as many threads as torch now uses."""
     threads, features = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
     vector_bytes = {"AVX512": 64, "AVX2": 32}.get(features, 16)
+    flags = set(_described_as("flags").split())
     lane_rate = threads * vector_bytes / 4 * 2.5e9
     target = CpuTarget(
         multiprocessors=threads,
@@ -97,14 +101,15 @@ def this_cpu() -> CpuTarget:
         fp64_share=0.5,
         vector_bytes=vector_bytes,
         l1_bytes=max(os.sysconf(_L1_SIZE), 32 << 10),
-        chip=_model_name(),
+        chip=_described_as("model name", "CPU part"),  # an ARM chip has only a part number
+        # Where it was measured to gain. Intel's cores have twice the fp32 rate, and AMX instead.
+        has_bf16_dot=vector_bytes == 64 and {"avx512_bf16", "amx_bf16"} & flags == {"avx512_bf16"},
     )
     return calibrated(target)
 
 
 @functools.cache
-def _model_name() -> str:
-    """An ARM chip has only a part number."""
+def _described_as(*keys: str) -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (x.partition(":")[2] for x in lines if x.startswith(("model name", "CPU part")))
+    names = (x.partition(":")[2] for x in lines if x.startswith(keys))
     return next(names, "").strip()

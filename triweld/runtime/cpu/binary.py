@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from triweld.codegen_c.kernel import CKernel, lower
 from triweld.codegen_triton.host.launch import Launch
+from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.target import Target
 from triweld.runtime.compilation import parameters_of
 from triweld.runtime.cpu.toolchain import Toolchain, shared_sources
@@ -30,7 +31,7 @@ def identity(launch: Launch) -> str:
     """Equal for launches that have the same C, whatever their kernels are called."""
     kernel = launch.kernel
     lowered = kernel.code, _types(launch), kernel.blocks, _ranges(launch), _most_programs(launch)
-    return cache.key_of("c", lowered, shared_sources())
+    return cache.key_of("c", lowered, has_bf16_dot(launch), shared_sources())
 
 
 def lowered(launch: Launch) -> CKernel:
@@ -39,7 +40,7 @@ def lowered(launch: Launch) -> CKernel:
         return CKernel(**entry)
     function = load_kernel(launch.source, launch.name)
     text = of_triton.triton_ir(function, _types(launch), launch.kernel.blocks)
-    kernel = lower(text, _ranges(launch), _most_programs(launch))
+    kernel = lower(text, _ranges(launch), _most_programs(launch), has_bf16_dot(launch))
     cache.write(key, dataclasses.asdict(kernel))
     return kernel
 
@@ -47,6 +48,10 @@ def lowered(launch: Launch) -> CKernel:
 def compile_launch(launch: Launch, toolchain: Toolchain) -> CpuBinary:
     kernel = lowered(launch)
     return CpuBinary(kernel, toolchain.library(kernel.source))
+
+
+def has_bf16_dot(launch: Launch) -> bool:
+    return isinstance(cpu := launch.specialisation.target, CpuTarget) and cpu.has_bf16_dot
 
 
 def _types(launch: Launch) -> list[str]:

@@ -23,6 +23,7 @@ from triweld.support.errors import TriweldError
 from triweld.support.progress import with_progress
 
 TIMING_SECONDS, FEWEST_TIMINGS = 0.05, 3
+_PRODUCT_TYPES = ("f32", "f64", "bf16")  # in the order of a `Call`
 
 
 class Processor:
@@ -74,6 +75,7 @@ class Processor:
 
     def gemm(self, real: str) -> Any:
         source = f'#define REAL_BITS {real[1:]}\n#include "gemm.c"\n'
+        source = '#include "gemm_bf16.c"\n' if real == "bf16" else source
         return self._shared_library(source, ("-ffp-contract=fast",)).multiply
 
     def _launch(self) -> Any:
@@ -82,7 +84,7 @@ class Processor:
     def _launcher(self, launch: Launch, compiled: CpuBinary) -> Callable[..., None]:
         """It packs a `Call`, of call.h. ctypes lets go of the GIL while that runs."""
         kernel, run = compiled.kernel, self._launch()
-        gemms = [self.gemm(x) if x in kernel.product_types else None for x in ("f32", "f64")]
+        gemms = [self.gemm(x) if x in kernel.product_types else None for x in _PRODUCT_TYPES]
         functions = map(_address, gemms + ENTRY_POINTS)
         fixed = _address(compiled.library.kernel), kernel.scratch_bytes, *functions
         count = len(fixed) + 2 + len(parameters_of(launch))
@@ -99,8 +101,10 @@ class Processor:
 
 
 def _gemm_types(launch: Launch) -> set[str]:
+    """Those that it likely needs, so that they can be compiled beside it."""
+    names = {torch.float64: "f64", torch.bfloat16: "bf16" if binary.has_bf16_dot(launch) else "f32"}
     gemms = (node for each in launch.kernel.schedules for node in each.nest.gemms)
-    return {"f64" if node.operands[0].dtype == torch.float64 else "f32" for node in gemms}
+    return {names.get(node.operands[0].dtype, "f32") for node in gemms}
 
 
 def _address(function: Any) -> int:

@@ -198,9 +198,9 @@ def compiling_everything_at_once() -> Iterator[None]:
     eager_backward = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
     # torch refuses FlexAttention on meta tensors, and its gradients on a CPU.
     on_any_device = mock.patch.object(flex_attention, "_validate_device", lambda *tensors: None)
-    with _PATCHING, torch._dynamo.config.patch(limits), eager_backward, _meta_gradients():
-        with on_any_device:
-            yield
+    no_limits = torch._dynamo.config.patch(limits)
+    with _PATCHING, no_limits, eager_backward, on_any_device, _meta_gradients():
+        yield
 
 
 @contextlib.contextmanager
