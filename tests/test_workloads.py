@@ -39,7 +39,9 @@ def test_the_plan_meets_its_goal_and_fits_the_chip(name):
     assert plans.meets_goal(name, report)
     assert all(step.reasons for step in report.steps[1:])
     # Eager's figure leaves out the workspace that cuBLAS takes for its own split-K.
-    assert report.peak_bytes <= (plans.eager_peak(name) or report.bytes) or name == "tall_linear_train"
+    assert (
+        report.peak_bytes <= (plans.eager_peak(name) or report.bytes) or name == "tall_linear_train"
+    )
     assert_fits_the_gpu(report)
     assert not [count for count in instructions.counts(name, report) if count.is_over_its_limit]
     for kernel in report.kernels:
@@ -65,7 +67,9 @@ def test_values_and_gradients_match_eager(name):
     workload = small(name)
     options = {"fallback": "error", "gpu_tiles": True}
     got, want = steps.Step(workload, tw.backend, options=options)(), steps.Step(workload, None)()
-    assert steps.relative_error(got, want) < (2e-2 if name == "experts_train" else 1e-4)  # it is always bf16
+    assert steps.relative_error(got, want) < (
+        2e-2 if name == "experts_train" else 1e-4
+    )  # it is always bf16
     # The rules that meet the goal fire at these sizes too.
     report = tw.explain(workload.function, *workload.inputs, train=workload.train)
     assert report.launches <= gpu.FIGURES[name][1][0]

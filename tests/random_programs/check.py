@@ -8,6 +8,7 @@ import warnings
 from unittest import mock
 
 import torch
+from torch.nn.attention import flex_attention
 
 import triweld as tw
 from tests.helpers import DEVICE, assert_round_trips
@@ -58,6 +59,7 @@ def check(case, for_the_gpu=False, engine="checked"):
         ENGINES[engine](),
         _flags(case),
         _configs(case),
+        mock.patch.object(flex_attention, "_validate_device", lambda *tensors: None),  # for a CPU
         warnings.catch_warnings(action="ignore"),
     ):
         try:

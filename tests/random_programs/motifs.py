@@ -104,6 +104,8 @@ def statistic_of_a_wide_product(d):
     if d.chance(0.3):
         labels = steps.indices(d, logits, -1, [*logits.shape[:-1], 1])
         d.let(f"-gather(log_softmax({logits}, -1), {labels}, {logits.rank - 1})")
+    elif d.chance(0.4):
+        one_of(d, "argmax({y}, -1); argmin({y}, -1); sum(log_softmax({y}, -1), [-1], False)", y=logits)
     else:
         statistic = d.choice(["logsumexp", "amax", "mean", "sum", "amin"])
         d.let(f"{statistic}({logits}, [-1], {d.chance(0.5)})")

@@ -3,7 +3,7 @@
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from tests.random_programs import inference, motifs, steps
+from tests.random_programs import inference, layers, motifs, steps
 from tests.random_programs.attention import attention, trained_attention
 from tests.random_programs.case import Case
 from tests.random_programs.draft import FLOATS, Draft
@@ -44,6 +44,8 @@ WEIGHTS = {
     inference.narrow_weights: 3,
     inference.product_in_8_bits: 1,
     inference.decoding: 3,
+    layers.experts: 3,
+    layers.recurrence: 3,
 }
 ONLY_FOR = {
     "builder": {steps.write_an_input: 5},
@@ -51,6 +53,7 @@ ONLY_FOR = {
         steps.mutate: 12,
         steps.only_in_torch: 10,
         motifs.torch_layer: 6,
+        layers.flexible_attention: 3,
     },
 }
 # A gradient is of the last value, so only a program that ends in attention is sure to train it.

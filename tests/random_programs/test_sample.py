@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import DEVICE
-from tests.random_programs import inference, motifs
+from tests.random_programs import inference, layers, motifs
 from tests.random_programs.attention import attention
 from tests.random_programs.campaign import Campaign
 from tests.random_programs.case import Case, Input
@@ -24,6 +24,8 @@ from triweld.graph.passes import simplification
         ("builder", 6, inference.narrow_weights),
         ("builder", 3, inference.product_in_8_bits),
         ("builder", 6, inference.decoding),
+        ("builder", 3, layers.experts),
+        ("builder", 3, layers.recurrence),
         ("torch", 6, None),
     ],
 )

@@ -1,12 +1,15 @@
 """What a random program may call, so that one source runs on tensors and on variables."""
 
 import functools
+import itertools
 import math
 
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops.associative_scan import associative_scan
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
-from triweld.graph.types import DTYPE_NAMES
+from triweld.graph.types import DTYPE_NAMES, widened
 
 CONSTANTS = {name: dtype for dtype, name in DTYPE_NAMES.items()} | {"inf": math.inf}
 
@@ -51,6 +54,55 @@ def _int8_product(x, y):
     return (x.cpu().int() @ y.cpu().int()).to(x.device)
 
 
+def _grouped(x, y, ends):
+    """torch leaves what is beyond the last group undefined, so eager takes each group by itself."""
+    if torch.compiler.is_compiling():
+        return torch._grouped_mm(x.contiguous(), y.contiguous(), ends)
+    if x.ndim == 3:
+        return _grouped(y.T, x.mT, ends).T.contiguous()
+    groups = list(map(slice, [0, *ends.tolist()], ends.tolist()))
+    if y.ndim == 2:
+        return torch.stack([x[:, part] @ y[part] for part in groups])
+    rest = x.new_zeros(len(x) - groups[-1].stop, y.shape[-1])
+    return torch.cat([*(x[rows] @ matrix for rows, matrix in zip(groups, y)), rest])
+
+
+def _scans(combine):
+    """`combine` also takes the library's `maximum`. Eager takes one step after another."""
+
+    def in_torch(a, x, axis, reverse):
+        step = functools.partial(combine, torch.maximum)
+        if torch.compiler.is_compiling():
+            return associative_scan(step, (a, x), axis, reverse)[1].contiguous()
+        pairs = zip(*(each.to(widened(x.dtype)).unbind(axis) for each in (a, x)))
+        order = -1 if reverse else 1
+        # A scan promises no order, so each step ends in an op that the oracle puts noise on.
+        noisy = itertools.accumulate(list(pairs)[::order], lambda *ab: [y / 1 for y in step(*ab)])
+        totals = [total for _, total in noisy]
+        return torch.stack(totals[::order], axis).to(x.dtype).contiguous()
+
+    def in_the_builder(b, a, x, axis, reverse):
+        return b.associative_scan(functools.partial(combine, b.maximum), (a, x), axis, reverse)[1]
+
+    return in_torch, in_the_builder
+
+
+def _flex(q, k, v, score_mod, is_kept, block):
+    """The result and the log-sum-exp, which is 0 for a row that sees nothing."""
+    batch, heads, queries, keys = *q.shape[:3], k.size(2)
+    if torch.compiler.is_compiling():
+        mask = create_block_mask(is_kept, batch, heads, queries, keys, q.device, block)
+        wanted = {"enable_gqa": True, "return_aux": AuxRequest(lse=True)}
+        result, (total, _) = flex_attention(q, k, v, score_mod, mask, **wanted)
+        return result.contiguous(), torch.where(total == -math.inf, 0, total)
+    k, v = (x.repeat_interleave(heads // x.size(1), 1) for x in (k, v))
+    at = torch.meshgrid(*map(torch.arange, (batch, heads, queries, keys)), indexing="ij")
+    scores, is_empty = score_mod((q @ k.mT).float() / 4, *at), ~is_kept(*at).any(-1, keepdim=True)
+    scores = torch.where(is_kept(*at) | is_empty, scores, -math.inf)
+    result = torch.where(is_empty, 0, scores.softmax(-1).to(q.dtype) @ v)
+    return result, torch.where(is_empty[..., 0], 0, scores.logsumexp(-1))
+
+
 # Each is torch's function, and the builder's method by name or a function of the builder.
 SHARED = {
     name: (getattr(torch, name), name)
@@ -86,6 +138,9 @@ SHARED = {
     "avg_pool": (F.avg_pool2d, lambda b, x, *window: b.pool2d(x, "avg", *window, exclusive=False)),
     "fp8_product": (_fp8_product, lambda b, x, y: b.matmul(x, y, dtype="float32")),
     "int8_product": (_int8_product, lambda b, x, y: b.matmul(x, y, dtype="int32")),
+    "grouped": (_grouped, "grouped_matmul"),
+    "linear_scan": _scans(lambda _, a, b: (a[0] * b[0], b[0] * a[1] + b[1])),
+    "best_path_scan": _scans(lambda most, a, b: (a[0] * b[0], most(a[1] * b[0], b[1]))),
     "permute": (torch.permute, "transpose"),
     "swap": (lambda x: x.transpose(-1, -2), lambda b, x: x.T),
     "expand": (torch.broadcast_to, "broadcast_to"),
@@ -112,7 +167,8 @@ SHARED = {
 
 def for_torch():
     """Programs for `torch.compile` may also use `torch`, `F` and the methods of tensors."""
-    return CONSTANTS | {"torch": torch, "F": F} | {name: both[0] for name, both in SHARED.items()}
+    own = {"torch": torch, "F": F, "flex": _flex}
+    return CONSTANTS | own | {name: both[0] for name, both in SHARED.items()}
 
 
 def for_builder(b):
