@@ -28,7 +28,8 @@ from triweld.graph.passes.base import Pass, find_passes
 from triweld.graph.passes.folding import split_constant_work
 from triweld.graph.passes.manager import PassManager, PassRecord
 from triweld.graph.program import Program
-from triweld.runtime.engines import ENGINES, Engine
+from triweld.runtime.autotune.convolutions import convolution_times
+from triweld.runtime.engines import ENGINES, Engine, chip_of
 from triweld.runtime.executable import Executable, allows_tf32, engine_for
 from triweld.runtime.hints import Hints
 from triweld.support.errors import TriweldError, blaming_the_caller, unknown
@@ -49,6 +50,7 @@ GROUP = (
     "fuse_attention",
     "drop_hints",
     "split_keys",
+    "lower_convolutions",
     "order_scatters",
     "lay_out_operands",
     "split_products",
@@ -70,6 +72,7 @@ CHOICES: dict[str, Sequence[Any]] = {
     "attention": ("auto", "kernel", "library"),
     "engine": ENGINES,
     "gemm": ("auto", "triton", "library"),
+    "convolution": ("auto", "triton", "library"),
 }
 
 
@@ -90,6 +93,7 @@ class Options:
     attention: str = "auto"
     engine: str = "auto"
     gemm: str = "auto"
+    convolution: str = "auto"
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> Options:
@@ -164,10 +168,13 @@ class Pipeline:
         if options.target is None and device.type == "cpu":
             target = self.engine_for(device).target
         passes = [*GROUP, *self._last] if program.nodes else []
+        timer = functools.partial(self._convolution_times, device)
 
         def run(hints: Hints) -> tuple[Program, list[PassRecord]]:
             model = TimeModel(target, hints.sizes, hints.tf32)
-            settings = FusionSettings(model, options.fuse, hints.strides, options.gemm)
+            settings = FusionSettings(
+                model, options.fuse, hints.strides, options.gemm, options.convolution, timer
+            )
             return self._run(passes, program, settings.by_name())
 
         first = Hints(dict(sizes), strides or {}, allows_tf32())
@@ -194,6 +201,17 @@ class Pipeline:
             where = f" at {line}" if line else ""
             hint = 'with fallback="allow" it runs in eager, and the rest is still fused'
             raise TriweldError(f"Triweld has no kernel for {name}{where}", hint=hint)
+
+    def _convolution_times(
+        self, device: torch.device, node: Node, settings: FusionSettings
+    ) -> Sequence[float] | None:
+        def compile_as(program: Program, strides: dict[Value, Any], way: str) -> Executable:
+            plain = Options(target=self.options.target, convolution=way)
+            return Pipeline(plain).group(program, {}, device, strides)
+
+        may_time = self.options.tuning_budget is not None and device.type != "meta"
+        chip = chip_of(self.engine_for(device), settings.model.target) if may_time else None
+        return convolution_times(node, settings, chip, compile_as)
 
     def _run(
         self, passes: Sequence[str | Pass], program: Program, settings: Mapping[str, object]

@@ -8,9 +8,9 @@ from benchmarks.workloads import gpu, layers
 
 
 def plan(name: str) -> tw.Report:
-    """With every GEMM as a kernel of Triweld's own."""
-    workload = gpu.on_meta(name)
-    return tw.explain(workload.function, *workload.inputs, train=workload.train, gemm="triton")
+    """With every GEMM and convolution as a kernel of Triweld's own."""
+    function, inputs, train = gpu.on_meta(name)
+    return tw.explain(function, *inputs, train=train, gemm="triton", convolution="triton")
 
 
 def eager_peak(name: str) -> int | None:

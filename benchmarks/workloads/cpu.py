@@ -8,7 +8,7 @@ import torch
 from benchmarks.workloads import gpu, inference, layers, models
 from benchmarks.workloads.gpu import Resize, Workload
 
-NAMES = [name for name in gpu.NAMES if name not in gpu.LAYERS | gpu.INFERENCE | gpu.STRUCTURED]
+NAMES = gpu.CORE
 # In place of the GPU's rows, experts, width and hidden width.
 _EXPERTS = {32768: 2048, 64: 16, 2048: 768, 768: 384}
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.workloads import inference, layers, models
+from benchmarks.workloads import images, inference, layers, models
 
 Resize = Callable[[int], int]
 
@@ -38,7 +38,7 @@ def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Wo
     def trained(function: Callable[..., Any], *shapes: tuple[int, ...], rest: Any = ()) -> Workload:
         return Workload(function, [*(data(*shape, grad=True) for shape in shapes), *rest], True)
 
-    def images(*shape: int, grad: bool = False) -> list[torch.Tensor]:
+    def image_batch(*shape: int, grad: bool = False) -> list[torch.Tensor]:
         return [data(*shape).contiguous(memory_format=torch.channels_last).requires_grad_(grad)]
 
     def labels() -> list[torch.Tensor]:
@@ -111,10 +111,10 @@ def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Wo
         ),
         "causal_attention_train": lambda: trained(models.causal_attention, heads, heads, heads),
         "batch_norm_relu_train": lambda: Workload(
-            module(models.batch_norm_relu, 256), images(64, 256, 56, 56, grad=True), True
+            module(models.batch_norm_relu, 256), image_batch(64, 256, 56, 56, grad=True), True
         ),
         "group_norm_silu": lambda: Workload(
-            module(models.group_norm_silu, 32, 320), images(2, 320, 128, 128)
+            module(models.group_norm_silu, 32, 320), image_batch(2, 320, 128, 128)
         ),
         "tall_linear_train": lambda: trained(module(torch.nn.Linear, 96, 384), (200704, 96)),
         "decode_layer": lambda: Workload(
@@ -164,6 +164,15 @@ def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Wo
         "packed_documents": lambda: Workload(
             layers.DocumentAttention(size(tokens), 6), [data(1, 32, tokens, 128) for _ in "qkv"]
         ),
+        "bottleneck": lambda: Workload(
+            module(images.Bottleneck, 256, 64).eval(), image_batch(64, 256, 56, 56)
+        ),
+        "inverted_residual": lambda: Workload(
+            module(images.inverted_residual, 32, 192), image_batch(64, 32, 56, 56)
+        ),
+        "bottleneck_train": lambda: Workload(
+            module(images.Bottleneck, 256, 64), image_batch(64, 256, 56, 56, grad=True), True
+        ),
     }
     return builders[name]()
 
@@ -208,7 +217,14 @@ STRUCTURED = {
     "linear_cross_entropy": (None, (3, 390)),
     "packed_documents": (None, (3, 270)),
 }
-FIGURES |= LAYERS | INFERENCE | STRUCTURED
+# The goals are for plans in which every convolution is Triweld's kernel.
+IMAGES = {
+    "bottleneck": ((6, 719.5), (4, 415)),
+    "inverted_residual": ((6, 668.0), (3, 336)),
+    "bottleneck_train": ((43, 3451.5), (28, 2600)),
+}
+CORE = list(FIGURES)
+FIGURES |= LAYERS | INFERENCE | STRUCTURED | IMAGES
 # Inductor's plan if its Triton GEMM templates always win under max-autotune, where that differs.
 WITH_TEMPLATES = {
     "small_mlp_train": (20, 2.8),

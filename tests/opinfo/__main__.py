@@ -26,6 +26,7 @@ def parse_arguments():
     add("--inputs", choices=INPUTS, default=Settings.inputs, help="which kind of samples")
     add("--dynamic", action="store_true", help="compile with dynamic=True")
     add("--target", help="also compile every kernel for this GPU, such as sm_90")
+    add("--convolution", default=Settings.convolution, help="that option of the backend")
     add("--jobs", type=int, default=1, help="worker processes")
     add("--timeout", type=float, default=300, help="seconds for each entry")
     add("--results", type=Path, default=ROOT / "build" / "opinfo.jsonl")

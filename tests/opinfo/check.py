@@ -18,6 +18,7 @@ from triweld.compiler import Pipeline
 from triweld.frontend.backend import backend
 from triweld.frontend.fx.queries import is_library_call, name_of
 from triweld.frontend.fx.runner import GraphRunner
+from triweld.graph.ops.calls import display_name
 
 # From best to worst. An entry has the status of its worst sample.
 STATUSES = ("kernels", "library", "fallback", "eager", "no samples", "torch", "wrong", "crash")
@@ -32,6 +33,7 @@ class Settings:
     inputs: str = "plain"
     dynamic: bool = False
     target: str | None = None  # also compile every kernel for this GPU
+    convolution: str = "auto"
 
 
 @dataclass
@@ -67,8 +69,11 @@ def watching():
     def planning(runner, module, *args, **kwargs):
         seen.graphs += 1
         calls = (node for node in module.graph.nodes if node.op == "call_function")
-        seen.library_calls.update(map(name_of, filter(is_library_call, calls)))
         plan(runner, module, *args, **kwargs)
+        names = map(name_of, filter(is_library_call, calls))
+        steps = (x for each in runner.subgraphs for x in each.executable.program)
+        convolves = any("conv" in display_name(x) for x in steps if x.op.library)
+        seen.library_calls.update(x for x in names if convolves or "convolution" not in x)
 
     def falling_back(pipeline, name, *rest):
         seen.fallbacks.add(name)
@@ -142,7 +147,13 @@ class Check:
 
     def run_compiled(self, cases, backend):
         torch.compiler.reset()
-        function = torch.compile(self.function, backend=backend, dynamic=self.settings.dynamic)
+        how = {"backend": backend, "dynamic": self.settings.dynamic}
+        how |= (
+            {}
+            if backend == "aot_eager"
+            else {"options": {"convolution": self.settings.convolution}}
+        )
+        function = torch.compile(self.function, **how)
         return self.run(function, [case.sample.fresh() for case in cases])
 
     def judge(self, cases):
@@ -193,7 +204,11 @@ class Check:
     def compile_kernels(self, cases):
         """The interpreter accepts code that Triton's compiler rejects."""
         calls, settings = [case.sample.fresh() for case in cases], self.settings
-        options = {"target": settings.target, "dynamic": settings.dynamic}
+        options = {
+            "target": settings.target,
+            "dynamic": settings.dynamic,
+            "convolution": settings.convolution,
+        }
         try:
             report = tw.explain(self.function, calls, train=self.verdict.mode == "grad", **options)
             for kernel in report.kernels:

@@ -17,7 +17,7 @@ _STATUSES = {
     "kernels": ("kernels", "One graph, run as Triton kernels and views."),
     "library": (
         "library",
-        "The same, with a library call: convolution, attention, `sort`, `topk` or an assert.",
+        "The same, with a library call: attention, `sort`, `topk` or an assert.",
     ),
     "fallback": ("fallback", "One graph, in which torch runs at least one op."),
     "eager": (

@@ -37,6 +37,12 @@ def test_a_slice_agrees_with_eager(number, engine):
     assert any(verdict.status == "kernels" for verdict in verdicts)
 
 
+@pytest.mark.parametrize("name", ["conv1d", "conv3d", "conv_transpose2d"])
+def test_convolutions_are_kernels_with_right_gradients(name, native):
+    verdict = check("grad", f"nn.functional.{name}", Settings(2, convolution="triton"))
+    assert (verdict.status, verdict.samples) == ("kernels", 2)
+
+
 @pytest.mark.parametrize(
     ("name", "status"),
     [("cos", "kernels"), ("topk", "library"), ("linalg.det", "fallback"), ("nonzero", "eager")],

@@ -31,6 +31,7 @@ from triweld.runtime.interpreter.checking import checked
 TOY_THRESHOLDS = (
     (Target, {"longest_unsplit_reduction": 4, "shortest_reduction_part": 2, "sector_bytes": 8}),
     (Target, {"shallowest_gemm_part": 8, "longest_resident_row": 16, "span_of_keys": 32}),
+    (Target, {"column_statistic_rows": 16}),
     (GpuTarget, {"largest_starved_bytes": 0, "slow_operand_penalty": 1e6, "looped_tile": 128}),
     (GpuTarget, {"tensor_core_attention_tiles": ((64, 32, 4),)}),
     (split_reductions, {"ALIGNMENT": 4}),

@@ -1,8 +1,45 @@
-"""The motifs of experts, recurrences and FlexAttention."""
+"""The motifs of convolutions, experts, recurrences and FlexAttention."""
 
 from tests.random_programs import steps
 from tests.random_programs.motifs import epilogue, matrix
 from tests.random_programs.steps import one_of
+
+
+def convolution(d):
+    """Its weights are finite, since torch's kernels differ on whether they multiply the padding."""
+    d.most_elements, is_torch = 1 << 16, d.frontend == "torch"
+    axes = d.choice([2, 2, 1, 3]) if is_torch else 2
+    groups, channels, filters = d.choice(
+        [(1, 5, 7), (1, 16, 24), (1, 3, 16), (6, 1, 1), (3, 1, 2), (2, 2, 3), (2, 9, 8), (1, 1, 1)]
+    )
+    plane = [d.choice([7, 4, 12, d.size()] if axes < 3 else [3, 4]) for _ in range(axes)]
+    x = d.input([d.choice([2, 1, d.size()]), groups * channels, *plane], d.dtype)
+    x = d.let(f"relu({x}) - 1") if d.chance(0.3) else x
+    window, *sliding = (
+        [d.choice(options) for _ in plane]
+        for options in ([3, 1, 2, 4], [1, 2, 1, 3], [1, 0, 2], [1, 1, 2])
+    )
+    is_transposed = is_torch and d.chance(0.4)
+    sides = [groups * channels, filters] if is_transposed else [groups * filters, channels]
+    w = d.input([*sides, *window], x.dtype, 0.125)
+    w = d.let(f"where(abs({w}) < 8, {w}, 0)")
+    bias = d.input([groups * filters], x.dtype) if is_torch and d.chance(0.5) else None
+    if is_transposed:
+        geometry = sliding[0], sliding[1], [n - 1 for n in sliding[0]], groups, sliding[2]
+        y = d.let(f"F.conv_transpose{axes}d({x}, {w}, {bias}, *{geometry})")
+    elif is_torch:
+        y = d.let(f"F.conv{axes}d({x}, {w}, {bias}, *{sliding}, {groups})")
+    else:
+        y = d.let(f"conv({x}, {w}, *{sliding}, {groups})")
+    if d.chance(0.4):
+        pixels = [0, *range(2, axes + 2)]
+        one_of(
+            d,
+            "({y} - mean({y}, {a}, True)) * var({y}, {a}, True); sum({y} * {y}, {a}, False)",
+            y=y,
+            a=pixels,
+        )
+    epilogue(d, y)
 
 
 def experts(d):
@@ -20,8 +57,8 @@ def experts(d):
 
     def product(left):
         w = matrix(d, depth, columns, dtype, [] if layout == "depth" else [groups], depth)
-        form = "grouped(swap({w}), swap({x}), {ends})" if layout == "columns" else "grouped({x}, {w}, {ends})"
-        return one_of(d, form, x=left, w=w, ends=ends)
+        operands = "swap({w}), swap({x})" if layout == "columns" else "{x}, {w}"
+        return one_of(d, f"grouped({operands}, {{ends}})", x=left, w=w, ends=ends)
 
     y = product(x)
     if d.chance(0.3):

@@ -105,7 +105,8 @@ def statistic_of_a_wide_product(d):
         labels = steps.indices(d, logits, -1, [*logits.shape[:-1], 1])
         d.let(f"-gather(log_softmax({logits}, -1), {labels}, {logits.rank - 1})")
     elif d.chance(0.4):
-        one_of(d, "argmax({y}, -1); argmin({y}, -1); sum(log_softmax({y}, -1), [-1], False)", y=logits)
+        forms = "argmax({y}, -1); argmin({y}, -1); sum(log_softmax({y}, -1), [-1], False)"
+        one_of(d, forms, y=logits)
     else:
         statistic = d.choice(["logsumexp", "amax", "mean", "sum", "amin"])
         d.let(f"{statistic}({logits}, [-1], {d.chance(0.5)})")
@@ -161,7 +162,7 @@ def image_layer(d):
     x = d.choice(found) if found else d.input([2, d.choice([3, 1]), d.size(), d.size()], d.dtype)
     if d.chance(0.3):
         w = d.input([d.choice([4, 1]), x.shape[1], 3, 3], x.dtype, 0.25)
-        x = d.let(f"conv({x}, {w}, {d.number(1, 2)})")
+        x = d.let(f"conv({x}, {w}, {d.number(1, 2)}, 1, 1, 1)")
     else:
         window = d.choice(["2, 2, 0", "3, 2, 1", "3, 1, 1", "2, 3, 1"])
         x = d.let(f"{d.choice(['max_pool', 'avg_pool'])}({x}, {window})")

@@ -13,6 +13,8 @@ from triweld.graph.ops.group import body_of
 from triweld.graph.ops.lookup import put, take
 from triweld.graph.ops.memory import write
 from triweld.graph.ops.parts import loaded_base
+from triweld.graph.ops.patches import patches, patches_by_phase
+from triweld.graph.ops.pointwise import multiply_add
 from triweld.graph.ops.reductions import Scan
 from triweld.graph.ops.shifted_sums import shifted_exponential, shifted_sum
 from triweld.graph.passes.base import PASSES
@@ -44,7 +46,11 @@ FEATURES = {
     "matmuls sharing an operand": lambda s, n: n.gemms and n.partners,
     "matmuls in one accumulator": lambda s, n: len(n.gemms) > 1 and not n.partners,
     "operand sums in a matmul": lambda s, n: n.gemms and n.operand_sums,
-    "row statistics in a matmul": lambda s, n: n.gemms and n.part_size,
+    "row statistics in a matmul": lambda s, n: n.gemms and "n" in n.parts,
+    "column statistics in a matmul": lambda s, n: n.gemms and "m" in n.parts,
+    "implicit GEMM": lambda s, n: n.gemms and _has(s, patches),
+    "implicit GEMM in phases": lambda s, n: n.gemms and _has(s, patches_by_phase),
+    "direct convolution": lambda s, n: _has(s, multiply_add),
     "matmul by TMA": lambda s, n: s.config.tma,
     "persistent matmul": lambda s, n: s.config.persistent,
     "matmul with a subtiled epilogue": lambda s, n: s.config.subtiled,

@@ -44,6 +44,7 @@ WEIGHTS = {
     inference.narrow_weights: 3,
     inference.product_in_8_bits: 1,
     inference.decoding: 3,
+    layers.convolution: 5,
     layers.experts: 3,
     layers.recurrence: 3,
 }
@@ -82,6 +83,8 @@ def cases(draw, frontend, only=None):
     flags = {"tf32": d.chance(0.15), "deterministic": d.chance(0.05), "dynamic": d.chance(0.5)}
     flags |= {"wide": d.chance(0.1), "split": d.splits or d.chance(0.25)}
     options |= {"gemm": "library"} if d.chance(0.05) else {}
+    if any("conv" in line for line in d.lines):
+        options |= {"convolution": d.choice(["triton", "triton", "triton", "auto", "library"])}
     return Case(
         frontend,
         tuple(d.inputs),

@@ -24,6 +24,7 @@ from triweld.graph.passes import simplification
         ("builder", 6, inference.narrow_weights),
         ("builder", 3, inference.product_in_8_bits),
         ("builder", 6, inference.decoding),
+        ("builder", 6, layers.convolution),
         ("builder", 3, layers.experts),
         ("builder", 3, layers.recurrence),
         ("torch", 6, None),

@@ -25,11 +25,11 @@ def _clamped(x, low, high):
     return torch.where(x < low, low, torch.where(x > high, high, x))
 
 
-def _convolved(x, w, stride):
+def _convolved(x, w, *geometry):
     """From no channels torch makes none, so it is given one of zeros."""
     if w.shape[1] == 0:
-        x, w = (_padded(each, 1, 0, 1, 0) for each in (x, w))
-    return F.conv2d(x, w, None, stride, 1)
+        x, w = _padded(x, 1, 0, geometry[3], 0), _padded(w, 1, 0, 1, 0)
+    return F.conv2d(x, w, None, *geometry)
 
 
 def _padded(x, axis, before, after, value):
@@ -130,10 +130,7 @@ SHARED = {
     "layer_norm": (lambda x, w, bias: F.layer_norm(x, w.shape, w, bias), "layer_norm"),
     "rms_norm": (lambda x, w: F.rms_norm(x, w.shape, w, 1e-6), "rms_norm"),
     "sorted": (lambda x, axis: torch.sort(x, dim=axis, stable=True).values, "sort"),
-    "conv": (
-        _convolved,
-        lambda b, x, w, stride: b.conv2d(x, w, stride, 1),
-    ),
+    "conv": (_convolved, "conv2d"),
     "max_pool": (F.max_pool2d, lambda b, x, *window: b.pool2d(x, "max", *window)),
     "avg_pool": (F.avg_pool2d, lambda b, x, *window: b.pool2d(x, "avg", *window, exclusive=False)),
     "fp8_product": (_fp8_product, lambda b, x, y: b.matmul(x, y, dtype="float32")),

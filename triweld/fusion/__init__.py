@@ -1,6 +1,7 @@
 """Which ops share a kernel, and how it is scheduled. Importing this registers the passes."""
 
 from triweld.fusion.attention import fusing
+from triweld.fusion.convolution import lowering
 from triweld.fusion.grouping import cluster, gemm_bundles, horizontal
 from triweld.fusion.rewrites import (
     operand_layouts,
@@ -16,6 +17,7 @@ __all__ = [
     "fusing",
     "gemm_bundles",
     "horizontal",
+    "lowering",
     "operand_layouts",
     "packed_operands",
     "partial_reductions",

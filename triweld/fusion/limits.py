@@ -16,4 +16,5 @@ MOST_GATHER_INDEX_INSTRUCTIONS = 40  # of a gather that attention repeats for ea
 MOST_TRACED_OPS = 48  # back from a reduction, to find how its data lies in memory
 MOST_OPERAND_OPS = 64  # that a kernel computes one operand of a GEMM with
 MOST_OPERAND_SOURCES = 6  # the tensors and gathers among them
+MOST_DIRECT_TERMS = 64  # in the sum of a direct convolution, which is written out
 MOST_MASK_INSTRUCTIONS = 16  # of a mask that attention computes from positions in memory

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from triweld.fusion.targets.gpu import DEFAULT_TARGET
 from triweld.fusion.targets.lookup import find_target
 from triweld.fusion.targets.time_model import TimeModel
-from triweld.graph.nodes import Value
+from triweld.graph.nodes import Node, Value
 from triweld.graph.passes.base import PassContext
 from triweld.graph.symbolic.indexing import Shape
+
+_NAMED = ("fuse", "strides", "gemm", "convolution", "convolution_times")
 
 
 @dataclass(frozen=True)
 class FusionSettings:
     """Without `fuse`, each op that computes anything gets a kernel of its own.
 
-    `strides` are the likely ones of the inputs that are not dense. `gemm` is the user's option.
+    `strides` are the likely ones of the inputs that are not dense. `gemm` and `convolution` are
+    the user's options. `convolution_times` gives the seconds of a convolution as a kernel and as a
+    library call, if they have been measured.
     """
 
     model: TimeModel
     fuse: bool = True
     strides: Mapping[Value, Shape] = field(default_factory=dict)
     gemm: str = "auto"
+    convolution: str = "auto"
+    convolution_times: Callable[[Node, FusionSettings], Sequence[float] | None] = lambda *_: None
 
     @staticmethod
     def of(context: PassContext) -> FusionSettings:
@@ -31,9 +37,9 @@ class FusionSettings:
         given = context.settings
         target = find_target(given.get("target", DEFAULT_TARGET))
         model = TimeModel(target, given.get("hints", {}), given.get("tf32", False))
-        rest = {name: given[name] for name in ("fuse", "strides", "gemm") if name in given}
+        rest = {name: given[name] for name in _NAMED if name in given}
         return FusionSettings(model, **rest)
 
     def by_name(self) -> dict[str, object]:
         model = {"target": self.model.target, "hints": self.model.hints, "tf32": self.model.tf32}
-        return model | {"fuse": self.fuse, "strides": self.strides, "gemm": self.gemm}
+        return model | {name: getattr(self, name) for name in _NAMED}

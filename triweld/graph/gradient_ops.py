@@ -6,7 +6,7 @@ from typing import Any
 
 from triweld.graph.autodiff import checked_upstream, operand_gradients
 from triweld.graph.nodes import Op, Value
-from triweld.graph.ops import convolution, matmul, norms, pointwise, pooling
+from triweld.graph.ops import conv2d, matmul, norms, pointwise, pooling
 from triweld.graph.ops.composite import Composite, composite, require_float
 from triweld.graph.ops.creation import filled_like
 from triweld.graph.ops.views import reshaped
@@ -33,7 +33,7 @@ add_grad = _gradient_op(pointwise.add)
 subtract_grad = _gradient_op(pointwise.subtract)
 multiply_grad = _gradient_op(pointwise.multiply)
 divide_grad = _gradient_op(pointwise.divide)
-conv2d_grad = _gradient_op(convolution.conv2d)
+conv2d_grad = _gradient_op(conv2d.conv2d)
 pool2d_grad = _gradient_op(pooling.pool2d)
 layer_norm_grad = _gradient_op(norms.layer_norm)
 

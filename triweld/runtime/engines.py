@@ -15,6 +15,7 @@ from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.fusion.targets.cpu import this_cpu
 from triweld.fusion.targets.gpu import DEFAULT_TARGET, GpuTarget
 from triweld.fusion.targets.target import Target
+from triweld.runtime.autotune.search import Chip
 from triweld.runtime.cpu.processor import Processor
 from triweld.runtime.cpu.toolchain import HOW_TO_INSTALL, find_toolchain
 from triweld.runtime.cuda.gpu import Gpu
@@ -90,6 +91,13 @@ class Interpreter:
     def prepare(self, variant: Variant, sizes: Mapping[str, int]) -> Callable[[], HostFunction]:
         run = variant.interpreted()
         return lambda: run
+
+
+def chip_of(engine: Engine, target: Target) -> Chip | None:
+    """What a plan for `target` can be timed on. A CPU's times say nothing of a GPU."""
+    if isinstance(engine, Native) and not isinstance(target, GpuTarget):
+        return engine.processor
+    return engine.gpu if isinstance(engine, Cuda) else None
 
 
 def cpu_engine(wish: str, gpu_tiles: bool) -> Engine:

@@ -22,7 +22,7 @@ from triweld.graph.ops.creation import fill_constant, iota
 from triweld.graph.ops.generator import random
 from triweld.graph.ops.lookup import take, walked_position
 from triweld.graph.ops.matmul import matmul
-from triweld.graph.ops.parts import loaded_base, zero_extend
+from triweld.graph.ops.parts import Padded, loaded_base
 from triweld.graph.ops.pointwise import Pointwise, add, cast, multiply, subtract
 from triweld.graph.ops.reductions import Scan
 from triweld.graph.ops.views import View, look_through_views
@@ -203,7 +203,7 @@ class Emitter:
         for value, index, conditions in reversed(op.reads(node, at)):
             holds = tuple(map(self.writer.condition, conditions))
             term = yield value, index, tuple(dict.fromkeys((*guards, *holds)))
-            if op is zero_extend and holds and loaded_base(value).node is not None:
+            if isinstance(op, Padded) and holds and loaded_base(value).node is not None:
                 result = constant(0, term.dtype)  # a masked load would have given that by itself
             if result is not None:
                 choice = self.writer.all_of(holds)

@@ -43,8 +43,8 @@ def place_tile(writer: Writer, number: str) -> None:
     writer.write("in_group = tile - first_m * tiles_n")
     writer.write("tile_m = first_m + in_group % height")
     writer.write("tile_n = in_group // height")
-    if writer.schedule.nest.part_size:
-        writer.write("part = tile_n")
+    for loop in writer.schedule.nest.parts:
+        writer.write(f"part = tile_{loop}")
 
 
 def emit_epilogue(emitter: Emitter) -> None:

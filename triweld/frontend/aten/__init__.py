@@ -7,6 +7,7 @@ from triweld.support.compat.versions import needing
 with needing(torch):  # the table names private operators too
     from triweld.frontend.aten import (  # noqa: F401
         attention,
+        convolution,
         creation,
         elementwise,
         experts,

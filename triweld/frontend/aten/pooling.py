@@ -14,13 +14,16 @@ from triweld.graph.ops import shaping
 from triweld.graph.ops.arithmetic import is_nan
 from triweld.graph.ops.creation import filled_like, iota
 from triweld.graph.ops.lookup import take
+from triweld.graph.ops.patches import Axis, covering_windows
 from triweld.graph.ops.pointwise import equal, minimum, quotient, select, widen
 from triweld.graph.ops.pooling import Sliding
 from triweld.graph.ops.reductions import reduce_max, reduce_min, reduce_sum
-from triweld.graph.ops.views import along, reshaped
+from triweld.graph.ops.views import along, narrow, reshaped
 from triweld.graph.symbolic.expressions import Size, ceil_divide, product
 from triweld.graph.symbolic.indexing import Shape
 from triweld.graph.types import TensorType
+
+MOST_COVERING_WINDOWS = 9
 
 
 def _sliding(x: Value, rank: int, *geometry: Any) -> Sliding:
@@ -34,6 +37,29 @@ def _sliding(x: Value, rank: int, *geometry: Any) -> Sliding:
         raise Decline
     sizes, strides, paddings, dilations = (amounts * (rank // len(amounts)) for amounts in given)
     return Sliding(x.rank - rank, sizes, strides, paddings, dilations, ceil_mode)
+
+
+def _gathered_from_windows(
+    dout: Value, winners: Value, shape: Shape, sliding: Sliding
+) -> Value | None:
+    """Max pooling's gradient with no scatter, if few windows cover each element."""
+    lists = sliding.sizes, sliding.strides, sliding.paddings, sliding.dilations
+    attrs = dict(zip(("window", "strides", "paddings", "dilations"), map(tuple, lists)))
+    taps, plane = [x.taps_in_a_phase for x in map(Axis, *lists)], shape[sliding.axes[0] :]
+    if not isinstance(count := product(taps), int) or count > MOST_COVERING_WINDOWS:
+        return None
+    batch = (1,) * (len(plane) + 2 - len(shape))
+
+    def by_tap(x: Value) -> list[Value]:
+        windows = covering_windows(
+            reshaped(x, batch + x.shape), shape=(*batch, *shape, *taps), **attrs
+        )
+        flat = reshaped(windows, (*shape, count))
+        return [reshaped(narrow(flat, axis=-1, start=k, length=1), shape) for k in range(count)]
+
+    own = reshaped(iota(size=product(plane)), plane)
+    pairs = zip(by_tap(winners), by_tap(dout))
+    return sum((select(equal(winner, own), widen(dy), 0) for winner, dy in pairs), as_value(0))
 
 
 def _adaptive_windows(x: Value, plane: Shape) -> tuple[Value, Value, Value]:
@@ -94,9 +120,14 @@ def _register_pooling(rank: int) -> None:
         hits = select(equal(windows, largest) | is_nan(windows), flat, product(x.shape[-rank:]))
         return [reshaped(largest, outs[0].shape), reduce_min(hits, axes=axes)]
 
-    @lowers_named("adaptive_max_pool{}d_backward")
     @lowers_named("max_pool{}d_with_indices_backward")
     def max_pool_backward(out: TensorType, dout: Value, x: Value, *rest: Any) -> Value:
+        sliding, winners = _sliding(x, rank, *rest[:-1]), fitted(rest[-1], dout.shape)
+        gathered = _gathered_from_windows(dout, winners, x.shape, sliding)
+        return scattered_to_winners(out, dout, x, winners) if gathered is None else gathered
+
+    @lowers_named("adaptive_max_pool{}d_backward")
+    def scattered_to_winners(out: TensorType, dout: Value, x: Value, *rest: Any) -> Value:
         planes = filled_like(x, 0), fitted(rest[-1], dout.shape), dout
         zeros, positions, dout = (
             reshaped(v, (*v.shape[:-rank], product(v.shape[-rank:]))) for v in planes

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from triweld.frontend.builder.core import BuilderCore
 from triweld.frontend.builder.variable import Variable
 from triweld.graph.nodes import Literal, Value
-from triweld.graph.ops import convolution, grouped_matmul, matmul, norms, pooling, statistics
+from triweld.graph.ops import conv2d, grouped_matmul, matmul, norms, pooling, statistics
 
 Pair: TypeAlias = int | Sequence[int]
 
@@ -114,7 +114,7 @@ class LayerOps(BuilderCore):
     ) -> Variable:
         """A library call. `w` is (out, in / groups, height, width) in either format."""
         return self._op(
-            convolution.conv2d,
+            conv2d.conv2d,
             x,
             w,
             strides=strides,

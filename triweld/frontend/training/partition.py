@@ -28,6 +28,7 @@ from triweld.frontend.fx.queries import (
     tensors_in,
 )
 from triweld.frontend.training.attention import GEMMS, RECOMPUTE, keep_scores_out
+from triweld.frontend.training.saved_images import save_with_channels_last
 from triweld.fusion.targets.time_model import UNKNOWN_SIZE
 from triweld.support.algorithms import beyond_minimum_cut
 from triweld.support.compat.of_torch import (
@@ -36,6 +37,7 @@ from triweld.support.compat.of_torch import (
     min_cut_rematerialization_partition,
 )
 
+_CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 _FREE_TO_RECOMPUTE = (
     aten._to_copy,
     aten.floor_divide,
@@ -74,6 +76,7 @@ def partition(
     halves = min_cut_rematerialization_partition(
         joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
     )
+    save_with_channels_last(*halves, num_fwd_outputs)
     halves[0].meta[RESULT_COUNT] = num_fwd_outputs
     return halves
 
@@ -140,7 +143,7 @@ def _is_elementwise(node: Node) -> bool:
 
 
 def _is_a_gemm(node: Node) -> bool:
-    return node.target in GEMMS or name_of(node) in GROUPED_GEMMS
+    return node.target in (*GEMMS, *_CONVOLUTIONS) or name_of(node) in GROUPED_GEMMS
 
 
 def _has_no_kernel(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping
 
 from triweld.fusion.grouping.anchors import Cluster
@@ -9,6 +10,7 @@ from triweld.fusion.grouping.materialisation import form_clusters
 from triweld.fusion.grouping.specify import specify_kernels
 from triweld.fusion.loops.spec import make_kernel
 from triweld.fusion.memory.buffers import plan_buffers
+from triweld.fusion.memory.image_layouts import image_layouts
 from triweld.fusion.memory.in_place import small_overlays_as_puts
 from triweld.fusion.memory.piecewise import write_pieces_in_place
 from triweld.fusion.memory.writes import place_writes
@@ -16,10 +18,12 @@ from triweld.fusion.settings import FusionSettings
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import fill_constant, filled_like
 from triweld.graph.ops.matmul import is_gemm
+from triweld.graph.ops.memory import materialize
 from triweld.graph.passes.assembly import Assembly, in_running_order
 from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.passes.cleanup import dce, decompose
-from triweld.graph.program import Program, extract, inline
+from triweld.graph.program import Program, extract, inline, producers
+from triweld.graph.symbolic.indexing import Shape
 
 
 @graph_pass(built_in=True)
@@ -28,8 +32,9 @@ def cluster(program: Program, context: PassContext) -> Program:
     settings = FusionSettings.of(context)
     program = write_pieces_in_place(specify_kernels(dce(decompose(program))))
     program = plan_buffers(small_overlays_as_puts(program, settings.model), settings)
-    clusters = form_clusters(program, settings)
-    grouped = _assemble(program, clusters, lambda each: each.nodes if each.nest else [])
+    layouts = image_layouts(program, settings)
+    clusters = form_clusters(program, dataclasses.replace(settings, strides=layouts))
+    grouped = _assemble(program, clusters, lambda each: each.nodes if each.nest else [], layouts)
     return place_writes(grouped, settings.model)
 
 
@@ -46,11 +51,14 @@ def fuse_gemm_epilogues(program: Program, context: PassContext) -> Program:
 
     settings = FusionSettings(FusionSettings.of(context).model, gemm="library")  # only epilogues
     program = plan_buffers(primitive, settings)
-    return _assemble(program, form_clusters(program, settings), members)
+    return _assemble(program, form_clusters(program, settings), members, {})
 
 
 def _assemble(
-    program: Program, clusters: list[Cluster], members_of: Callable[[Cluster], list[Node]]
+    program: Program,
+    clusters: list[Cluster],
+    members_of: Callable[[Cluster], list[Node]],
+    layouts: Mapping[Value, Shape],
 ) -> Program:
     """A cluster's members become one kernel. Its other nodes stay in the program, once each."""
     producer = {
@@ -67,7 +75,9 @@ def _assemble(
                 assembly.add(node)
         if members:
             outputs = [value for value in each.outputs if value.node in members]
-            assembly.add(_kernel(each, list(members), outputs, producer), outputs)
+            stored = [materialize(x, strides=layouts[x]) if x in layouts else x for x in outputs]
+            members |= dict.fromkeys(producers(stored))
+            assembly.add(_kernel(each, list(members), stored, producer), outputs)
     return assembly.program(program)
 
 

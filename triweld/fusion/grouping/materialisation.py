@@ -27,7 +27,7 @@ from triweld.graph.ops.creation import fill_constant
 from triweld.graph.ops.group import spec_of
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.memory import materialize
-from triweld.graph.ops.parts import loaded_base, zero_extend
+from triweld.graph.ops.parts import is_padded, loaded_base
 from triweld.graph.ops.views import is_plain_view
 from triweld.graph.program import Program
 
@@ -52,7 +52,7 @@ def form_clusters(program: Program, settings: FusionSettings) -> list[Cluster]:
 
 class _Sweep:
     def __init__(self, program: Program, settings: FusionSettings) -> None:
-        self.model, self.fuse = settings.model, settings.fuse
+        self.model, self.fuse, self.strides = settings.model, settings.fuse, settings.strides
         self.anchors = AnchorSweep(program, self.fuse)
         self.clusters = list(dict.fromkeys(self.anchors.cluster_of.values()))
         self.uses: dict[Value, dict[Use, None]] = defaultdict(dict)
@@ -122,7 +122,7 @@ class _Sweep:
     def _reason_to_store(self, node: Node, readers: list[Use], owner: Use | None) -> str | None:
         """None if each of the `readers` should compute the value for itself."""
         value = node.result
-        if not readers or is_plain_view(value) or node.op in (fill_constant, zero_extend):
+        if not readers or is_plain_view(value) or is_padded(value) or node.op is fill_constant:
             return None
         if not is_elementwise(node):
             return "the two need different loops"
@@ -146,7 +146,7 @@ class _Sweep:
     def _pointwise_kernel(self, node: Node, position: int, readers: list[Use]) -> Use:
         """A new one, or one that reads the same data, stores the same layout and runs in time."""
         value = node.result
-        order = self.model.memory_order(strides_of(value))
+        order = self.model.memory_order(strides_of(value, self.strides))
         rank = (*self.anchors.rank_of_last_dependency(value)[:1], position)
         first_read = min((use.cluster.rank for use in readers), default=(math.inf,))
         keys = [(source, value.shape, order) for source in self.anchors.roots_of(node)]

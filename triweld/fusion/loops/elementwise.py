@@ -7,7 +7,7 @@ from triweld.graph.ops.creation import fill_constant, iota
 from triweld.graph.ops.generator import random
 from triweld.graph.ops.lookup import take
 from triweld.graph.ops.memory import materialize, write
-from triweld.graph.ops.parts import zero_extend
+from triweld.graph.ops.parts import is_padded
 from triweld.graph.ops.pointwise import Pointwise
 from triweld.graph.ops.views import View, is_plain_view
 
@@ -20,4 +20,5 @@ def is_elementwise(node: Node) -> bool:
 
 def computes(node: Node) -> bool:
     """Whether an op in a kernel does more than move, copy or fill elements."""
-    return not (is_plain_view(node.result) or node.op in (materialize, fill_constant, zero_extend))
+    is_a_view = is_plain_view(node.result) or is_padded(node.result)
+    return not (is_a_view or node.op in (materialize, fill_constant))

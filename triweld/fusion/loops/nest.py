@@ -79,7 +79,7 @@ class LoopNest:
         self.reduction_reads: dict[Node, IndexMap] = {}  # where each one reads its operand
         self.gemms: list[Node] = []
         self._loaded_indices: dict[str, frozenset[str]] = {}  # with the loops that each varies with
-        self.part_size: int | None = None  # of the partial reductions, if there are any
+        self.parts: dict[str, int] = {}  # the loop that partial reductions divide, with their size
 
     @classmethod
     def around(cls, anchor: Node) -> LoopNest:
@@ -90,6 +90,10 @@ class LoopNest:
     def grid(self) -> frozenset[str]:
         """The loops whose blocks go to different programs."""
         return self.domain
+
+    @property
+    def part_size(self) -> int | None:
+        return next(iter(self.parts.values()), None)
 
     def loop(self, name: str) -> Size:
         return variable(name, self.extents[name])

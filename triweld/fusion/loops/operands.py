@@ -25,7 +25,7 @@ from triweld.graph.ops.generator import random
 from triweld.graph.ops.lookup import take
 from triweld.graph.ops.matmul import is_gemm
 from triweld.graph.ops.memory import Copy
-from triweld.graph.ops.parts import loaded_base, zero_extend
+from triweld.graph.ops.parts import is_padded, loaded_base
 from triweld.graph.ops.pointwise import Pointwise
 from triweld.graph.ops.reductions import ReduceOrScan
 from triweld.graph.ops.views import View, is_plain_view
@@ -115,13 +115,13 @@ def _stored_anyway(program: Program) -> set[Value]:
         if not _may_be_in_a_prologue(node):
             stored.update(node.results)
             stored.update(node.operands if isinstance(node.op, Copy) or node.op.library else ())
-    return {x for x in stored | following if not (is_plain_view(x) or x.made_by(zero_extend))}
+    return {x for x in stored | following if not (is_plain_view(x) or is_padded(x))}
 
 
 def _read_by_other_ops(program: Program) -> set[Value]:
     found = set(map(loaded_base, program.outputs))
     for node in program:
-        if not (node.results and (is_plain_view(node.result) or node.op is zero_extend)):
+        if not (node.results and (is_plain_view(node.result) or is_padded(node.result))):
             found.update(map(loaded_base, node.operands[2 if is_gemm(node) else 0 :]))
     return found
 

@@ -34,7 +34,7 @@ class ReductionNest(PartialReductions):
     """With partial reductions, a program takes a part of the rows, and also sums their columns."""
 
     kind = "reduction"
-    matrix_loops, part_axis = "xr", 0
+    matrix_loops, part_axes = "xr", (0,)
 
     @classmethod
     def around(cls, anchor: Node) -> LoopNest:

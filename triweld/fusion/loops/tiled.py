@@ -19,7 +19,7 @@ class PartialReductions(LoopNest):
     """
 
     matrix_loops: ClassVar[str]  # the loops over rows and over columns
-    part_axis: ClassVar[int]
+    part_axes: ClassVar[tuple[int, ...]]  # those that may be divided
 
     def why_not(self, node: Node) -> str:
         if self._reads_a_partial_result(node):
@@ -29,23 +29,24 @@ class PartialReductions(LoopNest):
     def _locate(self, node: Node) -> IndexMap | None:
         if not isinstance(node.op, Partial):
             return super()._locate(node)
-        (x,), size = node.operands, node.attrs["size"]
+        (x,), size, axis = node.operands, node.attrs["size"], node.attrs["axis"]
         shape = tuple(self.extents[name] for name in self.matrix_loops)
-        if (x.shape, node.attrs["axis"], self.extents.get("b", 1)) != (shape, self.part_axis, 1):
+        if (x.shape, self.extents.get("b", 1)) != (shape, 1) or axis not in self.part_axes:
             return None
         at = tuple(map(self.counter, self.matrix_loops))
         is_elsewhere = x in self.index_maps and not (
             self._is_at(x, at, self.domain) and self.index_maps[x].loops == self.domain
         )
-        if is_elsewhere or self.part_size not in (None, size):
+        if is_elsewhere or self.parts not in ({}, {self.matrix_loops[axis]: size}):
             return None
-        self.reduction_reads[node], self.part_size = IndexMap(at, self.domain), size
-        return self._partial_map(size)
+        self.reduction_reads[node] = IndexMap(at, self.domain)
+        self.parts = {self.matrix_loops[axis]: size}
+        return self._partial_map(axis, size)
 
-    def _partial_map(self, size: int) -> IndexMap:
-        divided, kept = self.matrix_loops[self.part_axis], self.matrix_loops[1 - self.part_axis]
+    def _partial_map(self, axis: int, size: int) -> IndexMap:
+        divided, kept = self.matrix_loops[axis], self.matrix_loops[1 - axis]
         at = counter("part", ceil_divide(self.extents[divided], size)), self.counter(kept)
-        return IndexMap(at[::-1] if self.part_axis else at, frozenset(["part", kept]))
+        return IndexMap(at[::-1] if axis else at, frozenset(["part", kept]))
 
     def _reads_a_partial_result(self, node: Node) -> bool:
         maps = (self.index_maps[x] for x in node.operands if x in self.index_maps)
@@ -53,15 +54,17 @@ class PartialReductions(LoopNest):
 
 
 class TiledNest(PartialReductions):
-    """A partial reduction here reduces each row of a tile."""
+    """A partial reduction here reduces each row of a tile, or else each column."""
 
-    matrix_loops, part_axis = "mn", 1
+    matrix_loops, part_axes = "mn", (0, 1)
 
     def _locate(self, node: Node) -> IndexMap | None:
         if node.op is not spread_parts:
             return super()._locate(node)
         size, own = node.attrs["size"], self.index_maps.get(node.operands[0])
-        is_of_this_tile = size == self.part_size and own == self._partial_map(size)
+        is_of_this_tile = size == self.part_size and own == self._partial_map(
+            node.attrs["axis"], size
+        )
         return self.covering_map(node.result.shape) if is_of_this_tile else None
 
 

@@ -20,6 +20,7 @@ from triweld.graph.ops.creation import constant, fill_constant, iota
 from triweld.graph.ops.group import body_of, inside_its_group
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.memory import alias, get_parameter, materialize, write
+from triweld.graph.ops.patches import is_windowed
 from triweld.graph.ops.views import broadcast_to, is_plain_view, look_through_views, view_base
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import atoms_of
@@ -151,6 +152,7 @@ def _streamed_with_divisions(node: Node) -> list[int]:
         is_in_the_loop = any(atom.variables - nest.domain for atom in divisions)
         if (
             is_in_the_loop
+            and not is_windowed(value)
             and base.node is not None
             and is_fusible(base.node)
             and base.node.op is not put

@@ -15,7 +15,7 @@ from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Value
 from triweld.graph.ops.creation import fill_constant, iota
 from triweld.graph.ops.pointwise import Pointwise
-from triweld.graph.ops.views import View, is_plain_view
+from triweld.graph.ops.views import View, is_plain_view, look_through_views
 from triweld.graph.symbolic.expressions import (
     Size,
     as_atom,
@@ -24,7 +24,7 @@ from triweld.graph.symbolic.expressions import (
     substitute,
     variables_of,
 )
-from triweld.graph.symbolic.indexing import Index, Shape, offset_of
+from triweld.graph.symbolic.indexing import Index, Shape, counter, offset_of
 
 
 class Digit(NamedTuple):
@@ -37,6 +37,14 @@ def step_of(offset: Size, loop: str, model: TimeModel, iterations: Size = 1) -> 
     """How far an offset moves in the loop's first `iterations`."""
     start = dict.fromkeys(variables_of([offset]), 0)
     return model.guess(substitute(offset, start | {loop: iterations}) - substitute(offset, start))
+
+
+def likely_steps(x: Value, strides: Mapping[Value, Shape], model: TimeModel) -> list[int]:
+    """Before grouping: the stride of each axis of a view, which is 0 for an axis of size 1."""
+    names = [f"axis{k}" for k in range(x.rank)]
+    base, at = look_through_views(x, tuple(map(counter, names, x.shape)))
+    offset = offset_of(at, strides_of(base, strides))
+    return [step_of(offset, name, model) for name in names]
 
 
 def digits_of(offset: Size, loop: str, extent: Size, model: TimeModel) -> list[Digit]:

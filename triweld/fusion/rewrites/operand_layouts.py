@@ -16,8 +16,7 @@ from triweld.fusion.grouping.anchors import AnchorSweep
 from triweld.fusion.loops.elementwise import computes
 from triweld.fusion.loops.kinds import is_fusible
 from triweld.fusion.loops.operands import fused_operands
-from triweld.fusion.memory.layout import strides_of
-from triweld.fusion.memory.order import step_of
+from triweld.fusion.memory.order import likely_steps
 from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.gpu import GpuTarget
@@ -25,12 +24,13 @@ from triweld.fusion.targets.time_model import SPLIT_MARGIN, Work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.matmul import contracted_size, matmul
 from triweld.graph.ops.memory import materialize
+from triweld.graph.ops.patches import is_windowed
 from triweld.graph.ops.pointwise import add, cast
-from triweld.graph.ops.views import look_through_views, view_base
+from triweld.graph.ops.views import view_base
 from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import ceil_divide
-from triweld.graph.symbolic.indexing import Shape, counter, dense_strides, offset_of, replaced
+from triweld.graph.symbolic.indexing import Shape, dense_strides, replaced
 
 
 @graph_pass(level=2, built_in=True)
@@ -76,8 +76,8 @@ def _better_strides(
     )
     found, operands = {}, gemm.operands[:2]
     for side, x in enumerate(operands):
-        steps = _steps(x, settings)
-        if min(map(model.guess, x.shape[-2:])) < ALIGNMENT or 0 in steps[-2:]:
+        steps = likely_steps(x, settings.strides, model)
+        if min(map(model.guess, x.shape[-2:])) < ALIGNMENT or 0 in steps[-2:] or is_windowed(x):
             continue
         depth = x.rank - 1 - (gemm.attrs["transpose_y" if side else "transpose_x"] != bool(side))
         inner = wanted = x.rank - 2 if steps[-2] == 1 else x.rank - 1
@@ -97,14 +97,6 @@ def _better_strides(
         if (model.seconds(loop) + model.seconds(copy)) * SPLIT_MARGIN < model.seconds(slow):
             found[side] = _padded_strides(x, wanted)
     return found
-
-
-def _steps(x: Value, settings: FusionSettings) -> list[int]:
-    """The likely stride of each axis of a view."""
-    names = [f"axis{k}" for k in range(x.rank)]
-    base, at = look_through_views(x, tuple(map(counter, names, x.shape)))
-    offset = offset_of(at, strides_of(base, settings.strides))
-    return [step_of(offset, name, settings.model) for name in names]
 
 
 def _padded_strides(x: Value, inner: int) -> Shape:

@@ -2,6 +2,7 @@
 
 - A kernel that reduces rows also sums its own rows' columns, as in the backward of a layer norm.
 - A GEMM reduces the rows of each tile, as for the logsumexp of logits.
+- A GEMM sums the columns of each tile, as for the statistics of a batch norm.
 
 Each saves a whole pass over the data, and adds no launch.
 """
@@ -11,6 +12,7 @@ from __future__ import annotations
 from triweld.fusion.grouping.anchors import AnchorSweep
 from triweld.fusion.loops.gemm import GemmNest
 from triweld.fusion.loops.reduction import is_over_last_axes, reduction_extents
+from triweld.fusion.rewrites.column_statistics import ColumnStatistics
 from triweld.fusion.rewrites.parts import as_result
 from triweld.fusion.rewrites.row_statistics import RowStatistics
 from triweld.fusion.settings import FusionSettings
@@ -29,7 +31,7 @@ from triweld.graph.symbolic.indexing import next_power_of_two
 
 @graph_pass(level=2, built_in=True)
 def reduce_in_parts(program: Program, context: PassContext) -> Program:
-    """Begin column sums in a kernel that reduces the rows, and row statistics in a matmul."""
+    """Begin column sums in a kernel that reduces the rows, and statistics in a matmul."""
     reductions = [node for node in program if isinstance(node.op, Reduce)]
     if not reductions or not (settings := FusionSettings.of(context)).fuse:
         return program
@@ -37,14 +39,19 @@ def reduce_in_parts(program: Program, context: PassContext) -> Program:
     sweep, target = AnchorSweep(program, fuse=True), settings.model.target
     column_sums = _column_sums_beside_rows(reductions, sweep, target)
     row_statistics = RowStatistics(program, sweep, target)
+    taken = column_sums | row_statistics.reductions
+    column_statistics = ColumnStatistics(reductions, taken, sweep, settings.model)
 
     def visit(node: Node, original: Node) -> Value | None:
         if original in column_sums:
             return _column_sum_in_parts(node, settings.model)
-        return row_statistics.rewritten(node, original)
+        found = [each.rewritten(node, original) for each in (row_statistics, column_statistics)]
+        return next((x for x in found if x is not None), None)
 
     rewritten = program.rebuild_with_originals(visit)
-    return cse(rewritten) if row_statistics.reductions else rewritten
+    return (
+        cse(rewritten) if row_statistics.reductions or column_statistics.reductions else rewritten
+    )
 
 
 def _column_sums_beside_rows(

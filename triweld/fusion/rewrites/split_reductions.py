@@ -7,10 +7,12 @@ gives the same bits.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from triweld.fusion.loops.gemm import operand_keys, summed_operand_key
 from triweld.fusion.loops.reduction import operand_index, reduction_extents
+from triweld.fusion.memory.image_layouts import image_layouts
 from triweld.fusion.memory.order import Digit, digits_of, likely_loads
 from triweld.fusion.rewrites.parts import cut
 from triweld.fusion.rewrites.two_steps import Split, reduced_in_parts, scanned_in_parts
@@ -31,6 +33,8 @@ from triweld.graph.symbolic.indexing import counter, next_power_of_two
 def split_reductions(program: Program, context: PassContext) -> Program:
     """The sum of a GEMM's operand stays whole, since that GEMM's kernel can compute it."""
     settings = FusionSettings.of(context)
+    strides = {**settings.strides, **image_layouts(program, settings)}
+    settings = dataclasses.replace(settings, strides=strides)
     nodes = (node for node in program if isinstance(node.op, Reduce | Scan))
     wanted = {node: split for node in nodes if (split := _best_split(node, settings))}
     if not wanted:
@@ -61,7 +65,8 @@ def _best_split(node: Node, settings: FusionSettings) -> Split | None:
     at = operand_index(node, *map(counter, "xr", extents))
     loads = likely_loads(node.operands[0], at, settings.strides)
     loads = [(x, offset) for x, offset in loads if variables_of([offset]) >= variables_of(at)]
-    value, offset = max(loads, key=lambda x: model.bytes(x[0]), default=(node.operands[0], 0))
+    in_that_order = {a: sum(model.bytes(x) for x, b in loads if a == b) for _, a in loads}
+    value, offset = max(loads, key=lambda x: in_that_order[x[1]], default=(node.operands[0], 0))
     digits = [x for loop, n in zip("xr", extents) for x in digits_of(offset, loop, n, model)]
     split = _by_memory_order(digits, value.dtype.itemsize, model, isinstance(node.op, Scan))
     if split is None:

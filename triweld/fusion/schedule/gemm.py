@@ -20,10 +20,12 @@ from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node
 from triweld.graph.ops.creation import fill_constant
 from triweld.graph.ops.matmul import group_ends, step_count
-from triweld.graph.ops.parts import loaded_base, zero_extend
+from triweld.graph.ops.parts import loaded_base, look_through_padding
+from triweld.graph.ops.patches import is_windowed
 from triweld.graph.program import collect, producers
 from triweld.graph.symbolic.expressions import (
     Size,
+    divisions_in,
     divisors_of,
     larger,
     product,
@@ -72,10 +74,15 @@ class GemmScheduler(Scheduler[GemmNest]):
         return extents
 
     def _has_descriptors(self) -> bool:
-        is_padded = any(node.op is zero_extend for node in self.body)
-        may_use_tma = self.is_aligned and not (self.uses_int64 or is_padded)
+        may_use_tma = self.is_aligned and not (self.uses_int64 or self._is_padded)
         operands = self.addresses.varying_with("k", "mn")
         return may_use_tma and have_descriptors(operands, self.specialisation)
+
+    @functools.cached_property
+    def _is_padded(self) -> bool:
+        """A window of one tap has no padding, and is a plain matrix."""
+        at = [self.nest.reads(x, self.nest.index_map_of(x))[:2] for x in self.nest.gemms]
+        return any(look_through_padding(x, read.at).conditions for pair in at for x, read in pair)
 
     def _lengths(self, loop: str) -> list[Size]:
         """Each GEMM of a chain has a `k` loop of its own."""
@@ -101,16 +108,20 @@ class GemmScheduler(Scheduler[GemmNest]):
         is_paired = isinstance(cpu, CpuTarget) and cpu.has_bf16_dot and dtype == torch.bfloat16
         is_large = min(extents["m"], extents["n"]) > SMALLEST_DOT_AXIS
         is_widened = dtype.itemsize < 4 and not (is_paired and is_large)
+        offsets = [at for _, at in self.addresses.varying_with("k", "mn")]
+        is_gathered = any(map(is_windowed, operands)) and (
+            self._is_padded or divisions_in(offsets) > 0
+        )
         return GemmProblem(
             extents=extents,
             dtype=dtype,
             accumulators=1 + len(nest.partners),
             unshared_loop="n" if all(map(_share_the_left, nest.partners.items())) else "m",
             operand_sums=len(set(nest.operand_sums.values())),
-            tile_columns=nest.part_size,
+            fixed_blocks=nest.parts,
             is_plain=has_one_loop and not (has_extras or self.uses_int64 or any(prologues)),
             is_grouped=bool(is_grouped),
-            are_converted=is_widened or any(loaded_base(x).node for x in operands),
+            are_converted=is_widened or is_gathered or any(loaded_base(x).node for x in operands),
             fields=max(node.attrs["packing"][0] for node in nest.gemms),
             prologues=prologues,
             deepest_block=self._deepest_block() if any(prologues) else None,

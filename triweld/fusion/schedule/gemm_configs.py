@@ -89,7 +89,7 @@ def _tiles(problem: GemmProblem, gpu: GpuTarget, tensor_cores: bool) -> Iterator
         # With at least two steps along `k`, one can overlap the other.
         depth = max(min(depth, next_power_of_two(problem.extents["k"]) // 2), problem.least_depth)
         yield KernelConfig(
-            {"m": rows, "n": problem.tile_columns or columns, "k": depth}, warps, stages
+            {"m": rows, "n": columns, "k": depth, **problem.fixed_blocks}, warps, stages
         )
 
 
@@ -155,8 +155,8 @@ def _cpu_configs(problem: GemmProblem, cpu: CpuTarget) -> Iterator[KernelConfig]
     rows, columns, depth = (max(next_power_of_two(extents[x]), SMALLEST_DOT_AXIS) for x in "mnk")
     element_bytes = max(problem.dtype.itemsize, 4) * problem.accumulators
     most = max(cpu.cache_bytes // cpu.multiprocessors // element_bytes, cpu.smallest_block)
-    heights = {min(rows, m) for m in cpu.gemm_tile_rows}
-    widths = {problem.tile_columns or min(columns, n) for n in cpu.gemm_tile_columns}
+    heights = {problem.fixed_blocks.get("m") or min(rows, m) for m in cpu.gemm_tile_rows}
+    widths = {problem.fixed_blocks.get("n") or min(columns, n) for n in cpu.gemm_tile_columns}
     if problem.has_a_vector and problem.are_converted:
         is_a_row = extents["m"] == 1
         sides = sorted({min(columns if is_a_row else rows, n) for n in cpu.gemm_tile_columns})

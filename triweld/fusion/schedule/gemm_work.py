@@ -33,7 +33,7 @@ class GemmProblem(NamedTuple):
     accumulators: int = 1
     unshared_loop: str = "n"  # along which a second accumulator has an operand of its own
     operand_sums: int = 0
-    tile_columns: int | None = None  # if partial reductions fix that
+    fixed_blocks: Mapping[str, int] = {}  # by partial reductions
     is_plain: bool = False  # it has one `k` loop and an elementwise epilogue
     is_grouped: bool = False  # the extents are then those of average groups
     # The operands.

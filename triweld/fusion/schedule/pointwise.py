@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from triweld.fusion.loops.nest import LoopNest
@@ -13,7 +14,9 @@ from triweld.fusion.schedule.config import KernelConfig, halved_to_fill, warps_f
 from triweld.fusion.schedule.scheduler import Scheduler
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
-from triweld.graph.symbolic.expressions import Size, product
+from triweld.graph.ops.patches import Window
+from triweld.graph.ops.views import windows
+from triweld.graph.symbolic.expressions import Size, exact_quotient, product
 from triweld.graph.symbolic.indexing import Shape, next_power_of_two
 
 
@@ -23,6 +26,10 @@ class PointwiseScheduler(Scheduler[LoopNest]):
     def _loops(self, nest: LoopNest) -> tuple[LoopNest, Addresses]:
         """A flat loop follows the output's layout. If an input lies across it, tiles do better."""
         flat = super()._loops(nest)[1]
+        if isinstance(nest, PointwiseNest) and (channels := self._channels()) is not None:
+            pixels = exact_quotient(nest.extents["x"], channels)
+            assert pixels is not None
+            return super()._loops(TransposeNest(b=1, m=pixels, n=channels))
         if not (isinstance(nest, PointwiseNest) and flat.uncoalesced_bytes()):
             return nest, flat
         shapes = dict.fromkeys(
@@ -32,6 +39,19 @@ class PointwiseScheduler(Scheduler[LoopNest]):
         tiled = (Addresses(self.body, each, self.strides, self.model) for each in nests)
         best = min([flat, *tiled], key=Addresses.uncoalesced_bytes)
         return best.nest, best
+
+    @functools.cached_property
+    def _has_windows(self) -> bool:
+        return any(isinstance(node.op, Window) or node.op is windows for node in self.body)
+
+    def _channels(self) -> Size | None:
+        """Where a window slides over an image with channels last, a tile is pixels by channels.
+
+        Each tap's bounds are then checked once for a pixel, and its weights loaded once for a tile.
+        """
+        images = (x for x in self.body.outputs if x.rank > 2 and self._has_windows)
+        found = {x.shape[1] for x in images if self.strides[x][1] == 1 != x.shape[1]}
+        return found.pop() if len(found) == 1 else None
 
     def _tile_for(self, offset: Size, flat: LoopNest) -> Shape | None:
         """The flat loop as `[b, m, n]`, so that this access is contiguous along `m`."""
@@ -45,6 +65,9 @@ class PointwiseScheduler(Scheduler[LoopNest]):
         return None
 
     def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
+        if isinstance(self.nest, TransposeNest) and self._has_windows:
+            columns = min(next_power_of_two(self.extents["n"]), gpu.transpose_tile)
+            return [KernelConfig({"m": gpu.reduction_tile // columns, "n": columns}, warps=4)]
         if isinstance(self.nest, TiledNest):
             rows = min(next_power_of_two(self.extents["m"]), gpu.transpose_tile)
             widest = max(next_power_of_two(self.extents["n"]), gpu.transpose_tile)
@@ -61,6 +84,14 @@ class PointwiseScheduler(Scheduler[LoopNest]):
         return [KernelConfig({"x": clipped}, warps_for(block, per_thread=4, most=4))]
 
     def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]:
+        if isinstance(self.nest, TransposeNest) and self._has_windows:
+            columns = min(next_power_of_two(self.extents["n"]), cpu.windowed_columns)
+            programs = cpu.balancing_programs * cpu.multiprocessors
+            programs = math.ceil(programs / math.ceil(self.extents["n"] / columns or 1))
+            rows = halved_to_fill(
+                cpu.windowed_rows, cpu.transpose_tile, self.extents["m"], programs
+            )
+            return [KernelConfig({"m": rows, "n": columns})]
         if isinstance(self.nest, TiledNest):
             columns = self.nest.part_size or cpu.transpose_tile
             return [KernelConfig({"m": cpu.transpose_tile, "n": columns})]

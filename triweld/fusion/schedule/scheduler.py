@@ -85,11 +85,11 @@ class Scheduler(ABC, Generic[Nest]):
 
     def enlarged(self, config: KernelConfig, masked: frozenset[str]) -> KernelConfig:
         """For the interpreter: the largest blocks for which the same source is still right."""
-        blocks, part_size = dict(config.blocks), self.nest.part_size
+        blocks = dict(config.blocks)
         for loop in reversed(blocks):
             lengths = list(map(self.specialisation.largest, self._lengths(loop)))
             limit = INTERPRETER_BLOCKS.get(loop, 1) // (blocks.get("r", 1) if loop == "x" else 1)
-            limit = part_size if part_size and loop in "xn" else limit
+            limit = self.nest.parts.get(loop, limit)
             while blocks[loop] < min(limit, max(lengths)):
                 if loop not in masked and any(length % (2 * blocks[loop]) for length in lengths):
                     break

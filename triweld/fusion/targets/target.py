@@ -54,6 +54,7 @@ class Target(ABC):
     attention_accumulator_columns: ClassVar[int] = 256
     longest_scanned_mask: ClassVar[int] = 8192  # keys, whose mask a program reads to skip blocks
     row_statistic_columns: ClassVar[int] = 128  # of a GEMM tile that also reduces its rows
+    column_statistic_rows: ClassVar[int] = 128  # and of one that sums its columns
     most_tensors_in_a_launch: ClassVar[int] = 384  # CUDA's 4 kB of parameters hold 512 pointers
 
     # Operand fusion.

@@ -16,7 +16,17 @@ from triweld.fusion.targets.target import Target
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops.approximations import quick_gelu_slope, quick_normal_cdf, quick_sigmoid
 from triweld.graph.ops.generator import random
-from triweld.graph.ops.pointwise import Domain, Pointwise, divide, exp, exp2, rsqrt, sigmoid, sqrt
+from triweld.graph.ops.pointwise import (
+    Domain,
+    Pointwise,
+    divide,
+    exp,
+    exp2,
+    multiply_add,
+    rsqrt,
+    sigmoid,
+    sqrt,
+)
 from triweld.graph.ops.views import is_plain_view
 from triweld.graph.symbolic.expressions import Size, evaluate
 from triweld.graph.symbolic.indexing import Axes, Shape
@@ -26,7 +36,12 @@ SPLIT_MARGIN = 1.25  # the estimates are rough, and each launch also costs the h
 BUNDLING_MARGIN = 1.1  # GEMMs that share a launch can no longer be tuned apart
 _SPECIAL_FUNCTIONS = (divide, exp, exp2, rsqrt, sigmoid, sqrt)
 # With the instructions of each.
-_APPROXIMATIONS: dict[Op, int] = {quick_sigmoid: 5, quick_normal_cdf: 13, quick_gelu_slope: 15}
+_KNOWN_COUNTS: dict[Op, int] = {
+    multiply_add: 1,
+    quick_sigmoid: 5,
+    quick_normal_cdf: 13,
+    quick_gelu_slope: 15,
+}
 
 
 class Work(NamedTuple):
@@ -88,8 +103,8 @@ class TimeModel:
         """A rough count, for one element."""
         if node.op is random:
             return self.target.random_instructions
-        if node.op in _APPROXIMATIONS:
-            return _APPROXIMATIONS[node.op]
+        if node.op in _KNOWN_COUNTS:
+            return _KNOWN_COUNTS[node.op]
         if node.op in _SPECIAL_FUNCTIONS:
             return self.target.special_function_instructions
         if isinstance(node.op, Pointwise) and node.op.domain is Domain.FLOATS:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from triweld.graph.nodes import Node, Op, Value
+from triweld.graph.ops.convolution import Convolution
 from triweld.graph.types import TensorType
 from triweld.support.compat.of_torch import tree_leaves, tree_map_only
 from triweld.support.errors import TriweldError
@@ -72,4 +73,6 @@ CALLS = {
 
 
 def display_name(node: Node) -> str:
+    if isinstance(node.op, Convolution) and node.origin is not None:
+        return node.origin.op  # as the user knows it, such as `conv2d`
     return node.attrs["target"] if node.op in CALLS.values() else node.op.name

@@ -1,107 +1,135 @@
-"""Convolution. It and its gradients are planned library calls, with all around them fused."""
+"""Convolution over one, two or three axes, and its two gradients, which are each other's gradients.
+
+The input is `[N, C, ...]`, the weight `[K, C / groups, ...]` and the output `[N, K, ...]`. Each op
+makes one of the three from the others. A transposed convolution is the input's gradient.
+
+`fusion.convolution` turns these ops into kernels. One that stays is a library call, whose result
+has the strides `layout`.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from triweld.graph.nodes import Input, Op, Value
+from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops import torch_calls
-from triweld.graph.ops.norms import channel_axis
-from triweld.graph.ops.pooling import as_pair
-from triweld.graph.symbolic.expressions import Size, at_most
-from triweld.graph.symbolic.indexing import Shape
+from triweld.graph.ops.pointwise import widen
+from triweld.graph.ops.reductions import reduce_sum
+from triweld.graph.symbolic.expressions import Size, at_most, exact_quotient
+from triweld.graph.symbolic.indexing import Shape, other_axes
 from triweld.graph.types import TensorType, is_integer
 from triweld.support.errors import DTypeError, ShapeError
 
 
-def _conv_normalize(*operands: Value, **attrs: Any) -> dict[str, Any]:
-    least = {"strides": 1, "paddings": 0, "dilations": 1}
-    return {name: as_pair(name, attrs[name], least[name]) for name in least}
+class Geometry(NamedTuple):
+    input: Shape
+    weight: Shape
+    output: Shape
+    strides: Shape
+    paddings: Shape
+    dilations: Shape
+    groups: int
+
+    @property
+    def window(self) -> Shape:
+        return self.weight[2:]
+
+    @property
+    def sliding(self) -> dict[str, Shape]:
+        return {"strides": self.strides, "paddings": self.paddings, "dilations": self.dilations}
+
+    def margins(self) -> list[Size]:
+        """None is negative if the output has just the windows that fit into the padded input."""
+        found = [size - 1 for size in (*self.window, *self.output[2:])]
+        axes = zip(self.input[2:], self.window, self.output[2:], *self.sliding.values())
+        for length, size, count, stride, padding, dilation in axes:
+            spare = length + 2 * padding - dilation * (size - 1) - 1 - (count - 1) * stride
+            found += [padding, spare, stride - 1 - spare]
+        return found
 
 
-def _conv_type(
-    x: Value,
-    w: Value,
-    *,
-    strides: Any = (1, 1),
-    paddings: Any = (0, 0),
-    dilations: Any = (1, 1),
-    groups: int = 1,
-    data_format: str = "NCHW",
-) -> TensorType:
-    if x.rank != 4 or w.rank != 4:
-        raise ShapeError(f"conv2d needs four axes in both operands, not {x.type} and {w.type}")
-    if x.dtype != w.dtype or not x.dtype.is_floating_point:
-        raise DTypeError(f"conv2d needs one float dtype, not {x.type} and {w.type}")
-    channels = x.shape[channel_axis(x, data_format)]
-    if (
-        not is_integer(groups)
-        or groups < 1
-        or channels != w.shape[1] * groups
-        or w.shape[0] % groups
-    ):
-        raise ShapeError(
-            f"conv2d cannot apply {w.type} to {channels} channels in {groups} group(s)"
+class Convolution(Op):
+    """`roles` names its two operands and its result. A third operand is a bias."""
+
+    def __init__(self, name: str, roles: str, reference: Callable[..., Any]) -> None:
+        self.roles = roles.split()
+        super().__init__(
+            name,
+            infer=self._infer,
+            reference=reference,
+            gradient=self._gradient,
+            requires=lambda *operands, **attrs: self.geometry(*operands, **attrs).margins(),
+            library=True,
         )
-    if 0 in w.shape[2:]:
-        raise ShapeError(f"the conv2d window of {w.type} is empty")
-    geometry = {"strides": strides, "paddings": paddings, "dilations": dilations}
-    shape = torch_calls.convolved_shape(x.shape, w.shape, data_format=data_format, **geometry)
-    if any(at_most(size, 0) for size in _plane(shape, data_format)):
-        raise ShapeError(f"the conv2d window of {w.type} is larger than the padded {x.type}")
-    return TensorType(x.dtype, shape)
+
+    def geometry(self, a: Value, b: Value, *bias: Value, shape: Shape, **attrs: Any) -> Geometry:
+        attrs.pop("layout", None)
+        shapes: dict[str, Any] = dict(zip(self.roles, (a.shape, b.shape, shape)))
+        return Geometry(**shapes, **attrs)
+
+    def _infer(
+        self,
+        a: Value,
+        b: Value,
+        bias: Value | None = None,
+        *,
+        shape: Shape,
+        strides: Shape,
+        paddings: Shape,
+        dilations: Shape,
+        groups: int = 1,
+        layout: Shape | None = None,
+    ) -> TensorType:
+        if a.dtype != b.dtype or not a.dtype.is_floating_point or a.dtype.itemsize == 1:
+            raise DTypeError(f"{self.name} needs one float dtype, not {a.type} and {b.type}")
+        sliding = {"strides": strides, "paddings": paddings, "dilations": dilations}
+        ranks = {a.rank, b.rank, len(shape), len(layout or shape)}
+        ranks |= {
+            len(amounts) + 2 if isinstance(amounts, tuple) else 0 for amounts in sliding.values()
+        }
+        is_formed = ranks in ({3}, {4}, {5}) and all(
+            is_integer(n) and n > 0 for n in (*strides, *dilations, groups)
+        )
+        if not (is_formed and _fits(self.geometry(a, b, shape=shape, groups=groups, **sliding))):
+            raise ShapeError(f"{self.name} cannot make {list(shape)} of {a.type} and {b.type}")
+        if bias is not None and bias.type != TensorType(a.dtype, shape[1:2]):
+            raise ShapeError(f"{self.name} cannot add {bias.type} to {shape[1]} channels")
+        return TensorType(a.dtype, shape)
+
+    def _gradient(self, dy: Value, y: Value, *operands: Value, **attrs: Any) -> list[Value]:
+        known = dict(zip(self.roles, (*operands[:2], dy)))
+        found = []
+        for role in self.roles[:2]:
+            op = MAKING[role]
+            changed = {"shape": known[role].shape, "layout": None}
+            found.append(op(*map(known.get, op.roles[:2]), **attrs | changed))
+        return found + [bias_gradient(dy) for _ in operands[2:]]
 
 
-def _plane(shape: Shape, data_format: str) -> list[Size]:
-    return [shape[data_format.index(axis)] for axis in "HW"]
+def _fits(geometry: Geometry) -> bool:
+    (batch, channels), (filters, each) = geometry.input[:2], geometry.weight[:2]
+    return (
+        (channels, geometry.output[:2]) == (each * geometry.groups, (batch, filters))
+        and exact_quotient(filters, geometry.groups) is not None
+        and not any(at_most(margin, -1) for margin in geometry.margins())
+    )
 
 
-def _conv_requires(x: Value, w: Value, **attrs: Any) -> list[Size]:
-    plane = _plane(_conv_type(x, w, **attrs).shape, attrs["data_format"])
-    return [size - 1 for size in (*plane, *w.shape[2:])]
+def geometry_of(node: Node) -> Geometry:
+    assert isinstance(node.op, Convolution)
+    return node.op.geometry(*node.operands, **node.attrs)
 
 
-def _conv_gradient_type(dy: Value, other: Value, shape: Any, side: int, attrs: Any) -> TensorType:
-    """The type of the operand on `side` of a convolution that gives `dy`'s."""
-    if attrs.keys() != {"strides", "paddings", "dilations", "groups", "data_format"}:
-        raise ShapeError(f"a convolution's gradient takes its attributes, not {sorted(attrs)}")
-    operand = Input("operand", TensorType(dy.dtype, shape))
-    operands = (other, operand) if side else (operand, other)
-    if (made := conv2d(*operands, **attrs).type) != dy.type:
-        raise ShapeError(f"the convolution gives {made}, so its gradient cannot be {dy.type}")
-    return operand.type
+def bias_gradient(dy: Value) -> Value:
+    return reduce_sum(widen(dy), axes=other_axes(dy.rank, [1]))
 
 
-# A convolution and its two gradients are each other's gradients.
-conv2d = Op(
-    "conv2d",
-    infer=_conv_type,
-    normalize=_conv_normalize,
-    requires=_conv_requires,
-    reference=torch_calls.convolve,
-    gradient=lambda dy, y, x, w, **attrs: (
-        conv2d_input_grad(dy, w, shape=x.shape, **attrs),
-        conv2d_weight_grad(dy, x, shape=w.shape, **attrs),
-    ),
-    library=True,
+convolution = Convolution("convolution", "input weight output", torch_calls.convolve)
+convolution_input_grad = Convolution(
+    "convolution_input_grad", "output weight input", torch_calls.convolve_to_input
 )
-conv2d_input_grad: Op = Op(
-    "conv2d_input_grad",
-    infer=lambda dy, w, *, shape, **attrs: _conv_gradient_type(dy, w, shape, 0, attrs),
-    reference=torch_calls.convolve_to_input,
-    gradient=lambda ddx, dx, dy, w, *, shape, **attrs: (
-        conv2d(ddx, w, **attrs),
-        conv2d_weight_grad(dy, ddx, shape=w.shape, **attrs),
-    ),
-    library=True,
+convolution_weight_grad = Convolution(
+    "convolution_weight_grad", "output input weight", torch_calls.convolve_to_weight
 )
-conv2d_weight_grad: Op = Op(
-    "conv2d_weight_grad",
-    infer=lambda dy, x, *, shape, **attrs: _conv_gradient_type(dy, x, shape, 1, attrs),
-    reference=torch_calls.convolve_to_weight,
-    gradient=lambda ddw, dw, dy, x, *, shape, **attrs: (
-        conv2d(x, ddw, **attrs),
-        conv2d_input_grad(dy, ddw, shape=x.shape, **attrs),
-    ),
-    library=True,
-)
+MAKING = {op.roles[2]: op for op in (convolution, convolution_input_grad, convolution_weight_grad)}

@@ -35,10 +35,14 @@ def _partial_type(x: Value, *, axis: int, size: int) -> TensorType:
     return TensorType(x.dtype, replaced(x.shape, axis, ceil_divide(x.shape[axis], size)))
 
 
-def _spread_type(x: Value, *, size: int, length: Size) -> TensorType:
-    if x.rank != 2 or x.shape[1] != ceil_divide(length, size):
-        raise ShapeError(f"{x.type} does not hold the parts of rows of {length}")
-    return TensorType(x.dtype, (x.shape[0], length))
+def _spread_type(x: Value, *, size: int, length: Size, axis: int = 1) -> TensorType:
+    if x.rank != 2 or x.shape[axis] != ceil_divide(length, size):
+        raise ShapeError(f"{x.type} does not hold the parts of an axis of {length}")
+    return TensorType(x.dtype, replaced(x.shape, axis, length))
+
+
+class Padded(Patchwork):
+    """A view of one operand, and zero elsewhere. Unlike other padding, a GEMM's loads do it."""
 
 
 PARTIALS = {
@@ -49,15 +53,19 @@ PARTIALS = {
         ("min", minimum, "amin"),
     )
 }
-# Gives each element of a row the value of its part.
+# Gives each element the value of its part.
 spread_parts = View(
     "spread_parts",
     infer=_spread_type,
-    source=lambda at, x, *, size, length: (at[0], at[1] // size if x.shape[1] != 1 else 0),
-    reference=lambda x, *, size, length: x.repeat_interleave(size, 1)[:, :length],
+    source=lambda at, x, *, size, length, axis: replaced(
+        at, axis, at[axis] // size if x.shape[axis] != 1 else 0
+    ),
+    reference=lambda x, *, size, length, axis: x.repeat_interleave(size, axis).narrow(
+        axis, 0, length
+    ),
 )
-# `x` with zeros after the end of one axis. Unlike other padding, a GEMM does it as it loads.
-zero_extend = Patchwork(
+# `x` with zeros after the end of one axis.
+zero_extend = Padded(
     "zero_extend",
     infer=lambda x, *, axis, length: TensorType(x.dtype, replaced(x.shape, axis, length)),
     source=lambda at, x, *, axis, length: [Read(x, at, (x.shape[axis] - 1 - at[axis],))],
@@ -68,9 +76,13 @@ zero_extend = Patchwork(
 )
 
 
+def is_padded(value: Value) -> bool:
+    return value.node is not None and isinstance(value.node.op, Padded)
+
+
 def loaded_base(value: Value) -> Value:
-    """The tensor that a GEMM's operand is loaded from, through views and `zero_extend`."""
-    while node := (value := view_base(value)).made_by(zero_extend):
+    """The tensor that a GEMM's operand is loaded from, through views and their padding."""
+    while (node := (value := view_base(value)).node) and isinstance(node.op, Padded):
         value = node.operands[0]
     return value
 
@@ -79,7 +91,9 @@ def look_through_padding(value: Value, at: Index) -> Read:
     """`loaded_base`, the index into it, and the conditions under which that is read."""
     value, at = look_through_views(value, at)
     conditions: tuple[Size, ...] = ()
-    while (node := value.made_by(zero_extend)) and (reads := zero_extend.reads(node, at)):
+    while (
+        (node := value.node) and isinstance(node.op, Padded) and (reads := node.op.reads(node, at))
+    ):
         value, at = look_through_views(*reads[0][:2])
         conditions += reads[0].conditions
     return Read(value, at, conditions)

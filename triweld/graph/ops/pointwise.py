@@ -185,6 +185,10 @@ multiply = Pointwise("multiply", Domain.ANY, triton="{0} * {1}", reference=torch
 divide = Pointwise("divide", Domain.FLOATS, reference=torch.div,
                    triton={"f32": "tl.div_rn({0}, {1})", "float": "{0} / {1}"},
                    gradient=lambda dy, y, a, b: (dy / b, -dy * (y / b)), wide_numbers=True)
+# For use inside one op. Whether the product is rounded is left open, as in a GEMM.
+multiply_add = Pointwise("multiply_add", Domain.FLOATS, reference=lambda a, b, c: a * b + c,
+                         triton={"f32": "tl.fma({0}, {1}, {2})", "float": "{0} * {1} + {2}"},
+                         gradient=lambda dy, y, a, b, c: (dy * b, dy * a, dy))
 quotient = Pointwise("quotient", Domain.BITS,
                      triton={"int": "truncated_quotient({0}, {1})", "u8": "{0} // {1}"},
                      reference=lambda a, b: torch.div(a, b, rounding_mode="trunc"))

@@ -6,7 +6,6 @@ An exported module holds a copy of this file, so it may need nothing but torch a
 from typing import Any
 
 import torch
-from torch.nn.grad import conv2d_input, conv2d_weight
 
 from triweld.support.errors import TriweldError
 
@@ -92,44 +91,46 @@ def library_gemm(
     return x.to(dtype) @ y.to(dtype)
 
 
-def convolved_shape(x: Any, w: Any, *, data_format: str, **attrs: Any) -> tuple[Any, ...]:
-    sizes = dict(zip(data_format, x), C=w[0])
-    for k, axis in enumerate("HW"):
-        span = attrs["dilations"][k] * (w[2 + k] - 1) + 1
-        sizes[axis] = (sizes[axis] + 2 * attrs["paddings"][k] - span) // attrs["strides"][k] + 1
-    return tuple(sizes.values())
-
-
-def convolve(x: torch.Tensor, w: torch.Tensor, *, data_format: str, **attrs: Any) -> torch.Tensor:
+def convolve(x: torch.Tensor, w: torch.Tensor, *bias: torch.Tensor, **attrs: Any) -> torch.Tensor:
     """torch mishandles empty convolutions, so this and the two gradients make their own zeros."""
     if 0 in (*x.shape, *w.shape):
-        return x.new_zeros(convolved_shape(x.shape, w.shape, data_format=data_format, **attrs))
-    y = torch.conv2d(_reordered(x, data_format), w, None, *_geometry(attrs))
-    return _reordered(y, "NCHW", data_format)
+        return _with_bias(x.new_zeros(attrs["shape"]), bias)
+    return torch.convolution(x, w, bias[0] if bias else None, *_geometry(attrs))
 
 
 def convolve_to_input(
-    dy: torch.Tensor, w: torch.Tensor, *, shape: Any, data_format: str, **attrs: Any
+    dy: torch.Tensor, w: torch.Tensor, *bias: torch.Tensor, shape: Any, **attrs: Any
 ) -> torch.Tensor:
     if 0 in (*shape, *w.shape):
-        return dy.new_zeros(shape)
-    nchw = [shape[data_format.index(axis)] for axis in "NCHW"]
-    dx = conv2d_input(nchw, w, _reordered(dy, data_format), *_geometry(attrs))
-    return _reordered(dx, "NCHW", data_format)
+        return _with_bias(dy.new_zeros(shape), bias)
+    return _with_bias(_convolution_gradient(0, dy, _stand_in(dy, shape, attrs), w, attrs), bias)
 
 
 def convolve_to_weight(
-    dy: torch.Tensor, x: torch.Tensor, *, shape: Any, data_format: str, **attrs: Any
+    dy: torch.Tensor, x: torch.Tensor, *bias: torch.Tensor, shape: Any, **attrs: Any
 ) -> torch.Tensor:
     if 0 in (*shape, *x.shape):
-        return dy.new_zeros(shape)
-    x, dy = _reordered(x, data_format), _reordered(dy, data_format)
-    return conv2d_weight(x, shape, dy, *_geometry(attrs))
+        return _with_bias(dy.new_zeros(shape), bias)
+    return _with_bias(_convolution_gradient(1, dy, x, _stand_in(dy, shape, attrs), attrs), bias)
 
 
-def _reordered(x: torch.Tensor, axes: str, wanted: str = "NCHW") -> torch.Tensor:
-    return x.permute([axes.index(axis) for axis in wanted])
+def _stand_in(like: torch.Tensor, shape: Any, attrs: dict[str, Any]) -> torch.Tensor:
+    """torch reads only its layout, and gives that to the gradient."""
+    layout = attrs["layout"]
+    return like.new_empty(shape) if layout is None else like.new_empty_strided(shape, layout)
+
+
+def _convolution_gradient(
+    side: int, dy: torch.Tensor, x: torch.Tensor, w: torch.Tensor, attrs: dict[str, Any]
+) -> torch.Tensor:
+    wanted = [k == side for k in range(3)]
+    return torch.ops.aten.convolution_backward(dy, x, w, None, *_geometry(attrs), wanted)[side]
+
+
+def _with_bias(y: torch.Tensor, bias: Any) -> torch.Tensor:
+    return y.add_(bias[0].reshape(-1, *[1] * (y.ndim - 2))) if bias else y
 
 
 def _geometry(attrs: dict[str, Any]) -> list[Any]:
-    return [attrs[name] for name in ("strides", "paddings", "dilations", "groups")]
+    sliding = [attrs[name] for name in ("strides", "paddings", "dilations")]
+    return [*sliding, False, [0] * len(attrs["strides"]), attrs["groups"]]

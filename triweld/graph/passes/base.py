@@ -14,7 +14,7 @@ from triweld.support.errors import TriweldError, unknown
 
 A = TypeVar("A")
 Analysis = Callable[[Program], A]
-Remarks = dict[Origin | None, str]  # for the user's op: why it was not optimised
+Remarks = dict[Origin | None, str]  # for the user's op: why it was not optimised, or which way
 PASSES: dict[str, Pass] = {}
 
 

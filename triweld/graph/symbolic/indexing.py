@@ -34,6 +34,10 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     return tuple(strides)
 
 
+def channels_last_strides(shape: Shape) -> Shape:
+    return dense_strides(shape, (0, *range(2, len(shape)), 1))
+
+
 def same_layout(shape: Shape, a: Shape, b: Shape) -> bool:
     return all(size == 1 or left == right for size, left, right in zip(shape, a, b, strict=True))
 

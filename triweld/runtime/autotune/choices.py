@@ -13,7 +13,13 @@ from triweld.fusion.schedule.config import KernelConfig
 from triweld.graph.nodes import Node
 from triweld.graph.passes.assembly import Assembly
 from triweld.graph.program import Program
-from triweld.runtime.autotune.library import Decision, by_estimate, library_alternative, library_of
+from triweld.runtime.autotune.library import (
+    Decision,
+    by_estimate,
+    is_a_convolution,
+    library_alternative,
+    library_of,
+)
 from triweld.runtime.cuda.binary import identity
 from triweld.support import cache
 from triweld.support.formatting import in_seconds
@@ -76,7 +82,7 @@ def decide(launch: Launch, choice: Choice | None, gemm: str, is_tuning: bool) ->
 
     A measurement takes a fused GEMM apart only under max-autotune.
     """
-    if launch.node.attrs["spec"].kind != "matmul" or gemm == "triton":
+    if launch.node.attrs["spec"].kind != "matmul" or gemm == "triton" or is_a_convolution(launch):
         return None
     if gemm == "library":
         other = library_alternative(launch)

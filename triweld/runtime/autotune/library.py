@@ -7,6 +7,7 @@ from typing import NamedTuple
 from triweld.codegen_triton.host.launch import Launch
 from triweld.fusion.rewrites.library_calls import blas, cublas, with_library_gemms
 from triweld.graph.ops.memory import alias
+from triweld.graph.ops.patches import is_windowed
 from triweld.graph.program import Program
 
 
@@ -20,12 +21,18 @@ class Decision(NamedTuple):
 def library_alternative(launch: Launch) -> Program | None:
     """Attention has none, since that would store its scores.
 
-    Nor have GEMMs that are grouped, or that share a launch.
+    Nor have GEMMs that are grouped, that share a launch, or that are convolutions.
     """
     schedule, *others = launch.kernel.schedules
-    if others or schedule.nest.kind != "matmul":
+    if others or schedule.nest.kind != "matmul" or is_a_convolution(launch):
         return None
     return with_library_gemms(schedule.body, schedule.strides, launch.specialisation.model)
+
+
+def is_a_convolution(launch: Launch) -> bool:
+    """The choice of the library has been made for those before grouping."""
+    gemms = (node for each in launch.kernel.schedules for node in each.nest.gemms)
+    return any(is_windowed(x) for node in gemms for x in node.operands[:2])
 
 
 def library_of(launch: Launch) -> str:

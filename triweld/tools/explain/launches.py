@@ -15,11 +15,13 @@ from triweld.compiler import is_fallback
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.eager.evaluate import concrete, run_node
-from triweld.graph.nodes import Node, Value
+from triweld.graph.nodes import Node, Origin, Value
 from triweld.graph.ops.calls import display_name
+from triweld.graph.ops.convolution import Convolution
 from triweld.graph.ops.creation import constant
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.memory import alias
+from triweld.graph.ops.patches import Window
 from triweld.support.errors import SourceLine
 from triweld.support.tensors import distinct_elements
 from triweld.tools.explain.library_work import with_arithmetic
@@ -31,17 +33,24 @@ INDEPENDENT = "it reads nothing from earlier launches, and sharing one would gai
 def describe(module: Module, model: TimeModel) -> Iterator[LaunchReport]:
     """At the sizes of `model`."""
     names: dict[Node | None, str] = {}
+    convolutions = {origin for step in module.steps for origin in _convolutions_in(step)}
     for step in module.steps:
         node = step.node if isinstance(step, Launch) else step
         if node.op in (alias, constant):
             continue
         reasons = tuple(dict.fromkeys(_reasons(node, names))) or ((INDEPENDENT,) if names else ())
         if isinstance(step, Launch):
-            report: LaunchReport = _describe_kernel(step, reasons + _remarks(step, module), model)
+            report: LaunchReport = _describe_kernel(
+                step, reasons + _remarks(step, module, convolutions), model
+            )
         else:
             report = _describe_call(step, reasons, module, model)
         names[node] = report.name
-        yield replace(report, choice=module.choices.get(node) or report.choice)
+        choices = [
+            module.choices.get(node) or report.choice,
+            *map(module.remarks.get, _convolutions_in(step)),
+        ]
+        yield replace(report, choice="; ".join(dict.fromkeys(filter(None, choices))))
 
 
 def _reasons(node: Node, names: Mapping[Node | None, str]) -> Iterator[str]:
@@ -67,10 +76,16 @@ def _recorded_reason(group: Node, operand: Value) -> str | None:
     return (group.attrs["reasons"] or {}).get(inner.name) or next(filter(None, of_parts), None)
 
 
-def _remarks(launch: Launch, module: Module) -> tuple[str, ...]:
+def _remarks(launch: Launch, module: Module, convolutions: set[Origin]) -> tuple[str, ...]:
     ordinary = (each for each in launch.kernel.schedules if each.nest.kind != "attention")
-    found = origins(node for each in ordinary for node in each.body)
+    found = (x for x in origins(n for each in ordinary for n in each.body) if x not in convolutions)
     return tuple(dict.fromkeys(filter(None, map(module.remarks.get, found))))
+
+
+def _convolutions_in(step: Launch | Node) -> list[Origin]:
+    """The remark on one says why it is a kernel or a library call."""
+    bodies = [[step]] if isinstance(step, Node) else [each.body for each in step.kernel.schedules]
+    return origins(x for body in bodies for x in body if isinstance(x.op, Window | Convolution))
 
 
 def _describe_call(

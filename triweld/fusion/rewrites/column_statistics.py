@@ -1,0 +1,90 @@
+"""Sums down the columns of a GEMM's result begin in its epilogue, as for batch norm's statistics.
+
+Each tile stores its own sums, and a small kernel adds those of each column.
+"""
+
+from __future__ import annotations
+
+from triweld.fusion.grouping.anchors import AnchorSweep, Cluster
+from triweld.fusion.loops.gemm import GemmNest
+from triweld.fusion.loops.reduction import reduction_extents
+from triweld.fusion.rewrites.parts import as_result
+from triweld.fusion.targets.time_model import TimeModel
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops import pointwise as p
+from triweld.graph.ops.creation import iota
+from triweld.graph.ops.parts import PARTIALS, spread_parts
+from triweld.graph.ops.reductions import reduce_sum
+from triweld.graph.ops.shifted_sums import shifted_sum
+from triweld.graph.ops.views import reshaped, transpose
+from triweld.graph.symbolic.indexing import flatten, other_axes, picked
+
+
+class ColumnStatistics:
+    """`reductions` are the sums that can begin in a GEMM, which spares a pass over its result."""
+
+    def __init__(
+        self, candidates: list[Node], taken: set[Node], sweep: AnchorSweep, model: TimeModel
+    ) -> None:
+        """`taken` are the reductions that another rewrite begins elsewhere."""
+        self.sweep, self.model, self.size = sweep, model, model.target.column_statistic_rows
+        self._latest: dict[Value, Value] = {}
+        busy = {sweep.owner.get(x) for node in taken for x in sweep.roots_of(node)}
+        apart = (x for x in candidates if not isinstance(sweep.cluster_of[x].nest, GemmNest))
+        self.reductions = {x for x in apart if self._can_begin_in_epilogue(x, busy)} - taken
+
+    def rewritten(self, node: Node, original: Node) -> Value | None:
+        """It has to see all the program's nodes, in order."""
+        self._latest.update(zip(original.operands, node.operands))
+        if original not in self.reductions:
+            return None
+        x, axes = self._latest[_elements(original)], node.attrs["axes"]
+        columns, rows = reduction_extents(node)
+        by_rows = transpose(p.widen(x), order=axes + other_axes(x.rank, axes))
+        matrix = reshaped(by_rows, (rows, columns))
+        sums = self._partial(matrix)
+        if (shifted := shifted_sum(original)) is not None:
+            sums = self._squares(matrix, sums, reshaped(self._latest[shifted.shift], (1, columns)))
+        return as_result(reduce_sum(sums, axes=0), node)
+
+    def _can_begin_in_epilogue(self, node: Node, busy: set[Cluster | None]) -> bool:
+        if node.op is not reduce_sum or not node.result.dtype.is_floating_point:
+            return False
+        x, shifted = _elements(node), shifted_sum(node)
+        if shifted is not None and (shifted.is_exponential or shifted.mask is not None):
+            return False
+        cluster = self.sweep.owner.get(x)
+        if cluster is None or cluster in busy or not isinstance(nest := cluster.nest, GemmNest):
+            return False
+        (columns, rows), at, axes = (
+            reduction_extents(node),
+            nest.index_maps[x].at,
+            node.attrs["axes"],
+        )
+        row, column = (
+            flatten(picked(at, some), picked(x.shape, some))
+            for some in (axes, other_axes(x.rank, axes))
+        )
+        is_large = self.model.guess(rows * columns) > self.model.target.longest_unsplit_reduction
+        is_same_matrix = [nest.extents[loop] for loop in "bmn"] == [1, rows, columns]
+        is_in_order = (row, column) == (nest.counter("m"), nest.counter("n"))
+        # If the GEMM cannot take the sums after all, a reduction kernel holds whole rows.
+        fits = isinstance(columns, int) and columns <= self.model.target.longest_resident_row
+        is_plain = nest.kind == "matmul" and fits and self.model.guess(rows) > self.size
+        return is_large and is_same_matrix and is_in_order and is_plain
+
+    def _partial(self, matrix: Value) -> Value:
+        return PARTIALS[p.add](matrix, axis=0, size=self.size)
+
+    def _squares(self, matrix: Value, sums: Value, mean: Value) -> Value:
+        """Chan's formula: a tile adds its own squared deviations, and those of its mean."""
+        rows, starts = matrix.shape[0], reshaped(iota(size=sums.shape[0]), (sums.shape[0], 1))
+        counts = p.converted(p.minimum(rows - starts * self.size, self.size), sums.dtype)
+        own_mean = sums / counts
+        deviations = matrix - spread_parts(own_mean, size=self.size, length=rows, axis=0)
+        gap = own_mean - mean
+        return self._partial(deviations * deviations) + counts * gap * gap
+
+
+def _elements(reduction: Node) -> Value:
+    return (shifted_sum(reduction) or reduction.operands)[0]
