@@ -26,6 +26,7 @@ class Fact:
     varies: frozenset[int]  # the axes along which its elements may differ
     steps: Steps  # from one element to the next along each axis, if that is a known number
     is_linear: bool
+    bends: frozenset[int]  # the axes along which it is not linear
     interval: Interval | None  # None if it may have wrapped around, or is a float
     first: int | None  # equal for tiles whose first elements are; None if a tile in memory decides
     known_after: int  # the position of the last scalar from memory that `first` needs, or -1
@@ -57,6 +58,7 @@ class Facts(dict[Node, Fact]):
             varies,
             tuple(step if axis in varies else 0 for axis, step in enumerate(steps)),
             not varies or self._is_linear(node),
+            self._bends(node, varies),
             None if node.is_float else self._interval(node),
             self._first(node),
             known_after,
@@ -105,6 +107,14 @@ class Facts(dict[Node, Fact]):
         if node.kind == "extsi":
             return given[0].is_linear and given[0].interval is not None
         return node.kind in ("range", "view", *LINEAR) and all(fact.is_linear for fact in given)
+
+    def _bends(self, node: Node, varies: frozenset[int]) -> frozenset[int]:
+        given = [self[x] for x in node.operands]
+        if node.kind == "view":
+            return varies.intersection(node.attribute[axis] for axis in given[0].bends)
+        is_exact = node.kind in ("range", *LINEAR) or (node.kind == "extsi" and given[0].interval)
+        squared = given[0].varies & given[1].varies if node.kind == "muli" else frozenset()
+        return squared.union(*(fact.bends for fact in given)) if is_exact else varies
 
     def _interval(self, node: Node) -> Interval | None:
         whole = limits(node.type)

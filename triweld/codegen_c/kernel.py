@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from triweld.codegen_c.bounds import Bounds
 from triweld.codegen_c.facts import Facts, Interval
 from triweld.codegen_c.ir import Function, Node, through_views
-from triweld.codegen_c.lanes import ORIGIN, Coordinate, Lanes, Term, counter_name, seen_through
+from triweld.codegen_c.lanes import ORIGIN, ZERO, Coordinate, Lanes, Term, counter_name, seen_through
 from triweld.codegen_c.layout import Layout
 from triweld.codegen_c.nest import block, extent, nest_code
 from triweld.codegen_c.parser import parse
@@ -98,16 +98,31 @@ class _Printer:
         extents = (*bounds.domain(dot), bounds.depth(dot))
         counts = ", ".join(extent(scalars, *pair) for pair in zip(sizes, extents))
         result = self.storage.direct.get(dot, dot)
-        matrices = [self._matrix(x, scalars) for x in (left, right, result)]
+        is_indirect = dot in self.storage.indirect
+        matrices = [f"{{argument{left.attribute}, 0, 1}}" if is_indirect else self._matrix(left, scalars)]
+        matrices += [self._matrix(x, scalars) for x in (right, result)]
         sides = {"left": through_views(left)[0], "right": through_views(right)[0]}
         narrow = (k for k, x in sides.items() if x.type == "bf16" and x not in self.storage.stored)
-        return [
+        call = [
             f"call->multiply_{dot.attribute}(&(Product){{",
             f"    {counts}, .adds = {int(not start.is_constant(0))},",
             *(f"    .{name} = {x}," for name, x in zip(("left", "right", "result"), matrices)),
             *(f"    .is_{name}_narrow = 1," for name in narrow),
+            *["    .is_left_packed = 1,"] * (sides["left"] in self.storage.stored),
+            *["    .left_rows = rows,"] * is_indirect,
             "}, scratch);",
         ]
+        return block("", [*self._row_offsets(dot, scalars), *call]) if is_indirect else call
+
+    def _row_offsets(self, dot: Node, scalars: Lanes) -> list[str]:
+        """A masked row points at zeros."""
+        left, (rows, _) = dot.operands[0], self.storage.bounds.domain(dot)
+        lanes, count = Lanes(self.layout, self.namer, 1), extent(scalars, dot.shape[0], rows)
+        point = Coordinate(Term("i0", 1), rows), Coordinate(ZERO, self.storage.bounds.depth(dot))
+        offset, mask = (lanes.value(x, point).code for x in left.operands[:2])
+        entry = f"rows[i0] = {mask} ? {offset} : OFFSET_OF_ZEROS(argument{left.attribute});"
+        loop = block(f"for (i32 i0 = 0; i0 < {count}; i0++)", [*lanes.lines[1], entry])
+        return [f"i64 rows[{dot.shape[0]}];", *block(f"if ({count} > 0)", [*lanes.lines[0], *loop])]
 
     def _matrix(self, node: Node, scalars: Lanes) -> str:
         """Its address, and its strides from one row and from one column to the next."""

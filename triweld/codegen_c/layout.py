@@ -31,7 +31,7 @@ class Layout:
         self.tiles: dict[Node, Tile] = {}  # those that are read from memory at all
         self.size = 0  # bytes
         self.prefetches = plan_prefetches(steps, storage)
-        self._inner_axis: dict[Node, int] = {}
+        self._inner_axis = dict.fromkeys(map(storage.owner, storage.indirect), 1)
         everything = list(flattened(steps))
         nests = [step for step in everything if step.sinks]
         # Nests that touch the tensors choose first, and the tiles follow them.

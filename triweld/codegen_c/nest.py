@@ -75,6 +75,7 @@ class _Nest:
         body = [*levels[-1], *self.writes]
         is_unrolled = self.takes_turns and len(body) <= MOST_UNROLLED and not self.lanes.has_runs
         macro = "FOUR_VECTORS_AT_ONCE" if is_unrolled else "EACH_VECTOR"
+        macro = "OVERLAPPING_VECTORS" if self.lanes.has_runs and self._may_repeat() else macro
         lines = [*levels[-2], f"{macro}(", *indented(body), ")"]
         if self.lanes.has_runs:
             head = f"for (i32 start = 0, end; end = {counts[self.axis]}, start < end; start = end)"
@@ -89,6 +90,10 @@ class _Nest:
         guard = " && ".join(f"{count} > 0" for count in counts if not count.isdigit())
         lines = block(f"if ({guard})", [*levels[0], *lines]) if guard else [*levels[0], *lines]
         return block("", [*scalars.lines[0], *self.before_nest, *lines])
+
+    def _may_repeat(self) -> bool:
+        """Whether it only copies from tensors to tiles."""
+        return all(sink.kind == "load" for sink in self.step.sinks)
 
     def _emit(self, sink: Node) -> None:
         if sink.kind in WRITES:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from triweld.codegen_c.bounds import Bounds, read_through
+from triweld.codegen_c.bounds import Bound, Bounds, read_through
 from triweld.codegen_c.ir import WRITES, Axes, Function, Node, composed, through_views
 
 ALWAYS_STORED = ("copy", "carried", "reduce", "scan", "dot")
 STATEMENTS = (*WRITES, "assert", "assign", "for", "if", "else")
 WORTH_STORING = 6  # instructions for each vector; fewer are done again more cheaply
 SHORTEST_LINE = 16  # elements; a narrower tile gains nothing from being transposed
+FEW_ROWS, MOST_INDIRECT = 16, 512  # as in gemm.c and kernel.h
 _WORK = {"view": 0, "constant": 0, "libdevice": 12, "divf": 8, "precise_divf": 8, "exp2": 10}
 _WORK |= {"precise_sqrt": 8, "mulhiui": 4}
 
@@ -28,11 +29,13 @@ class Storage:
         written = {node.attribute for node in nodes if node.kind in WRITES}
         self.stored = {node for node in nodes if node.kind in ALWAYS_STORED}
         self.stored |= {x for x in nodes if x.kind == "load" and x.attribute in written}
+        self.indirect: set[Node] = set()  # GEMMs that find each left row by a table of offsets
         for node in nodes:
             if node.kind == "dot":
                 self._store_operands(node)
         self._store_transposed(nodes)
         self._store_costly(nodes)
+        self.indirect = {dot for dot in self.indirect if dot.operands[0] not in self.stored}
         self._shared: dict[Node, Node] = {}
         self._reads: dict[Node, Reads] = {}
         for node in nodes:
@@ -77,7 +80,30 @@ class Storage:
                 is_unmasked = mask in self.bounds.pure_masks and all(a <= b for a, b in pairs)
                 if is_unmasked and self.facts[offset].is_linear:
                     continue
-            self.stored.add(base)
+            if operand is dot.operands[0] and self._has_whole_rows(dot, depth):
+                self.indirect.add(dot)
+            else:
+                self.stored.add(base)
+
+    def _has_whole_rows(self, dot: Node, depth: frozenset[Bound]) -> bool:
+        """Each row of the left operand is contiguous in memory, or zero, as in a convolution."""
+        left = dot.operands[0]
+        if left.kind != "load" or not left.type == dot.attribute != "bf16":
+            return False
+        (offset, mask, other), (rows, columns) = left.operands, left.shape
+        is_contiguous = self.facts[offset].steps[1] == 1 and 1 not in self.facts[offset].bends
+        fits = FEW_ROWS < rows <= MOST_INDIRECT and columns <= MOST_INDIRECT
+        return fits and is_contiguous and other.is_constant(0) and self._is_even(mask, 1, depth)
+
+    def _is_even(self, mask: Node, axis: int, within: frozenset[Bound]) -> bool:
+        """Whether a mask is the same all along an axis, within those bounds."""
+        if axis not in self.facts[mask].varies:
+            return True
+        if mask.kind == "view":
+            return self._is_even(mask.operands[0], mask.attribute.index(axis), within)
+        if mask.kind == "andi":
+            return all(self._is_even(x, axis, within) for x in mask.operands)
+        return mask in self.bounds.pure_masks and self.bounds.of_mask[mask][axis] <= within
 
     def _is_direct(self, store: Node, function: Function) -> bool:
         offset, mask, dot = store.operands
@@ -85,6 +111,7 @@ class Storage:
             return False
         fact = self.facts[offset]
         is_matrix = fact.is_linear and fact.first is not None and 1 in fact.steps
+        is_matrix &= dot not in self.indirect or fact.steps[1] == 1
         is_whole = mask in self.bounds.pure_masks and 0 not in fact.steps
         return is_matrix and is_whole and dot.operands[2].is_constant(0)
 

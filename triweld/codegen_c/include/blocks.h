@@ -82,7 +82,8 @@ INLINE void block(const i32 rows, const i32 vectors, const Product *p, const rea
     vector sums[ROWS][VECTORS];
     const real *left[ROWS], *right = p->right.start;
     UNROLLED for (i32 r = 0; r < rows; r++) {
-        left[r] = at(p->left, MINIMUM(r, p->rows - 1), 0);
+        const i32 row = MINIMUM(r, p->rows - 1);
+        left[r] = at(p->left, row, 0) + (p->left_rows ? p->left_rows[row] : 0);
         UNROLLED for (i32 v = 0; v < vectors; v++) sums[r][v] = (vector){0};
         UNROLLED for (i32 c = 0; c < vectors * WIDTH; c += LINE)
             __builtin_prefetch(at(p->result, r, 0) + c, 1);
@@ -154,6 +155,7 @@ static void panel(Product p, const real **ahead, const real **end, const real **
         any_block(&p, ahead < end ? ahead : idle);
         ahead += p.depth;
         p.left = from(p.left, ROWS, 0);
+        p.left_rows += p.left_rows ? ROWS : 0;
         p.result = from(p.result, ROWS, 0);
     }
 }

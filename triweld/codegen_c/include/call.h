@@ -48,6 +48,8 @@ typedef struct {
     i32 adds;  // to what `result` holds
     Matrix left, right, result;
     i32 is_left_narrow, is_right_narrow;  // in a product of bf16: it is not held as fp32
+    i32 is_left_packed;  // it lies in scratch memory, with rows that do not crowd the cache
+    const i64 *left_rows;  // the offset of each, if they are not evenly spaced
 } Product;
 
 // A GEMM packs its operands into this much memory in front of the kernel's own scratch.

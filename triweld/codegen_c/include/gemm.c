@@ -69,7 +69,9 @@ static void by_panels(const Product *p, Packing *packing) {
     for (i32 k = 0; k < p->depth; k += slice) {
         Product part = {p->rows, 0, MINIMUM(slice, p->depth - k), p->adds || k};
         part.left = from(p->left, 0, k);
-        if (!is_swept && (p->columns > 2 * PANEL || p->left.column_stride != 1)) {
+        part.left_rows = p->left_rows;
+        const i32 is_reread = p->columns > 2 * PANEL && !p->is_left_packed && !p->left_rows;
+        if (!is_swept && (is_reread || p->left.column_stride != 1)) {
             pack(packing->left, slice + LINE, part.left, p->rows, part.depth);
             part.left = (Matrix){packing->left, slice + LINE, 1};
         }
@@ -152,6 +154,7 @@ static Product mirrored(Product p) {
 EXPORTED void multiply(const Product *given, char *scratch) {
     Product p = *given;
     if (!p.rows || !p.columns) return;
+    if (p.left_rows && p.depth) return by_panels(&p, (Packing *)(scratch - PACKING_BYTES));
     i32 is_along_depth = p.left.column_stride == 1 && p.right.row_stride == 1;
     i32 fewest = MINIMUM(p.rows, p.columns);
     if (!p.depth || (is_along_depth && fewest <= FEW_ROWS && p.depth >= 2 * WIDTH * fewest)) {

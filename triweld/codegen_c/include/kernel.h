@@ -8,6 +8,15 @@
 #define EACH_VECTOR(...) VECTOR_LOOP(, __VA_ARGS__)
 // For a short body that takes four accumulators in turn, which then need no moves.
 #define FOUR_VECTORS_AT_ONCE(...) VECTOR_LOOP(_Pragma("GCC unroll 4"), __VA_ARGS__)
+// For a body that may run twice. The last vector overlaps the one before, and so needs no mask.
+#define OVERLAPPING_VECTORS(...)                                                          \
+    if (end - start < LANES) {                                                            \
+        const i64 at = start, count = end - start;                                        \
+        __VA_ARGS__                                                                       \
+    } else for (i64 next = start; next < end; next += LANES) {                            \
+        const i64 at = MINIMUM(next, end - LANES), count = LANES;                         \
+        __VA_ARGS__                                                                       \
+    }
 #define VECTOR_LOOP(unrolled, ...)                 \
     {                                              \
         i64 at = start;                            \
@@ -32,6 +41,10 @@
         total = combined;                                                                    \
     }
 #define PARTNER(lane, distance) (lane ^ (distance))
+
+// A masked row of a GEMM's operand is read from here.
+static const f64 zeros[8 + 512 + 8] __attribute__((aligned(64)));
+#define OFFSET_OF_ZEROS(pointer) (((i64)(zeros + 8) - (i64)(pointer)) / (i64)sizeof *(pointer))
 
 #define ENDLESS 0x7fffffff
 

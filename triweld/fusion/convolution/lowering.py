@@ -120,7 +120,7 @@ class _Lowering:
         ):
             is_a_gpu = isinstance(model.target, GpuTarget)
             *batch, depth, columns = range(right.rank)
-            by_depth = is_a_gpu and model.target.uses_tensor_cores(right.dtype, model.tf32)
+            by_depth = not is_a_gpu or model.target.uses_tensor_cores(right.dtype, model.tf32)
             order = (*batch, columns, depth) if by_depth else None
             right = materialize(right, strides=dense_strides(right.shape, order))
         return matmul(left, right, dtype=widened(left.dtype) if node.operands[2:] else None)

@@ -37,7 +37,7 @@ def bundle_small_kernels(program: Program, context: PassContext) -> Program:
     settings = FusionSettings.of(context)
     if not settings.fuse:
         return program
-    program, hazards = specify_kernels(program), _Hazards()
+    program, hazards, target = specify_kernels(program), _Hazards(), settings.model.target
     launches: list[list[Node]] = []
     with_room: list[int] = []  # the positions of the launches that take more small kernels
     awaited: set[int] = set()
@@ -46,6 +46,8 @@ def bundle_small_kernels(program: Program, context: PassContext) -> Program:
         awaited |= conflicts
         if _is_small(node, settings.model):
             later = with_room[bisect.bisect(with_room, max(conflicts, default=-1)) :]
+            if sum(map(settings.model.bytes, node.results)) > target.largest_early_bytes:
+                later = [k for k in later if k == position - 1]
             if not later and with_room and with_room[-1] not in awaited:
                 earlier = with_room.pop()
                 members, launches[earlier] = [*launches[earlier], node], []

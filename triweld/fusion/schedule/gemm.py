@@ -17,7 +17,7 @@ from triweld.fusion.schedule.tma import have_descriptors
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
-from triweld.graph.nodes import Node
+from triweld.graph.nodes import Node, Read
 from triweld.graph.ops.creation import fill_constant
 from triweld.graph.ops.matmul import group_ends, step_count
 from triweld.graph.ops.parts import loaded_base, look_through_padding
@@ -30,8 +30,10 @@ from triweld.graph.symbolic.expressions import (
     larger,
     product,
     smaller,
+    variable,
     variables_of,
 )
+from triweld.graph.symbolic.indexing import by_blocks, offset_of
 from triweld.graph.types import QUARTER_FLOATS
 
 
@@ -79,10 +81,33 @@ class GemmScheduler(Scheduler[GemmNest]):
         return may_use_tma and have_descriptors(operands, self.specialisation)
 
     @functools.cached_property
+    def _operand_reads(self) -> list[Read]:
+        pairs = (self.nest.reads(x, self.nest.index_map_of(x))[:2] for x in self.nest.gemms)
+        return [look_through_padding(x, read.at) for pair in pairs for x, read in pair]
+
+    @property
     def _is_padded(self) -> bool:
         """A window of one tap has no padding, and is a plain matrix."""
-        at = [self.nest.reads(x, self.nest.index_map_of(x))[:2] for x in self.nest.gemms]
-        return any(look_through_padding(x, read.at).conditions for pair in at for x, read in pair)
+        return any(read.conditions for read in self._operand_reads)
+
+    @property
+    def _gathers_a_window(self) -> bool:
+        offsets = [at for _, at in self.addresses.varying_with("k", "mn")]
+        has_one = any(is_windowed(x) for node in self.nest.gemms for x in node.operands[:2])
+        return has_one and (self._is_padded or divisions_in(offsets) > 0)
+
+    def _window_run(self) -> int | None:
+        """The deepest block that lies within one tap of a left operand's window, if it is long."""
+        (left, at, conditions), cpu = self._operand_reads[0], self.model.target
+        is_left = self._gathers_a_window and is_windowed(self.nest.gemms[0].operands[0])
+        if not (is_left and isinstance(cpu, CpuTarget) and left in self.strides):
+            return None
+        offset = offset_of(at, self.strides[left])
+        run, step = cpu.converted_depth, variable("k_step", self.nest.extents["k"])
+        while run and divisors_of((by_blocks(x, "k", run, step) for x in (offset, *conditions)), "k"):
+            run //= 2
+        is_long = run >= cpu.shortest_window_run and self.addresses.step(offset, "k") == 1
+        return run if is_long else None
 
     def _lengths(self, loop: str) -> list[Size]:
         """Each GEMM of a chain has a `k` loop of its own."""
@@ -108,10 +133,9 @@ class GemmScheduler(Scheduler[GemmNest]):
         is_paired = isinstance(cpu, CpuTarget) and cpu.has_bf16_dot and dtype == torch.bfloat16
         is_large = min(extents["m"], extents["n"]) > SMALLEST_DOT_AXIS
         is_widened = dtype.itemsize < 4 and not (is_paired and is_large)
-        offsets = [at for _, at in self.addresses.varying_with("k", "mn")]
-        is_gathered = any(map(is_windowed, operands)) and (
-            self._is_padded or divisions_in(offsets) > 0
-        )
+        is_converted = is_widened or any(loaded_base(x).node for x in operands)
+        window_run = None if is_converted else self._window_run()
+        is_converted |= self._gathers_a_window and not window_run
         return GemmProblem(
             extents=extents,
             dtype=dtype,
@@ -121,7 +145,8 @@ class GemmScheduler(Scheduler[GemmNest]):
             fixed_blocks=nest.parts,
             is_plain=has_one_loop and not (has_extras or self.uses_int64 or any(prologues)),
             is_grouped=bool(is_grouped),
-            are_converted=is_widened or is_gathered or any(loaded_base(x).node for x in operands),
+            are_converted=is_converted,
+            window_run=window_run,
             fields=max(node.attrs["packing"][0] for node in nest.gemms),
             prologues=prologues,
             deepest_block=self._deepest_block() if any(prologues) else None,

@@ -155,6 +155,7 @@ def _cpu_configs(problem: GemmProblem, cpu: CpuTarget) -> Iterator[KernelConfig]
     rows, columns, depth = (max(next_power_of_two(extents[x]), SMALLEST_DOT_AXIS) for x in "mnk")
     element_bytes = max(problem.dtype.itemsize, 4) * problem.accumulators
     most = max(cpu.cache_bytes // cpu.multiprocessors // element_bytes, cpu.smallest_block)
+    most //= 4 if problem.window_run else 1  # each tap adds to them again
     heights = {problem.fixed_blocks.get("m") or min(rows, m) for m in cpu.gemm_tile_rows}
     widths = {problem.fixed_blocks.get("n") or min(columns, n) for n in cpu.gemm_tile_columns}
     if problem.has_a_vector and problem.are_converted:
@@ -176,4 +177,4 @@ def _cpu_configs(problem: GemmProblem, cpu: CpuTarget) -> Iterator[KernelConfig]
     for m, n in itertools.product(sorted(heights), sorted(widths)):
         if min(m, extents["m"]) * min(n, extents["n"]) <= most:
             deepest = converted_depth if problem.are_converted else LARGEST_TILE // max(m, n)
-            yield KernelConfig({"m": m, "n": n, "k": min(depth, deepest)})
+            yield KernelConfig({"m": m, "n": n, "k": min(depth, problem.window_run or deepest)})

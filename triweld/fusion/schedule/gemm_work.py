@@ -41,6 +41,7 @@ class GemmProblem(NamedTuple):
     has_ragged_runs: bool = False  # a mask would cut 16 bytes, so whole blocks get their own loop
     has_descriptors: bool = False  # TMA can load them all
     are_converted: bool = False  # a CPU has to compute or widen them before it multiplies
+    window_run: int | None = None  # a CPU multiplies so much of a window at once, where it lies
     fields: int = 1  # the elements in one step
     prologues: tuple[PrologueCost | None, ...] = (None, None)
     deepest_block: int | None = None  # in steps, if a prologue limits it
@@ -93,6 +94,7 @@ def gemm_work(problem: GemmProblem, config: KernelConfig, model: TimeModel) -> W
     # A CPU computes no more of a ragged tile than there is, but packs each operand for each tile.
     down, across = (max(math.ceil(problem.extents[x] / config.blocks[x]), 1) for x in "mn")
     left, right = target.packing_instructions
+    left *= not problem.window_run
     right *= rows > target.unpacked_rows or problem.are_converted
     copies = 0 if 1 in config.blocks.values() else problem.fields * (1 + problem.are_converted)
     packing = (left * rows * across + right * columns * down) * copies

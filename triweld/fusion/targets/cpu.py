@@ -31,6 +31,7 @@ class CpuTarget(Target):
     typical_gemm_tile = 256
     computed_operand_penalty = 1.1
     small_kernel_seconds = 4e-4  # all threads wait for each launch
+    largest_early_bytes = 256 << 10  # more would leave the cache meanwhile
 
     memory_exposure = 0.6  # a thread seldom computes while it waits
 
@@ -46,6 +47,7 @@ class CpuTarget(Target):
     gemm_tile_rows: ClassVar[tuple[int, ...]] = (32, 64, 128, 256, 512)
     gemm_tile_columns: ClassVar[tuple[int, ...]] = (64, 128, 256, 512, 1024, 2048)
     converted_depth: ClassVar[int] = 256  # of operand tiles that are computed or widened first
+    shortest_window_run: ClassVar[int] = 32  # that is multiplied where it lies, a tap at a time
     few_gemm_rows: ClassVar[int] = 128  # with no more, such a tile is narrow and deep instead
     converted_elements: ClassVar[int] = 1 << 18  # and has so many
     # The vector instructions that it takes to load and pack one element of each operand.

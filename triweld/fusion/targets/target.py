@@ -73,6 +73,7 @@ class Target(ABC):
     span_of_keys: ClassVar[int] = 128  # the parts of split attention take so many in turn
     full_gemm_tile: ClassVar[int] = 64 * 128  # one of these for each multiprocessor fills the chip
     small_kernel_seconds: ClassVar[float]  # a kernel that takes no longer may share a launch
+    largest_early_bytes: ClassVar[float] = math.inf  # that it makes long before they are read
 
     @property
     @abstractmethod
