@@ -8,7 +8,15 @@ from dataclasses import dataclass
 from triweld.codegen_c.bounds import Bounds
 from triweld.codegen_c.facts import Facts, Interval
 from triweld.codegen_c.ir import Function, Node, through_views
-from triweld.codegen_c.lanes import ORIGIN, ZERO, Coordinate, Lanes, Term, counter_name, seen_through
+from triweld.codegen_c.lanes import (
+    ORIGIN,
+    ZERO,
+    Coordinate,
+    Lanes,
+    Term,
+    counter_name,
+    seen_through,
+)
 from triweld.codegen_c.layout import Layout
 from triweld.codegen_c.nest import block, extent, nest_code
 from triweld.codegen_c.parser import parse
@@ -99,7 +107,9 @@ class _Printer:
         counts = ", ".join(extent(scalars, *pair) for pair in zip(sizes, extents))
         result = self.storage.direct.get(dot, dot)
         is_indirect = dot in self.storage.indirect
-        matrices = [f"{{argument{left.attribute}, 0, 1}}" if is_indirect else self._matrix(left, scalars)]
+        matrices = [
+            f"{{argument{left.attribute}, 0, 1}}" if is_indirect else self._matrix(left, scalars)
+        ]
         matrices += [self._matrix(x, scalars) for x in (right, result)]
         sides = {"left": through_views(left)[0], "right": through_views(right)[0]}
         narrow = (k for k, x in sides.items() if x.type == "bf16" and x not in self.storage.stored)

@@ -16,6 +16,7 @@ from triweld.codegen_c.bounds import Bound
 from triweld.codegen_c.facts import LINEAR
 from triweld.codegen_c.ir import Node
 from triweld.codegen_c.layout import Layout
+from triweld.codegen_c.storage import MOST_INDIRECT
 from triweld.codegen_c.templates import expression, literal, register, works_on_scalars
 from triweld.support.names import Namer
 
@@ -155,11 +156,24 @@ class Lanes:
                 return Term(counter_name(node))
             case "range":
                 return self._linear("addi", "i32", point[0].term, Term(str(node.attribute)))
+            case "load" if self._may_read_zeros(node, *given):
+                return self._read_or_zeros(node, *given[:2])
             case "load":
                 return self.read(f"argument{node.attribute}", node.type, *given)
             case "gather":
                 return self._read_tile(node, self.layout.tiles[node.operands[0]].name, given[0])
         return self._shortcut(node, given) or self._elementwise(node, given)
+
+    def _may_read_zeros(self, load: Node, offset: Term, mask: Term, other: Term) -> bool:
+        """Whether a short run is masked as a whole, as a tap of a window is."""
+        is_short = max(load.shape, default=0) <= MOST_INDIRECT and load.operands[2].is_constant(0)
+        return is_short and offset.step == 1 and mask.step == 0 and mask != TRUE
+
+    def _read_or_zeros(self, load: Node, offset: Term, mask: Term) -> Term:
+        """The mask picks the address once, so that the vector loop has no branch."""
+        code = f"{mask.code} ? argument{load.attribute} + {offset.code} : ({load.type} *)zeros"
+        first = self.define(f"const {load.type} *", code, max(offset.level, mask.level))
+        return self.read(first.code, load.type, Term("0", first.level, 1), TRUE, ZERO)
 
     def _read_tile(self, node: Node, name: str, offset: Term) -> Term:
         zero = self.vector(ZERO, node.type) if node.is_float else ZERO

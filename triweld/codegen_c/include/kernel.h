@@ -42,7 +42,7 @@
     }
 #define PARTNER(lane, distance) (lane ^ (distance))
 
-// A masked row of a GEMM's operand is read from here.
+// A masked row of up to 512 elements is read from here.
 static const f64 zeros[8 + 512 + 8] __attribute__((aligned(64)));
 #define OFFSET_OF_ZEROS(pointer) (((i64)(zeros + 8) - (i64)(pointer)) / (i64)sizeof *(pointer))
 

@@ -114,10 +114,10 @@ INLINE u64v high_product_u64(u64v a, u64v b) {
     }                                                                                         \
     INLINE i32v is_nan_##T(T##v a) { return ~equal_##T(a, a); }                               \
     INLINE T##v minimum_##T(T##v a, T##v b) {                                                 \
-        return select_##T(is_nan_##T(a), a, select_##T(less_##T(a, b), a, b));                \
+        return select_##T(at_most_##T(b, a) | is_nan_##T(b), b, a);                           \
     }                                                                                         \
     INLINE T##v maximum_##T(T##v a, T##v b) {                                                 \
-        return select_##T(is_nan_##T(a), a, select_##T(less_##T(b, a), a, b));                \
+        return select_##T(at_most_##T(a, b) | is_nan_##T(b), b, a);                           \
     }                                                                                         \
     INLINE T##v fmin_##T(T##v a, T##v b) {                                                    \
         return select_##T(less_##T(a, b) | is_nan_##T(b), a, b);                              \

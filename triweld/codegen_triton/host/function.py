@@ -8,11 +8,12 @@ conventions, which differ only in how they allocate and launch.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from triweld.codegen_triton.emit.helpers import HELPERS
 from triweld.codegen_triton.host.launch import Launch
-from triweld.fusion.memory.allocation import Allocate, Free, Rename, plan_allocations
+from triweld.fusion.memory.allocation import Allocate, Free, Rename, Step, plan_allocations
+from triweld.fusion.memory.arena import outside_of, plan_arena
 from triweld.fusion.schedule.donation import overwritable_operands
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.graph.nodes import Literal, Node, Value
@@ -27,7 +28,7 @@ from triweld.support.names import Namer
 RESERVED = [
     *"TensorDescriptor arguments descriptors device eager empty float given int launch".split(),
     *"is_unshared libdevice lone max min object run sizes stream struct temporary".split(),
-    *"tl torch triton".split(),
+    *"arena arena_start tl torch triton".split(),
     *HELPERS,
 ]
 
@@ -68,7 +69,7 @@ class _Host(ABC):
         targets = (launch.specialisation.target for launch in self.launches.values())
         uses_a_pool = any(isinstance(target, CpuTarget) for target in targets)
         plan = plan_allocations(self.program, self.strides, uses_a_pool, self._overwritable())
-        statements = [line for step in plan for line in self._statements(step)]
+        statements = self._body(list(plan))
         lines = [
             f"[{self._listed(self.program.inputs)}] = arguments",
             "arguments.clear()",
@@ -79,7 +80,10 @@ class _Host(ABC):
         ]
         return f"def run({self.parameters}):\n" + "".join(f"    {line}\n" for line in lines)
 
-    def _statements(self, step: Allocate | Rename | Free | Node) -> list[str]:
+    def _body(self, plan: list[Step]) -> list[str]:
+        return [line for step in plan for line in self._statements(step)]
+
+    def _statements(self, step: Step) -> list[str]:
         match step:
             case Allocate(value, reused):
                 freed = [] if reused is None else [f"del {self.names[reused]}"]
@@ -173,6 +177,16 @@ class DirectHost(_Host):
     """
 
     parameters = "arguments, sizes, device, stream, given"
+    placed: Collection[Value] = ()
+
+    def _body(self, plan: list[Step]) -> list[str]:
+        """A value in the arena is only an address."""
+        if (arena := plan_arena(plan, self.strides)) is None:
+            return super()._body(plan)
+        self.placed = arena.offsets.keys()
+        self.names |= {x: f"arena_start + {offset}" for x, offset in arena.offsets.items()}
+        lines = [f"arena = temporary(({arena.size},), (1,), torch.uint8)"]
+        return [*lines, "arena_start = arena.data_ptr()", *super()._body(outside_of(arena, plan))]
 
     def _overwritable(self) -> dict[Node, list[Value]]:
         launches = self.launches.items()
@@ -196,7 +210,10 @@ class DirectHost(_Host):
         arguments = [
             self._size(launch.kernel.programs),
             "stream",
-            *(self._tensor_argument(value, ".data_ptr()") for value in launch.tensors),
+            *(
+                self._tensor_argument(x, ".data_ptr()" * (x not in self.placed))
+                for x in launch.tensors
+            ),
             *(
                 f"*descriptors[{number}][{k}]({x}.data_ptr(), {layout})"
                 for k, (x, layout, _) in descriptors

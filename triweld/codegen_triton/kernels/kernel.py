@@ -20,7 +20,7 @@ from triweld.fusion.loops.gemm import GemmNest, GroupedGemmNest
 from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.loops.pointwise import PointwiseNest, ScatterNest
 from triweld.fusion.loops.reduction import ReductionNest
-from triweld.fusion.loops.tiled import TileReductionNest, TransposeNest
+from triweld.fusion.loops.tiled import PixelNest, TileReductionNest, TransposeNest
 from triweld.fusion.memory.layout import overwritten
 from triweld.fusion.schedule.program import Schedule
 from triweld.graph.nodes import Node, Origin, Value
@@ -32,6 +32,7 @@ EMITTERS: dict[type[LoopNest], Callable[[Emitter, Any], None]] = {
     ScatterNest: emit_pointwise,
     TransposeNest: emit_tiled,
     TileReductionNest: emit_tiled,
+    PixelNest: emit_tiled,
     ReductionNest: emit_reduction,
     GemmNest: emit_gemm,
     GroupedGemmNest: emit_grouped_gemm,

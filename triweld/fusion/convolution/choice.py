@@ -14,7 +14,6 @@ from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node
 from triweld.graph.ops.convolution import geometry_of
-from triweld.graph.symbolic.expressions import product
 from triweld.support.formatting import in_seconds
 
 
@@ -47,7 +46,7 @@ def _on_a_gpu(node: Node, model: TimeModel, gpu: GpuTarget) -> Choice:
     filters, channels = (
         model.guess(n) for n in (geometry.weight[0] // geometry.groups, geometry.weight[1])
     )
-    flops: float = 2 * model.guess(product(geometry.output) * product(geometry.weight[1:]))
+    flops: float = 2 * model.guess(geometry.products)
     if is_direct(geometry):
         work = Work(instructions=flops / 2, launches=0)
     else:

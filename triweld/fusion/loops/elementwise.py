@@ -8,6 +8,7 @@ from triweld.graph.ops.generator import random
 from triweld.graph.ops.lookup import take
 from triweld.graph.ops.memory import materialize, write
 from triweld.graph.ops.parts import is_padded
+from triweld.graph.ops.patches import by_pixels
 from triweld.graph.ops.pointwise import Pointwise
 from triweld.graph.ops.views import View, is_plain_view
 
@@ -15,7 +16,9 @@ from triweld.graph.ops.views import View, is_plain_view
 def is_elementwise(node: Node) -> bool:
     """Whether a kernel can compute any one element of the result by itself."""
     is_generated = node.op in (fill_constant, iota, random, take)
-    return is_generated or (isinstance(node.op, Pointwise | View) and node.op is not write)
+    return is_generated or (
+        isinstance(node.op, Pointwise | View) and node.op not in (write, by_pixels)
+    )
 
 
 def computes(node: Node) -> bool:

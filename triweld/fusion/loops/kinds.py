@@ -11,11 +11,13 @@ from triweld.fusion.loops.gemm import GemmNest, GroupedGemmNest
 from triweld.fusion.loops.nest import LoopNest, NotOneKernel
 from triweld.fusion.loops.pointwise import PointwiseNest, ScatterNest
 from triweld.fusion.loops.reduction import ReductionNest
+from triweld.fusion.loops.tiled import PixelNest
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops.grouped_matmul import grouped_matmul
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import write
+from triweld.graph.ops.patches import by_pixels
 from triweld.graph.ops.reductions import ReduceOrScan
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import divisions_in
@@ -23,6 +25,7 @@ from triweld.graph.symbolic.expressions import divisions_in
 _NESTS: dict[Op, type[LoopNest]] = {
     matmul: GemmNest,
     grouped_matmul: GroupedGemmNest,
+    by_pixels: PixelNest,
     put: ScatterNest,
 }
 

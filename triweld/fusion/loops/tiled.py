@@ -8,7 +8,7 @@ from typing import ClassVar
 from triweld.fusion.loops.nest import IndexMap, LoopNest
 from triweld.graph.nodes import Node
 from triweld.graph.ops.parts import Partial, spread_parts
-from triweld.graph.symbolic.expressions import ceil_divide
+from triweld.graph.symbolic.expressions import ceil_divide, product
 from triweld.graph.symbolic.indexing import counter
 
 
@@ -76,3 +76,21 @@ class TransposeNest(TiledNest):
     """What the scheduler makes of a pointwise kernel whose tensors lie in different orders."""
 
     kind = "pointwise"
+
+
+class PixelNest(TiledNest):
+    """A direct convolution: a tile is pixels by channels.
+
+    So each tap's bounds are checked once for a pixel, and its weights loaded once for a tile.
+    """
+
+    kind = "pointwise"
+
+    @classmethod
+    def around(cls, anchor: Node) -> LoopNest:
+        batch, channels, *plane = shape = anchor.result.shape
+        nest = cls(b=1, m=batch * product(plane), n=channels)
+        image, *position = nest.index("m", (batch, *plane))
+        at = (image, nest.counter("n"), *position) if 0 not in shape else (0,) * len(shape)
+        nest.index_maps[anchor.result] = IndexMap(at, nest.domain)
+        return nest

@@ -32,12 +32,15 @@ class Free(NamedTuple):
     values: list[Value]
 
 
+Step = Allocate | Rename | Free | Node
+
+
 def plan_allocations(
     program: Program,
     strides: Mapping[Value, Shape],
     uses_a_pool: bool,
     overwritable: Mapping[Node, Sequence[Value]],
-) -> Iterator[Allocate | Rename | Free | Node]:
+) -> Iterator[Step]:
     """The nodes in order, with what happens to memory between them.
 
     A buffer is reused only by the very next kernel. Keeping it longer would raise the peak.

@@ -16,7 +16,7 @@ from triweld.graph.ops.lookup import take
 from triweld.graph.ops.matmul import is_gemm
 from triweld.graph.ops.memory import Copy
 from triweld.graph.ops.parts import Padded
-from triweld.graph.ops.patches import Window, is_windowed
+from triweld.graph.ops.patches import Window, by_pixels, is_windowed
 from triweld.graph.ops.pointwise import Pointwise
 from triweld.graph.ops.reductions import Reduce, Scan
 from triweld.graph.ops.views import Patchwork, View, is_plain_view
@@ -50,7 +50,12 @@ def image_layouts(program: Program, settings: FusionSettings) -> dict[Value, Sha
     for value in program.inputs:
         note_if_an_image(value)
     for node in program:
-        if isinstance(node.op, Window) or (is_gemm(node) and any(map(is_windowed, node.operands))):
+        if node.op is by_pixels:
+            found[node.result] = channels_last_strides(node.result.shape)
+            steps[node.result] = tuple(map(model.guess, found[node.result]))
+        elif isinstance(node.op, Window) or (
+            is_gemm(node) and any(map(is_windowed, node.operands))
+        ):
             steps[node.result] = tuple(map(model.guess, dense_strides(node.result.shape)))
         elif isinstance(node.op, Copy) or node.op.library:
             for value in node.results:
@@ -63,10 +68,10 @@ def image_layouts(program: Program, settings: FusionSettings) -> dict[Value, Sha
             order = sorted(range(value.rank), key=lambda k: -(inherited[k] or math.inf))
             strides = dense_strides(value.shape, order)
             is_dense = same_layout(value.shape, strides, dense_strides(value.shape))
-            if value not in outputs and (value.rank > 3 or not is_dense):
+            if value.rank > 3 or not is_dense:
                 steps[value] = tuple(map(model.guess, strides))
                 found |= {} if is_dense else {value: strides}
-    return found
+    return {value: strides for value, strides in found.items() if value not in outputs}
 
 
 def _inherited(node: Node, steps: dict[Value, Steps], model: TimeModel) -> Steps | None:

@@ -1,6 +1,7 @@
 """Sums down the columns of a GEMM's result begin in its epilogue, as for batch norm's statistics.
 
-Each tile stores its own sums, and a small kernel adds those of each column.
+Each tile stores its own sums, and a small kernel adds those of each column. A direct convolution
+has the same tiles, and does likewise.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 from triweld.fusion.grouping.anchors import AnchorSweep, Cluster
 from triweld.fusion.loops.gemm import GemmNest
 from triweld.fusion.loops.reduction import reduction_extents
+from triweld.fusion.loops.tiled import PixelNest
 from triweld.fusion.rewrites.parts import as_result
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Node, Value
@@ -54,7 +56,11 @@ class ColumnStatistics:
         if shifted is not None and (shifted.is_exponential or shifted.mask is not None):
             return False
         cluster = self.sweep.owner.get(x)
-        if cluster is None or cluster in busy or not isinstance(nest := cluster.nest, GemmNest):
+        if (
+            cluster is None
+            or cluster in busy
+            or not isinstance(nest := cluster.nest, GemmNest | PixelNest)
+        ):
             return False
         (columns, rows), at, axes = (
             reduction_extents(node),
@@ -70,7 +76,7 @@ class ColumnStatistics:
         is_in_order = (row, column) == (nest.counter("m"), nest.counter("n"))
         # If the GEMM cannot take the sums after all, a reduction kernel holds whole rows.
         fits = isinstance(columns, int) and columns <= self.model.target.longest_resident_row
-        is_plain = nest.kind == "matmul" and fits and self.model.guess(rows) > self.size
+        is_plain = nest.kind != "grouped_matmul" and fits and self.model.guess(rows) > self.size
         return is_large and is_same_matrix and is_in_order and is_plain
 
     def _partial(self, matrix: Value) -> Value:

@@ -104,7 +104,9 @@ class GemmScheduler(Scheduler[GemmNest]):
             return None
         offset = offset_of(at, self.strides[left])
         run, step = cpu.converted_depth, variable("k_step", self.nest.extents["k"])
-        while run and divisors_of((by_blocks(x, "k", run, step) for x in (offset, *conditions)), "k"):
+        while run and divisors_of(
+            (by_blocks(x, "k", run, step) for x in (offset, *conditions)), "k"
+        ):
             run //= 2
         is_long = run >= cpu.shortest_window_run and self.addresses.step(offset, "k") == 1
         return run if is_long else None

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.loops.pointwise import PointwiseNest
-from triweld.fusion.loops.tiled import TiledNest, TransposeNest
+from triweld.fusion.loops.tiled import PixelNest, TiledNest, TransposeNest
 from triweld.fusion.memory.order import digits_of
 from triweld.fusion.schedule.coalescing import Addresses
 from triweld.fusion.schedule.config import KernelConfig, halved_to_fill, warps_for
 from triweld.fusion.schedule.scheduler import Scheduler
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
-from triweld.graph.ops.patches import Window
-from triweld.graph.ops.views import windows
-from triweld.graph.symbolic.expressions import Size, exact_quotient, product
+from triweld.graph.symbolic.expressions import Size, product
 from triweld.graph.symbolic.indexing import Shape, next_power_of_two
 
 
@@ -26,10 +23,6 @@ class PointwiseScheduler(Scheduler[LoopNest]):
     def _loops(self, nest: LoopNest) -> tuple[LoopNest, Addresses]:
         """A flat loop follows the output's layout. If an input lies across it, tiles do better."""
         flat = super()._loops(nest)[1]
-        if isinstance(nest, PointwiseNest) and (channels := self._channels()) is not None:
-            pixels = exact_quotient(nest.extents["x"], channels)
-            assert pixels is not None
-            return super()._loops(TransposeNest(b=1, m=pixels, n=channels))
         if not (isinstance(nest, PointwiseNest) and flat.uncoalesced_bytes()):
             return nest, flat
         shapes = dict.fromkeys(
@@ -39,19 +32,6 @@ class PointwiseScheduler(Scheduler[LoopNest]):
         tiled = (Addresses(self.body, each, self.strides, self.model) for each in nests)
         best = min([flat, *tiled], key=Addresses.uncoalesced_bytes)
         return best.nest, best
-
-    @functools.cached_property
-    def _has_windows(self) -> bool:
-        return any(isinstance(node.op, Window) or node.op is windows for node in self.body)
-
-    def _channels(self) -> Size | None:
-        """Where a window slides over an image with channels last, a tile is pixels by channels.
-
-        Each tap's bounds are then checked once for a pixel, and its weights loaded once for a tile.
-        """
-        images = (x for x in self.body.outputs if x.rank > 2 and self._has_windows)
-        found = {x.shape[1] for x in images if self.strides[x][1] == 1 != x.shape[1]}
-        return found.pop() if len(found) == 1 else None
 
     def _tile_for(self, offset: Size, flat: LoopNest) -> Shape | None:
         """The flat loop as `[b, m, n]`, so that this access is contiguous along `m`."""
@@ -65,9 +45,6 @@ class PointwiseScheduler(Scheduler[LoopNest]):
         return None
 
     def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
-        if isinstance(self.nest, TransposeNest) and self._has_windows:
-            columns = min(next_power_of_two(self.extents["n"]), gpu.transpose_tile)
-            return [KernelConfig({"m": gpu.reduction_tile // columns, "n": columns}, warps=4)]
         if isinstance(self.nest, TiledNest):
             rows = min(next_power_of_two(self.extents["m"]), gpu.transpose_tile)
             widest = max(next_power_of_two(self.extents["n"]), gpu.transpose_tile)
@@ -84,17 +61,27 @@ class PointwiseScheduler(Scheduler[LoopNest]):
         return [KernelConfig({"x": clipped}, warps_for(block, per_thread=4, most=4))]
 
     def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]:
-        if isinstance(self.nest, TransposeNest) and self._has_windows:
-            columns = min(next_power_of_two(self.extents["n"]), cpu.windowed_columns)
-            programs = cpu.balancing_programs * cpu.multiprocessors
-            programs = math.ceil(programs / math.ceil(self.extents["n"] / columns or 1))
-            rows = halved_to_fill(
-                cpu.windowed_rows, cpu.transpose_tile, self.extents["m"], programs
-            )
-            return [KernelConfig({"m": rows, "n": columns})]
         if isinstance(self.nest, TiledNest):
             columns = self.nest.part_size or cpu.transpose_tile
             return [KernelConfig({"m": cpu.transpose_tile, "n": columns})]
         numel, programs = self.extents["x"], cpu.balancing_programs * cpu.multiprocessors
         block = halved_to_fill(cpu.pointwise_block, cpu.smallest_block, numel, programs)
         return [KernelConfig({"x": min(block, next_power_of_two(numel))})]
+
+
+class PixelScheduler(Scheduler[PixelNest]):
+    def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
+        rows = self.nest.parts.get("m", gpu.pixel_tile[0])
+        columns = min(next_power_of_two(self.extents["n"]), gpu.pixel_tile[1])
+        if rows * columns > gpu.looped_tile:
+            columns = max(gpu.looped_tile // rows, 1)
+        blocks = {"m": rows, "n": columns, **self.nest.parts}
+        return [KernelConfig(blocks, warps_for(rows * columns, per_thread=16, most=8))]
+
+    def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]:
+        rows, columns = cpu.pixel_tile
+        columns = min(next_power_of_two(self.extents["n"]), columns)
+        across = max(math.ceil(self.extents["n"] / columns), 1)
+        programs = math.ceil(cpu.balancing_programs * cpu.multiprocessors / across)
+        rows = halved_to_fill(rows, cpu.transpose_tile, self.extents["m"], programs)
+        return [KernelConfig({"m": rows, "n": columns, **self.nest.parts})]

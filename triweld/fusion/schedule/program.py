@@ -16,14 +16,14 @@ from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.loops.pointwise import PointwiseNest, ScatterNest
 from triweld.fusion.loops.reduction import ReductionNest
 from triweld.fusion.loops.spec import nest_of
-from triweld.fusion.loops.tiled import TileReductionNest
+from triweld.fusion.loops.tiled import PixelNest, TileReductionNest
 from triweld.fusion.memory.layout import overwritten, strides_of
 from triweld.fusion.schedule.attention import AttentionScheduler
 from triweld.fusion.schedule.config import KernelConfig
 from triweld.fusion.schedule.gemm import GemmScheduler
 from triweld.fusion.schedule.gemm_bundles import configs_in_one_launch
 from triweld.fusion.schedule.grouped_gemm import GroupedGemmScheduler
-from triweld.fusion.schedule.pointwise import PointwiseScheduler
+from triweld.fusion.schedule.pointwise import PixelScheduler, PointwiseScheduler
 from triweld.fusion.schedule.reduction import ReductionScheduler
 from triweld.fusion.schedule.scheduler import Scheduler
 from triweld.fusion.schedule.specialisation import Specialisation
@@ -37,6 +37,7 @@ SCHEDULERS: dict[type[LoopNest], type[Scheduler[Any]]] = {
     PointwiseNest: PointwiseScheduler,
     ScatterNest: PointwiseScheduler,
     TileReductionNest: PointwiseScheduler,
+    PixelNest: PixelScheduler,
     ReductionNest: ReductionScheduler,
     GemmNest: GemmScheduler,
     GroupedGemmNest: GroupedGemmScheduler,

@@ -40,8 +40,7 @@ class CpuTarget(Target):
     # In elements.
     smallest_block: ClassVar[int] = 4096  # fewer are done before another thread has woken
     pointwise_block: ClassVar[int] = 1 << 14
-    windowed_rows: ClassVar[int] = 1024  # pixels, of a tile that a window slides over
-    windowed_columns: ClassVar[int] = 256
+    pixel_tile: ClassVar[tuple[int, int]] = (1024, 128)  # by channels, of a direct convolution
     longest_cached_row: ClassVar[int] = 1 << 16
 
     gemm_tile_rows: ClassVar[tuple[int, ...]] = (32, 64, 128, 256, 512)

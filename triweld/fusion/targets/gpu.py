@@ -55,7 +55,8 @@ class GpuTarget(Target):
     tensors_at_full_block: ClassVar[int] = 8  # with more, the block is halved to save registers
     reduction_tile: ClassVar[int] = 2048
     looped_tile: ClassVar[int] = 4096  # of a transpose, and of a row that takes several steps
-    accumulator_tiles: ClassVar[int] = 3  # of that size, that fit the registers
+    pixel_tile: ClassVar[tuple[int, int]] = (32, 64)  # by channels, of a direct convolution
+    accumulator_tiles: ClassVar[int] = 3  # of a looped tile's size, that fit the registers
     most_warps: ClassVar[int] = 16
 
     # GEMM tiles: rows, columns, depth for 16-bit elements, warps, and pipeline stages.

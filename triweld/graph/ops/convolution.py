@@ -16,7 +16,7 @@ from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops import torch_calls
 from triweld.graph.ops.pointwise import widen
 from triweld.graph.ops.reductions import reduce_sum
-from triweld.graph.symbolic.expressions import Size, at_most, exact_quotient
+from triweld.graph.symbolic.expressions import Size, at_most, exact_quotient, product
 from triweld.graph.symbolic.indexing import Shape, other_axes
 from triweld.graph.types import TensorType, is_integer
 from triweld.support.errors import DTypeError, ShapeError
@@ -34,6 +34,10 @@ class Geometry(NamedTuple):
     @property
     def window(self) -> Shape:
         return self.weight[2:]
+
+    @property
+    def products(self) -> Size:
+        return product(self.output) * product(self.weight[1:])
 
     @property
     def sliding(self) -> dict[str, Shape]:

@@ -15,7 +15,7 @@ import torch
 
 from triweld.graph.nodes import Read, Value
 from triweld.graph.ops.parts import Padded
-from triweld.graph.ops.views import view_base
+from triweld.graph.ops.views import View, view_base
 from triweld.graph.symbolic.expressions import Size, ceil_divide
 from triweld.graph.symbolic.indexing import Index, Shape
 from triweld.graph.types import TensorType, is_integer
@@ -130,6 +130,12 @@ def _in_a_phases_weights(at: Index, axes: list[Axis]) -> tuple[Index, list[Size]
     return (*channels, *places), [x for axis, *tap in each for x in axis.has_tap(*tap)]
 
 
+def _image_type(x: Value) -> TensorType:
+    if x.rank < 3:
+        raise ShapeError(f"an image has a batch, channels and positions, not {x.type}")
+    return x.type
+
+
 # [N, C, *input] as [N, *output, *window, C].
 patches = Window("patches", _in_a_patch, lists=2)
 # [N, K, *output] as [*phases, N, *positions in a phase, *taps in a phase, K].
@@ -138,6 +144,18 @@ patches_by_phase = Window("patches_by_phase", _in_a_phases_patch, lists=3)
 covering_windows = Window("covering_windows", _in_a_covering_window, lists=2)
 # [K, C, *window] as [*phases, *taps in a phase, K, C].
 weights_by_phase = Window("weights_by_phase", _in_a_phases_weights, lists=2)
+
+
+class ByPixels(View):
+    """The identity on a direct convolution's sum, and the anchor of its kernel."""
+
+
+by_pixels = ByPixels(
+    "by_pixels",
+    infer=_image_type,
+    source=lambda at, x: at,
+    reference=torch.clone,
+)
 
 
 def is_windowed(operand: Value) -> bool:

@@ -14,6 +14,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -27,26 +28,36 @@ MOST_IDLE_BYTES = 256 << 20
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 # Oldest first. Taking a block out is one atomic call, so threads and finalizers need no lock.
-_idle: dict[int, torch.Tensor] = {}
+_idle: dict[int, _Block] = {}
+_size_of = operator.attrgetter("size")
 _NO_OTHER_HOLDERS = holders_of(empty_on_the_cpu((1,), (1,), torch.uint8))
+
+
+class _Block(NamedTuple):
+    """Its size and address are plain numbers, since asking torch is slow after each kernel."""
+
+    size: int
+    address: int
+    memory: torch.Tensor
 
 
 class Temporary:
     """All that a launch needs of a tensor. Dropping it returns its block to the pool."""
 
-    def __init__(self, block: torch.Tensor) -> None:
-        self._block, self.data_ptr = block, block.data_ptr
+    __slots__ = ("_block", "data_ptr")
+
+    def __init__(self, block: _Block) -> None:
+        self._block, self.data_ptr = block, block.address.__index__
 
     def __del__(self) -> None:
         _idle[id(self._block)] = self._block
-        _free(idle_bytes() - MOST_IDLE_BYTES)
+        if (excess := idle_bytes() - MOST_IDLE_BYTES) > 0:
+            _free(excess)
 
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     if _idle and (wanted := math.prod(shape) * dtype.itemsize) >= SMALLEST_POOLED:
-        _free(
-            wanted, CpuTarget.largest_recycled_bytes
-        )  # so that idle blocks do not add to the peak
+        _free(wanted, CpuTarget.largest_recycled_bytes)  # or idle blocks would add to the peak
     tensor = empty_on_the_cpu(shape, strides, dtype)
     if (size := tensor.nbytes) >= 2 * HUGE_PAGE:
         start = tensor.data_ptr()
@@ -61,12 +72,12 @@ def temporary(
     size = (sum(map(operator.mul, shape, strides)) - sum(strides) + 1) * dtype.itemsize
     if size < SMALLEST_POOLED or 0 in shape:
         return empty_on_the_cpu(shape, strides, dtype)
-    newest_first = list(_idle.values())[::-1]
-    fitting = [x for x in newest_first if size <= x.nbytes <= 2 * size]
-    for block in sorted(fitting, key=torch.Tensor.numel):  # the warmest of the smallest
+    fitting = [x for x in list(_idle.values())[::-1] if size <= x.size <= 2 * size]
+    for block in sorted(fitting, key=_size_of):  # the warmest of the smallest
         if _idle.pop(id(block), None) is not None:
             return Temporary(block)
-    return Temporary(empty((size,), (1,), torch.uint8))
+    memory = empty((size,), (1,), torch.uint8)
+    return Temporary(_Block(size, memory.data_ptr(), memory))
 
 
 def is_unshared(x: Temporary | torch.Tensor, lone: object) -> bool:
@@ -86,7 +97,7 @@ def is_unshared(x: Temporary | torch.Tensor, lone: object) -> bool:
 
 
 def idle_bytes() -> int:
-    return sum(block.nbytes for block in list(_idle.values()))
+    return sum(map(_size_of, list(_idle.values())))
 
 
 def release() -> None:
@@ -95,8 +106,8 @@ def release() -> None:
 
 
 def _free(size: int, largest: float = math.inf) -> None:
-    for key in [key for key, block in _idle.copy().items() if block.nbytes <= largest]:
+    for key in [key for key, block in _idle.copy().items() if block.size <= largest]:
         if size <= 0:
             return
         with contextlib.suppress(KeyError):
-            size -= _idle.pop(key).nbytes
+            size -= _idle.pop(key).size

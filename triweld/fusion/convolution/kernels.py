@@ -1,0 +1,80 @@
+"""One convolution as ops that kernels hold, with its operands in layouts that load well."""
+
+from __future__ import annotations
+
+from triweld.fusion.convolution.direct import (
+    is_direct,
+    summed_over_the_pixels,
+    summed_over_the_window,
+)
+from triweld.fusion.convolution.implicit_gemm import ImplicitGemm, as_a_gemm
+from triweld.fusion.convolution.layouts import ChannelsLast, images_of, is_computed
+from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.time_model import TimeModel, Work
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.convolution import convolution, convolution_weight_grad, geometry_of
+from triweld.graph.ops.creation import filled_like
+from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.memory import materialize
+from triweld.graph.ops.pointwise import converted, widen
+from triweld.graph.ops.views import along, reshaped
+from triweld.graph.symbolic.expressions import product
+from triweld.graph.symbolic.indexing import dense_strides
+from triweld.graph.types import widened
+
+
+def as_kernel_ops(node: Node, channels_last: ChannelsLast) -> Value:
+    """The bias is added before the one rounding."""
+    is_empty = any(0 in x.shape for x in node.operands)
+    total = filled_like(node.result, 0) if is_empty else _sum_of_products(node, channels_last)
+    for bias in node.operands[2:]:
+        total = widen(total) + along(widen(bias), 1, total.rank)
+    return converted(total, node.result.dtype)
+
+
+def _sum_of_products(node: Node, channels_last: ChannelsLast) -> Value:
+    geometry, operands, settings = geometry_of(node), list(node.operands), channels_last.settings
+    is_narrow, has_weights = is_direct(geometry) and settings.fuse, len(images_of(node)) == 1
+    # With one tap, a GEMM loads either layout well.
+    may_copy = (is_narrow or product(geometry.window) != 1) and _is_large(node, settings.model)
+    if may_copy:
+        operands[: len(images_of(node))] = map(channels_last.copied, images_of(node))
+    gemm = as_a_gemm(node.with_operands(operands))
+    if is_narrow and node.op is convolution_weight_grad:
+        return summed_over_the_pixels(gemm)
+    if is_narrow:
+        # In phases, neighbouring pixels have different weights, so a tile loads them again and again.
+        has_phases = may_copy and gemm.right.shape[0] != 1
+        return summed_over_the_window(
+            _with_stored_weights(gemm, (0, 2, 1, 3)) if has_phases else gemm
+        )
+    weights = operands[1]
+    if (
+        has_weights
+        and may_copy
+        and (is_computed(weights) or not channels_last.is_layout_of(weights))
+    ):
+        by_depth = _prefers_weights_by_depth(node, settings.model)
+        gemm = _with_stored_weights(gemm, (0, 1, 3, 2) if by_depth else (0, 1, 2, 3))
+    is_single = product(gemm.left.shape[:2]) == 1
+    left, right = (reshaped(x, x.shape[2:]) if is_single else x for x in gemm[:2])
+    return gemm.arranged(matmul(left, right, dtype=widened(left.dtype) if operands[2:] else None))
+
+
+def _is_large(node: Node, model: TimeModel) -> bool:
+    """Otherwise a copy's launch takes longer than loading each element of the operands alone."""
+    products = model.guess(geometry_of(node).products)
+    return model.seconds(Work(instructions=products, launches=0)) > model.target.launch_seconds
+
+
+def _prefers_weights_by_depth(node: Node, model: TimeModel) -> bool:
+    """A CPU's GEMM takes either order, and its copy is quickest with the channels innermost."""
+    if isinstance(model.target, GpuTarget):
+        return model.target.uses_tensor_cores(node.result.dtype, model.tf32)
+    return node.op is convolution
+
+
+def _with_stored_weights(gemm: ImplicitGemm, order: tuple[int, ...]) -> ImplicitGemm:
+    return gemm._replace(
+        right=materialize(gemm.right, strides=dense_strides(gemm.right.shape, order))
+    )
