@@ -30,6 +30,7 @@ TESTS = (
     "tests/fusion/attention/test_values.py",
     "tests/graph/test_approximations.py",
     "tests/inference",
+    "tests/layers",
 )
 SHOWN_LINES = 30
 
@@ -68,6 +69,7 @@ def command_for(step: Step, folder: Path, is_rehearsal: bool) -> list[str]:
             "pytest",
             "-q",
             "--tb=short",
+            "--all-cases",
             f"--junitxml={folder}/junit.xml",
             *parallel,
             *arguments,

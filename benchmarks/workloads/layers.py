@@ -17,7 +17,7 @@ def experts(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, ends: Tensor) -> 
 
 def uneven_ends(rows: int, groups: int) -> Tensor:
     """The last group is about three times as large as the first."""
-    shares = torch.linspace(1, 3, groups).cumsum(0)
+    shares = (1 + 2 * torch.arange(groups) / max(groups - 1, 1)).cumsum(0)
     return (shares / shares[-1] * rows).round().int()
 
 

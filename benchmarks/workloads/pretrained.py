@@ -73,6 +73,19 @@ def _resnet18() -> Workload:
     return Workload(model.eval(), [torch.randn(4, 3, 224, 224)])
 
 
+def untrained(name: str, size: Resize) -> Workload:
+    """Image models whose speed does not depend on their weights."""
+    try:
+        create = importlib.import_module("timm").create_model
+    except ImportError as error:
+        raise Unavailable(f"it could not be loaded: {error}") from error
+    if size is not int:
+        raise Unavailable("a whole model has no small size")
+    if name == "mobilenetv3":
+        return Workload(create("mobilenetv3_large_100").eval(), [torch.randn(4, 3, 224, 224)])
+    return Workload(create("resnet18", zero_init_last=False), [torch.randn(8, 3, 128, 128)], True)
+
+
 def _chat_model() -> Workload:
     """Its input is a prompt for `generate`."""
     transformers, name = (
@@ -92,7 +105,7 @@ _LOADERS: dict[str, Callable[[], Workload]] = {
     "distilgpt2": lambda: _language_model("AutoModelForCausalLM", "distilbert/distilgpt2", 1, 32),
     "resnet18": _resnet18,
 }
-NAMES, CHAT_MODEL = list(_LOADERS), "smollm2"
+NAMES, CHAT_MODEL, UNTRAINED = list(_LOADERS), "smollm2", ("mobilenetv3", "resnet18_train")
 
 
 def build(name: str, size: Resize) -> Workload:

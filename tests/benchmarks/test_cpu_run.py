@@ -186,7 +186,8 @@ SPEED = "workloads: speed of triweld over inductor"
 @pytest.mark.parametrize(
     ("name", "change", "expected"),
     [
-        ("resnet18", {"seconds": {"wall": timed(9)}}, []),
+        ("resnet18", {"seconds": {"wall": timed(9)}}, ["missed resnet18"]),
+        ("images0", {"seconds": {"wall": timed(1.3)}}, ["missed images"]),
         ("softmax", {"seconds": {"wall": timed(1.1)}}, [f"missed {SPEED}"]),
         ("softmax", {"seconds": {"wall": timed(1.5)}}, [f"missed {SPEED}"] * 2),
         ("minilm", {"seconds": {}, "skipped": "why"}, [f"unmeasured {SPEED}"] * 2),

@@ -40,6 +40,7 @@ CONTENDERS = {
     "bf16": _THREE,
     "dynamic": _THREE,
     "structured": _THREE,
+    "images": _THREE,
     "narrow": (EAGER_FP32, INDUCTOR, TRIWELD),
     "generate": (*_THREE, TRIWELD_INT8),
 }

@@ -12,7 +12,17 @@ from benchmarks.workloads import cpu, gpu, pretrained
 from benchmarks.workloads.gpu import Resize, Workload
 
 # In the order they run.
-GROUPS = ("workloads", "gemm", "memory", "bf16", "dynamic", "structured", "narrow", "generate")
+GROUPS = (
+    "workloads",
+    "gemm",
+    "memory",
+    "bf16",
+    "dynamic",
+    "structured",
+    "images",
+    "narrow",
+    "generate",
+)
 LAYOUTS = ("nn", "nt", "tn", "tt")
 
 _SQUARE = [
@@ -59,6 +69,7 @@ def all_rows() -> list[Row]:
         *(Row(f"bf16_{name}", "bf16", partial(_in_bf16, name)) for name in _BF16),
         *(Row(f"dynamic_{name}", "dynamic", partial(cpu.build, name)) for name in _DYNAMIC),
         *(Row(name, "structured", partial(cpu.build, name)) for name in gpu.STRUCTURED),
+        *(Row(x, "images", partial(pretrained.untrained, x)) for x in pretrained.UNTRAINED),
         *(
             Row(f"int{bits}_linear_{tokens}", "narrow", partial(cpu.narrow_layer, bits, tokens))
             for bits, tokens in itertools.product((8, 4), (1, 16))
@@ -69,7 +80,7 @@ def all_rows() -> list[Row]:
 
 def unmeasured(row: Row, size: Resize) -> RowResults:
     """A pretrained model's work is not counted, since that would download it."""
-    is_pretrained = row.name in (*pretrained.NAMES, pretrained.CHAT_MODEL)
+    is_pretrained = row.name in (*pretrained.NAMES, *pretrained.UNTRAINED, pretrained.CHAT_MODEL)
     flops, moved = (0, 0) if is_pretrained else row.work(size)[:2]
     return RowResults(row.name, row.group, flops, moved)
 

@@ -21,7 +21,7 @@ from benchmarks.workloads.gpu import Resize, Workload
 Trials = dict[str, dict[str, Any]]  # by the contender's name
 LEAST_ROUNDS = 6
 SAMPLING_SECONDS = {"workloads": 3.0, "gemm": 0.6, "memory": 1.5, "bf16": 1.5, "dynamic": 1.5}
-SAMPLING_SECONDS |= {"structured": 3.0, "narrow": 3.0}
+SAMPLING_SECONDS |= {"structured": 3.0, "images": 8.0, "narrow": 3.0}
 THREAD_PASSES = 3  # thread counts alternate in subgraphs, since idle threads take time to wake
 
 

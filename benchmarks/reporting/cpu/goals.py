@@ -7,7 +7,7 @@ from benchmarks.harness.cpu.contenders import CLONE, COPY, EAGER_FP32, TORCH_MM,
 from benchmarks.harness.results import Results, RowResults, ratio
 from benchmarks.reporting.goals import Goal
 
-OUTSIDE_THE_SPEED_GOAL = ("resnet18",)  # its time goes to the library's convolutions
+OUTSIDE_THE_SPEED_GOAL = ("resnet18",)  # it has a goal of its own
 SUMS = ("row_sums", "column_sums", "long_row_sums")
 LEAST_PEAK_BYTES = 1e6  # the resident size is too coarse to compare smaller peaks
 
@@ -86,6 +86,7 @@ def _goals(results: Results) -> list[Goal]:
 
     whole, gemms = rows("workloads"), rows("gemm")
     raced = [row for row in whole if row.name not in OUTSIDE_THE_SPEED_GOAL]
+    resnet = [row for row in whole if row.name in OUTSIDE_THE_SPEED_GOAL]
     one_token = [row for row in rows("narrow") if row.name.endswith("_1")]
     speed = "workloads: speed of triweld over inductor"
     mean, at_most = partial(Goal, on_average=True), partial(Goal, at_most=True)
@@ -111,6 +112,8 @@ def _goals(results: Results) -> list[Goal]:
             for group in ("bf16", "dynamic")
         ),
         Goal("structured: speed over inductor, or else eager", rows("structured"), over_a_peer, 1),
+        Goal("resnet18: speed of triweld over inductor", resnet, over_inductor, 1.25),
+        Goal("images: speed of triweld over inductor", rows("images"), over_inductor, 1),
         Goal("narrow: speed of triweld over inductor", rows("narrow"), over_inductor, 3),
         Goal("narrow, one token: speed of triweld over eager in fp32", one_token, over_fp32, 2),
         Goal("generate: speed of triweld over inductor", rows("generate"), over_inductor, 1.25),

@@ -26,6 +26,7 @@ _TITLES = {
     "bf16": "Workloads in bf16",
     "dynamic": "Workloads with dynamic shapes",
     "structured": "Experts, a recurrence, wide logits and a block mask",
+    "images": "Image models",
     "narrow": "Linear layers with narrow weights, for 1 and 16 tokens",
     "generate": "Generating 64 tokens",
 }
@@ -36,6 +37,7 @@ _MAIN_RATIOS: dict[str, tuple[str, Figure]] = {
     "bf16": ("inductor", goals.over_inductor),
     "dynamic": ("inductor", goals.over_inductor),
     "structured": ("inductor, or else eager", goals.over_a_peer),
+    "images": ("inductor", goals.over_inductor),
     "narrow": ("inductor", goals.over_inductor),
     "generate": ("inductor", goals.over_inductor),
 }

@@ -1,7 +1,7 @@
 """Direct convolution, for groups too narrow to fill a GEMM's tile, as in a depthwise one.
 
-The sum over a window is written out, in the kernel that `by_pixels` opens. The weight's gradient is a plain
-reduction over the pixels.
+The sum over a window is written out, in the kernel that `by_pixels` opens. The weight's
+gradient is a plain reduction over the pixels.
 """
 
 from __future__ import annotations

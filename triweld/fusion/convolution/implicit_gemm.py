@@ -10,10 +10,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triweld.fusion.schedule.specialisation import ALIGNMENT
-from triweld.graph.nodes import Node, Value
+from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops.convolution import Geometry, convolution, convolution_input_grad, geometry_of
 from triweld.graph.ops.patches import Axis, patches, patches_by_phase, weights_by_phase
 from triweld.graph.ops.views import narrow, reshaped, transpose
@@ -33,7 +33,7 @@ class ImplicitGemm(NamedTuple):
 
 
 def as_a_gemm(node: Node) -> ImplicitGemm:
-    forms = {convolution: _output, convolution_input_grad: _input_gradient}
+    forms: dict[Op, Any] = {convolution: _output, convolution_input_grad: _input_gradient}
     return forms.get(node.op, _weight_gradient)(*node.operands[:2], geometry_of(node))
 
 

@@ -43,7 +43,7 @@ def _sum_of_products(node: Node, channels_last: ChannelsLast) -> Value:
     if is_narrow and node.op is convolution_weight_grad:
         return summed_over_the_pixels(gemm)
     if is_narrow:
-        # In phases, neighbouring pixels have different weights, so a tile loads them again and again.
+        # In phases, neighbouring pixels have different weights, which each loads for itself.
         has_phases = may_copy and gemm.right.shape[0] != 1
         return summed_over_the_window(
             _with_stored_weights(gemm, (0, 2, 1, 3)) if has_phases else gemm

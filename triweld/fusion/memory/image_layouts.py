@@ -47,8 +47,8 @@ def image_layouts(program: Program, settings: FusionSettings) -> dict[Value, Sha
         if is_an_image and is_last and not same_layout(shape, strides, dense_strides(shape)):
             steps[x] = strides
 
-    for value in program.inputs:
-        note_if_an_image(value)
+    for given in program.inputs:
+        note_if_an_image(given)
     for node in program:
         if node.op is by_pixels:
             found[node.result] = channels_last_strides(node.result.shape)

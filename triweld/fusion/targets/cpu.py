@@ -47,6 +47,8 @@ class CpuTarget(Target):
     gemm_tile_columns: ClassVar[tuple[int, ...]] = (64, 128, 256, 512, 1024, 2048)
     converted_depth: ClassVar[int] = 256  # of operand tiles that are computed or widened first
     shortest_window_run: ClassVar[int] = 32  # that is multiplied where it lies, a tap at a time
+    narrowest_group: ClassVar[int] = 32  # in channels, of a convolution that is worth a GEMM
+    most_depthwise_taps: ClassVar[int] = 25  # more, and their weights crowd L1
     few_gemm_rows: ClassVar[int] = 128  # with no more, such a tile is narrow and deep instead
     converted_elements: ClassVar[int] = 1 << 18  # and has so many
     # The vector instructions that it takes to load and pack one element of each operand.

@@ -18,7 +18,7 @@ from triweld.graph.ops.pointwise import widen
 from triweld.graph.ops.reductions import reduce_sum
 from triweld.graph.symbolic.expressions import Size, at_most, exact_quotient, product
 from triweld.graph.symbolic.indexing import Shape, other_axes
-from triweld.graph.types import TensorType, is_integer
+from triweld.graph.types import TensorType
 from triweld.support.errors import DTypeError, ShapeError
 
 
@@ -93,7 +93,7 @@ class Convolution(Op):
             len(amounts) + 2 if isinstance(amounts, tuple) else 0 for amounts in sliding.values()
         }
         is_formed = ranks in ({3}, {4}, {5}) and all(
-            is_integer(n) and n > 0 for n in (*strides, *dilations, groups)
+            isinstance(n, int) and n > 0 for n in (*strides, *dilations, groups)
         )
         if not (is_formed and _fits(self.geometry(a, b, shape=shape, groups=groups, **sliding))):
             raise ShapeError(f"{self.name} cannot make {list(shape)} of {a.type} and {b.type}")

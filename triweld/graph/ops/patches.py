@@ -18,7 +18,7 @@ from triweld.graph.ops.parts import Padded
 from triweld.graph.ops.views import View, view_base
 from triweld.graph.symbolic.expressions import Size, ceil_divide
 from triweld.graph.symbolic.indexing import Index, Shape
-from triweld.graph.types import TensorType, is_integer
+from triweld.graph.types import TensorType
 from triweld.support.errors import ShapeError
 
 
@@ -73,7 +73,7 @@ class Window(Padded):
             len(n) if isinstance(n, tuple) else -1 for n in (window, strides, paddings, dilations)
         }
         is_formed = counts == {x.rank - 2} and len(shape) == 2 + self._lists * (x.rank - 2)
-        if not (is_formed and all(is_integer(n) and n > 0 for n in (*strides, *dilations))):
+        if not (is_formed and all(isinstance(n, int) and n > 0 for n in (*strides, *dilations))):
             raise ShapeError(f"{self.name} cannot make {list(shape)} of {x.type}")
         return TensorType(x.dtype, shape)
 

@@ -21,12 +21,12 @@ from triweld.graph.symbolic.indexing import channels_last_strides, dense_strides
 from triweld.graph.types import TensorType
 from triweld.runtime.autotune.search import Chip
 from triweld.runtime.cuda.gpu import Gpu
-from triweld.runtime.executable import Executable
+from triweld.runtime.loader import HostFunction
 from triweld.support import cache
 from triweld.support.tensors import random_tensor
 
 # From a program, its inputs' strides and a value of the option `convolution`.
-Compiler = Callable[[Program, dict[Value, Any], str], Executable]
+Compiler = Callable[[Program, dict[Value, Any], str], HostFunction]
 
 
 def convolution_times(
@@ -61,7 +61,7 @@ def convolution_times(
 def _timed(
     program: Program, strides: dict[Value, Any], chip: Chip, compile: Compiler
 ) -> list[float]:
-    def seconds(run: Executable) -> float:
+    def seconds(run: HostFunction) -> float:
         run(tensors.copy(), {}, chip.device)
         return chip.seconds(lambda: run(tensors.copy(), {}, chip.device))
 
