@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 PYTEST = -m pytest -q -n 2 --dist worksteal $(ARGS)
 
-.PHONY: demo test test-versions test-oldest test-newest test-large lint
+.PHONY: demo test test-all test-versions test-oldest test-newest test-large lint
 .PHONY: bench bench-compile bench-interpreter bench-launch bench-growth bench-instructions
 .PHONY: gpu-visit bench-estimates sweep opinfo fuzz fuzz-files
 
@@ -17,6 +17,10 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python $(PYTEST)
+
+# With every case of the tests that `make test` only samples.
+test-all: $(READY)
+	$(BIN)/python $(PYTEST) --all-cases
 
 # The suite at both ends of the supported versions. Each environment takes about 6 GB.
 test-versions:

@@ -1,6 +1,8 @@
+import collections
 import contextlib
 import gc
 import os
+import random
 import tempfile
 
 import pytest
@@ -15,6 +17,10 @@ from tests.runtime.cuda.emulated_gpu import EmulatedGpu
 torch.set_num_threads(1)  # the tests already run side by side
 os.environ.setdefault("TRIWELD_CHECKED", "1")  # stray accesses, races and unwritten outputs
 TEST_PACKAGES = {"expecttest", "graphviz", "hypothesis", "matplotlib", "timm", "transformers"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="run sampled tests in full")
 
 
 def pytest_configure(config):
@@ -52,9 +58,27 @@ def _skip_if_a_package_is_missing(error):
         pytest.skip(f"it needs the package {error.name}", allow_module_level=True)
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
     """The longest tests go first, so that no worker is left to end on them alone."""
-    items.sort(key=lambda item: item.get_closest_marker("pretrained") is None)
+    is_whole = config.getoption("--all-cases") or any("::" in name for name in config.args)
+    left_out = set() if is_whole else _left_out_of_the_samples(items)
+    config.hook.pytest_deselected(items=list(left_out))
+    kept = (item for item in items if item not in left_out)
+    items[:] = sorted(kept, key=lambda item: item.get_closest_marker("pretrained") is None)
+
+
+def _left_out_of_the_samples(items):
+    """Each test's name is its seed, so every run takes the same cases."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("sampled"):
+            cases[item.nodeid.partition("[")[0], *marker.args].append(item)
+    return {
+        item
+        for (name, count), each in cases.items()
+        for item in random.Random(name).sample(each, len(each))[count:]
+    }
 
 
 def pytest_collection_finish():

@@ -23,7 +23,9 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks), "utf-8")
-    assert "tw" in runpy.run_path(str(script))
+    assert "tw" in runpy.run_path(
+        str(script), run_name=f"page_{PAGES.index(page)}"
+    )  # Dynamo keeps it
     if page.name == "command-line.md":
         for line in re.findall(r"^triweld (.*)", text, re.MULTILINE):
             assert main(line.split()) == 0, line
@@ -45,6 +47,7 @@ def test_the_demo_checks_and_times_both_frontends_and_shows_a_kernel(capsys, nat
     assert "tl.dot(" in printed and printed.count(" x\n") == 3
 
 
+@pytest.mark.sampled(0)
 def test_fine_tuning_follows_eagers_loss_curve():
     pytest.importorskip("transformers")
     eager, triweld = runpy.run_path(str(ROOT / "examples/fine_tune.py"))["main"]()

@@ -63,6 +63,7 @@ def test_the_plan_meets_its_goal_and_fits_the_chip(name):
 
 
 @pytest.mark.parametrize("name", gpu.NAMES)
+@pytest.mark.sampled(10)
 def test_values_and_gradients_match_eager(name):
     workload = small(name)
     options = {"fallback": "error", "gpu_tiles": True}

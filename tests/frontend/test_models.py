@@ -99,6 +99,7 @@ def case(request):
         yield model.to(DEVICE), {name: x.to(DEVICE) for name, x in inputs.items()}
 
 
+@pytest.mark.sampled(2)
 def test_inference(case, native):
     model, inputs = case
     with torch.no_grad():
@@ -107,6 +108,7 @@ def test_inference(case, native):
         torch.testing.assert_close(got[name], want[name], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.sampled(3)
 def test_training_step(case, engine):
     eager, inputs = case
     twin = copy.deepcopy(eager.train())
@@ -120,6 +122,7 @@ def test_training_step(case, engine):
 
 
 @pytest.mark.parametrize("build", [gpt2, llama])
+@pytest.mark.sampled(0)
 def test_one_dynamic_graph_trains_at_new_lengths(build, native):
     eager = build()[0].to(DEVICE)
     twin = copy.deepcopy(eager)

@@ -36,6 +36,7 @@ def assert_only_attention_is_left_to_torch(report, linear_layers):
     assert sum(each.nest.kind == "matmul" for each in schedules) == linear_layers
 
 
+@pytest.mark.sampled(1)
 def test_minilm_embeds_padded_sentences(engine):
     model, tokenizer = load("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
     batch = dict(tokenizer(SENTENCES, padding=True, return_tensors="pt").to(DEVICE))
@@ -53,6 +54,7 @@ def test_distilgpt2_gives_eagers_logits(native):
     assert_only_attention_is_left_to_torch(tw.explain(model, ids, gemm="triton"), 6 * 4 + 1)
 
 
+@pytest.mark.sampled(0)
 def test_distilgpt2_generates_eagers_tokens(native):
     model, tokenizer = load("AutoModelForCausalLM", "distilbert/distilgpt2")
     prompt = tokenizer("The lighthouse keeper", return_tensors="pt").to(DEVICE)
@@ -62,6 +64,7 @@ def test_distilgpt2_generates_eagers_tokens(native):
     assert model.generate(**prompt, **options).tolist() == want.tolist()
 
 
+@pytest.mark.sampled(0)
 def test_smollm2_in_bf16_predicts_eagers_next_tokens(native):
     model, tokenizer = load(
         "AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.bfloat16

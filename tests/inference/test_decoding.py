@@ -72,6 +72,7 @@ def positions(*numbers):
 
 
 @pytest.mark.parametrize("function", [expanded, grouped, additive, written_out])
+@pytest.mark.sampled(4)
 def test_split_keys_agree_with_eager(function, splitting):
     dtype = torch.bfloat16 if function in (expanded, additive) else torch.float32
     heads, fast = (
@@ -87,6 +88,7 @@ def test_split_keys_agree_with_eager(function, splitting):
     assert_round_trips(report.programs[0])
 
 
+@pytest.mark.sampled(1)
 def test_a_symbolic_length_is_split(splitting):
     fast = compiled(grouped, dynamic=True, **splitting)
     with torch._dynamo.config.patch(error_on_recompile=True):
@@ -96,6 +98,7 @@ def test_a_symbolic_length_is_split(splitting):
 
 
 @pytest.mark.parametrize("function", [grouped, additive, written_out])
+@pytest.mark.sampled(4)
 def test_a_row_with_no_key_gives_what_eager_gives(function, splitting):
     inputs = *cache(300), positions(-1, 299)
     assert_same(compiled(function, **splitting)(*inputs), function(*inputs))
@@ -116,6 +119,7 @@ def given_mask(q, k, v, mask):
 
 
 @pytest.mark.parametrize("mask", ["position", "bool", "float"])
+@pytest.mark.sampled(4)
 def test_blocks_beyond_the_position_are_never_read(mask, splitting):
     q, k, v = cache(1000)
     is_filled = (places(k) <= 140)[None]
@@ -149,12 +153,14 @@ def narrow_cache(q, keys, values, scales, position):
 
 
 @pytest.mark.parametrize("page", [8, 128])
+@pytest.mark.sampled(3)
 def test_a_paged_cache_is_read_through_its_table(page, splitting):
     table = torch.randint(5, (2, 384 // page), device=DEVICE)
     inputs = cache(1)[0], sample(5, 2, page, 16), sample(5, 2, page, 16), table, positions(384, 99)
     assert_same(compiled(paged, **splitting)(*inputs), paged(*inputs))
 
 
+@pytest.mark.sampled(2)
 def test_a_narrow_cache_is_dequantised_as_it_loads(splitting):
     q, k, v = cache(300, dtype=torch.half)
     scales = sample(2, 2, 300, 1, dtype=torch.half) / 16
@@ -204,6 +210,7 @@ def test_a_decoder_layer_shares_its_launches():
     ]
 
 
+@pytest.mark.sampled(2)
 def test_a_decoder_layer_fills_its_cache_token_by_token(every_engine):
     with torch.device(DEVICE):
         layer, (x, cos, sin, *caches, _), _ = gpu.build("decode_layer", gpu.small, torch.float32)
@@ -224,6 +231,7 @@ def test_siblings_share_a_launch_at_symbolic_sizes(every_engine):
     assert kinds(function, sample(3, 24), *weights, dynamic=True) == ["bundle", "bundle"]
 
 
+@pytest.mark.sampled(2)
 def test_a_split_of_no_keys_gives_zeros(splitting):
     b = tw.NetBuilder()
     q, k = b.create_input("float32", (2, 1, 16)), b.create_input("float32", (2, "keys", 16))

@@ -101,6 +101,7 @@ def small_integers(*shape, dtype):
 
 @pytest.mark.parametrize("scaling", ["tensor", "rows"])
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
+@pytest.mark.sampled(6)
 def test_scaled_mm_is_one_kernel(scaling, dtype, every_engine):
     def function(x, y, left, right, bias):
         return torch._scaled_mm(x, y.T, left, right, bias, out_dtype=torch.bfloat16).relu()
@@ -138,6 +139,7 @@ def test_large_tiles_by_tma(dtype, simulated):
 @pytest.mark.parametrize(
     ("function", "dtype"), [(inference.fp8_linear_gelu, E4M3), (inference.w8a8_linear, torch.int8)]
 )
+@pytest.mark.sampled(3)
 def test_a_layer_quantises_its_input_at_symbolic_sizes(function, dtype, every_engine):
     codes, scales = small_integers(32, 80, dtype=dtype), sample(1, 32).abs() / 20
     fast = compiled(function, dynamic=True)

@@ -89,12 +89,14 @@ def assert_near(got, want):
 
 
 @schemes
+@pytest.mark.sampled(9)
 def test_it_agrees_with_eager_at_ragged_sizes(function, every_engine):
     for rows, dtype in ((1, torch.float32), (5, torch.bfloat16)):
         inputs = sample(rows, 192, dtype=dtype), *weights_for(function, 45, 192, dtype)
         assert_near(compiled(function)(*inputs), function(*inputs))
 
 
+@pytest.mark.sampled(2)
 def test_it_agrees_with_eager_at_symbolic_sizes(every_engine):
     fast = compiled(inference.int4_linear, dynamic=True)
     with torch._dynamo.config.patch(error_on_recompile=True):
@@ -113,6 +115,7 @@ def test_a_weight_is_rounded_as_if_it_were_stored(every_engine):
 
 @schemes
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.sampled(5)
 def test_packed_bytes_are_loaded_once_wide_and_pipelined(function, target):
     weights = weights_for(function, 14336, 4096, torch.bfloat16, "meta")
     x = torch.empty(16, 4096, dtype=torch.bfloat16, device="meta")
@@ -155,6 +158,7 @@ def test_experts_are_picked_as_they_load(every_engine):
 
 
 @pytest.mark.parametrize("name", gpu.INFERENCE)
+@pytest.mark.sampled(2)
 def test_the_layers_also_fit_an_a100(name):
     function, inputs, _ = gpu.on_meta(name)
     report = tw.explain(function, *inputs, target="sm_80", gemm="triton")

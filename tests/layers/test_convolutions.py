@@ -60,12 +60,14 @@ def assert_trains_like_eager(name, dtype=torch.float32, **options):
 
 
 @pytest.mark.parametrize("name", FORMS)
+@pytest.mark.sampled(10)
 def test_each_form_with_its_gradients(name, engine):
     assert_trains_like_eager(name, convolution="triton")
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the compiled code has run on the GPU itself")
 @pytest.mark.parametrize("name", ["padded", "strided", "depthwise"])
+@pytest.mark.sampled(2)
 def test_they_are_right_as_compiled_for_a_gpu(name, simulated):
     assert_trains_like_eager(name, torch.half, convolution="triton")
 
@@ -83,6 +85,7 @@ def program_with_gradients(x_shape, w_shape, **attrs):
 
 
 @pytest.mark.parametrize("groups", [1, 3])
+@pytest.mark.sampled(3)
 def test_symbolic_sizes_and_empty_batches(groups, every_engine):
     shape = 3, 3 // groups, 3, 2
     program = program_with_gradients(
@@ -111,6 +114,7 @@ def test_a_nan_in_a_gradient_reaches_only_its_own_window(engine):
     assert dx[..., 1:4, 1:4].isnan().all() and dx.isnan().sum() == 8 * 9
 
 
+@pytest.mark.sampled(2)
 def test_statistics_begin_in_the_epilogues_both_ways(every_engine):
     """Around a mean of 1,000, a sum of plain squares would lose the variance."""
     b = tw.NetBuilder()

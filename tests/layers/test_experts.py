@@ -70,6 +70,7 @@ def test_symbolic_rows_and_groups(engine):
         assert_same(run(*inputs), in_eager(*inputs))
 
 
+@pytest.mark.sampled(2)
 def test_a_gated_expert_trains_in_seven_launches(every_engine):
     def by_loops(x, gate, up, down, ends):
         gates, values = (group_by_group(x, weights.mT, ends) for weights in (gate, up))
@@ -149,6 +150,7 @@ def test_every_gemm_option_keeps_the_kernel():
 
 
 @pytest.mark.parametrize(("family", "dtype"), [("Mixtral", "float32"), ("Qwen3Moe", "bfloat16")])
+@pytest.mark.sampled(1)
 def test_hugging_faces_blocks_train_with_no_fallback(family, dtype, native):
     import transformers
 

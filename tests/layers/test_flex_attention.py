@@ -51,6 +51,7 @@ def heads(tokens, dtype=torch.float32, grad=False):
     return [sample(2, n, tokens, 16, dtype=dtype, grad=grad) for n in (2, 1, 1)]
 
 
+@pytest.mark.sampled(1)
 def test_documents_grouped_heads_and_the_log_sum_exp_train(every_engine):
     dtype = torch.bfloat16 if "sm_" in every_engine else torch.float32
     slopes, is_kept = (sample(2) / 64).requires_grad_(), documents(150)
@@ -78,6 +79,7 @@ def test_documents_grouped_heads_and_the_log_sum_exp_train(every_engine):
 
 
 @pytest.mark.parametrize("block", [128, (64, 48)])
+@pytest.mark.sampled(3)
 def test_empty_blocks_are_never_read(block, every_engine):
     """A NaN there would reach the result even with no weight."""
     tokens, is_kept = 520, lambda b, h, q, k: (k < 100) | (k > 500)
@@ -118,6 +120,7 @@ def test_a_block_index_out_of_range_is_an_error(engine):
         indices[..., 0] = 0
 
 
+@pytest.mark.sampled(1)
 def test_symbolic_lengths_and_a_table_of_relative_positions(engine):
     table = sample(2, 17, grad=True)
 
@@ -146,6 +149,7 @@ def test_it_gives_what_torch_does_with_torchs_strides(engine):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.sampled(1)
 def test_training_stores_no_scores_and_fits_the_chip(target):
     with torch.device("meta"):
         attend = layers.DocumentAttention(8192, 6)

@@ -43,6 +43,7 @@ def with_gradients(results, leaves):
 @pytest.mark.parametrize(
     ("shape", "axis", "reverse"), [((2, 37, 70), 1, False), ((3, 37), 1, True)]
 )
+@pytest.mark.sampled(4)
 def test_a_recurrence_trains(shape, axis, reverse, every_engine):
     def layer(scan):
         return lambda a, x: [scan(recurrence, (a.sigmoid(), x * 2), axis, reverse)[1].tanh()]
@@ -90,6 +91,7 @@ def test_a_symbolic_length(engine):
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 64])
+@pytest.mark.sampled(2)
 def test_a_long_row_is_carried_from_block_to_block_or_split(multiprocessors, every_engine):
     target = (GPUS | {"native": this_cpu()}).get(every_engine, GPUS["sm_90"])
     target = dataclasses.replace(target, multiprocessors=multiprocessors, launch_seconds=0)

@@ -27,6 +27,7 @@ SLICES = [
 
 
 @pytest.mark.parametrize("number", range(len(SLICES)))
+@pytest.mark.sampled(7)
 def test_a_slice_agrees_with_eager(number, engine):
     mode, settings, count = SLICES[number]
     names = random.Random(f"{SEED} {number}" + " native" * (engine == "native")).sample(

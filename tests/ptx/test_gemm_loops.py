@@ -82,6 +82,7 @@ def test_an_fp32_linear_layer_has_no_bank_conflicts(level, worst_conflict):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.sampled(1)
 def test_a_vocabulary_of_50257_keeps_its_pipelined_loads(target):
     def loss(x, w, labels):
         return F.cross_entropy(F.linear(x, w), labels)

@@ -23,12 +23,14 @@ on_both = pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 
 @on_both
 @pytest.mark.parametrize("function", PROGRAMS)
+@pytest.mark.sampled(7)
 def test_each_kind_of_kernel(function, target):
     check(function, target=target)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(8)
 def test_each_config_of_a_matmul(name, capability):
     launch, sizes = first_launch(*CASES[name], chip := small_chip(capability))
     alone = SingleLaunch(launch)
@@ -107,6 +109,7 @@ def test_dropout_draws_the_same_numbers_in_both_directions():
 
 @on_both
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.sampled(1)
 def test_attention_and_its_gradients_with_a_learned_bias(dtype, target):
     def attend(q, k, v, bias):
         return (q @ k.mT / 5 + bias).softmax(-1) @ v
@@ -170,6 +173,7 @@ def test_cross_entropys_backward_does_not_walk_its_one_hot_rows(classes):
 
 
 @pytest.mark.parametrize("function", [models.causal_attention, models.capped_window_attention])
+@pytest.mark.sampled(1)
 def test_attention_with_whole_and_masked_blocks(function):
     attend = function if function is models.causal_attention else partial(function, window=300)
     leaves = [torch.randn(1, 410, 16).bfloat16().requires_grad_() for _ in "qkv"]

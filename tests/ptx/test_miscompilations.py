@@ -68,6 +68,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.sampled(1)
 def test_attention_visits_each_run_of_blocks(mask):
     """Triton pull request 9036: a carried value that only an inner loop's bounds read was lost."""
 

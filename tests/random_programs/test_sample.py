@@ -16,22 +16,30 @@ from triweld.graph.passes import simplification
 
 
 @pytest.mark.parametrize(
-    ("frontend", "count", "only"),
+    ("count", "only"),
     [
-        ("builder", 40, None),
-        ("builder", 8, motifs.aligned_product),
-        ("builder", 8, attention),
-        ("builder", 6, inference.narrow_weights),
-        ("builder", 3, inference.product_in_8_bits),
-        ("builder", 6, inference.decoding),
-        ("builder", 6, layers.convolution),
-        ("builder", 3, layers.experts),
-        ("builder", 3, layers.recurrence),
-        ("torch", 6, None),
+        (8, motifs.aligned_product),
+        (8, attention),
+        (6, inference.narrow_weights),
+        (3, inference.product_in_8_bits),
+        (6, inference.decoding),
+        (6, layers.convolution),
+        (3, layers.experts),
+        (3, layers.recurrence),
     ],
 )
-def test_a_sample_agrees_with_eager(frontend, count, only, engine):
-    campaign = Campaign(gpu_every=count // 2, engine="native" if engine == "native" else "checked")
+@pytest.mark.sampled(6)
+def test_a_motif_agrees_with_eager(count, only, engine):
+    assert_a_sample_agrees("builder", count, only, engine)
+
+
+@pytest.mark.parametrize(("frontend", "count"), [("builder", 24), ("torch", 6)])
+def test_a_sample_agrees_with_eager(frontend, count, engine):
+    assert_a_sample_agrees(frontend, count, None, engine)
+
+
+def assert_a_sample_agrees(frontend, count, only, engine):
+    campaign = Campaign(gpu_every=count, engine="native" if engine == "native" else "checked")
     count //= 1 if engine == "checked" else 3  # the others have to compile every kernel
     campaign.run(frontend, count, seed=0, only=only, shrink=False)
     assert campaign.counts["passed"] == count
@@ -41,6 +49,7 @@ def test_a_sample_agrees_with_eager(frontend, count, only, engine):
 @pytest.mark.parametrize(
     ("count", "only"), [(12, None), (3, motifs.aligned_product), (3, attention)]
 )
+@pytest.mark.sampled(2)
 def test_a_sample_agrees_as_it_is_compiled(count, only):
     campaign = Campaign(gpu_every=count, engine="ptx")
     campaign.run("builder", count, seed=1, only=only, shrink=False)

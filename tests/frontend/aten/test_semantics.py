@@ -273,6 +273,7 @@ def _aliases(tensors):
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(52)
 def test_agrees_with_eager(name, dynamic, engine):
     function, makers = CASES[name]
     mine, eagers = _arguments(makers), _arguments(makers)
@@ -288,6 +289,7 @@ def test_agrees_with_eager(name, dynamic, engine):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(8)
 def test_compiles_for_an_h100(name):
     function, makers = CASES[name]
     kernels = tw.explain(function, *_arguments(makers), target="sm_90").kernels

@@ -35,6 +35,7 @@ def drafted(cases, dtype, sizes=ODD):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.sampled(3)
 def test_pointwise_ops(dtype):
     """Joined into one value, they are one kernel, which is far quicker to compile than many."""
     draft = drafted(POINTWISE, dtype)
@@ -43,6 +44,7 @@ def test_pointwise_ops(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.sampled(4)
 def test_reductions_scans_gathers_and_scatters(dtype):
     assert_compiles(drafted(ALONG_AXES, dtype).build())
 

@@ -31,6 +31,8 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 # These have no counterpart in torch to be compared with.
 TESTED_ELSEWHERE = {
     "test_random.py": "uniform_random gaussian_random randint dropout",
+    "test_experts.py": "grouped_matmul",
+    "test_scans.py": "associative_scan",
     "test_gradients.py": "grad",
     "test_usage.py": "create_input parameter get_parameter set_parameter build apply",
 }
@@ -66,6 +68,7 @@ def test_torch_takes_every_case_in_some_dtype(family):
     ],
     ids=spelled,
 )
+@pytest.mark.sampled(60)
 def test_dtypes(family, dtype):
     assert_agrees(FAMILIES[family], draw(FAMILIES[family], dtype, ODD), ODD)
 

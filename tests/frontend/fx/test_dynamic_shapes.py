@@ -19,6 +19,7 @@ class Block(nn.Module):
 
 
 @pytest.mark.parametrize("dynamic", [True, None], ids=["asked for", "automatic"])
+@pytest.mark.sampled(1)
 def test_new_sizes_retrace_nothing_and_rerun_no_pass(dynamic, monkeypatch):
     model = Block().to(DEVICE)
     run = compiled(model, dynamic)

@@ -60,6 +60,7 @@ def test_max_autotune_takes_the_kernel_only_if_it_is_faster(
 
 
 @pytest.mark.parametrize(("name", "layers"), [("gpt2", 2), ("bert", 2), ("llama", 2), ("t5", 6)])
+@pytest.mark.sampled(1)
 def test_a_models_eager_attention_is_one_kernel_a_layer(name, layers, kinds):
     pytest.importorskip("transformers")
     from tests.frontend import test_models

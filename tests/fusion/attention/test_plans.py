@@ -33,6 +33,7 @@ def test_memory_grows_linearly_with_length(function):
 
 
 @pytest.mark.parametrize(("function", "size"), [(with_dropout, 40), (spellings.causal, 80)])
+@pytest.mark.sampled(1)
 def test_ragged_kernels_use_wgmma_and_do_not_spill(function, size):
     report = planned(function, *[(4, 16, 2000, size)] * 3, train=True, target="sm_90")
     assert_fits_the_gpu(report)

@@ -35,6 +35,7 @@ def assert_agrees(function, inputs, **options):
 
 
 @pytest.mark.parametrize("function", spellings.TRAINED, ids=lambda f: f.__name__)
+@pytest.mark.sampled(9)
 def test_a_spelling_trains_in_three_kernels_and_a_row_sum(function, kinds):
     assert_agrees(function, heads())
     assert kinds.count("attention") == 3

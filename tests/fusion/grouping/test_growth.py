@@ -15,6 +15,7 @@ def longest_kernel(report):
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.sampled(4)
 def test_the_values_are_right(name):
     function, shapes = JOBS[name].build(JOBS[name].smallest_split)
     inputs = [sample(*shape) for shape in shapes]
@@ -24,6 +25,7 @@ def test_the_values_are_right(name):
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.sampled(3)
 def test_three_times_the_job_takes_no_more_than_about_three_times_the_plan(name):
     job = JOBS[name]
     small, large = (job.plan(job.smallest_split * times) for times in (1, 3))

@@ -67,6 +67,7 @@ STATISTICS = {
 
 
 @pytest.mark.parametrize("name", STATISTICS)
+@pytest.mark.sampled(5)
 def test_statistics_in_parts_take_one_pass_and_keep_their_digits(name, engine):
     function, shape, order = STATISTICS[name]
     x = torch.empty_permuted(shape, order, device=DEVICE).normal_(1e4)
@@ -116,6 +117,7 @@ def gradients(dy, x):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("rows", [8192, 10_007])
+@pytest.mark.sampled(3)
 def test_a_weight_gradient_is_split_beside_its_bias_sum(rows, dynamic, engine):
     dy, x = (torch.randint(-1, 2, (rows, n), device=DEVICE).half() for n in (40, 24))
     first, *rest = tw.explain(gradients, dy, x, dynamic=dynamic).kernels

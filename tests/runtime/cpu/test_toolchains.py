@@ -24,6 +24,7 @@ def require(*programs):
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 @pytest.mark.parametrize("chip", ["native", "x86-64-v3", "x86-64"])
+@pytest.mark.sampled(3)
 def test_every_kind_of_kernel_is_right(compiler, chip, monkeypatch):
     require(compiler)
     if not {"native": True, "x86-64-v3": HAS_AVX2, "x86-64": IS_X86}[chip]:
