@@ -14,7 +14,7 @@ from benchmarks.harness.cpu.rows import all_rows
 from benchmarks.harness.rows import Row, select
 from benchmarks.harness.steps import Step
 from triweld.codegen_triton.host.launch import Launch
-from triweld.runtime.loader import timing_launches
+from triweld.runtime.clock import timing_launches
 from triweld.tools.calibration import cache_flusher
 
 GROUPS = ("workloads", "gemm", "memory")
@@ -26,13 +26,13 @@ def measured(row: Row, is_warm: bool) -> dict[Hashable, tuple[Launch, float]]:
     """Each distinct kernel with the least of its times. A model's equal layers count once."""
     step = Step(row.build(int), tw.backend, shares=True, options={"gemm": "triton"})
     step()
-    with timing_launches(before=int if is_warm else cache_flusher()) as times:
+    with timing_launches(before=int if is_warm else cache_flusher()) as laps:
         end, steps = time.perf_counter() + SECONDS, 0
         while steps < FEWEST_STEPS or time.perf_counter() < end:
             step()
             steps += 1
-    quickest_last = sorted(times, key=lambda launch: -min(times[launch]))
-    return {(x.source, str(x.kernel.blocks)): (x, min(times[x])) for x in quickest_last}
+    quickest_last = sorted(laps, key=lambda lap: -lap.seconds)
+    return {(x.source, str(x.kernel.blocks)): (x, seconds) for _, seconds, x in quickest_last if x}
 
 
 def main() -> int:

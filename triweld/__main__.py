@@ -61,6 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
     reading, running = _reading_flags(), _running_flags()
     add = command("explain", "commands:explain", "show the kernels that would run", reading)
     add("--source", action="store_true", help="also print the generated code")
+    add("--measure", action="store_true", help="run the plan here, and time each launch")
     add("--html", metavar="PAGE", help="also save the report as one HTML file")
 
     command("check", "commands:check", "compare the results with eager's", reading, running)
@@ -96,13 +97,15 @@ def _reading_flags() -> argparse.ArgumentParser:
         )
 
     kinds = (
-        "a saved program, a text program (- for standard input) or a torch.export archive (.pt2)"
+        "a saved program, a text program (- for standard input), a torch.export archive (.pt2), "
+        "or a function or module as file.py:name"
     )
     parser.add_argument("file", metavar="FILE", help=kinds)
     parser.add_argument(
         "--target", metavar="CHIP", help="what to plan for: cpu, or a GPU like sm_90"
     )
-    parser.add_argument("--train", action="store_true", help="add an archive's backward")
+    parser.add_argument("--train", action="store_true", help="add a model's backward")
+    repeated("--input", metavar="TYPE", help="an input for file.py:name, such as f32[8,16]")
     repeated("--size", type=_size, metavar="NAME=N", help="the value of a named size")
     repeated("-O", "--option", type=_option, metavar="NAME=VALUE", help="a compiler option")
     repeated("--import", dest="modules", metavar="MODULE", help="defines your own ops or passes")

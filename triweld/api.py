@@ -3,6 +3,9 @@
 from triweld import ops, testing
 from triweld.compiler import CompiledProgram, Options, compile
 from triweld.frontend.backend import backend
+from triweld.frontend.bridge.capture import capture
+from triweld.frontend.bridge.inference import for_inference
+from triweld.frontend.bridge.module import ProgramModule, as_module
 from triweld.frontend.builder import NetBuilder, Variable
 from triweld.graph.eager.interface import evaluate
 from triweld.graph.nodes import Input, Literal, Node, Op, Value
@@ -49,6 +52,7 @@ __all__ = [
     "Pattern",
     "Pointwise",
     "Program",
+    "ProgramModule",
     "Report",
     "RuleSet",
     "ShapeError",
@@ -59,14 +63,17 @@ __all__ = [
     "UInt",
     "Value",
     "Variable",
+    "as_module",
     "backend",
     "body_of",
+    "capture",
     "checked",
     "compile",
     "composite",
     "evaluate",
     "explain",
     "export",
+    "for_inference",
     "graph_pass",
     "is_number",
     "load",

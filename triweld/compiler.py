@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -242,10 +243,14 @@ class CompiledProgram:
         self._once = once.replace(outputs=map(materialize, once.outputs))
         self._executables: dict[bool, tuple[Executable, Executable]] = {}
         self._bound: dict[str, Any] = {}
+        self._may_warn = True
         self._cached: dict[tuple[torch.device, bool], list[torch.Tensor]] = {}
 
+    @torch.compiler.disable(reason="tw.as_module makes a program that torch.compile can take whole")
     @blaming_the_caller
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._may_warn and torch.is_grad_enabled():
+            self._warn_if_a_gradient_is_cut([*args, *kwargs.values()])
         with self.interface.updating():
             return self._run(self.interface.bind(args, kwargs, self._bound))
 
@@ -256,6 +261,12 @@ class CompiledProgram:
             (self.program, Pipeline(self.pipeline.options)),
             {"_bound": self._bound},
         )
+
+    def _warn_if_a_gradient_is_cut(self, given: Sequence[Any]) -> None:
+        if any(isinstance(x, torch.Tensor) and x.requires_grad for x in given):
+            self._may_warn = False
+            message = f"no gradient flows back through the compiled program {self.program.name!r}"
+            warnings.warn(f"{message}; tw.as_module gives one that it does", stacklevel=5)
 
     def _run(self, call: Call) -> Any:
         once, each_run = self.executables(call.sizes, call.device, call.arguments)

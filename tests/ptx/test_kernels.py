@@ -69,7 +69,7 @@ def test_every_function_of_floats(dtype):
     ops = [op for op in ops if op.domain.name == "FLOATS" and op.infer.__module__[:7] == "triweld"]
     b = tw.NetBuilder()
     x = b.create_input(dtype, (40,))
-    program = b.build([b.apply(op, *[x, x * 0.75][: op.arity]) for op in ops])
+    program = b.build([b.apply(op, *[x, x * 0.75, x][: op.arity]) for op in ops])
     edges = [0, 1, -1, 3e4, 1e10, 1e30, torch.inf, torch.nan]
     given = torch.cat([torch.randn(32), torch.tensor(edges)]).to(dtype)
     assert_same(tw.compile(program)(given), tw.evaluate(program, given))

@@ -18,3 +18,4 @@ MOST_OPERAND_OPS = 64  # that a kernel computes one operand of a GEMM with
 MOST_OPERAND_SOURCES = 6  # the tensors and gathers among them
 MOST_DIRECT_TERMS = 64  # in the sum of a direct convolution, which is written out
 MOST_MASK_INSTRUCTIONS = 16  # of a mask that attention computes from positions in memory
+MOST_CLASSIFIED_KEYS = 1 << 20  # whose blocks attention sorts into kinds, in one vector

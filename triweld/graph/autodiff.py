@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from triweld.graph.nodes import Input, Node, Value
+from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.composite import Composite
 from triweld.graph.ops.creation import filled_like
 from triweld.graph.ops.group import body_of
@@ -104,7 +105,8 @@ def _through_definition(node: Node, upstream: Sequence[Value | None]) -> list[Va
     elif (body := body_of(node)) is not None:
         results = inline(body, operands)
     else:
-        raise TriweldError(f"{node.op.name} has no gradient rule")
+        where = f" at {node.line}" if node.line else ""
+        raise TriweldError(f"{display_name(node)}{where} has no gradient rule")
     found = _backpropagate(results, list(filter(_is_differentiable, operands)), seeds)
     pairs = [
         (stand_in, real)

@@ -7,7 +7,15 @@ Only this module and `algorithms` touch networkx.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Reversible, Sequence
+from collections.abc import (
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Reversible,
+    Sequence,
+)
 from typing import Any
 
 import networkx as nx
@@ -41,7 +49,7 @@ class Program:
         """Nodes that `nodes` or `outputs` depend on are collected, so they need not be listed."""
         self.name, self.single = name, single
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
-        self.parameters = dict(parameters or {})
+        self.parameters: MutableMapping[str, torch.Tensor] = dict(parameters or {})
         ordered: dict[Node, None] = {}
         collect([*nodes, *producers(self.outputs)], ordered)
         self.nodes = tuple(ordered)
@@ -61,7 +69,7 @@ class Program:
 
     def __reduce__(self) -> tuple[Any, ...]:
         flat = copying.flattened(self.nodes, self.outputs)
-        return _from_flat, (self.name, self.inputs, flat, self.parameters, self.single)
+        return _from_flat, (self.name, self.inputs, flat, dict(self.parameters), self.single)
 
     def _repr_html_(self) -> str:
         return PRESENTERS["html"](self)

@@ -16,8 +16,9 @@ from triweld.fusion.targets.cpu import this_cpu
 from triweld.fusion.targets.gpu import DEFAULT_TARGET, GpuTarget
 from triweld.fusion.targets.target import Target
 from triweld.runtime.autotune.search import Chip
+from triweld.runtime.cpu.building import HOW_TO_INSTALL
 from triweld.runtime.cpu.processor import Processor
-from triweld.runtime.cpu.toolchain import HOW_TO_INSTALL, find_toolchain
+from triweld.runtime.cpu.toolchain import find_toolchain
 from triweld.runtime.cuda.gpu import Gpu
 from triweld.runtime.cuda.graphs import Replayer, gains_from_a_graph
 from triweld.runtime.interpreter.checking import is_checked

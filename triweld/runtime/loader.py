@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import itertools
 import linecache
-import time
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,13 +21,13 @@ from triweld.graph.nodes import Node
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.creation import constant
 from triweld.graph.ops.memory import alias
+from triweld.runtime import clock
 from triweld.support.compat.of_torch import is_profiling
 from triweld.support.compat.of_triton import let_go
 
 HostFunction = Callable[[list[Any], Mapping[str, int], torch.device], list[torch.Tensor]]
 DirectFunction = Callable[..., list[torch.Tensor]]
 _SERIAL_NUMBERS = itertools.count()
-_CLOCKS: list[tuple[Callable[[], object], dict[Launch, list[float]]]] = []
 
 
 class _Lifeline:
@@ -68,35 +65,15 @@ def direct_function(
 
     @functools.cache
     def timing() -> DirectFunction:
-        return execute(source, names | {"launch": list(map(_timed, module.launches, launchers))})[
-            "run"
-        ]
+        calls = (display_name(step) for step in module.steps if not isinstance(step, Launch))
+        timed = {
+            "launch": list(map(clock.clocked, kernels, launchers, module.launches)),
+            "eager": list(map(clock.clocked, calls, names["eager"])),
+        }
+        return execute(source, names | timed)["run"]
 
-    return lambda *call: (reporting() if is_profiling() else timing() if _CLOCKS else plain)(*call)
-
-
-@contextlib.contextmanager
-def timing_launches(before: Callable[[], object] = int) -> Iterator[dict[Launch, list[float]]]:
-    """The seconds that each compiled launch takes the host. On a CPU, those are the kernel's.
-
-    `before` runs ahead of each, and is not timed.
-    """
-    _CLOCKS.append((before, times := defaultdict[Launch, list[float]](list)))
-    try:
-        yield times
-    finally:
-        _CLOCKS.pop()
-
-
-def _timed(launch: Launch, launcher: Callable[..., None]) -> Callable[..., None]:
-    def timed(*arguments: Any) -> None:
-        before, times = _CLOCKS[-1]
-        before()
-        start = time.perf_counter()
-        launcher(*arguments)
-        times[launch].append(time.perf_counter() - start)
-
-    return timed
+    clocks = clock.RUNNING
+    return lambda *call: (reporting() if is_profiling() else timing() if clocks else plain)(*call)
 
 
 def profiled(kernel_name: str, launcher: Callable[..., None]) -> Callable[..., None]:

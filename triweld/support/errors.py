@@ -38,11 +38,15 @@ def running_shell() -> Any:
 
 
 def calling_line() -> SourceLine | None:
-    """The innermost line on the stack that is not Triweld's own."""
+    """The innermost line on the stack that is not Triweld's own, or Dynamo's wrapper of it."""
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+    while frame is not None and _is_ours(frame.f_code.co_filename):
         frame = frame.f_back
     return None if frame is None else SourceLine(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _is_ours(file: str) -> bool:
+    return file.startswith(PACKAGE_FOLDER) or file.endswith(f"dynamo{os.sep}eval_frame.py")
 
 
 class TriweldError(Exception):

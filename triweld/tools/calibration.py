@@ -21,9 +21,9 @@ from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.text.parser import parse
+from triweld.runtime.clock import timing_launches
 from triweld.runtime.engines import Cuda, Engine, Interpreter
 from triweld.runtime.executable import allows_tf32
-from triweld.runtime.loader import timing_launches
 from triweld.support.errors import TriweldError
 from triweld.support.progress import with_progress
 
@@ -134,11 +134,11 @@ def _least_seconds(runs: dict[str, Callable[[], object]], engine: Engine) -> dic
                 times[name].append(engine.gpu.seconds(runs[name]))
             continue
         flush()
-        with timing_launches(before=flush) as launches:
+        with timing_launches(before=flush) as laps:
             start = time.perf_counter()
             runs[name]()
             whole = time.perf_counter() - start
-        times[name].append(sum(map(sum, launches.values())) or whole)
+        times[name].append(sum(lap.seconds for lap in laps) or whole)
     return {name: min(taken) for name, taken in times.items()}
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from triweld.frontend.fx.queries import tensors_in, users_line
+from triweld.runtime.clock import clocked
 from triweld.support.compat.of_torch import OutsideGraphs
 from triweld.support.errors import SourceLine
 from triweld.support.tensors import distinct_elements
@@ -53,13 +54,15 @@ class EagerWork(OutsideGraphs):
 
         return compile_graph
 
-    def ran(self, op: Any, arguments: Any, result: Any) -> None:
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Reading a number, taking a view and allocating are no work."""
+        result, arguments = clocked(str(op), op)(*args, **kwargs), (args, kwargs)
         is_work = tensors_in(result) or (result is None and tensors_in(arguments))
         if is_work and not (op.is_view or op.__name__.startswith(_NO_WORK)):
             frames = reversed(inspect.stack(0))
             line = users_line(SourceLine(frame.filename, frame.lineno) for frame in frames)
             self._note(EagerOp(str(op), line, _bytes(tensors_in((arguments, result)))))
+        return result
 
 
 def as_graph_break(reason: str, stack: Iterable[Any]) -> GraphBreak:

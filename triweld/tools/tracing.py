@@ -14,15 +14,18 @@ from triweld.compiler import Options, Pipeline
 from triweld.frontend.backend import through_autograd
 from triweld.frontend.fx.queries import example
 from triweld.frontend.fx.runner import GraphRunner
+from triweld.fusion.targets.gpu import GpuTarget
 from triweld.support.compat.of_torch import (
     backend_error_in,
     compiling_everything_at_once,
     example_value,
+    meta_optimizers_as_on_a_gpu,
     noting_graph_breaks,
     tree_map_only,
 )
 from triweld.support.errors import TriweldError
 from triweld.support.tensors import span_of
+from triweld.tools.cpu_operators import neutral_name, with_neutral_operators
 from triweld.tools.eager_work import EagerOp, EagerWork, GraphBreak, as_graph_break
 
 
@@ -35,6 +38,10 @@ class Trace(NamedTuple):
     @property
     def runners(self) -> list[GraphRunner]:
         return [step for step in dict.fromkeys(self.steps) if isinstance(step, GraphRunner)]
+
+    def note_break(self, reason: str, stack: Sequence[Any]) -> None:
+        if (met := as_graph_break(reason, stack)) not in self.graph_breaks:
+            self.graph_breaks.append(met)
 
 
 def compile_afresh(
@@ -85,12 +92,15 @@ def trace(
 ) -> Trace:
     """What a call runs, and then with `train` the backward of each graph that it has run."""
     found, backwards = Trace([], []), list[GraphRunner]()
+    is_for_a_gpu = isinstance(pipeline.options.target_for(torch.device("meta")), GpuTarget)
 
     def recording(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         halves: dict[str, GraphRunner] = {}
 
         def compile_graph(half: GraphModule, name: str) -> Callable[[list[Any]], list[Any]]:
-            halves[name] = GraphRunner(half, name, pipeline)
+            halves[name] = GraphRunner(
+                with_neutral_operators(half) if is_for_a_gpu else half, name, pipeline
+            )
             return run_forward
 
         def run_forward(arguments: list[Any]) -> list[Any]:
@@ -100,12 +110,15 @@ def trace(
 
         return through_autograd(module, inputs, compile_graph, pipeline.options)
 
-    def note_break(reason: str, stack: Sequence[Any]) -> None:
-        if (met := as_graph_break(reason, stack)) not in found.graph_breaks:
-            found.graph_breaks.append(met)
+    def note(op: EagerOp) -> None:
+        found.steps.append(op._replace(name=neutral_name(op.name)) if is_for_a_gpu else op)
 
-    compiled = compile_afresh(function, recording, dynamic, found.steps.append)
-    with torch.set_grad_enabled(train), noting_graph_breaks(note_break):
+    compiled = compile_afresh(function, recording, dynamic, note)
+    with (
+        torch.set_grad_enabled(train),
+        noting_graph_breaks(found.note_break),
+        meta_optimizers_as_on_a_gpu(),
+    ):
         compiled(*args, **kwargs)
     found.steps.extend(reversed(backwards))
     refuse_eager_work(found.steps, pipeline.options)

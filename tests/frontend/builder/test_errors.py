@@ -241,12 +241,6 @@ def test_a_mistake_leaves_the_builder_as_it_was():
     assert len(b.build()) == 1
 
 
-def test_an_op_called_on_a_variable_points_to_the_builder():
-    x = tw.NetBuilder().create_input("float32", (4, 6), "x")
-    with pytest.raises(AttributeError, match=r"builder\.reshape\(x, \.\.\.\)"):
-        x.reshape(2, 12)
-
-
 def test_a_parameter_keeps_its_type():
     b = tw.NetBuilder()
     w = b.parameter(torch.ones(3), "w")

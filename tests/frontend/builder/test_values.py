@@ -32,6 +32,8 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 TESTED_ELSEWHERE = {
     "test_random.py": "uniform_random gaussian_random randint dropout",
     "test_experts.py": "grouped_matmul",
+    "test_layers.py": "cross_entropy attention",
+    "../bridge/test_capture.py": "call",
     "test_scans.py": "associative_scan",
     "test_gradients.py": "grad",
     "test_usage.py": "create_input parameter get_parameter set_parameter build apply",

@@ -41,6 +41,13 @@ def under_ddp(rank):
     return [p.detach() for p in model.parameters()]
 
 
+def program_under_ddp(rank):
+    model, data = model_and_data()
+    layer = tw.as_module(tw.capture(model, data[0, rank]))
+    train(nn.parallel.DistributedDataParallel(layer), layer.parameters(), data[:, rank])
+    return [p.detach() for p in layer.parameters()]
+
+
 def under_fsdp(rank):
     from torch.distributed.fsdp import fully_shard
 
@@ -77,7 +84,9 @@ def worker(rank, folder):
     dist.init_process_group(
         "gloo", f"file://{folder}/store", datetime.timedelta(minutes=3), 2, rank
     )
-    results = {job.__name__: job(rank) for job in (under_ddp, under_fsdp, collectives)}
+    results = {
+        job.__name__: job(rank) for job in (under_ddp, program_under_ddp, under_fsdp, collectives)
+    }
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -93,7 +102,7 @@ def test_two_ranks_give_the_result_of_one(ranks):
     model, data = model_and_data()
     train(model, model.parameters(), data.flatten(1, 2))
     for results in ranks:
-        for job in ("under_ddp", "under_fsdp"):
+        for job in ("under_ddp", "program_under_ddp", "under_fsdp"):
             torch.testing.assert_close(results[job], [p.detach() for p in model.parameters()])
         torch.testing.assert_close(
             results["collectives"], [torch.full((3,), 37.0), torch.full((3,), 18.0)]

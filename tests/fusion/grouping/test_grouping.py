@@ -139,10 +139,18 @@ def test_a_sum_of_a_factor_rides_in_its_matmul(left, sum_first):
     assert kinds(planned(function, (150, 70), (150, 90))) == ["matmul"]
 
 
+def test_a_sum_of_an_operand_whose_widened_copy_is_also_a_result():
+    b = tw.NetBuilder()
+    x, dy = b.create_input("float16", (40, 24)), b.create_input("float16", (40, 16))
+    wide = b.cast(dy, "float32")
+    program = b.build([b.matmul(dy, x, transpose_x=True), b.reduce_sum(wide, 0), wide])
+    tw.testing.assert_matches_eager(program)
+
+
 def test_the_narrower_side_of_a_cast_is_what_is_stored():
     b = tw.NetBuilder()
     x = b.create_input("bfloat16", (512, 512))
-    report = tw.explain(b.build(b.reduce_sum(b.cast(x @ x, "float32"), 0)))
+    report = tw.explain(b.build(b.reduce_max(b.cast(x @ x, "float32") * 2, 0)))
     assert [step.bytes for step in report.steps] == [2 * 512 * 512 * 2, 512 * 512 * 2 + 512 * 4]
 
 

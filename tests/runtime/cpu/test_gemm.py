@@ -38,7 +38,7 @@ def test_every_form_is_exact_and_stays_inside_its_memory(layouts, dtype):
         want.as_strided(result.shape, result.stride()).copy_(x @ y + result * adds)
         matrices = (word for z in (x, y, result) for word in (z.data_ptr(), *z.stride()))
         end = ctypes.c_void_p(scratch.data_ptr() + 64 + PACKING_BYTES)
-        multiply(struct.pack("4i9q", m, n, k, adds, *matrices), end)
+        multiply(struct.pack("4i9q3iq", m, n, k, adds, *matrices, 0, 0, 0, 0), end)
         assert torch.equal(whole, want), (m, n, k)
     assert not scratch[:64].any() and not scratch[-64:].any()
 

@@ -3,6 +3,7 @@
 import io
 import os
 import resource
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,22 @@ OWN_OP = """
 import torch, triweld as tw
 tw.Pointwise("cli.wrong", tw.Domain.FLOATS, triton="{0} + 1", reference=torch.neg)
 """
+MODELS = """
+import torch
+
+WIDTH = 8
+
+def gate(x, y):
+    return torch.sigmoid(x) * y
+
+class Net(torch.nn.Sequential):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(torch.nn.Linear(WIDTH, 7), torch.nn.ReLU())
+
+if __name__ == "__main__":
+    raise SystemExit("this is not to run")
+"""
 
 
 class Model(torch.nn.Linear):
@@ -43,6 +60,9 @@ def folder(tmp_path_factory):
     tw.parse(LAYER, {"w": torch.randn(8, 7)}).save(folder / "layer.tw")
     exported = torch.export.export(Model(8, 7), (torch.randn(4, 8),), {"scale": torch.randn(7)})
     torch.export.save(exported, folder / "layer.pt2")
+    (folder / "models.py").write_text(MODELS)
+    (folder / "examples.py").write_text(MODELS + "example_inputs = torch.ones(4, 8),")
+    (folder / "broken.py").write_text("1 / 0")
     return folder
 
 
@@ -65,7 +85,7 @@ def triweld(folder, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("file", ["layer.txt", "layer.tw", "layer.pt2"])
+@pytest.mark.parametrize("file", ["layer.txt", "layer.tw", "layer.pt2", "examples.py:Net"])
 def test_each_command_takes_each_kind_of_file(triweld, file):
     assert "sm_80: 1 launch" in triweld(f"explain {file} --target sm_80")
     assert triweld(f"check {file}").startswith(f"agrees with eager on {DEVICE.type}")
@@ -147,8 +167,17 @@ def test_a_syntax_error_points_at_its_line_and_column(triweld, folder):
         ("check layer.txt --device tpu", "the device 'tpu' cannot be used"),
         ("check layer.txt --size batch=10000000000000000", "not enough memory"),
         ("opt layer.txt -p clustre", "did you mean 'cluster'"),
-        ("export layer.pt2 layer.py", "export is for a program"),
-        ("opt layer.pt2 --save graphs.tw", "--save is for a program"),
+        ("export layer.pt2 layer.py --train", "leave out --train"),
+        ("explain models.py:gate", "gate has no inputs"),
+        ("explain models.py:gat", "did you mean 'gate'"),
+        ("explain absent.py:gate", "cannot read absent.py"),
+        ("explain models.py:WIDTH", "no function, module or program"),
+        ("explain models.py:gate --input f32[4]", "these inputs do not fit gate"),
+        ("explain models.py:gate --input 4x8", "write an input like f32[8,16]"),
+        ("explain layer.txt --input f32[4]", "--input is for a function"),
+        ("explain broken.py:f", "running broken.py raised ZeroDivisionError"),
+        ("export models.py:Net models.py --input f32[4,8]", "would replace an input"),
+        ("explain layer.txt --measure --target sm_80 -O device=cpu", "cannot be measured on cpu"),
     ],
 )
 def test_a_mistake_gives_status_2_and_its_cause(triweld, line, cause):
@@ -260,3 +289,22 @@ def test_a_full_disk_is_a_clear_error(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_function_takes_its_inputs_from_flags(triweld, native):
+    line = "models.py:gate --input f32[n,8] --input f32[8] --size n=5"
+    assert triweld(f"check {line}").startswith("agrees with eager")
+    printed = triweld(f"explain {line} --measure")
+    assert "352 B" in printed and "Measured time" in printed and "roofline" in printed
+
+
+def test_models_are_exported_and_saved_as_programs(triweld, folder, native):
+    triweld("export models.py:Net net.py --input f32[batch,8] --target cpu")
+    triweld("export layer.pt2 layer.py --target cpu")
+    triweld("opt layer.pt2 --save captured.tw")
+    x, scale = torch.randn(4, 8), torch.randn(7)
+    net = runpy.run_path("models.py")["Net"]()
+    torch.testing.assert_close(runpy.run_path("net.py")["forward"](x[:3]), net(x[:3]))
+    want = torch.export.load("layer.pt2").module()(x, scale=scale)["y"]
+    torch.testing.assert_close(runpy.run_path("layer.py")["forward"](x, scale), (want,))
+    torch.testing.assert_close(tw.evaluate(tw.load("captured.tw"), x, scale), (want,))

@@ -24,6 +24,7 @@ from triweld.fusion.attention.intervals import (
     loaded_bounds,
 )
 from triweld.fusion.attention.legality import AttentionNest
+from triweld.fusion.limits import MOST_CLASSIFIED_KEYS
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Value
 from triweld.graph.ops.pointwise import maximum, minimum
@@ -50,7 +51,7 @@ def loops_over_keys(emitter: Emitter, nest: AttentionNest, row_max: Term | None)
         is_void = ruled_out(nest, scans_masks, -math.inf)
     is_peeled = writer.schedule.config.peeled
     whole = whole_blocks(nest) if is_peeled else WholeBlocks(None, {})
-    if is_out is None and whole.test is None:
+    if (is_out is None and whole.test is None) or keys > MOST_CLASSIFIED_KEYS:
         if is_peeled and "j" in writer.masked:
             yield from writer.peeled_loop("j")
         else:

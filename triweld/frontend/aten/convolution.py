@@ -9,7 +9,9 @@ from triweld.frontend.aten.table import Decline, Types, aten, fitted, lowers
 from triweld.graph.nodes import Value
 from triweld.graph.ops.convolution import MAKING, bias_gradient
 from triweld.graph.ops.pointwise import converted
-from triweld.graph.symbolic.expressions import Size, at_most
+from triweld.graph.ops.shaping import pad
+from triweld.graph.ops.views import narrow
+from triweld.graph.symbolic.expressions import Size
 from triweld.graph.symbolic.indexing import Shape
 from triweld.graph.types import TensorType
 
@@ -22,11 +24,12 @@ class _Call:
         strides, paddings, dilations, extra = (
             _for_each_axis(n, x.rank - 2) for n in (*lists, extra)
         )
-        if not all(isinstance(n, int) for n in (*strides, *dilations, groups)):
+        if not all(isinstance(n, int) for n in (*strides, *dilations, *extra, groups)):
             raise Decline
-        is_a_gradient = not is_transposed or all(at_most(n + 1, s) for n, s in zip(extra, strides))
-        if not (is_a_gradient and x.dtype == w.dtype and x.dtype.is_floating_point):
+        if not (x.dtype == w.dtype and x.dtype.is_floating_point):
             raise Decline
+        # An output padding of a whole stride stands for outputs that are not given.
+        self.absent = [n // s if is_transposed else 0 for n, s in zip(extra, strides)]
         self.x, self.y = ("output", "input") if is_transposed else ("input", "output")
         self.attrs = {
             "strides": strides,
@@ -46,9 +49,19 @@ class _Call:
 
     def make(self, role: str, known: dict[str, Value], bias: Value | None = None) -> Value:
         op, shape = MAKING[role], self.shapes[role]
-        operands = [fitted(known[name], self.shapes[name]) for name in op.roles[:2]]
+        given = {name: fitted(known[name], self.shapes[name]) for name in op.roles[:2]}
+        if any(self.absent) and role != "output":
+            amounts = (amount for n in (0, 0, *self.absent) for amount in (0, n))
+            given["output"] = pad(given["output"], paddings=tuple(amounts))
+        operands = list(given.values())
         operands += [] if bias is None else [fitted(converted(bias, operands[0].dtype), shape[1:2])]
-        return op(*operands, shape=shape, **self.attrs)
+        if role != "output" or not any(self.absent):
+            return op(*operands, shape=shape, **self.attrs)
+        whole = (*shape[:2], *(n + more for n, more in zip(shape[2:], self.absent)))
+        y = op(*operands, shape=whole, **self.attrs)
+        for axis in range(2, y.rank):
+            y = narrow(y, axis=axis, start=0, length=shape[axis])
+        return y
 
 
 def _for_each_axis(amounts: Sequence[Size], count: int) -> Shape:

@@ -5,15 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from triweld.frontend.builder.core import BuilderCore
+from triweld.frontend.builder.sources import SourceOps
 from triweld.frontend.builder.variable import Variable
 from triweld.graph.nodes import Literal, Value
-from triweld.graph.ops import conv2d, grouped_matmul, matmul, norms, pooling, statistics
+from triweld.graph.ops import (
+    attention,
+    conv2d,
+    grouped_matmul,
+    losses,
+    matmul,
+    norms,
+    pooling,
+    statistics,
+)
+from triweld.graph.ops.pointwise import converted
 
 Pair: TypeAlias = int | Sequence[int]
 
 
-class LayerOps(BuilderCore):
+class LayerOps(SourceOps):
     def matmul(
         self,
         x: Variable,
@@ -47,6 +57,47 @@ class LayerOps(BuilderCore):
 
     def log_softmax(self, x: Variable, axis: int = -1) -> Variable:
         return self._along(statistics.log_softmax, x, axis)
+
+    def cross_entropy(
+        self,
+        logits: Variable,
+        labels: Variable,
+        reduction: str = "mean",
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+    ) -> Variable:
+        """As torch's, but with the classes on the last axis. `reduction` may be "sum" or "none"."""
+        return self._op(
+            losses.cross_entropy,
+            logits,
+            labels,
+            reduction=reduction,
+            ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
+        )
+
+    def attention(
+        self,
+        query: Variable,
+        key: Variable,
+        value: Variable,
+        mask: Variable | None = None,
+        dropout: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+    ) -> Variable:
+        """As `scaled_dot_product_attention`, on `[..., heads, tokens, depth]`.
+
+        A bool `mask` is true where a key is seen, and a float one is added. With four axes, keys
+        and values may have fewer heads.
+        """
+        q, k, v = self._tensors([query, key, value])
+        given = None if mask is None else self._tensor(mask)
+        weights = self._record(attention.attention_weights(q, k, given, bool(is_causal), scale))
+        weights = self.dropout(weights, dropout) if dropout else weights
+        return self._record(
+            matmul.matmul(converted(weights.value, v.dtype), attention.with_heads_of(q, v))
+        )
 
     def layer_norm(
         self,
@@ -112,7 +163,7 @@ class LayerOps(BuilderCore):
         groups: int = 1,
         data_format: str = "NCHW",
     ) -> Variable:
-        """A library call. `w` is (out, in / groups, height, width) in either format."""
+        """`w` is (out, in / groups, height, width) in either format."""
         return self._op(
             conv2d.conv2d,
             x,

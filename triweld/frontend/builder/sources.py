@@ -12,8 +12,10 @@ import torch
 
 from triweld.frontend.builder.core import BuilderCore, DTypeLike, SizeLike
 from triweld.frontend.builder.variable import Variable
+from triweld.graph.eager.interface import Interface
 from triweld.graph.nodes import Input, Op, Value
 from triweld.graph.ops import creation, fills, generator, memory
+from triweld.graph.program import Program, inline
 from triweld.graph.types import TensorType, as_dtype, as_shape, as_size, is_integer
 from triweld.support.errors import TriweldError, unknown
 
@@ -56,6 +58,31 @@ class SourceOps(BuilderCore):
             memory.set_parameter.apply(value, name=name if old is not None else self._claim(name))
         )
         self._parameter_values[name] = x
+
+    def call(self, program: Program, *inputs: Variable) -> Any:
+        """Put in a program's ops, such as a captured model's. Its parameters keep their names."""
+        if not isinstance(program, Program):
+            raise TriweldError(f"expected a Program, not {type(program).__name__}")
+        interface, given = Interface(program), self._tensors(inputs)
+        if [x.type for x in given] != [x.type for x in program.inputs]:
+            takes = ", ".join(str(x.type) for x in program.inputs)
+            raise TriweldError(f"the program {program.name!r} takes ({takes})")
+        if unset := interface.read.keys() - program.parameters.keys():
+            raise TriweldError(f"the parameter {min(unset)!r} has no value")
+        for name in (name for name in interface.read if name not in self._parameter_values):
+            self.parameter(program.parameters[name], name)
+        given += [self._parameter_values[name].value for name in interface.read]
+        body = interface.core.replace(outputs=[*interface.outputs, *interface.set.values()])
+        if any(node.op is memory.write for node in body):
+            raise TriweldError(
+                f"the program {program.name!r} writes to an input, so it cannot be called"
+            )
+        own_seed = generator.seed()  # or two calls would draw the same numbers
+        body = body.rebuild(lambda node: own_seed if node.op is generator.seed else None)
+        results = list(map(self._record, inline(body, given)))
+        for name, new in zip(interface.set, results[len(program.outputs) :]):
+            self.set_parameter(new, name)
+        return results[0] if program.single else tuple(results[: len(program.outputs)])
 
     def constant(
         self, value: Any, name: str | None = None, dtype: DTypeLike | None = None

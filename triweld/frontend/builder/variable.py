@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
+from triweld.frontend.builder.methods import method_of
 from triweld.graph.nodes import Number, Value
 from triweld.graph.operators import Operators
 from triweld.graph.symbolic.indexing import Shape
@@ -15,7 +16,7 @@ from triweld.support.errors import TriweldError, calling_line
 
 
 class Variable(Operators):
-    """A tensor in the program being built. Python's operators and slicing work on it."""
+    """A tensor in the program being built. Operators, slicing and `x.sum()` and its like work."""
 
     __slots__ = ("builder", "name", "value")
 
@@ -53,13 +54,10 @@ class Variable(Operators):
 
     __hash__ = object.__hash__  # as with tensors, a variable is a key by identity
 
-    if not TYPE_CHECKING:  # an editor should still flag an attribute that is not there
-
-        def __getattr__(self, name: str) -> Any:
-            is_public = not name.startswith("_") and name not in self.__slots__
-            is_method = is_public and hasattr(type(self.builder), name)
-            hint = f"; ops belong to the builder: builder.{name}(x, ...)" if is_method else ""
-            raise AttributeError(f"a variable has no attribute {name!r}{hint}")
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in self.__slots__:
+            raise AttributeError(f"a variable has no attribute {name!r}")
+        return method_of(self, name)
 
     def __pos__(self) -> Variable:
         return self

@@ -116,14 +116,16 @@ class Planner:
     def _leave_to_torch(self, node: Node) -> None:
         tensors = tensors_in([example(x) for x in (node, *node.all_input_nodes)])
         is_host_arithmetic = self._device.type != "cpu" and all(map(fx.is_cpu_scalar, tensors))
-        is_launch = not (is_host_arithmetic or fx.is_bookkeeping(node))
+        is_launch = not (is_host_arithmetic or fx.is_bookkeeping(node) or fx.only_views(node))
         if is_launch and not fx.is_library_call(node):
             self.pipeline.allow_fallback(fx.name_of(node), fx.origin_of(node).line)
         waits = not self._imported.isdisjoint(self._missing(node.all_input_nodes))
         if waits or not fx.is_pure(node):
             self._finish_subgraph()
         self._left_to_torch.add(node)
-        self._has_unseen_aliases |= is_launch and (fx.is_view(node) or not fx.is_pure(node))
+        self._has_unseen_aliases |= fx.only_views(node) or (
+            is_launch and (fx.is_view(node) or not fx.is_pure(node))
+        )
         self._provide(node.all_input_nodes)
         self._add_step(TorchStep(node, self.symbols, is_launch))
 

@@ -23,9 +23,9 @@ _SIZE_CHECKS = (aten._assert_scalar, aten.sym_constrain_range, aten.sym_constrai
 SCALARS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 _LIBRARY = re.compile(
     r"aten\.(convolution|_scaled_dot_product_.*attention|_(flash|efficient)_attention"
-    r"|sort\.|topk\.|_assert_async)"
+    r"|sort\.|topk\.|_assert_async)|triweld\.(program|scaled_dot_product_attention)"
 )
-_NOT_THE_USERS = (f"{torch.__path__[0]}{os.sep}", PACKAGE_FOLDER)
+_NOT_THE_USERS = (f"{torch.__path__[0]}{os.sep}", PACKAGE_FOLDER, "<eval_with_key>")
 
 
 def example(node: Node) -> Any:
@@ -50,6 +50,15 @@ def is_cpu_scalar(value: Any) -> bool:
 def is_view(node: Node) -> bool:
     source: Any = node.args[0] if node.target is operator.getitem else node
     return isinstance(source.target, OpOverload) and source.target.is_view
+
+
+def only_views(node: Node) -> bool:
+    """Some ops that may give a view copy instead, as a `reshape` can."""
+    if node.target is operator.getitem or not is_view(node):
+        return False
+    tensors = tensors_in([example(x) for x in (node, *node.all_input_nodes[:1])])
+    is_dense = all(x.layout == torch.strided for x in tensors)
+    return is_dense and len({x.untyped_storage() for x in tensors}) == 1
 
 
 def packet_of(node: Node) -> Any:

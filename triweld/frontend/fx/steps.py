@@ -14,10 +14,11 @@ from torch.fx.node import map_arg
 from triweld.compiler import Pipeline
 from triweld.frontend.fx.importer import Importer
 from triweld.frontend.fx.overlaps import detach_overlaps, lie_apart
-from triweld.frontend.fx.queries import example, is_metadata, tensors_in
+from triweld.frontend.fx.queries import example, is_metadata, name_of, tensors_in
 from triweld.frontend.fx.symbolic import Symbols
 from triweld.graph.nodes import Value
 from triweld.graph.symbolic import expressions
+from triweld.runtime.clock import clocked
 from triweld.support.compat.of_torch import example_value, tree_leaves
 from triweld.support.tensors import span_of
 
@@ -93,11 +94,13 @@ class TorchStep(Step):
         is_fixed = not any(isinstance(x, Node) for x in tree_leaves((node.args[1:], node.kwargs)))
         is_first = len(self.operands) == 1 and self.operands == list(node.args[:1])
         self._is_of_one_tensor = is_fixed and is_first and not self._definitions
+        target: Any = node.target
+        self._target = clocked(name_of(node), target) if is_launch else target
 
     def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
         node: Any = self.node
         if self._is_of_one_tensor:
-            return [node.target(*arguments, *node.args[1:], **node.kwargs)]
+            return [self._target(*arguments, *node.args[1:], **node.kwargs)]
         if self._size is not None:
             return [
                 expressions.evaluate(
@@ -107,7 +110,7 @@ class TorchStep(Step):
         args, kwargs = map_arg(
             (node.args, node.kwargs), dict(zip(self.operands, arguments)).__getitem__
         )
-        result = node.target(*args, **kwargs)
+        result = self._target(*args, **kwargs)
         known.update((name, read(tree_leaves(result)[k])) for name, k, read in self._definitions)
         return [result]
 

@@ -15,6 +15,7 @@ from triweld.fusion.grouping.anchors import FUSION_IS_OFF, KERNEL_IS_FULL, Ancho
 from triweld.fusion.grouping.recomputation import Recomputation
 from triweld.fusion.limits import MOST_COPIES, MOST_OPS_IN_A_KERNEL
 from triweld.fusion.loops.elementwise import computes, is_elementwise
+from triweld.fusion.loops.gemm import GemmNest
 from triweld.fusion.loops.kinds import is_fusible, streamed_operands
 from triweld.fusion.loops.nest import IndexMap
 from triweld.fusion.loops.operands import fused_operands
@@ -26,10 +27,12 @@ from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.creation import fill_constant
 from triweld.graph.ops.group import spec_of
 from triweld.graph.ops.lookup import put
-from triweld.graph.ops.memory import materialize
+from triweld.graph.ops.memory import materialize, write
 from triweld.graph.ops.parts import is_padded, loaded_base
+from triweld.graph.ops.pointwise import cast
 from triweld.graph.ops.views import is_plain_view
 from triweld.graph.program import Program
+from triweld.graph.types import widened
 
 _WHOLE_TENSOR = IndexMap(())  # for a reader that takes a buffer, and no single element
 
@@ -92,7 +95,10 @@ class _Sweep:
             owner.cluster.outputs.append(value)
             for reader, _ in others:
                 reader.reasons.setdefault(owner.cluster, reason)
-            uses = [owner]
+            uses = [
+                owner,
+                *(use for use in others if use != owner and _widens_an_operand(node, use)),
+            ]
         for cluster in dict.fromkeys(use.cluster for use in uses):
             cluster.nodes.append(node)
             cluster.reasons |= self.anchors.refusals.get(node, {})
@@ -163,6 +169,13 @@ class _Sweep:
         return use
 
 
+def _widens_an_operand(node: Node, use: Use) -> bool:
+    """An operand sum adds what its GEMM has loaded, so the cast before it stays in that kernel."""
+    sums = use.cluster.nest.operand_sums if isinstance(use.cluster.nest, GemmNest) else ()
+    is_summed = any(node.result is each.operands[0] for each in sums)
+    return is_summed and node.op is cast and node.result.dtype == widened(node.operands[0].dtype)
+
+
 def _values_in_memory(program: Program, fused: Collection[Value]) -> dict[Value, str]:
     """Those that have to be stored, each with the reason. A later reader's reason prevails."""
     found = dict.fromkeys([*program.inputs, *program.outputs], "it is stored anyway, as a result")
@@ -170,6 +183,7 @@ def _values_in_memory(program: Program, fused: Collection[Value]) -> dict[Value,
         if not is_fusible(node):
             spec = spec_of(node)
             other = f"the {spec.kind} kernel" if spec else display_name(node)
+            other = "an update in place" if node.op is write else other
             found |= dict.fromkeys(node.operands, f"{other} needs it in memory")
             found |= dict.fromkeys(node.results, f"{other} leaves it in memory")
         elif node.op is materialize:

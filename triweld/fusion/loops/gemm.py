@@ -14,6 +14,7 @@ from collections.abc import Hashable
 from triweld.fusion.loops.nest import IndexMap, LoopNest
 from triweld.fusion.loops.reduction import operand_index, reduction_extents, result_index
 from triweld.fusion.loops.tiled import TiledNest
+from triweld.fusion.targets.target import Target
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.matmul import (
     contracted_size,
@@ -25,7 +26,7 @@ from triweld.graph.ops.matmul import (
     matmul_steps,
     step_count,
 )
-from triweld.graph.ops.parts import loaded_base, look_through_padding
+from triweld.graph.ops.parts import Partial, loaded_base, look_through_padding
 from triweld.graph.ops.pointwise import cast
 from triweld.graph.ops.reductions import Reduce, Scan, reduce_sum
 from triweld.graph.symbolic.expressions import Size, ceil_divide, product, variable
@@ -66,6 +67,9 @@ class GemmNest(TiledNest):
     def _locate(self, node: Node) -> IndexMap | None:
         if is_gemm(node):
             return self._locate_gemm(node)
+        is_of_columns = isinstance(node.op, Partial) and node.attrs["axis"] == 0
+        if is_of_columns and node.attrs["size"] != Target.column_statistic_rows:
+            return None  # its parts were sized for another kernel, and would set the tile's rows
         return self._locate_operand_sum(node) if node.op is reduce_sum else super()._locate(node)
 
     def _locate_gemm(self, node: Node) -> IndexMap | None:

@@ -90,6 +90,10 @@ class TimeModel:
         start = work.launches * target.launch_seconds + work.tma * target.program_start_seconds
         return start + _overlapped(on_chip, memory, exposed=target.memory_exposure)
 
+    def roofline_seconds(self, work: Work) -> float:
+        arithmetic = work.flops / self.target.flop_rate(work.dtype, self.tf32)
+        return max(arithmetic, work.bytes / self.target.bandwidth)
+
     def prefers_split(self, whole: Work, parts: Sequence[Work]) -> bool:
         """A large kernel is never left to starve the chip, whatever the estimates say."""
         is_quicker = sum(map(self.seconds, parts)) * SPLIT_MARGIN < self.seconds(whole)

@@ -17,10 +17,7 @@ from triweld.graph.symbolic import expressions as algebra
 from triweld.support.errors import DTypeError, ShapeError, TriweldError, unknown
 
 
-def by_name(
-    inputs: Sequence[Input], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
-    names = [value.name for value in inputs]
+def by_name(names: list[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     if len(args) > len(names):
         raise TriweldError(f"{len(args)} inputs were given, but the inputs are {names}")
     given = dict(zip(names, args))

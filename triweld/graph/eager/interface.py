@@ -61,12 +61,12 @@ class Interface:
         buffers = {x: materialize(x) for x, views in ends if not (views and x in theirs)}
         outputs = [*buffers.values(), *map(materialize, self.set.values())]
         self.core = closed.replace(inputs=[*closed.inputs, *self.read.values()], outputs=outputs)
-        self.ends, self.bases = ends, list(buffers)
+        self.outputs, self.ends, self.bases = closed.outputs, ends, list(buffers)
         self.conditions = SizeConditions(self.core.replace(outputs=[*outputs, *closed.outputs]))
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], kept: Mapping[str, Any]) -> Call:
         """Check a call. `kept` has the values of inputs that may be left out."""
-        given = by_name(self.program.inputs, args, kwargs)
+        given = by_name([x.name for x in self.program.inputs], args, kwargs)
         wants_numpy = any(isinstance(x, np.ndarray | np.generic) for x in given.values())
         given = {**kept, **given}
         if missing := [value for value in self.program.inputs if value.name not in given]:

@@ -8,14 +8,14 @@ from typing import Any
 
 from triweld.graph.nodes import Number, Value
 from triweld.graph.ops.composite import composite, require_float
-from triweld.graph.ops.creation import fill_constant
+from triweld.graph.ops.creation import fill_constant, iota
 from triweld.graph.ops.norms import channel_axis
 from triweld.graph.ops.pointwise import equal, select
 from triweld.graph.ops.reductions import positions, reduce_max, reduce_sum, reduced_shape
 from triweld.graph.ops.shaping import pad
 from triweld.graph.ops.statistics import argmax, reduce_mean
 from triweld.graph.ops.views import narrow, reshaped, transpose, windows
-from triweld.graph.symbolic.expressions import Size, ceil_divide, larger, smaller
+from triweld.graph.symbolic.expressions import Size, ceil_divide, larger, product, smaller
 from triweld.graph.types import as_list, is_integer
 from triweld.support.errors import ShapeError, unknown
 
@@ -66,7 +66,7 @@ class Sliding:
     def maximum(self, x: Value) -> tuple[Value, Value]:
         """Each window's maximum, and its first position within the flattened pooled axes."""
         patches = self.over(x, reduce_max.identity(x.dtype))
-        largest = reduce_max(patches, axes=self.window_axes)
+        largest = first_maximum(patches, count=len(self.sizes))
         within = argmax(patches, axes=self.window_axes)
         position: Any = 0
         for k, axis in enumerate(self.axes):
@@ -148,14 +148,16 @@ def global_pool2d(x: Value, pooling_type: str, data_format: str) -> Value:
     return reshaped(first_maximum(planes), reduced_shape(x.shape, axes, True))
 
 
-def _first_maximum_gradient(dy: Value, y: Value, patches: Value) -> Value:
-    row, column = (positions(patches, patches.rank - k) for k in (2, 1))
-    place = row * patches.shape[-1] + column
-    winner = argmax(patches, axes=(-2, -1), keepdim=True)
+def _first_maximum_gradient(dy: Value, y: Value, patches: Value, *, count: int) -> Value:
+    window = patches.shape[-count:]
+    place = reshaped(iota(size=product(window)), window)
+    winner = argmax(patches, axes=tuple(range(-count, 0)), keepdim=True)
     return select(equal(place, winner), reshaped(dy, winner.shape), 0.0)
 
 
 @composite(promote=False, gradient=_first_maximum_gradient)
-def first_maximum(patches: Value) -> Value:
-    """The maximum over the last two axes. As in torch's pooling, a tie's gradient is not shared."""
-    return reduce_max(patches, axes=(-2, -1))
+def first_maximum(patches: Value, *, count: int = 2) -> Value:
+    """The maximum over so many last axes. As in torch's pooling, a tie's gradient is not shared."""
+    if not 0 < count <= patches.rank:
+        raise ShapeError(f"{patches.type} has no {count} last axes")
+    return reduce_max(patches, axes=tuple(range(-count, 0)))

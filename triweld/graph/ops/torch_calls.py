@@ -46,6 +46,10 @@ def reshaped(x: torch.Tensor, *, shape: Any) -> torch.Tensor:
     return x.reshape(shape)
 
 
+def unchanged(x: torch.Tensor, **attrs: Any) -> torch.Tensor:
+    return x
+
+
 def drawn_seed() -> torch.Tensor:
     return torch.randint(2**62, ())
 

@@ -67,6 +67,10 @@ def _with_shape(x: Value, *, shape: Shape) -> TensorType:
     return TensorType(x.dtype, shape)
 
 
+def _assumed_type(x: Value, *, margins: Shape) -> TensorType:
+    return x.type
+
+
 def _resolve_reshape(x: Value, *, shape: Any) -> dict[str, Shape]:
     sizes = as_sizes(shape)
     if sizes.count(-1) > 1:
@@ -285,6 +289,16 @@ overlay: View = Patchwork(
         overlay(dy, filled_like(patch, 0), **span),
         narrow(dy, length=patch.shape[span["axis"]], **span),
     ),
+)
+# The identity, in a program that holds only where none of these sizes is negative.
+assume: View = View(
+    "assume",
+    infer=_assumed_type,
+    source=lambda at, x, *, margins: at,
+    destination=lambda at, x, *, margins: at,
+    requires=lambda x, *, margins: margins,
+    reference=torch_calls.unchanged,
+    gradient=lambda dy, y, x, *, margins: dy,
 )
 
 

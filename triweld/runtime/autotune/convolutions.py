@@ -17,6 +17,7 @@ from triweld.graph.ops.convolution import convolution_weight_grad
 from triweld.graph.ops.memory import materialize
 from triweld.graph.ops.pointwise import maximum
 from triweld.graph.program import Program
+from triweld.graph.symbolic.expressions import symbol, symbols_of
 from triweld.graph.symbolic.indexing import channels_last_strides, dense_strides
 from triweld.graph.types import TensorType
 from triweld.runtime.autotune.search import Chip
@@ -41,7 +42,8 @@ def convolution_times(
         channels_last_strides(shapes[0]),
         (channels_last_strides if is_last else dense_strides)(shapes[1]),
     )
-    attrs = {name: concrete(x, model.hints) for name, x in node.attrs.items()}
+    sizes = {name: model.guess(symbol(name)) for name in symbols_of(node.result.shape)}
+    attrs = {name: concrete(x, sizes | dict(model.hints)) for name, x in node.attrs.items()}
     facts = node.op.name, shapes, strides, attrs, node.result.dtype, model.tf32, model.target
     times = cache.read(key := cache.key_of("convolution", *facts))
     if times is None and chip is not None and all(map(all, shapes)):

@@ -11,6 +11,7 @@ from triweld.codegen_triton.host.launch import Launch
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.target import Target
 from triweld.runtime.compilation import parameters_of
+from triweld.runtime.cpu.launching import Signature
 from triweld.runtime.cpu.toolchain import Toolchain, shared_sources
 from triweld.runtime.loader import load_kernel
 from triweld.support import cache
@@ -48,6 +49,11 @@ def lowered(launch: Launch) -> CKernel:
 def compile_launch(launch: Launch, toolchain: Toolchain) -> CpuBinary:
     kernel = lowered(launch)
     return CpuBinary(kernel, toolchain.library(kernel.source))
+
+
+def signature_of(launch: Launch, kernel: CKernel) -> Signature:
+    facts = kernel.scratch_bytes, kernel.is_serial, kernel.product_types, kernel.messages
+    return Signature(launch.name, len(parameters_of(launch)), *facts)
 
 
 def has_bf16_dot(launch: Launch) -> bool:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import struct
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -13,17 +11,16 @@ import torch
 
 from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.module import Module
-from triweld.runtime.compilation import in_parallel, parameters_of
+from triweld.runtime.compilation import in_parallel
 from triweld.runtime.cpu import binary, buffers
 from triweld.runtime.cpu.binary import CpuBinary
-from triweld.runtime.cpu.threads import ENTRY_POINTS, thread_count
+from triweld.runtime.cpu.launching import GEMM_LIBRARIES, LAUNCH_LIBRARY, launcher_of
+from triweld.runtime.cpu.threads import thread_count
 from triweld.runtime.cpu.toolchain import Toolchain
 from triweld.runtime.loader import DirectFunction, direct_function
-from triweld.support.errors import TriweldError
 from triweld.support.progress import with_progress
 
 TIMING_SECONDS, FEWEST_TIMINGS = 0.05, 3
-_PRODUCT_TYPES = ("f32", "f64", "bf16")  # in the order of a `Call`
 
 
 class Processor:
@@ -66,7 +63,7 @@ class Processor:
         distinct = {key: launch for launch, key in keys.items()}
         reals = {real for launch in distinct.values() for real in _gemm_types(launch)}
         jobs: list[Callable[[], Any]] = [functools.partial(self.gemm, real) for real in reals]
-        jobs.append(self._launch)
+        jobs.append(functools.partial(self._shared_library, *LAUNCH_LIBRARY))
         jobs += [functools.partial(self.compile_launch, x) for x in distinct.values()]
         with in_parallel(lambda job: job(), jobs) as results:
             compiled = list(with_progress(results, "compiling", len(jobs)))
@@ -74,30 +71,11 @@ class Processor:
         return {launch: binaries[key] for launch, key in keys.items()}
 
     def gemm(self, real: str) -> Any:
-        source = f'#define REAL_BITS {real[1:]}\n#include "gemm.c"\n'
-        source = '#include "gemm_bf16.c"\n' if real == "bf16" else source
-        return self._shared_library(source, ("-ffp-contract=fast",)).multiply
-
-    def _launch(self) -> Any:
-        return self._shared_library('#include "launch.c"\n', ("-pthread",)).launch
+        return self._shared_library(*GEMM_LIBRARIES[real]).multiply
 
     def _launcher(self, launch: Launch, compiled: CpuBinary) -> Callable[..., None]:
-        """It packs a `Call`, of call.h. ctypes lets go of the GIL while that runs."""
-        kernel, run = compiled.kernel, self._launch()
-        gemms = [self.gemm(x) if x in kernel.product_types else None for x in _PRODUCT_TYPES]
-        functions = map(_address, gemms + ENTRY_POINTS)
-        fixed = _address(compiled.library.kernel), kernel.scratch_bytes, *functions
-        count = len(fixed) + 2 + len(parameters_of(launch))
-        pack = functools.partial(struct.Struct(f"{count}q").pack, *fixed)
-
-        def launcher(programs: int, threads: int, *arguments: int) -> None:
-            if failure := run(pack(1 if kernel.is_serial else threads, programs, *arguments)):
-                if failure < 0:
-                    raise MemoryError(f"there is no scratch memory for the kernel {launch.name}")
-                # This reference to `compiled` is also what keeps its library loaded.
-                raise TriweldError(compiled.kernel.messages[failure - 1])
-
-        return launcher
+        signature = binary.signature_of(launch, compiled.kernel)
+        return launcher_of(signature, compiled.library, self._shared_library)
 
 
 def _gemm_types(launch: Launch) -> set[str]:
@@ -105,7 +83,3 @@ def _gemm_types(launch: Launch) -> set[str]:
     names = {torch.float64: "f64", torch.bfloat16: "bf16" if binary.has_bf16_dot(launch) else "f32"}
     gemms = (node for each in launch.kernel.schedules for node in each.nest.gemms)
     return {names.get(node.operands[0].dtype, "f32") for node in gemms}
-
-
-def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,6 +1,7 @@
-"""The threads that kernels share with torch: those of the very OpenMP that it is linked to."""
+"""The threads that kernels share with torch: those of the very OpenMP that it is linked to.
 
-from __future__ import annotations
+An exported module holds a copy of this file.
+"""
 
 import ctypes
 import os

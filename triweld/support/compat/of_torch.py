@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import sys
 import threading
@@ -29,6 +30,7 @@ with needing(torch):
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import TensorProperty, TensorPropertySource
     from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+    from torch._dynamo.variables.optimizer import OptimizerVariable
     from torch._functorch.partitioners import min_cut_rematerialization_partition
     from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
     from torch._prims_common import (
@@ -144,7 +146,7 @@ def guard_storage_offset(placeholder: torch.fx.Node) -> None:
 
 
 class OutsideGraphs(TorchDispatchMode):
-    """A mode that Dynamo compiles under, and that is told of each op that it does not take."""
+    """A mode that Dynamo compiles under, and that runs each op that it does not take."""
 
     supports_higher_order_operators = True
     suspended = staticmethod(_disable_current_modes)
@@ -153,15 +155,14 @@ class OutsideGraphs(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def ran(self, op: Any, arguments: Any, result: Any) -> None:
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError
 
     @torch.compiler.disable
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **kwargs or {})
         if isinstance(op, OpOverload):
-            self.ran(op, (args, kwargs), result)
-        return result
+            return self.run(op, args, kwargs or {})
+        return op(*args, **kwargs or {})
 
 
 @contextlib.contextmanager
@@ -200,6 +201,25 @@ def compiling_everything_at_once() -> Iterator[None]:
     on_any_device = mock.patch.object(flex_attention, "_validate_device", lambda *tensors: None)
     no_limits = torch._dynamo.config.patch(limits)
     with _PATCHING, no_limits, eager_backward, on_any_device, _meta_gradients():
+        yield
+
+
+@contextlib.contextmanager
+def meta_optimizers_as_on_a_gpu() -> Iterator[None]:
+    """Dynamo puts a fresh optimizer's step counters on its GPU, but a meta one's on the CPU."""
+    changed: list[dict[str, Any]] = []
+
+    def setting(variable: Any, *args: Any) -> None:
+        for group in variable.value.param_groups:
+            if group.get("capturable") is False and all(x.is_meta for x in group["params"]):
+                group["capturable"] = True
+                changed.append(group)
+        original(variable, *args)
+
+    with _PATCHING, contextlib.ExitStack() as stack:
+        original = OptimizerVariable._set_capturable
+        stack.callback(lambda: [group.update(capturable=False) for group in changed])
+        stack.enter_context(mock.patch.object(OptimizerVariable, "_set_capturable", setting))
         yield
 
 
@@ -245,6 +265,21 @@ def base_of(view: torch.Tensor) -> Any:
 def backend_error_in(error: Exception) -> BaseException | None:
     """What a backend raised, if Dynamo has wrapped that in `error`."""
     return error.inner_exception if isinstance(error, BackendCompilerFailed) else None
+
+
+@contextlib.contextmanager
+def recording_whole_stacks() -> Iterator[None]:
+    """torch.export would give a node only the lines that lie in a function named `forward`."""
+    tracer = torch.fx.proxy.TracerBase
+    with _PATCHING, mock.patch.object(tracer, "_filter_traceback_frames", lambda _, stack: stack):
+        yield
+
+
+def with_graph_module(exported: Any, module: torch.fx.GraphModule) -> Any:
+    """A copy of an exported program, with an edited graph that has the same signature."""
+    changed = copy.copy(exported)
+    changed._graph_module = module
+    return changed
 
 
 def makes_new_sizes(node: torch.fx.Node) -> bool:

@@ -25,7 +25,7 @@ from triweld.support.tensors import as_device
 from triweld.tools.arguments import check_size_names, fastest_device
 from triweld.tools.calibration import measure_rates
 from triweld.tools.check.checker import SubGraphChecker
-from triweld.tools.cli.subjects import Archive, read_subject
+from triweld.tools.cli.subjects import Model, file_of, read_subject
 from triweld.tools.explain.planning import explain as explain_subject
 from triweld.tools.export.module import TENSORS_SUFFIX
 from triweld.tools.export.module import export as export_program
@@ -33,12 +33,13 @@ from triweld.tools.tracing import trace
 
 
 def explain(given: Namespace) -> int:
-    subject = _subject(given, fastest_device(), given.html)
-    settings = _options(given) | {"train": given.train}
+    device = as_device("cpu") if given.measure and given.target == "cpu" else fastest_device()
+    subject = _subject(given, device, given.html)
+    settings = _options(given) | {"train": given.train, "measure": given.measure}
     if isinstance(subject, Program):
         report = explain_subject(subject, sizes=dict(given.size), **settings)
     else:
-        report = explain_subject(subject.module, *subject.args, kwargs=subject.kwargs, **settings)
+        report = explain_subject(subject.function, *subject.args, kwargs=subject.kwargs, **settings)
     if given.html is not None:
         report.save(given.html)
     print(report)
@@ -73,9 +74,10 @@ def bench(given: Namespace) -> int:
 def opt(given: Namespace) -> int:
     subject = _subject(given, device := fastest_device(), given.save)
     options = Options.of(_options(given))
-    programs = [subject] if isinstance(subject, Program) else _imported(subject, options, given)
-    if given.save is not None and not isinstance(subject, Program):
-        raise TriweldError("--save is for a program; an archive's graphs can only be printed")
+    if isinstance(subject, Model) and given.save is None:
+        programs = _imported(subject, options, given)
+    else:
+        programs = [_as_program(subject, given)]
     settings = {
         "target": options.target_for(device),
         "hints": dict(given.size),
@@ -98,9 +100,8 @@ def opt(given: Namespace) -> int:
 
 def export(given: Namespace) -> int:
     beside = os.path.splitext(given.module)[0] + TENSORS_SUFFIX
-    if not isinstance(subject := _subject(given, as_device("cpu"), given.module, beside), Program):
-        raise TriweldError("export is for a program, not for an archive")
-    export_program(subject, given.module, sizes=dict(given.size), **_options(given))
+    program = _as_program(_subject(given, as_device("cpu"), given.module, beside), given)
+    export_program(program, given.module, sizes=dict(given.size), **_options(given))
     return 0
 
 
@@ -134,24 +135,31 @@ def _figures(rate: float | tuple[float, ...]) -> str:
     return " and ".join(f"{x:.3g}" for x in (rate if isinstance(rate, tuple) else (rate,)))
 
 
-def _subject(given: Namespace, device: torch.device, *outputs: str | None) -> Program | Archive:
+def _subject(given: Namespace, device: torch.device, *outputs: str | None) -> Program | Model:
     _import_modules(given.modules)
     for output in filter(None, outputs):
         _refuse_to_overwrite_an_input(given, output)
-    subject = read_subject(given.file, device, given.allow)
-    if isinstance(subject, Archive):
-        if given.size:
-            raise TriweldError("--size is for a program; an archive has its example's sizes")
+    if isinstance(subject := read_subject(given, device), Model):
         return subject
     if given.train:
-        raise TriweldError("--train is for an archive; a program's backward is part of it")
+        raise TriweldError(
+            "--train is for an archive or a function; a program's backward is part of it"
+        )
     check_size_names(dict(given.size), subject.symbols)
     return subject
 
 
+def _as_program(subject: Program | Model, given: Namespace) -> Program:
+    if given.train:
+        raise TriweldError("only a model's forward can be saved or exported, so leave out --train")
+    return subject if isinstance(subject, Program) else subject.capture()
+
+
 def _refuse_to_overwrite_an_input(given: Namespace, output: str) -> None:
     modules = (getattr(sys.modules[name], "__file__", None) for name in given.modules)
-    for source in filter(None, ["/dev/stdin" if given.file == "-" else given.file, *modules]):
+    for source in filter(
+        None, ["/dev/stdin" if given.file == "-" else file_of(given.file), *modules]
+    ):
         with contextlib.suppress(OSError, ValueError):  # reading or writing will say what is wrong
             if os.path.isfile(source) and os.path.samefile(source, output):
                 hint = "name another file to write"
@@ -180,19 +188,19 @@ def _checker(given: Namespace) -> tuple[SubGraphChecker, torch.device]:
     subject = _subject(given, device := as_device(asked) if asked else fastest_device())
     options = _options(given) | {"device": device}
     settings = {"seed": given.seed, "rtol": given.rtol, "atol": given.atol, "options": options}
-    if isinstance(subject, Archive):
-        module, args, kwargs = subject
-        return SubGraphChecker(module, *args, train=given.train, **settings, **kwargs), device
+    if isinstance(subject, Model):
+        function, args, kwargs, _ = subject
+        return SubGraphChecker(function, *args, train=given.train, **settings, **kwargs), device
     interface = Interface(subject)
     if interface.read.keys() - subject.parameters.keys():
         subject = interface.core  # its parameters are inputs, and so they are drawn
     return SubGraphChecker(subject, sizes=dict(given.size), **settings), device
 
 
-def _imported(archive: Archive, options: Options, given: Namespace) -> list[Program]:
+def _imported(model: Model, options: Options, given: Namespace) -> list[Program]:
     """Each subgraph of the model's graphs, before any pass has run on it."""
     pipeline = Pipeline(options, keep_records=True)
-    traced = trace(archive.module, archive.args, archive.kwargs, pipeline, given.train, False)
+    traced = trace(model.function, model.args, model.kwargs, pipeline, given.train, False)
     return [
         subgraph.records[0].before for runner in traced.runners for subgraph in runner.subgraphs
     ]

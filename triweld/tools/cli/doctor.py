@@ -70,7 +70,8 @@ def _device() -> str:
 def _cpu_engine() -> str:
     compilers = _module("triweld.runtime.cpu.toolchain")
     if (toolchain := compilers.find_toolchain()) is None:
-        raise TriweldError(f"no C compiler was found; {compilers.HOW_TO_INSTALL}")
+        how = _module("triweld.runtime.cpu.building").HOW_TO_INSTALL
+        raise TriweldError(f"no C compiler was found; {how}")
     cpu = _module("triweld.fusion.targets.cpu").this_cpu()
     chip = f"{cpu.vector_bytes * 8}-bit vectors, {counted(cpu.multiprocessors, 'thread')}"
     chip += ", calibrated" * cpu.is_calibrated

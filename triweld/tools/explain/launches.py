@@ -125,6 +125,7 @@ def torch_launch(
         bytes=int(work.bytes),
         reasons=reasons,
         estimated_seconds=model.seconds(work),
+        roofline_seconds=model.roofline_seconds(work),
         source_lines=lines,
     )
 
@@ -149,15 +150,17 @@ def _describe_kernel(launch: Launch, reasons: tuple[str, ...], model: TimeModel)
     users = origins(node for schedule in kernel.schedules for node in schedule.body)
     source_lines = tuple(dict.fromkeys(origin.line for origin in users if origin.line))
     launch_options = ("num_warps", "num_stages") if isinstance(model.target, GpuTarget) else ()
+    work, moved = launch.work(model), _bytes_moved(launch, model)
     return KernelReport(
         name=launch.name,
         kind=launch.node.attrs["spec"].kind,
         ops=tuple(origin.op for origin in users),
         lines=tuple(dict.fromkeys(map(str, source_lines))),
         source_lines=source_lines,
-        bytes=_bytes_moved(launch, model),
+        bytes=moved,
         reasons=reasons,
-        estimated_seconds=launch.estimated_seconds(model),
+        estimated_seconds=model.seconds(work),
+        roofline_seconds=model.roofline_seconds(work._replace(bytes=moved)),
         choice=f"{first.config}: by the cost model" if first.candidates[1:] else "",
         source=launch.source,
         programs=model.guess(kernel.programs),

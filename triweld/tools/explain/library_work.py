@@ -5,27 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 from triweld.frontend.fx.queries import tensors_in
 from triweld.fusion.targets.time_model import Work
-
-aten = torch.ops.aten
+from triweld.tools.cpu_operators import ATTENTION, ATTENTION_BACKWARD, TWINS
 
 
 def _with_all_heads(query: Any, *others: Any) -> list[Any]:
     return [query, *((*query[:-2], *shape[-2:]) for shape in others)]
 
 
-# A plan on the meta device has these in place of a GPU's attention.
+def _forward(*shapes: Any, **_: Any) -> int:
+    return sdpa_flop_count(*_with_all_heads(*shapes[:3]))
+
+
+def _backward(*shapes: Any, **_: Any) -> int:
+    return sdpa_backward_flop_count(shapes[0], *_with_all_heads(*shapes[1:4]))
+
+
 _ATTENTION = {
-    aten._scaled_dot_product_flash_attention_for_cpu: lambda *shapes, **_: sdpa_flop_count(
-        *_with_all_heads(*shapes[:3])
-    ),
-    aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda *shapes, **_: (
-        sdpa_backward_flop_count(shapes[0], *_with_all_heads(*shapes[1:4]))
-    ),
+    each.overloadpacket: count
+    for op, count in ((ATTENTION, _forward), (ATTENTION_BACKWARD, _backward))
+    for each in (op, TWINS[op])
 }
 
 

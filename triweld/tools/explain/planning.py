@@ -1,7 +1,8 @@
-"""`explain`: the plan for a program, a function or a module, made with no GPU and no run."""
+"""`explain`: the plan for a program, a function or a module, which needs no GPU and no run."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -23,11 +24,13 @@ from triweld.frontend.fx.steps import Subgraph, TorchStep
 from triweld.fusion.targets.gpu import target_of
 from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import UNKNOWN_SIZE, TimeModel, Work
+from triweld.graph.eager.arguments import by_name
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import dense_strides
 from triweld.runtime.executable import Executable, allows_tf32
+from triweld.runtime.interpreter.checking import checked
 from triweld.support.errors import blaming_the_caller
 from triweld.support.tensors import distinct_elements
 from triweld.tools.arguments import (
@@ -36,9 +39,17 @@ from triweld.tools.arguments import (
     refuse_training_a_program,
     uncompiled,
 )
+from triweld.tools.check.sampling import complete_inputs
+from triweld.tools.check.state import state_of
 from triweld.tools.eager_work import EagerOp
 from triweld.tools.explain.launches import describe, torch_launch
 from triweld.tools.explain.library_work import with_arithmetic
+from triweld.tools.explain.measuring import (
+    device_to_measure_on,
+    options_to_measure_with,
+    time_function,
+    time_program,
+)
 from triweld.tools.explain.peak_memory import Lifetimes
 from triweld.tools.explain.records import LaunchReport
 from triweld.tools.explain.report import Report
@@ -55,6 +66,7 @@ def explain(
     dynamic: bool = False,
     sizes: Mapping[str, int] | None = None,
     kwargs: Mapping[str, Any] | None = None,
+    measure: bool = False,
     **options: Any,
 ) -> Report:
     """Plan `subject` for `target`: by default this machine's GPU, or an H100 if it has none.
@@ -62,20 +74,57 @@ def explain(
     With `target="cpu"` it is the plan that CPU tensors run, and each kernel has its `c_source`.
     A function or module needs `inputs` (and `kwargs`), for which meta tensors will do; `train` adds
     its backward. A program needs none: `sizes` gives its named sizes, which are otherwise 256.
+
+    With `measure`, the plan is for the tensors' device, and is timed there on copies of them.
     """
     subject, options = uncompiled(subject, options)
     if isinstance(subject, Program):
         named = {x.name for x in subject.inputs} - {field.name for field in fields(Options)}
         kwargs = {**(kwargs or {}), **{name: options.pop(name) for name in named & options.keys()}}
-    options["target"] = target or options.get("target") or target_of(fastest_device())
+    options["target"], kwargs, sizes = target or options.get("target"), kwargs or {}, sizes or {}
+    if isinstance(subject, Program):
+        refuse_training_a_program(train)
+        check_size_names(sizes, subject.symbols)
+        sizes = dict.fromkeys(sorted(subject.symbols), UNKNOWN_SIZE) | dict(sizes)
+    if measure:
+        with checked(False):
+            return _measured(subject, inputs, kwargs, sizes, Options.of(options), train, dynamic)
+    options["target"] = options["target"] or target_of(fastest_device())
     pipeline = Pipeline(Options.of(options), keep_records=True)
     report = Report(pipeline.options.target_for(torch.device("meta")), passes=pipeline.records)
     if isinstance(subject, Program):
-        refuse_training_a_program(train)
-        compiled = CompiledProgram(subject, pipeline)
-        _explain_program(compiled, inputs, kwargs or {}, sizes or {}, report)
+        _explain_program(CompiledProgram(subject, pipeline), inputs, kwargs, sizes, report)
     else:
-        _explain_graphs(trace(subject, inputs, kwargs or {}, pipeline, train, dynamic), report)
+        _explain_graphs(trace(subject, inputs, kwargs, pipeline, train, dynamic), report)
+    return report
+
+
+def _measured(
+    subject: Program | Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    sizes: Mapping[str, int],
+    options: Options,
+    train: bool,
+    dynamic: bool,
+) -> Report:
+    """The run comes first, so that the plan has what tuning chose."""
+    held = subject.parameters if isinstance(subject, Program) else state_of(subject, ())
+    device = device_to_measure_on([args, kwargs, dict(held)], options)
+    pipeline = Pipeline(options_to_measure_with(options, device), keep_records=True)
+    report = Report(pipeline.options.target_for(device), passes=pipeline.records)
+    if isinstance(subject, Program):
+        given = by_name([x.name for x in subject.inputs], args, kwargs)
+        inputs, sizes = complete_inputs(subject, given, sizes, 0, device)
+        compiled = CompiledProgram(copy.deepcopy(subject), pipeline)
+        times = time_program(compiled, inputs, device)
+        _explain_program(compiled, inputs, {}, sizes, report)
+    else:
+        traced, times = time_function(
+            subject, args, kwargs, pipeline, device, train=train, dynamic=dynamic
+        )
+        _explain_graphs(traced, report)
+    times.add_to(report)
     return report
 
 
@@ -83,13 +132,10 @@ def _explain_program(
     compiled: CompiledProgram,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    given: Mapping[str, int],
+    sizes: Mapping[str, int],
     report: Report,
 ) -> None:
-    symbols = compiled.program.symbols
-    check_size_names(given, symbols)
-    sizes, strides = dict.fromkeys(sorted(symbols), UNKNOWN_SIZE) | dict(given), {}
-    arguments = []
+    arguments, strides = [], {}
     if args or kwargs:
         call = compiled.interface.bind(args, kwargs, {})
         arguments = call.arguments

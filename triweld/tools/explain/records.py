@@ -15,6 +15,7 @@ from triweld.runtime.cpu.binary import lowered
 from triweld.runtime.cuda.binary import Binary, compile_for
 from triweld.support.errors import SourceLine, TriweldError
 from triweld.tools.eager_work import GraphBreak
+from triweld.tools.explain.advice import advice_for
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class LaunchReport:
     `reasons` says, for each earlier launch that it reads from, why the two are not one.
     `estimated_seconds` comes from the target's rates, not from a clock. `choice` says which config
     a kernel has, and whether the time model or a measurement chose it. `source_lines` are
-    `lines` with their files and their code.
+    `lines` with their files and their code. `roofline_seconds` is the time of its bytes or of its
+    arithmetic at the target's full rates, whichever is longer.
     """
 
     name: str
@@ -36,6 +38,15 @@ class LaunchReport:
     estimated_seconds: float = field(default=0.0, kw_only=True)
     choice: str = field(default="", kw_only=True)
     source_lines: tuple[SourceLine, ...] = field(default=(), kw_only=True, repr=False)
+    roofline_seconds: float = field(default=0.0, kw_only=True, repr=False)
+    measured_seconds: float | None = field(default=None, kw_only=True)
+
+    @property
+    def roofline_distance(self) -> float | None:
+        """The measured time over the roofline's. Data that is in a cache can bring it below 1."""
+        if self.measured_seconds is None or not self.roofline_seconds:
+            return None
+        return self.measured_seconds / self.roofline_seconds
 
 
 @dataclass(frozen=True)
@@ -69,6 +80,7 @@ class Plan:
     `peak_bytes` is the most memory that a run holds at once, beyond its inputs and parameters.
     `programs` are the grouped programs that `sources` were generated from. `graph_breaks` are
     where Dynamo ends a graph or gives up on one; tensor work that it leaves out is a fallback.
+    With `measure=True`, `measured_seconds` is a whole call's, and `eager_seconds` is eager's.
     """
 
     target: Target
@@ -79,6 +91,8 @@ class Plan:
     peak_bytes: int = 0
     programs: list[Program] = field(default_factory=list)
     graph_breaks: list[GraphBreak] = field(default_factory=list)
+    measured_seconds: float | None = None
+    eager_seconds: float | None = None
 
     @property
     def launches(self) -> int:
@@ -93,6 +107,11 @@ class Plan:
     def estimated_seconds(self) -> float:
         """From the target's rates, not from a clock."""
         return sum(step.estimated_seconds for step in self.steps)
+
+    @property
+    def advice(self) -> dict[str, str]:
+        """What you can do about each cause that the steps give as a reason."""
+        return advice_for(reason for step in self.steps for reason in step.reasons)
 
     @property
     def kernels(self) -> list[KernelReport]:

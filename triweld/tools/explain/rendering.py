@@ -17,7 +17,7 @@ from triweld.tools.explain.pages import MOST_LINES, picture_of, render
 from triweld.tools.explain.picture import COLOURS, GREY, Caption
 from triweld.tools.explain.records import LaunchReport, Plan
 
-MOST_ROWS = 60
+MOST_ROWS, MOST_ADVICE = 60, 12
 # What a notebook's output holds: lines of source and of programs, and pictures.
 LINES_IN_ALL, MOST_PICTURES = 4000, 4
 KIND_COLOURS = {
@@ -39,6 +39,16 @@ class Row:
     step: LaunchReport
     count: int = 0
     reasons: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def seconds(self) -> float:
+        return _seconds_of(self.step)
+
+    @property
+    def distance(self) -> str:
+        """From the roofline."""
+        ratio = self.step.roofline_distance
+        return "" if ratio is None else f"{ratio:,.{int(ratio < 100)}f}x"
 
     @property
     def ops(self) -> list[str]:
@@ -64,7 +74,7 @@ def rows_of(steps: Sequence[LaunchReport], most: int | None) -> tuple[list[Row],
         notes.append("Launches that are alike share a row, whose figures are for one of them.")
     if most is not None and len(rows) > most:
         notes.append(f"These are the {most} costliest of {len(rows):,} rows; save() writes all.")
-        rows.sort(key=lambda row: -row.count * row.step.estimated_seconds)
+        rows.sort(key=lambda row: -row.count * row.seconds)
         rows = sorted(rows[:most], key=lambda row: row.number)
     return rows, " ".join(notes)
 
@@ -76,13 +86,17 @@ def as_text(report: Plan) -> str:
         f"Plan for {report.target.name}: {counted(report.launches, 'launch')}, "
         f"{in_bytes(report.bytes)}, peak memory {in_bytes(report.peak_bytes)}",
         "Kinds: " + (", ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "none"),
-        f"Estimated time {in_seconds(report.estimated_seconds)}, not measured",
+        _times_of(report),
     )
     lines = [line for text in totals for line in textwrap.wrap(text, width)]
     for title, steps in (("launch", report.steps), ("launch that runs once", report.setup)):
         if steps:
             rows, note = rows_of(steps, MOST_ROWS)
             lines += ["", *_text_table(title, rows, width), *textwrap.wrap(note, width)]
+    lines += ["", "To fuse more:"] * bool(advice := report.advice)
+    for cause, way_out in itertools.islice(advice.items(), MOST_ADVICE):
+        text = printable(f"Where {cause}: {way_out}.")
+        lines += textwrap.wrap(text, width, initial_indent="  ", subsequent_indent="    ")
     if report.graph_breaks:
         lines += ["", f"Dynamo has {counted(len(report.graph_breaks), 'graph break')}:"]
     for each in map(printable, map(str, report.graph_breaks)):
@@ -90,24 +104,41 @@ def as_text(report: Plan) -> str:
     return "\n".join(lines)
 
 
+def _times_of(report: Plan) -> str:
+    estimated = in_seconds(report.estimated_seconds)
+    if report.measured_seconds is None or report.eager_seconds is None:
+        return f"Estimated time {estimated}, not measured"
+    launches = in_seconds(sum(map(_seconds_of, report.steps)))
+    return (
+        f"Measured time {in_seconds(report.measured_seconds)}, eager "
+        f"{in_seconds(report.eager_seconds)}; launches {launches}, estimated {estimated}"
+    )
+
+
+def _seconds_of(step: LaunchReport) -> float:
+    return step.estimated_seconds if step.measured_seconds is None else step.measured_seconds
+
+
 def _text_table(title: str, rows: Sequence[Row], width: int) -> Iterator[str]:
     digits = len(str(rows[-1].number))
     names = [row.step.name + f" x{row.count:,}" * (row.count > 1) for row in rows]
-    room = min(max(map(len, [title, *names])), width - digits - 35)
+    columns = 2 if rows[0].step.measured_seconds is None else 4
+    room = min(max(map(len, [title, *names])), max(width - digits - 13 - 11 * columns, 8))
 
-    def line(number: object, name: str, kind: str, size: str, time: str) -> str:
-        return f"{number:>{digits}}  {shortened(name, room):{room}}  {kind:9}  {size:>9}  {time:>9}"
+    def line(number: object, name: str, kind: str, *figures: str) -> str:
+        cells = "".join(f"  {figure:>9}" for figure in figures[:columns])
+        return f"{number:>{digits}}  {shortened(name, room):{room}}  {kind:9}{cells}"
 
     def detail(label: str, text: str) -> list[str]:
         first = f"{'':{digits}}    {label:5}"
         rest = " " * (len(first) + 2)
         return textwrap.wrap(printable(text), width, initial_indent=first, subsequent_indent=rest)
 
-    yield line("#", title, "kind", "bytes", "est. time")
+    yield line("#", title, "kind", "bytes", "est. time", "measured", "roofline")
     for row, name in zip(rows, names):
         step = row.step
         figures = in_bytes(step.bytes), in_seconds(step.estimated_seconds)
-        yield line(row.number, name, step.kind, *figures)
+        yield line(row.number, name, step.kind, *figures, in_seconds(row.seconds), row.distance)
         yield from detail("ops", abridged(row.ops, 12))
         yield from detail("at", abridged(step.lines, 6))
         yield from detail("tile", step.choice)
@@ -133,7 +164,7 @@ def as_html(report: Plan, is_whole: bool) -> str:
     drawn = report.programs[: None if is_whole else MOST_PICTURES]
     seconds: Counter[str] = Counter()
     for step in report.steps:
-        seconds.update({step.kind: step.estimated_seconds})
+        seconds.update({step.kind: _seconds_of(step)})
     return render(
         "page.html" if is_whole else "report.html",
         report=report,

@@ -1,4 +1,4 @@
-"""`export`: a program as one Python module that needs only torch and Triton.
+"""`export`: a program as one Python module that needs only torch, and Triton or a C compiler.
 
 The module holds the generated kernels and their host function as they are. Around them it has
 copies of the compiler's own argument checks and torch calls, and a `forward` that uses those.
@@ -8,11 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import IO, Any
 
 import torch
@@ -23,6 +20,7 @@ from triweld.compiler import CompiledProgram, Options, Pipeline
 from triweld.fusion.memory.layout import overwritten
 from triweld.fusion.schedule.specialisation import ALIGNMENT, Specialisation
 from triweld.fusion.targets.cpu import CpuTarget
+from triweld.fusion.targets.target import Target
 from triweld.graph.eager import checks
 from triweld.graph.eager.arguments import size_name
 from triweld.graph.eager.interface import Interface
@@ -42,6 +40,7 @@ from triweld.support.version import VERSION
 from triweld.tools.arguments import check_size_names, fastest_device, uncompiled
 from triweld.tools.export import standalone
 from triweld.tools.export.calls import as_code, reference_call, step_lines
+from triweld.tools.export.kernels import kernel_parts, source_of
 
 ANY_SIZE = range(2**31)
 TENSORS_SUFFIX = ".tensors.pt"
@@ -58,16 +57,18 @@ def export(
 ) -> None:
     """Write the module `path`, whose `forward` runs the program, and its tensors beside it.
 
-    `sizes` gives the largest value of a named size, or a range of its values.
+    `sizes` gives the largest value of a named size, or a range of its values. The module is for a
+    GPU unless `target` is "cpu".
     """
     program, options = uncompiled(program, options)
     with accessing(path, "write") as file:
         if file.suffix != ".py":
             raise TriweldError(f"the name of a module ends in .py, unlike {str(file)!r}")
     device, given = fastest_device(), Options.of(options)
-    if isinstance(target := given.target_for(device), CpuTarget):
-        hint = "save the program, and call tw.compile where it is to run"
-        raise TriweldError("an exported module is for a GPU: Triton alone runs no CPU", hint=hint)
+    target = given.target_for(device)
+    if is_for_the_cpu := isinstance(target, CpuTarget):
+        # The module is built where it is imported, perhaps on a CPU without bf16 instructions.
+        device, target = torch.device("cpu"), dataclasses.replace(target, has_bf16_dot=False)
     interface, pipeline = Interface(program), Pipeline(dataclasses.replace(given, target=target))
     ranges = _ranges(interface, sizes or {})
     if unset := interface.read.keys() - program.parameters.keys():
@@ -76,10 +77,11 @@ def export(
     typical = {name: ranges[name][-1] for name in sizes or {}}
     grouped = pipeline.group(pipeline.simplify(interface.core), typical, device).program
     bounds = {name: _bounds(allowed) for name, allowed in ranges.items()}
-    specialisation = Specialisation(target, bounds, allows_tf32())
+    specialisation = Specialisation(target, bounds, allows_tf32(), is_portable=is_for_the_cpu)
     layouts = [dense_strides(x.shape) for x in grouped.inputs]
-    module = Variant(grouped, layouts, specialisation, (), given.tuning_budget, given.gemm).fitted()
-    _Writer(interface, ranges).write(module, specialisation.target.name, file)
+    variant = Variant(grouped, layouts, specialisation, (), given.tuning_budget, given.gemm)
+    module = variant.planned() if is_for_the_cpu else variant.fitted()
+    _Writer(interface, ranges).write(module, target, file)
 
 
 def _ranges(interface: Interface, given: Mapping[str, int | range]) -> dict[str, range]:
@@ -113,7 +115,7 @@ class _Writer:
         self.labels |= {x: f"the parameter {name!r}" for name, x in interface.read.items()}
         self.given = {x: f"given[{k}]" for k, x in enumerate(self.labels)}
 
-    def write(self, module: Module, target: str, file: Path) -> None:
+    def write(self, module: Module, target: Target, file: Path) -> None:
         nodes = [step for step in module.steps if not isinstance(step, Launch)]
         steps = [
             _function(f"_step{k}(x, sizes, device)", step_lines(node, self.constants))
@@ -124,9 +126,9 @@ class _Writer:
         beside = file.with_suffix(TENSORS_SUFFIX) if any(tensors.values()) else None
         loading = f"_read_tensors(__file__, {beside.name!r}, {checksum})" if beside else "{}, {}"
         parts = [
-            f'"""Exported by Triweld {VERSION} for {target}. Call `forward`."""',
-            module.source,
-            *map(_source_of, (standalone, torch_calls, checks)),
+            f'"""Exported by Triweld {VERSION} for {target.name}. Call `forward`."""',
+            *map(source_of, (standalone, torch_calls, checks)),
+            *kernel_parts(module, target),
             *steps,
             f"eager = [{', '.join(f'_step{k}' for k in range(len(steps)))}]\n"
             f"parameters, _constants = {loading}",
@@ -184,7 +186,7 @@ class _Writer:
             yield f"    {given if x.weak else f'as_planned({self.labels[x]!r}, {own}, {layout})'},"
         yield "]"
         yield "with _current(device), torch.autocast(device.type, enabled=False):"
-        yield "    results = run(list(ready), sizes, device)"
+        yield "    results = run(list(ready), sizes, device, *_where_to_launch())"
         for k, (x, given) in enumerate(self.given.items()):
             if x in written:
                 yield f"{given}.copy_(ready[{k}])"
@@ -206,12 +208,6 @@ def _save(tensors: Mapping[str, Any], stream: IO[bytes]) -> None:
         torch.save(tensors, stream)
     except RuntimeError as error:
         raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
-
-
-def _source_of(module: ModuleType) -> str:
-    """Without its docstring, or its imports from Triweld, which the other copies satisfy."""
-    code = inspect.getsource(module).split('"""', 2)[2]
-    return re.sub(r"(?m)^from triweld.*\n", "", code)
 
 
 def _function(head: str, lines: Iterable[str]) -> str:

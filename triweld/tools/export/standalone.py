@@ -1,14 +1,10 @@
 """What only an exported module needs. It holds a copy of this file."""
 
-import contextlib
 import threading
 from pathlib import Path
 from typing import Any
 
 import torch
-import triton
-
-from triweld.graph.eager.checks import common_device
 
 
 class TriweldError(ValueError):
@@ -43,19 +39,6 @@ def _size(name: str, size: int, allowed: range) -> int:
 def _require(holds: bool, condition: str, sizes: dict[str, int]) -> None:
     if not holds:
         raise ValueError(f"{condition}, but the sizes are {sizes}")
-
-
-def _device_of(inputs: dict[str, torch.Tensor]) -> torch.device:
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    device = common_device(inputs) or torch.empty(0, device=default).device
-    if device.type != "cuda" and not (device.type == "cpu" and triton.knobs.runtime.interpret):
-        raise ValueError(f"this module runs on CUDA tensors, not on {device}")
-    return device
-
-
-def _current(device: torch.device) -> Any:
-    """Triton launches on the current GPU."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def _in_turn(function: Any) -> Any:

@@ -50,6 +50,6 @@ def sides_of(
     program = second = subject if ops is None else subject.subprogram(ops)
     if inputs and isinstance(inputs[0], Program):
         second, inputs = inputs[0], inputs[1:]
-    given = by_name(program.inputs, inputs, named_inputs)
+    given = by_name([x.name for x in program.inputs], inputs, named_inputs)
     arguments, known = complete_inputs(program, given, sizes or {}, seed, settings.device)
     return ProgramSides(program, second, arguments, known, settings)

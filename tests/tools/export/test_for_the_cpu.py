@@ -1,0 +1,68 @@
+"""A module that is exported for the CPU needs only torch and a C compiler."""
+
+import os
+import runpy
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import triweld as tw
+
+SCRIPT = """
+import sys, torch
+sys.modules["triweld"] = sys.modules["triton"] = sys.modules["networkx"] = None
+from model import forward
+torch.save([forward(*inputs) for inputs in torch.load("inputs.pt")], "outputs.pt")
+"""
+
+
+def program():
+    b = tw.NetBuilder()
+    ids, empty = (
+        b.create_input("int64", ("n", 12), "ids"),
+        b.create_input("float32", (16,), "empty"),
+    )
+    x = b.gather(
+        b.parameter(torch.randn(30, 16), "table"),
+        ids.reshape(-1, 1) + b.fill_constant((1, 16), 0, dtype="int64"),
+        axis=0,
+    )
+    x = x.reshape(-1, 12, 16)
+    y = b.attention(x, x, x @ b.parameter(torch.randn(16, 16) / 4, "w"), is_causal=True) + empty
+    return b.build([y.softmax(-1), b.sort(y.sum(1))])
+
+
+def test_it_runs_without_triweld_at_any_size(tmp_path):
+    tw.export(built := program(), tmp_path / "model.py", target="cpu")
+    inputs = [(torch.randint(30, (n, 12)), torch.randn(16)) for n in (0, 1, 37)]
+    torch.save(inputs, tmp_path / "inputs.pt")
+    subprocess.run([sys.executable, "-c", SCRIPT], cwd=tmp_path, check=True)
+    want = [tw.evaluate(built, *each) for each in inputs]
+    torch.testing.assert_close(torch.load(tmp_path / "outputs.pt"), want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90"])
+def test_causal_attention_over_any_number_of_keys(tmp_path, target):
+    b, x = tw.NetBuilder(), torch.randn(1, 2, 70, 16)
+    tokens = b.create_input("float32", (1, 2, "t", 16))
+    built = b.build(b.attention(tokens, tokens, tokens, is_causal=True))
+    tw.export(built, file := tmp_path / "model.py", target=target)
+    assert "tl.cumsum" not in file.read_text()
+    if target == "cpu":
+        torch.testing.assert_close(runpy.run_path(str(file))["forward"](x), tw.evaluate(built, x))
+
+
+def test_its_errors_name_their_causes(tmp_path, monkeypatch):
+    b = tw.NetBuilder()
+    picked = b.gather(b.create_input("float32", (4,)), b.create_input("int64", (2,)), axis=0)
+    tw.export(b.build(picked), file := str(tmp_path / "model.py"), target="cpu")
+    forward = runpy.run_path(file)["forward"]
+    with pytest.raises(ValueError, match="out of"):
+        forward(torch.ones(4), torch.tensor([0, 4]))
+    with pytest.raises(ValueError, match="runs on CPU tensors"):
+        forward(torch.ones(4, device="meta"), torch.zeros(2, dtype=torch.int64, device="meta"))
+    monkeypatch.setitem(os.environ, "CC", "no-such-compiler")
+    with pytest.raises(ImportError, match="needs a C compiler"):
+        runpy.run_path(file)

@@ -1,0 +1,97 @@
+"""`for_inference`: a predictor that shares the parameters of a program which trains."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Any
+
+import torch
+
+from triweld.compiler import CompiledProgram
+from triweld.frontend.bridge.module import ProgramModule
+from triweld.frontend.builder import Variable
+from triweld.graph.nodes import Input, Node, Value
+from triweld.graph.ops.fills import dropout
+from triweld.graph.ops.memory import get_parameter
+from triweld.graph.ops.norms import batch_norm
+from triweld.graph.program import Program
+from triweld.graph.types import is_integer
+from triweld.support.errors import TriweldError, blaming_the_caller
+
+Output = Variable | int
+
+
+@blaming_the_caller
+def for_inference(
+    trained: Program | CompiledProgram | ProgramModule,
+    outputs: Output | Sequence[Output] | None = None,
+) -> Program:
+    """A program that only computes `outputs`, from the inputs and parameters that they need.
+
+    An output is a variable of the builder that made `trained`, or the position of one of its own;
+    by default they are all of those. Nothing is set, dropout is off, and a batch norm takes its
+    running statistics. The parameters are those of `trained`, also after further training.
+    """
+    source = trained.program if isinstance(trained, CompiledProgram | ProgramModule) else trained
+    if not isinstance(source, Program):
+        raise TriweldError(f"expected a Program, not {type(trained).__name__}")
+    is_single = source.single if outputs is None else not isinstance(outputs, Sequence)
+    listed = outputs if isinstance(outputs, Sequence) else [outputs]
+    values = source.outputs if outputs is None else [_value_of(x, source) for x in listed]
+    program = Program(f"{source.name}_inference", (), values, single=is_single).rebuild(
+        _not_training
+    )
+    program = program.replace(nodes=())  # the seed of a dropout that is off goes too
+    read = dict.fromkeys([*(x for node in program for x in node.operands), *program.outputs])
+    inputs = [x for x in (*source.inputs, *read) if isinstance(x, Input) and x in read]
+    program = program.replace(inputs=dict.fromkeys(inputs))
+    names = [node.attrs["name"] for node in program if node.op is get_parameter]
+    if missing := [name for name in names if name not in source.parameters]:
+        raise TriweldError(f"the program {source.name!r} has no parameter {missing[0]!r}")
+    program.parameters = _Shared(source.parameters, names)
+    return program
+
+
+def _value_of(output: Any, source: Program) -> Value:
+    if isinstance(output, Variable):
+        return output.value
+    if is_integer(output) and -len(source.outputs) <= output < len(source.outputs):
+        return source.outputs[output]
+    raise TriweldError(
+        f"an output is a variable or one of {len(source.outputs)} positions, not {output!r}"
+    )
+
+
+def _not_training(node: Node) -> list[Value] | None:
+    if node.op is dropout:
+        return [node.operands[0]]
+    if node.op is not batch_norm or node.attrs["is_test"]:
+        return None
+    return [batch_norm(*node.operands, **node.attrs | {"is_test": True}), *node.operands[3:]]
+
+
+class _Shared(MutableMapping[str, torch.Tensor]):
+    """Some of another program's parameters, whose tensors a training step replaces."""
+
+    def __init__(self, whole: MutableMapping[str, torch.Tensor], names: Sequence[str]) -> None:
+        self._whole, self._names = whole, dict.fromkeys(names)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._whole[name]
+
+    def __setitem__(self, name: str, tensor: torch.Tensor) -> None:
+        self._whole[name], self._names[name] = tensor, None
+
+    def __delitem__(self, name: str) -> None:
+        del self._names[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))

@@ -1,0 +1,153 @@
+"""`as_module`: a program as an `nn.Module`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from triweld.compiler import CompiledProgram, Options
+from triweld.frontend.bridge.layer import Layer
+from triweld.frontend.bridge.operators import register, run_program
+from triweld.graph.eager.arguments import as_argument, by_name
+from triweld.graph.ops.statistics import stop_gradient
+from triweld.graph.program import Program
+from triweld.support.errors import TriweldError, blaming_the_caller
+from triweld.support.tensors import per_tensor
+
+
+class ProgramModule(nn.Module):
+    """It takes the program's inputs by position or by name, and gives what the program gives.
+
+    A parameter that the program sets, or that can have no gradient, is a buffer. In `eval()` mode
+    nothing is set.
+    """
+
+    def __init__(self, program: Program, options: Options) -> None:
+        super().__init__()
+        if not isinstance(program, Program):
+            raise TriweldError(f"expected a Program, not {type(program).__name__}")
+        self._source, self._options = program, options
+        self._start()
+        read, updated = self._layer.interface.read, self._layer.interface.set
+        if unset := read.keys() - program.parameters.keys():
+            raise TriweldError(f"the parameter {min(unset)!r} has no value")
+        for name, x in read.items():
+            as_argument(x, program.parameters[name])
+        tensors = per_tensor(torch.as_tensor, program.parameters)
+        tensors |= {x: torch.zeros(()) for x in updated.keys() - tensors.keys()}
+        trained = {id(tensors[x]): nn.Parameter(tensors[x]) for x in read if self._is_trained(x)}
+        for name, tensor in tensors.items():
+            self._register(name, trained.get(id(tensor), tensor.detach()))
+        self._read, self._set, self._held = list(read), list(updated), list(program.parameters)
+        self._marker: torch.Tensor  # `to` converts it, and so says which dtype the user wants
+        self.register_buffer("_marker", torch.empty(0, dtype=self._layer.dtype), persistent=False)
+
+    @property
+    def program(self) -> Program:
+        """With the parameters as they are now, to save or export."""
+        read = self._layer.interface.read
+        tensors = {name: self._tensor(name).detach().to(x.dtype) for name, x in read.items()}
+        held = {name: self._tensor(name).detach() for name in self._held}
+        return self._source.replace(parameters=held | tensors)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        given = by_name(self._input_names, args, kwargs)
+        if missing := [name for name in self._input_names if name not in given]:
+            raise TriweldError(f"no value was given for the input {missing[0]!r}")
+        tensors = [self._as_tensor(k, given[name]) for k, name in enumerate(self._input_names)]
+        # The backward may need a value that this call replaces.
+        tensors += [
+            self._tensor(x).clone() if x in self._set else self._tensor(x) for x in self._read
+        ]
+        device = tensors[-1].device if tensors else self._marker.device
+        tensors += [torch.randint(2**62, (), device=device) for _ in range(self._is_random)]
+        trained = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
+        is_cast = device.type != "meta" and torch.is_autocast_enabled(device.type)
+        autocast = torch.get_autocast_dtype(device.type) if is_cast else None
+        results = run_program(self._key, tensors, trained, self._marker.dtype, autocast)
+        for name, new in zip(self._set if self.training else (), results[self._outputs :]):
+            self._update(name, new.detach())
+        return results[0] if self._is_single else tuple(results[: self._outputs])
+
+    def extra_repr(self) -> str:
+        inputs = ", ".join(f"{x.name}: {x.type}" for x in self._source.inputs)
+        return f"{self._source.name}({inputs})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy compiles again."""
+        return vars(self) | {"_layer": None, "_source": self._source.replace(parameters={})}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start()
+
+    def _start(self) -> None:
+        """`forward` reads only plain values, which Dynamo can trace."""
+        program = self._source
+        self._layer = Layer(program, self._options)
+        self._key, self._is_random = register(self._layer), self._layer.is_random
+        self._input_names = [x.name for x in program.inputs]
+        self._input_dtypes = [x.dtype for x in program.inputs]
+        self._outputs, self._is_single = len(program.outputs), program.single
+
+    def _is_trained(self, name: str) -> bool:
+        interface, function = self._layer.interface, self._layer.function
+        if name in interface.set or not (x := interface.read[name]).dtype.is_floating_point:
+            return False
+        readers = function.users(x)
+        return (
+            x in function.outputs or not readers or any(n.op is not stop_gradient for n in readers)
+        )
+
+    def _register(self, name: str, tensor: torch.Tensor) -> None:
+        """A name with dots lies in submodules, so that it is the key in `state_dict`."""
+        *path, last = name.split(".")
+        owner: Any = self
+        try:
+            for part in path:
+                if part not in dict(owner.named_children()):
+                    owner.add_module(part, nn.Module())
+                owner = getattr(owner, part)
+            is_parameter = isinstance(tensor, nn.Parameter)
+            (owner.register_parameter if is_parameter else owner.register_buffer)(last, tensor)
+        except KeyError as error:
+            message = f"a module cannot have a parameter named {name!r}: {error.args[0]}"
+            raise TriweldError(message, hint="give it another name") from None
+
+    def _owner(self, name: str) -> tuple[Any, str]:
+        *path, last = name.split(".")
+        owner = self
+        for part in path:
+            owner = getattr(owner, part)
+        return owner, last
+
+    def _tensor(self, name: str) -> torch.Tensor:
+        return getattr(*self._owner(name))
+
+    def _update(self, name: str, new: torch.Tensor) -> None:
+        if name in self._read:
+            self._tensor(name).copy_(new)
+        else:
+            setattr(*self._owner(name), new)
+
+    def _as_tensor(self, position: int, x: Any) -> torch.Tensor:
+        if isinstance(x, torch.Tensor):
+            return x
+        if not isinstance(x, int | float):
+            name = self._input_names[position]
+            raise TriweldError(f"the input {name!r} needs a tensor, not {type(x).__name__}")
+        is_exact = self._input_dtypes[position].is_floating_point or isinstance(x, int)
+        return torch.tensor(x, dtype=self._input_dtypes[position] if is_exact else None)
+
+
+@blaming_the_caller
+def as_module(program: Program | CompiledProgram, **options: Any) -> ProgramModule:
+    """An `nn.Module` whose forward and backward are compiled. The options are those of `compile`.
+
+    Its parameters share their memory with the program's, until `to` converts or moves them.
+    """
+    if isinstance(program, CompiledProgram):
+        return ProgramModule(program.program, Options.of(vars(program.pipeline.options) | options))
+    return ProgramModule(program, Options.of(options))

@@ -1,0 +1,83 @@
+"""The symbols of an exported graph under the user's names, and what the graph assumes of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from triweld.frontend.bridge.exporting import NamedAxes
+from triweld.frontend.fx.queries import example
+from triweld.frontend.fx.symbolic import Symbols
+from triweld.graph.symbolic.expressions import Size, at_most, symbol
+from triweld.support.compat.of_torch import expression_of
+from triweld.support.errors import TriweldError
+
+# For each relation of `a` to `b`, from `a - b`: sizes that are then not negative.
+_MARGINS: dict[str, Any] = {
+    "==": lambda gap: [gap, -gap],
+    "!=": lambda gap: [gap * gap - 1],
+    ">=": lambda gap: [gap],
+    ">": lambda gap: [gap - 1],
+    "<=": lambda gap: [-gap],
+    "<": lambda gap: [-gap - 1],
+}
+
+
+class NamedSizes(Symbols):
+    """A symbol that the user has not named keeps torch's name."""
+
+    def __init__(self, axes: NamedAxes) -> None:
+        super().__init__()
+        self._axes, self._names = axes, dict[Any, str]()
+        self._equal: list[Size] = []
+        self._traced: Any = None
+
+    def declare(self, name: str, traced: torch.Tensor) -> None:
+        self.define(traced)
+        for axis, given in self._axes.get(name, {}).items():
+            if not isinstance(number := traced.shape[axis], torch.SymInt):
+                raise TriweldError(f"the code fixes the size {given!r} at {number}")
+            if not expression_of(number).is_Symbol:
+                raise TriweldError(f"the code needs the size {given!r} to be {number}")
+            if (earlier := self._names.setdefault(expression_of(number), given)) != given:
+                raise TriweldError(
+                    f"the code needs the sizes {earlier!r} and {given!r} to be equal"
+                )
+        self._traced = next((n for n in traced.shape if isinstance(n, torch.SymInt)), self._traced)
+
+    def margins(self, graph: ExportedProgram) -> tuple[Size, ...]:
+        """torch takes each size to be at least 2 while it traces, which the graph does not need."""
+        found: list[Size] = []
+        for expression, ends in graph.range_constraints.items():
+            if expression.is_Symbol and expression.name in self.hints:
+                size = self._opaque(expression)
+                found += [size - int(ends.lower)] if ends.lower > 2 else []
+                found += [int(ends.upper) - size] if ends.upper < 2**62 else []
+        for node in graph.graph.find_nodes(
+            op="call_function", target=torch.ops.aten._assert_scalar.default
+        ):
+            if isinstance(test := example(node.args[0]), torch.SymBool):
+                found += self._margins_of(expression_of(test))
+        return tuple(dict.fromkeys(x for x in found if not at_most(0, x)))
+
+    def _margins_of(self, test: Any) -> list[Size]:
+        if any(x.name not in self.hints for x in test.free_symbols) or not test.free_symbols:
+            return []  # the op that makes such a size is refused
+        sides: Any = (
+            [self._convert(x, self._traced) for x in test.args] if test.is_Relational else [None]
+        )
+        if None in sides:
+            raise TriweldError(
+                f"the code holds only where {self._shown(test)}, which a program cannot ask"
+            )
+        return _MARGINS[test.rel_op](sides[0] - sides[1])
+
+    def _opaque(self, expression: Any) -> Size:
+        if not expression.is_Symbol:
+            raise TriweldError(f"a program cannot have the size {self._shown(expression)}")
+        return symbol(self._names.get(expression, expression.name))
+
+    def _shown(self, expression: Any) -> str:
+        return str(expression.xreplace({x: type(x)(name) for x, name in self._names.items()}))

@@ -1,0 +1,59 @@
+"""A program in another precision than it was written in."""
+
+from __future__ import annotations
+
+import torch
+
+from triweld.graph.nodes import Input, Node, Value
+from triweld.graph.ops.calls import CALLS, display_name
+from triweld.graph.ops.convolution import Convolution
+from triweld.graph.ops.matmul import is_gemm
+from triweld.graph.ops.pointwise import converted
+from triweld.graph.program import Program
+from triweld.graph.types import TensorType
+from triweld.support.errors import DTypeError
+
+
+def retyped(program: Program, old: torch.dtype, new: torch.dtype) -> Program:
+    """With the wider `new` wherever the program has `old`."""
+
+    def changed(item: object) -> object:
+        is_old_tensor = isinstance(item, torch.Tensor) and item.dtype == old
+        return item.to(new) if is_old_tensor else new if item is old else item  # type: ignore[attr-defined]
+
+    inputs = [
+        Input(x.name, TensorType(new, x.shape), x.const, x.weak) if x.dtype == old else x
+        for x in program.inputs
+    ]
+    values: dict[Value, Value] = dict(zip(program.inputs, inputs))
+    for node in program:
+        if node.op in CALLS.values() and any(
+            x.dtype == old for x in (*node.operands, *node.results)
+        ):
+            raise DTypeError(f"{display_name(node)} was captured for {old}, and cannot take {new}")
+        attrs = {name: changed(attr) for name, attr in node.attrs.items()}
+        copy = node.op.apply(*(values.get(x, x) for x in node.operands), **attrs)
+        copy.origin = node.origin
+        results = (
+            converted(y, new) if x.dtype == old else y for x, y in zip(node.results, copy.results)
+        )
+        values.update(zip(node.results, results))
+    return Program(program.name, inputs, (values[x] for x in program.outputs))
+
+
+def with_narrow_products(program: Program, dtype: torch.dtype) -> Program:
+    """As under autocast: GEMMs and convolutions take `dtype` in place of fp32."""
+
+    def visit(node: Node) -> Value | None:
+        is_product = is_gemm(node) or isinstance(node.op, Convolution)
+        if not (is_product and node.operands[0].dtype == torch.float32):
+            return None
+        if is_gemm(node):
+            operands = (converted(x, dtype) for x in node.operands[:2])
+            return node.op(
+                *operands, *node.operands[2:], **node.attrs | {"dtype": node.result.dtype}
+            )
+        operands = (converted(x, dtype) for x in node.operands)
+        return converted(node.op(*operands, **node.attrs), torch.float32)
+
+    return program.rebuild(visit)

@@ -1,0 +1,56 @@
+"""Calling a compiled kernel. An exported module holds a copy of this file."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+from triweld.runtime.cpu.threads import ENTRY_POINTS
+from triweld.support.errors import TriweldError
+
+# The source and the flags of each library that kernels share. The GEMMs are in a `Call`'s order.
+_FUSED = ("-ffp-contract=fast",)
+GEMM_LIBRARIES = {
+    "f32": ('#define REAL_BITS 32\n#include "gemm.c"\n', _FUSED),
+    "f64": ('#define REAL_BITS 64\n#include "gemm.c"\n', _FUSED),
+    "bf16": ('#include "gemm_bf16.c"\n', _FUSED),
+}
+LAUNCH_LIBRARY = ('#include "launch.c"\n', ("-pthread",))
+
+
+class Signature(NamedTuple):
+    """What a launch needs to know of its kernel. A failed check gives one of the `messages`."""
+
+    name: str
+    parameters: int
+    scratch_bytes: int
+    is_serial: bool
+    product_types: Collection[str]
+    messages: Sequence[str]
+
+
+def launcher_of(
+    kernel: Signature, library: ctypes.CDLL, shared: Callable[..., ctypes.CDLL]
+) -> Callable[..., None]:
+    """It packs a `Call`, of call.h. ctypes lets go of the GIL while that runs."""
+    run, is_serial = shared(*LAUNCH_LIBRARY).launch, kernel.is_serial
+    gemms = [
+        shared(*recipe).multiply if real in kernel.product_types else None
+        for real, recipe in GEMM_LIBRARIES.items()
+    ]
+    fixed = _address(library.kernel), kernel.scratch_bytes, *map(_address, gemms + ENTRY_POINTS)
+    pack = functools.partial(struct.Struct(f"{len(fixed) + 2 + kernel.parameters}q").pack, *fixed)
+
+    def launcher(programs: int, threads: int, *arguments: int) -> None:
+        if failure := run(pack(1 if is_serial else threads, programs, *arguments)):
+            if failure < 0:
+                raise MemoryError(f"there is no scratch memory for the kernel {kernel.name}")
+            raise TriweldError(kernel.messages[failure - 1])
+
+    vars(launcher)["library"] = library  # which keeps it loaded
+    return launcher
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,0 +1,67 @@
+"""Undoing what a function does to tensors that it finds by itself, as in its closure."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from triweld.frontend.fx.queries import tensors_in
+from triweld.support.compat.of_torch import OutsideGraphs, schema_of
+
+
+class Restorer(OutsideGraphs):
+    """While it is entered, it copies each storage ahead of the first write to it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made = weakref.WeakSet[torch.UntypedStorage]()
+        self._before = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
+        self._met: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
+
+    @property
+    def met(self) -> list[torch.Tensor]:
+        """Those that require a gradient, and whose memory was there before."""
+        return [x for x, _ in self._met.values()]
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for storage, before in list(self._before.items()):
+                storage[: before.nbytes()].copy_(before)
+            for x, grad in self._met.values():
+                if x.is_leaf:
+                    x.grad = grad
+
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        taken = _with_storage((args, kwargs))
+        for x in taken:
+            if x.requires_grad and x.untyped_storage() not in self._made:
+                self._met.setdefault(id(x), (x, x.grad if x.is_leaf else None))
+        for x in _with_storage(_written_by(op, args, kwargs)):
+            if (storage := x.untyped_storage()) not in self._before:
+                self._before[storage] = storage.clone()
+        result = op(*args, **kwargs)
+        new = {x.untyped_storage() for x in _with_storage(result)}
+        self._made |= new - {x.untyped_storage() for x in taken}
+        return result
+
+
+def _with_storage(tree: Any) -> list[torch.Tensor]:
+    return [x for x in tensors_in(tree) if x.layout == torch.strided]
+
+
+def _written_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """A batch norm's schema does not admit that it updates its running statistics."""
+    parameters = schema_of(op).arguments
+    given = dict(zip((x.name for x in parameters), args)) | kwargs
+    return [
+        given.get(x.name)
+        for x in parameters
+        if x.name.startswith("running_") or (x.alias_info and x.alias_info.is_write)
+    ]

@@ -1,0 +1,44 @@
+"""An exported module's kernels and host function: Triton for a GPU, and C for the CPU."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from types import ModuleType
+
+from triweld.codegen_triton.host.module import Module
+from triweld.fusion.targets.cpu import CpuTarget
+from triweld.fusion.targets.target import Target
+from triweld.runtime.cpu import building, launching, threads
+from triweld.runtime.cpu.binary import lowered, signature_of
+from triweld.runtime.cpu.toolchain import INCLUDE
+from triweld.tools.export import on_a_cpu, on_a_gpu
+
+
+def kernel_parts(module: Module, target: Target) -> list[str]:
+    if not isinstance(target, CpuTarget):
+        return [module.source, source_of(on_a_gpu)]
+    kernels = {launch: lowered(launch) for launch in module.launches}
+    sources = list(dict.fromkeys(kernel.source for kernel in kernels.values()))
+    headers = (f"{x.name!r}: {_text(x.read_text('utf-8'))}" for x in sorted(INCLUDE.glob("*.[ch]")))
+    launches = ((sources.index(x.source), signature_of(launch, x)) for launch, x in kernels.items())
+    return [
+        module.direct_source,
+        *map(source_of, (threads, building, launching, on_a_cpu)),
+        "_SOURCES = [\n" + "".join(f"{_text(source)},\n" for source in sources) + "]",
+        "_HEADERS = {\n" + "".join(f"{header},\n" for header in headers) + "}",
+        "launch = _launchers(_HEADERS, _SOURCES, [\n"
+        + "".join(f"    {x},\n" for x in launches)
+        + "])",
+    ]
+
+
+def source_of(module: ModuleType) -> str:
+    """Without its docstring, or its imports from Triweld, which the other copies satisfy."""
+    code = inspect.getsource(module).split('"""', 2)[2]
+    return re.sub(r"(?m)^from triweld.*\n", "", code)
+
+
+def _text(code: str) -> str:
+    """A literal that keeps its lines."""
+    return '"""' + code.replace("\\", "\\\\").replace('"', '\\"') + '"""'
