@@ -18,6 +18,7 @@ ROOT = Path(__file__).parent.parent
 def client(tmp_path_factory):
     folder = str(tmp_path_factory.mktemp("notebooks"))
     own = {"PYTHONPATH": str(ROOT), "IPYTHONDIR": folder, "TMPDIR": folder, "OMP_NUM_THREADS": "1"}
+    own["TRIWELD_CHECKED"] = "0"
     client = nbclient.NotebookClient(nbformat.v4.new_notebook())
     with client.setup_kernel(cwd=folder, env=os.environ | own):
         yield client
@@ -49,12 +50,23 @@ def test_the_first_program_with_each_cell_run_twice(client):
     assert grouped.count('class="cluster"') == 2
 
 
-def test_training_an_mlp(client):
-    pytest.importorskip("matplotlib")
-    printed, _ = run(client, "2-training-an-mlp.ipynb")
-    first, last = map(float, re.search(r"loss (\S+) -> (\S+)", printed).groups())
-    assert last < first / 5
-    assert float(re.search(r"accuracy .*: (\S+)%", printed)[1]) > 90
+def test_training_a_convnet(client):
+    for package in ("matplotlib", "sklearn"):
+        pytest.importorskip(package)
+    printed, pages = run(client, "2-training-a-convnet.ipynb")
+    losses = re.findall(r"loss (\S+) -> (\S+),", printed)
+    assert [float(last) < float(first) / 10 for first, last in losses] == [True, True]
+    assert float(re.search(r"accuracy .*: (\S+)%", printed)[1]) > 95
+    assert "Measured time" in pages[-1]
+
+
+@pytest.mark.pretrained
+def test_a_pretrained_model(client):
+    for package in ("matplotlib", "transformers"):
+        pytest.importorskip(package)
+    printed, pages = run(client, "4-a-pretrained-model.ipynb")
+    assert "agrees with eager" in printed and "times as fast" in printed
+    assert "Measured time" in pages[-1] and "modeling_gpt2.py" in pages[-1]
 
 
 def test_inside_a_transformer(client):
