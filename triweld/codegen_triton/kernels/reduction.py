@@ -12,7 +12,7 @@ from triweld.codegen_triton.emit.reducer import Reducer
 from triweld.codegen_triton.emit.stores import store_all
 from triweld.codegen_triton.emit.terms import Term
 from triweld.fusion.loops.one_hot import one_hot_sum
-from triweld.fusion.loops.reduction import ReductionNest, row_passes
+from triweld.fusion.loops.reduction import ReductionNest, needs_a_storing_pass, row_passes
 from triweld.graph.nodes import Node
 from triweld.graph.ops.parts import Partial
 from triweld.graph.ops.reductions import Reduce
@@ -64,9 +64,12 @@ def _emit_rows_and_columns(emitter: Emitter, reducer: Reducer) -> None:
 
 
 def _emit_long_rows(emitter: Emitter, reducer: Reducer) -> None:
-    """A row that takes several blocks is read once for each pass, and again to store along it."""
+    """A row of several blocks is read once for each pass, and again if its stores must wait."""
     writer, schedule = emitter.writer, emitter.writer.schedule
-    for members in row_passes(schedule.body):
+    outputs, passes = schedule.body.outputs, row_passes(schedule.body)
+    along_row = [x for x in outputs if schedule.stores[x].loops == schedule.nest.domain]
+    stores_wait = needs_a_storing_pass(schedule.body, schedule.nest, schedule.stores)
+    for members in passes:
         finishes: list[Callable[[], None]] = []
         looped = []
         for node, online in members:
@@ -82,10 +85,11 @@ def _emit_long_rows(emitter: Emitter, reducer: Reducer) -> None:
                     finishes.append(partial(reducer.finish, node, reducer.accumulate(node)))
                 else:
                     finishes.append(accumulate_online(reducer, node, online))
+            if members is passes[-1] and not stores_wait:
+                store_all(emitter, along_row)
         for finish in finishes:
             finish()
-    outputs = schedule.body.outputs
-    if along_row := [x for x in outputs if schedule.stores[x].loops == schedule.nest.domain]:
+    if stores_wait:
         with writer.loop("r"):
             store_all(emitter, along_row)
     store_all(emitter, [value for value in outputs if value not in along_row])

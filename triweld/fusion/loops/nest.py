@@ -15,6 +15,7 @@ from typing import ClassVar, NamedTuple
 from triweld.fusion.limits import MOST_DIVISIONS
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.lookup import take, walked_position
+from triweld.graph.ops.memory import materialize
 from triweld.graph.ops.pointwise import Pointwise
 from triweld.graph.ops.views import View, broadcast_to
 from triweld.graph.program import Program
@@ -165,11 +166,13 @@ class LoopNest:
         uses: dict[Value, dict[IndexMap, None]] = defaultdict(dict)
         stores: dict[Value, IndexMap] = {}
         outputs = set(body.outputs)
-        for node in reversed(body.nodes):
+        for node in reversed(_with_copies_first(body) if self.reduction_reads else body.nodes):
             value = node.result
             if value in outputs:
                 alike = [stores[x] for x in stores if self._are_stored_alike(x, value)]
-                stores[value] = self._store_map(node, [*uses[value], *alike], memory_order(value))
+                copied = uses.get(node.operands[0], ()) if node.op is materialize else ()
+                in_use = [*uses[value], *alike, *(copied if self.reduction_reads else ())]
+                stores[value] = self._store_map(node, in_use, memory_order(value))
                 uses[value][stores[value]] = None
             for index_map in uses.pop(value, ()):
                 for operand, read in self.reads(node, index_map):
@@ -227,3 +230,12 @@ class LoopNest:
     def _grown_map(self, index_map: IndexMap, shape: Shape, grown: list[int]) -> IndexMap | None:
         """The map with a loop for the `grown` axes of `shape`, if this kind has one to spare."""
         return None
+
+
+def _with_copies_first(body: Program) -> list[Node]:
+    """Each copy ahead of its operand's other readers, so that it can be stored where they read."""
+    places: dict[Node | None, float] = {}
+    for position, node in enumerate(body.nodes):
+        is_a_copy = node.op is materialize and node.operands[0].node in places
+        places[node] = places[node.operands[0].node] + 0.5 if is_a_copy else position
+    return sorted(body.nodes, key=places.__getitem__)

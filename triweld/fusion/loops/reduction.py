@@ -10,11 +10,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from triweld.fusion.loops.nest import IndexMap, LoopNest
+from triweld.fusion.loops.one_hot import one_hot_sum
 from triweld.fusion.loops.tiled import PartialReductions, TileReductionNest
 from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.lookup import put
+from triweld.graph.ops.memory import write
 from triweld.graph.ops.parts import Partial
 from triweld.graph.ops.reductions import Reduce, ReduceOrScan, Scan
 from triweld.graph.ops.shifted_sums import Shifted, shifted_sum
+from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import Size, product, substitute
 from triweld.graph.symbolic.indexing import (
     Axes,
@@ -110,6 +114,19 @@ def row_passes(nodes: Iterable[Node]) -> list[list[PassMember]]:
         if isinstance(node.op, Reduce):
             passes[number].append((node, online))
     return [passes[number] for number in sorted(passes)]
+
+
+def needs_a_storing_pass(
+    body: Program, nest: ReductionNest, stores: Mapping[Value, IndexMap]
+) -> bool:
+    """Whether a long row is read once more for its stores, which else ride in its last pass."""
+    along_row = [value for value, at in stores.items() if at.loops == nest.domain]
+    passes = row_passes(body)
+    has_a_last_loop = passes and not all(one_hot_sum(node, nest) for node, _ in passes[-1])
+    return any(
+        not has_a_last_loop or value in nest.index_maps or value.made_by(write, put)
+        for value in along_row
+    )
 
 
 def reduced_axes(node: Node) -> Axes:

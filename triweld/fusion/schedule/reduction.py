@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from triweld.fusion.loops.one_hot import one_hot_sum
-from triweld.fusion.loops.reduction import ReductionNest, row_passes
+from triweld.fusion.loops.reduction import ReductionNest, needs_a_storing_pass, row_passes
 from triweld.fusion.memory.order import digits_of
 from triweld.fusion.schedule.coalescing import Addresses
 from triweld.fusion.schedule.config import LARGEST_TILE, KernelConfig, halved_to_fill, warps_for
@@ -25,8 +25,7 @@ class ReductionScheduler(Scheduler[ReductionNest]):
         work, rows = super().work(config, model), model.guess(self.nest.extents["x"])
         if self.extents["r"] <= config.blocks["r"] or not rows:
             return work
-        stores_rows = any(each.loops == self.nest.domain for each in self.addresses.stores.values())
-        passes = stores_rows + sum(
+        passes = needs_a_storing_pass(self.body, self.nest, self.addresses.stores) + sum(
             not all(one_hot_sum(node, self.nest) for node, _ in members)
             for members in row_passes(self.body)
         )
