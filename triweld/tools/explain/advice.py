@@ -20,7 +20,7 @@ _ADVICE = {
     "attention is not one kernel": "use its weights only to multiply the values",
     "attention kernel (needs|leaves)": "write it as a scale, a mask or an op on the scores",
     "overwritten|update in place": "return a new tensor in place of updating the input",
-    "a GEMM loads its operands": "move a scale or a shift after the product, or into its weights",
+    "a GEMM loads its operands": "put a scale or shift after it",
     "needs whole rows": "reduce ahead of the product, or reduce the result only to a sum or a loss",
     "partial results": "reduce over a shorter axis, which is not split among programs",
     "scatter": "where it can be, write it as a gather or a where, which fuse",
@@ -37,8 +37,13 @@ _ADVICE = {
 }
 
 
+def cause_of(reason: str) -> str:
+    """A reason without the launch that it names."""
+    return re.sub(r"^after \S+: ", "", reason)
+
+
 def advice_for(reasons: Iterable[str]) -> dict[str, str]:
-    """For each distinct cause, without the launch that it names."""
-    causes = dict.fromkeys(re.sub(r"^after \S+: ", "", reason) for reason in reasons)
+    """For each distinct cause."""
+    causes = dict.fromkeys(map(cause_of, reasons))
     found = {x: next((y for key, y in _ADVICE.items() if re.search(key, x)), "") for x in causes}
     return {cause: advice for cause, advice in found.items() if advice}

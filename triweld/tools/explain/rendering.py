@@ -13,6 +13,7 @@ from typing import Any
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.graph.passes.manager import PassRecord
 from triweld.support.formatting import abridged, counted, in_bytes, in_seconds, printable, shortened
+from triweld.tools.explain.advice import cause_of
 from triweld.tools.explain.pages import MOST_LINES, picture_of, render
 from triweld.tools.explain.picture import COLOURS, GREY, Caption
 from triweld.tools.explain.records import LaunchReport, Plan
@@ -68,7 +69,8 @@ def rows_of(steps: Sequence[LaunchReport], most: int | None) -> tuple[list[Row],
         alike = step.name, step.ops, step.lines, step.bytes, getattr(step, "source", None)
         row = found.setdefault(alike if len(steps) > MOST_ROWS else number, Row(number, step))
         row.count += 1
-        row.reasons |= dict.fromkeys(step.reasons)
+        known = set(map(cause_of, row.reasons))
+        row.reasons |= dict.fromkeys(x for x in step.reasons if cause_of(x) not in known)
     rows, notes = list(found.values()), []
     if len(rows) < len(steps):
         notes.append("Launches that are alike share a row, whose figures are for one of them.")
