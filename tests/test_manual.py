@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,7 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
     )  # Dynamo keeps it
     if page.name == "command-line.md":
         for line in re.findall(r"^triweld (.*)", text, re.MULTILINE):
-            assert main(line.split()) == 0, line
+            assert main(shlex.split(line)) == 0, line
 
 
 def test_the_architectures_listings_are_what_the_compiler_makes(capsys):

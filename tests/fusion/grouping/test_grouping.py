@@ -144,7 +144,9 @@ def test_a_sum_of_an_operand_whose_widened_copy_is_also_a_result():
     x, dy = b.create_input("float16", (40, 24)), b.create_input("float16", (40, 16))
     wide = b.cast(dy, "float32")
     program = b.build([b.matmul(dy, x, transpose_x=True), b.reduce_sum(wide, 0), wide])
-    tw.testing.assert_matches_eager(program)
+    inputs = [sample(40, 24).half(), sample(40, 16).half()]
+    got = tw.compile(program, gpu_tiles=True, device=DEVICE)(*inputs)
+    assert_same(got, tw.evaluate(program, *inputs))
 
 
 def test_the_narrower_side_of_a_cast_is_what_is_stored():

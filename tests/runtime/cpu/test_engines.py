@@ -46,10 +46,10 @@ def loaded(monkeypatch):
 @pytest.fixture
 def builds(monkeypatch, empty_cache):
     """The sources that the C compiler has been given, in a process that has loaded none."""
-    sources, build = [], toolchain.Toolchain._build
+    sources, build = [], toolchain.build_library
     monkeypatch.setattr(toolchain, "_LOADED", {})
     monkeypatch.setattr(
-        toolchain.Toolchain, "_build", lambda *call: sources.append(call[1]) or build(*call)
+        toolchain, "build_library", lambda *call: sources.append(call[2]) or build(*call)
     )
     return sources
 
