@@ -116,9 +116,7 @@ def row_passes(nodes: Iterable[Node]) -> list[list[PassMember]]:
     return [passes[number] for number in sorted(passes)]
 
 
-def needs_a_storing_pass(
-    body: Program, nest: ReductionNest, stores: Mapping[Value, IndexMap]
-) -> bool:
+def needs_a_storing_pass(body: Program, nest: LoopNest, stores: Mapping[Value, IndexMap]) -> bool:
     """Whether a long row is read once more for its stores, which else ride in its last pass."""
     along_row = [value for value, at in stores.items() if at.loops == nest.domain]
     passes = row_passes(body)
