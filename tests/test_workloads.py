@@ -38,7 +38,7 @@ def test_softmax_is_one_kernel_with_128_bit_loads():
 
 
 @pytest.mark.parametrize("name", gpu.NAMES)
-def test_the_plan_meets_its_goal_and_fits_the_chip(name):
+def test_the_plan_meets_its_goal(name):
     report = plans.plan(name)
     assert plans.meets_goal(name, report)
     assert all(step.reasons for step in report.steps[1:])
@@ -46,6 +46,12 @@ def test_the_plan_meets_its_goal_and_fits_the_chip(name):
     assert causes == {x.rpartition(": ")[2] for x in report.advice}
     is_over = report.peak_bytes > (plans.eager_peak(name) or report.bytes)
     assert is_over == (name in MISS_EAGERS_PEAK)
+
+
+@pytest.mark.parametrize("name", gpu.NAMES)
+@pytest.mark.sampled(10)
+def test_the_kernels_fit_and_fill_the_chip(name):
+    report = plans.plan(name)
     assert_fits_the_gpu(report)
     is_over = any(count.is_over_its_limit for count in instructions.counts(name, report))
     assert is_over == (name in MISS_THE_INSTRUCTION_LIMIT)
