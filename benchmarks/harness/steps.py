@@ -12,6 +12,7 @@ from benchmarks.workloads.gpu import Workload
 Run = Callable[[], list[torch.Tensor]]
 MOST_TIMES_EAGERS_ERROR = 3
 LEAST_ALLOWED_ERROR = 1e-4  # fp32 sums in another order
+MOST_DRAWS = 100
 
 
 class WrongValues(ArithmeticError):
@@ -66,13 +67,9 @@ def check(step: Step, run: Run, workload: Workload, settle: Callable[[Run], None
 
     `run` goes first, so neither a replayed result nor one left in freed memory can pass.
     """
-    references = Step(workload), Step(_in_fp32(workload))
+    references = Step(workload), Step(_widened(workload, torch.float32))
     settle(run)
-    with torch.no_grad():
-        for x, *copies in zip(step.tensors, *(side.tensors for side in references)):
-            drawn = x.normal_() if _is_data(x) else x
-            for each in copies:
-                each.copy_(drawn)
+    _draw_inputs(step, *references)
     got, eager, exact = (side() for side in (run, *references))
     for position, (mine, theirs, right) in enumerate(zip(got, eager, exact, strict=True)):
         if (mine.dtype, mine.shape) != (theirs.dtype, theirs.shape):
@@ -84,16 +81,47 @@ def check(step: Step, run: Run, workload: Workload, settle: Callable[[Run], None
     return relative_error(got, exact)
 
 
+def trains_through_relu(workload: Workload) -> bool:
+    layers = workload.function.modules() if isinstance(workload.function, torch.nn.Module) else ()
+    return workload.train and any(isinstance(layer, torch.nn.ReLU) for layer in layers)
+
+
+def check_through_relu(step: Step, workload: Workload) -> float:
+    """The error of an fp32 training step against fp64, on inputs where no ReLU flips.
+
+    Among millions of activations a few round to the other side of zero, and each moves the
+    gradients by up to a percent, in eager too. So the output has to be right on every draw, and
+    all the gradients on one.
+    """
+    exact = Step(_widened(workload, torch.float64))
+    for _ in range(MOST_DRAWS):
+        _draw_inputs(step, exact)
+        got, want = step(), exact()
+        if not (error := relative_error(got[:1], want[:1])) <= LEAST_ALLOWED_ERROR:
+            raise WrongValues(f"the output errs by {error:.1e}")
+        if (error := relative_error(got, want)) <= LEAST_ALLOWED_ERROR:
+            return error
+    raise WrongValues(f"a gradient errs on each of {MOST_DRAWS} draws, at last by {error:.1e}")
+
+
+@torch.no_grad()
+def _draw_inputs(step: Step, *references: Step) -> None:
+    for x, *copies in zip(step.tensors, *(side.tensors for side in references)):
+        drawn = x.normal_() if _is_data(x) else x
+        for each in copies:
+            each.copy_(drawn)
+
+
 def _is_data(x: torch.Tensor) -> bool:
     """Integers and fp8 are codes, which stay as they are."""
     return x.is_floating_point() and x.itemsize > 1
 
 
-def _in_fp32(workload: Workload) -> Workload:
+def _widened(workload: Workload, dtype: torch.dtype) -> Workload:
     def widened(x: torch.Tensor) -> torch.Tensor:
-        return x.detach().float().requires_grad_(x.requires_grad) if _is_data(x) else x
+        return x.detach().to(dtype).requires_grad_(x.requires_grad) if _is_data(x) else x
 
     function, inputs, train = workload
     if isinstance(function, torch.nn.Module):
-        function = copy.deepcopy(function).float()
+        function = copy.deepcopy(function).to(dtype)
     return Workload(function, tree_map_only(torch.Tensor, widened, inputs), train)

@@ -76,6 +76,29 @@ def test_a_result_that_is_only_replayed_fails_the_check():
         checked(None, wrap=functools.cache)
 
 
+@pytest.mark.parametrize(
+    ("position", "wrong_calls", "complaint"),
+    [(1, 3, None), (1, steps.MOST_DRAWS, "a gradient errs on each"), (0, 1, "the output errs")],
+)
+def test_through_a_relu_only_gradients_may_err_and_not_always(position, wrong_calls, complaint):
+    layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU())
+    workload = Workload(layers, [torch.randn(4, 8)], train=True)
+    factors = iter([1.001] * wrong_calls)
+
+    class Erring(steps.Step):
+        def __call__(self):
+            results = super().__call__()
+            results[position] = results[position] * next(factors, 1)
+            return results
+
+    assert steps.trains_through_relu(workload)
+    if complaint:
+        with pytest.raises(steps.WrongValues, match=complaint):
+            steps.check_through_relu(Erring(workload), workload)
+    else:
+        assert steps.check_through_relu(Erring(workload), workload) < 1e-6
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_other_spellings_of_attention_compute_the_same():
     inputs = [4 * torch.randn(1, 1, models.WINDOW + 40, 8) for _ in "qkv"]

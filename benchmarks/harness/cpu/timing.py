@@ -13,7 +13,7 @@ from benchmarks.harness.contenders import TRIWELD, Contender
 from benchmarks.harness.cpu.contenders import CLONE, COPIES, EAGER_FP32
 from benchmarks.harness.cpu.rounds import Runs, alternate
 from benchmarks.harness.cpu.rows import COPIED_SHAPE
-from benchmarks.harness.steps import Step, check
+from benchmarks.harness.steps import Step, check, check_through_relu, trains_through_relu
 from benchmarks.harness.workers import attempt
 from benchmarks.workloads.cpu import with_fewer_tokens
 from benchmarks.workloads.gpu import Resize, Workload
@@ -105,6 +105,8 @@ def _error(step: Step, workload: Workload) -> float:
     """The check draws new inputs. The old are put back, because their scale affects the time."""
     inputs = [x.detach().clone() for x in step.tensors]
     try:
+        if trains_through_relu(workload):
+            return check_through_relu(step, workload)
         return check(step, step, workload, settle=lambda run: run())
     finally:
         for x, before in zip(step.tensors, inputs):
