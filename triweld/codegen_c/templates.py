@@ -75,7 +75,12 @@ def expression(node: Node, operands: Sequence[str], as_vectors: bool) -> str:
     if node.type in ("f16", "bf16"):
         return f"round_{node.type}({code})"
     spare = bits(register(node.type)) - bits(node.type)
-    return f"({code}) << {spare} >> {spare}" if spare else code
+    return f"({code}) << {spare} >> {spare}" if spare and not _clears_sign(node) else code
+
+
+def _clears_sign(node: Node) -> bool:
+    last = node.operands[-1]
+    return node.kind == "shrui" and last.kind == "constant" and 0 < last.attribute < bits(node.type)
 
 
 def _unwrapped(node: Node, operands: Sequence[str], v: str) -> str:
@@ -90,6 +95,8 @@ def _unwrapped(node: Node, operands: Sequence[str], v: str) -> str:
     if kind in ("shli", "shrsi", "shrui"):  # C leaves a longer shift undefined
         sign = "<<" if kind == "shli" else ">>"
         return f"({result}{v})({operands[0]} {sign} ({operands[1]} & {bits(result) - 1}))"
+    if kind == "uitofp" and bits(given) < 32:  # AVX2 converts only signed integers
+        return f"CONVERT((i32v){operands[0]}, {result}v)"
     if kind in _CONVERSIONS:
         return f"CONVERT({operands[0]}, {result}v)" if v else f"({result}){operands[0]}"
     if kind == "fptoui":

@@ -58,6 +58,15 @@ def test_every_16_bit_float_widens_and_narrows_as_in_torch(dtype):
     assert_same(got, (every.float(), wide.to(dtype)), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int8, torch.int32])
+def test_every_byte_shifts_and_converts_as_in_torch(dtype):
+    def shifted(x):
+        return [(x >> by).to(dtype) for by in (0, 1, 4, 7, 8)]
+
+    x = torch.arange(256).to(torch.uint8)
+    torch.testing.assert_close(compiled(shifted)(x), shifted(x), rtol=0, atol=0)
+
+
 def test_an_element_has_the_same_bits_wherever_it_lies():
     run = compiled(lambda x: x.exp() * x.erf() / x.tanh().pow(x))
     assert run(torch.full((1003,), 0.7)).unique().numel() == 1
