@@ -45,7 +45,7 @@ def counts(workload: str, report: tw.Report) -> Iterator[Count]:
             yield _attention(kernel, code, threads)
         elif kernel.kind == "matmul" and min(blocks["M_BLOCK"], blocks["N_BLOCK"]) <= SKINNY:
             yield _streaming(kernel, code, threads)
-        elif kernel.kind == "matmul":
+        elif kernel.kind in ("matmul", "grouped_matmul"):
             last = sass.matching(code, *WARP_GROUP_PRODUCTS)[-1].address
             after = sum(each.address > last for each in code)
             each = after * threads / (blocks["M_BLOCK"] * blocks["N_BLOCK"])
