@@ -97,6 +97,14 @@ def test_equal_layers_share_one_kernel_and_buffers_die_early():
     assert re.search(r"# test_kernels.py:\d+  x = b.tanh\(x @ w\)", report.kernels[0].source)
 
 
+def test_a_kernel_of_many_ops_keeps_its_anchor_in_its_name():
+    def function(b, x):
+        return b.softmax(b.tanh(b.exp(b.relu(x + 1) * 2)))
+
+    (kernel,) = explained(function, MATRIX).kernels
+    assert kernel.name == "add_relu_multiply_softmax_0"
+
+
 @pytest.mark.parametrize("length", [1, 2, 40, 20_000])
 def test_the_sum_of_a_one_hot_row_keeps_its_special_values(length, engine):
     def total(at, weights):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from triweld.codegen_triton.host.function import RESERVED, DirectHost, TritonHost
@@ -11,6 +11,7 @@ from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.kernels.horizontal import generate_horizontal_fusion
 from triweld.codegen_triton.kernels.kernel import IMPORTS, KernelCode, generate_kernel, origins
 from triweld.fusion.loops.elementwise import computes
+from triweld.fusion.loops.kinds import nest_type
 from triweld.fusion.schedule.program import ScheduledProgram
 from triweld.graph.nodes import Node, Origin, Value
 from triweld.graph.ops.group import body_of
@@ -71,7 +72,7 @@ def generate_module(scheduled: ScheduledProgram) -> Module:
                 kernel = generate_kernel(schedules[0])
             if kernel.code not in defined:
                 nodes = [inner for each in schedules for inner in each.body]
-                name = namer.numbered(_stem(origins(filter(computes, nodes))))
+                name = namer.numbered(_stem(nodes))
                 defined[kernel.code] = name, _comments(origins(nodes)) + kernel.code.function(name)
             name, text = defined[kernel.code]
             outer = dict(zip((*body.inputs, *body.outputs), (*node.operands, *node.results)))
@@ -82,9 +83,16 @@ def generate_module(scheduled: ScheduledProgram) -> Module:
     return Module(program, steps, strides, [*helpers, *(text for _, text in defined.values())])
 
 
-def _stem(found: Sequence[Origin]) -> str:
-    names = list(dict.fromkeys(Namer().like(origin.op.lstrip("_")) for origin in found))
-    return "_".join(names[:4] or ["copy"]) + "_"
+def _stem(nodes: Sequence[Node]) -> str:
+    """Up to four of the user's ops, in their order. Anchors are the last to be left out."""
+    names = _op_names(filter(computes, nodes))
+    anchors = _op_names(node for node in nodes if nest_type(node.op))
+    kept = sorted(names, key=lambda name: name not in anchors)[:4]
+    return "_".join(sorted(kept, key=names.index) or ["copy"]) + "_"
+
+
+def _op_names(nodes: Iterable[Node]) -> list[str]:
+    return list(dict.fromkeys(Namer().like(origin.op.lstrip("_")) for origin in origins(nodes)))
 
 
 def _comments(found: Sequence[Origin]) -> str:
