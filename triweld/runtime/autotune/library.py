@@ -45,9 +45,10 @@ def by_estimate(launch: Launch) -> Decision:
     schedule, library = launch.kernel.schedules[0], library_of(launch)
     model, dtype = launch.specialisation.model, schedule.nest.gemms[0].operands[0].dtype
     speedup = model.target.library_speedup(dtype, model.tf32)
-    gain = launch.estimated_seconds(model) * (1 - 1 / speedup) if speedup > 1 else 0
-    if gain <= model.target.library_call_seconds:
-        return Decision(f"too small for {library}" if speedup > 1 else f"{library} is no faster")
+    if speedup <= 1:
+        return Decision(f"{library} is no faster")
+    if launch.estimated_seconds(model) * (1 - 1 / speedup) <= model.target.library_call_seconds:
+        return Decision(f"{library} would gain less than its call costs")
     if schedule.uses_int64:
         return Decision(f"{library} counts in 32 bits")
     other = library_alternative(launch)
