@@ -31,7 +31,7 @@ def test_a_large_gemm_with_nothing_to_fuse_goes_to_cublas():
     ("function", "shapes", "reason"),
     [
         (models.linear_gelu, LARGE, "what is fused here would take more launches"),
-        (F.linear, [(512, 512), (512, 512)], "cuBLAS would gain less than its call costs"),
+        (F.linear, [(512, 512), (512, 512)], "cuBLAS saves little"),
     ],
 )
 def test_one_that_is_fused_or_small_stays_and_says_why(function, shapes, reason):

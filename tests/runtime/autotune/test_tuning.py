@@ -54,8 +54,7 @@ def test_by_default_nothing_is_timed(gpu):
     tiles = running(gpu, program, inputs)
     assert not watch.timed
     assert (
-        tw.explain(program).kernels[0].choice
-        == f"{tiles}: by the cost model; cuBLAS would gain less than its call costs"
+        tw.explain(program).kernels[0].choice == f"{tiles}: by the cost model; cuBLAS saves little"
     )
 
 

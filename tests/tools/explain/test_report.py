@@ -92,7 +92,8 @@ def test_what_torch_runs_between_programs_has_an_estimate_and_a_line():
     assert "torch.view_as_complex(x).exp()" in Page(report._repr_html_()).text
 
 
-def test_two_thousand_ops_fit_a_screen_and_are_saved_whole(tmp_path):
+def test_two_thousand_ops_fit_a_screen_and_are_saved_whole(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     report = tw.explain(long_chain(2000))
     html = report._repr_html_()
     assert len(str(report).splitlines()) < 24

@@ -48,7 +48,7 @@ def by_estimate(launch: Launch) -> Decision:
     if speedup <= 1:
         return Decision(f"{library} is no faster")
     if launch.estimated_seconds(model) * (1 - 1 / speedup) <= model.target.library_call_seconds:
-        return Decision(f"{library} would gain less than its call costs")
+        return Decision(f"{library} saves little")
     if schedule.uses_int64:
         return Decision(f"{library} counts in 32 bits")
     other = library_alternative(launch)
