@@ -72,6 +72,22 @@ def test_they_are_right_as_compiled_for_a_gpu(name, simulated):
     assert_trains_like_eager(name, torch.half, convolution="triton")
 
 
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("filled", ["input", "weight", "upstream"])
+@pytest.mark.sampled(4)
+def test_a_filled_operand_is_still_padded_with_zeros(filled, name, engine):
+    convolve, x_shape, w_shape, keywords = FORMS[name]
+
+    def step(x, w):
+        x = torch.full_like(x, 0.5) if filled == "input" else x
+        w = torch.full_like(w, 0.5) if filled == "weight" else w
+        y, pullback = torch.func.vjp(functools.partial(convolve, **keywords), x, w)
+        return y, *pullback(torch.full_like(y, 0.5) if filled == "upstream" else y.cos())
+
+    x, w = sample(*x_shape) / 4, sample(*w_shape) / 4
+    assert_same(compiled(step, convolution="triton")(x, w), step(x, w))
+
+
 @pytest.mark.parametrize("name", ["strided", "transposed"])
 def test_the_library_gives_the_same(name, native):
     assert_trains_like_eager(name, convolution="library")
@@ -148,6 +164,12 @@ def test_the_gradient_of_max_pooling_needs_no_scatter(window, engine):
     upstream = torch.randn_like(pool(x))
     assert_same(*(torch.autograd.grad(f(x), x, upstream) for f in (compiled(pool), pool)))
     assert "scatter" not in [step.kind for step in tw.explain(pool, x, train=True).steps]
+
+
+def test_the_gradient_of_a_pooled_sum_goes_to_the_winners_alone(engine):
+    gradient = torch.func.grad(lambda x: F.max_pool2d(x, 3, 2).sum())
+    x = sample(2, 3, 8, 7)
+    assert_same(compiled(gradient)(x), gradient(x))
 
 
 class UNetBlock(nn.Module):

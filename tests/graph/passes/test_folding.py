@@ -41,6 +41,7 @@ def test_arithmetic_on_fills_is_done_as_eager_does_it(given, expect):
         f"multiply(x, {fill(0)})",
         f"concat({fill(1)}, {fill(2)}, axis=0)",
         f"concat({fill(0.0)}, {fill(-0.0)}, axis=0)",
+        f"zero_extend({fill(1)}, axis=0, length=4)",
         f"multiply({fill(1)}, size(n))",
         f"multiply({fill(1)}, s)",
         f"materialize({fill(1)})",

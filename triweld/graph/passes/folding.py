@@ -11,6 +11,7 @@ from triweld.graph.nodes import Input, Literal, Node, Value, exact_key
 from triweld.graph.ops.creation import constant, fill_constant, iota, number_in, number_tensor
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.memory import Copy
+from triweld.graph.ops.parts import Padded
 from triweld.graph.ops.pointwise import Pointwise, fmod, quotient, select
 from triweld.graph.ops.views import View, is_plain_view
 from triweld.graph.passes.base import graph_pass
@@ -21,10 +22,13 @@ from triweld.graph.symbolic.expressions import symbols_of
 
 @graph_pass(level=1, built_in=True)
 def fold_constants(program: Program) -> Program:
-    """Turn pointwise ops and views of filled tensors into filled tensors, and decide selects."""
+    """Turn pointwise ops and views of filled tensors into filled tensors, and decide selects.
+
+    A padded view is left, since it also holds zeros.
+    """
 
     def fold(node: Node) -> Value | None:
-        if not isinstance(node.op, Pointwise | View) or isinstance(node.op, Copy):
+        if not isinstance(node.op, Pointwise | View) or isinstance(node.op, Copy | Padded):
             return None
         numbers = [number_in(value) for value in node.operands]
         if node.op is select and numbers[0] is not None:
