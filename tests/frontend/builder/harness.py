@@ -9,7 +9,7 @@ import torch
 
 import triweld as tw
 from tests.frontend.builder.cases import OPERANDS
-from tests.frontend.builder.reference import METHODS
+from tests.frontend.builder.reference import AS_COMPILED, METHODS
 from tests.helpers import DEVICE, assert_same, sample
 
 ODD = {"m": 5, "n": 7, "k": 3}
@@ -145,6 +145,12 @@ def draft_of(cases, tensors, sizes):
 def assert_agrees(cases, tensors, sizes, compare=assert_same, **options):
     draft, expected, problems = draft_of(cases, tensors, sizes)
     assert expected, "torch takes none of the cases"
+    once_rounded = {
+        case: in_torch(case, tensors | AS_COMPILED, sizes)
+        for case in expected
+        if case.startswith(tuple(AS_COMPILED))
+    }
     for how, runner in draft.runners(**options).items():
-        problems += differences(how, draft.run(runner, tensors, sizes), expected, compare)
+        wanted = expected | once_rounded if how == "compiled" else expected
+        problems += differences(how, draft.run(runner, tensors, sizes), wanted, compare)
     assert_none(problems)

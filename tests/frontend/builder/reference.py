@@ -375,3 +375,5 @@ METHODS |= {
         x, scale, torch.zeros_like(scale), dout, **attrs
     ),
 }
+# Some CPUs' torch sums these gradients in 16 bits. `tw.evaluate` calls it; a kernel sums in fp32.
+AS_COMPILED = {"conv2d_grad": in_one_rounding(METHODS["conv2d_grad"])}
