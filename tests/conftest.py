@@ -17,6 +17,11 @@ from tests.runtime.cuda.emulated_gpu import EmulatedGpu
 torch.set_num_threads(1)  # the tests already run side by side
 os.environ.setdefault("TRIWELD_CHECKED", "1")  # stray accesses, races and unwritten outputs
 TEST_PACKAGES = {"expecttest", "graphviz", "hypothesis", "matplotlib", "timm", "transformers"}
+# What torch 2.11 refuses without a GPU: `associative_scan`, and `_scaled_mm` with row scales.
+OLD_TORCH_REFUSALS = (
+    "all input tensors need to be on CUDA or XPU",
+    "_scaled_mm only supports per-tensor scaling for CPU",
+)
 
 
 def pytest_addoption(parser):
@@ -49,6 +54,11 @@ def pytest_runtest_call():
         return (yield)
     except ModuleNotFoundError as error:
         _skip_if_a_package_is_missing(error)
+        raise
+    except (RuntimeError, ValueError) as error:
+        for refusal in OLD_TORCH_REFUSALS:
+            if refusal in str(error):
+                pytest.skip(f"this torch says: {refusal}")
         raise
 
 

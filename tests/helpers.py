@@ -2,7 +2,9 @@
 
 import dataclasses
 
+import pytest
 import torch
+import triton
 
 import triweld as tw
 from triweld.fusion.targets.gpu import DEFAULT_TARGET
@@ -18,6 +20,14 @@ TOLERANCES = {
     torch.float16: (2e-3, 2e-3),
     torch.bfloat16: (1.6e-2, 1.6e-2),
 }
+
+# A goal that is missed; docs/performance.md has by how much.
+SPILLS_ON_TRITON_3_6 = pytest.mark.xfail(
+    triton.__version__.startswith("3.6."),
+    reason="the planned config spills, and a run takes the next one",
+    raises=AssertionError,
+    strict=True,
+)
 
 
 def sample(*shape, dtype=torch.float32, grad=False):

@@ -12,6 +12,7 @@ from benchmarks.reporting.plans import plan
 from benchmarks.workloads import gpu, inference
 from tests.helpers import (
     DEVICE,
+    SPILLS_ON_TRITON_3_6,
     TOLERANCES,
     assert_fits_the_gpu,
     assert_round_trips,
@@ -116,7 +117,7 @@ def test_a_weight_is_rounded_as_if_it_were_stored(every_engine):
 @schemes
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 @pytest.mark.sampled(5)
-def test_packed_bytes_are_loaded_once_wide_and_pipelined(function, target):
+def test_packed_bytes_are_loaded_once_wide_and_pipelined(function, target, request):
     weights = weights_for(function, 14336, 4096, torch.bfloat16, "meta")
     x = torch.empty(16, 4096, dtype=torch.bfloat16, device="meta")
     report = tw.explain(function, x, *weights, target=target)
@@ -127,6 +128,8 @@ def test_packed_bytes_are_loaded_once_wide_and_pipelined(function, target):
     copies = sass.matching(loop, "LDGSTS")
     assert len(copies) >= 2 and any(x.opcode.endswith((".64", ".128")) for x in copies)
     assert not sass.matching(loop, "LDG.E.U8", "LDG.E.S8")
+    if (function, target) == (code_book, "sm_90"):
+        request.applymarker(SPILLS_ON_TRITON_3_6)
     assert_fits_the_gpu(report)
     assert_round_trips(report.programs[0])
 

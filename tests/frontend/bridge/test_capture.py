@@ -128,8 +128,8 @@ def with_cond(x):
     return torch.cond(x.sum() > 0, torch.sin, torch.cos, [x])
 
 
-def inverted(x):
-    return torch.linalg.inv(x.view(2, 2))
+def printing(x):
+    return torch.ops.aten._print("step") or x + 1
 
 
 def complex_valued(x):
@@ -143,7 +143,7 @@ def complex_valued(x):
         (ragged, "nonzero"),
         (with_cond, "cond"),
         (complex_valued, "fft"),
-        (inverted, "linalg"),
+        (printing, "print"),
     ],
 )
 def test_what_cannot_be_captured_is_named_with_its_line(function, named):

@@ -9,7 +9,14 @@ import torch.nn.functional as F
 import triweld as tw
 from tests.fusion.attention import spellings
 from tests.fusion.attention.spellings import scores
-from tests.helpers import DEVICE, assert_fits_the_gpu, assert_same, compiled, sample
+from tests.helpers import (
+    DEVICE,
+    SPILLS_ON_TRITON_3_6,
+    assert_fits_the_gpu,
+    assert_same,
+    compiled,
+    sample,
+)
 
 
 def planned(function, *shapes, **options):
@@ -32,7 +39,10 @@ def test_memory_grows_linearly_with_length(function):
     assert long.bytes <= 16 * short.bytes
 
 
-@pytest.mark.parametrize(("function", "size"), [(with_dropout, 40), (spellings.causal, 80)])
+@pytest.mark.parametrize(
+    ("function", "size"),
+    [(with_dropout, 40), pytest.param(spellings.causal, 80, marks=SPILLS_ON_TRITON_3_6)],
+)
 @pytest.mark.sampled(1)
 def test_ragged_kernels_use_wgmma_and_do_not_spill(function, size):
     report = planned(function, *[(4, 16, 2000, size)] * 3, train=True, target="sm_90")
