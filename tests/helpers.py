@@ -21,14 +21,6 @@ TOLERANCES = {
     torch.bfloat16: (1.6e-2, 1.6e-2),
 }
 
-# A goal that is missed; docs/performance.md has by how much.
-SPILLS_ON_TRITON_3_6 = pytest.mark.xfail(
-    triton.__version__.startswith("3.6."),
-    reason="the planned config spills, and a run takes the next one",
-    raises=AssertionError,
-    strict=True,
-)
-
 
 def sample(*shape, dtype=torch.float32, grad=False):
     """Random values of any dtype, on the test device."""
@@ -67,6 +59,16 @@ def assert_fits_the_gpu(report):
         binary = kernel.compile()
         assert binary.spill_bytes == 0, kernel.name
         assert binary.shared_bytes <= report.target.shared_bytes, kernel.name
+
+
+def spills_on_triton(version):
+    """The mark of a goal that is missed; docs/performance.md has by how much."""
+    return pytest.mark.xfail(
+        triton.__version__.startswith(f"{version}."),
+        reason="the planned config spills, and a run takes the next one",
+        raises=AssertionError,
+        strict=True,
+    )
 
 
 def assert_round_trips(program):

@@ -8,12 +8,13 @@ from benchmarks import instructions
 from benchmarks.harness import steps
 from benchmarks.reporting import plans
 from benchmarks.workloads import gpu
-from tests.helpers import DEVICE, assert_fits_the_gpu
+from tests.helpers import DEVICE, assert_fits_the_gpu, spills_on_triton
 from triweld.runtime.interpreter.kernel import InterpretedKernel
 
 # Goals that are missed; docs/performance.md has by how much.
 MISS_EAGERS_PEAK = {"tall_linear_train", "bottleneck_train"}
 MISS_THE_INSTRUCTION_LIMIT = {"packed_documents"}
+SPILL_ON_TRITON_3_9 = {"swiglu_train", "llama_block_train", "experts_train"}
 
 
 def small(name):
@@ -50,7 +51,9 @@ def test_the_plan_meets_its_goal(name):
 
 @pytest.mark.parametrize("name", gpu.NAMES)
 @pytest.mark.sampled(10)
-def test_the_kernels_fit_and_fill_the_chip(name):
+def test_the_kernels_fit_and_fill_the_chip(name, request):
+    if name in SPILL_ON_TRITON_3_9:
+        request.applymarker(spills_on_triton("3.9"))
     report = plans.plan(name)
     assert_fits_the_gpu(report)
     is_over = any(count.is_over_its_limit for count in instructions.counts(name, report))

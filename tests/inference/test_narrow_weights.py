@@ -12,12 +12,12 @@ from benchmarks.reporting.plans import plan
 from benchmarks.workloads import gpu, inference
 from tests.helpers import (
     DEVICE,
-    SPILLS_ON_TRITON_3_6,
     TOLERANCES,
     assert_fits_the_gpu,
     assert_round_trips,
     compiled,
     sample,
+    spills_on_triton,
 )
 from triweld.fusion.targets.gpu import GPUS
 
@@ -129,7 +129,7 @@ def test_packed_bytes_are_loaded_once_wide_and_pipelined(function, target, reque
     assert len(copies) >= 2 and any(x.opcode.endswith((".64", ".128")) for x in copies)
     assert not sass.matching(loop, "LDG.E.U8", "LDG.E.S8")
     if (function, target) == (code_book, "sm_90"):
-        request.applymarker(SPILLS_ON_TRITON_3_6)
+        request.applymarker(spills_on_triton("3.6"))
     assert_fits_the_gpu(report)
     assert_round_trips(report.programs[0])
 

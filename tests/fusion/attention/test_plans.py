@@ -11,11 +11,11 @@ from tests.fusion.attention import spellings
 from tests.fusion.attention.spellings import scores
 from tests.helpers import (
     DEVICE,
-    SPILLS_ON_TRITON_3_6,
     assert_fits_the_gpu,
     assert_same,
     compiled,
     sample,
+    spills_on_triton,
 )
 
 
@@ -41,7 +41,7 @@ def test_memory_grows_linearly_with_length(function):
 
 @pytest.mark.parametrize(
     ("function", "size"),
-    [(with_dropout, 40), pytest.param(spellings.causal, 80, marks=SPILLS_ON_TRITON_3_6)],
+    [(with_dropout, 40), pytest.param(spellings.causal, 80, marks=spills_on_triton("3.6"))],
 )
 @pytest.mark.sampled(1)
 def test_ragged_kernels_use_wgmma_and_do_not_spill(function, size):
