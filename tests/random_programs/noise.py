@@ -11,6 +11,7 @@ from tests.random_programs.dataflow import PRODUCTS, name_of
 
 # In units of the last place. A 16-bit op computes in fp32, and so errs only by its last rounding.
 NOISE = {torch.float64: 16, torch.float32: 16, torch.float16: 1, torch.bfloat16: 1}
+ON_TENSOR_CORES = {*PRODUCTS, "convolution", "convolution_backward"}
 ROUNDED_ONCE = {"add", "sub", "rsub", "mul"}  # but a backward may be spelt in any way
 EXACT = set(
     """
@@ -40,8 +41,8 @@ class Noise(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, name, number = kwargs or {}, name_of(op), next(self._numbers)
         self.least = max(map(_noise_of, self.coarse.get(number, ())), default=0)
-        if self.tf32 and name in PRODUCTS and args[-1].dtype == torch.float32:
-            args = [(x.view(torch.int32) & -8192).view(x.dtype) for x in args]
+        if self.tf32 and name in ON_TENSOR_CORES and args[1].dtype == torch.float32:
+            args = [_as_tf32(x) if _is_float(x) else x for x in args]
             self.least = max(self.least, _noise_of(torch.float16))  # it has as many digits
         is_exact = name in EXACT or (name in ROUNDED_ONCE and not self.is_in_backward)
         is_assignment = name == "index_put" and not any(args[3:4])
@@ -117,6 +118,10 @@ class Noise(TorchDispatchMode):
     def _unit(self, like):
         unit = torch.empty_like(like, dtype=torch.float64)
         return unit.uniform_(-1, 1, generator=self.generator) * self.strength
+
+
+def _as_tf32(x):
+    return (x.view(torch.int32) & -8192).view(x.dtype)
 
 
 def _length_of_a_sum(name, args):
