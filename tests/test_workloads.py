@@ -52,10 +52,7 @@ def test_the_plan_meets_its_goal(name):
 @pytest.mark.parametrize("name", gpu.NAMES)
 @pytest.mark.sampled(10)
 def test_the_kernels_fit_and_fill_the_chip(name, request):
-    if name in SPILL_ON_TRITON_3_9:
-        request.applymarker(spills_on_triton("3.9"))
     report = plans.plan(name)
-    assert_fits_the_gpu(report)
     is_over = any(count.is_over_its_limit for count in instructions.counts(name, report))
     assert is_over == (name in MISS_THE_INSTRUCTION_LIMIT)
     for kernel in report.kernels:
@@ -74,6 +71,9 @@ def test_the_kernels_fit_and_fill_the_chip(name, request):
                 "shfl.sync.bfly"
                 not in ptx[ptx.index("wgmma.mma_async") : ptx.rindex("wgmma.mma_async")]
             )
+    if name in SPILL_ON_TRITON_3_9:
+        request.applymarker(spills_on_triton("3.9"))
+    assert_fits_the_gpu(report)
 
 
 @pytest.mark.parametrize("name", gpu.NAMES)

@@ -128,10 +128,10 @@ def test_packed_bytes_are_loaded_once_wide_and_pipelined(function, target, reque
     copies = sass.matching(loop, "LDGSTS")
     assert len(copies) >= 2 and any(x.opcode.endswith((".64", ".128")) for x in copies)
     assert not sass.matching(loop, "LDG.E.U8", "LDG.E.S8")
+    assert_round_trips(report.programs[0])
     if (function, target) == (code_book, "sm_90"):
         request.applymarker(spills_on_triton("3.6"))
     assert_fits_the_gpu(report)
-    assert_round_trips(report.programs[0])
 
 
 def test_many_rows_get_a_weight_that_is_dequantised_once():

@@ -166,7 +166,7 @@ def test_the_gradient_of_max_pooling_needs_no_scatter(window, engine):
     assert "scatter" not in [step.kind for step in tw.explain(pool, x, train=True).steps]
 
 
-def test_the_gradient_of_a_pooled_sum_goes_to_the_winners_alone(engine):
+def test_the_gradient_of_a_pooled_sum_goes_to_the_winners_alone(every_engine):
     gradient = torch.func.grad(lambda x: F.max_pool2d(x, 3, 2).sum())
     x = sample(2, 3, 8, 7)
     assert_same(compiled(gradient)(x), gradient(x))

@@ -128,6 +128,10 @@ def with_cond(x):
     return torch.cond(x.sum() > 0, torch.sin, torch.cos, [x])
 
 
+def inverted(x):
+    return torch.linalg.inv(x.view(2, 2))
+
+
 def printing(x):
     return torch.ops.aten._print("step") or x + 1
 
@@ -143,6 +147,11 @@ def complex_valued(x):
         (ragged, "nonzero"),
         (with_cond, "cond"),
         (complex_valued, "fft"),
+        pytest.param(
+            inverted,
+            "linalg",
+            marks=pytest.mark.skipif(torch.__version__ < "2.12", reason="export drops its check"),
+        ),
         (printing, "print"),
     ],
 )

@@ -46,10 +46,10 @@ def test_memory_grows_linearly_with_length(function):
 @pytest.mark.sampled(1)
 def test_ragged_kernels_use_wgmma_and_do_not_spill(function, size):
     report = planned(function, *[(4, 16, 2000, size)] * 3, train=True, target="sm_90")
-    assert_fits_the_gpu(report)
     assert ["wgmma" in x.compile().ptx for x in report.kernels if x.kind == "attention"] == [
         True
     ] * 3
+    assert_fits_the_gpu(report)
 
 
 def test_the_gradient_of_a_bias_is_summed_over_the_batch_in_registers():
