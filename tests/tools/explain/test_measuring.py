@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.variables.optimizer import OptimizerVariable
 
 import triweld as tw
 from tests.helpers import DEVICE, sample
@@ -54,7 +55,16 @@ def test_a_training_step_leaves_the_model_the_inputs_and_the_generator_alone():
         assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_what_a_function_updates_in_place_is_put_back():
+def move_steps_as_on_a_gpu(traced):
+    """Dynamo moves each count of steps to its parameter's device, which on a CPU copies nothing."""
+    for weight, state in traced.value.state.items():
+        state["step"] = state["step"].to(weight.device, copy=True)
+
+
+@pytest.mark.parametrize("moves_steps", [False, True])
+def test_what_a_function_updates_in_place_is_put_back(moves_steps, monkeypatch):
+    if moves_steps:
+        monkeypatch.setattr(OptimizerVariable, "move_step_if_cpu", move_steps_as_on_a_gpu)
     weight, x = nn.Parameter(sample(8)), sample(8)
     optimizer, before = torch.optim.AdamW([weight]), copy.deepcopy((weight, x))
     weight.grad = torch.ones_like(weight)

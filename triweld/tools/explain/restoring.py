@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from triweld.frontend.fx.queries import tensors_in
 from triweld.support.compat.of_torch import OutsideGraphs, schema_of
@@ -21,6 +22,15 @@ class Restorer(OutsideGraphs):
         self._made = weakref.WeakSet[torch.UntypedStorage]()
         self._before = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
         self._met: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
+        self._states: list[tuple[dict[str, Any], dict[str, Any]]] = []
+
+    def __enter__(self) -> Restorer:
+        self._hook = register_optimizer_step_post_hook(self._note_state)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._hook.remove()
+        super().__exit__(*error)
 
     @property
     def met(self) -> list[torch.Tensor]:
@@ -37,6 +47,14 @@ class Restorer(OutsideGraphs):
             for x, grad in self._met.values():
                 if x.is_leaf:
                     x.grad = grad
+            for state, before in reversed(self._states):
+                state.update(before)
+
+    def _note_state(self, optimizer: Optimizer, *arguments: Any) -> None:
+        """Note which tensors it holds: Dynamo swaps a count of steps for a copy on the GPU."""
+        for state in optimizer.state.values():
+            if isinstance(state, dict):
+                self._states.append((state, {k: x for k, x in state.items() if torch.is_tensor(x)}))
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         taken = _with_storage((args, kwargs))
