@@ -246,3 +246,10 @@ def test_text_round_trips_and_keeps_the_values(family, sizes):
         parsed = tw.parse(str(stage))
         got = draft.run(lambda parsed=parsed, **inputs: tw.evaluate(parsed, **inputs), tensors, ODD)
         assert_none(differences("parsed", got, expected))
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="the compiled code has run on the GPU itself")
+def test_a_convolutions_gradients_keep_fp32_where_cudnn_may_use_tf32(simulated):
+    cases, sizes = ["conv2d_grad(image, filters, image2, paddings=1)"], dict.fromkeys(ODD, 1)
+    assert torch.backends.cudnn.allow_tf32
+    assert_agrees(cases, draw(cases, torch.float32, sizes), sizes, convolution="triton")
