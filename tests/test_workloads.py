@@ -15,11 +15,13 @@ from triweld.runtime.interpreter.kernel import InterpretedKernel
 MISS_EAGERS_PEAK = {"tall_linear_train", "bottleneck_train"}
 MISS_THE_INSTRUCTION_LIMIT = {"packed_documents"}
 SPILL_ON_TRITON_3_9 = {"swiglu_train", "llama_block_train", "experts_train"}
+# torch has these only in bf16: a grouped GEMM, and on CUDA an fp8 GEMM with a scale for each row.
+ONLY_IN_BF16 = {"experts_train", *(["fp8_linear_gelu"] if DEVICE.type == "cuda" else [])}
 
 
 def small(name):
     with torch.device(DEVICE):
-        return gpu.build(name, gpu.small, torch.float32)
+        return gpu.build(name, gpu.small, torch.bfloat16 if name in ONLY_IN_BF16 else torch.float32)
 
 
 def test_linear_gelu_is_one_pipelined_tensor_core_kernel():
@@ -82,9 +84,7 @@ def test_values_and_gradients_match_eager(name):
     workload = small(name)
     options = {"fallback": "error", "gpu_tiles": True}
     got, want = steps.Step(workload, tw.backend, options=options)(), steps.Step(workload, None)()
-    assert steps.relative_error(got, want) < (
-        2e-2 if name == "experts_train" else 1e-4
-    )  # it is always bf16
+    assert steps.relative_error(got, want) < (2e-2 if name in ONLY_IN_BF16 else 1e-4)
     # The rules that meet the goal fire at these sizes too.
     report = tw.explain(workload.function, *workload.inputs, train=workload.train)
     assert report.launches <= gpu.FIGURES[name][1][0]

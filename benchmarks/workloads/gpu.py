@@ -68,6 +68,12 @@ def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Wo
         leaves = (x.bfloat16().requires_grad_() for x in (torch.randn(size(rows), width), *weights))
         return [*leaves, layers.uneven_ends(size(rows), size(count))]
 
+    def eight_bit_layer(code: torch.dtype, *leading: int) -> list[torch.Tensor]:
+        """On CUDA, torch takes 8-bit weights only with both sides in whole multiples of 16."""
+        outputs = -(-size(hidden) // 16) * 16
+        weight = torch.randint(100, (outputs, size(width))).to(code)
+        return [data(width, width), weight, scales(*leading, outputs, usual=torch.float32)]
+
     def optimizer_state() -> list[torch.Tensor]:
         return [data(256 + 64 * k, 64 + 8 * k, usual=torch.float32) for k in range(24)]
 
@@ -139,21 +145,9 @@ def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Wo
         ),
         "routed_token": lambda: Workload(inference.routed_token, [data(2048), *experts(64, 8)]),
         "fp8_linear_gelu": lambda: Workload(
-            inference.fp8_linear_gelu,
-            [
-                data(width, width),
-                codes(hidden, width, dtype=inference.FP8),
-                scales(1, size(hidden), usual=torch.float32),
-            ],
+            inference.fp8_linear_gelu, eight_bit_layer(inference.FP8, 1)
         ),
-        "w8a8_linear": lambda: Workload(
-            inference.w8a8_linear,
-            [
-                data(width, width),
-                codes(hidden, width, dtype=torch.int8),
-                scales(size(hidden), usual=torch.float32),
-            ],
-        ),
+        "w8a8_linear": lambda: Workload(inference.w8a8_linear, eight_bit_layer(torch.int8)),
         "experts_train": lambda: Workload(layers.experts, sorted_by_expert(32768, 64), True),
         "linear_recurrence": lambda: Workload(
             layers.linear_recurrence, [data(8, 2048, 1536, usual=torch.float32) for _ in "ax"]
