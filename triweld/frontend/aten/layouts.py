@@ -42,9 +42,20 @@ _BATCH_NORMS = """
     _batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training native_batch_norm
 """
+
+
+def _a_gpu_shuffles_channels_last() -> bool:
+    """Whether a shuffle keeps that format in torch's generic kernel, which a GPU runs."""
+    x = torch.empty(1, 4, 2, 2, device="cpu", memory_format=torch.channels_last)
+    return not aten.native_channel_shuffle.default.decompose(x, 2).is_contiguous()
+
+
+_SHUFFLES_KEEP_FORMATS = _a_gpu_shuffles_channels_last()  # it depends on torch's version
 # The memory format of an op's first result, given its first operand. None leaves it as it is.
 _FORMATS: dict[str, Callable[[Tensor], Any]] = {
-    "channel_shuffle": suggest_memory_format,
+    "channel_shuffle": lambda x: (
+        suggest_memory_format(x) if x.is_cpu or _SHUFFLES_KEEP_FORMATS else contiguous_format
+    ),
     "log_sigmoid_forward": lambda x: contiguous_format if x.is_cpu else None,
     **dict.fromkeys(_BATCH_NORMS.split(), lambda x: suggest_memory_format(x) if x.is_cpu else None),
 }

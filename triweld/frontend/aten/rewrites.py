@@ -76,8 +76,19 @@ def _with_a_wide_number(op: Any, x: Any, y: Any, **kwargs: Any) -> Any:
     return op(*((_wide(x), y) if number is y else (x, _wide(y))), **kwargs).to(dtype)
 
 
-for _op in (*_SUMS, aten.mul.Tensor, aten.div.Tensor, *_WHOLE_QUOTIENTS):
+for _op in (*_SUMS, aten.mul.Tensor, *_WHOLE_QUOTIENTS):
     REWRITES[_op] = functools.partial(_with_a_wide_number, _op)
+
+
+@_rewrites(aten.div.Tensor, aten.div.Scalar)
+def divide(x: Any, y: Any) -> Any:
+    """On CUDA eager multiplies by a constant's reciprocal, which can change the last bit.
+
+    That bit decides the ties when the quotient is the scale of a quantisation.
+    """
+    if isinstance(x, Tensor) and x.is_cuda and isinstance(y, int | float) and y != 0:
+        return x * (1 / y)
+    return _with_a_wide_number(aten.div.Tensor, x, y)
 
 
 @_rewrites(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)

@@ -201,7 +201,9 @@ power = Pointwise("power", Domain.NUMBERS, reference=torch.pow, gradient=_power_
 # Triton's own minus subtracts from zero on some versions, which loses the sign of -0.0.
 negative = Pointwise("negative", Domain.NUMBERS, triton={"float": "{0} * -1.0", "int": "-{0}"},
                      reference=torch.neg, gradient=lambda dy, y, x: -dy)
-absolute = Pointwise("abs", Domain.NUMBERS, triton="tl.abs({0})", reference=torch.abs,
+# Eager takes a bool on CUDA, and refuses it on a CPU.
+absolute = Pointwise("abs", Domain.ANY, triton="tl.abs({0})",
+                     reference=lambda x: x.clone() if x.dtype == torch.bool else x.abs(),
                      gradient=lambda dy, y, x: _signed(dy, x))
 maximum = _extremum("maximum", operator.lt)
 minimum = _extremum("minimum", operator.gt)
