@@ -48,13 +48,13 @@ def _only(*contenders: str) -> list[str]:
     return [f"--only={name}" for name in contenders]
 
 
-_COMPILERS, _GEMMS = _only("eager", "inductor", "triweld"), _only("cublas", "triweld")
 _ATTENTION = _only("inductor", "triweld", "sdpa", "flex")
 STEPS = (
     Step("tests", 4, TESTS, [TESTS[0], "-k", "softmax"]),
-    Step("workloads", 8.5, ["workloads", *_COMPILERS], ["group_norm_silu", *_only("triweld")]),
-    Step("attention", 4, ["attention", *_ATTENTION], ["causal_attention", *_only("sdpa")]),
-    Step("gemms", 4.5, ["gemm", "skinny", *_GEMMS], ["gemm_768x768x8192_tn", *_GEMMS]),
+    Step("models", 7, ["models"], ["mlp_fp32_train", *_only("triweld")]),
+    Step("workloads", 4.5, ["workloads"], ["group_norm_silu", *_only("triweld")]),
+    Step("attention", 2.5, ["attention", *_ATTENTION], ["causal_attention", *_only("sdpa")]),
+    Step("gemms", 3, ["gemm", "skinny"], ["gemm_768x768x8192_tn"]),
     Step("calibration", 2, ["--device=cuda"], ["--device=cpu"]),
     Step("memory", 2, ["memory", "launch"], ["widen"]),
 )

@@ -14,6 +14,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -23,9 +24,10 @@ from benchmarks.harness.cpu import machine as cpu_machine
 from benchmarks.harness.cpu import rows as cpu_rows
 from benchmarks.harness.cpu import schedule as cpu_schedule
 from benchmarks.harness.machine import Gpu, Machine, describe
+from benchmarks.harness.pool import Job, Limits, Pool
 from benchmarks.harness.results import Results, RowResults
 from benchmarks.harness.rows import GROUPS, Row, all_rows, select
-from benchmarks.harness.schedule import Schedule, trials_for
+from benchmarks.harness.schedule import CLAIMABLE_SHARE, Schedule, trials_for
 from benchmarks.harness.workers import Workers
 from benchmarks.reporting import tables
 from benchmarks.reporting.cpu import tables as cpu_tables
@@ -34,7 +36,12 @@ from benchmarks.workloads import gpu
 
 QUICK_MINUTES = 8
 SECONDS_TO_START_AND_FINISH = 30  # imports before the clock starts, and the chart after it stops
-TRIAL_SECONDS, QUICK_TRIAL_SECONDS = 900, 90
+TRIAL_SECONDS, QUICK_TRIAL_SECONDS = 900, 180
+WORKER_ENVIRONMENT = {
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the usual check starts CUDA, which no fork survives
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a worker has one core
+    "OMP_NUM_THREADS": "1",
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--times-only", help="time the CPU's steps alone: no compile times, and no peak memory")
     add("--only", action="append", choices=names, help="a contender; may be repeated")
     flag("--cuda-graphs", help="every contender of a workload runs in a CUDA graph")
+    flag("--thorough", help="on a GPU, also time max-autotune and Inductor's warm starts")
     flag("--quick", help=f"end within {QUICK_MINUTES} minutes, with what matters most first")
     add("--minutes", type=float, help="end within this time")
     add("--out", type=Path, help="the folder for the results: by default, one under build/")
@@ -70,14 +78,19 @@ def _settle(asked: argparse.Namespace) -> None:
         raise LookupError(f"{for_a_gpu} is for a run on a GPU, and this one is on a CPU")
     asked.cpu = asked.cpu or not (for_a_gpu or asked.rehearse or torch.cuda.is_available())
     names = cpu_contenders.NAMES if asked.cpu else contenders.NAMES
-    asked.only = asked.only or names
+    usual = [name for name in names if asked.thorough or name not in contenders.TUNED_NAMES]
+    asked.only = asked.only or usual
     if misfits := [name for name in asked.only if name not in names]:
         raise LookupError(f"--only {misfits[0]} is for a run on a CPU, and this one is on a GPU")
 
 
 def _first_for_a_gpu(asked: argparse.Namespace) -> str | None:
     """An argument that has a meaning on a GPU, and none on a CPU."""
-    flags = {"--plans": asked.plans, "--cuda-graphs": asked.cuda_graphs}
+    flags = {
+        "--plans": asked.plans,
+        "--cuda-graphs": asked.cuda_graphs,
+        "--thorough": asked.thorough,
+    }
     found = [flag for flag, is_given in flags.items() if is_given]
     found += [f"--only {name}" for name in asked.only or () if name not in cpu_contenders.NAMES]
     rows = cpu_rows.all_rows()
@@ -176,20 +189,28 @@ def _time_the_gpu(
     rows: Sequence[Row], results: Results, deadline: float, asked: argparse.Namespace
 ) -> None:
     machine = Machine() if asked.rehearse else Gpu()
-    # Spare processes import torch beside the one that is timed, so they need cores of their own.
-    spares = min(len(os.sched_getaffinity(0)) // 4, 2)
-    workers = Workers("benchmarks.harness.trials", asked.out / "workers.log", spares)
     limit = QUICK_TRIAL_SECONDS if asked.quick else TRIAL_SECONDS
-    schedule = Schedule(workers, deadline, limit, asked.quick)
-    try:
-        found = schedule.call(functools.partial(describe, machine))
-        if "name" not in found:
-            raise SystemExit("The ceilings could not be measured: " + "\n".join(found.values()))
+    limits = Limits(sorted(os.sched_getaffinity(0)), math.inf, limit, deadline)
+    with mock.patch.dict(os.environ, WORKER_ENVIRONMENT):
+        pool, found = _working_pool(machine, limits, asked.out / "workers.log")
         _note_the_machine(results, found)
+        pool.limits = limits._replace(device_bytes=CLAIMABLE_SHARE * found["free_bytes"])
         trials = trials_for(rows, asked.only, machine, asked.cuda_graphs)
-        schedule.run(trials, results, asked.out / "results.json")
-    finally:
-        workers.close()
+        Schedule(pool, results, asked.thorough).run(trials, asked.out / "results.json")
+
+
+def _working_pool(machine: Machine, limits: Limits, log: Path) -> tuple[Pool, dict[str, Any]]:
+    """A pool whose workers can use the device, and what the first of them found out about it."""
+    found = {"unfinished": "the run's time was up"}
+    # Forks start at once, but cannot use CUDA if an import has started it in their parent.
+    for start, module in (("forkserver", "preload"), ("spawn", "trials")):
+        pool = Pool(f"benchmarks.harness.{module}", log, start, limits)
+        pool.queue.append(Job(functools.partial(describe, machine)))
+        found = next((x for _, x in list(pool.run())), found)
+        if "name" in found:
+            return pool, found
+        print(f"A worker from {start} did not measure the ceilings: {next(iter(found.values()))}")
+    raise SystemExit("The ceilings could not be measured: " + "\n".join(found.values()))
 
 
 def _time_the_cpu(
@@ -198,10 +219,7 @@ def _time_the_cpu(
     _note_the_machine(results, cpu_machine.describe(asked.rehearse))
     has_starts = not asked.times_only and any(row.group == "workloads" for row in rows)
     module = "preload" if has_starts and not asked.rehearse else "trials"
-    # Spare processes would take cores from the one that is timed.
-    workers = Workers(
-        f"benchmarks.harness.cpu.{module}", asked.out / "workers.log", spares=0, forks=True
-    )
+    workers = Workers(f"benchmarks.harness.cpu.{module}", asked.out / "workers.log")
     limit = QUICK_TRIAL_SECONDS if asked.quick else TRIAL_SECONDS
     schedule = cpu_schedule.Schedule(
         workers, deadline, limit, _size(asked), asked.only, asked.times_only

@@ -41,6 +41,7 @@ TRIWELD_LAUNCHES = Contender("triweld", respell=launch_chain.through_triweld)
 
 _FIVE = (EAGER, INDUCTOR, TRIWELD, INDUCTOR_TUNED, TRIWELD_TUNED)
 CONTENDERS = {
+    "models": (EAGER, INDUCTOR, TRIWELD),
     "workloads": _FIVE,
     "attention": (*_FIVE, LIBRARY_ATTENTION, FLEX),
     "gemm": (CUBLAS, TRIWELD, TRIWELD_TUNED),
@@ -49,3 +50,4 @@ CONTENDERS = {
     "launch": (TRITON_LAUNCHES, TRIWELD_LAUNCHES),
 }
 NAMES = list(dict.fromkeys(each.name for group in CONTENDERS.values() for each in group))
+TUNED_NAMES = (INDUCTOR_TUNED.name, TRIWELD_TUNED.name)

@@ -5,25 +5,28 @@ import math
 import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import triton
+from torch.profiler import ProfilerActivity, record_function
 
 import triweld as tw
 from benchmarks.harness.steps import Run
+from benchmarks.harness.turns import Turns
 from benchmarks.workloads import gpu
 
 SETTLING_STEPS = 12
-MOST_FLUSHES = 64
+SPIN_KERNEL, SPIN_CYCLES = "spin_kernel", 100_000  # the name is torch's
 Quartiles = list[float]
 
 
 class Machine:
     """A CPU, at small sizes. It rehearses a run, and its figures mean nothing."""
 
-    device = "cpu"
+    device, activity = "cpu", ProfilerActivity.CPU
     flush_bytes = 1 << 10
     least_samples, sampling_seconds = 2, 0.0
     size = staticmethod(gpu.small)
@@ -31,8 +34,27 @@ class Machine:
     def name(self) -> str:
         return "a rehearsal on a CPU"
 
+    def free_bytes(self) -> int:
+        return 80 * 10**9
+
+    def start_libraries(self) -> None:
+        """Train a tiny layer, so that no trial pays for the libraries' code and workspaces."""
+        x = torch.ones(1, 8, 8, 8, dtype=torch.bfloat16, device=self.device, requires_grad=True)
+        torch.conv2d(F.linear(x, x[0, 0], x[0, 0, 0]), x).sum().backward()
+
     def wait(self) -> None:
         pass
+
+    def release(self) -> None:
+        """Wait for the device, and leave the memory that is not in use to other processes."""
+
+    def spin(self, cycles: int) -> None:
+        """Keep the device busy with one kernel that touches no memory."""
+        with record_function(SPIN_KERNEL):
+            pass
+
+    def is_kernel(self, event: Any) -> bool:
+        return event.cpu_parent is None
 
     def mark(self) -> Any:
         """The moment at which the device gets here."""
@@ -55,16 +77,29 @@ class Machine:
 
 
 class Gpu(Machine):
-    device = "cuda"
+    device, activity = "cuda", ProfilerActivity.CUDA
     flush_bytes = 256 << 20  # several times any L2 cache
-    least_samples, sampling_seconds = 10, 0.4
+    least_samples, sampling_seconds = 10, 0.1
     size = int
 
     def name(self) -> str:
         return torch.cuda.get_device_name()
 
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[0]
+
     def wait(self) -> None:
         torch.cuda.synchronize()
+
+    def release(self) -> None:
+        self.wait()
+        torch.cuda.empty_cache()
+
+    def spin(self, cycles: int) -> None:
+        torch.cuda._sleep(cycles)
+
+    def is_kernel(self, event: Any) -> bool:
+        return event.device_type.name == "CUDA" and not event.is_user_annotation
 
     def mark(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
@@ -102,35 +137,44 @@ class Gpu(Machine):
             run()
 
 
+class Stopwatch:
+    """Times one call, on the host or on the device, so that neither includes the other."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self._scratch = torch.ones(machine.flush_bytes // 4, device=machine.device)
+        spin = min(self._behind(1, lambda: machine.spin(SPIN_CYCLES)) for _ in range(3))
+        self._cycles_per_second = SPIN_CYCLES / spin
+
+    def on_the_host(self, run: Callable[[], object]) -> float:
+        """The seconds that it takes to queue its work on an idle device."""
+        self.machine.wait()
+        start = time.perf_counter()
+        run()
+        return time.perf_counter() - start
+
+    def on_the_device(self, run: Callable[[], object], host: float) -> float:
+        """The seconds from a cold cache. The device first spins until all of it is queued."""
+        return self._behind(math.ceil(2 * host * self._cycles_per_second), run)
+
+    def _behind(self, cycles: int, run: Callable[[], object]) -> float:
+        self._scratch.sum()  # a write would leave lines that the step has to write back
+        self.machine.spin(cycles)
+        start = self.machine.mark()
+        run()
+        end = self.machine.mark()
+        self.machine.wait()
+        return self.machine.between(start, end)
+
+
 def time_steps(run: Callable[[], object], machine: Machine) -> dict[str, Quartiles]:
-    """Seconds that a step keeps the "device" and the "host" busy, and the longer of them: "step".
-
-    Each sample is queued behind enough flushes of the cache that the device never waits for the
-    host, so the two are measured apart.
-    """
-    scratch = torch.empty(machine.flush_bytes, dtype=torch.uint8, device=machine.device)
-
-    def sample(timed: Callable[[], object], flushes: int) -> tuple[float, float]:
-        for _ in range(flushes):
-            scratch.zero_()
-        start, began = machine.mark(), time.perf_counter()
-        timed()
-        host, end = time.perf_counter() - began, machine.mark()
-        machine.wait()
-        return machine.between(start, end), host
-
-    def samples(flushes: int, least: int, seconds: float) -> list[tuple[float, float]]:
-        taken, deadline = [], time.perf_counter() + seconds
-        while len(taken) < least or time.perf_counter() < deadline:
-            taken.append(sample(run, flushes))
-        return taken
-
+    """Seconds that a step keeps the "device" and the "host" busy, and the longer one: "step"."""
+    watch, taken = Stopwatch(machine), []
     machine.settle(run)
-    machine.wait()
-    flush = min(sample(scratch.zero_, 1)[0] for _ in range(3))
-    host = min(host for _, host in samples(0, 1, machine.sampling_seconds / 4))
-    flushes = min(1 + math.ceil(2 * host / flush), MOST_FLUSHES)
-    taken = samples(flushes, machine.least_samples, machine.sampling_seconds)
+    deadline = time.perf_counter() + machine.sampling_seconds
+    while len(taken) < machine.least_samples or time.perf_counter() < deadline:
+        host = watch.on_the_host(run)
+        taken.append((watch.on_the_device(run, host), host))
     columns = zip(("device", "host", "step"), (*zip(*taken), map(max, taken)))
     return {clock: statistics.quantiles(seconds, n=4) for clock, seconds in columns}
 
@@ -142,18 +186,20 @@ def versions() -> str:
     )
 
 
-def describe(machine: Machine) -> dict[str, Any]:
+def describe(machine: Machine, turns: Turns) -> Iterator[dict[str, Any]]:
     """The card, the versions, and the ceilings: a large copy and a large bf16 product."""
-    size = machine.size
+    size, free = machine.size, machine.free_bytes()
     with torch.device(machine.device):
         source = torch.randn(size(65536), size(8192), dtype=torch.bfloat16)
         a, b = torch.randn(2, size(8192), size(8192), dtype=torch.bfloat16)
     target = torch.empty_like(source)
-    copy = time_steps(lambda: target.copy_(source), machine)["device"][1]
-    product = time_steps(lambda: a @ b, machine)["device"][1]
-    return {
+    with turns.alone(machine.wait):
+        copy = time_steps(lambda: target.copy_(source), machine)["device"][1]
+        product = time_steps(lambda: a @ b, machine)["device"][1]
+    yield {
         "name": machine.name(),
         "versions": versions(),
+        "free_bytes": free,
         "bytes_per_second": 2 * source.nbytes / copy,
         "flops_per_second": 2 * len(a) ** 3 / product,
     }

@@ -12,7 +12,7 @@ from triweld.support.files import replacing
 
 SHORTEST_COMPILE = 0.01  # a difference of two timings can come out at nothing, or less
 # A loop of steps waits for the slower of host and device. Bare rows are about one of them.
-_CLOCKS = {"workloads": "step", "attention": "step", "launch": "host"}
+_CLOCKS = {"models": "step", "workloads": "step", "attention": "step", "launch": "host"}
 
 
 @dataclass
@@ -45,6 +45,12 @@ class RowResults:
 
     def speedup(self, contender: Contender, over: Contender) -> float | None:
         return ratio(self.seconds(over), self.seconds(contender))
+
+    def device_seconds(self, contender: Contender) -> float | None:
+        return self.get(contender, "seconds", "device", 1)
+
+    def device_speedup(self, contender: Contender, over: Contender) -> float | None:
+        return ratio(self.device_seconds(over), self.device_seconds(contender))
 
     def compile_seconds(self, contender: Contender) -> float | None:
         """The cold first call, less a first call that only traces."""
@@ -93,7 +99,7 @@ class Results:
     def share_of_bandwidth(self, row: RowResults) -> float | None:
         """Of Triweld's kernels. A workload's launches move more than the floor's bytes."""
         moved = row.get(TRIWELD, "planned_bytes") or row.bytes
-        rate = ratio(moved, row.get(TRIWELD, "seconds", "device", 1))
+        rate = ratio(moved, row.device_seconds(TRIWELD))
         return ratio(rate, self.machine.get("bytes_per_second"))
 
 

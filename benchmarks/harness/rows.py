@@ -1,4 +1,4 @@
-"""The benchmark's rows: workloads, bare GEMMs, bare memory-bound kernels and bare launches."""
+"""The benchmark's rows: whole models, workloads, and bare GEMMs, kernels and launches."""
 
 import fnmatch
 from collections.abc import Callable, Sequence
@@ -11,10 +11,11 @@ import torch.nn.functional as F
 
 from benchmarks.harness import roofline
 from benchmarks.harness.roofline import Gemm
-from benchmarks.workloads import gpu, launch_chain
+from benchmarks.workloads import gpu, launch_chain, whole_models
 from benchmarks.workloads.gpu import Resize, Workload
 
-GROUPS = ("workloads", "memory", "launch", "gemm", "attention", "skinny")  # in the order they run
+# In the order in which they run.
+GROUPS = ("models", "workloads", "attention", "memory", "launch", "gemm", "skinny")
 SKINNY_ROWS = (1, 2, 4, 8, 16)
 TALL, WIDE = (65536, 4096), (4096, 65536)
 MEMORY_BOUND: dict[str, tuple[Callable[..., torch.Tensor], list[tuple[int, ...]]]] = {
@@ -39,6 +40,9 @@ class Row(NamedTuple):
         return pattern == self.group or fnmatch.fnmatchcase(self.name, pattern)
 
     def work(self, size: Resize = int) -> roofline.Work:
+        """None is counted for a whole model: torch has no autocast for meta tensors."""
+        if self.group == "models":
+            return roofline.Work(0, 0, [])
         with torch.device("meta"):
             workload = self.build(size)
         return roofline.count(workload)
@@ -67,6 +71,7 @@ def all_rows() -> list[Row]:
             Row("{}_{}x{}x{}_{}".format(group, *gemm), group, partial(bare_gemm, gemm))
             for gemm in dict.fromkeys(shapes)
         ]
+    rows += [Row(name, "models", partial(whole_models.build, name)) for name in whole_models.NAMES]
     rows += [Row(name, "memory", partial(memory_bound, name)) for name in MEMORY_BOUND]
     rows.append(Row("launch_chain", "launch", launch_chain.build))
     return sorted(rows, key=lambda row: GROUPS.index(row.group))

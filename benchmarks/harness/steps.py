@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks.workloads.gpu import Workload
+from benchmarks.workloads.whole_models import matmul_precision
 
 Run = Callable[[], list[torch.Tensor]]
 MOST_TIMES_EAGERS_ERROR = 3
@@ -29,8 +30,10 @@ class Step:
     def __init__(
         self, workload: Workload, backend: Any = None, *, shares: bool = False, **options: Any
     ) -> None:
-        self.function, self.inputs, self.train = workload if shares else copy.deepcopy(workload)
-        self.tensors = tree_leaves(self.inputs)
+        self.workload = workload if shares else copy.deepcopy(workload)
+        self.function, self.inputs, self.train = self.workload
+        self.tensors = list(filter(torch.is_tensor, tree_leaves(self.inputs)))
+        self._uses_tf32 = getattr(self.function, "tf32", False)
         is_module = isinstance(self.function, torch.nn.Module)
         self.parameters = list(self.function.parameters()) if is_module else []
         self.leaves = [x for x in self.tensors + self.parameters if x.requires_grad]
@@ -41,6 +44,12 @@ class Step:
             self.function = torch.compile(self.function, backend=backend, **options)
 
     def __call__(self) -> list[torch.Tensor]:
+        if not self._uses_tf32:  # the shortest steps would feel a context manager
+            return self._results()
+        with matmul_precision(self.workload):
+            return self._results()
+
+    def _results(self) -> list[torch.Tensor]:
         with torch.set_grad_enabled(self.train):
             output = self.function(*self.inputs)
         if not self.train:

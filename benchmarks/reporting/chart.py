@@ -12,6 +12,7 @@ from benchmarks.harness.contenders import (
     CONTENDERS,
     CUBLAS,
     EAGER,
+    INDUCTOR,
     TRIWELD,
     TRIWELD_TUNED,
     Contender,
@@ -40,6 +41,13 @@ class Panel(NamedTuple):
 
 def draw(results: Results, path: Path) -> None:
     panels = [
+        Panel(
+            "Whole models: speed over Inductor on the device",
+            results.tried("models"),
+            (EAGER, TRIWELD),
+            lambda row, contender: row.device_speedup(contender, INDUCTOR),
+            1,
+        ),
         *(
             Panel(
                 f"{group.capitalize()}: speed over eager",
@@ -48,7 +56,7 @@ def draw(results: Results, path: Path) -> None:
                 lambda row, contender: row.speedup(contender, EAGER),
                 1,
             )
-            for group in WHOLE_GROUPS
+            for group in ("workloads", "attention")
         ),
         Panel(
             "Cold compile in seconds, tracing aside",

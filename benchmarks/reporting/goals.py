@@ -62,13 +62,22 @@ class Goal(NamedTuple):
         return figure > self.bar if self.at_most else figure < self.bar
 
 
+def over_inductor(row: RowResults) -> float | None:
+    """Triweld's speed over Inductor's on the device, both in their default mode."""
+    return row.device_speedup(TRIWELD, INDUCTOR)
+
+
 def judge(results: Results) -> list[dict[str, str]]:
     return [goal.judged(counts=not results.is_rehearsal) for goal in _goals(results)]
 
 
 def _goals(results: Results) -> list[Goal]:
-    def rows(group: str) -> list[RowResults]:
-        return [row for row in results.rows if row.group == group]
+    def rows(*groups: str) -> list[RowResults]:
+        return [row for row in results.rows if row.group in groups]
+
+    def on_the_device(*groups: str, bar: float, mean: bool) -> Goal:
+        text = f"{' and '.join(groups)}: speed of triweld over inductor, on the device"
+        return Goal(text, rows(*groups), over_inductor, bar, mean)
 
     def speed(
         group: str, over: Contender, bar: float, mean: bool, ours: Contender = TRIWELD
@@ -93,7 +102,9 @@ def _goals(results: Results) -> list[Goal]:
 
     memory_bound = [row for row in results.rows if row.is_memory_bound]
     return [
-        speed("workloads", INDUCTOR, 1.5, mean=True),
+        on_the_device("models", bar=1.15, mean=True),
+        on_the_device("models", bar=0.97, mean=False),
+        on_the_device("workloads", "attention", bar=1.5, mean=True),
         speed("workloads", INDUCTOR, 0.97, mean=False),
         speed("workloads", INDUCTOR_TUNED, 1, mean=True),
         speed("workloads", INDUCTOR_TUNED, 1, mean=True, ours=TRIWELD_TUNED),

@@ -1,8 +1,9 @@
 """A run's results as Markdown. The goals come last, so the end of a long output has them."""
 
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from benchmarks.harness.contenders import CONTENDERS, CUBLAS, EAGER, TRIWELD, Contender
+from benchmarks.harness.contenders import CONTENDERS, CUBLAS, EAGER, INDUCTOR, TRIWELD, Contender
 from benchmarks.harness.results import Results, RowResults, ratio
 from benchmarks.harness.trials import WHOLE_GROUPS
 from benchmarks.harness.workers import SETBACKS
@@ -21,7 +22,7 @@ def render(results: Results) -> str:
         f"Ceilings: a copy moves {machine['bytes_per_second'] / 1e9:,.0f} GB/s, "
         f"and a bf16 product runs at {machine['flops_per_second'] / 1e12:,.0f} TFLOP/s."
     )
-    parts = [heading, *_sections(results), troubles(results), goal_table(results)]
+    parts = [heading, _models(results), *_sections(results), troubles(results), goal_table(results)]
     return "\n\n".join(filter(None, parts))
 
 
@@ -44,6 +45,28 @@ def time_cell(row: RowResults, contender: Contender) -> str:
     return f"{median * 1e6:,.1f} ±{(high - low) / 2 / median:.1%}{mark}"
 
 
+def _models(results: Results) -> str:
+    """The headline: whole models, from Triweld's worst to its best."""
+
+    def device(row: RowResults, contender: Contender) -> str:
+        seconds = row.device_seconds(contender)
+        return time_cell(row, contender) if seconds is None else f"{seconds * 1e6:,.0f}"
+
+    def in_a_loop(row: RowResults) -> float | None:
+        return row.speedup(TRIWELD, INDUCTOR)
+
+    rows = sorted(results.tried("models"), key=lambda row: goals.over_inductor(row) or 0)
+    speeds = {"Speed over inductor": goals.over_inductor, "With the host's time": in_a_loop}
+    columns = for_each(CONTENDERS["models"], device)
+    columns += [(name, lambda row, of=of: number(of(row), ".2f")) for name, of in speeds.items()]
+    table = row_table("Whole models: median µs a step on the device.", rows, columns)
+    if both := [row for row in rows if goals.over_inductor(row)]:
+        means = (f"{statistics.geometric_mean(map(of, both)):.2f}" for of in speeds.values())
+        blanks = " |" * sum(any(cell(row) for row in rows) for _, cell in columns[: -len(speeds)])
+        table += f"\n| Geometric mean of {len(both)} |{blanks} {' | '.join(means)} |"
+    return table
+
+
 def _sections(results: Results) -> Iterator[str]:
     def times(group: str) -> list[Column]:
         return for_each(CONTENDERS[group], time_cell)
@@ -59,14 +82,15 @@ def _sections(results: Results) -> Iterator[str]:
         return number(ratio(row.get(contender, "peak_bytes"), 1e6), ",.1f")
 
     roofline = [("Floor", floor), ("triweld / floor", distance)]
+    on_the_device = "Over inductor, device", lambda row: number(goals.over_inductor(row), ".2f")
     against_cublas = ("cublas / triweld", lambda row: number(row.speedup(TRIWELD, CUBLAS), ".2f"))
     bandwidth = ("Of a copy's rate", lambda row: number(results.share_of_bandwidth(row), ".0%"))
     tracing = ("Tracing", lambda row: number(row.get(EAGER, "tracing", "seconds"), ".2f"))
     compilers = [each for each in CONTENDERS["workloads"] if each.backend]
     whole = results.tried(*WHOLE_GROUPS)
-    for group in WHOLE_GROUPS:
+    for group in ("workloads", "attention"):
         title = f"{group.capitalize()}: median µs a step, ± half the interquartile range."
-        yield row_table(title, results.tried(group), times(group) + roofline)
+        yield row_table(title, results.tried(group), [*times(group), on_the_device, *roofline])
     yield row_table("Peak MB.", whole, for_each(CONTENDERS["attention"], peak))
     yield row_table(
         "Compiling, in seconds: cold with tracing aside / warm with tracing.",

@@ -61,7 +61,8 @@ class AdamWStep(nn.Module):
                 "exp_avg_sq": torch.rand_like(weight) + 0.1,
             }
 
-    def forward(self) -> None:
+    def forward(self, weights: list[Tensor]) -> None:
+        """`weights` are its own. A workload with no result has what it updates as its input."""
         self.optimizer.step()
 
 
@@ -173,6 +174,12 @@ def decoding(model: Any, batch: int, capacity: int) -> Workload:
     return inference(model, next_logits, tokens(batch, 1), cache)
 
 
+def optimizing(model: nn.Module) -> Workload:
+    """A step of AdamW alone, with no forward and no backward."""
+    step = AdamWStep(model)
+    return Workload(step, [step.weights])
+
+
 def _like_images(model: nn.Module, x: Tensor) -> nn.Module:
     layout = torch.contiguous_format if x.is_contiguous() else CHANNELS_LAST
     return model.to(x.dtype, memory_format=layout)
@@ -203,8 +210,9 @@ _SMALL: dict[str, dict[str, Any]] = {
     "LlamaForCausalLM": _TINY_LLAMA,
     "Qwen3MoeForCausalLM": _TINY_LLAMA
     | {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2},
+    # Among so few tokens, one that rounds to the other side of a ReLU would move a gradient by 5%.
     "T5ForConditionalGeneration": {"d_model": 32, "d_ff": 48, "d_kv": 16, "num_heads": 2}
-    | {"num_layers": 1, "vocab_size": 1001},
+    | {"num_layers": 1, "vocab_size": 1001, "feed_forward_proj": "gelu"},
     "resnet50": {"layers": (1, 1, 1, 1), "channels": (4, 4, 8, 8)},
     "convnext_tiny": {"depths": (1, 1, 1, 1), "dims": (8, 8, 16, 16)},
     "vit_base_patch16_224": {"depth": 1, "embed_dim": 32, "num_heads": 2, "img_size": 64},
@@ -268,7 +276,7 @@ def _builders(is_small: bool) -> dict[str, Callable[[], Workload]]:
         "llama_prefill": lambda: inference(llama(4), last_logits, text(1, 2048)),
         "llama_decode": lambda: decoding(llama(4), 1, capacity),
         "llama_decode_32": lambda: decoding(llama(4), 3 if is_small else 32, capacity),
-        "adamw": lambda: Workload(AdamWStep(language("GPT2Model", n_layer=6)), []),
+        "adamw": lambda: optimizing(language("GPT2Model", n_layer=6)),
         "mlp_fp32_train": lambda: mlp(tf32=False),
         "mlp_tf32_train": lambda: mlp(tf32=True),
     }

@@ -58,7 +58,7 @@ PEAK = """(
 
 
 def test_the_peak_is_what_steps_add_in_a_forked_worker(tmp_path):
-    workers = Workers(peak.__name__, tmp_path / "log", spares=0, forks=True)
+    workers = Workers(peak.__name__, tmp_path / "log")
     try:
         found = workers.call(functools.partial(eval, PEAK, {}), 60, new=True)
     finally:

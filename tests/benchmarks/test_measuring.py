@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.harness import machine, rows, steps
+from benchmarks.harness import kernel_times, machine, rows, steps
 from benchmarks.harness.workers import Workers
 from benchmarks.workloads import attention, gpu, models
 from benchmarks.workloads.gpu import Workload
@@ -125,6 +125,9 @@ class Simulated(machine.Machine):
         self.host += host
         self.busy_until = max(self.busy_until, self.host) + device
 
+    def spin(self, cycles):
+        self.launch(5, cycles / 1000)
+
     def mark(self):
         return max(self.busy_until, self.host)
 
@@ -132,11 +135,11 @@ class Simulated(machine.Machine):
         self.host = self.mark()
 
 
-@pytest.mark.parametrize(("host", "device"), [(40, 10), (700, 30), (40, 5000)])
+@pytest.mark.parametrize(("host", "device"), [(40, 10), (700, 30), (40, 5000), (20000, 9000)])
 def test_the_device_and_the_host_are_timed_apart(host, device, monkeypatch):
     gpu = Simulated()
     monkeypatch.setattr(machine, "time", mock.Mock(perf_counter=lambda: gpu.host))
-    monkeypatch.setattr(torch.Tensor, "zero_", lambda scratch: gpu.launch(5, 85))
+    monkeypatch.setattr(torch.Tensor, "sum", lambda scratch: gpu.launch(5, 85))
     seconds = machine.time_steps(lambda: gpu.launch(host, device), gpu)
     assert seconds == {"device": [device] * 3, "host": [host] * 3, "step": [max(host, device)] * 3}
 
@@ -157,6 +160,23 @@ def test_the_lines_for_a_gpu_fit_torchs_signatures():
         replay = gpu.captured(lambda: calls.append(1) or [len(calls)])
         assert (gpu.held_bytes(), gpu.peak_bytes(replay)) == (100, 1030)
         assert replay() == [2] and len(calls) == 2
+        fake.mem_get_info.return_value = 70, 80
+        assert gpu.free_bytes() == 70
+        gpu.spin(9)
+        gpu.release()
+        assert [call[0] for call in fake.method_calls[-3:]] == [
+            "_sleep",
+            "synchronize",
+            "empty_cache",
+        ]
+
+
+def test_each_launch_gets_its_least_time_over_the_steps_that_launched_the_same():
+    spin, flush = ("at::cuda::spin_kernel(long)", 99), ("sum", 80)
+    steps = [("b", 0.5)], [("a", 3), ("b", 2), ("a", 7)], [("a", 4), ("b", 1), ("a", 9)]
+    launches = [x for step in steps for x in (flush, spin, *step, spin)]
+    for missed in range(3):
+        assert kernel_times.quickest(launches[missed:]) == [("a", 3), ("b", 1), ("a", 7)]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
@@ -168,13 +188,15 @@ def test_a_captured_training_step_follows_its_inputs_on_a_gpu():
     assert steps.check(step, replay, workload, gpu.settle) < 2e-2
     assert machine.time_steps(replay, gpu)["device"][0] > 0
     assert gpu.peak_bytes(replay) > gpu.held_bytes()
+    launches = kernel_times.launches_in(kernel_times.record(step, gpu), gpu)
+    assert any("silu" in name for name, _ in launches)
 
 
 def test_a_worker_that_raises_dies_or_hangs_costs_one_result(tmp_path):
     def job(text):
         return functools.partial(eval, text.replace("os.", "__import__('os')."), {})
 
-    workers, whose = Workers("json", tmp_path / "log", spares=1), job("{'pid': os.getpid()}")
+    workers, whose = Workers("json", tmp_path / "log"), job("{'pid': os.getpid()}")
     try:
         first = workers.call(whose, 60, new=True)
         assert workers.call(whose, 60, new=False) == first != workers.call(whose, 60, new=True)

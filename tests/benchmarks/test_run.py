@@ -1,17 +1,22 @@
 """Whole runs, rehearsed on the CPU in this process, and the goals on figures that are made up."""
 
+import collections
+import functools
 import json
+import math
 import os
 import pickle
 from pathlib import Path
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from torch._inductor.runtime.benchmarking import benchmarker
 
 from benchmarks import run
-from benchmarks.harness import contenders, schedule, trials
+from benchmarks.harness import contenders, trials
 from benchmarks.harness.results import Results, RowResults
+from benchmarks.harness.turns import State, Turns
 from benchmarks.harness.workers import attempt
 from benchmarks.reporting import goals, tables
 from benchmarks.workloads import launch_chain
@@ -27,7 +32,7 @@ def in_place_of_inductor(module, inputs, mode="default"):
     kernel.parent.mkdir(parents=True, exist_ok=True)
     if not kernel.exists():
         kernel.touch()
-        torch.cuda.Event.elapsed_time(None, None)
+        benchmarker.benchmark_gpu(module)
     return module
 
 
@@ -36,15 +41,32 @@ def doubling(module, inputs, mode="default"):
 
 
 class InThisProcess:
+    """In place of the pool. Each job takes 230 seconds by its clock, and every turn is granted."""
+
     def __init__(self):
         self.calls = []
 
-    def call(self, job, seconds, new):
-        self.calls.append((job.func.__name__, new))
-        return attempt(pickle.loads(pickle.dumps(job)))
+    def __call__(self, module, log, start, limits):
+        self.queue, self.limits = collections.deque(), limits
+        return self
 
-    def close(self):
-        pass
+    def monotonic(self):
+        return 230.0 * len(self.calls)
+
+    def run(self):
+        while self.queue and self.monotonic() < self.limits.deadline:
+            job, found, pool = self.queue.popleft(), {}, mock.Mock()
+            parts = pickle.loads(pickle.dumps(job.work))(Turns(pool, os.sched_getaffinity(0)))
+            found |= attempt(functools.partial(collect, parts, found))
+            turns = [call.args[0] for call in pool.send.call_args_list][::2]
+            self.calls.append((job.work.func.__name__, turns, job.device_bytes))
+            yield job, found
+
+
+def collect(parts, found):
+    for part in parts:
+        found |= part
+    return found
 
 
 @pytest.fixture
@@ -61,10 +83,19 @@ def rehearse(monkeypatch, tmp_path):
         monkeypatch.setenv(variable, str(tmp_path))  # so that it is restored
     for group, members in contenders.CONTENDERS.items():
         monkeypatch.setitem(contenders.CONTENDERS, group, tuple(map(swapped, members)))
-    names = ("softmax", "capped_window_attention", "gemm_768x768x8192_tn", "widen", "launch_chain")
-    rehearse.workers = InThisProcess()
+    names = (
+        "mlp_tf32_train",
+        "softmax",
+        "capped_window_attention",
+        "gemm_768x768x8192_tn",
+        "widen",
+        "launch_chain",
+    )
+    rehearse.pool = InThisProcess()
     monkeypatch.setattr(run, "all_rows", lambda: [all_rows()[name] for name in names])
-    monkeypatch.setattr(run, "Workers", lambda *args: rehearse.workers)
+    monkeypatch.setattr(run, "Pool", rehearse.pool)
+    monkeypatch.setattr(run, "time", rehearse.pool)
+    monkeypatch.setattr(benchmarker, "benchmark_gpu", lambda _: torch.cuda.Event.elapsed_time(0, 0))
     monkeypatch.setattr(launch_chain, "LENGTH", 3)
     monkeypatch.setattr(torch.cuda.Event, "elapsed_time", lambda start, end: 1.0)
     MODES.clear()
@@ -74,19 +105,25 @@ def rehearse(monkeypatch, tmp_path):
 def test_a_run_measures_every_kind_of_row_and_survives_a_wrong_contender(
     rehearse, tmp_path, capsys
 ):
-    code, found = rehearse("softmax", "gemm", "memory", "launch")
+    code, found = rehearse("softmax", "gemm", "memory", "launch", "--thorough")
     printed, softmax = capsys.readouterr().out, found["softmax"]
     assert code == 1 and "seconds" not in softmax.pop("inductor-max-autotune")
     assert "- softmax, inductor-max-autotune: failed: WrongValues: result 0 errs by" in printed
     assert list(softmax) == ["eager", "inductor", "triweld", "triweld-max-autotune"]
-    assert [len(row) for row in found.values()] == [4, 0, 3, 2, 2]
+    assert [len(row) for row in found.values()] == [0, 4, 0, 3, 2, 2]
     for trial in (trial for row in found.values() for trial in row.values()):
         assert trial["relative_error"] < 1e-2 and trial["seconds"]["step"][1] > 0
+        assert trial["kernels"] and "unfinished" not in trial
+    assert [name for name, _ in softmax["eager"]["kernels"]] == ["aten::softmax"]
     for count in ("kernels_compiled", "timings_taken"):
         assert [softmax["inductor"][start][count] for start in ("cold", "warm")] == [1, 0]
     assert softmax["eager"]["tracing"]["seconds"] > 0
     assert softmax["triweld"]["planned_bytes"] == 2 * 2 * 37 * 48
-    assert rehearse.workers.calls[2:4] == [("measure", True), ("start_warm", True)]
+    device, machine = State.WANTS_DEVICE, State.WANTS_MACHINE
+    assert [call[:2] for call in rehearse.pool.calls[2:4]] == [
+        ("measure", [device, device, machine, machine]),  # Inductor tunes, is checked and timed
+        ("start_warm", [device]),
+    ]
     assert MODES == ["default"] * 2
     assert (tmp_path / "results.md").read_text("utf-8") in printed
     saved = json.loads((tmp_path / "results.json").read_bytes())
@@ -97,7 +134,7 @@ def test_cuda_graphs_are_on_for_every_contender(rehearse, monkeypatch, tmp_path)
     captured = []
     monkeypatch.setattr(run.Machine, "captured", lambda self, step: captured.append(1) or step)
     only = [f"--only={name}" for name in ("inductor", "sdpa", "flex")]
-    code, found = rehearse("attention", "--cuda-graphs", "--quick", *only)
+    code, found = rehearse("attention", "--cuda-graphs", *only)
     assert code == 0 and MODES == ["reduce-overhead"] * 2
     assert "skipped" in found["capped_window_attention"]["sdpa"]
     assert "warm" not in found["capped_window_attention"]["inductor"]
@@ -107,11 +144,33 @@ def test_cuda_graphs_are_on_for_every_contender(rehearse, monkeypatch, tmp_path)
     assert contenders.TRIWELD_TUNED.mode(cuda_graphs=False) == "max-autotune-no-cudagraphs"
 
 
-def test_a_quick_run_stops_at_its_deadline_and_can_be_resumed(rehearse, monkeypatch, capsys):
-    calls = rehearse.workers.calls
-    clock = SimpleNamespace(monotonic=lambda: 230.0 * len(calls))
-    for module in (run, schedule):
-        monkeypatch.setattr(module, "time", clock)
+def test_whole_models_come_first_and_nothing_autotunes_unless_asked(rehearse, capsys):
+    code, found = rehearse("softmax", "models")
+    printed = capsys.readouterr().out
+    assert code == 0 and printed.startswith("[1/6] mlp_tf32_train, eager")
+    assert printed.index("Whole models") < printed.index("Workloads")
+    assert (
+        list(found["softmax"]) == list(found["mlp_tf32_train"]) == ["eager", "inductor", "triweld"]
+    )
+    assert ["warm" in trial for trial in found["mlp_tf32_train"].values()] == [False, False, True]
+
+
+def test_a_trial_that_runs_out_of_memory_is_tried_once_more_alone(rehearse, monkeypatch):
+    errors = iter([torch.OutOfMemoryError(), None, None, *[torch.OutOfMemoryError()] * 2])
+
+    def allocate(machine):
+        if error := next(errors):
+            raise error
+
+    monkeypatch.setattr(run.Machine, "start_libraries", allocate)
+    code, found = rehearse("memory", "gemm", "--only=eager", "--only=cublas")
+    assert code == 0 and "seconds" in found["widen"]["eager"]
+    assert [claim for *_, claim in rehearse.pool.calls[1:]] == [2e9, 2e9, math.inf]
+    code, found = rehearse("memory", "--only=eager")
+    assert code == 1 and "OutOfMemoryError" in found["widen"]["eager"]["failed"]
+
+
+def test_a_quick_run_stops_at_its_deadline_and_can_be_resumed(rehearse, capsys):
     arguments = "--quick", "gemm", "memory", "--only=cublas", "--only=eager"
     _, first = rehearse(*arguments)
     assert "Time is up after 1 of 2 trials" in capsys.readouterr().out and not first["widen"]
@@ -190,6 +249,9 @@ def test_each_goal_is_met_missed_or_unmeasured_by_its_own_rows():
         "missed memory: share of the copy bandwidth"
     ]
     assert changed("memory1", "triweld", lambda trial: trial(1.02, 1))[0].startswith("missed")
+    assert changed("models0", "inductor", lambda trial: trial(0.96, 1)) == [
+        "missed models: speed of triweld over inductor, on the device"
+    ]
     assert changed("workloads0", "inductor", lambda trial: trial(0.96, 0.9)) == [
         "missed workloads: speed of triweld over inductor",  # the least, while the mean holds
         "missed cold compile: time of inductor over triweld",
@@ -202,6 +264,8 @@ def test_each_goal_is_met_missed_or_unmeasured_by_its_own_rows():
 
 def test_the_tables_give_medians_spreads_and_the_distance_from_the_roofline():
     text = tables.render(made_up()[0])
+    assert "| models0 | 1,000 | 3,010 | 1,000 | 3.01 | 3.01 |" in text
+    assert "| Geometric mean of 2 | | | | 3.01 | 3.01 |" in text
     assert "| workloads0 | 1,000.0 ±1.0% | 3,010.0 ±1.0% | 1,000.0 ±1.0% |" in text
     assert "| 910.0 (memory) | 1.10 |" in text and "| 91% |" in text
     assert "| workloads0 | 2.00 | 1.00 / 3.00 | 1.00 / 3.00 | 5.10 / 7.10 |" in text
@@ -213,4 +277,4 @@ def test_the_chart_has_a_panel_for_each_kind_of_figure(tmp_path):
     from benchmarks.reporting import chart
 
     chart.draw(made_up()[0], tmp_path / "chart.svg")
-    assert (tmp_path / "chart.svg").read_text("utf-8").count('id="axes_') == 5
+    assert (tmp_path / "chart.svg").read_text("utf-8").count('id="axes_') == 6

@@ -5,13 +5,12 @@ minute. A user pays that once for a machine, so counting it in each row would fl
 """
 
 import contextlib
-import gc
-import importlib
 import logging
 
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 
 import benchmarks.harness.cpu.trials  # noqa: F401
+from benchmarks.harness.workers import import_ahead
 
 _SLOW_IMPORTS = (
     "transformers.models.auto.tokenization_auto",
@@ -24,8 +23,4 @@ logging.disable(logging.WARNING)  # this process writes to the terminal, and not
 # What fails here fails again in the row that needs it, and is reported there.
 with contextlib.suppress(Exception):
     pick_vec_isa()
-for _module in _SLOW_IMPORTS:
-    with contextlib.suppress(Exception):
-        importlib.import_module(_module)
-logging.disable(logging.NOTSET)
-gc.freeze()  # or each worker's collector would walk, and so copy, all that was imported
+import_ahead(_SLOW_IMPORTS)
