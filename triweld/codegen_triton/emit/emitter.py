@@ -147,8 +147,9 @@ class Emitter:
             element = self._number(flatten(at, value.shape), torch.int64)
             streams = self.writer.streams
             stream = streams.setdefault(int(node.attrs["stream"]), f"stream{len(streams)}")
-            code = self.apply(f"uniform({{0}}, {{1}}, {stream})", [seed, element])
-            return self.writer.assign(code, torch.float32, element.loops)
+            helper = "random_bits" if node.attrs["bits"] else "uniform"
+            code = self.apply(f"{helper}({{0}}, {{1}}, {stream})", [seed, element])
+            return self.writer.assign(code, value.dtype, element.loops)
         if node.op is matmul and self.score_gemm is not None:
             return self.score_gemm(node, at)
         assert isinstance(node.op, Scan) and self.scan is not None, node

@@ -17,6 +17,33 @@ def uniform(seed, element, stream):
     bits = tl.philox(seed, low, high, low * 0 + tl.cast(stream, tl.uint32), low * 0)[0]
     return (bits >> 8).to(tl.float32) * 5.9604644775390625e-08  # 2 ** -24
 """,
+    "random_bits": """\
+@triton.jit
+def random_bits(seed, element, stream):
+    zero = tl.full([], 0, tl.uint32)
+    key, offset, _, _ = tl.philox(seed, zero, zero, tl.cast(stream, tl.uint32), zero + 1)
+    low, high = element.to(tl.uint32), (element >> 32).to(tl.uint32)
+    return philox_2x32(low, high ^ offset, key).to(tl.int32, bitcast=True)
+""",
+    "philox_2x32": """\
+@triton.jit
+def philox_2x32(x, y, key):
+    for _ in tl.static_range(7):
+        x, y = tl.umulhi(x, 0xD256D193) ^ y ^ key, tl.mul(x, 0xD256D193, sanitize_overflow=False)
+        key = tl.add(key, 0x9E3779B9, sanitize_overflow=False)
+    return x
+""",
+    # An fp32 tile is the sum of three in bf16, whose products with a bf16 one are exact. An
+    # infinity or a NaN counts only in the first, since a lower plane may be zero or of either sign.
+    "dot_in_planes": """\
+@triton.jit
+def dot_in_planes(wide, narrow):
+    high = (wide.to(tl.uint32, bitcast=True) & 0xFFFF0000).to(tl.float32, bitcast=True)
+    middle = ((wide - high).to(tl.uint32, bitcast=True) & 0xFFFF0000).to(tl.float32, bitcast=True)
+    low = (wide - high) - middle
+    rest = tl.dot(middle.to(tl.bfloat16), narrow, tl.dot(low.to(tl.bfloat16), narrow))
+    return tl.dot(high.to(tl.bfloat16), narrow, tl.where(tl.abs(rest) < float("inf"), rest, 0.0))
+""",
     # Triton assumes that a contiguous dividend is not negative (its issue 7749), so these divide
     # the magnitude. That is negative only for the lowest integer, which divides correctly as it is.
     "truncated_quotient": """\
@@ -120,7 +147,14 @@ def trap_unless(x):
     return x
 """,
 }
-# On a GPU each of these is one instruction, where Triton's own spelling takes several.
+_PHILOX_START = (
+    ".reg .b32 x, y, key, high; .reg .b64 both; mov.b32 x, $1; mov.b32 y, $2; mov.b32 key, $3;"
+)
+_PHILOX_ROUND = (
+    "mul.wide.u32 both, x, 0xD256D193; xor.b32 x, y, key; mov.b64 {y, high}, both; "
+    "xor.b32 x, x, high; add.u32 key, key, 0x9E3779B9; "
+)
+# On a GPU these take fewer instructions than Triton's own spelling: most of them only one.
 _PTX = {
     "flushed_exp2": "ex2.approx.ftz.f32 $0, $1;",
     "flushed_reciprocal": "rcp.approx.ftz.f32 $0, $1;",
@@ -128,6 +162,9 @@ _PTX = {
     "rounded_to_bf16": "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;",  # the upper half is the fp32
     "warp_uniform": "redux.sync.max.s32 $0, $1, 0xffffffff;",
     "trap_unless": "{ .reg .pred bad; setp.eq.s32 bad, $1, 0; @bad trap; mov.b32 $0, $1; }",
+    # Triton would multiply twice in each round, and pass so long a result through shared memory
+    # rather than compute it in the layout of the scores.
+    "philox_2x32": f"{{ {_PHILOX_START} {_PHILOX_ROUND * 7}mov.b32 $0, x; }}",
 }
 _IMPURE = ("warp_uniform", "trap_unless")
 
@@ -139,7 +176,11 @@ def helpers_called_by(code: str, known: Specialisation) -> dict[str, str]:
         source = fp8_helpers(known.gpu_with_fp8)[name] if name in _FP8 else HELPERS[name]
         header, _, body = source.partition(":\n")
         if known.may_use_ptx and name in _PTX:
-            arguments = f'"{_PTX[name]}", "=r,r", [x], x.dtype, {name not in _IMPURE}, 1'
+            given = header.partition("(")[2].rstrip(")")
+            registers = "=r" + ",r" * len(given.split(","))
+            arguments = (
+                f'"{_PTX[name]}", "{registers}", [{given}], x.dtype, {name not in _IMPURE}, 1'
+            )
             body = f"    return tl.inline_asm_elementwise({arguments})\n"
         found |= helpers_called_by(body, known) | {name: f"{header}:\n{body}"}
     return found

@@ -11,6 +11,7 @@ from triweld.frontend.aten.table import aten, lowers, prims
 from triweld.graph.nodes import Value, as_value
 from triweld.graph.ops import fills
 from triweld.graph.ops.creation import fill_constant, iota
+from triweld.graph.ops.generator import random
 from triweld.graph.ops.pointwise import converted
 from triweld.graph.ops.views import expanded
 from triweld.graph.types import TensorType
@@ -56,6 +57,11 @@ def prims_iota(out: TensorType, length: Any, *, start: Any, step: Any, **kwargs:
 @lowers(randomness.uniform)
 def uniform(out: TensorType, seed: Value, shape: Any, stream: int, dtype: torch.dtype) -> Value:
     return fills.uniform_random(seed, shape=out.shape, stream=stream, dtype=dtype)
+
+
+@lowers(randomness.bits)
+def bits(out: TensorType, seed: Value, shape: Any, stream: int, dtype: torch.dtype) -> Value:
+    return random(seed, shape=out.shape, stream=stream, bits=True)
 
 
 @lowers(randomness.normal)

@@ -17,8 +17,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from triweld.frontend.aten.operators import define
 from triweld.graph.eager.evaluate import run_node
-from triweld.graph.nodes import Input, Op
+from triweld.graph.nodes import Input, Value
 from triweld.graph.ops import fills
+from triweld.graph.ops.generator import largest_dropped, random
 from triweld.graph.ops.generator import seed as new_seed
 from triweld.graph.types import widened
 
@@ -27,13 +28,14 @@ Draw = Callable[[Any], torch.Tensor]
 _MOST_INTEGERS = 2**32  # a draw has 48 bits, and more integers would come up unevenly
 
 
-def _define_fill(name: str, op: Op) -> Any:
+def _define_fill(name: str, fill: Callable[..., Value]) -> Any:
     """The real version runs only inside the subgraphs that are left to torch."""
 
     def real(
         seed: torch.Tensor, shape: Sequence[int], stream: int, dtype: torch.dtype
     ) -> torch.Tensor:
-        node = op.apply(Input("seed", new_seed().type), shape=shape, stream=stream, dtype=dtype)
+        node = fill(Input("seed", new_seed().type), shape=shape, stream=stream, dtype=dtype).node
+        assert node is not None
         return run_node(node, [seed], {}, seed.device)[0]
 
     schema = f"{name}(Tensor seed, SymInt[] shape, int stream, ScalarType dtype) -> Tensor"
@@ -50,6 +52,7 @@ seed = define(
 )
 uniform = _define_fill("uniform", fills.uniform_random)
 normal = _define_fill("normal", fills.gaussian_random)
+bits = _define_fill("bits", lambda seed, dtype, **attrs: random(seed, bits=True, **attrs))
 
 
 def share_one_seed(joint: torch.fx.Graph) -> None:
@@ -173,8 +176,7 @@ class RandomDecompositions:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if train is False or p == 0:
             return x.clone(), torch.ones_like(x, dtype=torch.bool)
-        kept = aten.copy(
-            torch.empty_like(x, dtype=torch.bool), self._draw(uniform, x, torch.float32) >= p
-        )
+        is_kept = self._draw(bits, x, torch.int32) > largest_dropped(p)
+        kept = aten.copy(torch.empty_like(x, dtype=torch.bool), is_kept)
         wide = x.to(widened(x.dtype))
         return (wide * kept * (1 / (1 - p) if p < 1 else 0.0)).to(x.dtype), kept

@@ -151,7 +151,7 @@ class SourceOps(BuilderCore):
     ) -> Variable:
         """Zero each element with probability `p`, and scale the others to make up for it."""
         value = self._tensor(x)
-        return self._random(fills.dropout, seed, value, probability=p) if training else x
+        return self._random(fills.dropout, seed, value, probability=p, bits=True) if training else x
 
     def _random(self, op: Op, seed: int, *operands: Value, **attrs: Any) -> Variable:
         if not is_integer(seed):

@@ -106,7 +106,7 @@ class TimeModel:
     def instructions(self, node: Node) -> int:
         """A rough count, for one element."""
         if node.op is random:
-            return self.target.random_instructions
+            return self.target.random_instructions // (3 if node.attrs["bits"] else 1)
         if node.op in _KNOWN_COUNTS:
             return _KNOWN_COUNTS[node.op]
         if node.op in _SPECIAL_FUNCTIONS:

@@ -11,7 +11,7 @@ from triweld.graph.nodes import Literal, Number, Value, as_number
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.composite import composite, require_float
 from triweld.graph.ops.creation import iota, require_fit
-from triweld.graph.ops.generator import random
+from triweld.graph.ops.generator import largest_dropped, random
 from triweld.graph.ops.views import narrow, reshaped
 from triweld.graph.symbolic.expressions import Expr, ceil_divide, larger
 from triweld.graph.symbolic.indexing import Shape
@@ -114,9 +114,13 @@ def randint(
 
 
 @composite()
-def dropout(x: Value, seed: Value, *, probability: float, stream: int) -> Value:
+def dropout(x: Value, seed: Value, *, probability: float, stream: int, bits: bool = False) -> Value:
+    """With `bits` it uses the quicker generator. Programs saved without it keep their numbers."""
     require_float("dropout", x)
     if not 0 <= _real(probability) <= 1:
         raise TriweldError(f"a dropout probability lies in [0, 1], not {probability}")
-    kept = random(seed, shape=x.shape, stream=stream) >= probability
+    if bits and probability > 0:
+        kept = random(seed, shape=x.shape, stream=stream, bits=True) > largest_dropped(probability)
+    else:
+        kept = random(seed, shape=x.shape, stream=stream) >= probability
     return x * p.converted(kept, x.dtype) * (1 / (1 - probability) if probability < 1 else 0.0)

@@ -13,27 +13,57 @@ from triweld.graph.symbolic.indexing import Shape
 from triweld.graph.types import TensorType
 from triweld.support.errors import DTypeError
 
+_LOW = 0xFFFFFFFF
 
-def _random_type(seed: Value, *, shape: Shape, stream: int) -> TensorType:
+
+def _random_type(seed: Value, *, shape: Shape, stream: int, bits: bool = False) -> TensorType:
     if seed.type != _SEED:
         raise DTypeError(f"a seed is {_SEED}, not {seed.type}")
-    return TensorType(torch.float32, shape)
+    return TensorType(torch.int32 if bits else torch.float32, shape)
 
 
-def _philox_uniform(seed: torch.Tensor, *, shape: tuple[int, ...], stream: int) -> torch.Tensor:
-    """Philox 4x32-10 of (element, stream), as Triton computes it; 24 bits make a float."""
-    low = 0xFFFFFFFF
+def _draw(seed: torch.Tensor, *, shape: tuple[int, ...], stream: int, bits: bool) -> torch.Tensor:
+    """Floats in [0, 1) with 24 random bits, or with `bits` any int32, at a third of the cost."""
     element: Any = np.arange(np.prod(shape, dtype=np.int64), dtype=np.uint64)
-    a, b, c, d = element & low, element >> 32, element * 0 + stream, element * 0
-    key0, key1 = int(seed) & 0xFFFFFFFF, int(seed) >> 32
+    low, high = element & _LOW, element >> 32
+    if bits:
+        key, offset = _philox_4x32(int(seed), 0, 0, stream, 1)
+        drawn = philox_2x32(key, low, high ^ offset).astype(np.uint32).view(np.int32)
+    else:
+        word, _ = _philox_4x32(int(seed), low, high, element * 0 + stream, element * 0)
+        drawn = (word >> 8).astype(np.float32) / 2**24
+    return torch.from_numpy(drawn).reshape(shape).to(seed.device)
+
+
+def _philox_4x32(seed: int, a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
+    """The first two words after ten rounds, as Triton computes them."""
+    key0, key1 = seed & _LOW, seed >> 32
     for _ in range(10):
         first, second = a * 0xD2511F53, c * 0xCD9E8D57
-        a, b, c, d = (second >> 32) ^ b ^ key0, second & low, (first >> 32) ^ d ^ key1, first & low
-        key0, key1 = (key0 + 0x9E3779B9) & 0xFFFFFFFF, (key1 + 0xBB67AE85) & 0xFFFFFFFF
-    return torch.from_numpy((a >> 8).astype(np.float32) / 2**24).reshape(shape).to(seed.device)
+        a, b, c, d = (
+            (second >> 32) ^ b ^ key0,
+            second & _LOW,
+            (first >> 32) ^ d ^ key1,
+            first & _LOW,
+        )
+        key0, key1 = (key0 + 0x9E3779B9) & _LOW, (key1 + 0xBB67AE85) & _LOW
+    return a, b
+
+
+def philox_2x32(key: Any, a: Any, b: Any) -> Any:
+    """The first word after seven rounds. A lane of a kernel has no use for more than one word."""
+    for _ in range(7):
+        product = a * 0xD256D193
+        a, b, key = (product >> 32) ^ b ^ key, product & _LOW, (key + 0x9E3779B9) & _LOW
+    return a
+
+
+def largest_dropped(probability: float) -> int:
+    """Random int32 are at most this with that probability."""
+    return max(round(probability * 2**32), 1) - 1 - 2**31
 
 
 _SEED = TensorType(torch.int64, ())
 # Drawing the seed is the only effect; `random` is pure, so a kernel may recompute it.
 seed = Op("seed", infer=lambda: _SEED, reference=torch_calls.drawn_seed, effect=True, library=True)
-random = Op("random", infer=_random_type, reference=_philox_uniform)
+random = Op("random", infer=_random_type, reference=_draw)

@@ -12,6 +12,7 @@ import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from triweld.graph.ops.generator import philox_2x32
 from triweld.support.compat.of_triton import (
     HOOKS,
     Handle,
@@ -147,7 +148,10 @@ def _math_function(name: str, *operands: Any) -> Any:
 
 
 def _inline_ptx(code: str, constraints: str, operands: Sequence[Any], *rest: Any) -> Any:
-    (x,) = operands
+    x = operands[0]
+    if len(operands) > 1:
+        a, b, key = (each.handle.data.astype(np.uint64) for each in operands)
+        return _as_tensor(philox_2x32(key, a, b).astype(np.uint32), x.dtype, x.type.is_block())
     if "trap" in code:
         return _device_assert(x, "the kernel has trapped, on an index or a group's end")
     result = _PTX[code.partition(".")[0]](_to_torch(x.handle))
