@@ -26,9 +26,9 @@ class _Block(NamedTuple):
 
 
 def load_tile(writer: Writer, tensor: Value, pointer: str, offset: Size) -> Term | None:
-    """Only the operands that a loop streams are loaded so. A tile of an attention bias is not."""
+    """Only what a loop streams is loaded so: its operands, and the tiles of an attention bias."""
     loops = writer.index(offset).loops
-    is_streamed = loops & writer.open_variables - {"j"}
+    is_streamed = loops & writer.open_variables
     if not is_streamed or (block := _block(writer, tensor, pointer, offset)) is None:
         return None
     code = f"{block.descriptor}.load({block.origin})"

@@ -23,7 +23,7 @@ from triweld.graph.symbolic.expressions import (
 )
 from triweld.graph.symbolic.indexing import Shape
 
-_PER_TILE = {"b", "group"}  # the variables that have one value for a whole tile
+_PER_TILE = {"b", "g", "group"}  # the variables that have one value for a whole tile
 
 
 class TmaAccess(NamedTuple):
