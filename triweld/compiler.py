@@ -165,16 +165,20 @@ class Pipeline:
         strides: Mapping[Value, tuple[int, ...]] | None = None,
     ) -> Executable:
         """`sizes` and the inputs' `strides` are hints: the result runs at any."""
-        options, target = self.options, self.options.target_for(device)
-        if options.target is None and device.type == "cpu":
-            target = self.engine_for(device).target
+        options, target = self.options, self.target_for(device)
         passes = [*GROUP, *self._last] if program.nodes else []
         timer = functools.partial(self._convolution_times, device)
 
         def run(hints: Hints) -> tuple[Program, list[PassRecord]]:
             model = TimeModel(target, hints.sizes, hints.tf32)
             settings = FusionSettings(
-                model, options.fuse, hints.strides, options.gemm, options.convolution, timer
+                model,
+                options.fuse,
+                hints.strides,
+                options.gemm,
+                options.convolution,
+                timer,
+                options.attention,
             )
             return self._run(passes, program, settings.by_name())
 
@@ -192,6 +196,11 @@ class Pipeline:
             gemm=options.gemm,
             regroup=lambda call: grouped if first.suit(call, grouped) else run(call)[0],
         )
+
+    def target_for(self, device: torch.device) -> Target:
+        """What a program on that device is grouped for."""
+        is_the_engines = self.options.target is None and device.type == "cpu"
+        return self.engine_for(device).target if is_the_engines else self.options.target_for(device)
 
     def engine_for(self, device: torch.device) -> Engine:
         options = self.options

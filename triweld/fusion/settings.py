@@ -12,16 +12,16 @@ from triweld.graph.nodes import Node, Value
 from triweld.graph.passes.base import PassContext
 from triweld.graph.symbolic.indexing import Shape
 
-_NAMED = ("fuse", "strides", "gemm", "convolution", "convolution_times")
+_NAMED = ("fuse", "strides", "gemm", "convolution", "convolution_times", "attention")
 
 
 @dataclass(frozen=True)
 class FusionSettings:
     """Without `fuse`, each op that computes anything gets a kernel of its own.
 
-    `strides` are the likely ones of the inputs that are not dense. `gemm` and `convolution` are
-    the user's options. `convolution_times` gives the seconds of a convolution as a kernel and as a
-    library call, if they have been measured.
+    `strides` are the likely ones of the inputs that are not dense. `gemm`, `convolution` and
+    `attention` are the user's options. `convolution_times` gives the seconds of a convolution as a
+    kernel and as a library call, if they have been measured.
     """
 
     model: TimeModel
@@ -30,6 +30,7 @@ class FusionSettings:
     gemm: str = "auto"
     convolution: str = "auto"
     convolution_times: Callable[[Node, FusionSettings], Sequence[float] | None] = lambda *_: None
+    attention: str = "auto"
 
     @staticmethod
     def of(context: PassContext) -> FusionSettings:
