@@ -118,8 +118,18 @@ class GpuTarget(Target):
     # Of a thread's 255, found by compiling. With TMA, no operand passes through registers.
     attention_registers: ClassVar[int] = 173
     attention_registers_with_tma: ClassVar[int] = 215
+    # Beside TMA, ptxas keeps the descriptors of wgmma's operands in each thread's own registers.
+    most_resident_columns_with_tma: ClassVar[int] = 256
+    most_attention_padding: ClassVar[float] = 1.25  # in lanes, over what 64 x 64 tiles have
     attention_stages: ClassVar[int] = 3
     attention_scratch_bytes: ClassVar[int] = 3072
+    # Shares of the fp32 rate that an H100 reached at 16 x 12 x 512 x 64. Inside an attention kernel
+    # a GEMM took 1,800 us if it made scores and 215 us if it summed over them, to judge by the two
+    # kernels of a backward. cuBLAS took 150 to 225 us.
+    scalar_score_efficiency: ClassVar[float] = 0.06
+    scalar_sum_efficiency: ClassVar[float] = 0.5
+    scalar_gemm_efficiency: ClassVar[float] = 0.6
+    most_stored_score_bytes: ClassVar[int] = 4 << 30  # with more, memory matters more than time
 
     @property
     def name(self) -> str:
