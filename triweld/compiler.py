@@ -48,6 +48,7 @@ SIMPLIFY = (
     "accumulate_products",
 )
 GROUP = (
+    "narrow_operands",
     "fuse_attention",
     "drop_hints",
     "split_keys",

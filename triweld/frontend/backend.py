@@ -49,7 +49,7 @@ def through_autograd(
     return aot_autograd(
         fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),
-        partition_fn=functools.partial(partition, fuses_attention=options.fuses_attention),
+        partition_fn=functools.partial(partition, options=options),
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(module, example_inputs)

@@ -4,6 +4,7 @@ from triweld.fusion.attention import fusing
 from triweld.fusion.convolution import lowering
 from triweld.fusion.grouping import cluster, gemm_bundles, horizontal
 from triweld.fusion.rewrites import (
+    narrow_operands,
     operand_layouts,
     packed_operands,
     partial_reductions,
@@ -18,6 +19,7 @@ __all__ = [
     "gemm_bundles",
     "horizontal",
     "lowering",
+    "narrow_operands",
     "operand_layouts",
     "packed_operands",
     "partial_reductions",

@@ -14,7 +14,8 @@ from triweld.codegen_triton.emit.terms import Term, bare, constant, convert, tri
 from triweld.codegen_triton.emit.writer import indented, loops_of
 from triweld.codegen_triton.kernels.key_loop import loops_over_keys
 from triweld.fusion.attention.legality import AttentionNest, Softmax
-from triweld.fusion.attention.rules import unrounded_among
+from triweld.fusion.attention.rules import before_widening, unrounded_among
+from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Node, Op, Read
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.matmul import contracted_size, matmul
@@ -133,8 +134,16 @@ class _Attention:
         if node.op is matmul:
             (head,) = loops - ROW
             left = operand_tile(emitter, tile, "m", "j")
-            right = operand_tile(emitter, self._streamed(node, index_map.at), head, "j_down")
-            reducer.update(accumulator, dot(self.writer, left.code, right.code, past, left.dtype))
+            stream, known = self._streamed(node, index_map.at), self.writer.schedule.specialisation
+            is_split = node in self.nest.split_gemms and isinstance(known.target, GpuTarget)
+            right = operand_tile(
+                emitter, before_widening(stream) if is_split else stream, head, "j_down"
+            )
+            if is_split:
+                total = f"{past} + {emitter.apply('dot_in_planes({0}, {1})', [left, right])}"
+            else:
+                total = dot(self.writer, left.code, right.code, past, left.dtype)
+            reducer.update(accumulator, total)
         else:
             term = reducer.padded(emitter.value(*tile[:2]), constant(0, dtype), 1)
             reducer.update(accumulator, f"{past} + {reducer.reduced(p.add, term, 1)}")

@@ -14,6 +14,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from triweld.compiler import Options
 from triweld.frontend.aten.attention import row_statistic
 from triweld.frontend.aten.table import aten
 from triweld.frontend.fx.queries import example, is_view, tensors_in
@@ -24,6 +25,7 @@ from triweld.frontend.training.attention_edits import (
     widen_scores,
 )
 from triweld.frontend.training.probe import Probe
+from triweld.frontend.training.widened import DONE_BY_ITS_GEMMS, widens_on_a_gpu
 from triweld.fusion.attention import rules
 from triweld.graph import nodes as ir
 from triweld.support.compat.of_torch import statically_known_true
@@ -33,22 +35,26 @@ GEMMS = (*FP32_GEMMS, *FP32_GEMMS.values(), aten.addmm.default, aten.baddbmm.def
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 
 
-def keep_scores_out(joint: Graph, forward: set[Node], unsafe: Collection[Node]) -> None:
+def keep_scores_out(
+    joint: Graph, forward: set[Node], unsafe: Collection[Node], options: Options
+) -> None:
     """`forward` gains the new nodes. Those in `unsafe` read an input that the forward updates."""
     softmaxes = [node for node in sorted(forward) if node.target in _SOFTMAXES]
     # An empty one has nothing to save, and an empty row has no maximum.
     softmaxes = [x for x in softmaxes if not statically_known_true(example(x).numel() == 0)]
     if softmaxes:
         untouchable = {*unsafe, *(node for node in forward if "recompute" in node.meta)}
-        marker = _Marker(joint, forward, untouchable)
+        marker = _Marker(joint, forward, untouchable, options)
         for softmax in softmaxes:
             marker.mark(softmax)
 
 
 class _Marker:
-    def __init__(self, joint: Graph, forward: set[Node], untouchable: set[Node]) -> None:
+    def __init__(
+        self, joint: Graph, forward: set[Node], untouchable: set[Node], options: Options
+    ) -> None:
         self.joint, self.forward, self.untouchable = joint, forward, untouchable
-        self.probe = Probe(joint)
+        self.options, self.probe = options, Probe(joint, options)
 
     def mark(self, softmax: Node) -> None:
         weights = self._tiles([softmax], lambda x: self.forward.intersection(x.users), softmax)
@@ -62,9 +68,14 @@ class _Marker:
         is_between_gemms = first_gemms and all(node.target in FP32_GEMMS for node in last_gemms)
         if not (is_between_gemms and last_gemms and tiles.isdisjoint(self.untouchable)):
             return
-        if self.probe.fuses(tiles | last_gemms, last_gemms):
-            for node in tiles | self._copies_of_operands(first_gemms | last_gemms, tiles):
+        on_load = self._done_on_load(first_gemms | last_gemms, tiles)
+        is_widened = any(widens_on_a_gpu(node, self.options) for node in on_load)
+        widening = {x for x in on_load if is_widened and self.probe.primitives(x) is not None}
+        if self.probe.fuses(tiles | last_gemms | widening, last_gemms):
+            for node in tiles | {x for x in on_load if not is_view(x)}:
                 node.meta |= RECOMPUTE
+            for node in widening:
+                node.meta[DONE_BY_ITS_GEMMS] = True
             assume_the_result(self.joint, softmax, min(last_gemms))
             unrounded = {x for x in scores - weights if self._is_all(x, rules.keeps_scores_in_fp32)}
             operand = widen_scores(self.joint, softmax, scores - weights, unrounded, self.forward)
@@ -88,8 +99,8 @@ class _Marker:
                     pending.append(node)
         return found
 
-    def _copies_of_operands(self, gemms: Iterable[Node], tiles: set[Node]) -> set[Node]:
-        """The copies and scalings of Q, K and V that a kernel does as it loads them."""
+    def _done_on_load(self, gemms: Iterable[Node], tiles: set[Node]) -> set[Node]:
+        """The views, copies and scalings of Q, K and V that a kernel does as it loads them."""
         found: set[Node] = set()
         for node in {x for gemm in gemms for x in gemm.all_input_nodes[-2:]} - tiles:
             chain: list[Node] = []
@@ -101,9 +112,12 @@ class _Marker:
                     break
                 chain.append(node)
                 node = tensors[0]
-            if node.op != "placeholder":  # then its producer does the scalings
-                chain = list(itertools.takewhile(self._only_moves_data, chain))
-            found.update(x for x in chain if not is_view(x))
+            # What follows a widening is always done on load, so that the narrow value is saved.
+            ends = (k + 1 for k, x in enumerate(chain) if widens_on_a_gpu(x, self.options))
+            end = next(ends, 0)
+            if node.op != "placeholder":  # then its producer does the other scalings
+                chain[end:] = itertools.takewhile(self._only_moves_data, chain[end:])
+            found.update(chain)
         return found
 
     def _only_moves_data(self, node: Node) -> bool:

@@ -15,6 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from triweld.compiler import Options
 from triweld.frontend.aten.experts import GROUPED_GEMMS
 from triweld.frontend.aten.randomness import share_one_seed
 from triweld.frontend.aten.table import LOWERINGS, aten, prims
@@ -29,6 +30,7 @@ from triweld.frontend.fx.queries import (
 )
 from triweld.frontend.training.attention import GEMMS, RECOMPUTE, keep_scores_out
 from triweld.frontend.training.saved_images import save_with_channels_last
+from triweld.frontend.training.widened import DONE_BY_ITS_GEMMS, needless_casts
 from triweld.fusion.targets.time_model import UNKNOWN_SIZE
 from triweld.support.algorithms import beyond_minimum_cut
 from triweld.support.compat.of_torch import (
@@ -51,7 +53,7 @@ _FREE_TO_RECOMPUTE = (
 
 
 def partition(
-    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, fuses_attention: bool, **options: Any
+    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, options: Options, **others: Any
 ) -> tuple[GraphModule, GraphModule]:
     nodes = list(joint.graph.nodes)
     has_checkpoints = any("recompute" in node.meta for node in nodes)
@@ -67,14 +69,18 @@ def partition(
     forward = _needed_for(returned)
     updated_here = (node.all_input_nodes[0] for node in nodes if node.target is aten.copy_.default)
     stale = {reader for node in updated_here for reader in _readers(node)}
-    if fuses_attention:
-        keep_scores_out(joint.graph, forward, stale)
+    if options.fuses_attention:
+        keep_scores_out(joint.graph, forward, stale, options)
     # A user's checkpoints have priority, and torch knows how to keep an input's old value.
     if not has_checkpoints and _only_feed_updates(stale):
         gradients = {node for node in outputs[num_fwd_outputs:] if isinstance(node, Node)}
-        _mark_cheapest_cut(forward, returned, _needed_for(gradients) - forward)
+        backward = _needed_for(gradients) - forward
+        for cast in needless_casts([x for x in backward if x.target in GEMMS], options) & forward:
+            if "recompute" not in cast.meta:
+                cast.meta |= RECOMPUTE | {DONE_BY_ITS_GEMMS: True}
+        _mark_cheapest_cut(forward, returned, backward)
     halves = min_cut_rematerialization_partition(
-        joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
+        joint, inputs, num_fwd_outputs=num_fwd_outputs, **others
     )
     save_with_channels_last(*halves, num_fwd_outputs)
     halves[0].meta[RESULT_COUNT] = num_fwd_outputs
@@ -120,8 +126,8 @@ def _mark_cheapest_cut(forward: set[Node], returned: set[Node], backward: set[No
         node.meta |= RECOMPUTE
 
 
-def _is_of_scores(node: Node) -> bool:
-    """Before the cut is chosen, only attention's scores are marked for rematerialisation."""
+def _is_never_saved(node: Node) -> bool:
+    """Before the cut is chosen, only attention's scores and what GEMMs read through are marked."""
     return node.meta.get("recompute") is CheckpointPolicy.MUST_RECOMPUTE
 
 
@@ -130,8 +136,9 @@ def _readers(node: Node) -> list[Node]:
     readers, pending = [], list(node.users)
     while pending:
         user = pending.pop()
-        pending += user.users if is_view(user) else ()
-        readers += [user] if tensors_in(example(user)) and not is_view(user) else []
+        is_read_through = is_view(user) or user.meta.get(DONE_BY_ITS_GEMMS, False)
+        pending += user.users if is_read_through else ()
+        readers += [user] if tensors_in(example(user)) and not is_read_through else []
     return readers
 
 
@@ -156,7 +163,7 @@ def _reads_from_memory(node: Node) -> bool:
 
 def _can_recompute(node: Node, forward: set[Node]) -> bool:
     """Whether a kernel of the backward could compute it in passing."""
-    if is_view(node) or _is_of_scores(node):
+    if is_view(node) or _is_never_saved(node):
         return True
     if node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:
         return False
@@ -166,7 +173,7 @@ def _can_recompute(node: Node, forward: set[Node]) -> bool:
 def _cost_of_saving(node: Node, forward: set[Node], returned: set[Node]) -> float:
     """The backward's read, and the forward's write unless that happens anyway."""
     traced = example(node)
-    if is_view(node) or _is_of_scores(node):
+    if is_view(node) or _is_never_saved(node):
         return math.inf
     if not isinstance(traced, torch.Tensor):
         return 0

@@ -16,15 +16,18 @@ from triweld.frontend.fx.importer import Importer
 from triweld.frontend.fx.queries import example, is_cpu_scalar, is_plain, tensors_in
 from triweld.frontend.fx.symbolic import Symbols
 from triweld.fusion.attention.fusing import find_attention
+from triweld.fusion.rewrites.narrow_operands import narrowed
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph import nodes as ir
 from triweld.graph.passes.cleanup import decompose
 from triweld.graph.program import Program
+from triweld.runtime.executable import allows_tf32
 from triweld.support.compat.of_torch import tree_leaves
 
 
 class Probe:
-    def __init__(self, joint: Graph) -> None:
+    def __init__(self, joint: Graph, options: Options) -> None:
+        self._options = options
         self._symbols, self._primitives = Symbols(), dict[Node, Collection[ir.Node] | None]()
         self._positional: set[Node] = set()  # they read no data, as a causal mask does not
         for node in joint.nodes:
@@ -41,7 +44,7 @@ class Probe:
         return self._primitives[node]
 
     def fuses(self, nodes: Collection[Node], results: Collection[Node]) -> bool:
-        """Whether these nodes are attention that becomes a kernel."""
+        """Whether these nodes are attention that becomes a kernel, and is worth one in training."""
         found, pending = set(nodes), list(nodes)
         while pending:
             masks = self._positional.intersection(pending.pop().all_input_nodes) - found
@@ -50,7 +53,10 @@ class Probe:
         if not all(map(_can_import, found)):
             return False
         program = Pipeline(Options()).simplify(self._program(found, results))
-        return bool(find_attention(program, TimeModel(hints=self._symbols.hints), {}))
+        target = Pipeline(self._options).target_for(example(max(results)).device)
+        model = TimeModel(target, self._symbols.hints, allows_tf32())
+        is_forced = self._options.attention == "kernel"
+        return bool(find_attention(narrowed(program, model), model, {}, is_forced, trains=True))
 
     def _program(self, nodes: Collection[Node], results: Collection[Node]) -> Program:
         importer = Importer(self._symbols, example(max(nodes)).device, lambda x: x not in nodes)

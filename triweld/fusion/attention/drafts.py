@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import torch
 
-from triweld.fusion.attention.legality import match_attention
+from triweld.fusion.attention.legality import AttentionNest, match_attention
 from triweld.fusion.attention.nest import ROW, ScoreNest
-from triweld.fusion.attention.rules import is_a_scaled_input
+from triweld.fusion.attention.rules import is_a_scaled_input, is_widened_bf16
 from triweld.fusion.attention.survey import Survey
 from triweld.fusion.limits import MOST_GATHER_INDEX_INSTRUCTIONS, MOST_OPS_IN_A_KERNEL
 from triweld.fusion.loops.elementwise import is_elementwise
 from triweld.fusion.loops.nest import IndexMap, NotOneKernel
 from triweld.fusion.memory.layout import strides_of
+from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.lookup import take
 from triweld.graph.ops.matmul import contracted_size, matmul
@@ -30,6 +31,8 @@ class Draft:
 
     It takes the place of its `results`. Its other `nodes` are copies, and it loads its `leaves`.
     """
+
+    proven: AttentionNest  # the nest of its body, once it has been checked
 
     def __init__(
         self, survey: Survey, tiles: ScoreNest, sinks: list[Node], stored: Value | None = None
@@ -55,7 +58,7 @@ class Draft:
 
     def checked(self) -> Draft:
         body, _ = self.body(self.results)
-        nest = match_attention(body)
+        nest = self.proven = match_attention(body)
         is_double = any(node.operands[0].dtype == torch.float64 for node in nest.gemms)
         if is_double and any(x.dtype.itemsize < 8 and not x.weak for x in body.inputs):
             raise NotOneKernel("Triton cannot feed a float64 matmul from narrower tensors")
@@ -76,7 +79,7 @@ class Draft:
             return True
         if len(survey.users[value]) == 1 and value not in survey.returned:
             return not (node.op is cast and node.result.dtype.itemsize > value.dtype.itemsize)
-        while is_plain_view(node.result) and survey.users[node.result]:
+        while (is_plain_view(node.result) or _narrows(node)) and survey.users[node.result]:
             node = survey.users[node.result][-1]
         return node.op is materialize
 
@@ -114,7 +117,10 @@ class Draft:
             most_rows = self.survey.model.target.most_decoding_rows
             is_decoding = self.survey.model.guess(self.nest.extents["m"]) <= most_rows
             is_fused = is_decoding and node in self.survey.prologues
-            return not node.operands or is_a_scaled_input(node) or is_fused
+            is_split = isinstance(self.survey.model.target, GpuTarget) and is_widened_bf16(
+                node.result
+            )
+            return not node.operands or is_a_scaled_input(node) or is_fused or is_split
         positional, extents = self.survey.positional, self.nest.extents
         is_tile = {name for name in "mj" if extents[name] != 1} <= variables_of(index_map.at)
         if node.op is matmul:
@@ -131,6 +137,10 @@ class Draft:
         except NotOneKernel:
             return False
         return True
+
+
+def _narrows(node: Node) -> bool:
+    return node.op is cast and node.result.dtype.itemsize < node.operands[0].dtype.itemsize
 
 
 def check_head_dimension(size: Size, survey: Survey) -> None:

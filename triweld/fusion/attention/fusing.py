@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from triweld.fusion.attention.cost import check_that_fusing_pays
 from triweld.fusion.attention.drafts import Draft
 from triweld.fusion.attention.gradients import rewritten_sums
 from triweld.fusion.attention.regions import Region
@@ -30,14 +31,15 @@ def fuse_attention(program: Program, context: PassContext) -> Program:
     primitive, settings = dce(decompose(program)), FusionSettings.of(context)
     if not (settings.fuse and {matmul, exp} <= {node.op for node in primitive}):
         return program
-    if not (found := find_attention(primitive, settings.model, context.remarks)):
+    is_forced = settings.attention == "kernel"
+    if not (found := find_attention(primitive, settings.model, context.remarks, is_forced)):
         return program
     assumptions = (node.operands for node in primitive if node.op is same_as)
     saved = {gemm: value for x, value in assumptions if (gemm := x.made_by(matmul))}
     changes = {old: new for region in found for old, new in rewritten_sums(region, saved).items()}
     if changes or saved:
         primitive = dce(drop_hints(_with_changes(primitive, changes)))
-        found = find_attention(primitive, settings.model, context.remarks)
+        found = find_attention(primitive, settings.model, context.remarks, is_forced)
     return _with_kernels(primitive, [draft for drafts in found.values() for draft in drafts])
 
 
@@ -50,16 +52,28 @@ def drop_hints(program: Program) -> Program:
 
 
 def find_attention(
-    program: Program, model: TimeModel, remarks: Remarks
+    program: Program,
+    model: TimeModel,
+    remarks: Remarks,
+    is_forced: bool = True,
+    trains: bool = False,
 ) -> dict[Region, list[Draft]]:
-    """The kernels for each attention in a program of primitives."""
+    """The kernels for each attention in a program of primitives.
+
+    Unless `is_forced`, only where they pay. With `trains`, a backward that is not here counts too.
+    """
+
+    def weigh(drafts: list[Draft]) -> None:
+        if not is_forced:
+            check_that_fusing_pays([draft.proven for draft in drafts], model, trains)
+
     survey, found, taken = Survey(program, model), {}, set[Value]()
     # All regions are made first, since each has to know the sinks of the others.
     for region in [Region(survey, candidate) for candidate in survey.candidates]:
         if region.row_max and not region.ends_in_a_gemm:
             continue
         try:
-            drafts = region.drafts()
+            drafts = region.drafts(weigh)
             results = {value for draft in drafts for value in draft.results}
             if not taken.isdisjoint(results):
                 raise NotOneKernel("two softmaxes meet before their matmul")
@@ -118,6 +132,10 @@ def _with_kernels(program: Program, drafts: list[Draft]) -> Program:
             continue
         outputs = [value for value in step.results if value in wanted]
         body, operands = step.body(outputs)
-        reasons = {x.name: "the attention kernel needs it in memory" for x in body.inputs}
-        assembly.add(make_kernel(dce(body), operands, "attention", reasons), outputs)
+        assembly.add(attention_kernel(dce(body), operands), outputs)
     return assembly.program(program)
+
+
+def attention_kernel(body: Program, operands: list[Value]) -> Node:
+    reasons = {x.name: "the attention kernel needs it in memory" for x in body.inputs}
+    return make_kernel(body, operands, "attention", reasons)

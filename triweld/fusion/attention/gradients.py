@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from triweld.fusion.attention.factors import Factor, are_equal, factors_of
 from triweld.fusion.attention.nest import HEAD_LOOPS, ScoreNest
 from triweld.fusion.attention.regions import Region
+from triweld.fusion.attention.rules import before_widening
 from triweld.fusion.loops.nest import NotOneKernel
 from triweld.graph.nodes import Node, Read, Value
 from triweld.graph.ops.matmul import last_two_swapped, matmul, swapped
@@ -75,7 +76,7 @@ def _row_dots(sink: Node, dp: Factor, output: Node, value: Value, nest: ScoreNes
 
 
 def _element(read: Read) -> tuple[Value, Size]:
-    base, index = look_through_views(read.value, read.at)
+    base, index, _ = before_widening(read)  # of two GEMMs that read V, one may have been narrowed
     return base, flatten(index, base.shape)
 
 

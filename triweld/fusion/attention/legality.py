@@ -8,14 +8,17 @@ grows, and any other factor that depends on the whole row can multiply it after 
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import torch
+
 from triweld.fusion.attention.factors import Factor, factors_of
 from triweld.fusion.attention.intervals import is_a_block_table
 from triweld.fusion.attention.nest import TILE, ScoreNest
-from triweld.fusion.attention.rules import is_a_scaled_input
+from triweld.fusion.attention.rules import is_a_scaled_input, is_widened_bf16
 from triweld.fusion.loops.elementwise import is_elementwise
 from triweld.fusion.loops.nest import Accesses, IndexMap, NotOneKernel
 from triweld.fusion.loops.spec import register_kind
@@ -25,8 +28,9 @@ from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.parts import loaded_base
 from triweld.graph.ops.pointwise import exp, maximum, select, subtract
 from triweld.graph.ops.reductions import Reduce
+from triweld.graph.ops.views import View, view_base
 from triweld.graph.program import Program, producers
-from triweld.graph.symbolic.expressions import Size, variables_of
+from triweld.graph.symbolic.expressions import Size, product, variables_of
 from triweld.graph.symbolic.indexing import Axes, Index, flatten
 
 OTHER_KEYS = "its softmax and its second matmul do not run over the same keys"
@@ -48,6 +52,7 @@ class AttentionNest(ScoreNest):
 
     def __init__(self, body: Program, scores: Node, by_columns: bool) -> None:
         super().__init__(scores, by_columns)
+        self.symbols = body.symbols
         self.softmax: Softmax | None = None  # a backward has none: it is given the row max
         self.score_gemms: set[Node] = set()
         # For each accumulator but the row max: the factors that multiply it after the loop, and
@@ -56,6 +61,8 @@ class AttentionNest(ScoreNest):
         self.conditions: dict[Node, list[Factor]] = {}
         self.indices: set[Size] = set()  # all that the kernel may compute
         self.selects: list[tuple[Node, Index]] = []  # each `where`, at each index that it has
+        # Each op that reads an input through views alone, with that operand and its index.
+        self.direct_reads: list[tuple[Node, Value, Index]] = []
         self._admit_all(body)
         self.gemms = [node for node in body if node.op is matmul]
         if any(x.dtype.itemsize == 1 for node in self.gemms for x in (node.result, *node.operands)):
@@ -78,6 +85,31 @@ class AttentionNest(ScoreNest):
     @property
     def is_16_bit(self) -> bool:
         return all(node.operands[0].dtype.itemsize == 2 for node in self.gemms)
+
+    @functools.cached_property
+    def split_gemms(self) -> set[Node]:
+        """The fp32 accumulators that a GPU runs in bf16, by splitting their tile into three planes.
+
+        Each streams an operand that was widened from bf16. There are none unless all the kernel's
+        other GEMMs have 16 bits.
+        """
+        wide = {node for node in self.gemms if node.operands[0].dtype.itemsize > 2}
+        if not wide <= self.accumulators.keys():
+            return set()
+        streams = (self.operands(node, self.index_map_of(node).at)[1].value for node in wide)
+        return wide if all(map(is_widened_bf16, streams)) else set()
+
+    @property
+    def widest_dot_dtype(self) -> torch.dtype:
+        """Of what a GPU multiplies."""
+        dtypes = (
+            torch.bfloat16 if x in self.split_gemms else x.operands[0].dtype for x in self.gemms
+        )
+        return max(dtypes, key=lambda dtype: dtype.itemsize)
+
+    @property
+    def score_count(self) -> Size:
+        return product(self.extents.get(loop, 1) for loop in "bgmj")
 
     @property
     def block_tables(self) -> list[Index]:
@@ -131,6 +163,8 @@ class AttentionNest(ScoreNest):
                 self.indices.update([flatten(use.at, node.result.shape)] if is_random else use.at)
                 for operand, read in reads:
                     uses[operand][read] = None
+                    if view_base(operand).node is None and not isinstance(node.op, View):
+                        self.direct_reads.append((node, operand, read.at))
         return {value: list(uses[value]) for value in body.inputs}
 
     def _accumulator_map(self, value: Value, use: IndexMap) -> IndexMap:

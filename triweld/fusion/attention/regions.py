@@ -8,6 +8,7 @@ recomputes the weights from Q and K.
 from __future__ import annotations
 
 import heapq
+from collections.abc import Callable
 
 import torch
 
@@ -61,8 +62,8 @@ class Region:
                 heapq.heappush(pending, survey.position[user])
         return nest
 
-    def drafts(self) -> list[Draft]:
-        """Raises `NotOneKernel` if the ordinary kernels have to run instead."""
+    def drafts(self, weigh: Callable[[list[Draft]], None]) -> list[Draft]:
+        """Raises `NotOneKernel` if the ordinary kernels have to run instead, as `weigh` may too."""
         check_head_dimension(contracted_size(self.scores), self.survey)
         self._check_that_the_scores_stay_inside()
         forward = [self._forward(self.row_max)] if self.row_max else []
@@ -78,9 +79,13 @@ class Region:
         for value in (x for x in self.nests[0].index_maps if x in stored):
             draft = Draft(self.survey, self.nests[0], [], value)
             if forward and draft.score_gemms <= forward[0].score_gemms:
+                weigh(forward)  # that may be why the forward of training saves them
                 raise NotOneKernel(WEIGHTS_NEEDED)
             if len(draft.score_gemms) > 1:  # with just one, it is an ordinary GEMM's epilogue
                 backward.append(draft.checked())
+        # A kernel does not round 16-bit scores, so a forward and its backward both have to fuse.
+        if self.scores.result.dtype.itemsize > 2:
+            weigh(forward + backward)
         return forward + backward
 
     def _check_that_the_scores_stay_inside(self) -> None:

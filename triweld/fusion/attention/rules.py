@@ -7,14 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+import torch
+
 from triweld.fusion.loops.elementwise import is_elementwise
-from triweld.graph.nodes import Node, Op
+from triweld.graph.nodes import Node, Op, Read, Value
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.lookup import take
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import Copy
-from triweld.graph.ops.views import View, is_plain_view, view_base
+from triweld.graph.ops.views import View, is_plain_view, look_through_views, view_base
 from triweld.graph.program import collect
+from triweld.graph.types import HALF_FLOATS
 
 # These keep scores in fp32. An addition still rounds, so that in 16 bits `score + -1e4` is exactly
 # `-1e4`, as in eager.
@@ -22,6 +25,7 @@ UNROUNDED = (matmul, p.multiply, p.divide, p.negative, p.tanh, p.exp, p.select)
 # With a number as the other operand, a kernel does these to its Q, K or V as it loads them.
 SCALINGS = (p.cast, p.multiply, p.divide)
 LONGEST_SCALING = 4
+_WIDENINGS = {(dtype, torch.float32) for dtype in HALF_FLOATS}
 
 # An assumption, like `llvm.assume`: a GEMM equals a tensor that the forward has saved. The GEMM is
 # never run. It shows `gradients` how the forward's result was made.
@@ -58,6 +62,23 @@ def unrounded_among(score_ops: Collection[Node]) -> set[Node]:
 
 def is_scaling(node: Node) -> bool:
     return node.op in SCALINGS and sum(not x.weak for x in node.operands) == 1
+
+
+def is_widening(node: Node) -> bool:
+    return node.op is p.cast and (node.operands[0].dtype, node.result.dtype) in _WIDENINGS
+
+
+def is_widened_bf16(value: Value) -> bool:
+    node = view_base(value).node
+    return node is not None and is_widening(node) and node.operands[0].dtype == torch.bfloat16
+
+
+def before_widening(read: Read) -> Read:
+    """The same element past any views, and past a cast from 16 bits if there is one."""
+    base, at = look_through_views(read.value, read.at)
+    if base.node is not None and is_widening(base.node):
+        base, at = look_through_views(base.node.operands[0], at)
+    return Read(base, at)
 
 
 def is_done_on_load(node: Node) -> bool:

@@ -18,6 +18,7 @@ from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.generator import random
 from triweld.graph.ops.matmul import contracted_size
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import Size, atoms_of, product, variables_of
@@ -121,7 +122,7 @@ class _Footprint:
 
     def __init__(self, body: Program, nest: AttentionNest, specialisation: Specialisation) -> None:
         self.nest, self.model = nest, specialisation.model
-        self.dtype = max((x.operands[0].dtype for x in nest.gemms), key=lambda x: x.itemsize)
+        self.dtype = nest.widest_dot_dtype
         self.itemsize = self.dtype.itemsize
         self.has_few_rows = specialisation.largest(nest.extents["m"]) <= SMALLEST_DOT_AXIS
         heads = self.heads = {
@@ -131,6 +132,10 @@ class _Footprint:
         # For each row: the columns of the accumulators, and of the operands that stay, such as Q.
         accumulated = (loop for x in nest.accumulators for loop in nest.index_map_of(x).loops or ())
         self.accumulator_columns = sum(heads.get(loop, 0) for loop in accumulated)
+        # A split GEMM sums each block of keys apart.
+        apart = (loop for x in nest.split_gemms for loop in nest.index_map_of(x).loops or ())
+        self.split_columns = [heads[loop] for loop in apart if loop in heads]
+        self.accumulator_columns += max(self.split_columns, default=0)
         self.resident_columns = sum(
             heads[nest.head_loop(contracted_size(x))] for x in nest.score_gemms
         )
@@ -147,7 +152,9 @@ class _Footprint:
         self.live_tiles = len(nest.score_gemms) + (1 if nest.softmax else 0.5)
         has_computed_bias = any(map(_makes_floats_of_integers, body))  # such as ALiBi
         self.live_tiles += self.score_bytes / 4 + (long_ops + has_computed_bias) / 2
-        self.other_registers = self.resident_columns / 64 + (4 if body.symbols else 0)
+        self.live_tiles += len(nest.split_gemms) + any(node.op is random for node in body) / 2
+        is_ragged = any(not isinstance(n, int) or n % 64 for n in map(nest.extents.get, "mj"))
+        self.other_registers = self.resident_columns / 64 + 4 * (is_ragged or bool(body.symbols))
 
     def words(self, rows: int, keys: int) -> float:
         tiles = rows * (self.accumulator_columns + keys * self.live_tiles)
@@ -170,6 +177,7 @@ class _Footprint:
                 fixed += rows * self.resident_columns * self.itemsize
             stages = min((gpu.shared_bytes - fixed) // max(each_stage, 1), gpu.attention_stages)
             columns = self.accumulator_columns + keys * (len(self.nest.score_gemms) + 1)
+            columns += 2 * sum(self.split_columns)  # in tensor memory, each plane has its own sum
             if stages > 0 and (not tensor_cores or columns <= gpu.tensor_memory_columns):
                 # Unless told, ptxas spills a little of a long unrolled loop to run more programs.
                 most = None if tensor_cores else gpu.thread_registers

@@ -71,14 +71,14 @@ def _scalings(of: Any, **options: Any) -> list[Pattern]:
 def _multiplier(scaled: Value, factor: Any) -> float | None:
     """The number that `scaled` multiplies by. A division has one only if it is exact."""
     number = factor.number if isinstance(factor, Literal) else factor
-    if not isinstance(number, int | float) or not _is_moderate(number):
+    if not isinstance(number, int | float) or not is_moderate(number):
         return None
     if scaled.made_by(divide):
         return 1 / number if _only_moves_exponent(number, scaled.dtype) else None
     return number
 
 
-def _is_moderate(factor: float) -> bool:
+def is_moderate(factor: float) -> bool:
     """Scaling earlier or later moves the edge of overflow, so only by this much."""
     return 1 / LARGEST_SCALE <= abs(factor) <= LARGEST_SCALE
 
@@ -93,7 +93,7 @@ def _only_moves_exponent(factor: float, dtype: torch.dtype) -> bool:
 
 def _rescaled(product: Value, x: Value, y: Value, multiplier: float) -> Value | None:
     alpha = _attrs(product)["alpha"] * multiplier
-    return matmul(x, y, **_attrs(product) | {"alpha": alpha}) if _is_moderate(alpha) else None
+    return matmul(x, y, **_attrs(product) | {"alpha": alpha}) if is_moderate(alpha) else None
 
 
 @fold_transposes.rule(*_scalings(PRODUCT))

@@ -1,0 +1,54 @@
+"""A GEMM of values that were widened from 16 bits multiplies the narrow ones on a GPU."""
+
+import pytest
+import torch
+
+import triweld as tw
+from tests.helpers import assert_same, compiled
+
+BF16, FP16 = torch.bfloat16, torch.float16
+
+
+def is_in_fp32(function, *dtypes, **options):
+    inputs = [torch.empty(64, 64, dtype=x, device="meta", requires_grad=True) for x in dtypes]
+    report = tw.explain(function, *inputs, gemm="triton", **{"target": "sm_90"} | options)
+    assert "tl.dot" in report.source
+    return "input_precision" in report.source
+
+
+def through_views(x, y):
+    return x.float().view(2, 32, 64)[:, 1:] @ (y.float() * 0.25).mT
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_through_views_and_powers_of_two(dtype, simulated):
+    assert not is_in_fp32(through_views, dtype, dtype)
+    x, y = ((torch.randn(64, 64) * 200).to(dtype) for _ in "xy")  # the sums outgrow fp16
+    assert_same(compiled(through_views)(x, y), through_views(x, y), atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtypes", "options"),
+    [
+        (lambda x, y: (x.float() * 0.3) @ y.float(), (BF16, BF16), {}),
+        (lambda x, y: x.float() @ y.float(), (BF16, FP16), {}),
+        (lambda x, y: x.float() @ y, (BF16, torch.float32), {}),
+        (through_views, (BF16, BF16), {"target": "cpu"}),
+    ],
+    ids=["rounded in fp32", "two dtypes", "truly fp32", "on a CPU"],
+)
+def test_what_stays_in_fp32(function, dtypes, options):
+    assert is_in_fp32(function, *dtypes, **options)
+
+
+def test_a_backward_is_given_the_narrow_values():
+    def layer(x, w):
+        return (x.sin().float() @ w.float()).to(x.dtype)
+
+    assert not is_in_fp32(layer, BF16, BF16, train=True)
+    leaves = [torch.randn(24, 24).bfloat16().requires_grad_() for _ in "xw"]
+    got, want = (
+        (y := run(*leaves), *torch.autograd.grad(y, leaves, torch.ones_like(y)))
+        for run in (compiled(layer, target="sm_90"), layer)
+    )
+    assert_same(got, want)

@@ -1,0 +1,96 @@
+"""Whether attention with no tensor cores is quicker as one kernel, or as GEMMs and a softmax.
+
+Such a kernel has small tiles, and its backward makes the scores twice, while a separate GEMM runs
+near the chip's rate. So it wins only where launches and memory take most of the time.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from triweld.fusion.attention.block_mask import visited_share
+from triweld.fusion.attention.legality import AttentionNest
+from triweld.fusion.loops.nest import NotOneKernel
+from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.time_model import UNKNOWN_SIZE, TimeModel, Work
+from triweld.graph.nodes import Node
+from triweld.graph.ops.matmul import contracted_size
+from triweld.graph.types import DTYPE_NAMES
+
+
+class _Product(NamedTuple):
+    flops: float
+    dtype: torch.dtype
+    makes_scores: bool
+
+
+def flops_of(gemm: Node, model: TimeModel) -> int:
+    return 2 * model.guess(gemm.result.type.numel * contracted_size(gemm))
+
+
+def check_that_fusing_pays(nests: Sequence[AttentionNest], model: TimeModel, trains: bool) -> None:
+    """Raise `NotOneKernel` unless the kernels of one softmax are as quick as separate ones.
+
+    With `trains` they are a forward, and the backward that would follow from it counts too.
+    """
+    gpu, first = model.target, nests[0]
+    dtype = max((nest.widest_dot_dtype for nest in nests), key=lambda x: x.itemsize)
+    if not isinstance(gpu, GpuTarget) or gpu.uses_tensor_cores(dtype, model.tf32):
+        return
+    stored = model.guess(first.score_count) * dtype.itemsize
+    # Decoding is bound by memory either way. A block table may rule out nearly every score.
+    is_decoding = (
+        not trains and model.guess(first.extents["m"]) <= gpu.decoding_attention_tiles[0][0]
+    )
+    if is_decoding or stored > gpu.most_stored_score_bytes or any(x.block_tables for x in nests):
+        return
+    kernels = [_products_in(nest, model) for nest in nests]
+    # Apart, each tile is made only once.
+    tiles = [[x for x in kernel if x.makes_scores] for kernel in kernels]
+    gemms = [x for kernel in kernels for x in kernel if not x.makes_scores]
+    gemms += max(tiles, key=lambda each: len(each))
+    softmaxes = 2 if trains or (first.softmax and len(nests) > 1) else 1
+    if trains:
+        kernels, gemms = kernels + _backward_of(gemms), 3 * gemms
+
+    read, (rows, keys, _) = sum(map(model.bytes, first.loads)), gpu.scalar_core_attention_tiles[0]
+    sizes = dict.fromkeys(first.symbols, UNKNOWN_SIZE) | dict(model.hints)
+    share = visited_share(first, rows, keys, sizes)
+    fused, apart = [Work(read)] * len(kernels), [Work(2 * stored)] * softmaxes
+    for x in itertools.chain(*kernels):
+        efficiency = gpu.scalar_score_efficiency if x.makes_scores else gpu.scalar_sum_efficiency
+        work = _arithmetic(x, efficiency, model)
+        fused.append(work._replace(flops=work.flops * share, launches=0))
+    for x in gemms:
+        apart.append(
+            _arithmetic(x, gpu.scalar_gemm_efficiency, model)._replace(bytes=stored + read / 2)
+        )
+    together, separately = (sum(map(model.seconds, side)) for side in (fused, apart))
+    if together > separately:
+        raise NotOneKernel(
+            f"in {DTYPE_NAMES[dtype]} it has no tensor cores, and would take an estimated "
+            f"{together * 1e6:,.0f} µs, against {separately * 1e6:,.0f} µs apart"
+        )
+
+
+def _products_in(nest: AttentionNest, model: TimeModel) -> list[_Product]:
+    return [
+        _Product(flops_of(x, model), x.operands[0].dtype, x in nest.score_gemms) for x in nest.gemms
+    ]
+
+
+def _backward_of(forward: Sequence[_Product]) -> list[list[_Product]]:
+    """The kernel for the gradients of K and V, and that for Q. Each makes both kinds of tile."""
+    tiles = [x._replace(makes_scores=True) for x in forward]
+    for_queries = [x._replace(makes_scores=False) for x in forward if x.makes_scores]
+    return [tiles + [x._replace(makes_scores=False) for x in forward], tiles + for_queries]
+
+
+def _arithmetic(product: _Product, efficiency: float, model: TimeModel) -> Work:
+    """`efficiency` is the share of its rate that the chip reaches, unless tensor cores do it."""
+    has_tensor_cores = model.target.uses_tensor_cores(product.dtype, model.tf32)
+    return Work(flops=product.flops / (1 if has_tensor_cores else efficiency), dtype=product.dtype)

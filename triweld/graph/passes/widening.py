@@ -1,0 +1,85 @@
+"""Matmuls of values that were widened from 16 bits, which can multiply the narrow values instead.
+
+The product of two fp16 or two bf16 numbers is exact in fp32, so only the order of the sum changes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.creation import number_in
+from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.pointwise import cast, converted, divide, multiply
+from triweld.graph.ops.views import is_plain_view
+from triweld.graph.passes.transposes import is_moderate
+from triweld.graph.program import Program
+from triweld.graph.types import HALF_FLOATS
+
+
+class Widened(NamedTuple):
+    """An fp32 value as a 16-bit one, multiplied by each of `scales` in turn."""
+
+    narrow: Value
+    scales: tuple[float, ...]
+
+
+def as_widened(value: Value) -> Widened | None:
+    """Look back for the cast, through views and through scalings by positive numbers."""
+    views, scales = list[Node](), list[float]()
+    while (node := value.node) is not None and value.dtype == torch.float32:
+        value = next((x for x in node.operands if not x.weak), value)
+        if node.op is cast and value.dtype in HALF_FLOATS:
+            for view in reversed(views):
+                value = view.op(value, **view.attrs)
+            return Widened(value, tuple(scales))
+        if is_plain_view(node.result):
+            views.append(node)
+        elif (scale := _scale_in(node, value)) is not None:
+            scales.append(scale)
+        else:
+            break
+    return None
+
+
+def _scale_in(node: Node, x: Value) -> float | None:
+    """The number that a node multiplies its operand `x` by."""
+    others = [y for y in node.operands if y is not x]
+    if not (node.op is multiply or (node.op is divide and x is node.operands[0])):
+        return None
+    number = number_in(others[0]) if others and x.type == node.result.type else None
+    if number is None or not 0 < number < math.inf:
+        return None
+    return number if node.op is multiply else 1 / number
+
+
+def with_narrow_operands(program: Program, may_rescale: Collection[Node] = ()) -> Program:
+    """Give each fp32 matmul its 16-bit operands, if it has two of one dtype.
+
+    A scaled operand has been rounded in fp32, so only those in `may_rescale` take its scale over.
+    """
+
+    def visit(node: Node, original: Node) -> Value | None:
+        if node.op is not matmul or node.operands[0].dtype != torch.float32:
+            return None
+        operands, alpha, narrow = list(node.operands), node.attrs["alpha"], []
+        for side, found in enumerate(map(as_widened, node.operands[:2])):
+            if found is None:
+                continue
+            if found.scales:
+                scaled = alpha * math.prod(found.scales)
+                if original not in may_rescale or operands[2:] or not is_moderate(scaled):
+                    continue
+                operands[side], alpha = converted(found.narrow, torch.float32), scaled
+            narrow.append(found.narrow)
+        if len(narrow) == 2 and narrow[0].dtype == narrow[1].dtype:
+            operands[:2] = narrow
+        if operands == list(node.operands):
+            return None
+        return matmul(*operands, **node.attrs | {"alpha": alpha, "dtype": node.result.dtype})
+
+    return program.rebuild_with_originals(visit)
