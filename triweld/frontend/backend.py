@@ -13,7 +13,7 @@ from triweld.frontend.aten.decompositions import decompositions
 from triweld.frontend.fx.runner import GraphRunner
 from triweld.frontend.fx.storage_offsets import guard_storage_offsets
 from triweld.frontend.higher_order.routing import route_higher_order_ops
-from triweld.frontend.sdpa.choice import takes_the_kernel
+from triweld.frontend.sdpa.choice import route_of
 from triweld.frontend.sdpa.routing import route_attention
 from triweld.frontend.training.partition import partition
 from triweld.support.compat.of_torch import aot_autograd, boxed
@@ -39,13 +39,16 @@ def through_autograd(
     example_inputs: Sequence[Any],
     compile_graph: GraphCompiler,
     options: Options,
+    is_run: bool = True,
 ) -> Callable[..., Any]:
+    """Unless the graphs are to be run, they may hold what only the target's device could run."""
+
     def compiler(name: str) -> Callable[..., Any]:
         return lambda graph, inputs: boxed(compile_graph(graph, name))
 
     guard_storage_offsets(module)
     route_higher_order_ops(module)
-    route_attention(module, functools.partial(takes_the_kernel, options=options))
+    route_attention(module, functools.partial(route_of, options=options), is_run)
     return aot_autograd(
         fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),

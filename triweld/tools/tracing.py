@@ -108,7 +108,7 @@ def trace(
             backwards.extend(filter(None, [halves.get("backward")]))
             return [_stand_in(output) for output in halves["forward"].outputs]
 
-        return through_autograd(module, inputs, compile_graph, pipeline.options)
+        return through_autograd(module, inputs, compile_graph, pipeline.options, is_run=False)
 
     def note(op: EagerOp) -> None:
         found.steps.append(op._replace(name=neutral_name(op.name)) if is_for_a_gpu else op)

@@ -19,8 +19,9 @@ from triweld.compiler import Options, Pipeline
 from triweld.frontend.aten.decompositions import decompositions
 from triweld.frontend.fx.queries import tensors_in
 from triweld.frontend.fx.runner import GraphRunner
-from triweld.frontend.sdpa.routing import decomposed_sdpa
+from triweld.frontend.sdpa.routing import Route, decomposed_sdpa
 from triweld.fusion.targets.cpu import CpuTarget
+from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.runtime import executable
@@ -44,19 +45,35 @@ class _Like:
     requires_grad: bool
 
 
-def takes_the_kernel(node: Node, options: Options) -> bool:
-    """Under max-autotune, if it is timed to be faster. Otherwise on a GPU only for decoding."""
-    if options.attention != "auto":
-        return options.attention == "kernel"
+def route_of(node: Node, options: Options) -> Route:
+    """On a GPU the kernel also stands in for torch's math backend, which computes in fp32."""
     result = tensors_in(node.meta["example_value"])[0]
-    chip: Chip | None = executable.gpu_of(result.device)
-    target = options.target_for(result.device)
-    if chip is None and result.is_cpu and (options.target is None or isinstance(target, CpuTarget)):
-        engine = Pipeline(options).engine_for(result.device)
-        if not isinstance(engine, Native) and options.target is None:
-            return options.fuses_attention
-        target = target if isinstance(target, CpuTarget) else engine.target
-        chip = engine.processor if isinstance(engine, Native) else None
+    device = result.device
+    target, chip = Pipeline(options).target_for(device), _chip_at(device, options)
+    is_interpreted = device.type == "cpu" and chip is None and options.target is None
+    gpu = target if isinstance(target, GpuTarget) and not is_interpreted else None
+    if options.attention != "auto":
+        return Route("always" if options.attention == "kernel" else "never", gpu)
+    if options.fuses_attention if is_interpreted else _is_faster(node, options, target, chip):
+        return Route("always", gpu)
+    if hasattr(result, "__tensor_flatten__"):  # a subclass, such as DTensor, has rules of its own
+        return Route("never")
+    return Route("instead of math" if gpu and options.fuses_attention else "never", gpu)
+
+
+def _chip_at(device: torch.device, options: Options) -> Chip | None:
+    """What could time a call on that device."""
+    gpu = executable.gpu_of(device)
+    is_for_a_cpu = options.target is None or isinstance(options.target_for(device), CpuTarget)
+    if gpu is not None or device.type != "cpu" or not is_for_a_cpu:
+        return gpu
+    engine = Pipeline(options).engine_for(device)
+    return engine.processor if isinstance(engine, Native) else None
+
+
+def _is_faster(node: Node, options: Options, target: Target, chip: Chip | None) -> bool:
+    """Than torch's own kernel: as timed under max-autotune, and else on a GPU only for decoding."""
+    result = tensors_in(node.meta["example_value"])[0]
     by_default = isinstance(target, CpuTarget) and options.fuses_attention
     if node.target is F.multi_head_attention_forward:
         return by_default

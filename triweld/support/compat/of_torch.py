@@ -8,6 +8,8 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import FunctionType
 from typing import Any
 from unittest import mock
 
@@ -38,6 +40,7 @@ with needing(torch):
         is_contiguous_or_false,
         suggest_memory_format,
     )
+    from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.sym_node import SymNode
     from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -163,6 +166,34 @@ class OutsideGraphs(TorchDispatchMode):
         if isinstance(op, OpOverload):
             return self.run(op, args, kwargs or {})
         return op(*args, **kwargs or {})
+
+
+def operators_called_by(function: Callable[[], Any]) -> set[Any]:
+    """The ATen operators that it comes down to, on fake tensors and outside any running trace."""
+    called, is_training = set(), torch.is_grad_enabled()
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            called.add(op)
+            return op(*args, **kwargs or {})
+
+    def run() -> None:
+        with torch.set_grad_enabled(is_training), FakeTensorMode(), Noting():
+            function()
+
+    # torch keeps its modes, autocast and function transforms for each thread.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(run).result()
+    return called
+
+
+def multi_head_attention_with(attend: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    """A copy of `multi_head_attention_forward` whose `scaled_dot_product_attention` is `attend`."""
+    original = torch.nn.functional.multi_head_attention_forward
+    names = original.__globals__ | {"scaled_dot_product_attention": attend}
+    changed = FunctionType(original.__code__, names, argdefs=original.__defaults__)
+    names[original.__name__] = changed  # under a function mode, it calls itself by name
+    return changed
 
 
 @contextlib.contextmanager
