@@ -10,13 +10,22 @@ from triweld.fusion.attention.nest import HEAD_LOOPS, ScoreNest
 from triweld.fusion.attention.regions import Region
 from triweld.fusion.attention.rules import before_widening
 from triweld.fusion.loops.nest import NotOneKernel
+from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.time_model import Work
 from triweld.graph.nodes import Node, Read, Value
 from triweld.graph.ops.matmul import last_two_swapped, matmul, swapped
 from triweld.graph.ops.pointwise import converted, multiply, widen
 from triweld.graph.ops.reductions import reduce_sum, reduced_shape
-from triweld.graph.ops.views import expanded, look_through_views, reshape, reshaped, transpose
-from triweld.graph.symbolic.expressions import Size, variables_of
+from triweld.graph.ops.views import expanded, reshape, reshaped, transpose
+from triweld.graph.symbolic.expressions import (
+    Size,
+    ceil_divide,
+    exact_quotient,
+    product,
+    variables_of,
+)
 from triweld.graph.symbolic.indexing import Index, Shape, flatten
+from triweld.graph.types import widened
 
 
 def rewritten_sums(region: Region, saved: Mapping[Node, Value]) -> dict[Node, Value]:
@@ -28,7 +37,7 @@ def rewritten_sums(region: Region, saved: Mapping[Node, Value]) -> dict[Node, Va
         if (new := _rows_first(sink, region.nests[0]) if delta is None else delta) is not None:
             found[sink] = converted(new, sink.result.dtype)
         else:
-            found |= _keys_before_the_batch(sink, region)
+            found |= _keys_before_the_batch(sink, region) or _batch_in_parts(sink, region)
     return found
 
 
@@ -120,6 +129,41 @@ def _keys_before_the_batch(sink: Node, region: Region) -> dict[Node, Value]:
             terms = terms * (x if x.weak else reshaped(expanded(x, user.result.shape), kept))
         value = user.result
     return {}
+
+
+def _batch_in_parts(sink: Node, region: Region) -> dict[Node, Value]:
+    """Split the sum for a shared bias's gradient, if its few tiles would leave a GPU idle.
+
+    A window's bias is one tile for each head, and is summed over thousands of windows.
+    """
+    nest, model = region.nests[0].copy(), region.survey.model
+    if not (isinstance(gpu := model.target, GpuTarget) and nest.admit(sink) and nest.stores_tiles):
+        return {}
+    (x,), axes, extents = sink.operands, sink.attrs["axes"], nest.extents
+    blocks = product(ceil_divide(extents[loop], gpu.wgmma_rows) for loop in "mj")
+    tiles = model.guess(extents["b"] * blocks)
+    if not 0 < tiles < gpu.multiprocessors:
+        return {}
+    ops = filter(None, (value.node for value in region.nests[0].index_maps))
+    instructions = model.guess(x.type.numel) * sum(map(model.instructions, ops))
+
+    def in_parts(count: Size) -> list[Work]:
+        partial_sums = model.guess(sink.result.type.numel * count) * widened(x.dtype).itemsize
+        kernel = Work(partial_sums, instructions=instructions, programs=tiles * model.guess(count))
+        return [kernel, Work(partial_sums)]
+
+    axis = max(axes, key=lambda k: model.guess(x.shape[k]))
+    size, most = x.shape[axis], gpu.balancing_programs * gpu.multiprocessors // tiles
+    counts = [n for n in range(2, most + 1) if exact_quotient(size, n) is not None]
+    parts = min([*counts, size], key=lambda count: sum(map(model.seconds, in_parts(count))))
+    if not model.prefers_split(in_parts(1)[0], in_parts(parts)):
+        return {}
+    each = exact_quotient(size, parts)
+    assert each is not None
+    split = reshaped(widen(x), (*x.shape[:axis], parts, each, *x.shape[axis + 1 :]))
+    partial = reduce_sum(split, axes=[k + (k >= axis) for k in axes], keepdim=True)
+    total = reshaped(reduce_sum(partial, axes=axis), sink.result.shape)
+    return {sink: converted(total, sink.result.dtype)}
 
 
 def _ends_in_keys(value: Value, kept: Shape, total: Node, region: Region) -> bool:
