@@ -15,7 +15,6 @@ from tests.helpers import (
     assert_same,
     compiled,
     sample,
-    spills_on_triton,
 )
 
 
@@ -41,14 +40,13 @@ def test_memory_grows_linearly_with_length(function):
 
 @pytest.mark.parametrize(
     ("function", "size"),
-    [(with_dropout, 40), pytest.param(spellings.causal, 80, marks=spills_on_triton("3.6"))],
+    [(with_dropout, 40), (spellings.causal, 80), (spellings.causal, 256)],
 )
 @pytest.mark.sampled(1)
 def test_ragged_kernels_use_wgmma_and_do_not_spill(function, size):
     report = planned(function, *[(4, 16, 2000, size)] * 3, train=True, target="sm_90")
-    assert ["wgmma" in x.compile().ptx for x in report.kernels if x.kind == "attention"] == [
-        True
-    ] * 3
+    has_wgmma = ["wgmma" in x.compile().ptx for x in report.kernels if x.kind == "attention"]
+    assert has_wgmma == [True] * (3 if size <= 128 else 4)
     assert_fits_the_gpu(report)
 
 

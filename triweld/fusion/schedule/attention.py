@@ -47,23 +47,30 @@ class AttentionScheduler(Scheduler[AttentionNest]):
     def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
         needs, extents = _Footprint(self.body, self.nest, self.specialisation), self.extents
         streamed = self.addresses.varying_with("j", "de")
+        if self.nest.stores_tiles:  # its loop is over the batch, so Q is streamed too
+            streamed += self.addresses.varying_with("m", "de")
         has_descriptors = self.is_aligned and have_descriptors(streamed, self.specialisation)
         is_vectorised = has_descriptors or all(self._has_whole_rows(*each) for each in streamed)
         pointer_words = 2 * needs.key_bytes / (ALIGNMENT if is_vectorised else needs.itemsize)
+        is_wide = needs.resident_columns > gpu.most_resident_columns_with_tma
+        fewest_lanes = self._lanes(gpu.wgmma_rows, gpu.wgmma_rows)
 
         def rank(config: KernelConfig) -> tuple[float, bool, bool, bool]:
             rows, keys = config.blocks["m"], config.blocks["j"]
-            words = needs.words(rows, keys) + (0 if config.tma else keys * pointer_words)
+            streamed_rows = keys + rows * self.nest.stores_tiles
+            words = needs.words(rows, keys) + (0 if config.tma else streamed_rows * pointer_words)
             registers = words / (gpu.warp_size * config.warps) + needs.other_registers
             is_starved = rows > gpu.wgmma_rows and self._is_starved(config)
             is_too_large = rows >= 2 * max(extents["m"], gpu.wgmma_rows)
             is_too_large |= keys >= 2 * max(extents["j"], gpu.warp_size)
-            budget = gpu.attention_registers_with_tma if config.tma else gpu.attention_registers
+            is_too_large |= self._lanes(rows, keys) > gpu.most_attention_padding * fewest_lanes
+            is_roomy = config.tma or (is_wide and is_vectorised and needs.itemsize == 2)
+            budget = gpu.attention_registers_with_tma if is_roomy else gpu.attention_registers
             spilled = max(registers - budget, 0)
             return spilled, config.stages < 2, is_too_large, is_starved
 
         may_use_tma = gpu.has_tma and has_descriptors and needs.itemsize == 2
-        may_use_tma &= not (self.uses_int64 or self.nest.stores_tiles or needs.computed_columns)
+        may_use_tma &= not (self.uses_int64 or needs.computed_columns or is_wide)
         found = [
             dataclasses.replace(config, tma=tma, peeled=self._gains_from_peeling(config))
             for config in needs.configs(gpu)
@@ -78,6 +85,11 @@ class AttentionScheduler(Scheduler[AttentionNest]):
         is_peeled = bool(self.nest.block_tables)
         found = (KernelConfig({"m": m, "j": j, **heads}, peeled=is_peeled) for m, j in shapes)
         return sorted(found, key=self._is_starved)
+
+    def _lanes(self, rows: int, keys: int) -> int:
+        """The scores that tiles of this shape compute, with those past a ragged edge."""
+        steps = (("m", rows), ("j", keys))
+        return math.prod(math.ceil(self.extents[loop] / step) * step for loop, step in steps)
 
     def _has_whole_rows(self, tensor: Value, offset: Size) -> bool:
         """Whether each key's elements lie side by side, from a multiple of 16 bytes on."""
