@@ -52,6 +52,7 @@ GROUP = (
     "fuse_attention",
     "drop_hints",
     "split_keys",
+    "lay_out_attention",
     "lower_convolutions",
     "order_scatters",
     "lay_out_operands",

@@ -4,6 +4,7 @@ from triweld.fusion.attention import fusing
 from triweld.fusion.convolution import lowering
 from triweld.fusion.grouping import cluster, gemm_bundles, horizontal
 from triweld.fusion.rewrites import (
+    attention_layouts,
     narrow_operands,
     operand_layouts,
     packed_operands,
@@ -14,6 +15,7 @@ from triweld.fusion.rewrites import (
 )
 
 __all__ = [
+    "attention_layouts",
     "cluster",
     "fusing",
     "gemm_bundles",
