@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import triweld as tw
-from benchmarks.harness import sass
 from benchmarks.reporting.plans import plan
 from benchmarks.workloads import gpu
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.ops.matmul import matmul
+from triweld.runtime.cuda import sass
 from triweld.tools.explain.records import KernelReport
 
 TWO_PRODUCTS = 2 * 64 * 64 * 128  # multiplications, for the 128 threads of a warp group

@@ -58,6 +58,7 @@ GROUP = (
     "lay_out_operands",
     "split_products",
     "unpack_operands",
+    "unroll_reductions",
     "reduce_in_parts",
     "split_reductions",
     "cluster",

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 import triweld as tw
-from benchmarks.harness import sass
 from benchmarks.reporting.plans import plan
 from benchmarks.workloads import gpu, inference
 from tests.helpers import (
@@ -21,6 +20,7 @@ from tests.helpers import (
 )
 from triweld.fusion.targets.cpu import this_cpu
 from triweld.fusion.targets.gpu import GPUS, target_of
+from triweld.runtime.cuda import sass
 
 
 @pytest.fixture

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import triweld as tw
-from benchmarks.harness import sass
 from benchmarks.reporting.plans import plan
 from benchmarks.workloads import inference
 from tests.helpers import DEVICE, assert_round_trips, assert_same, compiled, sample, small_chip
 from triweld.__main__ import main
 from triweld.codegen_triton.emit import fp8
 from triweld.graph.types import QUARTER_FLOATS
+from triweld.runtime.cuda import sass
 
 E4M3, E5M2 = QUARTER_FLOATS
 LAYER = """

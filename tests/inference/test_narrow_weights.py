@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 
 import triweld as tw
-from benchmarks.harness import sass
 from benchmarks.reporting.plans import plan
 from benchmarks.workloads import gpu, inference
 from tests.helpers import (
@@ -20,6 +19,7 @@ from tests.helpers import (
     spills_on_triton,
 )
 from triweld.fusion.targets.gpu import GPUS
+from triweld.runtime.cuda import sass
 
 
 def nibbles_by_halves(x, packed, scales):

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import triweld as tw
-from benchmarks.harness import sass
 from tests.helpers import assert_fits_the_gpu, assert_same, compiled, small_chip, spills_on_triton
 from tests.ptx import memory
+from triweld.runtime.cuda import sass
 
 pytestmark = pytest.mark.usefixtures("simulated")
 LAYOUTS = ["nn", "nt", "tn", "tt"]

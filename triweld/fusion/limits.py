@@ -17,5 +17,6 @@ MOST_TRACED_OPS = 48  # back from a reduction, to find how its data lies in memo
 MOST_OPERAND_OPS = 64  # that a kernel computes one operand of a GEMM with
 MOST_OPERAND_SOURCES = 6  # the tensors and gathers among them
 MOST_DIRECT_TERMS = 64  # in the sum of a direct convolution, which is written out
+MOST_WRITTEN_OUT_TAPS = 32  # in each step of one that loops over its window
 MOST_MASK_INSTRUCTIONS = 16  # of a mask that attention computes from positions in memory
 MOST_CLASSIFIED_KEYS = 1 << 20  # whose blocks attention sorts into kinds, in one vector

@@ -57,8 +57,12 @@ def measure_rates(device: torch.device, scale: float = 1) -> tuple[Target, dict[
     for field, name in [*fitted.items()] * 3:  # the rates depend a little on each other
         result = _fit(result, field, probes[name].works, seconds[name])
     rates = {field: getattr(result, field) for field in fitted}
-    speedups = tuple(seconds[name] / seconds[f"library {name}"] for name in _GEMMS)
-    return target, rates | {"library_speedups": speedups}
+    if isinstance(target, CpuTarget):
+        speedups = tuple(seconds[name] / seconds[f"library {name}"] for name in _GEMMS)
+        return target, rates | {"library_speedups": speedups}
+    model = TimeModel(result, tf32=allows_tf32())
+    shares = (model.roofline_seconds(probes[x].works[0]) / seconds[f"library {x}"] for x in _GEMMS)
+    return target, rates | {"library_efficiencies": tuple(shares)}
 
 
 _GEMMS = ("bf16 gemm", "fp32 gemm")

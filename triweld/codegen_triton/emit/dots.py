@@ -40,6 +40,8 @@ def dot(writer: Writer, left: str, right: str, accumulator: str, dtype: torch.dt
     given = known.dot_dtype(dtype)
     if dtype == torch.int8 and given != dtype:  # fp32 holds the sum of one block exactly
         return f"{accumulator} + {dot(writer, left, right, 'None', given)}.to(tl.int32)"
+    if known.rounds_to_tf32(dtype):  # the tensor cores would truncate
+        left, right = f"rounded_to_tf32({left})", f"rounded_to_tf32({right})"
     options = {
         torch.int8: ", out_dtype=tl.int32",
         torch.float32: f', input_precision="{"tf32" if known.tf32 else "ieee"}"',

@@ -128,6 +128,11 @@ def quick_gelu_slope(x):
 def rounded_to_bf16(x):
     return x.to(tl.bfloat16).to(tl.float32)
 """,
+    "rounded_to_tf32": """\
+@triton.jit
+def rounded_to_tf32(x):
+    return x
+""",
     # A GPU converts integers at an eighth of the rate at which it adds.
     "byte_as_float": """\
 @triton.jit
@@ -160,6 +165,7 @@ _PTX = {
     "flushed_reciprocal": "rcp.approx.ftz.f32 $0, $1;",
     "tanh_for_bf16": "tanh.approx.f32 $0, $1;",  # it has 11 good bits
     "rounded_to_bf16": "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;",  # the upper half is the fp32
+    "rounded_to_tf32": "cvt.rna.tf32.f32 $0, $1;",
     "warp_uniform": "redux.sync.max.s32 $0, $1, 0xffffffff;",
     "trap_unless": "{ .reg .pred bad; setp.eq.s32 bad, $1, 0; @bad trap; mov.b32 $0, $1; }",
     # Triton would multiply twice in each round, and pass so long a result through shared memory

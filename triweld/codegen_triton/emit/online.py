@@ -55,7 +55,8 @@ def _welford_step(reducer: Reducer, node: Node, shifted: Shifted, x: Term) -> Ca
     if (mask := shifted.mask) is not None:
         masks.append(reducer.emitter.value(mask, broadcast_index(reducer.reads[node], mask.shape)))
     counts = writer.all_of(masks) if masks else None
-    count = reducer.declare(zero, counts.loops if counts else frozenset())
+    lanes = frozenset(reducer.variables[1:] if writer.schedule.config.peeled else ())
+    count = reducer.declare(zero, lanes | counts.loops if counts else lanes)
     mean, squares = reducer.declare(zero, tile), reducer.declare(zero, tile)
     reducer.update(count, f"{count.code} + {convert(counts, x.dtype).code if counts else 1}")
     element = f"tl.where({counts.code}, {x.code}, {mean.code})" if counts else x.code

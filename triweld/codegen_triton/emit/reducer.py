@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
 from triweld.codegen_triton.emit.emitter import Emitter
@@ -21,6 +23,8 @@ class Reducer:
         self.emitter, self.writer = emitter, emitter.writer
         self.variables, self.tile = (row, column), frozenset([row, column])
         self.reads = {node: x.at for node, x in self.writer.schedule.nest.reduction_reads.items()}
+        self._declared: list[Term] = []
+        self._carried: list[Term] = []
 
     def operand(self, node: Node, term: Term | None = None) -> Term:
         """A full tile of the operand, padded with the reduction's identity."""
@@ -82,8 +86,22 @@ class Reducer:
             term = self.writer.assign(code, term.dtype, loops_of([mask, term]))
         return self.writer.broadcast(term, self.tile)
 
+    def along_the_row(self) -> Iterator[None]:
+        """Opens each loop over a long row in turn. A peeled tail takes over the accumulators."""
+        writer, earlier = self.writer, len(self._declared)
+        if not writer.schedule.config.peeled:
+            with writer.loop("r"):
+                yield
+            return
+        for _ in writer.peeled_loop("r"):
+            self._carried = self._declared[earlier:]
+            yield
+
     def declare(self, start: Term, loops: frozenset[str]) -> Term:
+        if self._carried:
+            return self._carried.pop(0)
         accumulator = Term(self.writer.namer.numbered("acc"), start.dtype, loops)
+        self._declared.append(accumulator)
         shape, type = self.writer.block_shape(loops), triton_type(accumulator.dtype)
         self.writer.write(f"{accumulator.code} = tl.full({shape}, {start.code}, {type})")
         return accumulator

@@ -65,7 +65,7 @@ def _emit_rows_and_columns(emitter: Emitter, reducer: Reducer) -> None:
 
 def _emit_long_rows(emitter: Emitter, reducer: Reducer) -> None:
     """A row of several blocks is read once for each pass, and again if its stores must wait."""
-    writer, schedule = emitter.writer, emitter.writer.schedule
+    schedule = emitter.writer.schedule
     outputs, passes = schedule.body.outputs, row_passes(schedule.body)
     along_row = [x for x in outputs if schedule.stores[x].loops == schedule.nest.domain]
     stores_wait = needs_a_storing_pass(schedule.body, schedule.nest, schedule.stores)
@@ -79,7 +79,8 @@ def _emit_long_rows(emitter: Emitter, reducer: Reducer) -> None:
                 looped.append((node, online))
         if not looped:
             continue
-        with writer.loop("r"):
+        for _ in reducer.along_the_row():
+            finishes.clear()
             for node, online in looped:
                 if online is None:
                     finishes.append(partial(reducer.finish, node, reducer.accumulate(node)))
@@ -90,6 +91,6 @@ def _emit_long_rows(emitter: Emitter, reducer: Reducer) -> None:
         for finish in finishes:
             finish()
     if stores_wait:
-        with writer.loop("r"):
+        for _ in reducer.along_the_row():
             store_all(emitter, along_row)
     store_all(emitter, [value for value in outputs if value not in along_row])

@@ -29,7 +29,7 @@ from triweld.frontend.fx.queries import (
     tensors_in,
 )
 from triweld.frontend.training.attention import GEMMS, RECOMPUTE, keep_scores_out
-from triweld.frontend.training.saved_images import save_with_channels_last
+from triweld.frontend.training.saved_layouts import save_in_good_layouts
 from triweld.frontend.training.widened import DONE_BY_ITS_GEMMS, needless_casts
 from triweld.fusion.targets.time_model import UNKNOWN_SIZE
 from triweld.support.algorithms import beyond_minimum_cut
@@ -82,7 +82,7 @@ def partition(
     halves = min_cut_rematerialization_partition(
         joint, inputs, num_fwd_outputs=num_fwd_outputs, **others
     )
-    save_with_channels_last(*halves, num_fwd_outputs)
+    save_in_good_layouts(*halves, num_fwd_outputs, options)
     halves[0].meta[RESULT_COUNT] = num_fwd_outputs
     return halves
 

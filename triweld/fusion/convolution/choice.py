@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from typing import NamedTuple
 
 import torch
 
 from triweld.fusion.convolution.direct import is_direct
+from triweld.fusion.convolution.padding import with_padded_channels
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS
 from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.settings import FusionSettings
@@ -14,7 +17,13 @@ from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import SPLIT_MARGIN, TimeModel, Work
 from triweld.graph.nodes import Node
-from triweld.graph.ops.convolution import Geometry, convolution_input_grad, geometry_of
+from triweld.graph.ops.convolution import (
+    Geometry,
+    convolution_input_grad,
+    convolution_weight_grad,
+    geometry_of,
+)
+from triweld.graph.ops.patches import Axis
 from triweld.graph.symbolic.expressions import product
 from triweld.support.formatting import in_seconds
 
@@ -32,7 +41,7 @@ def choose(node: Node, settings: FusionSettings) -> Choice:
     model = settings.model
     is_a_gpu = isinstance(model.target, GpuTarget)
     may_round = is_a_gpu and model.tf32 and node.result.dtype == torch.float32
-    if may_round and torch.backends.cudnn.conv.fp32_precision == "ieee":  # type: ignore[attr-defined]
+    if may_round and not _library_may_round():
         return Choice(False, "tf32 is allowed for GEMMs, but not for convolutions")
     if (times := settings.convolution_times(node, settings)) is not None:
         kernel, library = map(in_seconds, times)
@@ -45,18 +54,55 @@ def choose(node: Node, settings: FusionSettings) -> Choice:
 
 
 def _on_a_gpu(node: Node, model: TimeModel, gpu: GpuTarget) -> Choice:
+    """The library's result is taken to need one more pass, which a kernel's epilogue spares."""
     geometry, dtype = geometry_of(node), node.result.dtype
-    products, widths = model.guess(geometry.products), _widths(geometry, model)
-    work = Work(instructions=products, launches=0)
-    if not is_direct(geometry):
-        is_aligned = not any(n * dtype.itemsize % ALIGNMENT for n in widths)
-        waste = max(SMALLEST_DOT_AXIS / max(widths[0], 1), 1)
-        waste *= 1 if is_aligned else gpu.slow_operand_penalty
-        work = Work(flops=2 * products * waste, dtype=dtype, launches=0)
-    memory = Work(bytes=sum(map(model.bytes, (*node.operands, node.result))))
-    if model.seconds(work) > model.seconds(memory):
-        return Choice(False, "cuDNN: it is bound by arithmetic, and has not been measured")
-    return Choice(True, "it is bound by memory, where fusion gains the most")
+    products, moved = model.guess(geometry.products), sum(map(model.bytes, node.operands))
+    work, widths = Work(bytes=moved + model.bytes(node.result)), _widths(geometry, model)
+    if is_direct(geometry, gpu):
+        # Unless it is depthwise, neighbouring channels read elements that are not side by side.
+        each = gpu.direct_instructions * (1 if widths == (1, 1) else ALIGNMENT / dtype.itemsize)
+        own = model.seconds(work._replace(instructions=products * each))
+        other = model.seconds(
+            work._replace(instructions=products * gpu.library_direct_instructions)
+        )
+    else:
+        work = work._replace(flops=2 * products, dtype=dtype)
+        own = model.seconds(work._replace(flops=work.flops * _own_slowdown(node, model, gpu)))
+        made = widths[node.op is convolution_input_grad] * geometry.groups
+        is_ragged = any(n * geometry.groups * dtype.itemsize % ALIGNMENT for n in widths)
+        slowdown = gpu.library_narrow_channels if is_ragged else gpu.library_full_width / made
+        rounding = dataclasses.replace(model, tf32=_library_may_round())
+        other = rounding.library_seconds(work, max(slowdown, 1))
+    if node.op is not convolution_weight_grad:
+        other += model.seconds(Work(bytes=2 * model.bytes(node.result)))
+    kernel, library = map(in_seconds, (own, other))
+    return Choice(
+        own < other, f"Triweld's kernel: {kernel} estimated; cuDNN's: {library} estimated"
+    )
+
+
+def _own_slowdown(node: Node, model: TimeModel, gpu: GpuTarget) -> float:
+    """How many times longer an implicit GEMM takes than its products would at the chip's rate."""
+    geometry, padded = geometry_of(node), with_padded_channels(node) or node
+    has_one_tap, made = product(geometry.window) == 1, _widths(geometry, model)
+    waste = model.guess(geometry_of(padded).products) / max(model.guess(geometry.products), 1)
+    waste *= max(2 * SMALLEST_DOT_AXIS / max(made[node.op is convolution_input_grad], 1), 1)
+    if node.op is convolution_input_grad:  # each phase has as many taps as the one with the most
+        axes = map(Axis, geometry.window, *geometry.sliding.values())
+        waste *= math.prod(
+            model.guess(x.taps_in_a_phase * x.stride) / model.guess(x.size) for x in axes
+        )
+    if geometry.groups > 1 and any(n * node.result.dtype.itemsize % ALIGNMENT for n in made):
+        waste *= gpu.slow_operand_penalty
+    if not gpu.uses_tensor_cores(node.result.dtype, model.tf32):
+        return waste * SPLIT_MARGIN
+    waste *= gpu.computed_operand_penalty if node.result.dtype == torch.float32 else 1
+    return waste / (gpu.one_tap_efficiency if has_one_tap else gpu.window_efficiency)
+
+
+def _library_may_round() -> bool:
+    """Whether cuDNN multiplies fp32 in tf32, as it does by default."""
+    return bool(torch.backends.cudnn.conv.fp32_precision != "ieee")  # type: ignore[attr-defined]
 
 
 def _on_a_cpu(node: Node, model: TimeModel, cpu: CpuTarget) -> Choice:
@@ -70,7 +116,11 @@ def _on_a_cpu(node: Node, model: TimeModel, cpu: CpuTarget) -> Choice:
         return Choice(False, "the library's GEMM is faster for this dtype")
     if geometry.groups > 1 and min(filters, channels) < cpu.narrowest_group:
         taps = model.guess(product(geometry.window))
-        if is_direct(geometry) and filters == channels == 1 and taps <= cpu.most_depthwise_taps:
+        if (
+            is_direct(geometry, cpu)
+            and filters == channels == 1
+            and taps <= cpu.most_depthwise_taps
+        ):
             return Choice(True, "the library is no faster")
         return Choice(False, "the library is faster for narrow groups and wide depthwise windows")
     if (channels if node.op is convolution_input_grad else filters) < cpu.lanes:

@@ -1,33 +1,42 @@
 """Direct convolution, for groups too narrow to fill a GEMM's tile, as in a depthwise one.
 
-The sum over a window is written out, in the kernel that `by_pixels` opens. The weight's
-gradient is a plain reduction over the pixels.
+A short sum over a window is written out, in the kernel that `by_pixels` opens. A long one is a
+`window_sum`. The weight's gradient is a reduction over the pixels.
 """
 
 from __future__ import annotations
 
 import math
 
-from triweld.fusion.convolution.implicit_gemm import ImplicitGemm
-from triweld.fusion.limits import MOST_DIRECT_TERMS
+from triweld.fusion.convolution.implicit_gemm import ImplicitGemm, moved
+from triweld.fusion.limits import MOST_DIRECT_TERMS, MOST_WRITTEN_OUT_TAPS
+from triweld.fusion.loops.parts import cut, unflattened
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS
-from triweld.graph.nodes import Value, as_value
-from triweld.graph.ops.convolution import Geometry
-from triweld.graph.ops.patches import by_pixels
+from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.target import Target
+from triweld.fusion.targets.time_model import TimeModel
+from triweld.graph.nodes import Node, Value, as_value
+from triweld.graph.ops.convolution import Geometry, convolution, geometry_of
+from triweld.graph.ops.memory import materialize
+from triweld.graph.ops.patches import Axis, by_pixels, covering_windows, patches, weights_by_phase
 from triweld.graph.ops.pointwise import multiply_add, widen
 from triweld.graph.ops.reductions import reduce_sum
-from triweld.graph.ops.views import narrow, reshaped, transpose
-from triweld.graph.symbolic.expressions import product
+from triweld.graph.ops.views import concat, expanded, narrow, reshaped, transpose
+from triweld.graph.ops.window_sum import window_sum
+from triweld.graph.symbolic.expressions import Size, ceil_divide, product
+from triweld.graph.symbolic.indexing import Shape
 
 TERMS_IN_A_ROW, MOST_SUMS = 9, 4
 
 
-def is_direct(geometry: Geometry) -> bool:
+def is_direct(geometry: Geometry, target: Target) -> bool:
+    """Whether its groups are narrow, and its window one that the target's direct kernels take."""
     filters, channels = geometry.weight[0] // geometry.groups, geometry.weight[1]
     terms = [n * product(geometry.window) for n in (filters, channels)]
     is_narrow = all(n in range(SMALLEST_DOT_AXIS // 2) for n in (filters, channels))
+    most = math.inf if isinstance(target, GpuTarget) else MOST_DIRECT_TERMS
     return (
-        geometry.groups > 1 and is_narrow and all(n in range(MOST_DIRECT_TERMS + 1) for n in terms)
+        geometry.groups > 1 and is_narrow and all(isinstance(n, int) and n <= most for n in terms)
     )
 
 
@@ -42,9 +51,96 @@ def summed_over_the_window(gemm: ImplicitGemm) -> Value:
     return by_pixels(gemm.arranged(sum(sums[1:], sums[0])))
 
 
-def summed_over_the_pixels(gemm: ImplicitGemm) -> Value:
-    _, groups, filters, pixels = gemm.left.shape
-    left = reshaped(gemm.left, (groups, filters, pixels, 1))
-    right = reshaped(gemm.right, (groups, 1, *gemm.right.shape[2:]))
-    left, right = (widen(transpose(x, order=(2, 3, 0, 1))) for x in (left, right))
-    return gemm.arranged(transpose(reduce_sum(left * right, axes=0), order=(1, 2, 0)))
+def looped_over_the_window(node: Node) -> Value:
+    """The output or the input's gradient, with the weights stored channels last."""
+    geometry, (x, w) = geometry_of(node), node.operands[:2]
+    groups, (batch, channels, *plane) = geometry.groups, node.result.shape
+    attrs, axes = {"window": geometry.window, **geometry.sliding}, len(plane)
+    made, read = channels // groups, x.shape[1] // groups
+    if node.op is convolution:
+        taps, phases = geometry.window, (1,) * axes
+        windows = patches(x, shape=(batch, *plane, *taps, x.shape[1]), **attrs)
+        windows = transpose(windows, order=(0, 2 * axes + 1, *range(1, 2 * axes + 1)))
+        weights = moved(w, (1, groups, made, read, product(taps)), (0, 3, 4, 1, 2))
+    else:
+        sliding = map(Axis, geometry.window, *geometry.sliding.values())
+        taps, phases = tuple(each.taps_in_a_phase for each in sliding), geometry.strides
+        windows = covering_windows(x, shape=(batch, x.shape[1], *plane, *taps), **attrs)
+        weights = weights_by_phase(w, shape=(*phases, *taps, *w.shape[:2]), **attrs)
+        sizes = product(phases), product(taps), groups, read, made
+        weights = moved(weights, sizes, (0, 3, 1, 2, 4))
+    down, across = _written_out(taps, MOST_WRITTEN_OUT_TAPS)
+    shape = batch, channels, *plane, read * across, down
+    sizes = batch, groups, 1, read, product(plane), down, across
+    windows = moved(windows, sizes, (0, 1, 2, 4, 3, 6, 5))
+    windows = reshaped(expanded(windows, (batch, groups, made, *windows.shape[3:])), shape)
+    weights = moved(weights, (product(phases), read, down, across, channels), (0, 1, 3, 2, 4))
+    return window_sum(
+        windows, expanded(_for_each_pixel(materialize(weights), phases, shape), shape)
+    )
+
+
+def _written_out(taps: Shape, most: int) -> tuple[Size, Size]:
+    """How many taps lie along the image's rows, unless those are too many, and how many across."""
+    down = taps[0] if taps[0] in range(most + 1) else 1
+    return down, product(taps) // down
+
+
+def _for_each_pixel(weights: Value, phases: Shape, shape: Shape) -> Value:
+    """From `[phases, ..., channels]` to `shape`, in which each pixel has those of its phase."""
+    (_, channels, *plane), window = shape[:-2], shape[-2:]
+    weights = moved(weights, (product(phases), product(window), channels), (2, 0, 1))
+    if product(phases) == 1:
+        return reshaped(weights, (1, channels, *phases, *window))
+    counts = list(map(ceil_divide, plane, phases))
+    once = (size for phase in phases for size in (1, phase))
+    repeated = (size for pair in zip(counts, phases) for size in pair)
+    weights = expanded(
+        reshaped(weights, (channels, *once, *window)), (channels, *repeated, *window)
+    )
+    weights = reshaped(weights, (1, channels, *(a * b for a, b in zip(counts, phases)), *window))
+    for axis, length in enumerate(plane, 2):
+        if weights.shape[axis] != length:
+            weights = narrow(weights, axis=axis, start=0, length=length)
+    return weights
+
+
+def summed_over_the_pixels(gemm: ImplicitGemm, geometry: Geometry, model: TimeModel) -> Value:
+    """The weight's gradient.
+
+    On a GPU, the taps along the image's rows are reductions of one kernel. Each first adds its
+    products over a strip of rows, and so they share most of their loads.
+    """
+    (_, groups, filters, pixels), (batch, _, rows, *others) = gemm.left.shape, geometry.output
+    tallest = GpuTarget.tallest_strip if isinstance(model.target, GpuTarget) else 0
+    down, across = _written_out(geometry.window, tallest)
+    is_shared = down != 1 and isinstance(rows, int)
+    height = max(n for n in range(1, tallest + 1) if rows % n == 0) if is_shared else 1
+    strips = batch * (rows // height), height, product(others)
+    columns = across * geometry.weight[1]
+    left = moved(gemm.left, (groups, filters, *strips, 1, 1), (2, 4, 6, 0, 1, 3, 5))
+    right = moved(gemm.right, (groups, 1, *strips, down, columns), (2, 4, 6, 0, 1, 3, 5))
+
+    def piece(x: Value, row: int, tap: int) -> Value:
+        x = narrow(narrow(x, axis=5, start=row, length=1), axis=6, start=tap, length=1)
+        return widen(reshaped(x, (pixels // height, *x.shape[2:5])))
+
+    gradients, sums = [piece(left, row, 0) for row in range(height)], []
+    parts = _parts(pixels // height, columns * groups * filters, model) if tallest else (1, pixels)
+    assert isinstance(down, int)
+    for tap in range(down):
+        total = gradients[0] * piece(right, 0, tap)
+        for row in range(1, height):
+            total = multiply_add(gradients[row], piece(right, row, tap), total)
+        sums.append(reduce_sum(unflattened(total, 0, parts, 0), axes=1))
+    partial = concat(*sums, axis=1) if sums[1:] else sums[0]
+    whole = reduce_sum(partial, axes=0) if parts[0] > 1 else reshaped(partial, partial.shape[1:])
+    return gemm.arranged(transpose(whole, order=(1, 2, 0)))
+
+
+def _parts(strips: Size, results: Size, model: TimeModel) -> tuple[int, Size]:
+    """How many parts the strips are cut into so that their sums fill the chip, and their size."""
+    target = model.target
+    to_fill = 2 * target.balancing_programs * target.multiprocessors * target.transpose_tile
+    most = model.guess(strips) // target.transpose_tile
+    return cut(strips, max(min(to_fill // model.guess(results), most), 1), 1)

@@ -40,10 +40,10 @@ def as_a_gemm(node: Node) -> ImplicitGemm:
 def _output(x: Value, w: Value, geometry: Geometry) -> ImplicitGemm:
     groups, (batch, filters, *plane) = geometry.groups, geometry.output
     each, channels, taps = filters // groups, w.shape[1], product(geometry.window)
-    weights = _moved(w, (groups, each, channels, taps), (0, 3, 2, 1))
+    weights = moved(w, (groups, each, channels, taps), (0, 3, 2, 1))
 
     def arranged(y: Value) -> Value:
-        y = _moved(y, (groups, batch, *plane, each), (1, 0, len(plane) + 2, *range(2, x.rank)))
+        y = moved(y, (groups, batch, *plane, each), (1, 0, len(plane) + 2, *range(2, x.rank)))
         return reshaped(y, geometry.output)
 
     right = reshaped(weights, (1, groups, taps * channels, each))
@@ -57,7 +57,7 @@ def _weight_gradient(dy: Value, x: Value, geometry: Geometry) -> ImplicitGemm:
 
     def arranged(dw: Value) -> Value:
         shape = filters, *geometry.window, geometry.weight[1]
-        return _moved(dw, shape, (0, x.rank - 1, *range(1, x.rank - 1)))
+        return moved(dw, shape, (0, x.rank - 1, *range(1, x.rank - 1)))
 
     return ImplicitGemm(left, _patch_matrix(x, geometry), arranged)
 
@@ -70,12 +70,12 @@ def _input_gradient(dy: Value, w: Value, geometry: Geometry) -> ImplicitGemm:
     (filters, columns), each = w.shape[:2], w.shape[0] // groups
     left = patches_by_phase(dy, shape=(*strides, batch, *counts, *taps, filters), **attrs)
     weights = weights_by_phase(w, shape=(*strides, *taps, filters, columns), **attrs)
-    weights = _moved(weights, (phases, product(taps), groups, each, columns), (0, 2, 1, 3, 4))
+    weights = moved(weights, (phases, product(taps), groups, each, columns), (0, 2, 1, 3, 4))
 
     def arranged(dx: Value) -> Value:
         interleaved = (axis for k in range(axes) for axis in (axes + 2 + k, k))
         order = axes + 1, axes, 2 * axes + 2, *interleaved
-        dx = _moved(dx, (*strides, groups, batch, *counts, columns), order)
+        dx = moved(dx, (*strides, groups, batch, *counts, columns), order)
         dx = reshaped(dx, (batch, channels, *(n * step for n, step in zip(counts, strides))))
         for axis, length in enumerate(plane, 2):
             dx = dx if dx.shape[axis] == length else narrow(dx, axis=axis, start=0, length=length)
@@ -88,7 +88,7 @@ def _input_gradient(dy: Value, w: Value, geometry: Geometry) -> ImplicitGemm:
 def _patch_matrix(x: Value, geometry: Geometry) -> Value:
     (batch, _, *plane), attrs = geometry.output, {"window": geometry.window, **geometry.sliding}
     sizes = 1, batch * product(plane), product(geometry.window), geometry.groups, geometry.weight[1]
-    if _has_short_pixels(geometry):  # the taps along the last axis then make one long run
+    if has_short_pixels(geometry):  # the taps along the last axis then make one long run
         channels, last = x.shape[1], transpose(x, order=(0, *range(2, x.rank), 1))
         x = reshaped(last, (batch, 1, *x.shape[2:-1], x.shape[-1] * channels))
         for name in ("window", "strides", "paddings"):
@@ -97,15 +97,16 @@ def _patch_matrix(x: Value, geometry: Geometry) -> Value:
     return _by_groups(patches(x, shape=shape, **attrs), sizes)
 
 
-def _has_short_pixels(geometry: Geometry) -> bool:
+def has_short_pixels(geometry: Geometry) -> bool:
     channels, is_whole = geometry.input[1], geometry.groups == geometry.dilations[-1] == 1
     return is_whole and geometry.window[-1] != 1 and channels in range(2, ALIGNMENT // 2)
 
 
 def _by_groups(x: Value, sizes: Shape) -> Value:
     phases, pixels, taps, groups, channels = sizes
-    return reshaped(_moved(x, sizes, (0, 3, 1, 2, 4)), (phases, groups, pixels, taps * channels))
+    return reshaped(moved(x, sizes, (0, 3, 1, 2, 4)), (phases, groups, pixels, taps * channels))
 
 
-def _moved(x: Value, shape: Shape, order: tuple[int, ...]) -> Value:
+def moved(x: Value, shape: Shape, order: tuple[int, ...]) -> Value:
+    """`x` as `shape`, with those axes then put in `order`."""
     return transpose(reshaped(x, shape), order=order)

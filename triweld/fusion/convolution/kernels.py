@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from triweld.fusion.convolution.direct import (
     is_direct,
+    looped_over_the_window,
     summed_over_the_pixels,
     summed_over_the_window,
 )
 from triweld.fusion.convolution.implicit_gemm import ImplicitGemm, as_a_gemm
 from triweld.fusion.convolution.layouts import ChannelsLast, images_of, is_computed
+from triweld.fusion.convolution.padding import with_padded_channels, without_the_padding
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
@@ -22,6 +24,8 @@ from triweld.graph.symbolic.expressions import product
 from triweld.graph.symbolic.indexing import dense_strides
 from triweld.graph.types import widened
 
+_BY_TAPS = (0, 2, 1, 3)  # with the groups of each tap side by side
+
 
 def as_kernel_ops(node: Node, channels_last: ChannelsLast) -> Value:
     """The bias is added before the one rounding."""
@@ -34,20 +38,27 @@ def as_kernel_ops(node: Node, channels_last: ChannelsLast) -> Value:
 
 def _sum_of_products(node: Node, channels_last: ChannelsLast) -> Value:
     geometry, operands, settings = geometry_of(node), list(node.operands), channels_last.settings
-    is_narrow, has_weights = is_direct(geometry) and settings.fuse, len(images_of(node)) == 1
+    target, is_large = settings.model.target, _is_large(node, settings.model)
+    is_narrow, has_weights = (
+        is_direct(geometry, target) and settings.fuse,
+        len(images_of(node)) == 1,
+    )
+    if isinstance(target, GpuTarget) and is_large and (padded := with_padded_channels(node)):
+        return without_the_padding(_sum_of_products(padded, channels_last), node)
     # With one tap, a GEMM loads either layout well.
-    may_copy = (is_narrow or product(geometry.window) != 1) and _is_large(node, settings.model)
+    may_copy = (is_narrow or product(geometry.window) != 1) and is_large
     if may_copy:
         operands[: len(images_of(node))] = map(channels_last.copied, images_of(node))
-    gemm = as_a_gemm(node.with_operands(operands))
+    gemm = as_a_gemm(node := node.with_operands(operands))
     if is_narrow and node.op is convolution_weight_grad:
-        return summed_over_the_pixels(gemm)
+        return summed_over_the_pixels(gemm, geometry, settings.model)
+    if is_narrow and isinstance(target, GpuTarget):
+        is_long = settings.model.guess(gemm.left.shape[3]) > target.most_written_out_terms
+        return looped_over_the_window(node) if is_large or is_long else summed_over_the_window(gemm)
     if is_narrow:
         # In phases, neighbouring pixels have different weights, which each loads for itself.
         has_phases = may_copy and gemm.right.shape[0] != 1
-        return summed_over_the_window(
-            _with_stored_weights(gemm, (0, 2, 1, 3)) if has_phases else gemm
-        )
+        return summed_over_the_window(_with_stored_weights(gemm, _BY_TAPS) if has_phases else gemm)
     weights = operands[1]
     if (
         has_weights

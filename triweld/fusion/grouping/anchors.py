@@ -17,8 +17,10 @@ from triweld.fusion.loops.elementwise import computes, is_elementwise
 from triweld.fusion.loops.kinds import is_fusible, nest_around, streamed_operands
 from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.loops.reduction import is_over_last_axes, reduced_axes, reduction_extents
+from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.lookup import put
+from triweld.graph.ops.matmul import is_gemm
 from triweld.graph.ops.parts import loaded_base
 from triweld.graph.ops.reductions import Reduce, ReduceOrScan, Scan
 from triweld.graph.program import Program, producers
@@ -39,13 +41,14 @@ class Cluster:
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     reads: set[Value] = field(default_factory=set)
+    sources: set[Value] = field(default_factory=set)  # that it will likely load, each element once
     reasons: dict[Cluster, str] = field(default_factory=dict)  # why it is apart from a producer
 
 
 class AnchorSweep:
     """Afterwards, each value whose index an anchor fixes has an `owner`. The rest are free."""
 
-    def __init__(self, program: Program, fuse: bool) -> None:
+    def __init__(self, program: Program, model: TimeModel, fuse: bool = True) -> None:
         self.fuse = fuse
         self.owner: dict[Value, Cluster] = {}
         self.cluster_of: dict[Node, Cluster] = {}  # for anchors, and ops that no kernel holds
@@ -54,7 +57,7 @@ class AnchorSweep:
         self._roots: dict[Value, frozenset[Value]] = {}
         self._reductions_reading: dict[Hashable, Cluster] = {}
         self._positions = {node: position for position, node in enumerate(program)}
-        self._gemms = GemmIndex(self._positions)
+        self._gemms = GemmIndex(self._positions, model)
         for node in filter(is_elementwise, program):
             if len(roots := self.roots_of(node)) <= MOST_TRACKED:
                 self._roots[node.result] = roots
@@ -100,7 +103,9 @@ class AnchorSweep:
         if computes(node) and not self.fuse:
             self.refusals[node] = dict.fromkeys(candidates, FUSION_IS_OFF)
             return None
-        if streamed_operands(node):
+        if streamed_operands(node) and not is_gemm(node):
+            return None
+        if is_gemm(node):
             candidates = set(filter(None, map(self.cluster_of.get, self._gemms.companions(node))))
         if isinstance(node.op, ReduceOrScan):
             if (cluster := self._join_as_an_operand_sum(node)) is not None:

@@ -12,6 +12,7 @@ from triweld.fusion.loops.spec import make_kernel
 from triweld.fusion.memory.buffers import plan_buffers
 from triweld.fusion.memory.image_layouts import image_layouts
 from triweld.fusion.memory.in_place import small_overlays_as_puts
+from triweld.fusion.memory.padded_rows import padded_results
 from triweld.fusion.memory.piecewise import write_pieces_in_place
 from triweld.fusion.memory.writes import place_writes
 from triweld.fusion.settings import FusionSettings
@@ -32,7 +33,7 @@ def cluster(program: Program, context: PassContext) -> Program:
     settings = FusionSettings.of(context)
     program = write_pieces_in_place(specify_kernels(dce(decompose(program))))
     program = plan_buffers(small_overlays_as_puts(program, settings.model), settings)
-    layouts = image_layouts(program, settings)
+    layouts = padded_results(program, settings.model) | image_layouts(program, settings)
     clusters = form_clusters(program, dataclasses.replace(settings, strides=layouts))
     grouped = _assemble(program, clusters, lambda each: each.nodes if each.nest else [], layouts)
     return place_writes(grouped, settings.model)

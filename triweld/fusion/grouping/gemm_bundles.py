@@ -13,6 +13,7 @@ from triweld.fusion.grouping.horizontal import as_launches
 from triweld.fusion.grouping.specify import specify_kernels
 from triweld.fusion.limits import FARTHEST_GEMM_MOVE, MOST_GEMMS_IN_A_LAUNCH
 from triweld.fusion.loops.gemm import operand_keys
+from triweld.fusion.loops.library import bare_library_seconds
 from triweld.fusion.loops.spec import nest_of
 from triweld.fusion.memory.layout import overwritten, strides_of
 from triweld.fusion.schedule.gemm_bundles import joint_configs
@@ -113,7 +114,9 @@ class _Times:
 
     def _seconds(self, nodes: list[Node]) -> float:
         if len(nodes) == 1:
-            return self.model.seconds(self._scheduler(nodes[0])[1])
+            scheduler, work = self._scheduler(nodes[0])
+            own = self.model.seconds(work)
+            return min(own, bare_library_seconds(scheduler.nest.gemms, own, self.settings))
         return joint_configs([self._scheduler(node)[0] for node in nodes])[0]
 
     def _schedule(self, node: Node) -> tuple[Scheduler[Any], Work]:

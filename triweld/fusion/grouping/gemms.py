@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from itertools import combinations
 
-from triweld.fusion.loops.gemm import operand_keys, share_an_operand, summed_operand_key
+from triweld.fusion.loops.gemm import share_an_operand, summable_operands, summed_operand_key
+from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.matmul import initial_accumulator, is_gemm
 from triweld.graph.program import producers
 
 
 class GemmIndex:
-    def __init__(self, positions: Mapping[Node, int]) -> None:
+    def __init__(self, positions: Mapping[Node, int], model: TimeModel) -> None:
         self._positions = positions
         gemms = list(filter(is_gemm, positions))
-        self._first_reader = {key: node for node in reversed(gemms) for key in operand_keys(node)}
+        self._first_reader = {
+            key: node for node in reversed(gemms) for key in summable_operands(node, model)
+        }
         self._partners: dict[Node, Node] = {}  # from the later GEMM to the earlier
 
     def pair(self, meeting: Iterable[Value]) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 from triweld.fusion.grouping.anchors import FUSION_IS_OFF, KERNEL_IS_FULL, AnchorSweep, Cluster
-from triweld.fusion.grouping.recomputation import Recomputation
+from triweld.fusion.grouping.recomputation import Reader, Recomputation
 from triweld.fusion.limits import MOST_COPIES, MOST_OPS_IN_A_KERNEL
 from triweld.fusion.loops.elementwise import computes, is_elementwise
 from triweld.fusion.loops.gemm import GemmNest
@@ -56,7 +56,7 @@ def form_clusters(program: Program, settings: FusionSettings) -> list[Cluster]:
 class _Sweep:
     def __init__(self, program: Program, settings: FusionSettings) -> None:
         self.model, self.fuse, self.strides = settings.model, settings.fuse, settings.strides
-        self.anchors = AnchorSweep(program, self.fuse)
+        self.anchors = AnchorSweep(program, self.model, self.fuse)
         self.clusters = list(dict.fromkeys(self.anchors.cluster_of.values()))
         self.uses: dict[Value, dict[Use, None]] = defaultdict(dict)
         self.in_memory = _values_in_memory(program, fused_operands(program, settings))
@@ -104,6 +104,8 @@ class _Sweep:
             cluster.reasons |= self.anchors.refusals.get(node, {})
         for cluster, index_map in uses:
             assert cluster.nest is not None
+            if index_map.loops is not None and value in self.recomputation.recipes:
+                cluster.sources |= self.recomputation.recipes[value].sources
             for operand, read in cluster.nest.reads(node, index_map):
                 self._want(operand, cluster, read)
         if node.op is put:
@@ -139,15 +141,16 @@ class _Sweep:
         loads_anything = self.recomputation.recipes[value].sources
         if len(readers) > (MOST_COPIES if loads_anything else MOST_COPIES**2):
             return "it is read at too many indices to recompute"
-        evaluations = list(map(self._evaluations, readers))
-        is_quicker = self.recomputation.prefers_storing(value, evaluations, int(owner is None))
+        needs = list(map(self._as_a_reader, readers))
+        is_quicker = self.recomputation.prefers_storing(value, needs, int(owner is None))
         return "recomputing costs more than storing" if is_quicker else None
 
-    def _evaluations(self, use: Use) -> int:
+    def _as_a_reader(self, use: Use) -> Reader:
         assert use.cluster.nest is not None
         extents, names = use.cluster.nest.extents, use.cluster.nest.loops_in(use.index_map.at)
         loops = names if names <= extents.keys() else extents
-        return math.prod(self.model.guess(extents[name]) for name in loops)
+        evaluations = math.prod(self.model.guess(extents[name]) for name in loops)
+        return Reader(evaluations, () if use.index_map.loops is None else use.cluster.sources)
 
     def _pointwise_kernel(self, node: Node, position: int, readers: list[Use]) -> Use:
         """A new one, or one that reads the same data, stores the same layout and runs in time."""

@@ -21,6 +21,13 @@ class Recipe(NamedTuple):
     instructions: int = 0
 
 
+class Reader(NamedTuple):
+    """A kernel that wants so many elements of a value, and that loads `sources` in any case."""
+
+    evaluations: int
+    sources: Collection[Value] = ()
+
+
 class Recomputation:
     """`in_memory` has the values that are stored whatever is decided here."""
 
@@ -38,27 +45,26 @@ class Recomputation:
             if node.result not in in_memory and not self._is_worth_loading(node.result):
                 inlined[node.result] = recipe
 
-    def prefers_storing(self, value: Value, evaluations: Collection[int], launches: int) -> bool:
-        """`evaluations` has, for each reader, how many elements it would compute.
-
-        Storing takes `launches` more launches: 0 if some kernel computes the value anyway, or 1.
-        """
+    def prefers_storing(self, value: Value, readers: Collection[Reader], launches: int) -> bool:
+        """Storing takes `launches` more launches: 0 if some kernel computes the value anyway."""
         model, (sources, instructions) = self.model, self.recipes[value]
-        numel, read, written = model.guess(value.type.numel), 0.0, 0
+        numel, read, again, written = model.guess(value.type.numel), 0.0, 0.0, 0
         for source in sources:
             # A slice or a gather touches no more of its source than it gives.
             size = min(model.bytes(source), numel * source.dtype.itemsize)
             # The other readers of a shared source pay for its store, and for half of its load.
             is_shared = source in self._shared
-            read += size / 2 if is_shared else size
+            read += (share := size / 2 if is_shared else size)
+            again += share * sum(source not in each.sources for each in readers)
             written += 0 if is_shared or source in self._in_memory else model.bytes(source)
+        evaluations = sum(each.evaluations for each in readers)
         recomputing = Work(
-            exposed_bytes=read * len(evaluations) + written,
-            instructions=max(instructions - model.target.hidden_instructions, 0) * sum(evaluations),
+            exposed_bytes=again + written,
+            instructions=max(instructions - model.target.hidden_instructions, 0) * evaluations,
             launches=0,
         )
         storing = Work(
-            exposed_bytes=model.bytes(value) * (1 + len(evaluations)) + launches * (read + written),
+            exposed_bytes=model.bytes(value) * (1 + len(readers)) + launches * (read + written),
             instructions=launches * instructions * numel,
             launches=launches,
         )
@@ -67,7 +73,7 @@ class Recomputation:
     def _is_worth_loading(self, value: Value) -> bool:
         sources, instructions = self.recipes[value]
         is_too_long = len(sources) > MOST_TRACKED or instructions > MOST_RECOMPUTED_INSTRUCTIONS
-        once = [self.model.guess(value.type.numel)]
+        once = [Reader(self.model.guess(value.type.numel))]
         return not is_plain_view(value) and (is_too_long or self.prefers_storing(value, once, 0))
 
 

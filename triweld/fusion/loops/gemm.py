@@ -9,12 +9,15 @@ Besides its first GEMM, a kernel can hold:
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 
 from triweld.fusion.loops.nest import IndexMap, LoopNest
 from triweld.fusion.loops.reduction import operand_index, reduction_extents, result_index
 from triweld.fusion.loops.tiled import TiledNest
+from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import Target
+from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.matmul import (
     contracted_size,
@@ -182,6 +185,22 @@ def summed_operand_key(node: Node) -> Hashable | None:
         (x,) = widening.operands
     at = operand_index(node, variable("j", rows), variable("k", length))
     return _matrix_key(x, at, rows, length) if x.dtype.itemsize > 1 else None
+
+
+def summable_operands(gemm: Node, model: TimeModel) -> list[Hashable]:
+    """The keys of the operands whose sums delay the GEMM less than a pass of their own would take.
+
+    A sum in the main loop holds up the tensor cores, so it pays where those wait for memory.
+    """
+    keys, gpu = operand_keys(gemm), model.target
+    if not (keys and isinstance(gpu, GpuTarget) and gemm.operands[0].dtype.itemsize == 2):
+        return keys
+    batch, *sides, depth = map(model.guess, average_extents(gemm).values())
+    flops, sizes = 2 * batch * math.prod(sides) * depth, [2 * batch * n * depth for n in sides]
+    alone = Work(sum(sizes), flops=flops, dtype=gemm.operands[0].dtype)
+    summing = alone._replace(flops=flops * (1 + gpu.costs.operand_sum))
+    delay = model.seconds(summing) - model.seconds(alone)
+    return [key for key, size in zip(keys, sizes) if delay < model.seconds(Work(size))]
 
 
 def _matrix_key(value: Value, at: Index, *extents: Size | Value) -> Hashable:

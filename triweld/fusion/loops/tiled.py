@@ -6,9 +6,9 @@ from __future__ import annotations
 from typing import ClassVar
 
 from triweld.fusion.loops.nest import IndexMap, LoopNest
-from triweld.graph.nodes import Node
+from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.parts import Partial, spread_parts
-from triweld.graph.symbolic.expressions import ceil_divide, product
+from triweld.graph.symbolic.expressions import Size, ceil_divide, product
 from triweld.graph.symbolic.indexing import counter
 
 
@@ -94,3 +94,36 @@ class PixelNest(TiledNest):
         at = (image, nest.counter("n"), *position) if 0 not in shape else (0,) * len(shape)
         nest.index_maps[anchor.result] = IndexMap(at, nest.domain)
         return nest
+
+
+class WindowSumNest(PixelNest):
+    """A direct convolution with a loop `g` over the steps of its window."""
+
+    streamed_operands = 2
+    part_axes = ()  # a tile's pixels are not consecutive
+    anchor: Node
+
+    @classmethod
+    def around(cls, anchor: Node) -> LoopNest:
+        nest = super().around(anchor)
+        assert isinstance(nest, WindowSumNest)
+        nest.anchor, nest.extents["g"] = anchor, anchor.operands[0].shape[-2]
+        return nest
+
+    @property
+    def rows(self) -> Size:
+        """Of one image."""
+        return self.anchor.result.shape[2]
+
+    @property
+    def taps(self) -> int:
+        """In each step."""
+        taps = self.anchor.operands[0].shape[-1]
+        assert isinstance(taps, int)
+        return taps
+
+    def reads(self, node: Node, index_map: IndexMap) -> list[tuple[Value, IndexMap]]:
+        if node is not self.anchor:
+            return super().reads(node, index_map)
+        at = *index_map.at, self.counter("g"), counter("tap", self.taps)
+        return [(x, IndexMap(at)) for x in node.operands]

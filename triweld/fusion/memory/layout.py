@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from triweld.graph.nodes import Value
 from triweld.graph.ops.calls import CALLS
-from triweld.graph.ops.convolution import Convolution
 from triweld.graph.ops.group import body_of, inside_its_group
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.memory import alias, materialize, write
@@ -29,7 +28,7 @@ def strides_of(value: Value, given: Mapping[Value, Shape] | None = None) -> Shap
             return dense_strides(value.shape)
         if node.op in (materialize, alias):
             return node.attrs["strides"]
-        if isinstance(node.op, Convolution):
+        if node.op.library and "layout" in node.attrs:
             return node.attrs["layout"] or dense_strides(value.shape)
         if node.op in CALLS.values():
             return node.attrs["results"][node.results.index(value)][-1]

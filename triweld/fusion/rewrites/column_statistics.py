@@ -8,10 +8,14 @@ from __future__ import annotations
 
 from triweld.fusion.grouping.anchors import AnchorSweep, Cluster
 from triweld.fusion.loops.gemm import GemmNest
+from triweld.fusion.loops.nest import LoopNest
+from triweld.fusion.loops.parts import as_result
 from triweld.fusion.loops.reduction import reduction_extents
 from triweld.fusion.loops.tiled import PixelNest
-from triweld.fusion.rewrites.parts import as_result
-from triweld.fusion.targets.time_model import TimeModel
+from triweld.fusion.schedule.gemm_configs import best_work
+from triweld.fusion.schedule.gemm_work import GemmProblem
+from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.creation import iota
@@ -19,6 +23,7 @@ from triweld.graph.ops.parts import PARTIALS, spread_parts
 from triweld.graph.ops.reductions import reduce_sum
 from triweld.graph.ops.shifted_sums import shifted_sum
 from triweld.graph.ops.views import reshaped, transpose
+from triweld.graph.program import producers
 from triweld.graph.symbolic.indexing import flatten, other_axes, picked
 
 
@@ -76,8 +81,42 @@ class ColumnStatistics:
         is_in_order = (row, column) == (nest.counter("m"), nest.counter("n"))
         # If the GEMM cannot take the sums after all, a reduction kernel holds whole rows.
         fits = isinstance(columns, int) and columns <= self.model.target.longest_resident_row
-        is_plain = nest.kind != "grouped_matmul" and fits and self.model.guess(rows) > self.size
-        return is_large and is_same_matrix and is_in_order and is_plain
+        is_plain = nest.kind != "grouped_matmul" and 0 in nest.part_axes
+        is_plain &= fits and self.model.guess(rows) > self.size
+        return is_large and is_same_matrix and is_in_order and is_plain and self._pays(nest, x)
+
+    def _pays(self, nest: LoopNest, x: Value) -> bool:
+        """Whether the sums delay a GPU's GEMM by less than a pass over `x` would take.
+
+        They go through shuffles and shared memory, and rule out its larger and persistent tiles.
+        """
+        model, gpu = self.model, self.model.target
+        if not (nest.gemms and isinstance(gpu, GpuTarget)):
+            return True
+        extents = {loop: model.guess(nest.extents[loop]) for loop in "bmnk"}
+        dtype, ops = nest.gemms[0].operands[0].dtype, producers(nest.index_maps)
+        read = {y for node in ops[1:] for y in self.sweep.roots_of(node)} - nest.index_maps.keys()
+        tiles = [y.dtype.itemsize for y in read if y.type.numel == x.type.numel]
+        plain = GemmProblem(
+            extents,
+            dtype,
+            is_plain=True,
+            has_descriptors=True,
+            epilogue_bytes=dtype.itemsize + sum(tiles),
+            epilogue_instructions=sum(map(model.instructions, ops)),
+            register_budget=gpu.accumulator_registers // 2,
+        )
+        summing = plain._replace(
+            is_plain=False,
+            fixed_blocks={"m": self.size},
+            epilogue_instructions=plain.epilogue_instructions + gpu.statistic_instructions,
+        )
+        with_sums, without = (best_work(each, model) for each in (summing, plain))
+        size = model.guess(x.type.numel)
+        stored = size * plain.epilogue_bytes
+        delay = model.seconds(with_sums._replace(bytes=with_sums.bytes + stored))
+        delay -= model.seconds(without._replace(bytes=without.bytes + stored))
+        return delay < model.seconds(Work(size * dtype.itemsize * (1 + bool(tiles))))
 
     def _partial(self, matrix: Value) -> Value:
         return PARTIALS[p.add](matrix, axis=0, size=self.size)

@@ -2,41 +2,60 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from triweld.fusion.memory.layout import overwritten, strides_of
+from triweld.fusion.memory.padded_rows import has_ragged_rows, padded_strides
+from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.settings import FusionSettings
-from triweld.fusion.targets.cpu import CpuTarget
-from triweld.fusion.targets.time_model import TimeModel
+from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops import torch_calls
-from triweld.graph.ops.matmul import matmul
-from triweld.graph.ops.memory import alias
-from triweld.graph.ops.pointwise import add, cast, converted
-from triweld.graph.ops.views import look_through_views
+from triweld.graph.ops.matmul import contracted_size, matmul
+from triweld.graph.ops.memory import alias, materialize
+from triweld.graph.ops.pointwise import add, cast, converted, multiply
+from triweld.graph.ops.views import look_through_views, view_base
 from triweld.graph.passes.manager import PassManager
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import at_most, substitute, variable
-from triweld.graph.symbolic.indexing import Shape, offset_of
-from triweld.graph.types import TensorType, accumulated, widened
+from triweld.graph.symbolic.indexing import Shape, offset_of, same_layout
+from triweld.graph.types import QUARTER_FLOATS, TensorType, accumulated, widened
 
 
 def _cublas_type(
     x: Value,
     y: Value,
-    bias: Value | None = None,
-    *,
+    *extras: Value,
     transpose_x: bool,
     transpose_y: bool,
     dtype: torch.dtype,
+    layout: Shape | None = None,
 ) -> TensorType:
+    """`extras` are a bias, or two scales and perhaps a bias. `layout` has the result's strides."""
     return matmul(x, y, transpose_x=transpose_x, transpose_y=transpose_y, dtype=dtype).type
 
 
 cublas = Op("cublas", infer=_cublas_type, reference=torch_calls.library_gemm, library=True)
 blas = Op("blas", infer=_cublas_type, reference=torch_calls.library_gemm, library=True)
+
+
+def cublas_seconds(call: Node, strides: Mapping[Value, Shape], model: TimeModel) -> float:
+    """The estimate for a call, which is several times slower if its rows are not aligned."""
+    gpu, tensors = model.target, (*call.operands[:2], call.result)
+    assert isinstance(gpu, GpuTarget)
+    steps = [[model.guess(n) for n in strides[x][-2:]] for x in tensors]
+    rows = (max(own) * x.dtype.itemsize for x, own in zip(tensors, steps) if 1 not in x.shape[-2:])
+    slowdown, dtype = gpu.library_misalignment.get(math.gcd(ALIGNMENT, *rows), 1), tensors[0].dtype
+    if dtype == torch.float32 and model.tf32 and steps[0][not call.attrs["transpose_x"]] != 1:
+        slowdown *= gpu.library_tf32_transposing
+    flops = 2 * model.guess(call.result.type.numel * contracted_size(call))
+    work = Work(sum(map(model.bytes, tensors)), flops=flops, dtype=dtype)
+    return model.library_seconds(work, slowdown)
 
 
 def with_library_gemms(
@@ -45,16 +64,23 @@ def with_library_gemms(
     """A grouped program that computes what `body` does from inputs of those strides."""
     if any(overwritten(value) is not None for value in body.outputs):
         return None
+    gpu = model.target if isinstance(model.target, GpuTarget) else None
 
-    def call(gemm: Node, *bias: Value, dtype: torch.dtype) -> Value:
-        operands = (_without_a_copy(x, strides) for x in gemm.operands[:2])
-        transposes = {name: gemm.attrs[name] for name in ("transpose_x", "transpose_y")}
-        library = blas if isinstance(model.target, CpuTarget) else cublas
-        return library(*operands, *bias, **transposes, dtype=dtype)
+    def call(gemm: Node, *extras: Value, dtype: torch.dtype) -> Value:
+        operands = [_without_a_copy(x, strides) for x in gemm.operands[:2]]
+        if gpu and operands[0].dtype in QUARTER_FLOATS and not _multiplies_fp8(gpu, gemm):
+            operands = [converted(x, torch.float16) for x in operands]  # which is exact
+        attrs = {name: gemm.attrs[name] for name in ("transpose_x", "transpose_y")}
+        if gpu is None:
+            return blas(*operands, *extras, **attrs, dtype=dtype)
+        is_padded = len(extras) < 2 and operands[0].dtype.itemsize > 1 and gemm.result.rank == 2
+        is_padded &= has_ragged_rows(gemm.result, model)
+        layout = padded_strides(gemm.result.shape) if is_padded else None
+        return cublas(*operands, *extras, **attrs, dtype=dtype, layout=layout)
 
-    def with_bias(node: Node) -> Value | None:
-        found = _gemm_and_bias(node)
-        return found and call(*found, dtype=node.result.dtype)
+    def with_extras(node: Node) -> Value | None:
+        found = _gemm_and_bias(node) or (gpu and _gemm_and_scales(node, gpu))
+        return call(*found, dtype=node.result.dtype) if found else None
 
     def alone(node: Node) -> Value | None:
         if node.op is not matmul:
@@ -66,8 +92,57 @@ def with_library_gemms(
         gemm = gemm if alpha == 1 else gemm * alpha
         return converted(sum(accumulator, gemm), node.result.dtype)
 
+    program = body.rebuild(with_extras).rebuild(alone)
+    outputs = map(_as_stored, program.outputs, body.outputs)
     passes = PassManager(["split_reductions", "cluster"], settings=FusionSettings(model).by_name())
-    return passes.run(body.rebuild(with_bias).rebuild(alone))
+    return passes.run(program.replace(outputs=list(outputs)))
+
+
+def _as_stored(value: Value, original: Value) -> Value:
+    """With the strides of `original`. A reshaped result of the library needs no copy for that."""
+    wanted = strides_of(original)
+    source = copy.operands[0] if (copy := value.made_by(materialize)) else value
+    if (base := view_base(source)).made_by(cublas, blas) and source.type.numel == base.type.numel:
+        view = _without_a_copy(source, {}, base)
+        is_in_memory = view is base or view.made_by(alias)
+        if is_in_memory and same_layout(value.shape, strides_of(view), wanted):
+            return view
+    is_alike = same_layout(value.shape, strides_of(value), wanted)
+    return value if is_alike else materialize(value, strides=wanted)
+
+
+def _multiplies_fp8(gpu: GpuTarget, gemm: Node) -> bool:
+    """cuBLAS has no product of two e5m2."""
+    return gpu.has_fp8 and torch.float8_e4m3fn in (x.dtype for x in gemm.operands[:2])
+
+
+def _gemm_and_scales(node: Node, gpu: GpuTarget) -> tuple[Any, ...] | None:
+    """The GEMM, the two scales and any bias of what was one call of `_scaled_mm`."""
+    if node.op is not cast or node.result.dtype != torch.bfloat16 or node.origin is None:
+        return None
+    total, extras = node.operands[0], list[Value]()
+    if (biased := total.made_by(add)) and (widening := biased.operands[1].made_by(cast)):
+        total, extras = biased.operands[0], [widening.operands[0]]
+    for _ in range(2):
+        if (scaling := total.made_by(multiply)) is None:
+            return None
+        total, extras = scaling.operands[0], [scaling.operands[1], *extras]
+    gemm = total.made_by(matmul)
+    if not (gemm and gemm.origin == node.origin and total.rank == len(gemm.operands) == 2):
+        return None
+    (rows, columns), is_plain = total.shape, gemm.attrs["alpha"] == 1
+    types = [
+        (torch.float32, (rows, 1)),
+        (torch.float32, (1, columns)),
+        (node.result.dtype, (columns,)),
+    ]
+    fits = all(
+        not x.weak and x.dtype == t and x.shape in (n, ()) for x, (t, n) in zip(extras, types)
+    )
+    is_whole = all(x.rank == 1 for x in extras[2:])
+    return (
+        (gemm, *extras) if is_plain and fits and is_whole and _multiplies_fp8(gpu, gemm) else None
+    )
 
 
 def _gemm_and_bias(node: Node) -> tuple[Node, Value] | None:
@@ -76,7 +151,7 @@ def _gemm_and_bias(node: Node) -> tuple[Node, Value] | None:
     for first, second in (total.operands, total.operands[::-1]) if total else ():
         gemm, widening = first.made_by(matmul), second.made_by(cast)
         bias = widening.operands[0] if widening else second
-        if gemm and bias.node is None and not bias.weak and first.shape[1:] == bias.shape:
+        if gemm and not bias.weak and first.shape[1:] == bias.shape:
             is_plain = len(gemm.operands) == first.rank == 2 and gemm.attrs["alpha"] == 1
             dtypes = {bias.dtype, node.result.dtype, gemm.operands[0].dtype}
             if (
@@ -89,11 +164,11 @@ def _gemm_and_bias(node: Node) -> tuple[Node, Value] | None:
     return None
 
 
-def _without_a_copy(x: Value, strides: Mapping[Value, Shape]) -> Value:
-    """A view of an input as an alias of it, where strides can express that view."""
+def _without_a_copy(x: Value, strides: Mapping[Value, Shape], stored: Value | None = None) -> Value:
+    """A view of an input, or of `stored`, as an alias of it, where strides can express that."""
     at = tuple(variable(f"axis{k}", size) if size != 1 else 0 for k, size in enumerate(x.shape))
     base, index = look_through_views(x, at)
-    if base is x or base.node is not None:
+    if base is x or not (base.node is None or base is stored):
         return x
     layout = strides_of(base, strides)
     offset, origin = offset_of(index, layout), {f"axis{k}": 0 for k in range(x.rank)}

@@ -11,9 +11,9 @@ from __future__ import annotations
 
 from triweld.fusion.grouping.anchors import AnchorSweep
 from triweld.fusion.loops.gemm import GemmNest
+from triweld.fusion.loops.parts import as_result
 from triweld.fusion.loops.reduction import is_over_last_axes, reduction_extents
 from triweld.fusion.rewrites.column_statistics import ColumnStatistics
-from triweld.fusion.rewrites.parts import as_result
 from triweld.fusion.rewrites.row_statistics import RowStatistics
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.target import Target
@@ -36,7 +36,7 @@ def reduce_in_parts(program: Program, context: PassContext) -> Program:
     if not reductions or not (settings := FusionSettings.of(context)).fuse:
         return program
     # The forward sweep shows which kernels there would be without these rewrites.
-    sweep, target = AnchorSweep(program, fuse=True), settings.model.target
+    sweep, target = AnchorSweep(program, settings.model), settings.model.target
     column_sums = _column_sums_beside_rows(reductions, sweep, target)
     row_statistics = RowStatistics(program, sweep, target)
     taken = column_sums | row_statistics.reductions
@@ -77,8 +77,11 @@ def _column_sums_beside_rows(
 
 def _column_sum_in_parts(node: Node, model: TimeModel) -> Value:
     (columns, rows), target = reduction_extents(node), model.target
-    # A program takes one part. Parts are as long as still gives each multiprocessor two programs.
-    longest = next_power_of_two(model.guess(rows) // (2 * target.multiprocessors) + 1) // 2
+    # A program takes one part, a row after another. Short rows need more programs to hide that.
+    each = max(target.elements_in_flight // next_power_of_two(model.guess(columns)), 2)
+    longest = (
+        next_power_of_two(model.guess(rows) // (min(each, 6) * target.multiprocessors) + 1) // 2
+    )
     matrix = reshaped(p.widen(node.operands[0]), (rows, columns))
     partial = PARTIALS[p.add](matrix, axis=0, size=max(longest, target.fewest_rows_in_a_part))
     return as_result(reduce_sum(partial, axes=0), node)

@@ -10,8 +10,8 @@ import functools
 
 from triweld.fusion.grouping.anchors import AnchorSweep, Cluster
 from triweld.fusion.loops.gemm import GemmNest
+from triweld.fusion.loops.parts import as_result
 from triweld.fusion.loops.reduction import is_over_last_axes, reduction_extents
-from triweld.fusion.rewrites.parts import as_result
 from triweld.fusion.targets.target import Target
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops import pointwise as p

@@ -9,14 +9,21 @@ from collections import Counter
 from typing import Any
 
 from triweld.fusion.limits import MOST_GEMMS_IN_A_LAUNCH
-from triweld.fusion.loops.gemm import GemmNest, matrix_axes, operand_keys, summed_operand_key
-from triweld.fusion.rewrites.parts import cut, unflattened
+from triweld.fusion.loops.gemm import (
+    GemmNest,
+    matrix_axes,
+    operand_keys,
+    summable_operands,
+    summed_operand_key,
+)
+from triweld.fusion.loops.library import bare_library_seconds
+from triweld.fusion.loops.parts import cut, unflattened
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS
-from triweld.fusion.schedule.gemm_configs import ranked_configs
-from triweld.fusion.schedule.gemm_work import GemmProblem, gemm_work
+from triweld.fusion.schedule.gemm_configs import best_work
+from triweld.fusion.schedule.gemm_work import GemmProblem
 from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.settings import FusionSettings
-from triweld.fusion.targets.time_model import TimeModel, Work
+from triweld.fusion.targets.time_model import Work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.matmul import Packing, contracted_size, matmul
 from triweld.graph.ops.pointwise import converted, widen
@@ -42,12 +49,16 @@ def split_k(program: Program, context: PassContext) -> Program:
     wanted = {}
     for node in (node for node in gemms if node.attrs["packing"] == Packing()):
         beside = sum(siblings[key] for key in operand_keys(node)[:1])
-        if found := _best_cut(node, settings.model, beside):
+        if found := _best_cut(node, settings, beside):
             wanted[node] = found
     if not wanted:
         return program
     single = (node for node in reversed(wanted) if product(matrix_axes(node)[0]) == 1)
-    operands = {key: (x, side) for x in single for side, key in enumerate(operand_keys(x))}
+    operands = {
+        key: (x, operand_keys(x).index(key))
+        for x in single
+        for key in summable_operands(x, settings.model)
+    }
 
     def visit(node: Node, original: Node) -> Value | None:
         if original in wanted:
@@ -60,8 +71,9 @@ def split_k(program: Program, context: PassContext) -> Program:
     return cse(program.rebuild_with_originals(visit))
 
 
-def _best_cut(node: Node, model: TimeModel, siblings: int) -> Cut | None:
+def _best_cut(node: Node, settings: FusionSettings, siblings: int) -> Cut | None:
     """So many GEMMs have its left operand. With few rows they share a launch, and so the chip."""
+    model = settings.model
     extents, dtype, target = GemmNest.around(node).extents, node.operands[0].dtype, model.target
     batch, rows, columns, depth = (model.guess(extents[loop]) for loop in "bmnk")
     columns *= min(siblings, MOST_GEMMS_IN_A_LAUNCH) if rows <= SMALLEST_DOT_AXIS else 1
@@ -71,7 +83,7 @@ def _best_cut(node: Node, model: TimeModel, siblings: int) -> Cut | None:
     def gemm(parts: int, part: Size) -> Work:
         sizes = {"b": batch * parts, "m": rows, "n": columns, "k": model.guess(part)}
         problem = GemmProblem(sizes, dtype, has_descriptors=parts * part == extents["k"])
-        return gemm_work(problem, ranked_configs(problem, model)[0], model)
+        return best_work(problem, model)
 
     cuts = (
         cut(extents["k"], n, ALIGNMENT) for n in SPLITS if depth >= n * target.shallowest_gemm_part
@@ -86,7 +98,10 @@ def _best_cut(node: Node, model: TimeModel, siblings: int) -> Cut | None:
         return is_starved and is_large, sum(map(model.seconds, options[each]))
 
     best = min(options, key=rank, default=None)
-    return best if best and model.prefers_split(gemm(1, extents["k"]), options[best]) else None
+    if not (best and model.prefers_split(gemm(1, extents["k"]), options[best])):
+        return None
+    seconds = sum(map(model.seconds, options[best]))
+    return None if bare_library_seconds([node], seconds, settings) < seconds else best
 
 
 def _is_depth_first(gemm: Node, side: int) -> bool:

@@ -17,8 +17,8 @@ import torch
 from triweld.fusion.attention.legality import AttentionNest, match_attention
 from triweld.fusion.attention.nest import ROW, TILE
 from triweld.fusion.loops.nest import NotOneKernel
+from triweld.fusion.loops.parts import unflattened
 from triweld.fusion.loops.spec import make_kernel, nest_of
-from triweld.fusion.rewrites.parts import unflattened
 from triweld.fusion.rewrites.shared_keys import batched_operand, with_shared_keys
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.time_model import TimeModel, Work

@@ -10,11 +10,11 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from triweld.fusion.loops.gemm import operand_keys, summed_operand_key
+from triweld.fusion.loops.gemm import summable_operands, summed_operand_key
+from triweld.fusion.loops.parts import cut
 from triweld.fusion.loops.reduction import operand_index, reduction_extents
 from triweld.fusion.memory.image_layouts import image_layouts
 from triweld.fusion.memory.order import Digit, digits_of, likely_loads
-from triweld.fusion.rewrites.parts import cut
 from triweld.fusion.rewrites.two_steps import Split, reduced_in_parts, scanned_in_parts
 from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.settings import FusionSettings
@@ -40,7 +40,7 @@ def split_reductions(program: Program, context: PassContext) -> Program:
     if not wanted:
         return program
     gemms = [] if settings.gemm == "library" else program.nodes
-    gemm_operands = {key for node in gemms for key in operand_keys(node)}
+    gemm_operands = {key for node in gemms for key in summable_operands(node, settings.model)}
     latest: dict[Value, Value] = {}  # a shift has been rewritten by the time that its sum is
 
     def visit(node: Node, original: Node) -> Value | None:
@@ -78,7 +78,12 @@ def _best_split(node: Node, settings: FusionSettings) -> Split | None:
     is_large = moved > target.largest_starved_bytes
     has_short_runs = any(digits[k].loop == "r" for k in split.inner)
     is_long = rows * length // programs > target.longest_unsplit_reduction
-    is_starved = programs < target.multiprocessors and (is_long or is_large)
+    is_starved = programs < target.multiprocessors and is_long
+    is_starved |= (
+        programs < target.balancing_programs * target.multiprocessors
+        and is_large
+        and (bool(split.inner) or programs < target.multiprocessors)
+    )
     if not (is_starved or (is_large and has_short_runs)):
         return None
     span = product(split.sizes(split.reduced))

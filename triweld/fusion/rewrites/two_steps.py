@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from triweld.fusion.loops.parts import unflattened
 from triweld.fusion.loops.reduction import reduction_extents
 from triweld.fusion.memory.order import Digit
-from triweld.fusion.rewrites.parts import unflattened
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.creation import filled_like, iota

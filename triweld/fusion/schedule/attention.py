@@ -10,6 +10,7 @@ import torch
 
 from triweld.fusion.attention.block_mask import visited_share
 from triweld.fusion.attention.legality import AttentionNest
+from triweld.fusion.loops.operands import Prologue
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS, KernelConfig
 from triweld.fusion.schedule.scheduler import Scheduler
 from triweld.fusion.schedule.specialisation import ALIGNMENT, Specialisation
@@ -36,13 +37,36 @@ class AttentionScheduler(Scheduler[AttentionNest]):
             left, right = cpu.packing_instructions
             each_product = cpu.lanes * (left / blocks["j"] + right / blocks["m"])
             each_score += each_product * products / max(scores, 1)
-        return work._replace(
+        work = work._replace(
             flops=2 * products * share,
             instructions=scores * share * each_score,
             dtype=gemms[0].operands[0].dtype,
-            stages=config.stages,
             cached_bytes=work.bytes * share,  # one multiprocessor cannot load at the chip's rate
         )
+        if not isinstance(gpu := model.target, GpuTarget):
+            return work
+        loop = "g" if "g" in self.nest.extents else "j"
+        steps = math.ceil(model.guess(self.nest.extents[loop]) / blocks.get(loop, 1)) * share
+        work = work._replace(
+            instructions=0,
+            loop_instructions=work.instructions,
+            takes_turns=True,
+            steps=(work.programs or 0) * steps,
+            resident=gpu.resident_programs(config.warps, gpu.thread_registers, 0),
+        )
+        if gpu.uses_tensor_cores(work.dtype, model.tf32):
+            return work
+        conflicted = sum(map(self._streams_along_depth, self.nest.score_gemms))
+        return work._replace(
+            loop_instructions=work.loop_instructions + work.flops / 2,
+            conflicted_flops=work.flops * conflicted / len(gemms),
+        )
+
+    def _streams_along_depth(self, gemm: Node) -> bool:
+        """Whether a GEMM's keys are loaded with the head dimension contiguous."""
+        bases = {y for x in gemm.operands[:2] for y in Prologue.of(x, lambda _: False).sources}
+        streamed = (at for x, at in self.addresses.varying_with("j", "de") if x in bases)
+        return any(self.addresses.step(at, loop) == 1 for at in streamed for loop in "de")
 
     def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
         needs, extents = _Footprint(self.body, self.nest, self.specialisation), self.extents

@@ -47,7 +47,7 @@ class GemmScheduler(Scheduler[GemmNest]):
     def work(self, config: KernelConfig, model: TimeModel) -> Work:
         extents = {loop: model.guess(self.nest.extents[loop]) for loop in "bmn"}
         extents = self._as_dense(extents | {"k": model.guess(self._depth)})
-        problem = self._problem._replace(extents=extents)
+        problem = self._problem._replace(extents=extents, is_aligned=self._loads_whole_vectors)
         traffic = super().work(config, model)
         work = gemm_work(problem, config, model)
         return work._replace(bytes=traffic.bytes, fresh_bytes=traffic.fresh_bytes)
@@ -57,8 +57,7 @@ class GemmScheduler(Scheduler[GemmNest]):
         least = self._as_dense({x: max(least[x], self.extents[x] // 2) for x in least})
         is_computed = any(self._problem.prologues)
         is_fp8 = self._problem.dtype in QUARTER_FLOATS  # each block's sum has registers of its own
-        is_aligned = self.is_aligned and self._runs(in_the_main_loop=True) is not None
-        is_aligned &= not self.ragged_runs or self._may_peel()
+        is_aligned = self._loads_whole_vectors
         problem = self._problem._replace(
             least_extents=least,
             is_aligned=is_aligned,
@@ -67,6 +66,11 @@ class GemmScheduler(Scheduler[GemmNest]):
             register_budget=self._register_budget(gpu) // (2 if is_computed or is_fp8 else 1),
         )
         return ranked_configs(problem, self.model)
+
+    @functools.cached_property
+    def _loads_whole_vectors(self) -> bool:
+        is_aligned = self.is_aligned and self._runs(in_the_main_loop=True) is not None
+        return is_aligned and (not self.ragged_runs or self._may_peel())
 
     def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]:
         return ranked_configs(self._problem, self.model)
@@ -166,13 +170,14 @@ class GemmScheduler(Scheduler[GemmNest]):
         costs = []
         for node in self.nest.gemms:
             base = loaded_base(node.operands[side])
-            # A chip without fp8 has to widen it.
-            is_widened = self.specialisation.dot_dtype(base.dtype) != base.dtype
-            if is_widened or not (base.node is None or base.made_by(fill_constant)):
+            # A chip without fp8 has to widen it, and any chip has to round tf32.
+            is_converted = self.specialisation.dot_dtype(base.dtype) != base.dtype
+            is_converted |= self.specialisation.rounds_to_tf32(base.dtype)
+            if is_converted or not (base.node is None or base.made_by(fill_constant)):
                 prologue = Prologue.of(base, lambda _: False)
                 offsets = {each for each in self.addresses.offsets if each[0] in prologue.sources}
                 loaded = sum(x.dtype.itemsize for x, at in offsets if self.addresses.step(at, "k"))
-                each = prologue.instructions_each(self.model) + is_widened
+                each = prologue.instructions_each(self.model) + is_converted
                 costs.append(PrologueCost(loaded, each * node.attrs["packing"][0]))
         return max(costs, default=None)
 
@@ -230,6 +235,8 @@ class GemmScheduler(Scheduler[GemmNest]):
             runs = [loop for loop, step in steps.items() if step == 1]
             if not runs or any(n % vector for n in steps.values() if n != 1):
                 return None
+            # A window of few channels is loaded 8 bytes at a time in any case.
+            vector //= 2 if in_the_main_loop and self._gathers_a_window else 1
             found += [(x, self.model.guess(self.nest.extents[x]) % vector == 0) for x in runs]
         return found
 

@@ -18,7 +18,7 @@ from triweld.fusion.schedule.config import (
 from triweld.fusion.schedule.gemm_work import GemmProblem, fits_twice, gemm_work, shared_bytes
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
-from triweld.fusion.targets.time_model import TimeModel
+from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.symbolic.indexing import next_power_of_two
 from triweld.graph.types import QUARTER_FLOATS
 
@@ -46,12 +46,17 @@ def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]
         spilled = max(words // (target.warp_size * config.warps) - allowed, 0)
         loses_wgmma = tensor_cores and rows < target.wgmma_rows <= problem.extents["m"]
         is_starved = target.is_starved_by(smallest.tile_count(config))
-        preference = target.overlap_preference if config.most_registers else 1
-        return spilled, config.stages < 3, loses_wgmma, is_starved, seconds(config) / preference
+        estimate = seconds(config) / (target.tma_preference if config.tma else 1)
+        return spilled, config.stages < 3, loses_wgmma, is_starved, estimate
 
     distinct = {str(config): config for config in _gpu_configs(problem, target, tensor_cores)}
     ranked = sorted(((rank(config), config) for config in distinct.values()), key=lambda x: x[0])
     return [dataclasses.replace(config, may_spill=key[0] > 0) for key, config in ranked]
+
+
+def best_work(problem: GemmProblem, model: TimeModel) -> Work:
+    """That of its first config."""
+    return gemm_work(problem, ranked_configs(problem, model)[0], model)
 
 
 def _gpu_configs(

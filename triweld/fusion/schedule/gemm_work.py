@@ -12,6 +12,7 @@ from triweld.fusion.schedule.config import (
     SMALLEST_DOT_AXIS,
     KernelConfig,
 )
+from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
@@ -114,30 +115,53 @@ def gemm_work(problem: GemmProblem, config: KernelConfig, model: TimeModel) -> W
 def _on_a_gpu(
     work: Work, problem: GemmProblem, config: KernelConfig, gpu: GpuTarget, tf32: bool
 ) -> Work:
-    """How much of the epilogue is exposed depends on what else the multiprocessor can do."""
-    stores, arithmetic, starts = 1.0, 1.0, 1.0
-    # With a long epilogue, a program of many warps takes over half of the registers.
-    is_lean = problem.epilogue_instructions <= gpu.light_epilogue or config.warps <= 4
-    if config.persistent:
-        stores, arithmetic, starts = gpu.exposure_if_persistent
-    elif fits_twice(problem, config, gpu) and (config.most_registers or is_lean):
-        stores, arithmetic, starts = gpu.exposure_if_shared
     tiles, depth = problem.tile_count(config), problem.extents["k"]
-    area = config.blocks["m"] * config.blocks["n"]
-    epilogues = tiles * (gpu.subtiling_overhead if config.subtiled else 1)
-    products = area * problem.accumulators
-    if not gpu.uses_tensor_cores(problem.dtype, tf32):
-        products += gpu.shared_load_instructions * gpu.warp_size * config.warps
+    rows, columns = config.blocks["m"], config.blocks["n"]
+    steps, area = tiles * math.ceil(depth / config.blocks["k"]), rows * columns
+    products = tiles * area * depth * problem.fields
+    flops, threads = 2 * products * problem.accumulators, gpu.warp_size * config.warps
+    loaded = tiles * depth * problem.loaded_bytes(config)
     prologues = tiles * depth * sum(n * each.instructions for n, each in problem.computed(config))
-    return work._replace(
-        flops=2 * tiles * products * depth * problem.fields,
-        cached_bytes=tiles * depth * problem.loaded_bytes(config),
-        stages=config.stages,
-        tma=config.tma,
-        exposed_bytes=stores * epilogues * area * problem.epilogue_bytes,
-        instructions=arithmetic * epilogues * area * problem.epilogue_instructions + prologues,
-        program_starts=starts * epilogues,
+    access_bytes = ALIGNMENT if problem.is_aligned else problem.dtype.itemsize
+    accesses = 0 if config.tma else loaded / access_bytes
+    looping = steps * threads * gpu.step_instructions + accesses * gpu.access_instructions
+    computed = tiles * depth * sum(n * each.bytes for n, each in problem.computed(config))
+    shared = shared_bytes(problem, config, gpu)
+    resident = gpu.resident_programs(config.warps, _registers(problem, config, gpu), shared)
+    work = work._replace(
+        flops=flops,
+        cached_bytes=loaded,
+        exposed_bytes=tiles * area * problem.epilogue_bytes,
+        instructions=tiles
+        * (area * problem.epilogue_instructions + threads * gpu.tile_instructions),
+        warps=config.warps,
+        resident=1 if config.persistent else resident,
+        is_persistent=config.persistent,
+        steps=steps,
+        waits=config.stages < 2 or access_bytes < 4,  # an asynchronous copy takes no fewer bytes
+        loop_instructions=prologues + looping,
+        takes_turns=any(problem.prologues),
+        global_accesses=accesses + tiles * area * problem.epilogue_bytes / ALIGNMENT,
+        wide_shared_accesses=2 * computed / ALIGNMENT,  # out of the pipeline's buffer, and back
+        narrow_shared_accesses=tiles * area * gpu.statistic_exchanges * bool(problem.fixed_blocks),
     )
+    if gpu.uses_tensor_cores(problem.dtype, tf32):
+        return work._replace(summing_flops=2 * products * problem.operand_sums)
+    # A thread multiplies a square of the tile, and loads its sides four elements at a time.
+    sides = steps * config.blocks["k"] * threads * math.sqrt(area / threads) / 2
+    return work._replace(
+        loop_instructions=prologues + flops / 2 + sides + accesses * gpu.access_instructions,
+        wide_shared_accesses=sides,
+        conflicted_flops=flops * problem.streams_along_depth,
+    )
+
+
+def _registers(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> float:
+    """A guess of one thread's. Triton loads all that the epilogue needs ahead of its first use."""
+    elements = config.blocks["m"] * config.blocks["n"] / (gpu.warp_size * config.warps)
+    each = problem.accumulators + gpu.epilogue_registers * max(problem.epilogue_bytes - 2, 0)
+    each += gpu.statistic_registers * bool(problem.fixed_blocks)
+    return min(gpu.base_registers + elements * each, config.most_registers or gpu.thread_registers)
 
 
 def fits_twice(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> bool:

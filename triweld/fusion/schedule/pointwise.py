@@ -13,12 +13,23 @@ from triweld.fusion.schedule.config import KernelConfig, halved_to_fill, warps_f
 from triweld.fusion.schedule.scheduler import Scheduler
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.time_model import TimeModel, Work
+from triweld.graph.ops.lookup import put
 from triweld.graph.symbolic.expressions import Size, product
 from triweld.graph.symbolic.indexing import Shape, next_power_of_two
 
 
 class PointwiseScheduler(Scheduler[LoopNest]):
     """It also takes scatters, and the partial reductions of tiles."""
+
+    def work(self, config: KernelConfig, model: TimeModel) -> Work:
+        """A scatter's additions are taken to spread evenly over its target."""
+        work = super().work(config, model)
+        for node in (x for x in self.body if x.op is put and x.attrs["add"]):
+            count = model.guess(node.operands[1].type.numel)
+            lines = max(model.bytes(node.result) / GpuTarget.cache_line_bytes, 1)
+            work = work._replace(atomics=count, contended_atomics=count / lines)
+        return work
 
     def _loops(self, nest: LoopNest) -> tuple[LoopNest, Addresses]:
         """A flat loop follows the output's layout. If an input lies across it, tiles do better."""

@@ -16,7 +16,7 @@ from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.loops.pointwise import PointwiseNest, ScatterNest
 from triweld.fusion.loops.reduction import ReductionNest
 from triweld.fusion.loops.spec import nest_of
-from triweld.fusion.loops.tiled import PixelNest, TileReductionNest
+from triweld.fusion.loops.tiled import PixelNest, TileReductionNest, WindowSumNest
 from triweld.fusion.memory.layout import overwritten, strides_of
 from triweld.fusion.schedule.attention import AttentionScheduler
 from triweld.fusion.schedule.config import KernelConfig
@@ -27,6 +27,7 @@ from triweld.fusion.schedule.pointwise import PixelScheduler, PointwiseScheduler
 from triweld.fusion.schedule.reduction import ReductionScheduler
 from triweld.fusion.schedule.scheduler import Scheduler
 from triweld.fusion.schedule.specialisation import Specialisation
+from triweld.fusion.schedule.window_sum import WindowSumScheduler
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.group import spec_of
 from triweld.graph.ops.memory import alias
@@ -38,6 +39,7 @@ SCHEDULERS: dict[type[LoopNest], type[Scheduler[Any]]] = {
     ScatterNest: PointwiseScheduler,
     TileReductionNest: PointwiseScheduler,
     PixelNest: PixelScheduler,
+    WindowSumNest: WindowSumScheduler,
     ReductionNest: ReductionScheduler,
     GemmNest: GemmScheduler,
     GroupedGemmNest: GroupedGemmScheduler,

@@ -10,12 +10,14 @@ from triweld.fusion.memory.order import digits_of
 from triweld.fusion.schedule.coalescing import Addresses
 from triweld.fusion.schedule.config import LARGEST_TILE, KernelConfig, halved_to_fill, warps_for
 from triweld.fusion.schedule.scheduler import Scheduler
+from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Value
 from triweld.graph.ops.reductions import Scan
 from triweld.graph.scans import associative_scan
+from triweld.graph.symbolic.expressions import substitute
 from triweld.graph.symbolic.indexing import flatten, inverse_order, next_power_of_two, picked
 
 
@@ -23,12 +25,19 @@ class ReductionScheduler(Scheduler[ReductionNest]):
     def work(self, config: KernelConfig, model: TimeModel) -> Work:
         """Each further pass over a long row reads it again: from L2, if the rows in flight fit."""
         work, rows = super().work(config, model), model.guess(self.nest.extents["x"])
+        if part_size := self.nest.part_size:
+            steps = (work.programs or 0) * math.ceil(part_size / config.blocks["x"])
+            work = work._replace(steps=steps, waits=True)
+        elif config.blocks["r"] > 1 and self._loaded_across_rows():
+            work = work._replace(strided_results=rows * len(self.nest.reduction_reads))
         if self.extents["r"] <= config.blocks["r"] or not rows:
             return work
         passes = needs_a_storing_pass(self.body, self.nest, self.addresses.stores) + sum(
             not all(one_hot_sum(node, self.nest) for node, _ in members)
             for members in row_passes(self.body)
         )
+        blocks = math.ceil(model.guess(self.nest.extents["r"]) / config.blocks["r"])
+        work = work._replace(steps=(work.programs or 0) * passes * blocks, waits=True)
         along_rows = {value for value, _ in self.addresses.varying_with("r", "r")}
         loaded = sum(map(model.bytes, along_rows & self.addresses.loads.keys()))
         in_flight = loaded * min(config.blocks["x"] * model.target.multiprocessors / rows, 1)
@@ -89,16 +98,35 @@ class ReductionScheduler(Scheduler[ReductionNest]):
             least = max(
                 (gpu.columns_at_once(x.dtype) for x in across), default=gpu.coalesced_columns
             )
-            block = halved_to_fill(block, least, rows, programs)
-            block = min(block, next_power_of_two(rows))
             # Each warp of a scan combines the totals of all those before it.
             tile = gpu.looped_tile // (2 if self._scans_tuples else 1)
+            if gpu.is_starved_by(rows // least) and self._is_in_the_cache():
+                # Partial results, say. Half of each sector is wasted, for programs enough.
+                least, tile = max(least // 4, gpu.coalesced_columns // 2), 2 * tile
+            block = halved_to_fill(block, least, rows, programs)
+            block = min(block, next_power_of_two(rows))
             columns = min(columns, max(tile // block, 1))
         warps = warps_for(block * columns, per_thread=16, most=gpu.most_warps)
-        if columns < length:  # each reduction then keeps a tile of accumulators in registers
-            crowding = math.ceil(len(self.nest.reduction_reads) / gpu.accumulator_tiles)
-            columns = max(columns // next_power_of_two(crowding), 1)
-        return [KernelConfig({"x": block, "r": columns}, warps)]
+        if columns < length or across:  # the tiles of accumulators and of loads fill the registers
+            loads = len(set(self.addresses.varying_with("r", "x")))
+            reductions = len(self.nest.reduction_reads)
+            crowding = max(reductions / gpu.accumulator_tiles, loads / gpu.loaded_tiles)
+            columns = max(columns // next_power_of_two(math.ceil(crowding)), 1)
+        peeled = columns < length and self._has_padded_rows()
+        return [KernelConfig({"x": block, "r": columns}, warps, peeled=peeled)]
+
+    def _is_in_the_cache(self) -> bool:
+        return self.addresses.bytes_moved(self.model) <= self.model.target.cache_bytes / 2
+
+    def _has_padded_rows(self) -> bool:
+        """Whether some rows start on 16 bytes and end short of them, so that a mask cuts a load."""
+        known, length = self.specialisation, self.nest.extents["r"]
+        return self.is_aligned and any(
+            known.divisor(length) * x.dtype.itemsize % ALIGNMENT
+            and not known.divisor(substitute(offset, {"r": 0})) * x.dtype.itemsize % ALIGNMENT
+            for x, offset in self.addresses.varying_with("r", "x")
+            if self.addresses.step(offset, "r") == 1
+        )
 
     def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]:
         rows, columns = self.extents["x"], next_power_of_two(self.extents["r"])

@@ -72,6 +72,8 @@ class Scheduler(ABC, Generic[Nest]):
             fresh_bytes=sum(n for n in new if n > model.target.largest_recycled_bytes),
             instructions=sum(model.instructions(node) * min(n, elements) for node, n in counts),
             programs=model.guess(self.programs(config)),
+            warps=config.warps,
+            resident=self._resident_programs(config),
         )
 
     def masked_loops(self, config: KernelConfig) -> frozenset[str]:
@@ -101,6 +103,11 @@ class Scheduler(ABC, Generic[Nest]):
 
     @abstractmethod
     def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]: ...
+
+    def _resident_programs(self, config: KernelConfig) -> int:
+        if not isinstance(gpu := self.model.target, GpuTarget):
+            return 1
+        return gpu.resident_programs(config.warps, gpu.typical_registers, 0)
 
     def _loops(self, nest: Nest) -> tuple[Nest, Addresses]:
         return nest, Addresses(self.body, nest, self.strides, self.model)

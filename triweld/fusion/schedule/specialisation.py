@@ -43,6 +43,10 @@ class Specialisation:
             return dtype
         return torch.float16 if isinstance(self.target, GpuTarget) else torch.float32
 
+    def rounds_to_tf32(self, dtype: torch.dtype) -> bool:
+        """Whether a GEMM's operands of that dtype are rounded on their way to the tensor cores."""
+        return self.tf32 and dtype == torch.float32 and self.may_use_ptx
+
     def smallest(self, size: Size) -> int:
         return interval(size, self.ranges)[0]
 

@@ -23,6 +23,8 @@ class CpuTarget(Target):
     has_bf16_dot: bool = False  # an instruction for pairs of bf16, at twice the rate of fp32
     page_rate: float = 40e9  # bytes a second, at which the system hands out fresh pages
     launch_seconds: float = 4e-6
+    # Of the library's GEMM over Triweld's: in 16 bits, and in fp32 or fp64.
+    library_speedups: tuple[float, float] = (1.0, 1.0)
 
     program_start_seconds = 3e-7
     saturating_programs = 1
@@ -78,6 +80,9 @@ class CpuTarget(Target):
         if dtype == torch.bfloat16 and self.has_bf16_dot:
             return 2 * self.matrix_rate
         return self.matrix_rate * (self.fp64_share if dtype == torch.float64 else 1)
+
+    def library_speedup(self, dtype: torch.dtype, tf32: bool) -> float:
+        return self.library_speedups[not self.uses_tensor_cores(dtype, tf32)]
 
     def memory_seconds(self, moved: float, fresh: float) -> float:
         return moved / self.bandwidth + fresh / self.page_rate

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,36 +15,83 @@ from triweld.fusion.targets.calibration import calibrated
 from triweld.fusion.targets.target import Target
 
 OLDEST_CAPABILITY = 80
-Exposure = tuple[float, float, float]
 TileTable = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class KernelCosts:
+    """The time model's coefficients. `make bench-model ARGS=--fit` fits them to an H100's times."""
+
+    l2_speedup: float = 3.25  # over the bandwidth of memory
+    # In seconds.
+    start_seconds: float = 0.744e-6  # of a program, until its first loads arrive
+    wait_seconds: float = 0.752e-6  # for a loop's loads
+    step_seconds: float = 0.00854e-6  # of a pipelined loop
+    atomic_seconds: float = 0.00112e-6  # between two additions to one cache line
+    # In instructions.
+    global_access: float = 15.6
+    narrow_copy: float = 54.6
+    wide_shared_access: float = 12.3
+    narrow_shared_access: float = 19.2
+    shuffle: float = 4.39
+    bank_conflict: float = 5.77
+    strided_result: float = 418.0
+    atomic: float = 91.4
+    lone_instruction: float = 1.92  # with no other program to hide its latency
+    instruction_between_products: float = 0.884
+    # In bytes of traffic with memory, for each byte.
+    epilogue: float = 1.02
+    persistent_epilogue: float = 0.254  # its stores and the next tile's loads overlap
+    spilled_byte: float = 1.53
+    operand_sum: float = 0.535  # in flops, for each of the GEMM's
 
 
 @dataclass(frozen=True, kw_only=True)
 class GpuTarget(Target):
     capability: int
     shared_bytes: int  # the most that one program can have
-    library_speedups: tuple[float, float] = (1.05, 1.25)  # assumed, until they are measured
-    launch_seconds: float = 3e-6
+    launch_seconds: float = 2.9e-6  # with the gap before the next kernel
+    costs: KernelCosts = KernelCosts()
+    # The share of `flop_rate` that cuBLAS and cuDNN reach: with tensor cores, and without them.
+    library_efficiencies: tuple[float, float] = (0.92, 0.92)
 
     program_start_seconds = 1e-6  # until its first loads arrive, or a descriptor is fetched
     saturating_programs = 2
     coalesced_columns = 8
     typical_gemm_tile = 128
+    elements_in_flight = 8192
     computed_operand_penalty = 2.0  # the operand passes through registers
     largest_starved_bytes = 10e6
     small_kernel_seconds = 6e-6  # launches overlap the kernels before them
 
+    # More of the libraries' measured behaviour.
+    library_ramp_seconds: ClassVar[float] = 3e-6  # until the first tiles are under way
+    library_8_bit_share: ClassVar[float] = 0.76  # of twice their rate in 16 bits
+    # How many times slower they multiply rows that start on only so many bytes.
+    library_misalignment: ClassVar[Mapping[int, float]] = {1: 7, 2: 7, 4: 2.5, 8: 2.5}
+    library_tf32_transposing: ClassVar[float] = 1.8  # if the left operand is transposed
+    library_narrow_channels: ClassVar[float] = 15  # a pixel's channels do not fill 16 bytes
+    library_full_width: ClassVar[int] = 128  # a convolution with fewer filters is no quicker
+    library_direct_instructions: ClassVar[float] = 4.5  # for each product of a depthwise one
+    # The same of Triweld's convolutions, whose GEMMs reach so much of `flop_rate`.
+    direct_instructions: ClassVar[float] = 2.5
+    one_tap_efficiency: ClassVar[float] = 0.55
+    window_efficiency: ClassVar[float] = 0.35
+
     warp_size: ClassVar[int] = 32
+    cache_line_bytes: ClassVar[int] = 128
+    resident_warps: ClassVar[int] = 64
+    most_resident_programs: ClassVar[int] = 32
+    typical_registers: ClassVar[int] = 48  # of a thread, in a kernel that is bound by memory
     registers: ClassVar[int] = 1 << 16  # of a multiprocessor
     thread_registers: ClassVar[int] = 255
     most_programs: ClassVar[int] = 2**31 - 1
     wgmma_rows: ClassVar[int] = 64  # a shorter tile falls back to the slower `mma.sync`
     tensor_memory_rows: ClassVar[int] = 128
     unaligned_depth: ClassVar[int] = 32  # of a GEMM tile whose loads each take a pointer
-    slow_operand_penalty: ClassVar[float] = 2.0  # on a main loop with such loads or bank conflicts
-    # For each step along `k` of a GEMM without tensor cores: a thread's loads from shared memory
-    # take as long as so many of its multiplications.
-    shared_load_instructions: ClassVar[int] = 4
+    slow_operand_penalty: ClassVar[float] = 4.0  # on a main loop with such loads or bank conflicts
+    smallest_padded_bytes: ClassVar[int] = 4 << 20  # of a result whose rows get a padded stride
+    shortest_padded_row: ClassVar[int] = 1024
     most_descriptor_axes: ClassVar[int] = 5
     most_stages: ClassVar[int] = 8
     mbarrier_bytes: ClassVar[int] = 1024
@@ -56,6 +104,13 @@ class GpuTarget(Target):
     reduction_tile: ClassVar[int] = 2048
     looped_tile: ClassVar[int] = 4096  # of a transpose, and of a row that takes several steps
     pixel_tile: ClassVar[tuple[int, int]] = (32, 64)  # by channels, of a direct convolution
+    longest_unrolled_reduction: ClassVar[int] = 32
+    # A small direct convolution writes out a sum of so many terms. Any other loops, in strips.
+    most_written_out_terms: ClassVar[int] = 9
+    tallest_strip: ClassVar[int] = 7
+    strip_warps: ClassVar[int] = 4
+    strip_registers: ClassVar[int] = 168  # unless told, ptxas keeps to 32 and spills the rest
+    loaded_tiles: ClassVar[int] = 8  # of a looped tile's size, that one step may load
     accumulator_tiles: ClassVar[int] = 3  # of a looped tile's size, that fit the registers
     most_warps: ClassVar[int] = 16
 
@@ -96,11 +151,16 @@ class GpuTarget(Target):
     light_paired_epilogue: ClassVar[int] = 33
     heavy_epilogue: ClassVar[int] = 70
     hidden_epilogue: ClassVar[int] = 32  # the longest that fits beside a second program
-    # The part of an epilogue's stores, arithmetic and start-up that no other work hides.
-    exposure_if_persistent: ClassVar[Exposure] = (0.6, 1, 0)  # the next tile's loads have begun
-    exposure_if_shared: ClassVar[Exposure] = (0.25, 0.25, 0)  # two programs share a multiprocessor
-    overlap_preference: ClassVar[float] = 1.1  # for hiding an epilogue that is not light
-    subtiling_overhead: ClassVar[float] = 1.05
+    # A thread's instructions, as counted in compiled GEMMs.
+    tile_instructions: ClassVar[int] = 250  # to find its tile and fill the pipeline
+    step_instructions: ClassVar[int] = 85
+    access_instructions: ClassVar[int] = 5  # for a load's address, without TMA
+    statistic_instructions: ClassVar[int] = 8
+    statistic_exchanges: ClassVar[float] = 1.5  # for each element of a tile that is also reduced
+    tma_preference: ClassVar[float] = 1.1  # all the quickest GEMMs that were measured used it
+    base_registers: ClassVar[int] = 28  # for addresses and counters
+    epilogue_registers: ClassVar[float] = 0.35  # for each byte that the epilogue moves beyond two
+    statistic_registers: ClassVar[float] = 1.2  # for each element of a tile that is also reduced
     operand_sum_columns: ClassVar[int] = 32  # of tensor memory, at most
 
     # Attention tiles: rows, keys and warps. A warp takes 16 whole rows, so a softmax stays in it.
@@ -162,6 +222,13 @@ class GpuTarget(Target):
             return self.matrix_rate * 2 / (2 if is_widened else dtype.itemsize)
         return 2 * self.scalar_rate * (self.fp64_share if dtype == torch.float64 else 1)
 
+    def resident_programs(self, warps: int, registers: float, shared_bytes: int) -> int:
+        """How many programs fit a multiprocessor at once. Registers come in eights."""
+        by_registers = self.registers // (math.ceil(registers / 8) * 8 * self.warp_size * warps)
+        by_shared = (self.shared_bytes + 1024) // (shared_bytes + 1024)  # CUDA keeps 1 kB of each
+        most = min(self.resident_warps // warps, self.most_resident_programs)
+        return max(min(by_registers, by_shared, most), 1)
+
     def makespan(self, seconds: float, programs: int, largest_share: float) -> float:
         """Programs run in waves, and the last wave takes as long as a full one."""
         waves = math.ceil(programs / self.multiprocessors)
@@ -179,7 +246,7 @@ GPUS = {
         _gpu(80, 108, 166912, 40 << 20, 1.7e12, 280e12, 10e12, 1),  # A100
         _gpu(86, 82, 101376, 6 << 20, 0.8e12, 70e12, 17e12, 1 / 64),  # RTX 3090
         _gpu(89, 128, 101376, 72 << 20, 0.9e12, 160e12, 40e12, 1 / 64),  # RTX 4090
-        _gpu(90, 132, 232448, 50 << 20, 3.0e12, 800e12, 30e12, 1),  # H100
+        _gpu(90, 132, 232448, 50 << 20, 3.11e12, 879e12, 28.7e12, 1),  # H100
         _gpu(100, 148, 232448, 126 << 20, 6.5e12, 1600e12, 35e12, 1 / 2),  # B200
     )
 }

@@ -1,6 +1,6 @@
 """What the planner knows about a GPU or a CPU. Every hardware number is in this package.
 
-The rates are round figures. They rank alternatives, and are no measurements until `triweld
+An H100's rates are fitted to measurements. Those of other chips are round figures, until `triweld
 calibrate` replaces them.
 """
 
@@ -24,8 +24,6 @@ class Target(ABC):
     matrix_rate: float  # flops a second: a GPU's in 16 bits, a CPU's in fp32
     scalar_rate: float  # instructions a second, over all lanes
     fp64_share: float  # of the fp32 rate
-    # Of the library's GEMM over Triweld's: in 16 bits or tf32, and in full fp32 or fp64.
-    library_speedups: tuple[float, float] = (1.0, 1.0)
     launch_seconds: float
     chip: str = ""  # the model at hand, if this target is that of a device
     is_calibrated: bool = False
@@ -36,7 +34,6 @@ class Target(ABC):
     balancing_programs: ClassVar[int] = 4  # for each one, so that an uneven end costs little
     cache_speedup: ClassVar[float] = 3.2  # of loads that hit L2, over those from memory
     memory_exposure: ClassVar[float] = 0.1  # how much shows, of traffic that overlaps arithmetic
-    tma_speedup: ClassVar[float] = 1.13  # of a GEMM's main loop, if it loads by TMA
 
     # Instructions for one element.
     hidden_instructions: ClassVar[int] = 8  # that a kernel issues while it waits for memory
@@ -68,6 +65,7 @@ class Target(ABC):
     longest_unsplit_reduction: ClassVar[int] = 1 << 17  # elements for one program
     shortest_reduction_part: ClassVar[int] = 1 << 12
     fewest_rows_in_a_part: ClassVar[int] = 8  # of a column sum inside a row reduction
+    elements_in_flight: ClassVar[int] = 0  # of such rows, that keep a multiprocessor busy
     shallowest_gemm_part: ClassVar[int] = 256
     most_decoding_rows: ClassVar[int] = 64  # attention with no more is bound by reading its keys
     span_of_keys: ClassVar[int] = 128  # the parts of split attention take so many in turn
@@ -89,9 +87,6 @@ class Target(ABC):
     def memory_seconds(self, moved: float, fresh: float) -> float:
         """For the bytes that a launch moves. `fresh` are those that it writes to large buffers."""
         return moved / self.bandwidth
-
-    def library_speedup(self, dtype: torch.dtype, tf32: bool) -> float:
-        return self.library_speedups[not self.uses_tensor_cores(dtype, tf32)]
 
     def uses_tensor_cores(self, dtype: torch.dtype, tf32: bool) -> bool:
         """On a CPU: whether the library would use its units for 16 bits."""

@@ -1,17 +1,19 @@
-"""The time model: a roofline with waves. It is the only estimate of time in Triweld.
+"""The time model, which is the only estimate of time in Triweld.
 
-A caller describes a launch as `Work`, in counts that do not depend on any rate.
+A caller describes a launch as `Work`, in counts that do not depend on any rate. A GPU's kernel
+with a config gets a model that is fitted to measurements. Other work gets a roofline with waves.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from triweld.fusion.targets.gpu import DEFAULT_TARGET
+from triweld.fusion.targets.gpu import DEFAULT_TARGET, GpuTarget
 from triweld.fusion.targets.target import Target
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops.approximations import quick_gelu_slope, quick_normal_cdf, quick_sigmoid
@@ -33,6 +35,7 @@ from triweld.graph.symbolic.indexing import Axes, Shape
 
 UNKNOWN_SIZE = 256  # stands in for a symbolic size that has no hint
 SPLIT_MARGIN = 1.25  # the estimates are rough, and each launch also costs the host time
+LIBRARY_MARGIN = 1.05  # a long GEMM kernel takes about so much more than its estimate
 BUNDLING_MARGIN = 1.1  # GEMMs that share a launch can no longer be tuned apart
 _SPECIAL_FUNCTIONS = (divide, exp, exp2, rsqrt, sigmoid, sqrt)
 # With the instructions of each.
@@ -45,17 +48,15 @@ _KNOWN_COUNTS: dict[Op, int] = {
 
 
 class Work(NamedTuple):
-    """Totals over all programs. The three groups of counts overlap in time to different degrees."""
+    """Totals over all programs."""
 
     # Traffic with memory, which overlaps all the rest.
     bytes: float = 0
     fresh_bytes: float = 0  # of those, what is written to buffers that malloc does not recycle
-    # The main loop: matrix arithmetic, and the loads from L2 that feed it through a pipeline.
+    # The main loop: matrix arithmetic, and the loads from L2 that feed it.
     flops: float = 0
     cached_bytes: float = 0
     dtype: torch.dtype = torch.float32
-    stages: int = 1
-    tma: bool = False
     # What the main loop does not hide.
     exposed_bytes: float = 0
     instructions: float = 0
@@ -64,6 +65,26 @@ class Work(NamedTuple):
     programs: int | None = None  # None for a grid that is not known, and taken to fill the chip
     largest_share: float | None = None  # of the work in one program, unless all are equal
     launches: int = 1  # 0 for work that is added to other kernels
+
+    # The rest describes a GPU kernel whose config is known. Instructions count for each thread.
+    warps: int = 0  # of a program
+    resident: int = 1  # how many programs a multiprocessor holds at once
+    is_persistent: bool = False  # `programs` then counts its tiles
+    steps: float = 0  # of its loops
+    waits: bool = False  # each step waits for its own loads, as no pipeline fetches them ahead
+    loop_instructions: float = 0
+    takes_turns: bool = False  # the tensor cores wait for those, as they do for a softmax
+    summing_flops: float = 0  # of a GEMM that also sums an operand
+    conflicted_flops: float = 0  # with an operand whose lanes all read one bank of shared memory
+    global_accesses: float = 0
+    narrow_copies: float = 0
+    wide_shared_accesses: float = 0
+    narrow_shared_accesses: float = 0
+    shuffles: float = 0
+    spilled_bytes: float = 0
+    strided_results: float = 0  # of reductions whose elements lie in different warps
+    atomics: float = 0
+    contended_atomics: float = 0  # how many of them meet in one cache line
 
 
 @dataclass(frozen=True)
@@ -76,19 +97,31 @@ class TimeModel:
 
     def seconds(self, work: Work) -> float:
         target = self.target
+        start = work.launches * target.launch_seconds
+        if work.warps and work.programs and isinstance(target, GpuTarget):
+            return start + _kernel_seconds(work, target, self.tf32)
         arithmetic = work.flops / target.flop_rate(work.dtype, self.tf32)
         loads = work.cached_bytes / (target.bandwidth * target.cache_speedup)
-        on_chip = _overlapped(arithmetic, loads, exposed=1 / (2 * work.stages))
-        on_chip /= target.tma_speedup if work.tma else 1
+        on_chip = _overlapped(arithmetic, loads, exposed=0.5)
         on_chip += work.exposed_bytes / target.bandwidth + work.instructions / target.scalar_rate
         on_chip += work.program_starts * target.program_start_seconds / target.multiprocessors
         memory = target.memory_seconds(work.bytes, work.fresh_bytes)
         if programs := work.programs:
             on_chip = target.makespan(on_chip, programs, work.largest_share or 1 / programs)
-            if work.stages == 1:  # with no pipeline, few programs keep too few loads in flight
-                memory *= max(target.programs_to_fill / programs, 1)
-        start = work.launches * target.launch_seconds + work.tma * target.program_start_seconds
+            memory *= max(target.programs_to_fill / programs, 1)  # too few loads are in flight
         return start + _overlapped(on_chip, memory, exposed=target.memory_exposure)
+
+    def library_seconds(self, work: Work, slowdown: float = 1) -> float:
+        """For a GEMM or a convolution of a GPU's library, whose arithmetic may be slowed."""
+        gpu = self.target
+        assert isinstance(gpu, GpuTarget)
+        if not work.flops:
+            return self.seconds(work)
+        share = gpu.library_efficiencies[not gpu.uses_tensor_cores(work.dtype, self.tf32)]
+        share *= gpu.library_8_bit_share if work.dtype.itemsize == 1 else 1
+        arithmetic = work.flops * slowdown / (gpu.flop_rate(work.dtype, self.tf32) * share)
+        start = gpu.launch_seconds + gpu.library_ramp_seconds
+        return start + _slowest(arithmetic, work.bytes / gpu.bandwidth)
 
     def roofline_seconds(self, work: Work) -> float:
         arithmetic = work.flops / self.target.flop_rate(work.dtype, self.tf32)
@@ -132,7 +165,9 @@ def in_one_launch(parts: Sequence[Work]) -> Work:
     """The work of kernels that each take a range of the programs."""
     if len(parts) == 1:
         return parts[0]
-    counts = "bytes fresh_bytes flops cached_bytes exposed_bytes instructions program_starts"
+    counts = """bytes fresh_bytes flops cached_bytes exposed_bytes instructions program_starts steps
+        loop_instructions summing_flops conflicted_flops global_accesses wide_shared_accesses
+        strided_results atomics"""
     totals: dict[str, Any] = {
         name: sum(getattr(part, name) for part in parts) for name in counts.split()
     }
@@ -141,7 +176,60 @@ def in_one_launch(parts: Sequence[Work]) -> Work:
         **totals,
         programs=sum(part.programs or 0 for part in parts),
         largest_share=largest / totals["flops"] if largest else None,
+        warps=max(part.warps for part in parts),
+        resident=min(part.resident for part in parts),
+        waits=any(part.waits for part in parts),
+        contended_atomics=max(part.contended_atomics for part in parts),
     )
+
+
+def _kernel_seconds(work: Work, gpu: GpuTarget, tf32: bool) -> float:
+    """A kernel is bound by its busiest unit, by memory, or by the latency of its programs.
+
+    A program that is alone on a multiprocessor takes its loop and its epilogue one after the
+    other. Resident programs hide each other's waits.
+    """
+    costs, programs = gpu.costs, work.programs or 1
+    each = gpu.multiprocessors / programs  # from a total at the chip's rate to one program's time
+    issue = each / gpu.scalar_rate
+    tensor_cores = 0.0
+    if gpu.uses_tensor_cores(work.dtype, tf32):
+        flops = work.flops + costs.operand_sum * work.summing_flops
+        tensor_cores = flops * each / gpu.flop_rate(work.dtype, tf32)
+        tensor_cores *= programs * (work.largest_share or 1 / programs)
+    elif work.dtype == torch.float64:
+        tensor_cores = work.flops * each / gpu.flop_rate(work.dtype, tf32)
+    feeding = work.cached_bytes * each / (gpu.bandwidth * costs.l2_speedup)
+    loading = issue * (
+        costs.global_access * work.global_accesses
+        + costs.narrow_copy * work.narrow_copies
+        + costs.wide_shared_access * work.wide_shared_accesses
+        + costs.narrow_shared_access * work.narrow_shared_accesses
+        + costs.shuffle * work.shuffles
+        + costs.bank_conflict * work.conflicted_flops
+        + costs.strided_result * work.strided_results
+    )
+    looping, outside = work.loop_instructions * issue, work.instructions * issue
+    busiest = max(tensor_cores, feeding, looping + outside, loading)
+
+    turns = costs.instruction_between_products * looping * work.takes_turns
+    alone = max(tensor_cores + turns, feeding, looping, loading * bool(work.steps))
+    alone += work.steps / programs * (costs.wait_seconds if work.waits else costs.step_seconds)
+    alone += costs.lone_instruction * outside + costs.start_seconds * (not work.is_persistent)
+    exposure = costs.persistent_epilogue if work.is_persistent else costs.epilogue
+    alone += exposure * work.exposed_bytes * each / gpu.bandwidth
+
+    turns_of_each = math.ceil(programs / gpu.multiprocessors)
+    bounds = turns_of_each * busiest, math.ceil(turns_of_each / work.resident) * alone
+    on_chip = _slowest(*bounds) if min(work.resident, turns_of_each) > 1 else max(bounds)
+    memory = (work.bytes + costs.spilled_byte * work.spilled_bytes) / gpu.bandwidth
+    atomics = costs.atomic * work.atomics / gpu.scalar_rate
+    return _slowest(on_chip, memory, atomics, work.contended_atomics * costs.atomic_seconds)
+
+
+def _slowest(*times: float) -> float:
+    """The time of activities that overlap. The nearer they are, the more they get in the way."""
+    return sum(x**3 for x in times) ** (1 / 3)
 
 
 def _overlapped(a: float, b: float, exposed: float) -> float:

@@ -81,18 +81,74 @@ def scattered(
 
 
 def library_gemm(
-    x: torch.Tensor, y: torch.Tensor, *bias: torch.Tensor, **attrs: Any
+    x: torch.Tensor, y: torch.Tensor, *extras: torch.Tensor, **attrs: Any
 ) -> torch.Tensor:
+    """`extras` are a bias, or for fp8 two scales and perhaps a bias."""
     x, y = x.mT if attrs["transpose_x"] else x, y.mT if attrs["transpose_y"] else y
-    dtype = attrs["dtype"]
-    if bias:
-        return torch.addmm(bias[0], x, y)
-    if x.dtype == torch.int8:  # on a GPU, torch's GEMM for it takes only some shapes
-        is_taken = x.is_cpu and x.ndim == y.ndim == 2 and min(x.numel(), y.numel()) > 0
-        return torch.ops.aten._int_mm(x, y) if is_taken else (x.double() @ y.double()).long().int()
-    if dtype != x.dtype and x.is_cuda and x.ndim == y.ndim == 2 and x.itemsize > 1:
-        return torch.mm(x, y, out_dtype=dtype)
-    return x.to(dtype) @ y.to(dtype)
+    dtype, out = attrs["dtype"], dict[str, torch.Tensor]()
+    if x.itemsize == 1:
+        return _gemm_of_8_bits(x, y, *extras, dtype=dtype)
+    if attrs["layout"] is not None:
+        out["out"] = x.new_empty_strided((len(x), y.size(1)), attrs["layout"], dtype=dtype)
+    if extras:
+        return torch.addmm(extras[0], x, y, **out)
+    if dtype == x.dtype or not x.is_cuda:
+        return torch.matmul(x.to(dtype), y.to(dtype), **out)
+    if x.ndim == y.ndim == 2:
+        return torch.mm(x, y, out_dtype=dtype, **out)
+    batch, x, y = _as_batches(x, y)
+    return torch.bmm(x, y, out_dtype=dtype).view(*batch, x.size(1), y.size(2))
+
+
+def _gemm_of_8_bits(x: torch.Tensor, y: torch.Tensor, *extras: Any, dtype: Any) -> torch.Tensor:
+    if x.ndim > 2 or y.ndim > 2:
+        batch, x, y = _as_batches(x, y)
+        result = x.new_empty(len(x), x.size(1), y.size(2), dtype=dtype)
+        for each, left, right in zip(result, x, y):
+            each.copy_(_gemm_of_8_bits(left, right, dtype=dtype))
+        return result.view(*batch, *result.shape[1:])
+    if x.is_cuda and x.numel() and y.numel():
+        return _cublas_of_8_bits(x, y, *extras, dtype=dtype)
+    if x.dtype == torch.int8 and x.numel() and y.numel():
+        return torch.ops.aten._int_mm(x, y)
+    result = x.float() @ y.float()
+    result = result * extras[0] * extras[1] if extras else result
+    return sum(extras[2:], result).to(dtype)
+
+
+def _cublas_of_8_bits(x: torch.Tensor, y: torch.Tensor, *extras: Any, dtype: Any) -> torch.Tensor:
+    """It takes sizes that are multiples of 16, both operands along the depth, and in int8 over 16
+    rows. Other operands are copied so, with zeros."""
+    (rows, depth), columns = x.shape, y.size(1)
+    wide, deep = (-(-n // 16) * 16 for n in (columns, depth))
+    is_int8 = x.dtype == torch.int8
+    x, y = _extended(x, max(rows, 17 * is_int8), deep), _extended(y.mT, wide, deep).mT
+    if is_int8:
+        return torch.ops.aten._int_mm(x, y)[:rows, :columns]
+    scales = list(extras[:2]) or [x.new_ones((), dtype=torch.float32)] * 2
+    if any(scale.ndim for scale in scales):
+        scales = [
+            scales[0].expand(rows, 1).contiguous(),
+            _extended(scales[1].expand(1, columns), 1, wide),
+        ]
+    bias = _extended(extras[2][None], 1, wide)[0] if extras[2:] else None
+    return torch.ops.aten._scaled_mm(x, y, *scales, bias, None, dtype)[:, :columns]
+
+
+def _extended(x: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    """A contiguous matrix of that shape, with zeros beyond `x`."""
+    if x.shape == (rows, columns):
+        return x.contiguous()
+    result = x.new_zeros(rows, columns)
+    result[: x.size(0), : x.size(1)] = x
+    return result
+
+
+def _as_batches(x: torch.Tensor, y: torch.Tensor) -> tuple[Any, torch.Tensor, torch.Tensor]:
+    """The shape of their common batch, and each with that as one axis."""
+    batch = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    x, y = (z.expand(*batch, *z.shape[-2:]).reshape(batch.numel(), *z.shape[-2:]) for z in (x, y))
+    return batch, x, y
 
 
 def convolve(x: torch.Tensor, w: torch.Tensor, *bias: torch.Tensor, **attrs: Any) -> torch.Tensor:

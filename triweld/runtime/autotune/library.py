@@ -5,10 +5,16 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from triweld.codegen_triton.host.launch import Launch
-from triweld.fusion.rewrites.library_calls import blas, cublas, with_library_gemms
+from triweld.fusion.loops.library import bare_library_seconds
+from triweld.fusion.rewrites.library_calls import blas, cublas, cublas_seconds, with_library_gemms
+from triweld.fusion.schedule.program import schedule_program
+from triweld.fusion.settings import FusionSettings
+from triweld.fusion.targets.cpu import CpuTarget
+from triweld.fusion.targets.time_model import LIBRARY_MARGIN
 from triweld.graph.ops.memory import alias
 from triweld.graph.ops.patches import is_windowed
 from triweld.graph.program import Program
+from triweld.support.formatting import in_seconds
 
 
 class Decision(NamedTuple):
@@ -40,21 +46,50 @@ def library_of(launch: Launch) -> str:
 
 
 def by_estimate(launch: Launch) -> Decision:
-    """The library takes a GEMM only if it needs no further launch, and is estimated to gain more
-    than its call costs the host."""
+    """The library takes a GEMM if it is estimated to be faster, with what it leaves to kernels."""
     schedule, library = launch.kernel.schedules[0], library_of(launch)
-    model, dtype = launch.specialisation.model, schedule.nest.gemms[0].operands[0].dtype
-    speedup = model.target.library_speedup(dtype, model.tf32)
-    if speedup <= 1:
-        return Decision(f"{library} is no faster")
-    if launch.estimated_seconds(model) * (1 - 1 / speedup) <= model.target.library_call_seconds:
-        return Decision(f"{library} saves little")
     if schedule.uses_int64:
         return Decision(f"{library} counts in 32 bits")
+    target = launch.specialisation.target
+    return _on_a_cpu(launch, target) if isinstance(target, CpuTarget) else _on_a_gpu(launch)
+
+
+def _on_a_gpu(launch: Launch) -> Decision:
+    model = launch.specialisation.model
+    own, gemms = launch.estimated_seconds(model), launch.kernel.schedules[0].nest.gemms
+    if bare_library_seconds(gemms, own, FusionSettings(model)) >= own:
+        return Decision("cuBLAS saves little")
+    if (other := library_alternative(launch)) is None:
+        return Decision("it updates an input in place, which a library call cannot")
+    apart = _seconds_of(other, launch)
+    estimates = f"fused: {in_seconds(own)} estimated; with cuBLAS: {in_seconds(apart)} estimated"
+    return Decision(estimates, other if apart < own * LIBRARY_MARGIN else None)
+
+
+def _seconds_of(alternative: Program, launch: Launch) -> float:
+    schedule, known = launch.kernel.schedules[0], launch.specialisation
+    strides = [schedule.strides[x] for x in schedule.body.inputs]
+    plan, model = schedule_program(alternative, strides, known), known.model
+    calls = (cublas_seconds(x, plan.strides, model) for x in alternative if x.op is cublas)
+    kernels = (x for parts in plan.schedules.values() for x in parts)
+    return sum(calls) + sum(model.seconds(x.scheduler.work(x.config, model)) for x in kernels)
+
+
+def _on_a_cpu(launch: Launch, cpu: CpuTarget) -> Decision:
+    """Only if that takes no further launch, and gains more than its call costs."""
+    model, dtype = (
+        launch.specialisation.model,
+        launch.kernel.schedules[0].nest.gemms[0].operands[0].dtype,
+    )
+    speedup = cpu.library_speedup(dtype, model.tf32)
+    if speedup <= 1:
+        return Decision("BLAS is no faster")
+    if launch.estimated_seconds(model) * (1 - 1 / speedup) <= cpu.library_call_seconds:
+        return Decision("BLAS saves little")
     other = library_alternative(launch)
     steps = [node for node in other or () if node.op is not alias]
-    is_one_call = len(steps) == 1 and steps[0].op in (cublas, blas)
+    is_one_call = len(steps) == 1 and steps[0].op is blas
     if not (is_one_call and steps[0].result.dtype == steps[0].operands[0].dtype):
-        return Decision(f"with {library}, what is fused here would take more launches")
+        return Decision("with BLAS, what is fused here would take more launches")
     faster = f"it is estimated to be {speedup - 1:.0%} faster"
-    return Decision(f"{library}: this GEMM is large, fusion saves no launch, and {faster}", other)
+    return Decision(f"BLAS: this GEMM is large, fusion saves no launch, and {faster}", other)

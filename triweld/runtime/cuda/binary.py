@@ -14,9 +14,12 @@ from typing import Any
 
 from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.single_launch import SingleLaunch
+from triweld.fusion.targets.compiled import CodeProfile, Mix, as_compiled
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import Target
+from triweld.fusion.targets.time_model import TimeModel
 from triweld.runtime.compilation import in_parallel, parameters_of
+from triweld.runtime.cuda import sass
 from triweld.runtime.loader import load_kernel
 from triweld.support import cache
 from triweld.support.compat import of_triton
@@ -51,6 +54,30 @@ class Binary:
         )
         reasons = (f"takes {n} {what}, and there are {most}" for n, most, what in needs if n > most)
         return next(reasons, None)
+
+
+def profile_of(binary: Binary, parts: int = 1, is_persistent: bool = False) -> CodeProfile:
+    """A program runs one of the launch's `parts`. A persistent one's loop holds its epilogue."""
+    code = sass.disassembled(binary.cubin)
+    loops = [] if is_persistent else sass.innermost_loops(code)
+    looped = [each for body in loops for each in body]
+    outside = (a - b for a, b in zip(sass.mix_of(code), sass.mix_of(looped)))
+    return CodeProfile(
+        binary.registers,
+        binary.spill_bytes,
+        binary.shared_bytes,
+        once=Mix(*(n / parts for n in outside)),
+        step=Mix(*(n / max(len(loops), 1) for n in sass.mix_of(looped))),
+        waits=bool(sass.matching(looped, "LDG.")),
+    )
+
+
+def compiled_seconds(launch: Launch, binary: Binary, model: TimeModel) -> float:
+    """The time model's estimate, once it has read the launch's machine code."""
+    assert isinstance(model.target, GpuTarget)
+    work = launch.work(model)
+    code = profile_of(binary, len(launch.kernel.schedules), work.is_persistent)
+    return model.seconds(as_compiled(work, code, model.target))
 
 
 def identity(launch: Launch) -> str:

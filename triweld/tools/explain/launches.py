@@ -12,6 +12,7 @@ from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.module import Module
 from triweld.codegen_triton.kernels.kernel import origins
 from triweld.compiler import is_fallback
+from triweld.fusion.rewrites.library_calls import cublas, cublas_seconds
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.eager.evaluate import concrete, run_node
@@ -104,8 +105,12 @@ def _describe_call(
         work = with_arithmetic(
             work, lambda: run_node(node, operands, model.hints, torch.device("meta"))
         )
+    work = work._replace(dtype=node.operands[0].dtype) if node.op is cublas else work
     kind = "fallback" if is_fallback(node) else "library"
-    return torch_launch(display_name(node), node.line, kind, reasons, work, model)
+    report = torch_launch(display_name(node), node.line, kind, reasons, work, model)
+    if node.op is cublas:
+        return replace(report, estimated_seconds=cublas_seconds(node, module.strides, model))
+    return report
 
 
 def torch_launch(
@@ -116,7 +121,7 @@ def torch_launch(
     work: Work,
     model: TimeModel,
 ) -> LaunchReport:
-    lines = (line,) if line else ()
+    lines, is_a_gpu = (line,) if line else (), isinstance(model.target, GpuTarget)
     return LaunchReport(
         name=name,
         kind=kind,
@@ -124,7 +129,7 @@ def torch_launch(
         lines=tuple(map(str, lines)),
         bytes=int(work.bytes),
         reasons=reasons,
-        estimated_seconds=model.seconds(work),
+        estimated_seconds=model.library_seconds(work) if is_a_gpu else model.seconds(work),
         roofline_seconds=model.roofline_seconds(work),
         source_lines=lines,
     )
@@ -167,4 +172,5 @@ def _describe_kernel(launch: Launch, reasons: tuple[str, ...], model: TimeModel)
         config=kernel.blocks | {name: kernel.options[name] for name in launch_options},
         target=model.target,
         _launch=launch,
+        _sizes=model.hints,
     )

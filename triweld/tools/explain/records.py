@@ -9,10 +9,11 @@ from triweld.codegen_triton.host.launch import Launch
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.lookup import find_target
 from triweld.fusion.targets.target import Target
+from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.passes.manager import PassRecord
 from triweld.graph.program import Program
 from triweld.runtime.cpu.binary import lowered
-from triweld.runtime.cuda.binary import Binary, compile_for
+from triweld.runtime.cuda.binary import Binary, compile_for, compiled_seconds
 from triweld.support.errors import SourceLine, TriweldError
 from triweld.tools.eager_work import GraphBreak
 from triweld.tools.explain.advice import advice_for
@@ -58,6 +59,7 @@ class KernelReport(LaunchReport):
     config: Mapping[str, int]
     target: Target = field(repr=False)
     _launch: Launch = field(repr=False)
+    _sizes: Mapping[str, int] = field(repr=False)
 
     @property
     def c_source(self) -> str | None:
@@ -71,6 +73,11 @@ class KernelReport(LaunchReport):
             hint = 'name one, such as "sm_90"; c_source shows a kernel for the CPU'
             raise TriweldError("registers and shared memory are counted for a GPU", hint=hint)
         return compile_for(self._launch, chip)
+
+    def estimate_compiled(self) -> float:
+        """Compile it, and estimate its seconds anew from the machine code."""
+        model = TimeModel(self.target, self._sizes, self._launch.specialisation.tf32)
+        return compiled_seconds(self._launch, self.compile(), model)
 
 
 @dataclass(repr=False)

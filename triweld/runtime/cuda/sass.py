@@ -1,5 +1,8 @@
 """A compiled kernel's machine code: its instructions and its loops. Counts are for one thread."""
 
+from __future__ import annotations
+
+import functools
 import re
 import subprocess
 import tempfile
@@ -7,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from triweld.fusion.targets.compiled import Mix
 from triweld.support.compat import of_triton
 
 _LINE = re.compile(r"/\*(\w{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*);")
@@ -22,6 +26,7 @@ class Instruction(NamedTuple):
 Code = Sequence[Instruction]
 
 
+@functools.lru_cache(maxsize=64)
 def disassembled(cubin: bytes) -> Code:
     """Up to the last exit. What follows it are slow paths, such as that of a division."""
     with tempfile.TemporaryDirectory() as folder:
@@ -43,8 +48,33 @@ def loops(code: Code) -> list[Code]:
 
 def innermost_loops(code: Code) -> list[Code]:
     found = loops(code)
-    return [a for a in found if not any(set(b) < set(a) for b in found)]
+    spans = [(body[0].address, body[-1].address) for body in found]
+    return [
+        body
+        for body, own in zip(found, spans)
+        if not any(own != other and own[0] <= other[0] and other[1] <= own[1] for other in spans)
+    ]
 
 
 def matching(code: Code, *prefixes: str) -> Code:
     return [each for each in code if each.opcode.startswith(prefixes)]
+
+
+def mix_of(code: Code) -> Mix:
+    shared = matching(code, "LDS", "STS")
+    wide = sum(".128" in x.opcode or x.opcode.startswith(("LDSM", "STSM")) for x in shared)
+    return Mix(
+        instructions=len(code),
+        global_accesses=len(matching(code, "LDG.", "LDGSTS", "STG")),
+        narrow_copies=sum(width_of(x) == 4 for x in matching(code, "LDGSTS")),
+        wide_shared_accesses=wide,
+        narrow_shared_accesses=len(shared) - wide,
+        shuffles=len(matching(code, "SHFL")),
+        spill_accesses=len(matching(code, "LDL", "STL")),
+    )
+
+
+def width_of(access: Instruction) -> int:
+    """The bytes that a load or a store moves."""
+    bits = re.search(r"\.[US]?(8|16|64|128)(\.|$)", access.opcode)
+    return int(bits[1]) // 8 if bits else 4

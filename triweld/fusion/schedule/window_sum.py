@@ -1,0 +1,111 @@
+"""Scheduling a direct convolution that loops over its window.
+
+A program takes *strips*: pixels that lie below each other. Their windows overlap, so each loaded
+element and each weight serves several of them.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from triweld.fusion.loops.tiled import WindowSumNest
+from triweld.fusion.schedule.config import KernelConfig
+from triweld.fusion.schedule.scheduler import Scheduler
+from triweld.fusion.schedule.specialisation import ALIGNMENT
+from triweld.fusion.targets.cpu import CpuTarget
+from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.time_model import TimeModel, Work
+from triweld.graph.ops.parts import look_through_padding
+from triweld.graph.symbolic.expressions import Size, ceil_divide, product, variable
+from triweld.graph.symbolic.indexing import counter, next_power_of_two
+
+
+class WindowSumScheduler(Scheduler[WindowSumNest]):
+    @functools.cached_property
+    def strip_height(self) -> int:
+        """The one with the fewest instructions, of those that leave the chip enough threads."""
+        rows, threads = self.specialisation.largest(self.nest.rows), self._threads_of_a_row
+
+        def rank(height: int) -> tuple[bool, float]:
+            strips = math.ceil(rows / height)
+            is_starved = height > 1 and strips * threads < self._fewest_threads
+            return is_starved, strips * self._instructions(height)
+
+        return min(range(1, len(self._loads) + 1), key=rank)
+
+    @property
+    def strips(self) -> Size:
+        """Of each column of pixels. The last may overlap the one before it."""
+        return ceil_divide(self.nest.rows, self.strip_height)
+
+    def work(self, config: KernelConfig, model: TimeModel) -> Work:
+        work, height = super().work(config, model), self.strip_height
+        steps = (work.programs or 0) * model.guess(self.nest.extents["g"])
+        lanes = steps * config.blocks["m"] * config.blocks["n"]
+        return work._replace(
+            steps=steps,
+            waits=True,
+            resident=max(work.resident // 3, 1),
+            loop_instructions=lanes * self._instructions(height),
+            global_accesses=lanes * self._loads[height - 1] / self._vector,
+        )
+
+    def masked_loops(self, config: KernelConfig) -> frozenset[str]:
+        """A row that two strips compute is stored by the first."""
+        overlaps = self.strips * self.strip_height != self.nest.rows
+        return super().masked_loops(config) | frozenset("m" * overlaps)
+
+    def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
+        """Each thread has one strip of 16 bytes of channels."""
+        channels, threads = self.extents["n"], gpu.strip_warps * gpu.warp_size
+        vector = self._vector if channels % self._vector == 0 else 1
+        widths = [vector * lanes for lanes in (8, 4, 2)] if vector > 1 else [32, 16, 8]
+        columns = min(widths, key=lambda width: math.ceil(channels / width) * (width + vector / 2))
+        blocks = {"m": threads * vector // columns, "n": columns}
+        return [KernelConfig(blocks, gpu.strip_warps, most_registers=gpu.strip_registers)]
+
+    def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]:
+        columns = min(next_power_of_two(self.extents["n"]), cpu.pixel_tile[1])
+        return [KernelConfig({"m": cpu.shortest_tiled_axis, "n": columns})]
+
+    def _lengths(self, loop: str) -> list[Size]:
+        if loop != "m":
+            return super()._lengths(loop)
+        batch, _, _, *others = self.nest.anchor.result.shape
+        return [batch * self.strips * product(others)]
+
+    def _blocks_of(self, loop: str, config: KernelConfig) -> Size:
+        return ceil_divide(*self._lengths(loop), self._step(loop, config))
+
+    @property
+    def _vector(self) -> int:
+        return ALIGNMENT // self.nest.anchor.operands[0].dtype.itemsize
+
+    @property
+    def _threads_of_a_row(self) -> float:
+        rows = max(self.specialisation.largest(self.nest.rows), 1)
+        return self.extents["m"] / rows * self.extents["n"] / self._vector
+
+    @property
+    def _fewest_threads(self) -> int:
+        return self.model.target.programs_to_fill * GpuTarget.strip_warps * GpuTarget.warp_size
+
+    def _instructions(self, height: int) -> float:
+        """Of one step, for one channel. A loaded element is also addressed and widened."""
+        return height * self.nest.taps + 2 * self._loads[height - 1]
+
+    @functools.cached_property
+    def _loads(self) -> list[int]:
+        """How many distinct elements one step reads, for each height of a strip from 1 on."""
+        nest, known = self.nest, self.specialisation
+        tallest = max(min(known.smallest(nest.rows), GpuTarget.tallest_strip), 1)
+        shape, top = nest.anchor.result.shape, variable("top", nest.rows - tallest + 1)
+        image, channel, _, *others = (counter(f"axis{k}", n) for k, n in enumerate(shape))
+        seen, counts = set(), []
+        for row in range(tallest):
+            for tap in range(nest.taps):
+                at = image, channel, top + row, *others, nest.counter("g"), tap
+                seen |= {look_through_padding(x, at) for x in nest.anchor.operands}
+            counts.append(len(seen))
+        return counts
