@@ -66,12 +66,13 @@ def _sdpa_for_a_gpu(
         **{name: _as_autocast_makes_it(x) for name, x in kwargs.items()},
     )
     is_fused = is_fused_on_a_gpu(call, capability)
-    if is_fused and kernel != "always":
-        is_planned = call.query.is_meta or not (is_run or call.query.is_cuda)
-        return fused_attention(*call) if is_planned else call.by_torch()
-    if kernel != "never":
+    if kernel == "always" or (kernel == "instead of math" and not is_fused):
         is_half = call.query.dtype in HALF_FLOATS
         return decomposed_sdpa(*call, order=order, widens=is_half and not is_fused)
+    if call.query.is_cuda or (is_run and not call.query.is_meta):
+        return call.by_torch()
+    if is_fused:
+        return fused_attention(*call)
     with sdpa_kernel(SDPBackend.MATH):
         result = call.by_torch()
     return in_memory_order(result, order) if order else result
