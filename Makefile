@@ -5,7 +5,7 @@ PYTEST = -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 .PHONY: demo test test-all test-versions test-oldest test-newest test-large lint
 .PHONY: bench bench-compile bench-interpreter bench-launch bench-growth bench-instructions
-.PHONY: gpu-visit bench-estimates sweep opinfo fuzz fuzz-files
+.PHONY: audit audit-versions bench-model gpu-visit bench-estimates sweep opinfo fuzz fuzz-files
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -26,11 +26,14 @@ test-all: $(READY)
 test-versions:
 	$(MAKE) --keep-going --jobs=1 test-oldest test-newest
 
-test-oldest: VERSIONS := "torch==2.11.*" "torchvision==0.26.*" "triton==3.6.*"
-test-newest: VERSIONS := --upgrade --upgrade-strategy eager
-test-oldest test-newest: test-%:
-	$(PYTHON) -m venv .venvs/$*
-	.venvs/$*/bin/pip install --quiet --editable ".[dev]" $(VERSIONS)
+.venvs/oldest: VERSIONS := "torch==2.11.*" "torchvision==0.26.*" "triton==3.6.*"
+.venvs/newest: VERSIONS := --upgrade --upgrade-strategy eager
+.PHONY: .venvs/oldest .venvs/newest
+.venvs/oldest .venvs/newest:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet --editable ".[dev]" $(VERSIONS)
+
+test-oldest test-newest: test-%: .venvs/%
 	.venvs/$*/bin/python -m triweld doctor
 	.venvs/$*/bin/python $(PYTEST)
 
@@ -63,6 +66,16 @@ bench-instructions: $(READY)
 
 bench-estimates: $(READY)
 	$(BIN)/python -m benchmarks.estimates $(ARGS)
+
+bench-model: $(READY)
+	$(BIN)/python -m benchmarks.time_model $(ARGS)
+
+audit: $(READY)
+	$(BIN)/python -m benchmarks.audit $(ARGS)
+
+audit-versions: .venvs/oldest .venvs/newest
+	.venvs/oldest/bin/python -m benchmarks.audit $(ARGS)
+	.venvs/newest/bin/python -m benchmarks.audit $(ARGS)
 
 gpu-visit: $(READY)
 	$(BIN)/python -m benchmarks.gpu_visit $(ARGS)

@@ -19,7 +19,15 @@ if DEVICE.type == "cuda":
     # By default cuDNN may round fp32 to tf32, and eager would then be no reference for fp32.
     torch.backends.cudnn.allow_tf32 = False
 os.environ.setdefault("TRIWELD_CHECKED", "1")  # stray accesses, races and unwritten outputs
-TEST_PACKAGES = {"expecttest", "graphviz", "hypothesis", "matplotlib", "timm", "transformers"}
+TEST_PACKAGES = {
+    "expecttest",
+    "graphviz",
+    "hypothesis",
+    "matplotlib",
+    "scipy",
+    "timm",
+    "transformers",
+}
 # What torch 2.11 refuses without a GPU: `associative_scan`, and `_scaled_mm` with row scales.
 OLD_TORCH_REFUSALS = (
     "all input tensors need to be on CUDA or XPU",

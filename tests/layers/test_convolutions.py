@@ -224,9 +224,9 @@ def test_on_a_gpu_only_what_is_bound_by_arithmetic_stays_with_the_library():
     library, bias_and_relu, kernel = tw.explain(
         *on_meta(model.to(memory_format=torch.channels_last), 64, 512, 34, 34)
     ).steps
-    assert library.kind == "library" and "bound by arithmetic" in library.choice
+    assert library.kind == "library" and "cuDNN's: " in library.choice
     assert bias_and_relu.ops == ("convolution", "relu")
-    assert kernel.kind == "matmul" and "bound by memory" in kernel.choice
+    assert kernel.kind == "matmul" and "cuDNN's: " in kernel.choice
 
 
 @pytest.mark.parametrize("gemm", ["auto", "library"])

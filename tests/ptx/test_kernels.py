@@ -62,6 +62,13 @@ def test_tf32_keeps_ten_bits_and_a_bias_gradient_all(target, tf32):
     assert_same(sums, want[1])
 
 
+@on_both
+def test_tf32_operands_are_rounded_to_nearest(target, tf32):
+    """Cut off instead, each would be 1."""
+    x = torch.full((64, 32), 1 + 3 * 2.0**-12)
+    assert torch.all(compiled(torch.mm, target=target)(x, x.T) == 32 * (1 + 2.0**-10) ** 2)
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_every_function_of_floats(dtype):
     """Large angles take libdevice's slow path, which has calls, tables and local memory."""

@@ -30,7 +30,7 @@ class Noise(TorchDispatchMode):
         """`coarse` has the dtypes of attention's products for each of its ops, by their numbers.
 
         The `merged` sums of matmuls are rounded once. The runs of one program share `first_gaps`.
-        With `tf32`, a product's fp32 operands lose their last 13 bits, as on a tensor core.
+        With `tf32`, a product's fp32 operands are rounded to 10 bits, as for a tensor core.
         """
         super().__init__()
         self._first_gaps, self._comparisons = first_gaps, itertools.count()
@@ -121,7 +121,7 @@ class Noise(TorchDispatchMode):
 
 
 def _as_tf32(x):
-    return (x.view(torch.int32) & -8192).view(x.dtype)
+    return torch.where(x.isnan(), x, ((x.view(torch.int32) + 4096) & -8192).view(x.dtype))
 
 
 def _length_of_a_sum(name, args):

@@ -42,7 +42,7 @@ def planned(function, *shapes, train=False):
         torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=train)
         for shape in shapes
     ]
-    return tw.explain(function, *inputs, train=train, target="sm_90")
+    return tw.explain(function, *inputs, train=train, target="sm_90", gemm="triton")
 
 
 def kinds(report):

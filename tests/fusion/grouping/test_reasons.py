@@ -27,7 +27,8 @@ BOUNDARIES = {
 
 
 def planned(function, size=2048, **options):
-    return tw.explain(function, torch.empty(size, size, dtype=torch.half, device="meta"), **options)
+    x = torch.empty(size, size, dtype=torch.half, device="meta")
+    return tw.explain(function, x, gemm="triton", **options)
 
 
 @pytest.mark.parametrize("reason", BOUNDARIES)

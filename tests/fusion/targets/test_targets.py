@@ -24,7 +24,7 @@ def attention(dtype, shape):
 @pytest.mark.parametrize(("dtype", "head"), [("bfloat16", 256), ("float32", 256), ("float64", 128)])
 @pytest.mark.sampled(1)
 def test_wide_attention_fits_a_small_shared_memory(dtype, head):
-    report = tw.explain(attention(dtype, (16, 1024, head)), target="sm_86")
+    report = tw.explain(attention(dtype, (16, 1024, head)), target="sm_86", attention="kernel")
     excesses = [kernel.compile().excess_over(report.target) for kernel in report.kernels]
     assert excesses == [None] * len(excesses) and report.kernels[0].kind == "attention"
 

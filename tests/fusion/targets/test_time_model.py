@@ -59,4 +59,5 @@ def test_a_row_that_is_read_again_costs_more():
     ],
 )
 def test_a_library_call_has_its_arithmetic(function, shapes, flops):
-    assert 1 < estimate(function, *shapes) / (flops / H100.matrix_rate) < 1.1
+    rate = H100.matrix_rate * H100.library_efficiencies[0]
+    assert 1 < estimate(function, *shapes) / (flops / rate) < 1.1

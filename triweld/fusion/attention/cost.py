@@ -46,7 +46,7 @@ def check_that_fusing_pays(nests: Sequence[AttentionNest], model: TimeModel, tra
     is_decoding = (
         not trains and model.guess(first.extents["m"]) <= gpu.decoding_attention_tiles[0][0]
     )
-    if is_decoding or stored > gpu.most_stored_score_bytes or any(x.block_tables for x in nests):
+    if is_decoding or stored > gpu.most_added_bytes or any(x.block_tables for x in nests):
         return
     kernels = [_products_in(nest, model) for nest in nests]
     # Apart, each tile is made only once.

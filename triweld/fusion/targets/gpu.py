@@ -189,7 +189,7 @@ class GpuTarget(Target):
     scalar_score_efficiency: ClassVar[float] = 0.06
     scalar_sum_efficiency: ClassVar[float] = 0.5
     scalar_gemm_efficiency: ClassVar[float] = 0.6
-    most_stored_score_bytes: ClassVar[int] = 4 << 30  # with more, memory matters more than time
+    most_added_bytes: ClassVar[int] = 4 << 30  # with more, memory matters more than time
 
     @property
     def name(self) -> str:

@@ -10,6 +10,7 @@ from triweld.fusion.rewrites.library_calls import blas, cublas, cublas_seconds, 
 from triweld.fusion.schedule.program import schedule_program
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.cpu import CpuTarget
+from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import LIBRARY_MARGIN
 from triweld.graph.ops.memory import alias
 from triweld.graph.ops.patches import is_windowed
@@ -61,6 +62,11 @@ def _on_a_gpu(launch: Launch) -> Decision:
         return Decision("cuBLAS saves little")
     if (other := library_alternative(launch)) is None:
         return Decision("it updates an input in place, which a library call cannot")
+    added = sum(
+        model.bytes(x.result) for x in other if x.op is cublas and x.result not in other.outputs
+    )
+    if added > GpuTarget.most_added_bytes:
+        return Decision("with cuBLAS, a very large product would have to be stored")
     apart = _seconds_of(other, launch)
     estimates = f"fused: {in_seconds(own)} estimated; with cuBLAS: {in_seconds(apart)} estimated"
     return Decision(estimates, other if apart < own * LIBRARY_MARGIN else None)

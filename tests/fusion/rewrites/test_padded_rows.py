@@ -1,0 +1,57 @@
+"""Rows that do not end on 16 bytes, as those of a vocabulary of 50,257 do not."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import triweld as tw
+from tests.helpers import assert_same, compiled, sample, small_chip
+from triweld.fusion.memory.layout import strides_of
+from triweld.fusion.targets.gpu import GpuTarget
+from triweld.runtime.cuda import sass
+
+
+def loss(x, w, labels):
+    return F.cross_entropy(F.linear(x, w).float(), labels)
+
+
+def test_each_gemm_of_a_head_has_aligned_rows_and_the_loss_loads_vectors():
+    x, w = (torch.empty(n, 768, device="meta").bfloat16().requires_grad_() for n in (8192, 50257))
+    report = tw.explain(loss, x, w, torch.empty(8192, dtype=torch.int64, device="meta"), train=True)
+    assert report.bytes < 7.5 * 8192 * 50257 * 2  # so nothing as large as the logits is copied
+    calls = [node for program in report.programs for node in program if node.op.name == "cublas"]
+    tensors = [x for call in calls for x in (*call.operands, call.result) if x.node]
+    assert calls and all(max(strides_of(x)) % 8 == 0 for x in tensors)
+    backward = next(x for x in report.kernels if "backward" in x.name and x.bytes > 1e9)
+    whole_blocks, *_ = sass.innermost_loops(sass.disassembled(backward.compile().cubin))
+    assert set(map(sass.width_of, sass.matching(whole_blocks, "LDG", "STG"))) == {16}
+
+
+@pytest.mark.parametrize("gemm", ["triton", "library"])
+@pytest.mark.sampled(4)
+def test_a_head_with_padded_rows_trains_as_eager_does(gemm, every_engine, monkeypatch):
+    limits = {"smallest_padded_bytes": 0, "shortest_padded_row": 16}
+    for name, value in (limits | {"longest_resident_row": 64, "looped_tile": 128}).items():
+        monkeypatch.setattr(GpuTarget, name, value)
+    chip = small_chip(80 if every_engine == "sm_80" else 90)
+    chip = dataclasses.replace(chip, matrix_rate=2e10, scalar_rate=1e10)
+    x, w = (sample(n, 32, dtype=torch.half).div(4).requires_grad_() for n in (40, 301))
+    labels = torch.randint(301, (40,), device=x.device)
+    got, want = (
+        (y := run(x, w, labels), *torch.autograd.grad(y * 40, [x, w]))
+        for run in (compiled(loss, target=chip, gemm=gemm, gpu_tiles=True), loss)
+    )
+    assert_same(got, want, rtol=4e-3, atol=2e-3)
+    assert [x.stride() for x in got] == [x.stride() for x in want]
+
+
+@pytest.mark.parametrize("function", [torch.softmax, torch.var, torch.cumsum])
+@pytest.mark.sampled(5)
+def test_a_long_row_takes_its_whole_blocks_apart_from_its_tail(function, every_engine, monkeypatch):
+    monkeypatch.setattr(GpuTarget, "longest_resident_row", 64)
+    monkeypatch.setattr(GpuTarget, "looped_tile", 128)
+    x, gpu = sample(5, 304)[:, :301], every_engine if "sm_" in every_engine else "sm_90"
+    assert "tail" in tw.explain(lambda x: function(x, 1), x, target=gpu).source
+    assert_same(compiled(lambda x: function(x, 1), target=gpu, gpu_tiles=True)(x), function(x, 1))
