@@ -1,14 +1,11 @@
 import pytest
 import torch
 
-from tests.helpers import spills_on_triton
 from tests.sweep.cases import Case, alibi_attention, draw
 from tests.sweep.checks import faults
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, 2, 3, 4, 5, 8, pytest.param(27, marks=spills_on_triton("3.6")), 65, 93, 101]
-)
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 4, 5, 8, 27, 65, 93, 101])
 @pytest.mark.sampled(4)
 def test_large_kernels_fill_the_chip_read_whole_sectors_and_fit(seed):
     assert not faults(case := draw(seed)), case
