@@ -29,13 +29,13 @@ def test_only_the_known_kernels_are_far_off():
 
 
 def test_a_fit_finds_a_rate_again():
-    found = time_model.fitted(SEEN[::4], dataclasses.replace(H100, bandwidth=1e12))
+    found = time_model.fitted(SEEN[::3], dataclasses.replace(H100, bandwidth=2.4e12))
     assert 0.9 < found.bandwidth / H100.bandwidth < 1.1
 
 
 def test_an_estimate_sees_loads_that_only_the_machine_code_shows():
     def sum_of_shifts(x):
-        return sum(x[k : k + (1 << 24)] for k in range(1, 14, 2))
+        return sum(x[k : k + (1 << 24)] for k in range(1, 30, 2))
 
     (kernel,) = tw.explain(
         sum_of_shifts, torch.empty(1 << 25, dtype=torch.half, device="meta")

@@ -39,7 +39,8 @@ def test_a_large_gemm_with_nothing_to_fuse_goes_to_cublas():
     ],
 )
 def test_one_that_is_fused_or_small_stays_and_says_why(function, shapes, reason):
-    (step,) = planned(function, *shapes)
+    step, *_ = steps = planned(function, *shapes)
+    assert "library" not in [each.kind for each in steps]
     assert step.kind == "matmul" and reason in step.choice
 
 

@@ -52,3 +52,16 @@ def test_a_backward_is_given_the_narrow_values():
         for run in (compiled(layer, target="sm_90"), layer)
     )
     assert_same(got, want)
+
+
+@pytest.mark.parametrize(("depth", "by_blocks"), [(256, False), (520, True)])
+def test_a_deep_sum_is_added_outside_the_tensor_cores(depth, by_blocks, simulated):
+    """They truncate, and over many terms of one sign that would add up."""
+    x, y = (torch.rand(shape).bfloat16() for shape in [(64, depth), (depth, 64)])
+
+    def product(x, y):
+        return x.float() @ y.float()
+
+    kernel = tw.explain(product, x, y, target="sm_90").kernels[0]
+    assert ("tl.fma(tl.dot(" in kernel.source, "mma" in kernel.compile().ptx) == (by_blocks, True)
+    assert_same(compiled(product)(x, y), product(x, y))

@@ -29,7 +29,7 @@ from triweld.graph.ops.views import View, look_through_views
 from triweld.graph.ranges import largest_element
 from triweld.graph.symbolic.expressions import Expr, Size, at_most, variable, variables_of
 from triweld.graph.symbolic.indexing import Index, broadcast_index, flatten, offset_of
-from triweld.graph.types import HALF_FLOATS, QUARTER_FLOATS, widened
+from triweld.graph.types import DTYPE_NAMES, HALF_FLOATS, QUARTER_FLOATS, widened
 
 Guards = tuple[Term, ...]
 Request = tuple[Value, Index, Guards]
@@ -214,9 +214,13 @@ class Emitter:
         return result or constant(0, node.result.dtype)
 
     def _converted(self, term: Term, dtype: torch.dtype) -> Term:
-        """Beside tensor cores, arithmetic is exposed, and a plain round trip to bf16 is slow."""
+        """Beside tensor cores, a plain round trip to bf16 is slow.
+
+        One to fp16 can make ptxas wait for each `wgmma`.
+        """
         if term.unrounded and dtype == torch.float32 and self.writer.schedule.nest.gemms:
-            return Term(self.apply("rounded_to_bf16({0})", [term.unrounded]), dtype, term.loops)
+            helper = f"rounded_to_{DTYPE_NAMES[term.dtype]}({{0}})"
+            return Term(self.apply(helper, [term.unrounded]), dtype, term.loops)
         is_streamed = self._is_for_a_gpu and not term.loops.isdisjoint(_OF_OPERANDS)
         if is_streamed and term.dtype == torch.uint8 and dtype.is_floating_point:
             term = Term(f"byte_as_float({term.code})", torch.float32, term.loops)

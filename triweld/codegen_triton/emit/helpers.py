@@ -128,6 +128,11 @@ def quick_gelu_slope(x):
 def rounded_to_bf16(x):
     return x.to(tl.bfloat16).to(tl.float32)
 """,
+    "rounded_to_f16": """\
+@triton.jit
+def rounded_to_f16(x):
+    return x.to(tl.float16).to(tl.float32)
+""",
     "rounded_to_tf32": """\
 @triton.jit
 def rounded_to_tf32(x):
@@ -165,6 +170,8 @@ _PTX = {
     "flushed_reciprocal": "rcp.approx.ftz.f32 $0, $1;",
     "tanh_for_bf16": "tanh.approx.f32 $0, $1;",  # it has 11 good bits
     "rounded_to_bf16": "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;",  # the upper half is the fp32
+    "rounded_to_f16": "{ .reg .b32 both; .reg .b16 low, high; cvt.rn.f16x2.f32 both, $1, $1; "
+    "mov.b32 {low, high}, both; cvt.f32.f16 $0, high; }",
     "rounded_to_tf32": "cvt.rna.tf32.f32 $0, $1;",
     "warp_uniform": "redux.sync.max.s32 $0, $1, 0xffffffff;",
     "trap_unless": "{ .reg .pred bad; setp.eq.s32 bad, $1, 0; @bad trap; mov.b32 $0, $1; }",

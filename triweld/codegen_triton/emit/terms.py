@@ -21,7 +21,7 @@ class Term(NamedTuple):
     dtype: torch.dtype
     loops: frozenset[str] = frozenset()
     number: float | None = None  # of a constant
-    unrounded: Term | None = None  # the fp32 that a bf16 has just been rounded from
+    unrounded: Term | None = None  # the fp32 that 16 bits have just been rounded from
 
 
 def triton_type(dtype: torch.dtype) -> str:
@@ -73,7 +73,7 @@ def convert(term: Term, dtype: torch.dtype) -> Term:
         return Term(f"({term.code} != 0)", dtype, term.loops)
     if term.dtype.is_floating_point and not dtype.is_floating_point and dtype.itemsize < 4:
         term = convert(term, torch.int64)
-    unrounded = term if dtype == torch.bfloat16 else None
+    unrounded = term if dtype in HALF_FLOATS else None
     return Term(f"{term.code}.to({triton_type(dtype)})", dtype, term.loops, unrounded=unrounded)
 
 

@@ -17,7 +17,7 @@ from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS
 from triweld.fusion.schedule.gemm import GemmScheduler
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Node
-from triweld.graph.ops.matmul import initial_accumulator, matmul_steps, step_count
+from triweld.graph.ops.matmul import initial_accumulator, matmul_steps, step_count, sums_by_blocks
 from triweld.graph.types import accumulated, widened
 
 _OPERAND_VARIABLES = (("m", "k_left"), ("n", "k_right"))
@@ -74,8 +74,11 @@ def _emit_main_loop(emitter: Emitter, nest: GemmNest, gemms: list[Node], loops: 
             continue
         for field in range(gemms[0].attrs["packing"][0]):
             operands = [[_operand(emitter, nest, x, side, field) for side in (0, 1)] for x in gemms]
-            for (name, *_), (left, right) in zip(accumulators, operands):
-                writer.write(f"{name} = {dot(writer, left, right, name, dtype)}", _IN_THE_LOOP)
+            for node, (name, *_), (left, right) in zip(gemms, accumulators, operands):
+                total = dot(writer, left, right, name, dtype)
+                if sums_by_blocks(node):  # Triton would fold a plain addition into the product
+                    total = f"tl.fma({dot(writer, left, right, 'None', dtype)}, 1.0, {name})"
+                writer.write(f"{name} = {total}", _IN_THE_LOOP)
             for side, total in totals.items():
                 total.add(operands[0][side])
     for node, result in zip(gemms, accumulators):

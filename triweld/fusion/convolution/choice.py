@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from typing import NamedTuple
 
 import torch
@@ -58,16 +57,20 @@ def _on_a_gpu(node: Node, model: TimeModel, gpu: GpuTarget) -> Choice:
     geometry, dtype = geometry_of(node), node.result.dtype
     products, moved = model.guess(geometry.products), sum(map(model.bytes, node.operands))
     work, widths = Work(bytes=moved + model.bytes(node.result)), _widths(geometry, model)
+    is_depthwise = is_direct(geometry, gpu) and widths == (1, 1)
+    if geometry.groups > 1 and not is_depthwise and model.seconds(work) > gpu.library_call_seconds:
+        return Choice(False, "cuDNN: a kernel would fill few lanes with each group's channels")
     if is_direct(geometry, gpu):
-        # Unless it is depthwise, neighbouring channels read elements that are not side by side.
-        each = gpu.direct_instructions * (1 if widths == (1, 1) else ALIGNMENT / dtype.itemsize)
-        own = model.seconds(work._replace(instructions=products * each))
+        own = model.seconds(work._replace(instructions=products * gpu.direct_instructions))
         other = model.seconds(
             work._replace(instructions=products * gpu.library_direct_instructions)
         )
     else:
         work = work._replace(flops=2 * products, dtype=dtype)
-        own = model.seconds(work._replace(flops=work.flops * _own_slowdown(node, model, gpu)))
+        flops = work.flops * _own_slowdown(node, model, gpu)
+        is_rounded = model.tf32 and dtype == torch.float32
+        streamed = work.bytes / gpu.gemm_bandwidth_share * (SPLIT_MARGIN if is_rounded else 1)
+        own = model.seconds(work._replace(bytes=streamed, flops=flops))
         made = widths[node.op is convolution_input_grad] * geometry.groups
         is_ragged = any(n * geometry.groups * dtype.itemsize % ALIGNMENT for n in widths)
         slowdown = gpu.library_narrow_channels if is_ragged else gpu.library_full_width / made
@@ -87,13 +90,11 @@ def _own_slowdown(node: Node, model: TimeModel, gpu: GpuTarget) -> float:
     has_one_tap, made = product(geometry.window) == 1, _widths(geometry, model)
     waste = model.guess(geometry_of(padded).products) / max(model.guess(geometry.products), 1)
     waste *= max(2 * SMALLEST_DOT_AXIS / max(made[node.op is convolution_input_grad], 1), 1)
-    if node.op is convolution_input_grad:  # each phase has as many taps as the one with the most
+    if node.op is convolution_input_grad:  # each pixel takes all the taps of a phase
         axes = map(Axis, geometry.window, *geometry.sliding.values())
-        waste *= math.prod(
-            model.guess(x.taps_in_a_phase * x.stride) / model.guess(x.size) for x in axes
-        )
-    if geometry.groups > 1 and any(n * node.result.dtype.itemsize % ALIGNMENT for n in made):
-        waste *= gpu.slow_operand_penalty
+        taken = product(geometry.input[2:]) * product(axis.taps_in_a_phase for axis in axes)
+        needed = product((*geometry.output[2:], *geometry.window))
+        waste *= model.guess(taken) / max(model.guess(needed), 1)
     if not gpu.uses_tensor_cores(node.result.dtype, model.tf32):
         return waste * SPLIT_MARGIN
     waste *= gpu.computed_operand_penalty if node.result.dtype == torch.float32 else 1

@@ -9,7 +9,7 @@ from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import LIBRARY_MARGIN, Work
 from triweld.graph.nodes import Node
-from triweld.graph.ops.matmul import contracted_size, matmul
+from triweld.graph.ops.matmul import contracted_size, matmul, sums_by_blocks
 from triweld.graph.ops.patches import is_windowed
 
 
@@ -19,7 +19,10 @@ def bare_library_seconds(gemms: Sequence[Node], own: float, settings: FusionSett
     A call costs the host more than a launch does, which a short GEMM would not hide.
     """
     model = settings.model
-    are_plain = all(x.op is matmul and not any(map(is_windowed, x.operands)) for x in gemms)
+    are_plain = all(
+        x.op is matmul and not (sums_by_blocks(x) or any(map(is_windowed, x.operands)))
+        for x in gemms
+    )
     is_offered = isinstance(model.target, GpuTarget) and settings.gemm == "auto" and are_plain
     if not is_offered or own < 2 * model.target.library_call_seconds:
         return math.inf

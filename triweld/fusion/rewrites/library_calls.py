@@ -16,9 +16,9 @@ from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops import torch_calls
-from triweld.graph.ops.matmul import contracted_size, matmul
+from triweld.graph.ops.matmul import contracted_size, matmul, sums_by_blocks
 from triweld.graph.ops.memory import alias, materialize
-from triweld.graph.ops.pointwise import add, cast, converted, multiply
+from triweld.graph.ops.pointwise import add, cast, converted, multiply, widen
 from triweld.graph.ops.views import look_through_views, view_base
 from triweld.graph.passes.manager import PassManager
 from triweld.graph.program import Program
@@ -70,6 +70,8 @@ def with_library_gemms(
         operands = [_without_a_copy(x, strides) for x in gemm.operands[:2]]
         if gpu and operands[0].dtype in QUARTER_FLOATS and not _multiplies_fp8(gpu, gemm):
             operands = [converted(x, torch.float16) for x in operands]  # which is exact
+        if sums_by_blocks(gemm):
+            operands = list(map(widen, operands))
         attrs = {name: gemm.attrs[name] for name in ("transpose_x", "transpose_y")}
         if gpu is None:
             return blas(*operands, *extras, **attrs, dtype=dtype)
@@ -153,6 +155,7 @@ def _gemm_and_bias(node: Node) -> tuple[Node, Value] | None:
         bias = widening.operands[0] if widening else second
         if gemm and not bias.weak and first.shape[1:] == bias.shape:
             is_plain = len(gemm.operands) == first.rank == 2 and gemm.attrs["alpha"] == 1
+            is_plain &= not sums_by_blocks(gemm)
             dtypes = {bias.dtype, node.result.dtype, gemm.operands[0].dtype}
             if (
                 is_plain

@@ -40,7 +40,9 @@ class AttentionScheduler(Scheduler[AttentionNest]):
         work = work._replace(
             flops=2 * products * share,
             instructions=scores * share * each_score,
-            dtype=gemms[0].operands[0].dtype,
+            dtype=self.nest.widest_dot_dtype
+            if isinstance(model.target, GpuTarget)
+            else gemms[0].operands[0].dtype,
             cached_bytes=work.bytes * share,  # one multiprocessor cannot load at the chip's rate
         )
         if not isinstance(gpu := model.target, GpuTarget):

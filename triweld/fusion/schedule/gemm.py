@@ -19,7 +19,7 @@ from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Read
 from triweld.graph.ops.creation import fill_constant
-from triweld.graph.ops.matmul import group_ends, step_count
+from triweld.graph.ops.matmul import group_ends, step_count, sums_by_blocks
 from triweld.graph.ops.parts import loaded_base, look_through_padding
 from triweld.graph.ops.patches import is_windowed
 from triweld.graph.program import collect, producers
@@ -56,14 +56,13 @@ class GemmScheduler(Scheduler[GemmNest]):
         least = {x: self.specialisation.smallest(self.nest.extents[x]) for x in "bmn"}
         least = self._as_dense({x: max(least[x], self.extents[x] // 2) for x in least})
         is_computed = any(self._problem.prologues)
-        is_fp8 = self._problem.dtype in QUARTER_FLOATS  # each block's sum has registers of its own
         is_aligned = self._loads_whole_vectors
         problem = self._problem._replace(
             least_extents=least,
             is_aligned=is_aligned,
             has_ragged_runs=is_aligned and bool(self.ragged_runs),
             has_descriptors=gpu.has_tma and not is_computed and self._has_descriptors(),
-            register_budget=self._register_budget(gpu) // (2 if is_computed or is_fp8 else 1),
+            register_budget=self._register_budget(gpu) // (2 if is_computed else 1),
         )
         return ranked_configs(problem, self.model)
 
@@ -151,6 +150,7 @@ class GemmScheduler(Scheduler[GemmNest]):
             fixed_blocks=nest.parts,
             is_plain=has_one_loop and not (has_extras or self.uses_int64 or any(prologues)),
             is_grouped=bool(is_grouped),
+            sums_by_blocks=dtype in QUARTER_FLOATS or any(map(sums_by_blocks, nest.gemms)),
             are_converted=is_converted,
             window_run=window_run,
             fields=max(node.attrs["packing"][0] for node in nest.gemms),

@@ -20,7 +20,8 @@ from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.symbolic.indexing import next_power_of_two
-from triweld.graph.types import QUARTER_FLOATS
+
+MOST_PADDING = 1.35
 
 
 def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]:
@@ -41,6 +42,7 @@ def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]
     def rank(config: KernelConfig) -> tuple[int, bool, bool, bool, float]:
         rows, columns = config.blocks["m"], config.blocks["n"]
         words = rows * columns * problem.accumulators * max(problem.dtype.itemsize // 4, 1)
+        words *= 1 + problem.sums_by_blocks
         allowed = min(2 * budget, most) if config.subtiled else budget
         allowed = min(allowed, most // 2) if config.peeled else allowed  # its tail takes pointers
         spilled = max(words // (target.warp_size * config.warps) - allowed, 0)
@@ -93,9 +95,18 @@ def _tiles(problem: GemmProblem, gpu: GpuTarget, tensor_cores: bool) -> Iterator
         depth = depth if problem.is_aligned else min(depth, gpu.unaligned_depth)
         # With at least two steps along `k`, one can overlap the other.
         depth = max(min(depth, next_power_of_two(problem.extents["k"]) // 2), problem.least_depth)
+        while depth > problem.least_depth and _padding(problem.extents["k"], depth) > MOST_PADDING:
+            depth //= 2
+        if tensor_cores and rows <= gpu.typical_gemm_tile:
+            columns = min(columns, max(next_power_of_two(problem.extents["n"]), gpu.warp_size))
         yield KernelConfig(
             {"m": rows, "n": columns, "k": depth, **problem.fixed_blocks}, warps, stages
         )
+
+
+def _padding(extent: int, block: int) -> float:
+    """The lanes of a loop's blocks, for each of its elements."""
+    return math.ceil(extent / block) * block / max(extent, 1)
 
 
 def _shrunk_to_fit(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> KernelConfig:
@@ -119,7 +130,7 @@ def _may_hide_its_epilogue(problem: GemmProblem, config: KernelConfig, gpu: GpuT
     is_lean = (
         config.subtiled and config.tma and problem.epilogue_instructions <= gpu.hidden_epilogue
     )
-    is_lean &= problem.dtype not in QUARTER_FLOATS  # each block's sum has registers of its own
+    is_lean &= not problem.sums_by_blocks
     is_lean &= not problem.is_grouped  # its stores take a pointer for each element
     return is_long and has_two and is_lean and fits_twice(problem, config, gpu)
 

@@ -37,6 +37,8 @@ class GemmProblem(NamedTuple):
     fixed_blocks: Mapping[str, int] = {}  # by partial reductions
     is_plain: bool = False  # it has one `k` loop and an elementwise epilogue
     is_grouped: bool = False  # the extents are then those of average groups
+    sums_by_blocks: bool = False  # each block's sum then has registers of its own
+
     # The operands.
     is_aligned: bool = True  # otherwise each element is loaded alone, and takes a pointer
     has_ragged_runs: bool = False  # a mask would cut 16 bytes, so whole blocks get their own loop

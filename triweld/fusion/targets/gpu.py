@@ -77,6 +77,7 @@ class GpuTarget(Target):
     direct_instructions: ClassVar[float] = 2.5
     one_tap_efficiency: ClassVar[float] = 0.55
     window_efficiency: ClassVar[float] = 0.35
+    gemm_bandwidth_share: ClassVar[float] = 0.8
 
     warp_size: ClassVar[int] = 32
     cache_line_bytes: ClassVar[int] = 128

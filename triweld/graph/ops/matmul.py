@@ -1,6 +1,7 @@
 """The matrix product: `alpha * x @ y` over broadcast batch axes, rounded once to `dtype`.
 
 A third operand is where the accumulator starts. `packing` only says in which order a kernel sums.
+With `by_blocks` it adds the sum of each block in fp32, since tensor cores truncate as they add.
 """
 
 from __future__ import annotations
@@ -62,6 +63,10 @@ def has_grouped_depth(gemm: Node) -> bool:
     return bool(group_ends(gemm)) and gemm.result.rank == 3
 
 
+def sums_by_blocks(gemm: Node) -> bool:
+    return bool(gemm.attrs.get("by_blocks"))
+
+
 def swapped(sizes: Shape, swap: bool = True) -> Shape:
     return (*sizes[:-2], sizes[-1], sizes[-2]) if swap else sizes
 
@@ -109,6 +114,7 @@ def _infer(
     alpha: float = 1.0,
     dtype: torch.dtype | None = None,
     packing: tuple[int, int] = (1, 1),
+    by_blocks: bool = False,
 ) -> TensorType:
     if min(x.rank, y.rank) < 2:
         raise ShapeError(f"matmul needs matrices, not {x.type} and {y.type}")
@@ -142,6 +148,7 @@ def _normalize(x: Value, y: Value, total: Value | None = None, **attrs: Any) -> 
         raise ShapeError(f"packing is up to 8 fields and the length of each, not {packing}")
     return {
         "packing": packing,
+        "by_blocks": bool(attrs["by_blocks"]),
         "transpose_x": bool(attrs["transpose_x"]),
         "transpose_y": bool(attrs["transpose_y"]),
         "alpha": float(alpha),

@@ -13,12 +13,15 @@ import torch
 
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import number_in
-from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.matmul import contracted_size, matmul
 from triweld.graph.ops.pointwise import cast, converted, divide, multiply
 from triweld.graph.ops.views import is_plain_view
 from triweld.graph.passes.transposes import is_moderate
 from triweld.graph.program import Program
+from triweld.graph.symbolic.expressions import at_most
 from triweld.graph.types import HALF_FLOATS
+
+DEEPEST_TRUNCATED_SUM = 256  # a deeper one could err over twice as much as fp32 does
 
 
 class Widened(NamedTuple):
@@ -67,6 +70,7 @@ def with_narrow_operands(program: Program, may_rescale: Collection[Node] = ()) -
         if node.op is not matmul or node.operands[0].dtype != torch.float32:
             return None
         operands, alpha, narrow = list(node.operands), node.attrs["alpha"], []
+        is_narrowed = node.attrs["by_blocks"]
         for side, found in enumerate(map(as_widened, node.operands[:2])):
             if found is None:
                 continue
@@ -77,9 +81,11 @@ def with_narrow_operands(program: Program, may_rescale: Collection[Node] = ()) -
                 operands[side], alpha = converted(found.narrow, torch.float32), scaled
             narrow.append(found.narrow)
         if len(narrow) == 2 and narrow[0].dtype == narrow[1].dtype:
-            operands[:2] = narrow
+            operands[:2], is_narrowed = narrow, True
         if operands == list(node.operands):
             return None
-        return matmul(*operands, **node.attrs | {"alpha": alpha, "dtype": node.result.dtype})
+        by_blocks = is_narrowed and not at_most(contracted_size(node), DEEPEST_TRUNCATED_SUM)
+        changes = {"alpha": alpha, "dtype": node.result.dtype, "by_blocks": by_blocks}
+        return matmul(*operands, **node.attrs | changes)
 
     return program.rebuild_with_originals(visit)
