@@ -63,10 +63,8 @@ def _in_the_code(launch: Launch, binary: Binary, work: Work) -> Iterator[str]:
 def _in_the_plan(launch: Launch, work: Work, model: TimeModel) -> Iterator[str]:
     if model.target.is_starved_by(work.programs or 0):
         yield f"has only {work.programs} programs"
-    for schedule in launch.kernel.schedules:
-        sizes = [
-            (model.guess(schedule.nest.extents[x]), n) for x, n in schedule.config.blocks.items()
-        ]
-        padding = math.prod(math.ceil(size / block) * block / max(size, 1) for size, block in sizes)
-        if padding > MOST_PADDING:
-            yield f"has {padding:.1f} lanes for each element"
+    main = max(launch.kernel.schedules, key=lambda x: x.scheduler.work(x.config, model).bytes)
+    sizes = ((model.guess(main.nest.extents[x]), n) for x, n in main.config.blocks.items())
+    padding = math.prod(math.ceil(size / block) * block / max(size, 1) for size, block in sizes)
+    if padding > MOST_PADDING:
+        yield f"has {padding:.1f} lanes for each element"

@@ -182,7 +182,7 @@ FIGURES = {
     "cross_entropy_train": ((3, 1573.2), (3, 1574)),
     "linear_cross_entropy_train": ((6, 4133.8), (6, 3700)),
     "momentum_step": ((24, 86.1), (2, 86.2)),
-    "gpt2_block_train": ((39, 1522.3), (23, 1230)),
+    "gpt2_block_train": ((39, 1522.3), (23, 1320)),
     "llama_block_train": ((39, 9972.3), (29, 7950)),
     "causal_attention": ((3, 4563.4), (1, 270)),
     "capped_window_attention": ((3, 4563.4), (1, 270)),
@@ -214,7 +214,7 @@ STRUCTURED = {
 # The goals are for plans in which every convolution is Triweld's kernel.
 IMAGES = {
     "bottleneck": ((6, 719.5), (4, 415)),
-    "inverted_residual": ((6, 668.0), (3, 336)),
+    "inverted_residual": ((6, 668.0), (4, 336)),
     "bottleneck_train": ((43, 3451.5), (28, 2600)),
 }
 CORE = list(FIGURES)

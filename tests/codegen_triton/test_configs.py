@@ -43,7 +43,7 @@ def first_launch(shapes, build, target):
     b = tw.NetBuilder()
     program = b.build(build(b, *(b.create_input("bfloat16", shape) for shape in shapes)))
     sizes = dict.fromkeys(program.symbols, M)
-    kernels = tw.explain(program, target=target, sizes=sizes).kernels
+    kernels = tw.explain(program, target=target, sizes=sizes, gemm="triton").kernels
     return kernels[0]._launch, sizes
 
 
@@ -123,7 +123,7 @@ def test_a_skinny_product_fills_the_chip(rows, target):
             b.create_input("bfloat16", (rows, 1, depth)),
             b.create_input("bfloat16", (columns, depth)),
         )
-        report = tw.explain(b.build(x @ w.T), target=target)
+        report = tw.explain(b.build(x @ w.T), target=target, gemm="triton")
         first = report.kernels[0]
         assert (report.launches, first.config["M_BLOCK"]) == (launches, 16)
         assert first.programs >= report.target.multiprocessors / 2
@@ -134,14 +134,16 @@ def test_a_skinny_product_fills_the_chip(rows, target):
 def test_rows_that_do_not_end_on_16_bytes_keep_their_pointers(depth, is_named):
     b, k = tw.NetBuilder(), "k" if is_named else depth
     program = b.build(b.create_input("bfloat16", (4096, k)) @ b.create_input("bfloat16", (k, 4096)))
-    report = tw.explain(program, sizes=dict.fromkeys(program.symbols, depth), target="sm_90")
+    report = tw.explain(
+        program, sizes=dict.fromkeys(program.symbols, depth), target="sm_90", gemm="triton"
+    )
     assert ("TMA" in report.kernels[0].choice) == (depth == 4096)
 
 
 def test_a_kernel_planned_with_tma_compiles_without_it_for_an_older_chip():
     b = tw.NetBuilder()
     x = b.create_input("bfloat16", (4096, 4096))
-    (kernel,) = tw.explain(b.build(x @ x), target="sm_90").kernels
+    (kernel,) = tw.explain(b.build(x @ x), target="sm_90", gemm="triton").kernels
     assert "TMA, persistent, subtiled" in kernel.choice
     assert "cp.async.cg" in kernel.compile("sm_80").ptx
 

@@ -103,7 +103,9 @@ def test_kernels_that_reach_far_are_wide(kind, rows, monkeypatch):
 @pytest.mark.parametrize("batch", [ROWS, 2**31 + 5])
 def test_a_batch_of_products_fits_the_grid(batch, is_symbolic):
     program = program_of(lambda b, x: x @ x, ("batch" if is_symbolic else batch, 2, 2))
-    (kernel,) = tw.explain(program, sizes={"batch": batch} if is_symbolic else {}).kernels
+    (kernel,) = tw.explain(
+        program, sizes={"batch": batch} if is_symbolic else {}, gemm="triton"
+    ).kernels
     assert 0 < kernel.programs <= interpreter.LARGEST_GRID[0]
     assert is_wide(kernel) == (batch > ROWS)
     assert kernel.compile().ptx

@@ -105,7 +105,9 @@ def test_sums_are_kept_in_fp32(dtype):
 )
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_products_are_pipelined_onto_tensor_cores(dtype, target, instruction):
-    report = tw.explain(product((4096, 2048), (1024, 2048), dtype, transpose_y=True), target=target)
+    report = tw.explain(
+        product((4096, 2048), (1024, 2048), dtype, transpose_y=True), target=target, gemm="triton"
+    )
     assert_fits_the_gpu(report)
     ptx = report.kernels[0].compile().ptx
     assert instruction in ptx
@@ -120,7 +122,9 @@ def test_fp32_uses_no_tensor_cores_by_default():
 
 
 def test_fp32_follows_torchs_precision_setting(tf32):
-    report = tw.explain(product((2048, 1024), (1024, 2048), "float32"), target="sm_90")
+    report = tw.explain(
+        product((2048, 1024), (1024, 2048), "float32"), target="sm_90", gemm="triton"
+    )
     assert_fits_the_gpu(report)
     assert "tf32" in report.kernels[-1].compile().ptx
 
@@ -154,8 +158,8 @@ def test_tiles_follow_the_shape():
 
 def test_a_bias_gradient_keeps_the_loop_free_of_shuffles():
     b = tw.NetBuilder()
-    x, dy = b.create_input("bfloat16", (8192, 2048)), b.create_input("bfloat16", (8192, 2048))
-    report = tw.explain(b.build([x.T @ dy, b.reduce_sum(dy, 0)]), target="sm_90")
+    x, dy = b.create_input("bfloat16", (8192, 128)), b.create_input("bfloat16", (8192, 16384))
+    report = tw.explain(b.build([x.T @ dy, b.reduce_sum(dy, 0)]), target="sm_90", gemm="triton")
     assert report.launches == 1
     assert_fits_the_gpu(report)
     ptx = report.kernels[0].compile().ptx

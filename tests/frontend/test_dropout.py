@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import triweld as tw
-from benchmarks.harness import sass
 from tests.helpers import compiled
 from triweld.graph.ops.generator import philox_2x32
+from triweld.runtime.cuda import sass
 
 
 def drawing(shape, stream, attrs=", bits=True"):

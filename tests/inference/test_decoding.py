@@ -180,7 +180,7 @@ def test_such_caches_are_never_copied(function, target):
             held = [torch.empty(4, 8, 16384, 128, dtype=x) for x in (torch.int8, inference.FP8)]
             held.append(torch.empty(4, 8, 16384, 1).bfloat16())
     report = tw.explain(function, q, *held, lengths, target=target)
-    assert [step.kind for step in report.steps] == ["attention", "reduction"]
+    assert (report.steps[0].kind, report.launches) == ("attention", 2)
     assert report.bytes < 1.05 * sum(x.nbytes for x in held)
     loops = sass.innermost_loops(sass.disassembled(report.kernels[0].compile().cubin))
     assert any(sass.matching(loop, "LDGSTS.E.BYPASS.128") for loop in loops)

@@ -130,9 +130,10 @@ def test_large_tiles_by_tma(dtype, simulated):
     b, summed = tw.NetBuilder(), "int32" if dtype == torch.int8 else "float32"
     x, y = (b.create_input(dtype, (n, 1040)) for n in (264, 256))
     program = b.build(b.matmul(x, y, transpose_y=True, dtype=summed))
-    assert "TMA" in tw.explain(program, target=small_chip()).kernels[0].choice
+    options = {"target": small_chip(), "gemm": "triton"}
+    assert "TMA" in tw.explain(program, **options).kernels[0].choice
     x, y = (small_integers(n, 1040, dtype=dtype) for n in (264, 256))
-    got = tw.compile(program, target=small_chip())(x, y)
+    got = tw.compile(program, **options)(x, y)
     assert torch.equal(got.float(), x.float() @ y.float().T)
 
 

@@ -12,6 +12,7 @@ from torch import nn
 import triweld as tw
 from benchmarks.workloads import images
 from tests.helpers import DEVICE, assert_round_trips, assert_same, compiled, sample
+from triweld.fusion.rewrites.column_statistics import ColumnStatistics
 from triweld.fusion.targets.target import Target
 from triweld.runtime.cpu.processor import Processor
 
@@ -143,7 +144,10 @@ def test_statistics_begin_in_the_epilogues_both_ways(every_engine):
         b.build([variance, *b.grad(z, [x])]),
         (sample(3, 8, 7, 7), sample(8, 8, 3, 3) / 8),
     )
-    with mock.patch.object(Target, "longest_unsplit_reduction", 1000):
+    with (
+        mock.patch.object(Target, "longest_unsplit_reduction", 1000),
+        mock.patch.object(ColumnStatistics, "_pays", return_value=True),
+    ):
         assert_same(
             tw.compile(program, convolution="triton")(*inputs),
             tw.evaluate(program, *inputs),

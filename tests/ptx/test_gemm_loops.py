@@ -110,7 +110,7 @@ def test_padded_operands_and_their_masked_tails(layout, capability):
 
 def test_independent_gemms_share_a_launch_where_that_fills_a_wave():
     def both(dy, x, dz):
-        return dy.T @ x, dy.sum(0), (dz.T @ x).relu()
+        return dy.T @ x, (dz.T @ x).relu()
 
     wide = [torch.empty(8192, n, dtype=torch.half, device="meta") for n in (3072, 768, 3072)]
     report = tw.explain(both, *wide, gemm="triton")

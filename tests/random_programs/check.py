@@ -17,8 +17,10 @@ from tests.random_programs import oracle
 from tests.random_programs.case import CHIPS, CPUS
 from tests.random_programs.gpu_path import compile_for_gpus, run_as_on_a_gpu
 from tests.random_programs.rules import Watch
+from triweld.fusion.convolution import kernels as convolution_kernels
 from triweld.fusion.grouping import gemm_bundles
 from triweld.fusion.rewrites import split_reductions
+from triweld.fusion.rewrites.column_statistics import ColumnStatistics
 from triweld.fusion.schedule import gemm_configs, reduction, scheduler
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GPUS, GpuTarget
@@ -34,6 +36,10 @@ TOY_THRESHOLDS = (
     (Target, {"column_statistic_rows": 16}),
     (GpuTarget, {"largest_starved_bytes": 0, "slow_operand_penalty": 1e6, "looped_tile": 128}),
     (GpuTarget, {"tensor_core_attention_tiles": ((64, 32, 4),)}),
+    (GpuTarget, {"smallest_padded_bytes": 0, "shortest_padded_row": 9}),
+    (GpuTarget, {"fewest_unrolled_results": 0, "longest_unrolled_reduction": 4}),
+    (ColumnStatistics, {"_pays": lambda *_: True}),
+    (convolution_kernels, {"_is_large": lambda *_: True}),
     (split_reductions, {"ALIGNMENT": 4}),
     (gemm_bundles, {"BUNDLING_MARGIN": 0}),
 )

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 
 from triweld.codegen_triton.host.launch import Launch
-from triweld.fusion.schedule.specialisation import ALIGNMENT
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.graph.types import DTYPE_NAMES
 from triweld.support.compat import of_triton
 

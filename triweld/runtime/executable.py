@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import torch
 
 from triweld.codegen_triton.host.module import Module
-from triweld.fusion.schedule.specialisation import ALIGNMENT, Specialisation
-from triweld.fusion.targets.target import Target
+from triweld.fusion.schedule.specialisation import Specialisation
+from triweld.fusion.targets.target import ALIGNMENT, Target
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Value
 from triweld.graph.passes.base import Remarks

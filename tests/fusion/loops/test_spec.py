@@ -86,5 +86,7 @@ def test_each_attention_kernel_is_derived_once():
     heads = [torch.empty(2, 256, 64, device="meta", requires_grad=True) for _ in range(3)]
     derive = mock.Mock(wraps=spec._DERIVATIONS["attention"])
     with mock.patch.dict(spec._DERIVATIONS, attention=derive):
-        report = tw.explain(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *heads, train=True)
+        report = tw.explain(
+            lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *heads, train=True, attention="kernel"
+        )
     assert derive.call_count == [kernel.kind for kernel in report.kernels].count("attention") == 3

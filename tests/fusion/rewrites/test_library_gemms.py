@@ -34,7 +34,7 @@ def test_a_large_gemm_with_nothing_to_fuse_goes_to_cublas():
     ("function", "shapes", "reason"),
     [
         (models.linear_gelu, [(8192, 512), (4096, 512), (4096,)], "with cuBLAS: "),
-        (lambda x, w: (x @ w).amax(1), [(65536, 4096), (4096, 65536)], "would have to be stored"),
+        (lambda x, w: (x @ w).amax(1), [(16384, 4096), (4096, 65536)], "would have to be stored"),
         (F.linear, [(512, 512), (512, 512)], "cuBLAS saves little"),
     ],
 )

@@ -36,7 +36,7 @@ def test_the_driver_gets_the_grid_stream_and_addresses(gpu):
 
 
 def test_descriptors_are_encoded_once_for_each_address(gpu):
-    run = product(520, 1024, 136, target=small_chip())
+    run = product(520, 1024, 136, target=small_chip(), gemm="triton")
     x, w = torch.randn(520, 1024).half() / 32, torch.randn(1024, 136).half()
     assert_same(run(x, w), (x @ w).relu())
     assert gpu.launched[0].words[3] == (x.data_ptr(), [520, 1024], [1024, 1])
@@ -49,7 +49,7 @@ def test_descriptors_are_encoded_once_for_each_address(gpu):
 
 
 def test_a_misaligned_input_gets_a_kernel_of_its_own(gpu):
-    run = product(136, 1024, 136, target=small_chip())
+    run = product(136, 1024, 136, target=small_chip(), gemm="triton")
     flat, w = torch.randn(136 * 1024 + 1).half() / 32, torch.randn(1024, 136).half()
     for x in (flat[:-1], flat[1:]):
         assert_same(run(x.view(136, 1024), w), (x.view(136, 1024) @ w).relu())

@@ -182,7 +182,13 @@ def halves(rows):
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="with a GPU, the other tests launch for real")
 def test_tritons_jit_compiles_and_launches_a_module_with_descriptors(tmp_path):
     """The JIT makes a constant of a size that is 1."""
-    tw.export(linear("n"), tmp_path / "tma.py", sizes={"n": range(1, 521)}, target=small_chip())
+    tw.export(
+        linear("n"),
+        tmp_path / "tma.py",
+        sizes={"n": range(1, 521)},
+        target=small_chip(),
+        gemm="triton",
+    )
     module = imported(tmp_path / "tma.py")
     module._device_of = lambda inputs: DEVICE
     x, w = halves(520)

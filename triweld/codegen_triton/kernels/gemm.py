@@ -75,10 +75,10 @@ def _emit_main_loop(emitter: Emitter, nest: GemmNest, gemms: list[Node], loops: 
         for field in range(gemms[0].attrs["packing"][0]):
             operands = [[_operand(emitter, nest, x, side, field) for side in (0, 1)] for x in gemms]
             for node, (name, *_), (left, right) in zip(gemms, accumulators, operands):
-                total = dot(writer, left, right, name, dtype)
+                code = dot(writer, left, right, name, dtype)
                 if sums_by_blocks(node):  # Triton would fold a plain addition into the product
-                    total = f"tl.fma({dot(writer, left, right, 'None', dtype)}, 1.0, {name})"
-                writer.write(f"{name} = {total}", _IN_THE_LOOP)
+                    code = f"tl.fma({dot(writer, left, right, 'None', dtype)}, 1.0, {name})"
+                writer.write(f"{name} = {code}", _IN_THE_LOOP)
             for side, total in totals.items():
                 total.add(operands[0][side])
     for node, result in zip(gemms, accumulators):

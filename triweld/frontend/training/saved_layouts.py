@@ -63,7 +63,8 @@ def _laid_out(node: Node, is_an_image: bool, options: Options) -> torch.Tensor |
         return None
     if _has_a_view_that_leaves(node) or not _follows_a_gemm(node):
         return None
-    return x.detach().new_empty(*rows, padded_strides((1, columns))[0])[..., :columns]
+    padded: Any = padded_strides((1, columns))[0]
+    return x.detach().new_empty(*rows, padded)[..., :columns]
 
 
 def _has_a_view_that_leaves(node: Node) -> bool:
@@ -95,16 +96,24 @@ def _has_channels_first(x: torch.Tensor) -> bool:
 
 
 def _images_in(module: GraphModule) -> set[Node]:
-    """What kernels make of the results of convolutions, as long as it keeps their rank."""
+    """What kernels make of the results of convolutions, as long as it keeps their axes."""
     found: set[Node] = set()
     for node in module.graph.nodes:
         follows = not found.isdisjoint(node.all_input_nodes)
         has_a_kernel = node.target in LOWERINGS or node.target is operator.getitem
+        has_a_kernel &= not _moves_the_channels(node)
         if node.target is aten.convolution.default or (follows and has_a_kernel):
             traced = example(node)
             if not isinstance(traced, torch.Tensor) or traced.ndim in _CHANNELS_LAST:
                 found.add(node)
     return {node for node in found if isinstance(example(node), torch.Tensor)}
+
+
+def _moves_the_channels(node: Node) -> bool:
+    """As when a model permutes its images to have the channels as their last axis."""
+    if node.target is aten.transpose.int:
+        return 1 in (axis % example(node).ndim for axis in node.args[1:])  # type: ignore[operator]
+    return node.target is aten.permute.default and node.args[1][1:2] != [1]  # type: ignore[index]
 
 
 def _copy(node: Node, like: torch.Tensor) -> Node:

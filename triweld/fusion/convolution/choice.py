@@ -10,10 +10,10 @@ import torch
 from triweld.fusion.convolution.direct import is_direct
 from triweld.fusion.convolution.padding import with_padded_channels
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS
-from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import SPLIT_MARGIN, TimeModel, Work
 from triweld.graph.nodes import Node
 from triweld.graph.ops.convolution import (

@@ -57,6 +57,7 @@ def looped_over_the_window(node: Node) -> Value:
     groups, (batch, channels, *plane) = geometry.groups, node.result.shape
     attrs, axes = {"window": geometry.window, **geometry.sliding}, len(plane)
     made, read = channels // groups, x.shape[1] // groups
+    phases: Shape
     if node.op is convolution:
         taps, phases = geometry.window, (1,) * axes
         windows = patches(x, shape=(batch, *plane, *taps, x.shape[1]), **attrs)
@@ -67,8 +68,8 @@ def looped_over_the_window(node: Node) -> Value:
         taps, phases = tuple(each.taps_in_a_phase for each in sliding), geometry.strides
         windows = covering_windows(x, shape=(batch, x.shape[1], *plane, *taps), **attrs)
         weights = weights_by_phase(w, shape=(*phases, *taps, *w.shape[:2]), **attrs)
-        sizes = product(phases), product(taps), groups, read, made
-        weights = moved(weights, sizes, (0, 3, 1, 2, 4))
+        by_groups = product(phases), product(taps), groups, read, made
+        weights = moved(weights, by_groups, (0, 3, 1, 2, 4))
     down, across = _written_out(taps, MOST_WRITTEN_OUT_TAPS)
     shape = batch, channels, *plane, read * across, down
     sizes = batch, groups, 1, read, product(plane), down, across

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from triweld.fusion.schedule.specialisation import ALIGNMENT
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops.convolution import Geometry, convolution, convolution_input_grad, geometry_of
 from triweld.graph.ops.patches import Axis, patches, patches_by_phase, weights_by_phase

@@ -38,11 +38,9 @@ def as_kernel_ops(node: Node, channels_last: ChannelsLast) -> Value:
 
 def _sum_of_products(node: Node, channels_last: ChannelsLast) -> Value:
     geometry, operands, settings = geometry_of(node), list(node.operands), channels_last.settings
-    target, is_large = settings.model.target, _is_large(node, settings.model)
-    is_narrow, has_weights = (
-        is_direct(geometry, target) and settings.fuse,
-        len(images_of(node)) == 1,
-    )
+    target, has_weights = settings.model.target, len(images_of(node)) == 1
+    is_narrow = is_direct(geometry, target) and settings.fuse
+    is_large = _is_large(node, settings.model, is_narrow)
     if isinstance(target, GpuTarget) and is_large and (padded := with_padded_channels(node)):
         return without_the_padding(_sum_of_products(padded, channels_last), node)
     # With one tap, a GEMM loads either layout well.
@@ -72,9 +70,11 @@ def _sum_of_products(node: Node, channels_last: ChannelsLast) -> Value:
     return gemm.arranged(matmul(left, right, dtype=widened(left.dtype) if operands[2:] else None))
 
 
-def _is_large(node: Node, model: TimeModel) -> bool:
+def _is_large(node: Node, model: TimeModel, is_narrow: bool) -> bool:
     """Otherwise a copy's launch takes longer than loading each element of the operands alone."""
     products = model.guess(geometry_of(node).products)
+    if is_narrow and isinstance(gpu := model.target, GpuTarget):  # each product has its own loads
+        products *= round(gpu.costs.global_access)
     return model.seconds(Work(instructions=products, launches=0)) > model.target.launch_seconds
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from triweld.fusion.convolution.implicit_gemm import has_short_pixels
 from triweld.fusion.convolution.layouts import images_of
-from triweld.fusion.schedule.specialisation import ALIGNMENT
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.convolution import Geometry, geometry_of
 from triweld.graph.ops.memory import materialize

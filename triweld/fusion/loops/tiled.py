@@ -56,7 +56,8 @@ class PartialReductions(LoopNest):
 class TiledNest(PartialReductions):
     """A partial reduction here reduces each row of a tile, or else each column."""
 
-    matrix_loops, part_axes = "mn", (0, 1)
+    matrix_loops = "mn"
+    part_axes: ClassVar[tuple[int, ...]] = (0, 1)
 
     def _locate(self, node: Node) -> IndexMap | None:
         if node.op is not spread_parts:

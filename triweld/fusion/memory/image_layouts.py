@@ -19,7 +19,7 @@ from triweld.graph.ops.parts import Padded
 from triweld.graph.ops.patches import Window, by_pixels, is_windowed
 from triweld.graph.ops.pointwise import Pointwise
 from triweld.graph.ops.reductions import Reduce, Scan
-from triweld.graph.ops.views import Patchwork, View, is_plain_view
+from triweld.graph.ops.views import Patchwork, View, is_plain_view, look_through_views
 from triweld.graph.ops.window_sum import window_sum
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import (
@@ -87,5 +87,9 @@ def _inherited(node: Node, steps: dict[Value, Steps], model: TimeModel) -> Steps
     if not isinstance(node.op, View):
         return None
     names = [f"axis{k}" for k in range(result.rank)]
-    ((_, at, _),) = node.op.reads(node, tuple(map(counter, names, result.shape)))
+    own = tuple(map(counter, names, result.shape))
+    ((_, at, _),) = node.op.reads(node, own)
+    # A reshape that merges axes has no true strides, though one that splits them again has.
+    base, place = look_through_views(result, own)
+    x, at = (base, place) if base in steps else (x, at)
     return tuple(abs(step_of(offset_of(at, steps[x]), name, model)) for name in names)

@@ -5,8 +5,8 @@ Otherwise a GPU's kernels access them an element at a time, and cuBLAS is up to 
 
 from __future__ import annotations
 
-from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Value
 from triweld.graph.ops.matmul import matmul

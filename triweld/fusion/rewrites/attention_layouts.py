@@ -22,9 +22,9 @@ from triweld.fusion.attention.legality import AttentionNest
 from triweld.fusion.attention.nest import HEAD_LOOPS
 from triweld.fusion.loops.spec import nest_of
 from triweld.fusion.memory.order import likely_steps
-from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import SPLIT_MARGIN, Work
 from triweld.graph.nodes import Input, Node, Value, exact_key
 from triweld.graph.ops.group import spec_of

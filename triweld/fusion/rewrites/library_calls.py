@@ -10,9 +10,9 @@ import torch
 
 from triweld.fusion.memory.layout import overwritten, strides_of
 from triweld.fusion.memory.padded_rows import has_ragged_rows, padded_strides
-from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops import torch_calls
@@ -50,12 +50,15 @@ def cublas_seconds(call: Node, strides: Mapping[Value, Shape], model: TimeModel)
     assert isinstance(gpu, GpuTarget)
     steps = [[model.guess(n) for n in strides[x][-2:]] for x in tensors]
     rows = (max(own) * x.dtype.itemsize for x, own in zip(tensors, steps) if 1 not in x.shape[-2:])
-    slowdown, dtype = gpu.library_misalignment.get(math.gcd(ALIGNMENT, *rows), 1), tensors[0].dtype
+    slowdown, dtype = 1.0, tensors[0].dtype
+    if gpu.uses_tensor_cores(dtype, model.tf32):
+        slowdown = gpu.library_misalignment.get(math.gcd(ALIGNMENT, *rows), 1)
     if dtype == torch.float32 and model.tf32 and steps[0][not call.attrs["transpose_x"]] != 1:
         slowdown *= gpu.library_tf32_transposing
     flops = 2 * model.guess(call.result.type.numel * contracted_size(call))
     work = Work(sum(map(model.bytes, tensors)), flops=flops, dtype=dtype)
-    return model.library_seconds(work, slowdown)
+    is_thin = min(map(model.guess, (call.result.shape[-1], contracted_size(call)))) < ALIGNMENT
+    return model.library_seconds(work, slowdown) * (gpu.library_thin_matrices if is_thin else 1)
 
 
 def with_library_gemms(

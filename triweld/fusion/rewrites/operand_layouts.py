@@ -18,9 +18,9 @@ from triweld.fusion.loops.library import bare_library_seconds
 from triweld.fusion.loops.operands import fused_operands
 from triweld.fusion.memory.order import likely_steps
 from triweld.fusion.memory.padded_rows import padded_strides
-from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import SPLIT_MARGIN, TimeModel, Work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.matmul import contracted_size, matmul
@@ -65,10 +65,12 @@ def _better_strides(gemm: Node, settings: FusionSettings, gpu: GpuTarget) -> dic
     loop = Work(bytes=sum(map(model.bytes, operands)), flops=flops, dtype=dtype)
     if model.seconds(loop._replace(launches=0)) < gpu.launch_seconds / 2:
         return {}
-    # The library takes long GEMMs of wide floats, and transposes their operands as it loads them.
-    is_long = bare_library_seconds([gemm], model.seconds(loop), settings) < math.inf
-    has_banks = not gpu.uses_tensor_cores(dtype, model.tf32)
-    is_library = settings.gemm == "library" or (has_banks and is_long)
+    # Without tensor cores cuBLAS is the quicker, and it transposes an operand as it loads it. So it
+    # takes a long GEMM unless that is shallow, and a pass over its result would cost more.
+    seconds, has_banks = model.seconds(loop), not gpu.uses_tensor_cores(dtype, model.tf32)
+    is_deep = seconds - seconds / SPLIT_MARGIN > model.seconds(Work(2 * model.bytes(gemm.result)))
+    is_long = bare_library_seconds([gemm], seconds, settings) < math.inf
+    is_library = settings.gemm == "library" or (has_banks and is_long and is_deep)
     found = {}
     for side, x in enumerate(operands):
         steps = likely_steps(x, settings.strides, model)
@@ -102,5 +104,6 @@ def _with_slow_loads(loop: Work, gemm: Node, side: int, model: TimeModel, gpu: G
     waiting = waves * depth / gpu.unaligned_depth * gpu.costs.wait_seconds
     loads = batch * sides[side] * depth * tiles[1 - side] * gpu.costs.global_access
     if not gpu.uses_tensor_cores(loop.dtype, model.tf32):
-        return loop._replace(flops=loop.flops * gpu.slow_operand_penalty)
-    return loop._replace(instructions=max(loads, waiting * gpu.scalar_rate))
+        loads += loop.flops * gpu.costs.bank_conflict
+    slowed = loop._replace(flops=loop.flops * gpu.slow_operand_penalty)
+    return slowed._replace(instructions=max(loads, waiting * gpu.scalar_rate))

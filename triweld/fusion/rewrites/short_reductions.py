@@ -45,7 +45,7 @@ def unroll_reductions(program: Program, context: PassContext) -> Program:
 def _is_large(node: Node, settings: FusionSettings) -> bool:
     """Whether its results alone give each multiprocessor a program."""
     rows = settings.model.guess(reduction_extents(node)[0])
-    return rows >= settings.model.target.multiprocessors * GpuTarget.smallest_pointwise_block
+    return rows >= settings.model.target.multiprocessors * GpuTarget.fewest_unrolled_results
 
 
 def _lies_apart(node: Node, settings: FusionSettings) -> bool:

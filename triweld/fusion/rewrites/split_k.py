@@ -21,8 +21,8 @@ from triweld.fusion.loops.parts import cut, unflattened
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS
 from triweld.fusion.schedule.gemm_configs import best_work
 from triweld.fusion.schedule.gemm_work import GemmProblem
-from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.settings import FusionSettings
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import Work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.matmul import Packing, contracted_size, matmul

@@ -10,16 +10,18 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from triweld.fusion.loops.gemm import summable_operands, summed_operand_key
+from triweld.fusion.grouping.anchors import AnchorSweep
+from triweld.fusion.loops.gemm import GemmNest
 from triweld.fusion.loops.parts import cut
 from triweld.fusion.loops.reduction import operand_index, reduction_extents
 from triweld.fusion.memory.image_layouts import image_layouts
 from triweld.fusion.memory.order import Digit, digits_of, likely_loads
 from triweld.fusion.rewrites.two_steps import Split, reduced_in_parts, scanned_in_parts
-from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.settings import FusionSettings
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.matmul import is_gemm
 from triweld.graph.ops.reductions import Reduce, Scan
 from triweld.graph.ops.shifted_sums import shifted_sum
 from triweld.graph.passes.base import PassContext, graph_pass
@@ -39,13 +41,14 @@ def split_reductions(program: Program, context: PassContext) -> Program:
     wanted = {node: split for node in nodes if (split := _best_split(node, settings))}
     if not wanted:
         return program
-    gemms = [] if settings.gemm == "library" else program.nodes
-    gemm_operands = {key for node in gemms for key in summable_operands(node, settings.model)}
+    if settings.gemm != "library" and any(map(is_gemm, program)):
+        kernels = AnchorSweep(program, settings.model, settings.fuse).cluster_of
+        wanted = {x: wanted[x] for x in wanted if not isinstance(kernels[x].nest, GemmNest)}
     latest: dict[Value, Value] = {}  # a shift has been rewritten by the time that its sum is
 
     def visit(node: Node, original: Node) -> Value | None:
         latest.update(zip(original.operands, node.operands))
-        if original not in wanted or summed_operand_key(original) in gemm_operands:
+        if original not in wanted:
             return None
         if isinstance(node.op, Scan):
             return scanned_in_parts(node, wanted[original])
@@ -78,12 +81,9 @@ def _best_split(node: Node, settings: FusionSettings) -> Split | None:
     is_large = moved > target.largest_starved_bytes
     has_short_runs = any(digits[k].loop == "r" for k in split.inner)
     is_long = rows * length // programs > target.longest_unsplit_reduction
-    is_starved = programs < target.multiprocessors and is_long
-    is_starved |= (
-        programs < target.balancing_programs * target.multiprocessors
-        and is_large
-        and (bool(split.inner) or programs < target.multiprocessors)
-    )
+    # A program of a few columns has fewer loads in flight than one of a whole row.
+    enough = target.multiprocessors * (target.balancing_programs if split.inner and is_large else 1)
+    is_starved = programs < enough and (is_long or is_large)
     if not (is_starved or (is_large and has_short_runs)):
         return None
     span = product(split.sizes(split.reduced))

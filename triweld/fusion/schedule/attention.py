@@ -13,10 +13,11 @@ from triweld.fusion.attention.legality import AttentionNest
 from triweld.fusion.loops.operands import Prologue
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS, KernelConfig
 from triweld.fusion.schedule.scheduler import Scheduler
-from triweld.fusion.schedule.specialisation import ALIGNMENT, Specialisation
+from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.fusion.schedule.tma import have_descriptors
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.generator import random

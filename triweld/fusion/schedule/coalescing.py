@@ -40,7 +40,7 @@ class Addresses:
         """A tensor for each access that takes a register for every element of the kernel's tile."""
         tile = self.nest.domain - {"b"}
         inner = self.nest.extents.keys() - self.nest.domain
-        used = ((value, variables_of([offset])) for value, offset in self.offsets)
+        used = ((value, self.nest.loops_in((offset,))) for value, offset in self.offsets)
         return [value for value, loops in used if tile <= loops and not inner & loops]
 
     def varying_with(self, loop: str, others: str) -> list[tuple[Value, Size]]:

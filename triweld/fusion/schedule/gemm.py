@@ -12,10 +12,10 @@ from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS, KernelConfig
 from triweld.fusion.schedule.gemm_configs import ranked_configs
 from triweld.fusion.schedule.gemm_work import GemmProblem, PrologueCost, gemm_work
 from triweld.fusion.schedule.scheduler import Scheduler
-from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.schedule.tma import have_descriptors
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Read
 from triweld.graph.ops.creation import fill_constant
@@ -171,13 +171,14 @@ class GemmScheduler(Scheduler[GemmNest]):
         for node in self.nest.gemms:
             base = loaded_base(node.operands[side])
             # A chip without fp8 has to widen it, and any chip has to round tf32.
-            is_converted = self.specialisation.dot_dtype(base.dtype) != base.dtype
-            is_converted |= self.specialisation.rounds_to_tf32(base.dtype)
-            if is_converted or not (base.node is None or base.made_by(fill_constant)):
+            converting = int(self.specialisation.dot_dtype(base.dtype) != base.dtype)
+            if self.specialisation.rounds_to_tf32(base.dtype):
+                converting = GpuTarget.tf32_instructions
+            if converting or not (base.node is None or base.made_by(fill_constant)):
                 prologue = Prologue.of(base, lambda _: False)
                 offsets = {each for each in self.addresses.offsets if each[0] in prologue.sources}
                 loaded = sum(x.dtype.itemsize for x, at in offsets if self.addresses.step(at, "k"))
-                each = prologue.instructions_each(self.model) + is_converted
+                each = prologue.instructions_each(self.model) + converting
                 costs.append(PrologueCost(loaded, each * node.attrs["packing"][0]))
         return max(costs, default=None)
 

@@ -12,9 +12,9 @@ from triweld.fusion.schedule.config import (
     SMALLEST_DOT_AXIS,
     KernelConfig,
 )
-from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import TimeModel, Work
 
 

@@ -10,9 +10,9 @@ from triweld.fusion.memory.order import digits_of
 from triweld.fusion.schedule.coalescing import Addresses
 from triweld.fusion.schedule.config import LARGEST_TILE, KernelConfig, halved_to_fill, warps_for
 from triweld.fusion.schedule.scheduler import Scheduler
-from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Value
 from triweld.graph.ops.reductions import Scan
@@ -88,7 +88,7 @@ class ReductionScheduler(Scheduler[ReductionNest]):
             block = min(max(gpu.reduction_tile // 2 // columns, 1), part_size)
             warps = warps_for(block * columns, per_thread=8, most=gpu.most_warps)
             return [KernelConfig({"x": block, "r": columns}, warps)]
-        across = self._loaded_across_rows()
+        across, per_thread = self._loaded_across_rows(), 16
         if self._has_contiguous_rows() and not across:
             columns = columns if columns <= gpu.longest_resident_row else gpu.looped_tile
             block = halved_to_fill(max(gpu.reduction_tile // columns, 1), 1, rows, programs)
@@ -102,11 +102,12 @@ class ReductionScheduler(Scheduler[ReductionNest]):
             tile = gpu.looped_tile // (2 if self._scans_tuples else 1)
             if gpu.is_starved_by(rows // least) and self._is_in_the_cache():
                 # Partial results, say. Half of each sector is wasted, for programs enough.
-                least, tile = max(least // 4, gpu.coalesced_columns // 2), 2 * tile
+                least //= 2
+                tile, per_thread = 2 * tile, 2 * per_thread
             block = halved_to_fill(block, least, rows, programs)
             block = min(block, next_power_of_two(rows))
             columns = min(columns, max(tile // block, 1))
-        warps = warps_for(block * columns, per_thread=16, most=gpu.most_warps)
+        warps = warps_for(block * columns, per_thread, most=gpu.most_warps)
         if columns < length or across:  # the tiles of accumulators and of loads fill the registers
             loads = len(set(self.addresses.varying_with("r", "x")))
             reductions = len(self.nest.reduction_reads)

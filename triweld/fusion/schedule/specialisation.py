@@ -9,12 +9,9 @@ from dataclasses import dataclass
 import torch
 
 from triweld.fusion.targets.gpu import GpuTarget
-from triweld.fusion.targets.target import Target
+from triweld.fusion.targets.target import ALIGNMENT, Target
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.symbolic.expressions import Atom, Size, interval
-
-# Triton vectorises an access whose address is a multiple of 16 bytes, and sizes of 16 elements.
-ALIGNMENT = 16
 
 
 @dataclass(frozen=True)

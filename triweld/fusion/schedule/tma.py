@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from triweld.fusion.schedule.specialisation import ALIGNMENT, Specialisation
+from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.graph.nodes import Value
 from triweld.graph.symbolic.expressions import (
     Expr,

@@ -12,9 +12,9 @@ import math
 from triweld.fusion.loops.tiled import WindowSumNest
 from triweld.fusion.schedule.config import KernelConfig
 from triweld.fusion.schedule.scheduler import Scheduler
-from triweld.fusion.schedule.specialisation import ALIGNMENT
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.ops.parts import look_through_padding
 from triweld.graph.symbolic.expressions import Size, ceil_divide, product, variable
@@ -57,11 +57,11 @@ class WindowSumScheduler(Scheduler[WindowSumNest]):
         return super().masked_loops(config) | frozenset("m" * overlaps)
 
     def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
-        """Each thread has one strip of 16 bytes of channels."""
+        """Each thread has one strip, of as many channels as one access takes."""
         channels, threads = self.extents["n"], gpu.strip_warps * gpu.warp_size
-        vector = self._vector if channels % self._vector == 0 else 1
-        widths = [vector * lanes for lanes in (8, 4, 2)] if vector > 1 else [32, 16, 8]
-        columns = min(widths, key=lambda width: math.ceil(channels / width) * (width + vector / 2))
+        vector = self._vector
+        widths = [vector * lanes for lanes in (16, 8, 4, 2, 1) if 8 <= vector * lanes <= 64]
+        columns = min(widths, key=lambda width: math.ceil(channels / width) * (width + 4))
         blocks = {"m": threads * vector // columns, "n": columns}
         return [KernelConfig(blocks, gpu.strip_warps, most_registers=gpu.strip_registers)]
 
@@ -76,11 +76,13 @@ class WindowSumScheduler(Scheduler[WindowSumNest]):
         return [batch * self.strips * product(others)]
 
     def _blocks_of(self, loop: str, config: KernelConfig) -> Size:
-        return ceil_divide(*self._lengths(loop), self._step(loop, config))
+        return ceil_divide(self._lengths(loop)[0], self._step(loop, config))
 
     @property
     def _vector(self) -> int:
-        return ALIGNMENT // self.nest.anchor.operands[0].dtype.itemsize
+        """How many channels one access takes."""
+        most = ALIGNMENT // self.nest.anchor.operands[0].dtype.itemsize
+        return math.gcd(most, self.specialisation.divisor(self.nest.extents["n"]))
 
     @property
     def _threads_of_a_row(self) -> float:

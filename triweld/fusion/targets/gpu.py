@@ -69,6 +69,7 @@ class GpuTarget(Target):
     library_8_bit_share: ClassVar[float] = 0.76  # of twice their rate in 16 bits
     # How many times slower they multiply rows that start on only so many bytes.
     library_misalignment: ClassVar[Mapping[int, float]] = {1: 7, 2: 7, 4: 2.5, 8: 2.5}
+    library_thin_matrices: ClassVar[float] = 2  # with under 16 columns, or so shallow
     library_tf32_transposing: ClassVar[float] = 1.8  # if the left operand is transposed
     library_narrow_channels: ClassVar[float] = 15  # a pixel's channels do not fill 16 bytes
     library_full_width: ClassVar[int] = 128  # a convolution with fewer filters is no quicker
@@ -90,9 +91,10 @@ class GpuTarget(Target):
     wgmma_rows: ClassVar[int] = 64  # a shorter tile falls back to the slower `mma.sync`
     tensor_memory_rows: ClassVar[int] = 128
     unaligned_depth: ClassVar[int] = 32  # of a GEMM tile whose loads each take a pointer
-    slow_operand_penalty: ClassVar[float] = 4.0  # on a main loop with such loads or bank conflicts
+    slow_operand_penalty: ClassVar[float] = 2.0  # on a main loop with such loads or bank conflicts
     smallest_padded_bytes: ClassVar[int] = 4 << 20  # of a result whose rows get a padded stride
     shortest_padded_row: ClassVar[int] = 1024
+    largest_added_product: ClassVar[int] = 1 << 30  # in bytes, that cuBLAS may store for a kernel
     most_descriptor_axes: ClassVar[int] = 5
     most_stages: ClassVar[int] = 8
     mbarrier_bytes: ClassVar[int] = 1024
@@ -106,6 +108,7 @@ class GpuTarget(Target):
     looped_tile: ClassVar[int] = 4096  # of a transpose, and of a row that takes several steps
     pixel_tile: ClassVar[tuple[int, int]] = (32, 64)  # by channels, of a direct convolution
     longest_unrolled_reduction: ClassVar[int] = 32
+    fewest_unrolled_results: ClassVar[int] = 128  # for each multiprocessor
     # A small direct convolution writes out a sum of so many terms. Any other loops, in strips.
     most_written_out_terms: ClassVar[int] = 9
     tallest_strip: ClassVar[int] = 7
@@ -154,6 +157,7 @@ class GpuTarget(Target):
     hidden_epilogue: ClassVar[int] = 32  # the longest that fits beside a second program
     # A thread's instructions, as counted in compiled GEMMs.
     tile_instructions: ClassVar[int] = 250  # to find its tile and fill the pipeline
+    tf32_instructions: ClassVar[int] = 6  # to round an element and put it back
     step_instructions: ClassVar[int] = 85
     access_instructions: ClassVar[int] = 5  # for a load's address, without TMA
     statistic_instructions: ClassVar[int] = 8

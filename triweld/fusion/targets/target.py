@@ -13,6 +13,9 @@ from typing import ClassVar
 
 import torch
 
+# Triton vectorises an access whose address is a multiple of 16 bytes, and sizes of 16 elements.
+ALIGNMENT = 16
+
 
 @dataclass(frozen=True, kw_only=True)
 class Target(ABC):

@@ -58,7 +58,8 @@ def _infer(
 
 def _normalize(x: Value, y: Value, *others: Value, **attrs: Any) -> dict[str, Any]:
     assert matmul.normalize is not None
-    return matmul.normalize(x, y, **attrs)
+    normal = matmul.normalize(x, y, **attrs, by_blocks=False)
+    return {name: normal[name] for name in attrs}
 
 
 def _reference(

@@ -85,7 +85,7 @@ def library_gemm(
 ) -> torch.Tensor:
     """`extras` are a bias, or for fp8 two scales and perhaps a bias."""
     x, y = x.mT if attrs["transpose_x"] else x, y.mT if attrs["transpose_y"] else y
-    dtype, out = attrs["dtype"], dict[str, torch.Tensor]()
+    dtype, out = attrs["dtype"], dict[str, Any]()
     if x.itemsize == 1:
         return _gemm_of_8_bits(x, y, *extras, dtype=dtype)
     if attrs["layout"] is not None:

@@ -62,10 +62,8 @@ def _on_a_gpu(launch: Launch) -> Decision:
         return Decision("cuBLAS saves little")
     if (other := library_alternative(launch)) is None:
         return Decision("it updates an input in place, which a library call cannot")
-    added = sum(
-        model.bytes(x.result) for x in other if x.op is cublas and x.result not in other.outputs
-    )
-    if added > GpuTarget.most_added_bytes:
+    products = sum(model.bytes(x.result) for x in other if x.op is cublas)
+    if products - sum(map(model.bytes, other.outputs)) > GpuTarget.largest_added_product:
         return Decision("with cuBLAS, a very large product would have to be stored")
     apart = _seconds_of(other, launch)
     estimates = f"fused: {in_seconds(own)} estimated; with cuBLAS: {in_seconds(apart)} estimated"

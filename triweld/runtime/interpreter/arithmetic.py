@@ -32,7 +32,9 @@ _PTX: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "ex2": torch.exp2,
     "tanh": torch.tanh,
     "rcp": torch.reciprocal,
-    "cvt": lambda x: x.bfloat16().float(),
+    "cvt.rn.bf16x2": lambda x: x.bfloat16().float(),
+    "cvt.rn.f16x2": lambda x: x.half().float(),
+    "cvt.rna.tf32": lambda x: x,  # the interpreter's products keep all of fp32's digits
     "redux": lambda x: x,
 }
 
@@ -154,7 +156,7 @@ def _inline_ptx(code: str, constraints: str, operands: Sequence[Any], *rest: Any
         return _as_tensor(philox_2x32(key, a, b).astype(np.uint32), x.dtype, x.type.is_block())
     if "trap" in code:
         return _device_assert(x, "the kernel has trapped, on an index or a group's end")
-    result = _PTX[code.partition(".")[0]](_to_torch(x.handle))
+    result = next(_PTX[name] for name in _PTX if name in code)(_to_torch(x.handle))
     return _as_tensor(result.numpy(), x.dtype, x.type.is_block())
 
 

@@ -18,9 +18,9 @@ from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.module import Module
 from triweld.compiler import CompiledProgram, Options, Pipeline
 from triweld.fusion.memory.layout import overwritten
-from triweld.fusion.schedule.specialisation import ALIGNMENT, Specialisation
+from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.fusion.targets.cpu import CpuTarget
-from triweld.fusion.targets.target import Target
+from triweld.fusion.targets.target import ALIGNMENT, Target
 from triweld.graph.eager import checks
 from triweld.graph.eager.arguments import size_name
 from triweld.graph.eager.interface import Interface
