@@ -70,7 +70,8 @@ class Trial:
         kernel_times.start_profiler(machine)
         with turns.alone(machine.release):
             profile = kernel_times.record(run, machine)
-        yield {"kernels": kernel_times.launches_in(profile, machine)} | self._planned_traffic()
+        yield {"kernels": kernel_times.launches_in(profile, machine)}
+        yield self._planned_traffic(workload)
 
     def start_warm(self, caches: Path, turns: Turns) -> Iterator[dict[str, Any]]:
         """After `measure`, in another process."""
@@ -147,14 +148,13 @@ class Trial:
             "timings_taken": timing.call_count,
         }
 
-    def _planned_traffic(self) -> dict[str, int]:
+    def _planned_traffic(self, workload: Workload) -> dict[str, int]:
         """For a workload with no matmul, to set beside the copy bandwidth."""
         if not (self.row.group == "workloads" and self.contender == TRIWELD):
             return {}
         if self.row.work(self.machine.size).flops:
             return {}
-        with torch.device("meta"):
-            function, inputs, train = self.row.build(self.machine.size)
+        function, inputs, train = workload
         return {"planned_bytes": tw.explain(function, *inputs, train=train).bytes}
 
 

@@ -47,8 +47,8 @@ def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Wo
     def codes(*shape: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.randint(100, tuple(map(size, shape))).to(dtype)
 
-    def scales(*shape: int, usual: torch.dtype = torch.bfloat16) -> torch.Tensor:
-        return torch.rand(shape, dtype=dtype or usual) / 1000
+    def scales(*shape: int) -> torch.Tensor:
+        return torch.rand(shape, dtype=dtype or torch.bfloat16) / 1000
 
     def caches(length: int) -> list[torch.Tensor]:
         shape = 1, size(1024) // size(128), size(length), size(128)
@@ -72,7 +72,7 @@ def build(name: str, size: Resize = int, dtype: torch.dtype | None = None) -> Wo
         """On CUDA, torch takes 8-bit weights only with both sides in whole multiples of 16."""
         outputs = -(-size(hidden) // 16) * 16
         weight = torch.randint(100, (outputs, size(width))).to(code)
-        return [data(width, width), weight, scales(*leading, outputs, usual=torch.float32)]
+        return [data(width, width), weight, scales(*leading, outputs).float()]
 
     def optimizer_state() -> list[torch.Tensor]:
         return [data(256 + 64 * k, 64 + 8 * k, usual=torch.float32) for k in range(24)]

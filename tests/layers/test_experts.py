@@ -154,6 +154,8 @@ def test_every_gemm_option_keeps_the_kernel():
 def test_hugging_faces_blocks_train_with_no_fallback(family, dtype, native):
     import transformers
 
+    if DEVICE.type == "cuda" and dtype == "float32":
+        pytest.skip("transformers then loops over the experts, and torch cannot trace its backward")
     sizes = {"hidden_size": 32, "intermediate_size": 48, "moe_intermediate_size": 48}
     sizes |= {"num_local_experts": 8, "num_experts": 8, "num_experts_per_tok": 2}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 8}

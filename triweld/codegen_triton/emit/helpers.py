@@ -46,19 +46,22 @@ def dot_in_planes(wide, narrow):
 """,
     # Triton assumes that a contiguous dividend is not negative (its issue 7749), so these divide
     # the magnitude. That is negative only for the lowest integer, which divides correctly as it is.
+    # They work in 32 bits at least: on an H100, the lowest int16 came out with the wrong sign.
     "truncated_quotient": """\
 @triton.jit
 def truncated_quotient(a, b):
-    size = tl.abs(a)
-    result = size // b
-    return tl.where(size == a, result, -result)
+    wide = a + tl.zeros([], tl.int32)
+    size = tl.abs(wide)
+    result = size // b.to(wide.dtype)
+    return tl.where(size == wide, result, -result).to(a.dtype)
 """,
     "truncated_remainder": """\
 @triton.jit
 def truncated_remainder(a, b):
-    size = tl.abs(a)
-    result = size % b
-    return tl.where(size == a, result, -result)
+    wide = a + tl.zeros([], tl.int32)
+    size = tl.abs(wide)
+    result = size % b.to(wide.dtype)
+    return tl.where(size == wide, result, -result).to(a.dtype)
 """,
     "integer_power": """\
 @triton.jit

@@ -22,6 +22,7 @@ from triweld.fusion.loops.operands import fused_operands
 from triweld.fusion.loops.pointwise import PointwiseNest
 from triweld.fusion.memory.layout import strides_of
 from triweld.fusion.settings import FusionSettings
+from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.creation import fill_constant
@@ -158,7 +159,7 @@ class _Sweep:
         order = self.model.memory_order(strides_of(value, self.strides))
         rank = (*self.anchors.rank_of_last_dependency(value)[:1], position)
         first_read = min((use.cluster.rank for use in readers), default=(math.inf,))
-        keys = [(source, value.shape, order) for source in self.anchors.roots_of(node)]
+        keys = [(source, value.shape, order) for source in self._worth_sharing(node)]
         siblings = filter(None, map(self.pointwise_kernels.get, keys if self.fuse else ()))
         for use in sorted(siblings, key=lambda use: use.cluster.rank):
             if rank <= use.cluster.rank < first_read and not use.is_full:
@@ -170,6 +171,17 @@ class _Sweep:
         self.clusters.append(use.cluster)
         self.pointwise_kernels.update(dict.fromkeys(keys, use))
         return use
+
+    def _worth_sharing(self, node: Node) -> list[Value]:
+        """The tensors that it reads. For a short result on a GPU, numbers do not count.
+
+        An optimizer's many biases would otherwise be updated one after another by a few threads,
+        for the sake of one learning rate. Apart, they run side by side in a bundle.
+        """
+        gpu, size = self.model.target, self.model.guess(node.result.type.numel)
+        is_short = isinstance(gpu, GpuTarget) and gpu.is_starved_by(size // gpu.pointwise_block)
+        sources = self.anchors.roots_of(node)
+        return [x for x in sources if not (is_short and x.type.numel == 1 < size)]
 
 
 def _widens_an_operand(node: Node, use: Use) -> bool:

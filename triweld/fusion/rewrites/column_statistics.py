@@ -9,6 +9,7 @@ from __future__ import annotations
 from triweld.fusion.grouping.anchors import AnchorSweep, Cluster
 from triweld.fusion.loops.gemm import GemmNest
 from triweld.fusion.loops.nest import LoopNest
+from triweld.fusion.loops.operands import Prologue
 from triweld.fusion.loops.parts import as_result
 from triweld.fusion.loops.reduction import reduction_extents
 from triweld.fusion.loops.tiled import PixelNest
@@ -93,6 +94,11 @@ class ColumnStatistics:
         model, gpu = self.model, self.model.target
         if not (nest.gemms and isinstance(gpu, GpuTarget)):
             return True
+        chain = nest.index_maps.keys() - {gemm.result for gemm in nest.gemms}
+        whole = Prologue.of(x, lambda y: y in self.sweep.owner and y not in chain)
+        in_the_epilogue = (y for y in whole.nodes if y.result.type.numel == x.type.numel)
+        if sum(map(model.instructions, in_the_epilogue)) > gpu.hidden_epilogue:
+            return False  # with the sums as well, it would spill
         extents = {loop: model.guess(nest.extents[loop]) for loop in "bmnk"}
         dtype, ops = nest.gemms[0].operands[0].dtype, producers(nest.index_maps)
         read = {y for node in ops[1:] for y in self.sweep.roots_of(node)} - nest.index_maps.keys()

@@ -35,8 +35,12 @@ def _cublas_type(
     transpose_y: bool,
     dtype: torch.dtype,
     layout: Shape | None = None,
+    ragged: str | None = None,
 ) -> TensorType:
-    """`extras` are a bias, or two scales and perhaps a bias. `layout` has the result's strides."""
+    """`extras` are a bias, or two scales and perhaps a bias. `layout` has the result's strides.
+
+    The loop that `ragged` names, of "mnk", is cut at its last multiple of 16 into two calls.
+    """
     return matmul(x, y, transpose_x=transpose_x, transpose_y=transpose_y, dtype=dtype).type
 
 
@@ -45,11 +49,17 @@ blas = Op("blas", infer=_cublas_type, reference=torch_calls.library_gemm, librar
 
 
 def cublas_seconds(call: Node, strides: Mapping[Value, Shape], model: TimeModel) -> float:
-    """The estimate for a call, which is several times slower if its rows are not aligned."""
+    """The estimate for a call, which is several times slower unless rows start and end aligned."""
     gpu, tensors = model.target, (*call.operands[:2], call.result)
     assert isinstance(gpu, GpuTarget)
     steps = [[model.guess(n) for n in strides[x][-2:]] for x in tensors]
-    rows = (max(own) * x.dtype.itemsize for x, own in zip(tensors, steps) if 1 not in x.shape[-2:])
+    rows = []
+    for x, own, loops in zip(tensors, steps, _loops_of(call)):
+        inner = -2 if own[-2] == 1 else -1
+        if 1 not in x.shape[-2:]:
+            is_cut = loops[inner] == call.attrs["ragged"]
+            lengths = max(own), 0 if is_cut else model.guess(x.shape[inner])
+            rows += [n * x.dtype.itemsize for n in lengths]
     slowdown, dtype = 1.0, tensors[0].dtype
     if gpu.uses_tensor_cores(dtype, model.tf32):
         slowdown = gpu.library_misalignment.get(math.gcd(ALIGNMENT, *rows), 1)
@@ -59,6 +69,25 @@ def cublas_seconds(call: Node, strides: Mapping[Value, Shape], model: TimeModel)
     work = Work(sum(map(model.bytes, tensors)), flops=flops, dtype=dtype)
     is_thin = min(map(model.guess, (call.result.shape[-1], contracted_size(call)))) < ALIGNMENT
     return model.library_seconds(work, slowdown) * (gpu.library_thin_matrices if is_thin else 1)
+
+
+def _loops_of(gemm: Node) -> tuple[str, str, str]:
+    """Those of the last two axes of each operand, and of the result."""
+    return (
+        "km" if gemm.attrs["transpose_x"] else "mk",
+        "nk" if gemm.attrs["transpose_y"] else "kn",
+        "mn",
+    )
+
+
+def _ragged_loop(gemm: Node, model: TimeModel) -> str | None:
+    """The longest of a plain GEMM's loops that does not end on 16 bytes, if it is long."""
+    x, y = gemm.operands[:2]
+    lengths = dict(zip("mnk", map(model.guess, (*gemm.result.shape, contracted_size(gemm)))))
+    ragged = [loop for loop, n in lengths.items() if n * x.dtype.itemsize % ALIGNMENT]
+    contiguous = {loops[-1] for loops in _loops_of(gemm)}
+    long = (z for z in ragged if z in contiguous and lengths[z] >= GpuTarget.shortest_padded_row)
+    return max(long, key=lengths.__getitem__, default=None) if x.rank == y.rank == 2 else None
 
 
 def with_library_gemms(
@@ -81,7 +110,9 @@ def with_library_gemms(
         is_padded = len(extras) < 2 and operands[0].dtype.itemsize > 1 and gemm.result.rank == 2
         is_padded &= has_ragged_rows(gemm.result, model)
         layout = padded_strides(gemm.result.shape) if is_padded else None
-        return cublas(*operands, *extras, **attrs, dtype=dtype, layout=layout)
+        is_plain = not extras and dtype == operands[0].dtype and dtype.itemsize > 1
+        ragged = _ragged_loop(gemm, model) if is_plain else None
+        return cublas(*operands, *extras, **attrs, dtype=dtype, layout=layout, ragged=ragged)
 
     def with_extras(node: Node) -> Value | None:
         found = _gemm_and_bias(node) or (gpu and _gemm_and_scales(node, gpu))

@@ -6,6 +6,7 @@ The partial results are ordinary values, which no atomics add, so each run gives
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection, Hashable
 from typing import Any
 
 from triweld.fusion.limits import MOST_GEMMS_IN_A_LAUNCH
@@ -46,10 +47,10 @@ def split_k(program: Program, context: PassContext) -> Program:
     settings = FusionSettings.of(context)
     gemms = (node for node in program if node.op is matmul and settings.gemm != "library")
     siblings = Counter(key for node in program for key in operand_keys(node)[:1])
-    wanted = {}
+    summed, wanted = set(map(summed_operand_key, program)), {}
     for node in (node for node in gemms if node.attrs["packing"] == Packing()):
         beside = sum(siblings[key] for key in operand_keys(node)[:1])
-        if found := _best_cut(node, settings, beside):
+        if found := _best_cut(node, settings, beside, summed):
             wanted[node] = found
     if not wanted:
         return program
@@ -71,8 +72,13 @@ def split_k(program: Program, context: PassContext) -> Program:
     return cse(program.rebuild_with_originals(visit))
 
 
-def _best_cut(node: Node, settings: FusionSettings, siblings: int) -> Cut | None:
-    """So many GEMMs have its left operand. With few rows they share a launch, and so the chip."""
+def _best_cut(
+    node: Node, settings: FusionSettings, siblings: int, summed: Collection[Hashable]
+) -> Cut | None:
+    """So many GEMMs have its left operand. With few rows they share a launch, and so the chip.
+
+    `summed` has the keys of the operands whose sums the program wants too.
+    """
     model = settings.model
     extents, dtype, target = GemmNest.around(node).extents, node.operands[0].dtype, model.target
     batch, rows, columns, depth = (model.guess(extents[loop]) for loop in "bmnk")
@@ -101,7 +107,11 @@ def _best_cut(node: Node, settings: FusionSettings, siblings: int) -> Cut | None
     if not (best and model.prefers_split(gemm(1, extents["k"]), options[best])):
         return None
     seconds = sum(map(model.seconds, options[best]))
-    return None if bare_library_seconds([node], seconds, settings) < seconds else best
+    library = bare_library_seconds([node], seconds, settings)
+    for key, x in zip(operand_keys(node), node.operands):
+        if key in summed and key in summable_operands(node, model):
+            library += model.seconds(Work(model.bytes(x)))
+    return None if library < seconds else best
 
 
 def _is_depth_first(gemm: Node, side: int) -> bool:

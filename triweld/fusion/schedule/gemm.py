@@ -157,6 +157,7 @@ class GemmScheduler(Scheduler[GemmNest]):
             prologues=prologues,
             deepest_block=self._deepest_block() if any(prologues) else None,
             streams_along_depth=any(self.addresses.step(at, "k") == 1 for _, at in right),
+            gathers_on_the_right=self._gathers_a_window and is_windowed(operands[1]),
             has_a_vector=1 in map(nest.extents.get, "mn") and not (has_extras or is_grouped),
             epilogue_bytes=sum(dtype.itemsize for dtype in stored + loaded),
             staged_bytes=sum(dtype.itemsize for dtype in (*set(stored), *set(loaded))),

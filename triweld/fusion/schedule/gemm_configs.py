@@ -39,7 +39,7 @@ def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]
     most = target.accumulator_registers
     budget = problem.register_budget if problem.is_aligned and tensor_cores else most // 4
 
-    def rank(config: KernelConfig) -> tuple[int, bool, bool, bool, float]:
+    def rank(config: KernelConfig) -> tuple[int, bool, bool, bool, float, int]:
         rows, columns = config.blocks["m"], config.blocks["n"]
         words = rows * columns * problem.accumulators * max(problem.dtype.itemsize // 4, 1)
         words *= 1 + problem.sums_by_blocks
@@ -49,7 +49,7 @@ def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]
         loses_wgmma = tensor_cores and rows < target.wgmma_rows <= problem.extents["m"]
         is_starved = target.is_starved_by(smallest.tile_count(config))
         estimate = seconds(config) / (target.tma_preference if config.tma else 1)
-        return spilled, config.stages < 3, loses_wgmma, is_starved, estimate
+        return spilled, config.stages < 3, loses_wgmma, is_starved, estimate, -config.stages
 
     distinct = {str(config): config for config in _gpu_configs(problem, target, tensor_cores)}
     ranked = sorted(((rank(config), config) for config in distinct.values()), key=lambda x: x[0])
@@ -140,6 +140,7 @@ def _variants(problem: GemmProblem, plain: KernelConfig, gpu: GpuTarget) -> Iter
     has_tma = gpu.has_tma and problem.has_descriptors and problem.dtype.itemsize <= 2
     # With two accumulators in a flattened loop, ptxas makes each `wgmma` wait for the last.
     may_persist = problem.is_plain and problem.accumulators == 1 and not problem.is_grouped
+    may_persist &= not problem.gathers_on_the_right  # there a flattened loop took 4 times as long
     allowed = (
         has_tma and rows >= gpu.wgmma_rows,
         may_persist and tiles > gpu.multiprocessors,

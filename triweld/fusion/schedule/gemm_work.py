@@ -49,6 +49,7 @@ class GemmProblem(NamedTuple):
     prologues: tuple[PrologueCost | None, ...] = (None, None)
     deepest_block: int | None = None  # in steps, if a prologue limits it
     streams_along_depth: bool = False  # the right operand is contiguous along `k`
+    gathers_on_the_right: bool = False  # that is a window, as in the gradient of a filter
     has_a_vector: bool = False  # it has one row or one column, and needs no `tl.dot`
     # The epilogue, for each element of the result.
     epilogue_bytes: int = 4  # loaded and stored
@@ -148,7 +149,10 @@ def _on_a_gpu(
         narrow_shared_accesses=tiles * area * gpu.statistic_exchanges * bool(problem.fixed_blocks),
     )
     if gpu.uses_tensor_cores(problem.dtype, tf32):
-        return work._replace(summing_flops=2 * products * problem.operand_sums)
+        flops *= gpu.block_sum_slowdown if problem.sums_by_blocks else 1
+        if rows >= gpu.wgmma_rows:
+            flops *= max(gpu.full_rate_columns / columns, 1)
+        return work._replace(flops=flops, summing_flops=2 * products * problem.operand_sums)
     # A thread multiplies a square of the tile, and loads its sides four elements at a time.
     sides = steps * config.blocks["k"] * threads * math.sqrt(area / threads) / 2
     return work._replace(
@@ -161,7 +165,8 @@ def _on_a_gpu(
 def _registers(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> float:
     """A guess of one thread's. Triton loads all that the epilogue needs ahead of its first use."""
     elements = config.blocks["m"] * config.blocks["n"] / (gpu.warp_size * config.warps)
-    each = problem.accumulators + gpu.epilogue_registers * max(problem.epilogue_bytes - 2, 0)
+    each: float = problem.accumulators * (1 + problem.sums_by_blocks)
+    each += gpu.epilogue_registers * max(problem.epilogue_bytes - 2, 0)
     each += gpu.statistic_registers * bool(problem.fixed_blocks)
     return min(gpu.base_registers + elements * each, config.most_registers or gpu.thread_registers)
 

@@ -28,6 +28,7 @@ from triweld.fusion.schedule.reduction import ReductionScheduler
 from triweld.fusion.schedule.scheduler import Scheduler
 from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.fusion.schedule.window_sum import WindowSumScheduler
+from triweld.fusion.targets.target import ALIGNMENT
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.group import spec_of
 from triweld.graph.ops.memory import alias
@@ -105,10 +106,14 @@ def schedule_program(
         parts = [scheduler_for(part, given, specialisation, is_aligned) for part in body]
         return list(map(Schedule, parts, configs_in_one_launch(parts)))
 
+    def is_shifted(view: Node) -> bool:
+        start = specialisation.divisor(view.attrs["offset"]) * view.result.dtype.itemsize
+        return view.operands[0] in misaligned or start % ALIGNMENT != 0
+
     for node in program:
         for value in node.results:
             strides[value] = strides_of(value, strides)
-            if node.op is alias or overwritten(value) in misaligned:
+            if overwritten(value) in misaligned or (node.op is alias and is_shifted(node)):
                 misaligned.add(value)
         if spec_of(node) and not all(0 in value.shape for value in node.results):
             found = schedule(node, misaligned.isdisjoint(node.operands))

@@ -89,6 +89,7 @@ class GpuTarget(Target):
     thread_registers: ClassVar[int] = 255
     most_programs: ClassVar[int] = 2**31 - 1
     wgmma_rows: ClassVar[int] = 64  # a shorter tile falls back to the slower `mma.sync`
+    full_rate_columns: ClassVar[int] = 96  # a narrower tile waits for shared memory
     tensor_memory_rows: ClassVar[int] = 128
     unaligned_depth: ClassVar[int] = 32  # of a GEMM tile whose loads each take a pointer
     slow_operand_penalty: ClassVar[float] = 2.0  # on a main loop with such loads or bank conflicts
@@ -160,6 +161,7 @@ class GpuTarget(Target):
     tf32_instructions: ClassVar[int] = 6  # to round an element and put it back
     step_instructions: ClassVar[int] = 85
     access_instructions: ClassVar[int] = 5  # for a load's address, without TMA
+    block_sum_slowdown: ClassVar[float] = 1.5  # tensor cores wait while a block's sum is added
     statistic_instructions: ClassVar[int] = 8
     statistic_exchanges: ClassVar[float] = 1.5  # for each element of a tile that is also reduced
     tma_preference: ClassVar[float] = 1.1  # all the quickest GEMMs that were measured used it

@@ -90,6 +90,9 @@ def library_gemm(
         return _gemm_of_8_bits(x, y, *extras, dtype=dtype)
     if attrs["layout"] is not None:
         out["out"] = x.new_empty_strided((len(x), y.size(1)), attrs["layout"], dtype=dtype)
+    if attrs["ragged"] is not None:
+        result = out["out"] if out else x.new_empty(len(x), y.size(1))
+        return _gemm_in_two(x, y, result, attrs["ragged"])
     if extras:
         return torch.addmm(extras[0], x, y, **out)
     if dtype == x.dtype or not x.is_cuda:
@@ -98,6 +101,18 @@ def library_gemm(
         return torch.mm(x, y, out_dtype=dtype, **out)
     batch, x, y = _as_batches(x, y)
     return torch.bmm(x, y, out_dtype=dtype).view(*batch, x.size(1), y.size(2))
+
+
+def _gemm_in_two(x: torch.Tensor, y: torch.Tensor, out: torch.Tensor, loop: str) -> torch.Tensor:
+    """The whole multiples of 16 along `loop`, for cuBLAS's quick kernels, and the rest apart."""
+    if loop == "n":
+        return _gemm_in_two(y.mT, x.mT, out.mT, "m").mT
+    cut = len(y if loop == "k" else x) // 16 * 16
+    if loop == "k":  # the small sum goes first, since it is rounded twice
+        return torch.mm(x[:, cut:], y[cut:], out=out).addmm_(x[:, :cut], y[:cut])
+    torch.mm(x[:cut], y, out=out[:cut])
+    torch.mm(x[cut:], y, out=out[cut:])
+    return out
 
 
 def _gemm_of_8_bits(x: torch.Tensor, y: torch.Tensor, *extras: Any, dtype: Any) -> torch.Tensor:
