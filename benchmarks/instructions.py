@@ -12,6 +12,7 @@ import triweld as tw
 from benchmarks.reporting.plans import plan
 from benchmarks.workloads import gpu
 from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.ops.matmul import matmul
 from triweld.runtime.cuda import sass
 from triweld.tools.explain.records import KernelReport
@@ -60,13 +61,16 @@ def counts(workload: str, report: tw.Report) -> Iterator[Count]:
 
 def _streaming(kernel: KernelReport, code: sass.Code, threads: int) -> Count:
     """With few rows, what counts is the work for each element of the weights or the cache."""
-    loop, blocks = max(sass.innermost_loops(code), key=len), kernel.config
+    loops, blocks = sass.innermost_loops(code), kernel.config
+    loop = max(loops, key=len, default=code)
     gemms = [node for node in kernel._launch.node.attrs["body"] if node.op is matmul]
     if kernel.kind == "attention":
         tile = blocks["J_BLOCK"] * blocks["D_BLOCK"]
     else:
         tile = max(blocks["M_BLOCK"], blocks["N_BLOCK"]) * blocks["K_BLOCK"]
     elements = tile * sum(node.attrs["packing"][0] for node in gemms)
+    if not loops:  # ptxas has unrolled its few steps
+        elements *= kernel._launch.work(TimeModel()).steps / kernel.programs
     return Count(kernel, "main loop, a streamed element", len(loop) * threads / elements)
 
 

@@ -169,3 +169,11 @@ def test_hugging_faces_blocks_train_with_no_fallback(family, dtype, native):
         loss = each(x).float().square().sum() / 8
         found.append([loss.to(x.dtype), *torch.autograd.grad(loss, [x, *each.parameters()])])
     assert_same(*found)
+
+
+def test_tuning_gives_each_layout_ends_that_do_not_fall(native, empty_cache):
+    program = product_with_gradients((96, 32), (12, 32, 32), 12, "float32").to(DEVICE)
+    ends = torch.arange(8, 97, 8, dtype=torch.int32, device=DEVICE)
+    inputs = [sample(*x.shape) if x.dtype.is_floating_point else ends for x in program.inputs]
+    run = tw.compile(program, mode="max-autotune-no-cudagraphs")
+    assert_same(run(*inputs), tw.evaluate(program, *inputs))

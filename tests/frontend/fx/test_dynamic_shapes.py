@@ -22,7 +22,7 @@ class Block(nn.Module):
 @pytest.mark.sampled(1)
 def test_new_sizes_retrace_nothing_and_rerun_no_pass(dynamic, monkeypatch):
     model = Block().to(DEVICE)
-    run = compiled(model, dynamic)
+    run = compiled(model, dynamic, gemm="triton")  # weighing cuBLAS would group an epilogue anew
 
     def check(*sizes):
         x = sample(*sizes, 16, grad=True)

@@ -131,6 +131,7 @@ class LiveBuffers:
         return tensor
 
 
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="it watches the interpreter's allocations")
 def test_a_training_step_holds_no_more_memory_than_eager(monkeypatch):
     layers = [layer for _ in range(6) for layer in (nn.Linear(64, 64), nn.Tanh())]
     model, x = nn.Sequential(*layers).to(DEVICE), sample(64, 64)

@@ -10,6 +10,7 @@ import triweld as tw
 from tests.helpers import assert_same, compiled, sample, small_chip
 from triweld.fusion.memory.layout import strides_of
 from triweld.fusion.targets.gpu import GpuTarget
+from triweld.graph.ops import torch_calls
 from triweld.runtime.cuda import sass
 
 
@@ -55,3 +56,28 @@ def test_a_long_row_takes_its_whole_blocks_apart_from_its_tail(function, every_e
     x, gpu = sample(5, 304)[:, :301], every_engine if "sm_" in every_engine else "sm_90"
     assert "tail" in tw.explain(lambda x: function(x, 1), x, target=gpu).source
     assert_same(compiled(lambda x: function(x, 1), target=gpu, gpu_tiles=True)(x), function(x, 1))
+
+
+def test_cublas_gets_whole_multiples_of_16_and_then_the_rest():
+    x, w = (torch.empty(n, 768, device="meta").bfloat16().requires_grad_() for n in (8192, 50257))
+    labels = torch.empty(8192, dtype=torch.int64, device="meta")
+    report = tw.explain(loss, x, w, labels, train=True, gemm="library")
+    calls = [node for program in report.programs for node in program if node.op.name == "cublas"]
+    assert sorted(call.attrs["ragged"] for call in calls) == ["k", "m", "n"]
+
+
+@pytest.mark.parametrize("loop", "mnk")
+@pytest.mark.parametrize("length", [5, 32, 37])
+def test_a_product_in_two_calls_is_the_whole_one(loop, length):
+    m, n, k = (length if x == loop else 16 for x in "mnk")
+    x, y = sample(m, k), sample(n, k)
+    attrs = {"transpose_x": False, "transpose_y": True, "dtype": x.dtype, "layout": (48, 1)}
+    assert_same(torch_calls.library_gemm(x, y, **attrs, ragged=loop), x @ y.T)
+
+
+def test_a_reshaped_result_of_cublas_is_still_loaded_in_vectors():
+    shapes = (8, 1024, 4096), (4096, 4096), (4096,)
+    inputs = [torch.empty(shape, device="meta").bfloat16() for shape in shapes]
+    report = tw.explain(lambda x, *rest: (y := F.linear(x, *rest), y.softmax(-1)), *inputs)
+    assert any(node.op.name == "alias" for node in report.programs[0])
+    assert report.kernels and not any(x._launch.misaligned for x in report.kernels)

@@ -27,7 +27,7 @@ class Launch:
         return self.kernel.schedules[0].specialisation
 
     def work(self, model: TimeModel) -> Work:
-        return in_one_launch([x.scheduler.work(x.config, model) for x in self.kernel.schedules])
+        return in_one_launch([x.scheduler.work(x.planned, model) for x in self.kernel.schedules])
 
     def estimated_seconds(self, model: TimeModel) -> float:
         return model.seconds(self.work(model))

@@ -13,7 +13,10 @@ from triweld.fusion.targets.time_model import in_one_launch
 
 
 def joint_configs(schedulers: Sequence[Scheduler[Any]]) -> tuple[float, list[KernelConfig]]:
-    """The least estimated time, and each GEMM's config. If they have none in common, no configs."""
+    """The least estimated time, and each GEMM's config. If they have none in common, no configs.
+
+    Those come last that leave most of the chip idle, throughout or in a second wave.
+    """
     model, options = schedulers[0].model, []
     for each in schedulers:
         configs = (
@@ -24,7 +27,9 @@ def joint_configs(schedulers: Sequence[Scheduler[Any]]) -> tuple[float, list[Ker
     for key in (key for key in options[0] if all(key in own for own in options)):
         chosen = [own[key] for own in options]
         work = in_one_launch([each.work(config, model) for each, config in zip(schedulers, chosen)])
-        found.append((model.starves_the_chip(work), model.seconds(work), chosen))
+        waves = (work.programs or 0) / model.target.multiprocessors
+        is_wasteful = model.starves_the_chip(work) or (work.resident == 1 and 1 < waves < 1.5)
+        found.append((is_wasteful, model.seconds(work), chosen))
     return min(found, key=lambda x: x[:2], default=(True, math.inf, []))[1:]
 
 

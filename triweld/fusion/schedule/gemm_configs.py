@@ -36,7 +36,7 @@ def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]
     assert isinstance(target, GpuTarget)
     tensor_cores = target.uses_tensor_cores(problem.dtype, model.tf32)
     smallest = problem._replace(extents=problem.least_extents or problem.extents)
-    most = target.accumulator_registers
+    most, sides = target.accumulator_registers, [problem.extents[x] for x in "mn"]
     budget = problem.register_budget if problem.is_aligned and tensor_cores else most // 4
 
     def rank(config: KernelConfig) -> tuple[int, bool, bool, bool, float, int]:
@@ -46,10 +46,15 @@ def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]
         allowed = min(2 * budget, most) if config.subtiled else budget
         allowed = min(allowed, most // 2) if config.peeled else allowed  # its tail takes pointers
         spilled = max(words // (target.warp_size * config.warps) - allowed, 0)
-        loses_wgmma = tensor_cores and rows < target.wgmma_rows <= problem.extents["m"]
+        is_too_small = tensor_cores and rows < target.wgmma_rows <= problem.extents["m"]
+        # Each group has a matrix of its own, so a narrow tile gets too little from L2.
+        is_too_small |= problem.is_grouped and columns < target.typical_gemm_tile <= min(sides)
         is_starved = target.is_starved_by(smallest.tile_count(config))
-        estimate = seconds(config) / (target.tma_preference if config.tma else 1)
-        return spilled, config.stages < 3, loses_wgmma, is_starved, estimate, -config.stages
+        estimate = seconds(config)
+        if config.tma:  # a short kernel gains less than its descriptors cost the host
+            is_long = estimate > target.launch_seconds + target.small_kernel_seconds
+            estimate *= target.tma_preference ** (-1 if is_long else 1)
+        return spilled, config.stages < 3, is_too_small, is_starved, estimate, -config.stages
 
     distinct = {str(config): config for config in _gpu_configs(problem, target, tensor_cores)}
     ranked = sorted(((rank(config), config) for config in distinct.values()), key=lambda x: x[0])

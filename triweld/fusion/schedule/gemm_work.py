@@ -131,12 +131,14 @@ def _on_a_gpu(
     computed = tiles * depth * sum(n * each.bytes for n, each in problem.computed(config))
     shared = shared_bytes(problem, config, gpu)
     resident = gpu.resident_programs(config.warps, _registers(problem, config, gpu), shared)
+    epilogue: float = area * problem.epilogue_instructions
+    if config.persistent and area // threads >= gpu.accumulator_registers:
+        epilogue *= gpu.large_tile_epilogue
     work = work._replace(
         flops=flops,
         cached_bytes=loaded,
         exposed_bytes=tiles * area * problem.epilogue_bytes,
-        instructions=tiles
-        * (area * problem.epilogue_instructions + threads * gpu.tile_instructions),
+        instructions=tiles * (epilogue + threads * gpu.tile_instructions),
         warps=config.warps,
         resident=1 if config.persistent else resident,
         is_persistent=config.persistent,

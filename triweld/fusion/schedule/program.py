@@ -60,6 +60,7 @@ class Schedule:
         config = chosen or self.candidates[0]
         if self.specialisation.is_portable:
             config = dataclasses.replace(config, tma=False, subtiled=False)
+        self.planned = config  # what the estimates go by, whatever the interpreter makes of it
         self.masked = scheduler.masked_loops(config)
         self.has_long_rows = scheduler.extents.get("r", 0) > config.blocks.get("r", 0)
         if self.specialisation.large_blocks:

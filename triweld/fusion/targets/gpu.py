@@ -162,6 +162,7 @@ class GpuTarget(Target):
     step_instructions: ClassVar[int] = 85
     access_instructions: ClassVar[int] = 5  # for a load's address, without TMA
     block_sum_slowdown: ClassVar[float] = 1.5  # tensor cores wait while a block's sum is added
+    large_tile_epilogue: ClassVar[float] = 0.6  # so many elements of a thread hide its latencies
     statistic_instructions: ClassVar[int] = 8
     statistic_exchanges: ClassVar[float] = 1.5  # for each element of a tile that is also reduced
     tma_preference: ClassVar[float] = 1.1  # all the quickest GEMMs that were measured used it

@@ -76,7 +76,7 @@ def _seconds_of(alternative: Program, launch: Launch) -> float:
     plan, model = schedule_program(alternative, strides, known), known.model
     calls = (cublas_seconds(x, plan.strides, model) for x in alternative if x.op is cublas)
     kernels = (x for parts in plan.schedules.values() for x in parts)
-    return sum(calls) + sum(model.seconds(x.scheduler.work(x.config, model)) for x in kernels)
+    return sum(calls) + sum(model.seconds(x.scheduler.work(x.planned, model)) for x in kernels)
 
 
 def _on_a_cpu(launch: Launch, cpu: CpuTarget) -> Decision:

@@ -17,9 +17,12 @@ import torch
 from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.module import Module
 from triweld.codegen_triton.host.single_launch import SingleLaunch
+from triweld.fusion.loops.gemm import GroupedGemmNest
+from triweld.fusion.loops.spec import nest_of
 from triweld.fusion.schedule.config import KernelConfig
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Value
+from triweld.graph.ops.views import view_base
 from triweld.graph.program import inline
 from triweld.graph.types import QUARTER_FLOATS
 from triweld.runtime.autotune.choices import Choice
@@ -139,6 +142,9 @@ class _Trial:
         layouts = list(zip(single.program.inputs, concrete(single.strides, sizes)))
         self._exact = [self._drawn(*layout, is_exact=True) for layout in layouts]
         self._normal = [self._drawn(*layout, is_exact=False) for layout in layouts]
+        for position, ends in self._even_groups(single).items():
+            self._exact[position].copy_(ends)
+            self._normal[position].copy_(ends)
         self._expected: list[torch.Tensor] | None = None
         self._writes = any(node.op.effect for node in single.program)
 
@@ -156,6 +162,16 @@ class _Trial:
         self, run: Callable[..., list[torch.Tensor]], inputs: list[Any]
     ) -> list[torch.Tensor]:
         return run(inputs.copy(), self._sizes, self._chip.device, self._chip.stream(), ())
+
+    def _even_groups(self, single: SingleLaunch) -> dict[int, torch.Tensor]:
+        """The ends of a grouped GEMM, by the input's position. Random ones would be an error."""
+        kernel = single.program.nodes[0]
+        if not isinstance(nest := nest_of(kernel), GroupedGemmNest):
+            return {}
+        ends = kernel.operands[kernel.attrs["body"].inputs.index(view_base(nest.ends))]
+        length, count = concrete((nest.extents[nest.grouped_loop], ends.type.numel), self._sizes)
+        even = torch.arange(1, count + 1) * length // count
+        return {single.program.inputs.index(ends): even.view(concrete(ends.shape, self._sizes))}
 
     def _drawn(self, value: Value, strides: Sequence[int], is_exact: bool) -> Any:
         if value.weak:
