@@ -48,7 +48,11 @@ def _in_the_code(launch: Launch, binary: Binary, work: Work) -> Iterator[str]:
     loops = sass.innermost_loops(code)
     products = [loop for loop in loops if sass.matching(loop, *_PRODUCTS)]
     hot = min(products, key=len, default=code)
-    widths = list(map(sass.width_of, sass.matching(hot, "LDG.", "LDGSTS", "STG")))
+    # A persistent loop holds the epilogue, whose plain loads of a bias are narrow and harmless.
+    loads = (
+        ["LDGSTS"] if work.is_persistent and sass.matching(hot, "UTMALDG") else ["LDG.", "LDGSTS"]
+    )
+    widths = list(map(sass.width_of, sass.matching(hot, *loads, "STG")))
     if sum(width < (8 if products else 4) for width in widths) >= max(len(widths) / 2, 8):
         yield "loads or stores a few bytes at a time"
     if products and not work.is_persistent and sass.matching(hot, "LDG."):

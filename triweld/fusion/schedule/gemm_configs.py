@@ -102,8 +102,9 @@ def _tiles(problem: GemmProblem, gpu: GpuTarget, tensor_cores: bool) -> Iterator
         depth = max(min(depth, next_power_of_two(problem.extents["k"]) // 2), problem.least_depth)
         while depth > problem.least_depth and _padding(problem.extents["k"], depth) > MOST_PADDING:
             depth //= 2
-        if tensor_cores and rows <= gpu.typical_gemm_tile:
-            columns = min(columns, max(next_power_of_two(problem.extents["n"]), gpu.warp_size))
+        if rows <= gpu.typical_gemm_tile:
+            least = gpu.warp_size if tensor_cores else SMALLEST_DOT_AXIS
+            columns = min(columns, max(next_power_of_two(problem.extents["n"]), least))
         yield KernelConfig(
             {"m": rows, "n": columns, "k": depth, **problem.fixed_blocks}, warps, stages
         )
