@@ -154,3 +154,10 @@ def test_a_broadcast_factor_compiles_for_sm_80(shapes):
     x, w = (b.create_input("bfloat16", shape) for shape in shapes)
     program = b.build(b.broadcast_to(x, (16, 512)) @ b.broadcast_to(w, (512, 4096)))
     assert "mma.sync" in tw.explain(program, target="sm_80").kernels[0].compile().ptx
+
+
+def test_a_small_dynamic_batch_keeps_tma():
+    b = tw.NetBuilder()
+    x, w = b.create_input("bfloat16", ("batch", 1024, 768)), b.create_input("bfloat16", (768, 768))
+    report = tw.explain(b.build(x @ w), sizes={"batch": 8}, gemm="triton")
+    assert "TMA" in report.kernels[0].choice

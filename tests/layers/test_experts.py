@@ -1,6 +1,7 @@
 """Grouped GEMMs, and the mixtures of experts that are made of them."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -17,6 +18,8 @@ from tests.helpers import (
     small_chip,
 )
 from tests.ptx.memory import Fault
+from triweld.codegen_triton.host.single_launch import SingleLaunch
+from triweld.runtime.autotune import search
 
 # Empty groups at the start, in the middle and at the end, one of several tiles, and rows left over.
 ENDS = [0, 3, 3, 140, 141, 141]
@@ -171,9 +174,11 @@ def test_hugging_faces_blocks_train_with_no_fallback(family, dtype, native):
     assert_same(*found)
 
 
-def test_tuning_gives_each_layout_ends_that_do_not_fall(native, empty_cache):
-    program = product_with_gradients((96, 32), (12, 32, 32), 12, "float32").to(DEVICE)
-    ends = torch.arange(8, 97, 8, dtype=torch.int32, device=DEVICE)
-    inputs = [sample(*x.shape) if x.dtype.is_floating_point else ends for x in program.inputs]
-    run = tw.compile(program, mode="max-autotune-no-cudagraphs")
-    assert_same(run(*inputs), tw.evaluate(program, *inputs))
+def test_tuning_gives_each_layout_even_groups():
+    """Ends that fall would trap on a GPU, and end its context."""
+    report = tw.explain(product_with_gradients((96, 32), (12, 32, 32), 12, "bfloat16"))
+    chip = types.SimpleNamespace(device=torch.device("cpu"))
+    for kernel in report.kernels:
+        trial = search._Trial(SingleLaunch(kernel._launch), chip, {})
+        ends = [x.tolist() for x in (*trial._exact, *trial._normal) if x.dtype == torch.int32]
+        assert ends == [list(range(8, 97, 8))] * 2

@@ -218,7 +218,8 @@ def allows_tf32() -> bool:
 
 def _size_class(size: int) -> tuple[int, int]:
     top = max(next_power_of_two(size), SMALLEST_SIZE_CLASS)
-    bottom = top // 2 + 1 if top > SMALLEST_SIZE_CLASS else 0
+    # Zero is apart from the other small sizes, since TMA takes no tensor that may be empty.
+    bottom = top // 2 + 1 if top > SMALLEST_SIZE_CLASS else min(size, 1)
     return bottom, top if size % ALIGNMENT == 0 else top - 1
 
 

@@ -113,7 +113,8 @@ def _moves_the_channels(node: Node) -> bool:
     """As when a model permutes its images to have the channels as their last axis."""
     if node.target is aten.transpose.int:
         return 1 in (axis % example(node).ndim for axis in node.args[1:])  # type: ignore[operator]
-    return node.target is aten.permute.default and node.args[1][1:2] != [1]  # type: ignore[index]
+    order: Any = node.args[1:]
+    return node.target is aten.permute.default and bool(order[0][1:2] != [1])
 
 
 def _copy(node: Node, like: torch.Tensor) -> Node:

@@ -209,8 +209,6 @@ class GemmScheduler(Scheduler[GemmNest]):
         loads_tiles = not self.addresses.stores.keys() >= set(self.addresses.whole_tiles())
         is_crowded = loads_tiles and self._problem.is_plain and instructions > gpu.light_epilogue
         is_heavy = instructions > gpu.heavy_epilogue or (is_crowded and not nest.partners)
-        # Unaligned stores take a pointer each, and so do the loads of a kernel without TMA.
-        is_heavy |= runs is None and self._problem.is_plain and not self._has_descriptors()
         return gpu.accumulator_registers // (4 if is_heavy else 2)
 
     @functools.cached_property

@@ -151,10 +151,10 @@ def _on_a_gpu(
         narrow_shared_accesses=tiles * area * gpu.statistic_exchanges * bool(problem.fixed_blocks),
     )
     if gpu.uses_tensor_cores(problem.dtype, tf32):
-        flops *= gpu.block_sum_slowdown if problem.sums_by_blocks else 1
-        if rows >= gpu.wgmma_rows:
-            flops *= max(gpu.full_rate_columns / columns, 1)
-        return work._replace(flops=flops, summing_flops=2 * products * problem.operand_sums)
+        slowdown = gpu.block_sum_slowdown if problem.sums_by_blocks else 1
+        slowdown *= max(gpu.full_rate_columns / columns, 1) if rows >= gpu.wgmma_rows else 1
+        summing = 2 * products * problem.operand_sums
+        return work._replace(flops=flops * slowdown, summing_flops=summing)
     # A thread multiplies a square of the tile, and loads its sides four elements at a time.
     sides = steps * config.blocks["k"] * threads * math.sqrt(area / threads) / 2
     return work._replace(
