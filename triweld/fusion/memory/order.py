@@ -14,6 +14,7 @@ from triweld.fusion.memory.layout import strides_of
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Value
 from triweld.graph.ops.creation import fill_constant, iota
+from triweld.graph.ops.patches import covering_windows
 from triweld.graph.ops.pointwise import Pointwise
 from triweld.graph.ops.views import View, is_plain_view, look_through_views
 from triweld.graph.symbolic.expressions import (
@@ -93,7 +94,8 @@ def likely_loads(
             continue
         seen.add(read)
         node, op = value.node, value.node and value.node.op
-        is_fused = isinstance(op, Pointwise) or is_plain_view(value)
+        # Other windows have their channels last. These lie in whichever order their image does.
+        is_fused = isinstance(op, Pointwise) or is_plain_view(value) or op is covering_windows
         if node is not None and is_fused and isinstance(op, Pointwise | View):
             pending += [each[:2] for each in op.reads(node, at)]
         else:

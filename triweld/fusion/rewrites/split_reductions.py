@@ -7,13 +7,15 @@ gives the same bits.
 
 from __future__ import annotations
 
-import dataclasses
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 
-from triweld.fusion.grouping.anchors import AnchorSweep
+from triweld.fusion.grouping.anchors import AnchorSweep, Cluster
 from triweld.fusion.loops.gemm import GemmNest
 from triweld.fusion.loops.parts import cut
 from triweld.fusion.loops.reduction import operand_index, reduction_extents
+from triweld.fusion.memory.buffers import plan_buffers
 from triweld.fusion.memory.image_layouts import image_layouts
 from triweld.fusion.memory.order import Digit, digits_of, likely_loads
 from triweld.fusion.rewrites.two_steps import Split, reduced_in_parts, scanned_in_parts
@@ -21,29 +23,20 @@ from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
-from triweld.graph.ops.matmul import is_gemm
 from triweld.graph.ops.reductions import Reduce, Scan
 from triweld.graph.ops.shifted_sums import shifted_sum
 from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.passes.cleanup import cse
 from triweld.graph.program import Program
-from triweld.graph.symbolic.expressions import product, variables_of
-from triweld.graph.symbolic.indexing import counter, next_power_of_two
+from triweld.graph.symbolic.expressions import Size, product, variables_of
+from triweld.graph.symbolic.indexing import Shape, counter, next_power_of_two
 
 
 @graph_pass(level=2, built_in=True)
 def split_reductions(program: Program, context: PassContext) -> Program:
     """The sum of a GEMM's operand stays whole, since that GEMM's kernel can compute it."""
-    settings = FusionSettings.of(context)
-    strides = {**settings.strides, **image_layouts(program, settings)}
-    settings = dataclasses.replace(settings, strides=strides)
-    nodes = (node for node in program if isinstance(node.op, Reduce | Scan))
-    wanted = {node: split for node in nodes if (split := _best_split(node, settings))}
-    if not wanted:
+    if not (wanted := _wanted_splits(program, FusionSettings.of(context))):
         return program
-    if settings.gemm != "library" and any(map(is_gemm, program)):
-        kernels = AnchorSweep(program, settings.model, settings.fuse).cluster_of
-        wanted = {x: wanted[x] for x in wanted if not isinstance(kernels[x].nest, GemmNest)}
     latest: dict[Value, Value] = {}  # a shift has been rewritten by the time that its sum is
 
     def visit(node: Node, original: Node) -> Value | None:
@@ -60,14 +53,46 @@ def split_reductions(program: Program, context: PassContext) -> Program:
     return cse(program.rebuild_with_originals(visit))
 
 
-def _best_split(node: Node, settings: FusionSettings) -> Split | None:
-    model, target, extents = settings.model, settings.model.target, reduction_extents(node)
+def _wanted_splits(program: Program, settings: FusionSettings) -> dict[Node, Split]:
+    model = settings.model
+    if not (nodes := _long_reductions(program, model)):
+        return {}
+    # A GEMM that gets a copy of its operand cannot take in a sum of the original.
+    buffered = plan_buffers(program, settings)
+    clusters = AnchorSweep(buffered, model, settings.fuse).cluster_of
+    kernels = {
+        x: clusters[y] for x, y in zip(nodes, _long_reductions(buffered, model), strict=True)
+    }
+    if settings.gemm != "library":
+        nodes = [node for node in nodes if not isinstance(kernels[node].nest, GemmNest)]
+    strides = {**settings.strides, **image_layouts(program, settings)}
+    loads = {node: _whole_loads(node, strides) for node in nodes}
+    loaded: defaultdict[Cluster, set[Value]] = defaultdict(set)
+    for node in nodes:
+        loaded[kernels[node]] |= {x for x, _ in loads[node]}
+    splits = ((x, _best_split(x, loads[x], loaded[kernels[x]], model)) for x in nodes)
+    return {node: split for node, split in splits if split}
+
+
+def _long_reductions(program: Program, model: TimeModel) -> list[Node]:
+    nodes = (node for node in program if isinstance(node.op, Reduce | Scan))
+    longest = model.target.longest_unsplit_reduction
+    return [node for node in nodes if model.guess(node.operands[0].type.numel) > longest]
+
+
+def _whole_loads(node: Node, strides: Mapping[Value, Shape]) -> list[tuple[Value, Size]]:
+    """The tensors that vary along both of a reduction's loops, each with its offset."""
+    at = operand_index(node, *map(counter, "xr", reduction_extents(node)))
+    loads = likely_loads(node.operands[0], at, strides)
+    return [(x, offset) for x, offset in loads if variables_of([offset]) >= variables_of(at)]
+
+
+def _best_split(
+    node: Node, loads: list[tuple[Value, Size]], shared: set[Value], model: TimeModel
+) -> Split | None:
+    """`shared` has what all the reductions of its kernel load. Together they may starve a chip."""
+    target, extents = model.target, reduction_extents(node)
     rows, length = map(model.guess, extents)
-    if rows * length <= target.longest_unsplit_reduction:
-        return None
-    at = operand_index(node, *map(counter, "xr", extents))
-    loads = likely_loads(node.operands[0], at, settings.strides)
-    loads = [(x, offset) for x, offset in loads if variables_of([offset]) >= variables_of(at)]
     in_that_order = {a: sum(model.bytes(x) for x, b in loads if a == b) for _, a in loads}
     value, offset = max(loads, key=lambda x: in_that_order[x[1]], default=(node.operands[0], 0))
     digits = [x for loop, n in zip("xr", extents) for x in digits_of(offset, loop, n, model)]
@@ -78,6 +103,9 @@ def _best_split(node: Node, settings: FusionSettings) -> Split | None:
     programs = max(rows // (target.columns_at_once(value.dtype) if split.inner else 1), 1)
     # A result along the row may be stored too, which is not known before grouping.
     moved = rows * length * (sum(x.dtype.itemsize for x, _ in loads) + value.dtype.itemsize)
+    if target.is_starved_by(programs):
+        others = shared - {x for x, _ in loads}
+        moved += sum(min(model.bytes(x), rows * length * x.dtype.itemsize) for x in others)
     is_large = moved > target.largest_starved_bytes
     has_short_runs = any(digits[k].loop == "r" for k in split.inner)
     is_long = rows * length // programs > target.longest_unsplit_reduction
