@@ -30,7 +30,7 @@ from triweld.graph.ops.group import spec_of
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.memory import materialize, write
 from triweld.graph.ops.parts import is_padded, loaded_base
-from triweld.graph.ops.pointwise import cast
+from triweld.graph.ops.pointwise import Pointwise, cast
 from triweld.graph.ops.views import is_plain_view
 from triweld.graph.program import Program
 from triweld.graph.types import widened
@@ -124,7 +124,12 @@ class _Sweep:
             return None
         first = min((use.cluster for use in uses), key=lambda cluster: cluster.rank)
         (use, *more) = (use for use in uses if use.cluster is first)
-        if use.index_map.loops is None or more or use.is_full:
+        if (
+            use.index_map.loops is None
+            or more
+            or use.is_full
+            or self._crowds_an_epilogue(node, use)
+        ):
             return None
         return use if self.fuse or not any(map(computes, first.nodes)) else None
 
@@ -142,9 +147,18 @@ class _Sweep:
         loads_anything = self.recomputation.recipes[value].sources
         if len(readers) > (MOST_COPIES if loads_anything else MOST_COPIES**2):
             return "it is read at too many indices to recompute"
-        needs = list(map(self._as_a_reader, readers))
+        if any(self._crowds_an_epilogue(node, use) for use in readers):
+            return "its loads would not fit into the registers of a GEMM's epilogue"
+        kernels = defaultdict(list)
+        for use in readers:
+            kernels[use.cluster].append(self._as_a_reader(use))
+        needs = [each for uses in kernels.values() for each in self._with_repeats(node, uses)]
         is_quicker = self.recomputation.prefers_storing(value, needs, int(owner is None))
         return "recomputing costs more than storing" if is_quicker else None
+
+    def _crowds_an_epilogue(self, node: Node, use: Use) -> bool:
+        in_one = isinstance(use.cluster.nest, GemmNest) and use.index_map.loops is not None
+        return in_one and _is_arithmetic(node) and self.recomputation.loads_many_tiles(node.result)
 
     def _as_a_reader(self, use: Use) -> Reader:
         assert use.cluster.nest is not None
@@ -152,6 +166,14 @@ class _Sweep:
         loops = names if names <= extents.keys() else extents
         evaluations = math.prod(self.model.guess(extents[name]) for name in loops)
         return Reader(evaluations, () if use.index_map.loops is None else use.cluster.sources)
+
+    def _with_repeats(self, node: Node, uses: list[Reader]) -> list[Reader]:
+        """One GPU kernel's uses as a single reader, if they overlap as the taps of a window do."""
+        evaluations = [each.evaluations for each in uses]
+        repeats = sum(evaluations) - max(*evaluations, self.model.guess(node.result.type.numel))
+        if repeats <= 0 or not (_is_arithmetic(node) and isinstance(self.model.target, GpuTarget)):
+            return uses
+        return [Reader(sum(evaluations), {x for each in uses for x in each.sources}, repeats)]
 
     def _pointwise_kernel(self, node: Node, position: int, readers: list[Use]) -> Use:
         """A new one, or one that reads the same data, stores the same layout and runs in time."""
@@ -182,6 +204,12 @@ class _Sweep:
         is_short = isinstance(gpu, GpuTarget) and gpu.is_starved_by(size // gpu.pointwise_block)
         sources = self.anchors.roots_of(node)
         return [x for x in sources if not (is_short and x.type.numel == 1 < size)]
+
+
+def _is_arithmetic(node: Node) -> bool:
+    """Whether an op does more than pad or widen its operand, which would be cheaper to store."""
+    widens = node.op is cast and node.result.dtype.itemsize > node.operands[0].dtype.itemsize
+    return isinstance(node.op, Pointwise) and not widens
 
 
 def _widens_an_operand(node: Node, use: Use) -> bool:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from triweld.fusion.limits import MOST_RECOMPUTED_INSTRUCTIONS, MOST_TRACKED
 from triweld.fusion.loops.elementwise import is_elementwise
+from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Value
-from triweld.graph.ops.views import is_plain_view, view_base
+from triweld.graph.ops.views import is_plain_view, narrow, view_base
 from triweld.graph.program import Program
 
 
@@ -19,6 +20,7 @@ class Recipe(NamedTuple):
 
     sources: frozenset[Value]
     instructions: int = 0
+    slices: frozenset[Value] = frozenset()  # the last ones taken, each of which is loaded apart
 
 
 class Reader(NamedTuple):
@@ -26,6 +28,7 @@ class Reader(NamedTuple):
 
     evaluations: int
     sources: Collection[Value] = ()
+    repeats: int = 0  # of the evaluations: those of an element that it also wants at another index
 
 
 class Recomputation:
@@ -41,13 +44,16 @@ class Recomputation:
             recipe = self.recipes[node.result] = Recipe(
                 frozenset().union(*(part.sources for part in parts)),
                 model.instructions(node) + sum(part.instructions for part in dict.fromkeys(parts)),
+                frozenset([node.result] if node.op is narrow else ()).union(
+                    *(part.slices for part in parts if node.op is not narrow)
+                ),
             )
             if node.result not in in_memory and not self._is_worth_loading(node.result):
                 inlined[node.result] = recipe
 
     def prefers_storing(self, value: Value, readers: Collection[Reader], launches: int) -> bool:
         """Storing takes `launches` more launches: 0 if some kernel computes the value anyway."""
-        model, (sources, instructions) = self.model, self.recipes[value]
+        model, (sources, instructions, _) = self.model, self.recipes[value]
         numel, read, again, written = model.guess(value.type.numel), 0.0, 0.0, 0
         for source in sources:
             # A slice or a gather touches no more of its source than it gives.
@@ -58,9 +64,13 @@ class Recomputation:
             again += share * sum(source not in each.sources for each in readers)
             written += 0 if is_shared or source in self._in_memory else model.bytes(source)
         evaluations = sum(each.evaluations for each in readers)
+        hidden = min(instructions, model.target.hidden_instructions)
+        # A repeat finds its sources in the cache, so no wait hides its arithmetic or its loads.
+        repeating = hidden + GpuTarget.access_instructions * max(len(sources) - 1, 0)
+        repeats = sum(each.repeats for each in readers)
         recomputing = Work(
             exposed_bytes=again + written,
-            instructions=max(instructions - model.target.hidden_instructions, 0) * evaluations,
+            instructions=(instructions - hidden) * evaluations + repeating * repeats,
             launches=0,
         )
         storing = Work(
@@ -70,8 +80,17 @@ class Recomputation:
         )
         return model.seconds(storing) <= model.seconds(recomputing)
 
+    def loads_many_tiles(self, value: Value) -> bool:
+        """Whether it loads too many tiles to fit beside a GPU's accumulator, as pooling does."""
+        model, slices = self.model, self.recipes[value].slices
+        tiles = sum(x.type.numel == value.type.numel for x in slices)
+        if not isinstance(model.target, GpuTarget) or tiles <= model.target.loaded_tiles:
+            return False
+        loading = Work(bytes=tiles * model.bytes(value), launches=0)
+        return model.seconds(loading) > model.target.launch_seconds
+
     def _is_worth_loading(self, value: Value) -> bool:
-        sources, instructions = self.recipes[value]
+        sources, instructions, _ = self.recipes[value]
         is_too_long = len(sources) > MOST_TRACKED or instructions > MOST_RECOMPUTED_INSTRUCTIONS
         once = [Reader(self.model.guess(value.type.numel))]
         return not is_plain_view(value) and (is_too_long or self.prefers_storing(value, once, 0))
