@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from triweld.fusion.convolution.implicit_gemm import ImplicitGemm, moved
-from triweld.fusion.limits import MOST_DIRECT_TERMS, MOST_WRITTEN_OUT_TAPS
+from triweld.fusion.limits import MOST_DIRECT_TERMS, MOST_STRIP_PRODUCTS, MOST_WRITTEN_OUT_TAPS
 from triweld.fusion.loops.parts import cut, unflattened
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS
 from triweld.fusion.targets.gpu import GpuTarget
@@ -113,8 +113,10 @@ def summed_over_the_pixels(gemm: ImplicitGemm, geometry: Geometry, model: TimeMo
     products over a strip of rows, and so they share most of their loads.
     """
     (_, groups, filters, pixels), (batch, _, rows, *others) = gemm.left.shape, geometry.output
-    tallest = GpuTarget.tallest_strip if isinstance(model.target, GpuTarget) else 0
-    down, across = _written_out(geometry.window, tallest)
+    is_a_gpu = isinstance(model.target, GpuTarget)
+    down, across = _written_out(geometry.window, MOST_STRIP_PRODUCTS // 4 if is_a_gpu else 0)
+    assert isinstance(down, int)
+    tallest = min(max(GpuTarget.tallest_strip, down), MOST_STRIP_PRODUCTS // max(down, 1))
     is_shared = down != 1 and isinstance(rows, int)
     height = max(n for n in range(1, tallest + 1) if rows % n == 0) if is_shared else 1
     strips = batch * (rows // height), height, product(others)
@@ -127,8 +129,7 @@ def summed_over_the_pixels(gemm: ImplicitGemm, geometry: Geometry, model: TimeMo
         return widen(reshaped(x, (pixels // height, *x.shape[2:5])))
 
     gradients, sums = [piece(left, row, 0) for row in range(height)], []
-    parts = _parts(pixels // height, columns * groups * filters, model) if tallest else (1, pixels)
-    assert isinstance(down, int)
+    parts = _parts(pixels // height, columns * groups * filters, model) if is_a_gpu else (1, pixels)
     for tap in range(down):
         total = gradients[0] * piece(right, 0, tap)
         for row in range(1, height):

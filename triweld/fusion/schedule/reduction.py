@@ -113,6 +113,11 @@ class ReductionScheduler(Scheduler[ReductionNest]):
             reductions = len(self.nest.reduction_reads)
             crowding = max(reductions / gpu.accumulator_tiles, loads / gpu.loaded_tiles)
             columns = max(columns // next_power_of_two(math.ceil(crowding)), 1)
+            itemsize = min((x.dtype.itemsize for x in across), default=ALIGNMENT)
+            is_narrow = block * columns * itemsize < warps * gpu.warp_size * ALIGNMENT
+            if across and is_narrow and reductions > 2 * gpu.accumulator_tiles:
+                # Half the threads have twice the registers each, and so keep their loads wide.
+                warps = min(warps, max(warps // 2, gpu.strip_warps))
         peeled = columns < length and self._has_padded_rows()
         return [KernelConfig({"x": block, "r": columns}, warps, peeled=peeled)]
 
