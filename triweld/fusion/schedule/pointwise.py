@@ -62,14 +62,14 @@ class PointwiseScheduler(Scheduler[LoopNest]):
             columns = self.nest.part_size or min(max(gpu.looped_tile // rows, 1), widest)
             rows = max(gpu.looped_tile // columns, 1) if self.nest.part_size else rows
             return [KernelConfig({"m": rows, "n": columns}, warps_for(rows * columns, 16, most=8))]
-        numel, is_crowded = (
-            self.extents["x"],
-            len(self.addresses.whole_tiles()) > gpu.tensors_at_full_block,
-        )
-        block = gpu.pointwise_block // 2 if is_crowded else gpu.pointwise_block
+        numel, tiles = self.extents["x"], len(self.addresses.whole_tiles())
+        block = gpu.pointwise_block // (2 if tiles > gpu.tensors_at_full_block else 1)
+        # Every load may come before the first store, so a thread holds its part of all the tiles.
+        per_thread = next((n for n in (4, 2) if n * tiles <= gpu.thread_registers), 1)
+        block = block * per_thread // 4
         block = halved_to_fill(block, gpu.smallest_pointwise_block, numel, gpu.programs_to_fill)
         clipped = min(block, max(next_power_of_two(numel), gpu.warp_size))
-        return [KernelConfig({"x": clipped}, warps_for(block, per_thread=4, most=4))]
+        return [KernelConfig({"x": clipped}, warps_for(block, per_thread, most=4))]
 
     def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]:
         if isinstance(self.nest, TiledNest):
