@@ -1,0 +1,143 @@
+"""Patterns from whole models whose plainest plan is slow. Each gets a good one, and is right."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import triweld as tw
+from benchmarks.audit.__main__ import findings
+from tests.helpers import DEVICE, assert_same, compiled, sample
+
+
+def image(*shape, dtype=torch.float32):
+    return sample(*shape, dtype=dtype).contiguous(memory_format=torch.channels_last)
+
+
+def unmarked(function, *inputs):
+    torch.compiler.reset()
+    report = tw.explain(function, *inputs, target="sm_90")
+    assert not list(findings(report))
+    return report
+
+
+def whole_numbers(*shape):
+    """Their sums are exact in any order."""
+    return image(*shape).clamp(-1, 1).round()
+
+
+def assert_as_eager(function, *inputs, **options):
+    assert_same(compiled(function, target="sm_90")(*inputs), function(*inputs), **options)
+
+
+def sum_beside_a_copied_operand(dy, x):
+    rows = (dy * 2).permute(0, 2, 1, 3).flatten(2).flatten(0, 1)
+    return rows.T @ x, rows.sum(0)
+
+
+def test_a_sum_that_its_gemm_cannot_take_is_split():
+    dy, x = sample(1024, 3, 49, 32, dtype=torch.half), sample(1024 * 49, 384, dtype=torch.half)
+    unmarked(sum_beside_a_copied_operand, dy, x)
+
+
+def test_values_of_a_sum_beside_a_copied_operand(every_engine):
+    dy, x = whole_numbers(32, 3, 49, 32).contiguous(), whole_numbers(1, 1, 32 * 49, 16)[0, 0]
+    assert_as_eager(sum_beside_a_copied_operand, dy, x)
+
+
+def sums_of_one_kernel(x, *others):
+    return [(x * y).sum(0) for y in others]
+
+
+def test_small_sums_are_split_if_their_kernel_is_large():
+    inputs = [sample(3136, 512, dtype=torch.bfloat16) for _ in range(6)]
+    report = unmarked(sums_of_one_kernel, *inputs)
+    assert report.kernels[0].programs >= report.target.multiprocessors
+    assert_as_eager(sums_of_one_kernel, *(x.clamp(-1, 1).round() for x in inputs))
+
+
+def summed_pooling_gradient(dy, x, winners):
+    geometry = [3, 3], [2, 2], [1, 1], [1, 1], False
+    dx = torch.ops.aten.max_pool2d_with_indices_backward(dy, x, *geometry, winners)
+    return (dx * x).sum((0, 2, 3))
+
+
+def pooled(*shape):
+    y, winners = F.max_pool2d(x := whole_numbers(*shape), 3, 2, 1, return_indices=True)
+    return y, x, winners
+
+
+def test_the_parts_of_a_pooling_gradient_follow_its_image():
+    report = unmarked(summed_pooling_gradient, *pooled(16, 64, 56, 56))
+    assert report.kernels[0].programs >= report.target.multiprocessors
+
+
+def test_values_of_a_pooling_gradient_in_parts(every_engine):
+    assert_as_eager(summed_pooling_gradient, *pooled(2, 16, 67, 66))
+
+
+def pooling_between_norms(x, w):
+    y = F.group_norm(x, 1, w, w)
+    z = x + F.avg_pool2d(y, 3, 1, 1, count_include_pad=False) - y
+    return z, F.group_norm(z, 1, w, w)
+
+
+@pytest.mark.parametrize("shape", [(64, 512, 7, 7), (64, 128, 28, 28)])
+def test_what_a_window_reads_is_computed_once(shape):
+    x, w = image(*shape, dtype=torch.bfloat16), sample(shape[1], dtype=torch.bfloat16)
+    unmarked(pooling_between_norms, x, w)
+
+
+def test_values_of_pooling_between_norms(every_engine):
+    assert_as_eager(pooling_between_norms, image(2, 48, 15, 14), sample(48), atol=1e-4, rtol=1e-4)
+
+
+def pooling_beside_a_gemm(x, y, w):
+    return (F.max_pool2d(x, 3, 2, 1) + F.conv2d(y, w)).relu()
+
+
+def test_large_pooling_stays_out_of_an_epilogue():
+    shapes = (16, 256, 37, 37), (16, 128, 19, 19), (256, 128, 1, 1)
+    inputs = [whole_numbers(*shape).bfloat16() for shape in shapes]
+    (gemm,) = (x for x in unmarked(pooling_beside_a_gemm, *inputs).kernels if x.kind == "matmul")
+    assert not any("pool" in op for op in gemm.ops)
+    assert_as_eager(pooling_beside_a_gemm, *inputs)
+
+
+def depthwise_weight_gradient(dy, x, w):
+    geometry = [1, 1], [w.shape[2] // 2] * 2, [1, 1], False, [0, 0], len(w)
+    return torch.ops.aten.convolution_backward(dy, x, w, None, *geometry, [False, True, False])[1]
+
+
+def test_the_taps_of_a_tall_window_share_wide_loads():
+    x, w = image(4, 384, 32, 32, dtype=torch.bfloat16), sample(384, 1, 9, 9, dtype=torch.bfloat16)
+    first = tw.explain(depthwise_weight_gradient, x, x.clone(), w, target="sm_90").kernels[0]
+    assert first.source.count("tl.load") < first.source.count("tl.fma") / 2
+    assert "ld.global.v4.b32" in first.compile().ptx and not first.compile().spill_bytes
+
+
+@pytest.mark.parametrize(("window", "rows"), [(9, 8), (13, 10), (19, 5)])
+def test_values_of_a_tall_windows_gradient(window, rows, every_engine):
+    dy, x = (whole_numbers(2, 8, rows, 6) for _ in range(2))
+    run = compiled(depthwise_weight_gradient, target="sm_90", convolution="triton")
+    w = sample(8, 1, window, window)
+    assert_same(run(dy, x, w), depthwise_weight_gradient(dy, x, w))
+
+
+@pytest.mark.parametrize(("offset", "is_wide"), [(8, True), (1, False)])
+def test_a_strided_view_is_as_aligned_as_its_start(offset, is_wide, every_engine):
+    def doubled(x):
+        return (x + 1).as_strided((32, 64), (128, 1), offset) * 2
+
+    x = sample(4200)
+    last = tw.explain(doubled, x, target="sm_90").kernels[-1]
+    assert ("ld.global.v4" in last.compile().ptx) == is_wide
+    assert_as_eager(doubled, x)
+
+
+def test_a_kernel_of_many_tensors_gives_each_thread_few_elements(every_engine):
+    def updated(x, *others):
+        return [x * y for y in others]
+
+    inputs = [torch.rand(300, device=DEVICE) for _ in range(61)]
+    unmarked(updated, *inputs)
+    assert_as_eager(updated, *inputs)
