@@ -136,8 +136,8 @@ def test_a_strided_view_is_as_aligned_as_its_start(offset, is_wide, every_engine
 
 def test_a_kernel_of_many_tensors_gives_each_thread_few_elements(every_engine):
     def updated(x, *others):
-        return [x * y for y in others]
+        return [x / y.sqrt() + z for y, z in zip(others[::2], others[1::2])]
 
-    inputs = [torch.rand(300, device=DEVICE) for _ in range(61)]
+    inputs = [torch.rand(256, device=DEVICE) + 1 for _ in range(81)]
     unmarked(updated, *inputs)
     assert_as_eager(updated, *inputs)

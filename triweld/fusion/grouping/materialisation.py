@@ -170,8 +170,10 @@ class _Sweep:
     def _with_repeats(self, node: Node, uses: list[Reader]) -> list[Reader]:
         """One GPU kernel's uses as a single reader, if they overlap as the taps of a window do."""
         evaluations = [each.evaluations for each in uses]
-        repeats = sum(evaluations) - max(*evaluations, self.model.guess(node.result.type.numel))
-        if repeats <= 0 or not (_is_arithmetic(node) and isinstance(self.model.target, GpuTarget)):
+        once = max(*evaluations, self.model.guess(node.result.type.numel))
+        repeats = sum(evaluations) - once
+        is_dense = repeats > 2 * once  # a window with a stride repeats too little to show
+        if not (is_dense and _is_arithmetic(node) and isinstance(self.model.target, GpuTarget)):
             return uses
         return [Reader(sum(evaluations), {x for each in uses for x in each.sources}, repeats)]
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
-from triweld.fusion.limits import MOST_RECOMPUTED_INSTRUCTIONS, MOST_TRACKED
+from triweld.fusion.limits import MOST_PIECES, MOST_RECOMPUTED_INSTRUCTIONS, MOST_TRACKED
 from triweld.fusion.loops.elementwise import is_elementwise
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
@@ -40,7 +40,7 @@ class Recomputation:
         self.recipes: dict[Value, Recipe] = {}
         inlined: dict[Value, Recipe] = {}  # a reader's recipe includes these, and loads any other
         for node in filter(is_elementwise, program):
-            parts = [inlined.get(x) or Recipe(frozenset([x])) for x in node.operands if not x.weak]
+            parts = [inlined.get(x) or self._loaded(x) for x in node.operands if not x.weak]
             recipe = self.recipes[node.result] = Recipe(
                 frozenset().union(*(part.sources for part in parts)),
                 model.instructions(node) + sum(part.instructions for part in dict.fromkeys(parts)),
@@ -88,6 +88,14 @@ class Recomputation:
             return False
         loading = Work(bytes=tiles * model.bytes(value), launches=0)
         return model.seconds(loading) > model.target.launch_seconds
+
+    def _loaded(self, value: Value) -> Recipe:
+        """A value with a single reader may yet be computed there, and then its slices are too."""
+        is_private = value not in self._shared and value not in self._in_memory
+        slices = self.recipes[value].slices if is_private and value in self.recipes else ()
+        return Recipe(
+            frozenset([value]), 0, frozenset(slices if len(slices) <= MOST_PIECES else ())
+        )
 
     def _is_worth_loading(self, value: Value) -> bool:
         sources, instructions, _ = self.recipes[value]

@@ -23,6 +23,7 @@ from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.parts import PARTIALS
 from triweld.graph.ops.reductions import Reduce, Scan
 from triweld.graph.ops.shifted_sums import shifted_sum
 from triweld.graph.passes.base import PassContext, graph_pass
@@ -69,7 +70,8 @@ def _wanted_splits(program: Program, settings: FusionSettings) -> dict[Node, Spl
     loads = {node: _whole_loads(node, strides) for node in nodes}
     loaded: defaultdict[Cluster, set[Value]] = defaultdict(set)
     for node in nodes:
-        loaded[kernels[node]] |= {x for x, _ in loads[node]}
+        # Partial results are in the cache, and their sums share a launch with many others.
+        loaded[kernels[node]] |= {x for x, _ in loads[node] if not x.made_by(*PARTIALS.values())}
     splits = ((x, _best_split(x, loads[x], loaded[kernels[x]], model)) for x in nodes)
     return {node: split for node, split in splits if split}
 
