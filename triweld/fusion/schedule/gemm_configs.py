@@ -84,6 +84,7 @@ def _gpu_configs(
 
 def _tiles(problem: GemmProblem, gpu: GpuTarget, tensor_cores: bool) -> Iterator[KernelConfig]:
     table = gpu.tensor_core_tiles if tensor_cores else gpu.scalar_core_tiles
+    widest = next_power_of_two(problem.extents["n"])
     is_tall = problem.extents["m"] >= gpu.typical_gemm_tile
     if tensor_cores and problem.extents["m"] <= SMALLEST_DOT_AXIS:
         table = gpu.skinny_tiles
@@ -102,12 +103,14 @@ def _tiles(problem: GemmProblem, gpu: GpuTarget, tensor_cores: bool) -> Iterator
         depth = max(min(depth, next_power_of_two(problem.extents["k"]) // 2), problem.least_depth)
         while depth > problem.least_depth and _padding(problem.extents["k"], depth) > MOST_PADDING:
             depth //= 2
-        if rows <= gpu.typical_gemm_tile:
-            least = gpu.warp_size if tensor_cores else SMALLEST_DOT_AXIS
-            columns = min(columns, max(next_power_of_two(problem.extents["n"]), least))
-        yield KernelConfig(
-            {"m": rows, "n": columns, "k": depth, **problem.fixed_blocks}, warps, stages
-        )
+        widths = [columns]
+        if not tensor_cores:  # the whole width stays, for a launch that is shared with a wider GEMM
+            widths.insert(0, min(columns, max(widest, SMALLEST_DOT_AXIS)))
+        elif rows <= gpu.typical_gemm_tile:
+            widths = [min(columns, max(widest, gpu.warp_size))]
+        for width in widths:
+            blocks = {"m": rows, "n": width, "k": depth, **problem.fixed_blocks}
+            yield KernelConfig(blocks, warps, stages)
 
 
 def _padding(extent: int, block: int) -> float:
