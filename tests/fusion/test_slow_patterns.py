@@ -141,3 +141,20 @@ def test_a_kernel_of_many_tensors_gives_each_thread_few_elements(every_engine):
     inputs = [torch.rand(256, device=DEVICE) + 1 for _ in range(81)]
     unmarked(updated, *inputs)
     assert_as_eager(updated, *inputs)
+
+
+def test_updates_that_share_only_a_rate_run_side_by_side(every_engine):
+    def step(weights, gradients, rate):
+        for weight, gradient in zip(weights, gradients):
+            weight.sub_(gradient * rate.exp())
+
+    def tensors(make, *shapes):
+        return [[make(shape) for shape in shapes] for _ in "wg"]
+
+    large = tensors(lambda n: torch.empty(n, device="meta"), *[(768, 3072)] * 3, *[(768,)] * 3)
+    (launch,) = tw.explain(step, *large, torch.empty((), device="meta")).kernels
+    assert len(launch._launch.kernel.schedules) == 6
+    weights, gradients = tensors(lambda n: sample(*n), (40, 70), (40, 70), (5,))
+    expected, rate = [x.clone() for x in weights], sample()
+    compiled(step)(weights, gradients, rate), step(expected, gradients, rate)
+    assert_same(weights, expected)

@@ -1,6 +1,6 @@
 """Horizontal fusion: small, independent kernels share a launch, as a group of kernels.
 
-Its kind is "bundle" in the IR and in reports.
+On a GPU, updates of inputs count as small at any size. The kind is "bundle" in IR and reports.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from triweld.fusion.loops.nest import NotOneKernel
 from triweld.fusion.loops.spec import make_kernel
 from triweld.fusion.memory.layout import overwritten
 from triweld.fusion.settings import FusionSettings
+from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.group import SPEC_RULES, KernelSpec, spec_of
@@ -44,9 +45,10 @@ def bundle_small_kernels(program: Program, context: PassContext) -> Program:
     for node in program:
         position, conflicts, members = len(launches), hazards.conflicts(node), [node]
         awaited |= conflicts
-        if _is_small(node, settings.model):
+        if _may_join(node, settings.model):
             later = with_room[bisect.bisect(with_room, max(conflicts, default=-1)) :]
-            if sum(map(settings.model.bytes, node.results)) > target.largest_early_bytes:
+            fresh = (x for x in node.results if overwritten(x) is None)
+            if sum(map(settings.model.bytes, fresh)) > target.largest_early_bytes:
                 later = [k for k in later if k == position - 1]
             if not later and with_room and with_room[-1] not in awaited:
                 earlier = with_room.pop()
@@ -90,7 +92,7 @@ class _Hazards:
         return [self._bases.get(value, value) for value in values if value is not None]
 
 
-def _is_small(node: Node, model: TimeModel) -> bool:
+def _may_join(node: Node, model: TimeModel) -> bool:
     spec, target, tensors = spec_of(node), model.target, (*node.operands, *node.results)
     if spec is None or spec.kind not in _SMALL_KINDS:
         return False
@@ -100,6 +102,9 @@ def _is_small(node: Node, model: TimeModel) -> bool:
     most_tensors = target.most_tensors_in_a_launch // MOST_KERNELS_IN_A_LAUNCH
     if len(tensors) > most_tensors or any(0 in x.shape for x in tensors):
         return False
+    only_updates = all(x is not None and x.node is None for x in map(overwritten, node.results))
+    if isinstance(target, GpuTarget) and spec.kind == "pointwise" and only_updates:
+        return True  # it takes no memory, and an optimizer has dozens that each end on an idle wave
     # A scatter touches no more of any tensor than it has updates, as when a cache gets one token.
     most = min((model.guess(x.operands[1].type.numel) for x in puts), default=math.inf)
     moved = sum(min(model.bytes(x), most * x.dtype.itemsize) for x in tensors)

@@ -62,6 +62,7 @@ class _Sweep:
         self.uses: dict[Value, dict[Use, None]] = defaultdict(dict)
         self.in_memory = _values_in_memory(program, fused_operands(program, settings))
         self.recomputation = Recomputation(program, self.model, self.in_memory)
+        self.updates = {node.operands[1] for node in program if node.op is write}
         self.pointwise_kernels: dict[Hashable, Use] = {}  # by what they read, and how they store
         for position, node in reversed(list(enumerate(program))):
             if is_fusible(node):
@@ -197,15 +198,17 @@ class _Sweep:
         return use
 
     def _worth_sharing(self, node: Node) -> list[Value]:
-        """The tensors that it reads. For a short result on a GPU, numbers do not count.
+        """The tensors that it reads. On a GPU, numbers do not count if a bundle can take it.
 
-        An optimizer's many biases would otherwise be updated one after another by a few threads,
-        for the sake of one learning rate. Apart, they run side by side in a bundle.
+        Each thread would otherwise update many of an optimizer's tensors one after another, for
+        the sake of one learning rate.
         """
         gpu, size = self.model.target, self.model.guess(node.result.type.numel)
-        is_short = isinstance(gpu, GpuTarget) and gpu.is_starved_by(size // gpu.pointwise_block)
+        is_bundled = isinstance(gpu, GpuTarget) and (
+            node.result in self.updates or gpu.is_starved_by(size // gpu.pointwise_block)
+        )
         sources = self.anchors.roots_of(node)
-        return [x for x in sources if not (is_short and x.type.numel == 1 < size)]
+        return [x for x in sources if not (is_bundled and x.type.numel == 1 < size)]
 
 
 def _is_arithmetic(node: Node) -> bool:
