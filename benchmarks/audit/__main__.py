@@ -18,7 +18,7 @@ from triweld.tools.explain.report import Report
 
 def planned(case: Case) -> Report:
     torch.compiler.reset()
-    workload = whole_models.without_data(case.build)
+    workload = whole_models.without_data(case.build, case.on_the_cpu)
     with whole_models.matmul_precision(workload):
         function, inputs, train = workload
         return tw.explain(function, *inputs, train=train, dynamic=case.dynamic, target="sm_90")

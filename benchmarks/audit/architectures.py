@@ -27,6 +27,7 @@ PRECISIONS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
 class Case(NamedTuple):
     build: Callable[[], Workload]
     dynamic: bool = False
+    on_the_cpu: bool = False  # torch 2.11 cannot trace some models on the meta device
 
 
 def _vision(model: str, how: str, batch: int = 64, side: int = 224, **options: Any) -> Case:
@@ -53,7 +54,7 @@ def _transformer(
         given = (x.to(dtype) if x.is_floating_point() else x for x in inputs())
         return task(w.transformer(model, **config).to(dtype), call, *given, **precision)
 
-    return Case(build, "dynamic" in how)
+    return Case(build, "dynamic" in how, "cpu" in how)
 
 
 def _language(model: str, how: str, batch: int = 8, length: int = 512, **config: Any) -> Case:
@@ -118,13 +119,13 @@ CASES = {
     "electra": _encoder("ElectraModel", "tf32 dynamic"),
     "deberta_v2": _encoder("DebertaV2Model", "fp16"),
     "modernbert": _encoder("ModernBertModel", "bf16", 8, 1024, num_hidden_layers=2),
-    "mpnet": _encoder("MPNetModel", "fp16 dynamic"),
+    "mpnet": _encoder("MPNetModel", "fp16 dynamic cpu"),
     "gpt2": _language("GPT2LMHeadModel", "fp16 dynamic", 4, 1000),
     "gpt_neox": _language("GPTNeoXForCausalLM", "bf16 train", 2, 2048),
-    "gptj": _language("GPTJForCausalLM", "fp16", 2, 1024),
+    "gptj": _language("GPTJForCausalLM", "fp16 cpu", 2, 1024),
     "opt": _language("OPTForCausalLM", "autocast16 train dynamic"),
-    "bloom": _language("BloomForCausalLM", "bf16 train", hidden_size=1024, n_head=16),
-    "falcon": _language("FalconForCausalLM", "bf16", 2, 2048),
+    "bloom": _language("BloomForCausalLM", "bf16 train cpu", hidden_size=1024, n_head=16),
+    "falcon": _language("FalconForCausalLM", "bf16 cpu", 2, 2048),
     "mistral": _language("MistralForCausalLM", "bf16 train", 1, 4096, sliding_window=1024),
     "mixtral": _language("MixtralForCausalLM", "bf16", 2, 2048),
     "qwen2": _language("Qwen2ForCausalLM", "autocast train", 4, 1024, **_QWEN2),

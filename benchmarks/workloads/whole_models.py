@@ -290,17 +290,17 @@ def build(name: str, size: Resize = int) -> Workload:
     return _builders(is_small=size is not int)[name]()
 
 
-def without_data(build: Callable[[], Workload]) -> Workload:
+def without_data(build: Callable[[], Workload], on_the_cpu: bool = False) -> Workload:
     """What `build` gives, with no weights drawn, for `tw.explain` to plan.
 
     Its tensors are on the meta device. torch has no autocast there, so a task that needs it gets
-    CPU tensors whose memory is never touched.
+    CPU tensors, and the memory of its weights is never touched.
     """
     with torch.device("meta"):
         function, inputs, train = build()
-    if isinstance(function, Task) and function.autocast is not None:
+    if isinstance(function, Task) and (on_the_cpu or function.autocast is not None):
         function = _unwritten_on_the_cpu(function)
-        inputs = [torch.empty_like(x, device="cpu") for x in inputs]
+        inputs = [torch.ones_like(x, device="cpu") for x in inputs]  # tokens may be looked up
     return Workload(function, inputs, train)
 
 
