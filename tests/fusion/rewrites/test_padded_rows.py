@@ -81,3 +81,10 @@ def test_a_reshaped_result_of_cublas_is_still_loaded_in_vectors():
     report = tw.explain(lambda x, *rest: (y := F.linear(x, *rest), y.softmax(-1)), *inputs)
     assert any(node.op.name == "alias" for node in report.programs[0])
     assert report.kernels and not any(x._launch.misaligned for x in report.kernels)
+
+
+def test_a_ragged_depth_in_fp16_is_summed_before_it_is_rounded():
+    x, y = (sample(*shape, dtype=torch.half).zero_() for shape in ((16, 1025), (1025, 16)))
+    x[:, 0], x[:, -1], y[0], y[-1] = -256, 256, 256, 257  # each term alone would overflow
+    run = compiled(torch.mm, target="sm_90", gemm="library")
+    assert run(x, y).eq(256).all()

@@ -86,6 +86,8 @@ def _ragged_loop(gemm: Node, model: TimeModel) -> str | None:
     lengths = dict(zip("mnk", map(model.guess, (*gemm.result.shape, contracted_size(gemm)))))
     ragged = [loop for loop, n in lengths.items() if n * x.dtype.itemsize % ALIGNMENT]
     contiguous = {loops[-1] for loops in _loops_of(gemm)}
+    if x.dtype == torch.float16:  # a part of the sum could overflow where the whole does not
+        contiguous.discard("k")
     long = (z for z in ragged if z in contiguous and lengths[z] >= GpuTarget.shortest_padded_row)
     return max(long, key=lengths.__getitem__, default=None) if x.rank == y.rank == 2 else None
 
