@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,10 +30,13 @@ from triweld.graph.passes.folding import split_constant_work
 from triweld.graph.passes.manager import PassManager, PassRecord
 from triweld.graph.program import Program
 from triweld.runtime.autotune.convolutions import convolution_times
+from triweld.runtime.cuda.streams import Kept
 from triweld.runtime.engines import ENGINES, Engine, chip_of
-from triweld.runtime.executable import Executable, allows_tf32, engine_for
+from triweld.runtime.executable import Executable, engine_for
 from triweld.runtime.hints import Hints
+from triweld.support.compat.of_torch import numeric_settings
 from triweld.support.errors import TriweldError, blaming_the_caller, unknown
+from triweld.support.flags import Flags
 
 SIMPLIFY = (
     "simplify",
@@ -168,12 +171,12 @@ class Pipeline:
         strides: Mapping[Value, tuple[int, ...]] | None = None,
     ) -> Executable:
         """`sizes` and the inputs' `strides` are hints: the result runs at any."""
-        options, target = self.options, self.target_for(device)
+        options = self.options
         passes = [*GROUP, *self._last] if program.nodes else []
         timer = functools.partial(self._convolution_times, device)
 
         def run(hints: Hints) -> tuple[Program, list[PassRecord]]:
-            model = TimeModel(target, hints.sizes, hints.tf32)
+            model = TimeModel(self.target_for(device), hints.sizes, hints.flags.tf32)
             settings = FusionSettings(
                 model,
                 options.fuse,
@@ -182,15 +185,16 @@ class Pipeline:
                 options.convolution,
                 timer,
                 options.attention,
+                hints.flags,
             )
             return self._run(passes, program, settings.by_name())
 
-        first = Hints(dict(sizes), strides or {}, allows_tf32())
+        first = Hints(dict(sizes), strides or {}, Flags.now())
         grouped, records = run(first)
         remarks = {origin: text for record in records for origin, text in record.remarks.items()}
         return Executable(
             grouped,
-            target=None if options.target is None else target,
+            target=options.target,
             gpu_tiles=options.gpu_tiles,
             tuning_budget=options.tuning_budget,
             uses_graphs=options.uses_graphs,
@@ -253,10 +257,10 @@ class CompiledProgram:
         self.interface = Interface(program, pipeline.options.device)
         once, self._each_run = split_constant_work(pipeline.simplify(self.interface.core))
         self._once = once.replace(outputs=map(materialize, once.outputs))
-        self._executables: dict[bool, tuple[Executable, Executable]] = {}
+        self._executables: tuple[Executable, Executable] | None = None
         self._bound: dict[str, Any] = {}
         self._may_warn = True
-        self._cached: dict[tuple[torch.device, bool], list[torch.Tensor]] = {}
+        self._cached: dict[Hashable, Kept] = {}
 
     @torch.compiler.disable(reason="tw.as_module makes a program that torch.compile can take whole")
     @blaming_the_caller
@@ -283,12 +287,20 @@ class CompiledProgram:
     def _run(self, call: Call) -> Any:
         once, each_run = self.executables(call.sizes, call.device, call.arguments)
         self._keep_constants(call)
-        if (key := (call.device, allows_tf32())) not in self._cached:
-            constants = [x for value, x in zip(self.program.inputs, call.arguments) if value.const]
-            cached = once(constants, call.sizes, call.device) if self._once.outputs else []
-            self._cached[key] = cached
-        results = each_run([*call.arguments, *self._cached[key]], call.sizes, call.device)
+        known = self._constant_work(once, call) if self._once.inputs or self._once.outputs else []
+        results = each_run([*call.arguments, *known], call.sizes, call.device)
         return self.interface.finish(results, call)
+
+    def _constant_work(self, once: Executable, call: Call) -> list[torch.Tensor]:
+        """What the constant inputs alone decide. It is computed again under other flags."""
+        key = call.device, numeric_settings(call.device.type == "cpu")
+        if (kept := self._cached.get(key)) is None:
+            constants = [x for value, x in zip(self.program.inputs, call.arguments) if value.const]
+            results = once(constants.copy(), call.sizes, call.device) if self._once.outputs else []
+            kept = Kept(results, constants, call.device)
+            if kept.outlives_the_call:
+                self._cached[key] = kept
+        return kept.on_the_current_stream()
 
     @blaming_the_caller
     def bind(self, /, **values: Any) -> None:
@@ -306,15 +318,14 @@ class CompiledProgram:
         self, sizes: Mapping[str, int], device: torch.device, arguments: Sequence[Any] = ()
     ) -> tuple[Executable, Executable]:
         """The work that runs once, and that of each run. The first call guides grouping."""
-        is_deterministic = torch.are_deterministic_algorithms_enabled()
-        if is_deterministic not in self._executables:
+        if self._executables is None:
             given = zip(self.interface.core.inputs, arguments)
             strides: dict[Value, Any] = {v: x.stride() for v, x in given if not (v.weak or v.const)}
             group = functools.partial(self.pipeline.group, sizes=sizes, device=device)
             once = group(self._once)
             once.tuning_budget, once.uses_graphs = None, False  # neither pays in one run
-            self._executables[is_deterministic] = once, group(self._each_run, strides=strides)
-        return self._executables[is_deterministic]
+            self._executables = once, group(self._each_run, strides=strides)
+        return self._executables
 
     def _keep_constants(self, call: Call) -> None:
         """A constant input is copied when it is first given, and that copy is what runs."""

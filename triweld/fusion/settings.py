@@ -11,8 +11,9 @@ from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Node, Value
 from triweld.graph.passes.base import PassContext
 from triweld.graph.symbolic.indexing import Shape
+from triweld.support.flags import DEFAULT_FLAGS, Flags
 
-_NAMED = ("fuse", "strides", "gemm", "convolution", "convolution_times", "attention")
+_NAMED = ("fuse", "strides", "gemm", "convolution", "convolution_times", "attention", "flags")
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class FusionSettings:
 
     `strides` are the likely ones of the inputs that are not dense. `gemm`, `convolution` and
     `attention` are the user's options. `convolution_times` gives the seconds of a convolution as a
-    kernel and as a library call, if they have been measured.
+    kernel and as a library call, if they have been measured. `flags` are torch's.
     """
 
     model: TimeModel
@@ -31,6 +32,7 @@ class FusionSettings:
     convolution: str = "auto"
     convolution_times: Callable[[Node, FusionSettings], Sequence[float] | None] = lambda *_: None
     attention: str = "auto"
+    flags: Flags = DEFAULT_FLAGS
 
     @staticmethod
     def of(context: PassContext) -> FusionSettings:

@@ -1,9 +1,10 @@
 """A grouped program, ready to run at any sizes and on inputs of any strides.
 
-A call picks a variant of the generated module by engine, by the layout and alignment of each input,
-and by each symbolic size's class: the power of two at or above it, and whether it is a multiple of
-16. A new variant is scheduled and generated anew, but shares the binaries of equal kernels. It is
-grouped anew only if its sizes or layouts are far from those that guided grouping.
+A call picks a variant of the generated module by engine, by torch's flags, by the layout and
+alignment of each input, and by each symbolic size's class: the power of two at or above it, and
+whether it is a multiple of 16. A new variant is scheduled and generated anew, but shares the
+binaries of equal kernels. It is grouped anew only under other flags, or if its sizes or layouts are
+far from those that guided grouping.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ import torch
 
 from triweld.codegen_triton.host.module import Module
 from triweld.fusion.schedule.specialisation import Specialisation
+from triweld.fusion.targets.lookup import find_target
 from triweld.fusion.targets.target import ALIGNMENT, Target
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Value
@@ -32,8 +34,9 @@ from triweld.runtime.hints import SMALLEST_SIZE_CLASS, Hints
 from triweld.runtime.interpreter.checking import is_checked
 from triweld.runtime.loader import HostFunction
 from triweld.runtime.variants import Variant
-from triweld.support.compat.of_torch import matcher_of, with_its_data
+from triweld.support.compat.of_torch import matcher_of, numeric_settings, with_its_data
 from triweld.support.errors import TriweldError
+from triweld.support.flags import Flags
 
 MOST_REMEMBERED_CALLS = 1024
 
@@ -57,7 +60,7 @@ class Executable:
     def __init__(
         self,
         program: Program,
-        target: Target | None = None,
+        target: str | Target | None = None,
         gpu_tiles: bool = False,
         tuning_budget: float | None = None,
         uses_graphs: bool = False,
@@ -90,7 +93,8 @@ class Executable:
     ) -> _Call:
         """This is the only guard that the kernels have. Most calls are like the one before."""
         on_a_cpu = device.type == "cpu" and (is_checked(), torch.get_num_threads())
-        context = device, allows_tf32(), on_a_cpu, *sizes.items()
+        # A CUDA graph holds the libraries' settings too, and each kind of call has its own graphs.
+        context = device, numeric_settings(bool(on_a_cpu)), on_a_cpu, *sizes.items()
         tensors, last = list(itertools.compress(arguments, self._is_tensor)), self._last
         if last and last.context == context and last.matches(*tensors):
             addresses = list(map(torch.Tensor.data_ptr, tensors))
@@ -109,11 +113,11 @@ class Executable:
         return found
 
     def plan(
-        self, strides: Sequence[Sequence[int]], sizes: Mapping[str, int], target: Target
+        self, strides: Sequence[Sequence[int]], sizes: Mapping[str, int], target: str | Target
     ) -> tuple[Module, dict[str, int]]:
         """The module that `target` would run for such a call, and the sizes it would be given."""
         layouts, sizes = self._layouts(strides, sizes)
-        specialisation = Specialisation(target, _size_classes(sizes), allows_tf32())
+        specialisation = Specialisation(find_target(target), _size_classes(sizes), Flags.now())
         module = self._variant(layouts, sizes, specialisation, frozenset()).planned()
         return dataclasses.replace(module, remarks=self.remarks), sizes
 
@@ -130,12 +134,11 @@ class Executable:
         layouts, sizes = self._layouts([() if v.weak else x.stride() for v, x in pairs], sizes)
         misaligned = frozenset(value for value, x in tensors.items() if x.data_ptr() % ALIGNMENT)
         engine = engine_for(device, self.engine, self.gpu_tiles, self.uses_graphs)
-        classes = _size_classes(sizes)
-        key = engine, layouts, misaligned, frozenset(classes.items()), allows_tf32()
+        classes, flags = _size_classes(sizes), Flags.now()
+        key = engine, layouts, misaligned, frozenset(classes.items()), flags
         if key not in self._variants:
-            specialisation = engine.adapted(
-                Specialisation(self.target or engine.target, classes, allows_tf32())
-            )
+            target = find_target(self.target or engine.target)
+            specialisation = engine.adapted(Specialisation(target, classes, flags))
             variant = self._variant(layouts, sizes, specialisation, misaligned)
             self._variants[key] = engine.prepare(variant, sizes)
         return self._variants[key](), sizes
@@ -151,7 +154,7 @@ class Executable:
         if self._regroup is not None:
             strides: dict[Value, Any] = dict(zip(program.inputs, concrete(layouts, sizes)))
             own = {name: sizes[name] for name in program.symbols}
-            program = self._regroup(Hints(own, strides, specialisation.tf32))
+            program = self._regroup(Hints(own, strides, specialisation.flags))
         return Variant(program, layouts, specialisation, misaligned, self.tuning_budget, self.gemm)
 
     def _layouts(
@@ -210,10 +213,6 @@ def _check_argument(value: Value, x: Any, sizes: Mapping[str, int], device: torc
     if given != expected:
         was, now = (", ".join(map(str, facts)) for facts in (expected, given))
         raise TriweldError(f"a kernel's input was compiled as {was}, and is given as {now}")
-
-
-def allows_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def _size_class(size: int) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""The facts about a call that guide grouping. A grouped program is right for any other call too."""
+"""The facts about a call that guide grouping. Its result is right for any call with those flags."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from triweld.fusion.targets.time_model import UNKNOWN_SIZE, TimeModel
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import Axes, dense_strides
+from triweld.support.flags import Flags
 
 SMALLEST_SIZE_CLASS = 16
 STALE_RATIO = 4  # a size that changes so much may want other splits
@@ -21,10 +22,12 @@ class Hints:
 
     sizes: Mapping[str, int]
     strides: Mapping[Value, tuple[int, ...]]
-    tf32: bool
+    flags: Flags
 
     def suit(self, call: Hints, grouped: Program) -> bool:
         """Whether the program that was grouped by these is good for `call`."""
+        if self.flags != call.flags:
+            return False
         return self._are_near(call) or (self._is_small(grouped) and call._is_small(grouped))
 
     def _is_small(self, grouped: Program) -> bool:
@@ -39,10 +42,7 @@ class Hints:
             low, high = sorted(ends)
             if high >= STALE_RATIO * low:
                 return False
-        is_alike = all(
-            self._order(x, call.sizes) == call._order(x, call.sizes) for x in call.strides
-        )
-        return is_alike and self.tf32 == call.tf32
+        return all(self._order(x, call.sizes) == call._order(x, call.sizes) for x in call.strides)
 
     def _order(self, value: Value, sizes: Mapping[str, int]) -> Axes:
         model = TimeModel(hints=sizes)

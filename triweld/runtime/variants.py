@@ -31,7 +31,10 @@ from triweld.support.progress import with_progress
 
 @dataclass(frozen=True)
 class Variant:
-    """With a `tuning_budget`, in seconds for each kernel, configs are chosen by measurement."""
+    """With a `tuning_budget`, in seconds for each kernel, configs are chosen by measurement.
+
+    Not under the deterministic flag, since another config adds in another order.
+    """
 
     program: Program
     layouts: Sequence[Shape]
@@ -81,7 +84,7 @@ class Variant:
 
     @property
     def _is_tuning(self) -> bool:
-        return self.tuning_budget is not None
+        return self.tuning_budget is not None and not self.specialisation.flags.deterministic
 
     def _recalled(self) -> tuple[Module, dict[Launch, str], dict[str, choices.Choice]]:
         """The time model's module, the keys of its tunable launches, and their records."""
@@ -112,7 +115,7 @@ class Variant:
         chip: search.Chip,
         sizes: Mapping[str, int],
     ) -> None:
-        if (budget := self.tuning_budget) is None:
+        if (budget := self.tuning_budget) is None or not self._is_tuning:
             return
         is_library = self.gemm == "library"
         launches = {key: x for x, key in keys.items() if not (is_library and _is_a_gemm(x))}

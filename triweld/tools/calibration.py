@@ -23,8 +23,8 @@ from triweld.graph.eager.evaluate import concrete
 from triweld.graph.text.parser import parse
 from triweld.runtime.clock import timing_launches
 from triweld.runtime.engines import Cuda, Engine, Interpreter
-from triweld.runtime.executable import allows_tf32
 from triweld.support.errors import TriweldError
+from triweld.support.flags import Flags
 from triweld.support.progress import with_progress
 
 GPU_ROUNDS, CPU_ROUNDS = 3, 31
@@ -60,7 +60,7 @@ def measure_rates(device: torch.device, scale: float = 1) -> tuple[Target, dict[
     if isinstance(target, CpuTarget):
         speedups = tuple(seconds[name] / seconds[f"library {name}"] for name in _GEMMS)
         return target, rates | {"library_speedups": speedups}
-    model = TimeModel(result, tf32=allows_tf32())
+    model = TimeModel(result, tf32=Flags.now().tf32)
     shares = (model.roofline_seconds(probes[x].works[0]) / seconds[f"library {x}"] for x in _GEMMS)
     return target, rates | {"library_efficiencies": tuple(shares)}
 
@@ -154,7 +154,7 @@ def _fit(target: Target, field: str, works: list[Work], seconds: float) -> Targe
         return dataclasses.replace(target, **changes)
 
     def is_slower(factor: float) -> bool:
-        return sum(map(TimeModel(moved(factor), tf32=allows_tf32()).seconds, works)) > seconds
+        return sum(map(TimeModel(moved(factor), tf32=Flags.now().tf32).seconds, works)) > seconds
 
     low, high = 1 / FARTHEST_MOVE, FARTHEST_MOVE
     if is_slower(low) == is_slower(high):

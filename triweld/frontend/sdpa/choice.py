@@ -30,6 +30,7 @@ from triweld.runtime.cuda.gpu import Gpu
 from triweld.runtime.engines import Native
 from triweld.support import cache
 from triweld.support.compat.of_torch import example_value, make_fx
+from triweld.support.flags import Flags
 from triweld.support.tensors import random_tensor
 
 FEW_QUERIES, FEW_ROWS, MANY_KEYS = 4, 16, 512
@@ -79,8 +80,8 @@ def _is_faster(node: Node, options: Options, target: Target, chip: Chip | None) 
         return by_default
     examples = map_arg((node.args, node.kwargs), lambda x: x.meta["example_value"])
     call = map_aggregate(examples, functools.partial(_described, trains=result.requires_grad))
-    if options.tuning_budget is not None:
-        times = cache.read(key := cache.key_of("attention", call, result.dtype, target))
+    if options.tuning_budget is not None and not (flags := Flags.now()).deterministic:
+        times = cache.read(key := cache.key_of("attention", call, result.dtype, target, flags))
         if times is None and chip is not None and result.dtype == tensors_in(examples)[0].dtype:
             # torch keeps the state of a trace for each thread, and this is another trace.
             with ThreadPoolExecutor(1) as thread, contextlib.suppress(torch.OutOfMemoryError):

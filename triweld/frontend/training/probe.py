@@ -21,8 +21,8 @@ from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph import nodes as ir
 from triweld.graph.passes.cleanup import decompose
 from triweld.graph.program import Program
-from triweld.runtime.executable import allows_tf32
 from triweld.support.compat.of_torch import tree_leaves
+from triweld.support.flags import Flags
 
 
 class Probe:
@@ -54,7 +54,7 @@ class Probe:
             return False
         program = Pipeline(Options()).simplify(self._program(found, results))
         target = Pipeline(self._options).target_for(example(max(results)).device)
-        model = TimeModel(target, self._symbols.hints, allows_tf32())
+        model = TimeModel(target, self._symbols.hints, Flags.now().tf32)
         is_forced = self._options.attention == "kernel"
         return bool(find_attention(narrowed(program, model), model, {}, is_forced, trains=True))
 

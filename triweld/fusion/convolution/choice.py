@@ -33,26 +33,25 @@ class Choice(NamedTuple):
 
 
 def choose(node: Node, settings: FusionSettings) -> Choice:
-    """By the user's option, then by measurement, then by estimate."""
+    """By torch's precision, then by the user's option, then by measurement, then by estimate."""
+    model, may_round = settings.model, settings.flags.tf32_convolutions
+    is_a_gpu = isinstance(model.target, GpuTarget)
+    if is_a_gpu and model.tf32 and node.result.dtype == torch.float32 and not may_round:
+        return Choice(False, "tf32 is allowed for GEMMs, but not for convolutions")
     if settings.convolution != "auto":
         is_kernel = settings.convolution == "triton"
         return Choice(is_kernel, f'convolution="{settings.convolution}" asks for it')
-    model = settings.model
-    is_a_gpu = isinstance(model.target, GpuTarget)
-    may_round = is_a_gpu and model.tf32 and node.result.dtype == torch.float32
-    if may_round and not _library_may_round():
-        return Choice(False, "tf32 is allowed for GEMMs, but not for convolutions")
     if (times := settings.convolution_times(node, settings)) is not None:
         kernel, library = map(in_seconds, times)
         reason = f"Triweld's kernel: {kernel} measured; the library's: {library} measured"
         return Choice(times[0] < times[1], reason)
     if isinstance(model.target, GpuTarget):
-        return _on_a_gpu(node, model, model.target)
+        return _on_a_gpu(node, model, model.target, may_round)
     assert isinstance(model.target, CpuTarget)
     return _on_a_cpu(node, model, model.target)
 
 
-def _on_a_gpu(node: Node, model: TimeModel, gpu: GpuTarget) -> Choice:
+def _on_a_gpu(node: Node, model: TimeModel, gpu: GpuTarget, library_rounds: bool) -> Choice:
     """The library's result is taken to need one more pass, which a kernel's epilogue spares."""
     geometry, dtype = geometry_of(node), node.result.dtype
     products, moved = model.guess(geometry.products), sum(map(model.bytes, node.operands))
@@ -74,7 +73,7 @@ def _on_a_gpu(node: Node, model: TimeModel, gpu: GpuTarget) -> Choice:
         made = widths[node.op is convolution_input_grad] * geometry.groups
         is_ragged = any(n * geometry.groups * dtype.itemsize % ALIGNMENT for n in widths)
         slowdown = gpu.library_narrow_channels if is_ragged else gpu.library_full_width / made
-        rounding = dataclasses.replace(model, tf32=_library_may_round())
+        rounding = dataclasses.replace(model, tf32=library_rounds)
         other = rounding.library_seconds(work, max(slowdown, 1))
     if node.op is not convolution_weight_grad:
         other += model.seconds(Work(bytes=2 * model.bytes(node.result)))
@@ -99,11 +98,6 @@ def _own_slowdown(node: Node, model: TimeModel, gpu: GpuTarget) -> float:
         return waste * SPLIT_MARGIN
     waste *= gpu.computed_operand_penalty if node.result.dtype == torch.float32 else 1
     return waste / (gpu.one_tap_efficiency if has_one_tap else gpu.window_efficiency)
-
-
-def _library_may_round() -> bool:
-    """Whether cuDNN multiplies fp32 in tf32, as it does by default."""
-    return bool(torch.backends.cudnn.conv.fp32_precision != "ieee")  # type: ignore[attr-defined]
 
 
 def _on_a_cpu(node: Node, model: TimeModel, cpu: CpuTarget) -> Choice:

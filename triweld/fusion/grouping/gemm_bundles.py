@@ -93,7 +93,7 @@ class _Times:
         self.settings, self.model = settings, settings.model
         sizes = {name: self.model.guess(symbol(name)) for name in program.symbols}
         ranges = {name: (size, size) for name, size in sizes.items()}
-        self.known = Specialisation(self.model.target, ranges, self.model.tf32)
+        self.known = Specialisation(self.model.target, ranges, settings.flags)
         self._scheduler = functools.cache(self._schedule)
 
     def _has_an_idle_wave(self, node: Node) -> bool:

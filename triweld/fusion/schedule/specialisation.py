@@ -12,6 +12,7 @@ from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import ALIGNMENT, Target
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.symbolic.expressions import Atom, Size, interval
+from triweld.support.flags import DEFAULT_FLAGS, Flags
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,13 @@ class Specialisation:
 
     target: Target
     ranges: Mapping[str, tuple[int, int]]
-    tf32: bool = False
+    flags: Flags = DEFAULT_FLAGS
     large_blocks: bool = False  # for the interpreter
     is_portable: bool = False  # no TMA, epilogue subtiling or PTX, so a CPU can run a GPU's plan
+
+    @property
+    def tf32(self) -> bool:
+        return self.flags.tf32
 
     @property
     def may_use_ptx(self) -> bool:

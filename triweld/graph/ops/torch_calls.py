@@ -90,17 +90,32 @@ def library_gemm(
         return _gemm_of_8_bits(x, y, *extras, dtype=dtype)
     if attrs["layout"] is not None:
         out["out"] = x.new_empty_strided((len(x), y.size(1)), attrs["layout"], dtype=dtype)
-    if attrs["ragged"] is not None:
+    if attrs["ragged"] is not None and (attrs["ragged"] != "k" or _may_round_partial_sums()):
         result = out["out"] if out else x.new_empty(len(x), y.size(1))
         return _gemm_in_two(x, y, result, attrs["ragged"])
     if extras:
         return torch.addmm(extras[0], x, y, **out)
+    if dtype != x.dtype == torch.float16 and _would_lose_fp16(x):
+        wide = torch.float32 if x.is_cuda else torch.float64
+        return torch.matmul(x.to(wide), y.to(wide), **out).to(dtype)
     if dtype == x.dtype or not x.is_cuda:
         return torch.matmul(x.to(dtype), y.to(dtype), **out)
     if x.ndim == y.ndim == 2:
         return torch.mm(x, y, out_dtype=dtype, **out)
     batch, x, y = _as_batches(x, y)
     return torch.bmm(x, y, out_dtype=dtype).view(*batch, x.size(1), y.size(2))
+
+
+def _may_round_partial_sums() -> bool:
+    return bool(torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction)
+
+
+def _would_lose_fp16(x: torch.Tensor) -> bool:
+    """Whether torch's flags keep its library from multiplying fp16 exactly into fp32."""
+    backends: Any = torch.backends
+    if x.is_cuda:
+        return bool(backends.cuda.matmul.allow_fp16_accumulation)
+    return bool(backends.mkldnn.matmul.fp32_precision == "bf16")
 
 
 def _gemm_in_two(x: torch.Tensor, y: torch.Tensor, out: torch.Tensor, loop: str) -> torch.Tensor:

@@ -52,14 +52,18 @@ class Choice:
 
 
 def tunable_launches(module: Module) -> dict[Launch, str]:
-    """The launches that have several configs, each with the key of its record."""
+    """The launches that have several configs, each with the key of its record.
+
+    Deterministic plans have records of their own, so that none holds what a timer once chose.
+    """
     found = {}
     for launch in module.launches:
         kernel, known = launch.kernel, launch.specialisation
         if len(kernel.schedules) == 1 and len(kernel.schedules[0].candidates) > 1:
             sizes = list(map(known.largest, (kernel.programs, *kernel.sizes)))
             layouts = [(x.shape, launch.strides.get(x)) for x in launch.tensors]
-            found[launch] = cache.key_of("config", identity(launch), sizes, layouts, known.target)
+            kind = "untimed config" if known.flags.deterministic else "config"
+            found[launch] = cache.key_of(kind, identity(launch), sizes, layouts, known.target)
     return found
 
 

@@ -34,6 +34,8 @@ def convolution_times(
     node: Node, settings: FusionSettings, chip: Chip | None, compile: Compiler
 ) -> Sequence[float] | None:
     """From the cache. With a `chip`, what is not there is measured."""
+    if settings.flags.deterministic:
+        return None
     model = settings.model
     shapes = [tuple(map(model.guess, x.shape)) for x in node.operands[:2]]
     has_weights = node.op is not convolution_weight_grad
@@ -44,7 +46,7 @@ def convolution_times(
     )
     sizes = {name: model.guess(symbol(name)) for name in symbols_of(node.result.shape)}
     attrs = {name: concrete(x, sizes | dict(model.hints)) for name, x in node.attrs.items()}
-    facts = node.op.name, shapes, strides, attrs, node.result.dtype, model.tf32, model.target
+    facts = node.op.name, shapes, strides, attrs, node.result.dtype, settings.flags, model.target
     times = cache.read(key := cache.key_of("convolution", *facts))
     if times is None and chip is not None and all(map(all, shapes)):
         inputs = [Input(name, TensorType(node.result.dtype, n)) for name, n in zip("ab", shapes)]

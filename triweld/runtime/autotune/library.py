@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
 from triweld.codegen_triton.host.launch import Launch
 from triweld.fusion.loops.library import bare_library_seconds
 from triweld.fusion.rewrites.library_calls import blas, cublas, cublas_seconds, with_library_gemms
@@ -12,6 +14,7 @@ from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import LIBRARY_MARGIN
+from triweld.graph.nodes import Node
 from triweld.graph.ops.memory import alias
 from triweld.graph.ops.patches import is_windowed
 from triweld.graph.program import Program
@@ -62,12 +65,18 @@ def _on_a_gpu(launch: Launch) -> Decision:
         return Decision("cuBLAS saves little")
     if (other := library_alternative(launch)) is None:
         return Decision("it updates an input in place, which a library call cannot")
+    if launch.specialisation.flags.fp16_accumulation and any(map(_widens_fp16, other)):
+        return Decision("with fp16 accumulation allowed, cuBLAS gives no fp32 result")
     products = sum(model.bytes(x.result) for x in other if x.op is cublas)
     if products - sum(map(model.bytes, other.outputs)) > GpuTarget.largest_added_product:
         return Decision("with cuBLAS, a very large product would have to be stored")
     apart = _seconds_of(other, launch)
     estimates = f"fused: {in_seconds(own)} estimated; with cuBLAS: {in_seconds(apart)} estimated"
     return Decision(estimates, other if apart < own * LIBRARY_MARGIN else None)
+
+
+def _widens_fp16(node: Node) -> bool:
+    return node.op is cublas and node.operands[0].dtype == torch.float16 != node.result.dtype
 
 
 def _seconds_of(alternative: Program, launch: Launch) -> float:

@@ -49,6 +49,13 @@ with needing(torch):
     from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
     having(torch, "_C._dispatch_has_kernel _C.DispatchKey.AutogradMeta autograd._profiler_enabled")
+    having(
+        torch._C,
+        """_get_fp32_precision_getter _get_deterministic_algorithms
+        _get_deterministic_algorithms_warn_only _get_cublas_allow_fp16_accumulation
+        _get_cublas_allow_fp16_reduced_precision_reduction _get_cudnn_enabled _get_cudnn_benchmark
+        _get_cublas_allow_bf16_reduced_precision_reduction _get_cudnn_deterministic""",
+    )
     having(torch.Tensor, "_base _is_zerotensor")
     having(torch._dynamo.config, "recompile_limit accumulated_recompile_limit")
     having(torch._functorch.config, "force_non_lazy_backward_lowering")
@@ -87,6 +94,32 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
     """Make the name work in a bare checkout. An installed package has its entry point."""
     if name not in torch.compiler.list_backends(exclude_tags=()):
         registry.register_backend(backend, name)
+
+
+def numeric_settings(on_a_cpu: bool = False) -> tuple[Any, ...]:
+    """All the global flags that decide the values of a kernel or of a library call on that device.
+
+    It is read on every call, and a public property takes longer than all of these together.
+    """
+    of: Any = torch._C
+    precision = of._get_fp32_precision_getter
+    planned = (
+        precision("cuda", "matmul"),
+        precision("cuda", "conv"),
+        of._get_deterministic_algorithms(),
+        of._get_cublas_allow_fp16_accumulation(),
+    )
+    if on_a_cpu:
+        return (*planned, precision("mkldnn", "matmul"), precision("mkldnn", "conv"))
+    return (
+        *planned,
+        of._get_deterministic_algorithms_warn_only(),
+        of._get_cublas_allow_fp16_reduced_precision_reduction(),
+        of._get_cublas_allow_bf16_reduced_precision_reduction(),
+        of._get_cudnn_enabled(),
+        of._get_cudnn_benchmark(),
+        of._get_cudnn_deterministic(),
+    )
 
 
 def boxed(function: Any) -> Any:

@@ -29,9 +29,10 @@ from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import dense_strides
-from triweld.runtime.executable import Executable, allows_tf32
+from triweld.runtime.executable import Executable
 from triweld.runtime.interpreter.checking import checked
 from triweld.support.errors import blaming_the_caller
+from triweld.support.flags import Flags
 from triweld.support.tensors import distinct_elements
 from triweld.tools.arguments import (
     check_size_names,
@@ -218,7 +219,7 @@ def _explain_torch_step(step: TorchStep, lifetimes: Lifetimes, model: TimeModel)
 
 
 def _model(report: Report, sizes: Mapping[str, int]) -> TimeModel:
-    return TimeModel(report.target, sizes, allows_tf32())
+    return TimeModel(report.target, sizes, Flags.now().tf32)
 
 
 def _plan(

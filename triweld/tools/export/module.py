@@ -31,10 +31,10 @@ from triweld.graph.symbolic.indexing import dense_strides
 from triweld.graph.text.printer import format_program
 from triweld.graph.text.saving import checksum_of, parameters_on_the_cpu
 from triweld.graph.types import is_integer
-from triweld.runtime.executable import allows_tf32
 from triweld.runtime.variants import Variant
 from triweld.support.errors import TriweldError, blaming_the_caller
 from triweld.support.files import PathLike, accessing, replacing
+from triweld.support.flags import Flags
 from triweld.support.names import Namer
 from triweld.support.version import VERSION
 from triweld.tools.arguments import check_size_names, fastest_device, uncompiled
@@ -77,7 +77,7 @@ def export(
     typical = {name: ranges[name][-1] for name in sizes or {}}
     grouped = pipeline.group(pipeline.simplify(interface.core), typical, device).program
     bounds = {name: _bounds(allowed) for name, allowed in ranges.items()}
-    specialisation = Specialisation(target, bounds, allows_tf32(), is_portable=is_for_the_cpu)
+    specialisation = Specialisation(target, bounds, Flags.now(), is_portable=is_for_the_cpu)
     layouts = [dense_strides(x.shape) for x in grouped.inputs]
     variant = Variant(grouped, layouts, specialisation, (), given.tuning_budget, given.gemm)
     module = variant.planned() if is_for_the_cpu else variant.fitted()

@@ -1,0 +1,26 @@
+"""torch's precision and determinism flags. The user may change them between any two calls."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from triweld.support.compat.of_torch import numeric_settings
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Those that a plan depends on. A library call reads its own as it runs."""
+
+    tf32: bool = False  # in a GPU's GEMMs
+    tf32_convolutions: bool = True
+    deterministic: bool = False
+    fp16_accumulation: bool = False
+
+    @staticmethod
+    def now() -> Flags:
+        """torch resolves its old and new spellings, and its defaults by backend, to these."""
+        gemms, convolutions, deterministic, fp16_accumulation, *_ = numeric_settings()
+        return Flags(gemms == "tf32", convolutions == "tf32", deterministic, fp16_accumulation)
+
+
+DEFAULT_FLAGS = Flags()  # as torch starts
