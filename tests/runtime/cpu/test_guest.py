@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +36,29 @@ def test_it_runs_on_torchs_own_threads():
     before = threads_of_the_process()
     assert_same(run(x), want)
     assert threads_of_the_process() <= before
+
+
+def test_it_runs_on_the_threads_of_a_preloaded_openmp(tmp_path):
+    """Under another name, torch's own runtime is a second one to the process."""
+    files = (line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines())
+    if (own := next((Path(x) for x in files if "libgomp" in x), None)) is None:
+        pytest.skip("this torch has another OpenMP")
+    (second := tmp_path / "libtwin.so").write_bytes(
+        own.read_bytes().replace(b"libgomp", b"libtwin")
+    )
+    code = (
+        "import time, torch, tests.runtime.cpu.test_guest as guest\n"
+        "torch.set_num_threads(2)\n"
+        "run, x, want = guest.two_layers()\n"
+        "torch.ones(1 << 20).sum()\n"
+        "before = guest.threads_of_the_process()\n"
+        "guest.assert_same(run(x), want)\n"
+        "for _ in range(100):  # those that compiled have to end\n"
+        "    time.sleep(0.02 * bool(started := guest.threads_of_the_process() - before))\n"
+        "assert not started"
+    )
+    environment, root = os.environ | {"LD_PRELOAD": str(second)}, Path(__file__).parents[3]
+    subprocess.run([sys.executable, "-c", code], env=environment, cwd=root, check=True)
 
 
 @pytest.mark.parametrize("count", [1, 3])

@@ -67,3 +67,16 @@ EXPORTED i32 launch(const Call *call) {
         call->in_parallel(work, &launch, call->threads, 0);
     return launch.failure;
 }
+
+// Whether this compiler left arithmetic as it is written. A script may add flags after ours.
+EXPORTED i32 keeps_to_ieee(void) {
+    static volatile f32 given[] = {0, 1, 5, 0x1p24f, 0x1.001p0f};
+    const f32 zero = given[0], one = given[1], five = given[2], large = given[3], near = given[4];
+    const f32 nan = zero / given[0], infinity = one / zero;
+    volatile union { f32 value; u32 bits; } sum_of_zeros = {-zero + 0.0f};
+    return nan != nan && __builtin_isinf(infinity) && sum_of_zeros.bits == 0 &&
+           one + large - large == 0 &&       // no reordering, and no excess precision
+           near * near - 0x1.002p0f == 0 &&  // no fused multiply-add
+           five / 3 == 0x1.aaaaaap0f &&      // no multiplying by a reciprocal
+           sizeof 0.1 == sizeof(f64);
+}

@@ -1,6 +1,7 @@
 """Running the system's C compiler. An exported module holds a copy of this file."""
 
 import ctypes
+import re
 import shlex
 import shutil
 import subprocess
@@ -11,18 +12,28 @@ from pathlib import Path
 from triweld.support.errors import TriweldError
 
 HOW_TO_INSTALL = "install gcc or clang, as with `apt install gcc`, or name a compiler in CC"
-# A fused multiply-add would skip one of eager's roundings, and integers wrap as in torch.
+# A fused multiply-add would skip one of eager's roundings, and integers wrap as in torch. The first
+# line undoes what a wrapper script may have put before it.
 FLAGS = """
-    -O2 -shared -fPIC -fvisibility=hidden -fwrapv -fno-strict-aliasing -ffp-contract=off
+    -O2 -fno-fast-math -fno-unsafe-math-optimizations
+    -shared -fPIC -fvisibility=hidden -fwrapv -fno-strict-aliasing -ffp-contract=off
     -fno-math-errno -fno-trapping-math -w -Wno-psabi
 """.split()
-_dlclose = ctypes.CDLL(None).dlclose
+# CC says which compiler builds for which chip. What C means is not its to change, so these of its
+# flags are left out: every -f but those for linking and debugging, and the -m that touch rounding.
+_IGNORED_FLAG = re.compile(
+    r"-(O|std=|ansi|cl-|f(?!(no-)?(sanitize|use-ld|omit-frame))"
+    r"|m(fpmath|recip|pc[0-9]|daz-ftz|low-precision))"
+)
+_dlclose, _libm = ctypes.CDLL(None).dlclose, ctypes.CDLL("libm.so.6")
 
 
 def find_compiler(named: str, path: str | None) -> tuple[tuple[str, ...], str] | None:
     """Its command and the macros that it defines. `named` is the value of CC."""
     for name, *flags in [shlex.split(named)] if named.strip() else [["cc"], ["gcc"], ["clang"]]:
         if program := shutil.which(name, path=path):
+            pairs = zip([name, *flags], flags)  # what follows -Xlinker is not the compiler's
+            flags = [x for last, x in pairs if last.startswith("-X") or not _IGNORED_FLAG.match(x)]
             is_aimed = any(flag.startswith(("-march=", "-mcpu=")) for flag in flags)
             command = (program, *flags, *["-march=native"] * (not is_aimed))
             macros = _run_compiler([*command, "-dM", "-E", "-xc", "-"], "")
@@ -44,12 +55,16 @@ def build_library(
 
 
 def load_library(file: Path) -> ctypes.CDLL:
-    """Linux lets a process map only about 13,000 libraries, so unused ones have to go."""
+    """Load it until nothing refers to it: Linux lets a process map only about 13,000 libraries."""
+    # One that was linked with crtfastmath would make this thread flush subnormals from now on.
+    _libm.fegetenv(environment := ctypes.create_string_buffer(256))
     try:
         library = ctypes.CDLL(str(file))
     except OSError as error:
         hint = "if that folder is mounted noexec, name another in TMPDIR"
         raise TriweldError(f"a compiled kernel cannot be loaded: {error}", hint=hint) from None
+    finally:
+        _libm.fesetenv(environment)
     weakref.finalize(library, _dlclose, ctypes.c_void_p(library._handle)).atexit = False
     return library
 

@@ -34,7 +34,10 @@ def launcher_of(
     kernel: Signature, library: ctypes.CDLL, shared: Callable[..., ctypes.CDLL]
 ) -> Callable[..., None]:
     """It packs a `Call`, of call.h. ctypes lets go of the GIL while that runs."""
-    run, is_serial = shared(*LAUNCH_LIBRARY).launch, kernel.is_serial
+    if not (launching := shared(*LAUNCH_LIBRARY)).keeps_to_ieee():
+        hint = "name one in CC that does not add flags such as -ffast-math"
+        raise TriweldError("the C compiler builds code with inexact arithmetic", hint=hint)
+    run, is_serial = launching.launch, kernel.is_serial
     gemms = [
         shared(*recipe).multiply if real in kernel.product_types else None
         for real, recipe in GEMM_LIBRARIES.items()

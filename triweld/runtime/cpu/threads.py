@@ -1,4 +1,4 @@
-"""The threads that kernels share with torch: those of the very OpenMP that it is linked to.
+"""The threads that kernels share with torch: those of the very OpenMP that it calls.
 
 An exported module holds a copy of this file.
 """
@@ -9,9 +9,12 @@ from pathlib import Path
 
 import torch
 
-_TORCH = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+# As for torch's own calls, a runtime that was preloaded comes before the one that it is linked to.
+_OPENMP = ctypes.CDLL(None)
+if not hasattr(_OPENMP, "GOMP_parallel"):
+    _OPENMP = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
 # `in_parallel` and `thread_number` of call.h. They are None if torch is built without OpenMP.
-ENTRY_POINTS = [getattr(_TORCH, name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
+ENTRY_POINTS = [getattr(_OPENMP, name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
 _SOFT_PAUSE = 1
 
 
@@ -30,7 +33,7 @@ class _Team:
         return torch.get_num_threads() if self.is_usable else 1
 
     def _end(self) -> None:
-        pause = getattr(_TORCH, "omp_pause_resource_all", None)
+        pause = getattr(_OPENMP, "omp_pause_resource_all", None)
         self._has_ended = self.is_usable and pause is not None and pause(_SOFT_PAUSE) == 0
 
     def _inherit(self) -> None:
