@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from triweld.fusion.memory.allocation import Allocate, Free, Step
 from triweld.graph.nodes import Value
-from triweld.graph.symbolic.indexing import Shape, offset_of
+from triweld.graph.symbolic.indexing import Shape, next_power_of_two, offset_of
 
 CACHE_LINE = 64
 FEWEST_TENSORS = 4
 MOST_WASTE = 1.05  # of the peak, since the buffer is held for the whole call
+MOST_RUNS = 512  # in one list of taken addresses, so that placing n tensors takes n log n steps
 
 
 class Arena(NamedTuple):
@@ -40,8 +43,7 @@ def plan_arena(plan: Sequence[Step], strides: Mapping[Value, Shape]) -> Arena | 
             if step.is_temporary and (donor is None or donor in owners):
                 owners[value] = value if donor is None else owners[donor]
     placed = {owners[x]: range(*span) for x, span in spans.items() if x in owners}
-    offsets = _first_fit(placed, sizes, len(plan))
-    size = max((offsets[x] + sizes[x] for x in placed), default=0)
+    size, offsets = _first_fit(placed, sizes, len(plan))
     others = {x: span for x, span in spans.items() if x not in owners}
     is_lean = size + _peak(others, sizes) <= MOST_WASTE * _peak(spans, sizes)
     is_worthwhile = is_lean and len(placed) >= FEWEST_TENSORS
@@ -71,20 +73,61 @@ def _ending_at(step: Step) -> list[Value]:
     return step.values if isinstance(step, Free) else []
 
 
-def _first_fit(
-    spans: Mapping[Value, range], sizes: Mapping[Value, int], end: int
-) -> dict[Value, int]:
-    taken: list[list[tuple[int, int]]] = [[] for _ in range(end)]
-    offsets = {}
+def _first_fit(spans: Mapping[Value, range], sizes: Mapping[Value, int], end: int) -> Arena:
+    taken, offsets = _Occupancy(end), {}
     for value in sorted(spans, key=lambda x: -sizes[x]):
         offset = 0
-        for start, stop in sorted({each for time in spans[value] for each in taken[time]}):
+        for start, stop in sorted(taken.during(spans[value])):
             if offset + sizes[value] > start:
                 offset = max(offset, stop)
         offsets[value] = offset
-        for time in spans[value]:
-            taken[time].append((offset, offset + sizes[value]))
-    return offsets
+        taken.add(spans[value], offset, offset + sizes[value])
+    return Arena(max((offsets[x] + sizes[x] for x in spans), default=0), offsets)
+
+
+class _Occupancy:
+    """The addresses in use at each time, as a segment tree over time.
+
+    A node holds runs of addresses as a sorted list of their edges. `_always` has those of the
+    spans that the node is a piece of, and `_sometimes` those of the spans with a piece below it.
+    """
+
+    def __init__(self, end: int) -> None:
+        self._leaves = next_power_of_two(end)
+        self._always: defaultdict[int, list[int]] = defaultdict(list)
+        self._sometimes: defaultdict[int, list[int]] = defaultdict(list)
+
+    def during(self, span: range) -> list[tuple[int, int]]:
+        pieces, ancestors = self._nodes(span)
+        found = [self._always[k] for k in (*pieces, *ancestors)]
+        found += [self._sometimes[k] for k in pieces]
+        return [run for edges in found for run in zip(edges[::2], edges[1::2])]
+
+    def add(self, span: range, start: int, stop: int) -> None:
+        for nodes, runs in zip(self._nodes(span), (self._always, self._sometimes)):
+            for node in nodes if start < stop else ():
+                _add_run(runs[node], start, stop)
+
+    def _nodes(self, span: range) -> tuple[list[int], set[int]]:
+        """The fewest nodes that make up `span`, and all that lie above them."""
+        pieces, ancestors = list[int](), set[int]()
+        low, high = span.start + self._leaves, span.stop + self._leaves
+        while low < high:
+            pieces += [low] * (low % 2) + [high - 1] * (high % 2)
+            low, high = (low + 1) // 2, high // 2
+        for node in pieces:
+            while (node := node // 2) and node not in ancestors:
+                ancestors.add(node)
+        return pieces, ancestors
+
+
+def _add_run(edges: list[int], start: int, stop: int) -> None:
+    """Runs that touch become one. With too many, the narrowest gap counts as taken."""
+    first, last = bisect.bisect_left(edges, start), bisect.bisect_right(edges, stop)
+    edges[first:last] = [start] * (first % 2 == 0) + [stop] * (last % 2 == 0)
+    if len(edges) > 2 * MOST_RUNS:
+        gap = min(range(1, len(edges) - 1, 2), key=lambda k: edges[k + 1] - edges[k])
+        del edges[gap : gap + 2]
 
 
 def _peak(spans: Mapping[Value, list[int]], sizes: Mapping[Value, int]) -> int:
