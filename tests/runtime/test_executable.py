@@ -1,8 +1,11 @@
+import random
+
 import pytest
 import torch
 
 import triweld as tw
 from tests.helpers import assert_same, sample
+from triweld.runtime import layouts
 from triweld.runtime import variants as executable
 
 
@@ -42,6 +45,42 @@ def test_any_layout_is_read_in_place(modules):
     ):
         assert_same(run(x), (x * 2).sum(1))
     assert {len(module.steps) for module in modules} == {1}
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda n: sample(3, n, 48)[:, -1],
+        lambda n: sample(3, 48 + n)[:, n:],
+        lambda n: sample(3, 48, n)[..., -1],
+        lambda n: sample(144 + n)[n:].view(3, 48),
+    ],
+    ids=["last token", "window", "column", "offset"],
+)
+def test_a_stride_or_an_offset_that_keeps_changing_makes_no_more_variants(cut, modules):
+    run = row_sums((3, 48))
+    for n in (*range(1, 18), *range(18, 4000, 331)):
+        x = cut(n)
+        assert_same(run(x), (x * 2).sum(1))
+    assert len(modules) <= 5
+
+
+def test_inputs_that_move_apart_from_each_other_make_few_variants(modules):
+    b, rng = tw.NetBuilder(), random.Random(0)
+    run = tw.compile(b.build(sum(b.create_input("float32", (2, 16)) for _ in range(8))))
+    for _ in range(60):
+        xs = [sample(2, 16 + gap)[:, gap:] for gap in rng.choices([0, 1, 4, 16, 32], k=8)]
+        assert_same(run(*xs), sum(xs))
+    assert len(modules) < 2 * layouts.MOST_EXACT_LAYOUTS
+
+
+def test_only_the_latest_variants_are_kept(modules, monkeypatch):
+    monkeypatch.setattr("triweld.runtime.executable.MOST_VARIANTS", 2)
+    run = row_sums((3, "n"))
+    for n, made in [(3, 1), (20, 2), (4, 2), (40, 3), (3, 3), (20, 4)]:
+        x = sample(3, n)
+        assert_same(run(x), (x * 2).sum(1))
+        assert len(modules) == made
 
 
 def test_an_op_that_breaks_its_promise_is_named():

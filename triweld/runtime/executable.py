@@ -26,12 +26,11 @@ from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Value
 from triweld.graph.passes.base import Remarks
 from triweld.graph.program import Program
-from triweld.graph.symbolic import expressions as algebra
-from triweld.graph.symbolic.indexing import Shape, next_power_of_two
 from triweld.runtime.cuda.gpu import Gpu, gpu_of
 from triweld.runtime.engines import Cuda, Engine, cpu_engine
-from triweld.runtime.hints import SMALLEST_SIZE_CLASS, Hints
+from triweld.runtime.hints import Hints
 from triweld.runtime.interpreter.checking import is_checked
+from triweld.runtime.layouts import Layout, Layouts, ranges_of
 from triweld.runtime.loader import HostFunction
 from triweld.runtime.variants import Variant
 from triweld.support.compat.of_torch import matcher_of, numeric_settings, with_its_data
@@ -39,6 +38,7 @@ from triweld.support.errors import TriweldError
 from triweld.support.flags import Flags
 
 MOST_REMEMBERED_CALLS = 1024
+MOST_VARIANTS = 128
 
 
 class _Call(NamedTuple):
@@ -74,6 +74,7 @@ class Executable:
         self.remarks, self.engine = remarks or {}, engine
         self.gemm, self._regroup = gemm, regroup
         self._variants: dict[Hashable, Callable[[], HostFunction]] = {}
+        self._layouts = Layouts(program.inputs)
         self._calls: dict[Hashable, _Call] = {}
         self._last: _Call | None = None
         self._is_tensor = [not value.weak for value in program.inputs]
@@ -116,9 +117,9 @@ class Executable:
         self, strides: Sequence[Sequence[int]], sizes: Mapping[str, int], target: str | Target
     ) -> tuple[Module, dict[str, int]]:
         """The module that `target` would run for such a call, and the sizes it would be given."""
-        layouts, sizes = self._layouts(strides, sizes)
-        specialisation = Specialisation(find_target(target), _size_classes(sizes), Flags.now())
-        module = self._variant(layouts, sizes, specialisation, frozenset()).planned()
+        layout, sizes = Layouts(self.program.inputs).of(strides, sizes)
+        specialisation = Specialisation(find_target(target), ranges_of(sizes, layout), Flags.now())
+        module = self._variant(layout, sizes, specialisation).planned()
         return dataclasses.replace(module, remarks=self.remarks), sizes
 
     def _prepare(
@@ -131,56 +132,32 @@ class Executable:
         tensors = {value: x for value, x in pairs if not value.weak}
         for value, x in tensors.items():
             _check_argument(value, x, sizes, device)
-        layouts, sizes = self._layouts([() if v.weak else x.stride() for v, x in pairs], sizes)
+        strides = [() if value.weak else x.stride() for value, x in pairs]
         misaligned = frozenset(value for value, x in tensors.items() if x.data_ptr() % ALIGNMENT)
+        layout, sizes = self._layouts.of(strides, sizes, misaligned)
         engine = engine_for(device, self.engine, self.gpu_tiles, self.uses_graphs)
-        classes, flags = _size_classes(sizes), Flags.now()
-        key = engine, layouts, misaligned, frozenset(classes.items()), flags
-        if key not in self._variants:
+        ranges, flags = ranges_of(sizes, layout), Flags.now()
+        key = engine, layout, frozenset(ranges.items()), flags
+        if (found := self._variants.pop(key, None)) is None:
             target = find_target(self.target or engine.target)
-            specialisation = engine.adapted(Specialisation(target, classes, flags))
-            variant = self._variant(layouts, sizes, specialisation, misaligned)
-            self._variants[key] = engine.prepare(variant, sizes)
-        return self._variants[key](), sizes
+            specialisation = engine.adapted(Specialisation(target, ranges, flags))
+            found = engine.prepare(self._variant(layout, sizes, specialisation), sizes)
+        self._variants[key] = found  # the one that was wanted last comes last
+        if len(self._variants) > MOST_VARIANTS:
+            self._variants.pop(next(iter(self._variants)), None)
+            self._calls.clear()  # some of them hold it
+        return found(), sizes
 
     def _variant(
-        self,
-        layouts: Sequence[Shape],
-        sizes: Mapping[str, int],
-        specialisation: Specialisation,
-        misaligned: frozenset[Value],
+        self, layout: Layout, sizes: Mapping[str, int], specialisation: Specialisation
     ) -> Variant:
+        layouts, misaligned, _ = layout
         program = self.program
         if self._regroup is not None:
             strides: dict[Value, Any] = dict(zip(program.inputs, concrete(layouts, sizes)))
             own = {name: sizes[name] for name in program.symbols}
             program = self._regroup(Hints(own, strides, specialisation.flags))
         return Variant(program, layouts, specialisation, misaligned, self.tuning_budget, self.gemm)
-
-    def _layouts(
-        self, strides: Sequence[Sequence[int]], sizes: Mapping[str, int]
-    ) -> tuple[tuple[Shape, ...], dict[str, int]]:
-        """Each input's strides in terms of its shape. A stride with a gap becomes a new size."""
-        sizes, layouts = dict(sizes), []
-        for position, (value, given) in enumerate(zip(self.program.inputs, strides, strict=True)):
-            lengths = concrete(value.shape, sizes)
-            is_static = not algebra.symbols_of(value.shape)
-            layout: list[algebra.Size] = [0] * value.rank
-            dense: algebra.Size = 1
-            keys = [(given[axis], lengths[axis] != 1, -axis) for axis in range(value.rank)]
-            for axis in sorted(range(value.rank), key=keys.__getitem__):
-                if lengths[axis] != 1 and given[axis] == 0:
-                    continue
-                if lengths[axis] == 1 or given[axis] == algebra.evaluate(dense, sizes):
-                    layout[axis] = dense
-                elif is_static:
-                    layout[axis] = given[axis]
-                else:
-                    layout[axis] = algebra.symbol(name := f"<stride {position} {axis}>")
-                    sizes[name] = given[axis]
-                dense = layout[axis] * value.shape[axis]
-            layouts.append(tuple(layout))
-        return tuple(layouts), sizes
 
 
 def engine_for(device: torch.device, wish: str, gpu_tiles: bool, uses_graphs: bool) -> Engine:
@@ -213,14 +190,3 @@ def _check_argument(value: Value, x: Any, sizes: Mapping[str, int], device: torc
     if given != expected:
         was, now = (", ".join(map(str, facts)) for facts in (expected, given))
         raise TriweldError(f"a kernel's input was compiled as {was}, and is given as {now}")
-
-
-def _size_class(size: int) -> tuple[int, int]:
-    top = max(next_power_of_two(size), SMALLEST_SIZE_CLASS)
-    # Zero is apart from the other small sizes, since TMA takes no tensor that may be empty.
-    bottom = top // 2 + 1 if top > SMALLEST_SIZE_CLASS else min(size, 1)
-    return bottom, top if size % ALIGNMENT == 0 else top - 1
-
-
-def _size_classes(sizes: Mapping[str, int]) -> dict[str, tuple[int, int]]:
-    return {name: _size_class(size) for name, size in sizes.items()}
