@@ -232,7 +232,44 @@ def test_a_constant_input_is_copied_in_and_cached_values_are_copied_out(doubling
         run.bind(w=w)
     for output in (*run(x, w), w):
         output.zero_()
-    assert_same(run(x, w), want)
+    assert_same(run(x), want)
+
+
+def updated_by_a_fused_optimizer(w):
+    w.grad = torch.ones_like(w)
+    torch.optim.SGD([w], lr=1, fused=True).step()
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda: sample(3), lambda w: w.add_(1)),
+        (lambda: sample(3), lambda w: w[1:].add_(1)),
+        (lambda: sample(3), lambda w: setattr(w, "data", w + 1)),
+        (
+            lambda: sample(3),
+            lambda w: tw.compile(tw.parse("w: f32[3]; write(w, exp(w)); return []"))(w),
+        ),
+        (lambda: torch.zeros(3), lambda w: w.numpy().fill(2)),
+        (lambda: np.zeros(3, np.float32), lambda w: w.fill(-0.0)),
+        (lambda: sample(3, grad=True), updated_by_a_fused_optimizer),
+        (torch.inference_mode()(lambda: sample(3)), torch.inference_mode()(lambda w: w.add_(1))),
+    ],
+)
+def test_a_constant_input_that_has_changed_is_used(make, change):
+    run, w = tw.compile(tw.parse("w: const[f32[3]]; return reciprocal(w)")), make()
+    run(w), run(w)
+    change(w)
+    want = torch.as_tensor(w).detach().reciprocal()
+    assert_same([torch.as_tensor(y).detach() for y in (run(w), run())], [want, want])
+
+
+def test_work_on_a_constant_input_is_repeated_only_for_other_bits(doublings):
+    run, x, w = tw.compile(tw.parse(WITH_CONSTANT)), sample(2, 3), sample(3)
+    w[0] = torch.nan
+    for given, count in ((w, 1), (w.clone(), 1), (w + 1, 2), (w + 1, 2), (w, 3)):
+        assert_same(run(x, given)[1], 2 * given)
+        assert len(doublings) == count
 
 
 def test_a_scatter_leaves_the_cached_value_that_it_starts_from():

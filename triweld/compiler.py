@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
-import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +19,8 @@ from triweld.fusion.targets.lookup import find_target
 from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.eager.arguments import as_argument, find_device, find_sizes
-from triweld.graph.eager.interface import Call, Interface
+from triweld.graph.eager.as_an_op import Backward
+from triweld.graph.eager.interface import GRAPH_BREAK, Call, Interface
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.group import body_of
@@ -30,6 +30,7 @@ from triweld.graph.passes.folding import split_constant_work
 from triweld.graph.passes.manager import PassManager, PassRecord
 from triweld.graph.program import Program
 from triweld.runtime.autotune.convolutions import convolution_times
+from triweld.runtime.constants import Constant, Constants
 from triweld.runtime.cuda.streams import Kept
 from triweld.runtime.engines import ENGINES, Engine, chip_of
 from triweld.runtime.executable import Executable, engine_for
@@ -258,49 +259,65 @@ class CompiledProgram:
         once, self._each_run = split_constant_work(pipeline.simplify(self.interface.core))
         self._once = once.replace(outputs=map(materialize, once.outputs))
         self._executables: tuple[Executable, Executable] | None = None
-        self._bound: dict[str, Any] = {}
-        self._may_warn = True
-        self._cached: dict[Hashable, Kept] = {}
+        self._constants = Constants({})
+        self._backward: Backward | None = None
 
-    @torch.compiler.disable(reason="tw.as_module makes a program that torch.compile can take whole")
+    @torch.compiler.disable(reason=GRAPH_BREAK)
     @blaming_the_caller
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._may_warn and torch.is_grad_enabled():
-            self._warn_if_a_gradient_is_cut([*args, *kwargs.values()])
-        with self.interface.updating():
-            return self._run(self.interface.bind(args, kwargs, self._bound))
+        constants = self._constants  # another thread may replace them
+        run = functools.partial(self._run, constants)
+        return self.interface.run(args, kwargs, constants.copies, run, self._compiled_backward)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has its own parameters, and compiles again."""
-        return (
-            CompiledProgram,
-            (self.program, Pipeline(self.pipeline.options)),
-            {"_bound": self._bound},
-        )
+        state = {"_constants": self._constants}
+        return CompiledProgram, (self.program, Pipeline(self.pipeline.options)), state
 
-    def _warn_if_a_gradient_is_cut(self, given: Sequence[Any]) -> None:
-        if any(isinstance(x, torch.Tensor) and x.requires_grad for x in given):
-            self._may_warn = False
-            message = f"no gradient flows back through the compiled program {self.program.name!r}"
-            warnings.warn(f"{message}; tw.as_module gives one that it does", stacklevel=5)
-
-    def _run(self, call: Call) -> Any:
+    def _run(self, constants: Constants, call: Call) -> list[torch.Tensor]:
         once, each_run = self.executables(call.sizes, call.device, call.arguments)
-        self._keep_constants(call)
-        known = self._constant_work(once, call) if self._once.inputs or self._once.outputs else []
-        results = each_run([*call.arguments, *known], call.sizes, call.device)
-        return self.interface.finish(results, call)
+        known: list[torch.Tensor] = []
+        if self._once.inputs or self._once.outputs:
+            known = self._constant_work(once, self._as_given(constants, call), call)
+        return each_run([*call.arguments, *known], call.sizes, call.device)
 
-    def _constant_work(self, once: Executable, call: Call) -> list[torch.Tensor]:
+    def _as_given(self, constants: Constants, call: Call) -> Constants:
+        """The constants with a copy of each new value. The copies become the call's arguments."""
+        for k, value in enumerate(self.program.inputs):
+            if not value.const:
+                continue
+            given, tensor = call.given[k], call.arguments[k]
+            kept = constants.values.get(value.name)
+            if kept is not None and kept.copy.shape != tensor.shape:
+                raise TriweldError(
+                    f"the constant input {value.name!r} had the shape {list(kept.copy.shape)}, "
+                    f"and is now given {list(tensor.shape)}",
+                    hint="replace it with the compiled program's bind method",
+                )
+            if kept is None or not kept.equals(given, tensor):
+                kept = Constant(given, tensor)
+                constants = self._constants = Constants(constants.values | {value.name: kept})
+            call.arguments[k] = kept.copy.to(call.device)
+        return constants
+
+    def _constant_work(
+        self, once: Executable, constants: Constants, call: Call
+    ) -> list[torch.Tensor]:
         """What the constant inputs alone decide. It is computed again under other flags."""
         key = call.device, numeric_settings(call.device.type == "cpu")
-        if (kept := self._cached.get(key)) is None:
-            constants = [x for value, x in zip(self.program.inputs, call.arguments) if value.const]
-            results = once(constants.copy(), call.sizes, call.device) if self._once.outputs else []
-            kept = Kept(results, constants, call.device)
+        if (kept := constants.work.get(key)) is None:
+            copies = [x for value, x in zip(self.program.inputs, call.arguments) if value.const]
+            results = once(copies.copy(), call.sizes, call.device) if self._once.outputs else []
+            kept = Kept(results, copies, call.device)
             if kept.outlives_the_call:
-                self._cached[key] = kept
+                constants.work[key] = kept
         return kept.on_the_current_stream()
+
+    def _compiled_backward(self) -> Backward:
+        if self._backward is None:
+            pipeline = Pipeline(self.pipeline.options)
+            self._backward = self.interface.backward(lambda x: CompiledProgram(x, pipeline))
+        return self._backward
 
     @blaming_the_caller
     def bind(self, /, **values: Any) -> None:
@@ -308,11 +325,11 @@ class CompiledProgram:
         inputs = {value.name: value for value in self.program.inputs if value.const}
         for name in values.keys() - inputs.keys():
             raise unknown("constant input", name, inputs)
-        copies = {name: _own(as_argument(inputs[name], x)) for name, x in values.items()}
-        bound = self._bound | copies
+        new = {name: Constant(x, as_argument(inputs[name], x)) for name, x in values.items()}
+        bound = Constants(self._constants.values | new)
         for check in (find_sizes, find_device):
-            check([inputs[name] for name in bound], list(bound.values()))
-        self._bound, self._cached = bound, {}
+            check([inputs[name] for name in bound.copies], list(bound.copies.values()))
+        self._constants = bound
 
     def executables(
         self, sizes: Mapping[str, int], device: torch.device, arguments: Sequence[Any] = ()
@@ -326,26 +343,6 @@ class CompiledProgram:
             once.tuning_budget, once.uses_graphs = None, False  # neither pays in one run
             self._executables = once, group(self._each_run, strides=strides)
         return self._executables
-
-    def _keep_constants(self, call: Call) -> None:
-        """A constant input is copied when it is first given, and that copy is what runs."""
-        for position, value in enumerate(self.program.inputs):
-            if not value.const:
-                continue
-            given = call.arguments[position]
-            if value.name not in self._bound:
-                self._bound[value.name] = _own(given)
-            kept = call.arguments[position] = self._bound[value.name].to(call.device)
-            if kept.shape != given.shape:
-                raise TriweldError(
-                    f"the constant input {value.name!r} had the shape {list(kept.shape)}, "
-                    f"and is now given {list(given.shape)}",
-                    hint="replace it with the compiled program's bind method",
-                )
-
-
-def _own(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 @blaming_the_caller

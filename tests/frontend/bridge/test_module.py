@@ -2,7 +2,6 @@
 
 import copy
 import io
-import warnings
 
 import pytest
 import torch
@@ -154,18 +153,6 @@ def test_mistakes_are_named():
         layer(sample(3, 8, dtype=torch.float64))
     with pytest.raises(tw.TriweldError, match="expected a Program"):
         tw.as_module(nn.ReLU())
-
-
-def test_a_plain_compiled_program_warns_once_that_it_cuts_a_gradient():
-    compiled, x = tw.compile(dense()), sample(3, 8, grad=True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        with torch.no_grad():
-            compiled(x)
-        assert not caught
-        results = compiled(x), compiled(x)
-    assert [(x.filename, "tw.as_module" in str(x.message)) for x in caught] == [(__file__, True)]
-    assert not results[0].requires_grad
 
 
 def test_dynamo_steps_over_a_plain_compiled_program():

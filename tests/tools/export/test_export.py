@@ -1,6 +1,7 @@
 """Exported modules: the same values as the program, checked inputs, and no need of Triweld."""
 
 import ctypes
+import functools
 import gc
 import importlib.util
 import inspect
@@ -39,25 +40,25 @@ def imported(file):
     return module
 
 
+def exported_to(folder, program, **options):
+    """Triton's own interpreter lacks libdevice and bf16, so on a CPU Triweld's stands in for it."""
+    program = tw.parse(program) if isinstance(program, str) else program
+    file = folder / f"module{len(list(folder.iterdir()))}.py"
+    tw.export(program, file, **options)
+    module = imported(file)
+    if DEVICE.type == "cpu":
+        run = {**vars(module)}
+        for name, kernel in vars(module).items():
+            if isinstance(kernel, triton.JITFunction):
+                run[name] = InterpretedKernel(kernel)
+        module.run = type(module.run)(module.run.__code__, run)
+        module._device_of = lambda inputs: DEVICE
+    return module
+
+
 @pytest.fixture
 def exported(tmp_path):
-    """Triton's own interpreter lacks libdevice and bf16, so on a CPU Triweld's stands in for it."""
-
-    def export(program, **options):
-        program = tw.parse(program) if isinstance(program, str) else program
-        file = tmp_path / f"module{len(list(tmp_path.iterdir()))}.py"
-        tw.export(program, file, **options)
-        module = imported(file)
-        if DEVICE.type == "cpu":
-            run = {**vars(module)}
-            for name, kernel in vars(module).items():
-                if isinstance(kernel, triton.JITFunction):
-                    run[name] = InterpretedKernel(kernel)
-            module.run = type(module.run)(module.run.__code__, run)
-            module._device_of = lambda inputs: DEVICE
-        return module
-
-    return export
+    return functools.partial(exported_to, tmp_path)
 
 
 def test_a_module_runs_where_triweld_cannot_be_imported(tmp_path):

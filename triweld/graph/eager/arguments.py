@@ -36,8 +36,8 @@ def as_argument(value: Input, given: Any) -> Any:
         if given.dtype.name != str(value.dtype).removeprefix("torch."):
             message = f"{what} is {type_text}, but was given NumPy's {given.dtype}"
             raise DTypeError(message, hint=f"convert it to {value.dtype}")
-        # torch takes no negative strides, read-only memory or foreign byte order.
-        given = torch.from_numpy(np.require(given, given.dtype.newbyteorder("="), ["C", "W"]))
+        # torch takes no negative strides, foreign byte order, or read-only or misaligned memory.
+        given = torch.from_numpy(np.require(given, given.dtype.newbyteorder("="), ["C", "W", "A"]))
     elif isinstance(given, int | float) and value.rank == 0:
         given = checked_number(what, type_text, given, value.dtype)
     needs = "a dense tensor or an array"

@@ -25,7 +25,7 @@ def _materialize_type(x: Value, *, strides: Shape | None = None) -> TensorType:
     return x.type
 
 
-def _write_type(target: Value, value: Value) -> TensorType:
+def _write_type(target: Value, value: Value, *, apart: bool = False) -> TensorType:
     if target.node is not None or target.type != value.type:
         raise TriweldError(f"write needs an input and a value of its type: {target!r}, {value!r}")
     return target.type
@@ -62,7 +62,8 @@ materialize = Copy(
     gradient=lambda dy, y, x, *, strides: dy,
 )
 # Overwrites an input. Writes come last in a program, so every read sees the old contents.
-write = Copy("write", infer=_write_type, reference=torch.Tensor.copy_, effect=True)
+# With `apart`, other inputs may not overlap this one: some of their reads stand for later ones.
+write = Copy("write", infer=_write_type, reference=lambda x, y, *, apart: x.copy_(y), effect=True)
 # The storage of `x`, laid out with the strides `of`, under another shape. It costs no launch.
 alias = Op("alias", infer=_alias_type, reference=torch_calls.aliased, library=True)
 

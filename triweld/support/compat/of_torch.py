@@ -56,7 +56,13 @@ with needing(torch):
         _get_cublas_allow_fp16_reduced_precision_reduction _get_cudnn_enabled _get_cudnn_benchmark
         _get_cublas_allow_bf16_reduced_precision_reduction _get_cudnn_deterministic""",
     )
-    having(torch.Tensor, "_base _is_zerotensor")
+    having(
+        torch._C,
+        """_dispatch_tls_local_include_set _dispatch_keys
+        _get_dispatch_mode _TorchDispatchModeKey.PROXY _are_functorch_transforms_active""",
+    )
+    having(torch, "autograd.forward_ad._current_level Tensor._base Tensor._version")
+    having(torch.Tensor, "_is_zerotensor")
     having(torch._dynamo.config, "recompile_limit accumulated_recompile_limit")
     having(torch._functorch.config, "force_non_lazy_backward_lowering")
     having(torch.ops.aten.add.Tensor, "_schema _dispatch_cache _op_dk py_kernels py_impl")
@@ -324,6 +330,41 @@ def fake_mode_of(traced: Any) -> contextlib.AbstractContextManager[Any]:
 def base_of(view: torch.Tensor) -> Any:
     """The tensor that autograd knows `view` to be a view of, or None."""
     return view._base
+
+
+def version_of(x: torch.Tensor) -> int:
+    """How many writes to its storage torch has counted."""
+    return x._version
+
+
+def wraps_its_data(x: torch.Tensor) -> bool:
+    """Whether a subclass stands between ATen's ops and the elements, if it has any."""
+    return torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
+
+
+def tracer_at_work(values: Sequence[Any]) -> str | None:
+    """What records or transforms this thread's ops on these values, and would miss a kernel.
+
+    Exported modules hold a copy of this function, so it may need nothing but torch.
+    """
+    of: Any = torch._C
+    forward_ad = torch.autograd.forward_ad
+    if forward_ad._current_level >= 0 and not of._are_functorch_transforms_active():
+        duals = (forward_ad.unpack_dual(x) for x in values if isinstance(x, torch.Tensor))
+        if any(dual.tangent is not None for dual in duals):
+            return "forward-mode differentiation"
+    keys = of._dispatch_tls_local_include_set()
+    # These add a key to BackendSelect, and to ADInplaceOrView outside the inference mode.
+    if keys.raw_repr().bit_count() == 2 - torch.is_inference_mode_enabled():
+        return None
+    names = repr(keys)  # torch gives Python no other handle on some of them
+    if "FuncTorch" in names or "VmapMode" in names or "Functionalize" in names:
+        return "vmap or another transform of torch.func"
+    if "Tracer" in names:
+        return "torch.jit.trace"
+    modes = map(of._get_dispatch_mode, of._TorchDispatchModeKey.__members__.values())
+    is_traced = "PreDispatch" in names or any(mode is not None for mode in modes)
+    return "make_fx, torch.export or fake tensors" if is_traced else None
 
 
 def backend_error_in(error: Exception) -> BaseException | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -17,11 +18,10 @@ import torch
 from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.module import Module
 from triweld.compiler import CompiledProgram, Options, Pipeline
-from triweld.fusion.memory.layout import overwritten
 from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.target import ALIGNMENT, Target
-from triweld.graph.eager import checks
+from triweld.graph.eager import as_an_op, checks, overlaps
 from triweld.graph.eager.arguments import size_name
 from triweld.graph.eager.interface import Interface
 from triweld.graph.nodes import Value
@@ -32,6 +32,7 @@ from triweld.graph.text.printer import format_program
 from triweld.graph.text.saving import checksum_of, parameters_on_the_cpu
 from triweld.graph.types import is_integer
 from triweld.runtime.variants import Variant
+from triweld.support.compat.of_torch import base_of, tracer_at_work, wraps_its_data
 from triweld.support.errors import TriweldError, blaming_the_caller
 from triweld.support.files import PathLike, accessing, replacing
 from triweld.support.flags import Flags
@@ -110,9 +111,7 @@ class _Writer:
     def __init__(self, interface: Interface, ranges: Mapping[str, range]) -> None:
         self.interface, self.program, self.ranges = interface, interface.program, ranges
         self.constants: dict[str, torch.Tensor] = {}
-        inputs = self.program.inputs
-        self.labels: dict[Value, str] = {x: f"the input {x.name!r}" for x in inputs}
-        self.labels |= {x: f"the parameter {name!r}" for name, x in interface.read.items()}
+        self.labels = dict[Value, str](zip(interface.core.inputs, interface.footprint.labels))
         self.given = {x: f"given[{k}]" for k, x in enumerate(self.labels)}
 
     def write(self, module: Module, target: Target, file: Path) -> None:
@@ -127,12 +126,15 @@ class _Writer:
         loading = f"_read_tensors(__file__, {beside.name!r}, {checksum})" if beside else "{}, {}"
         parts = [
             f'"""Exported by Triweld {VERSION} for {target.name}. Call `forward`."""',
-            *map(source_of, (standalone, torch_calls, checks)),
+            *map(source_of, (standalone, torch_calls, checks, overlaps, as_an_op)),
+            *map(inspect.getsource, (base_of, tracer_at_work, wraps_its_data)),
+            "_entry = _outside_dynamo(run_as_an_op)",
             *kernel_parts(module, target),
             *steps,
             f"eager = [{', '.join(f'_step{k}' for k in range(len(steps)))}]\n"
             f"parameters, _constants = {loading}",
-            _function("_forward(given)", [*self._checks(), *self._run()]),
+            f"_FOOTPRINT = {self._footprint()}",
+            _function("_forward(theirs)", [*self._checks(), *self._run()]),
             *(["_forward_in_turn = _in_turn(_forward)"] if self.interface.set else []),
             self._forward(),
         ]
@@ -151,17 +153,30 @@ class _Writer:
         summary = f"{self.program.name}({takes}) -> {gives}"
         listed = ", ".join(names)
         entry = "_forward_in_turn" if self.interface.set else "_forward"
-        return _function(f"forward({listed})", [repr(summary), f"return {entry}([{listed}])"])
+        call = f"_entry({self.program.name!r}, {entry}, [{listed}])"
+        return _function(f"forward({listed})", [repr(summary), f"return {call}"])
+
+    def _footprint(self) -> str:
+        """Sets of positions are in hexadecimal, since Python limits the digits of a decimal."""
+        name, labels, sources, written, apart = self.interface.footprint
+        listed = ", ".join(map(hex, sources))
+        keyed = ", ".join(f"{k}: {x:#x}" for k, x in written.items())
+        return f"Footprint({name!r}, {labels!r}, [{listed}], {{{keyed}}}, {apart:#x})"
 
     def _checks(self) -> Iterator[str]:
-        """Lines that leave checked values in `given`, and find `device` and `sizes`."""
+        """Lines that leave checked values in `given`, and find `device` and `sizes`.
+
+        `theirs` keeps the values as the caller has them.
+        """
         inputs, read = self.program.inputs, self.interface.read
+        yield "given, theirs = list(theirs), list(theirs)"
         for x in inputs:
             yield f"{self.given[x]} = {self._checked(x, self.given[x])}"
         tensors = ", ".join(f"{x.name!r}: {self.given[x]}" for x in inputs if not x.weak)
         yield f"device = _device_of({{{tensors}}})"
         for name, x in read.items():
-            yield f"given.append({self._checked(x, f'_kept_on(device, parameters, {name!r})')})"
+            yield f"theirs.append(_kept_on(device, parameters, {name!r}))"
+            yield f"given.append({self._checked(x, 'theirs[-1]')})"
         yield "sizes = {}"
         axes = [(size_name(n), x, axis) for x in self.given for axis, n in enumerate(x.shape)]
         for name, allowed in self.ranges.items():
@@ -176,23 +191,24 @@ class _Writer:
 
     def _run(self) -> Iterator[str]:
         interface = self.interface
-        effects = (node for node in interface.core if node.op.effect)
-        written = {overwritten(value) for node in effects for value in node.results}
+        written = interface.footprint.written
         yield "ready = ["
-        for x, given in self.given.items():
+        for k, (x, given) in enumerate(self.given.items()):
             # Kernels update a copy, so that no other input can overlap what they write.
-            own = f"{given}.to(device{', copy=True' * (x in written)})"
+            own = f"{given}.to(device{', copy=True' * (k in written)})"
             layout = f"{x.dtype}, {as_code(x.shape)}, {as_code(dense_strides(x.shape))}"
             yield f"    {given if x.weak else f'as_planned({self.labels[x]!r}, {own}, {layout})'},"
         yield "]"
+        if written:
+            yield "begin_writes(_FOOTPRINT, theirs)"
         yield "with _current(device), torch.autocast(device.type, enabled=False):"
         yield "    results = run(list(ready), sizes, device, *_where_to_launch())"
-        for k, (x, given) in enumerate(self.given.items()):
-            if x in written:
-                yield f"{given}.copy_(ready[{k}])"
+        for k in written:
+            yield f"theirs[{k}].detach().copy_(ready[{k}])"
+        yield "results = with_history(_FOOTPRINT, theirs, results)"
         for k, name in enumerate(interface.set, len(interface.bases)):
             yield f"parameters[{name!r}] = results[{k}]"
-        bases = {x: f"{given}.to(device)" for x, given in self.given.items()}
+        bases = {x: f"theirs[{k}].to(device)" for k, x in enumerate(self.given)}
         bases |= {base: f"results[{k}]" for k, base in enumerate(interface.bases)}
         outputs = [
             functools.reduce(lambda code, view: reference_call(view, code), views, bases[base])

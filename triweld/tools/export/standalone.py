@@ -52,6 +52,17 @@ def _in_turn(function: Any) -> Any:
     return locked
 
 
+def _outside_dynamo(function: Any) -> Any:
+    """A graph break under torch.compile. Dynamo is slow to import, so only that asks for it."""
+
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(function)(*arguments)
+        return function(*arguments)
+
+    return call
+
+
 def _kept_on(device: torch.device, tensors: dict[str, torch.Tensor], name: str) -> torch.Tensor:
     """The tensor is moved once, with those that are tied to it."""
     if (old := tensors[name]).device != device:

@@ -86,7 +86,7 @@ class ProgramSides(Sides):
         """The simplified program, then the work that runs once, then that of each run."""
         pipeline = Pipeline(self.options, keep_records=True)
         compiled = CompiledProgram(self.second.to(self.device), pipeline)
-        arguments, sizes, device, _ = compiled.interface.bind(self.inputs, {}, {})
+        arguments, sizes, device, *_ = compiled.interface.bind(self.inputs, {}, {})
         yield Evidence(list(pipeline.records), None, arguments, sizes, device)
 
         pipeline.records.clear()

@@ -1,0 +1,63 @@
+"""A compiled program's copies of its constant inputs, and how it notices that one is new."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from triweld.support.compat.of_torch import version_of
+
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Constant:
+    """`given` is what the caller passed, and `tensor` is that as a checked tensor."""
+
+    def __init__(self, given: Any, tensor: torch.Tensor) -> None:
+        with torch.inference_mode(False):  # a later call may need it for a backward
+            self.copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+        self._remember(given)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Constant, (None, self.copy)
+
+    def equals(self, given: Any, tensor: torch.Tensor) -> bool:
+        """Bit for bit. The same tensor as last time is not read, if torch saw no write to it."""
+        if given is self.copy:
+            return True
+        if (last := self._last) and last[0]() is given and last[1] == _state_of(given):
+            return True
+        bits = _SAME_SIZE[tensor.itemsize]
+        if not tensor.view(bits).equal(self.copy.to(tensor.device).view(bits)):
+            return False
+        self._remember(given)
+        return True
+
+    def _remember(self, given: Any) -> None:
+        state = _state_of(given)
+        self._last = None if state is None else (weakref.ref(given), state)
+
+
+class Constants:
+    """One value for each constant input so far, and the `work` that was done on these values."""
+
+    def __init__(self, values: dict[str, Constant]) -> None:
+        self.values, self.copies = values, {name: x.copy for name, x in values.items()}
+        self.work: dict[Hashable, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Constants, (self.values,)
+
+
+def _state_of(x: Any) -> Hashable:
+    """What changes with each write to `x`, or None if writes are likely to go uncounted.
+
+    They are for an inference tensor, for memory that NumPy shares, which cannot be resized, and for
+    a weight that a fused optimizer updates.
+    """
+    if not isinstance(x, torch.Tensor) or x.is_inference() or x.requires_grad:
+        return None
+    return (version_of(x), x.data_ptr(), x.stride()) if x.untyped_storage().resizable() else None
