@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from triweld.frontend.aten.layers import mm
 from triweld.frontend.aten.operators import define
 from triweld.frontend.aten.table import aten, lowers
 from triweld.graph.nodes import Value
@@ -19,6 +20,13 @@ with_assumption = define(
     lambda x, *facts: x.clone(),
     lambda x, *facts: torch.empty_like(x),
 )
+# `bmm` with `out_dtype=torch.float32`, which torch has only for CUDA. `out` keeps autocast away.
+bmm_in_fp32 = define(
+    "bmm_in_fp32(Tensor x, Tensor y) -> Tensor",
+    lambda x, y: torch.bmm(x.float(), y.float(), out=x.new_empty(0, dtype=torch.float32)),
+    lambda x, y: x.new_empty(*x.shape[:2], y.size(2), dtype=torch.float32),
+)
+lowers(bmm_in_fp32)(mm)
 # Over the last axis. It shares its work with a `_safe_softmax` of the same scores.
 row_statistic = define(
     "row_statistic(Tensor scores, bool is_log_sum_exp) -> Tensor",

@@ -16,8 +16,8 @@ from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from triweld.frontend.aten.attention import row_statistic
+from triweld.frontend.sdpa.products import scores_of, weighted_sum
 from triweld.frontend.sdpa.routing import in_memory_order, memory_order_of
-from triweld.graph.types import widened
 
 ONE_BLOCK = 1 << 30  # the block size that stands for no `BlockMask`
 FULL = 1 << 20  # in the table. A block that is partly masked has less, and an empty one 0.
@@ -46,7 +46,7 @@ def decomposed_flex_attention(
     """The result, each row's log-sum-exp, and its maximum."""
     repeats = query.size(1) // key.size(1)
     key, value = (x.repeat_interleave(repeats, 1) if repeats > 1 else x for x in (key, value))
-    scores = (query.to(dtype) @ key.to(dtype).mT).to(widened(dtype)) * scale
+    scores = scores_of(query.to(dtype), key.to(dtype)) * scale
     positions = [torch.arange(size, device=query.device) for size in scores.shape]
     with _IndexingWithTensors():
         modified = _for_each_score(score_mod, score_captures, tiles=1)(scores, *positions)
@@ -56,7 +56,7 @@ def decomposed_flex_attention(
         is_kept = (table >= FULL) | ((table > 0) & is_kept)
     scores = torch.where(is_kept, modified.to(scores.dtype), -math.inf)
     weights = torch.ops.aten._safe_softmax(scores, -1)
-    result = in_memory_order(weights.to(dtype) @ value.to(dtype), order)
+    result = in_memory_order(weighted_sum(weights, value.to(dtype)), order)
     unit = 1 if kernel_options.get("BACKEND") == "FLASH" else math.log(2)  # the caller undoes it
     with torch.no_grad():
         row_max = row_statistic(scores, False)

@@ -15,9 +15,10 @@ from torch.fx import GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from triweld.frontend.sdpa.backends import SdpaCall, is_fused_on_a_gpu
+from triweld.frontend.sdpa.products import scores_of, weighted_sum
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.symbolic.indexing import inverse_order
-from triweld.graph.types import HALF_FLOATS, widened
+from triweld.graph.types import HALF_FLOATS
 from triweld.support.compat.of_torch import example_value, multi_head_attention_with
 
 _SDPA = (F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default)
@@ -104,17 +105,14 @@ def decomposed_sdpa(
 ) -> Tensor:
     """The result's axes lie in memory in `order`, as the code after it was traced to expect.
 
-    With `widens`, both matmuls of 16-bit values give fp32, as those of the math backend do. So the
-    scores are not rounded even where no kernel is made. Nor is the result that a backward gets its
-    row sums from, whose rounding would triple the error under a sharp softmax.
+    With `widens`, the second matmul of 16-bit values gives fp32 too, as in the math backend. A
+    backward gets its row sums from that result, whose rounding would triple the error under a sharp
+    softmax.
     """
-    multiply = _wide_matmul if widens else torch.matmul
-    attn_mask = _as_autocast_makes_it(attn_mask)  # Q, K and V are narrowed at their matmuls
+    query, key, value, attn_mask = map(_as_autocast_makes_it, (query, key, value, attn_mask))
     if enable_gqa:
         key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
-    products = multiply(query, key.mT)
-    dtype = query.dtype if widens else products.dtype
-    scores = products.to(widened(products.dtype))
+    scores = _wide_matmul(query, key.mT) if widens else scores_of(query, key)
     scores = (
         scores * scale if scale is not None else scores / torch.sym_sqrt(max(query.size(-1), 1))
     )
@@ -126,7 +124,10 @@ def decomposed_sdpa(
     elif attn_mask is not None:
         scores = scores + attn_mask
     weights = F.dropout(torch.ops.aten._safe_softmax(scores, -1), dropout_p)
-    result = multiply(weights.to(dtype), value).to(dtype)
+    if widens:
+        result = _wide_matmul(weights.to(value.dtype), value).to(value.dtype)
+    else:
+        result = weighted_sum(weights, value)
     return in_memory_order(result, order) if order else result
 
 

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from triweld.compiler import Options
-from triweld.frontend.aten.attention import row_statistic
+from triweld.frontend.aten.attention import bmm_in_fp32, row_statistic
 from triweld.frontend.aten.table import aten
 from triweld.frontend.fx.queries import example, is_view, tensors_in
 from triweld.frontend.training.attention_edits import (
@@ -31,7 +31,7 @@ from triweld.graph import nodes as ir
 from triweld.support.compat.of_torch import statically_known_true
 
 RECOMPUTE = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
-GEMMS = (*FP32_GEMMS, *FP32_GEMMS.values(), aten.addmm.default, aten.baddbmm.default)
+GEMMS = (*FP32_GEMMS, *FP32_GEMMS.values(), bmm_in_fp32, aten.addmm.default, aten.baddbmm.default)
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 
 

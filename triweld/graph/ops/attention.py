@@ -16,6 +16,7 @@ from triweld.graph.ops.shaping import repeat
 from triweld.graph.ops.statistics import softmax_grad
 from triweld.graph.symbolic.expressions import exact_quotient
 from triweld.graph.symbolic.indexing import broadcast_shapes
+from triweld.graph.types import widened
 from triweld.support.errors import DTypeError, ShapeError
 
 
@@ -35,7 +36,7 @@ def safe_softmax(x: Value, *, axis: int = -1) -> Value:
 def attention_weights(
     query: Value, key: Value, mask: Value | None, is_causal: bool, scale: float | None
 ) -> Value:
-    scores = p.widen(matmul(query, with_heads_of(query, key), transpose_y=True))
+    scores = matmul(query, with_heads_of(query, key), transpose_y=True, dtype=widened(query.dtype))
     depth = query.shape[-1]
     if scale is None and not isinstance(depth, int):
         scores = scores * p.rsqrt(fill_constant(shape=(), value=depth, dtype=scores.dtype))
