@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from triweld.codegen_c.copies import copy_fp16_as_bits
 from triweld.codegen_c.ir import (
     ARITHMETIC_SCANS,
     Axes,
@@ -103,6 +104,7 @@ class _Parser:
                 else self._add("argument", type, (), [], position)
             )
         self._block()
+        copy_fp16_as_bits(self.body, {})
         return Function(parameters, self.body, self.messages)
 
     def _add(

@@ -7,7 +7,8 @@ typedef __INT32_TYPE__ i32;
 typedef __INT64_TYPE__ i64;
 typedef __UINT32_TYPE__ u32;
 typedef __UINT64_TYPE__ u64;
-typedef __UINT16_TYPE__ f16, bf16;  // as their bits
+typedef __UINT16_TYPE__ bf16;  // as its bits
+typedef i16 f16;  // likewise, and copied as an i16
 typedef float f32;
 typedef double f64;
 
