@@ -53,6 +53,16 @@ def test_a_recurrence_trains(shape, axis, reverse, every_engine):
     assert_same(with_gradients(got, leaves), with_gradients(want, leaves))
 
 
+def test_members_that_never_meet_may_have_any_shapes(engine):
+    def combine(a, b):
+        return *recurrence(a[:2], b[:2]), b[0] * a[2] + b[2], a[3] + b[3]
+
+    leaves = [sample(9, *shape, grad=True) for shape in ([1], [3], [5], [2, 4])]
+    got = compiled(lambda *xs: associative_scan(combine, xs, 0))(*leaves)
+    want = step_by_step(combine, leaves, 0)
+    assert_same(with_gradients(got, leaves), with_gradients(want, leaves))
+
+
 def test_its_neighbours_are_fused():
     def layer(a, x):
         return layers.linear_recurrence(a, x * 2).relu() + x

@@ -63,6 +63,20 @@ def closed_combiner(program: Program) -> str:
     return combiner_text([widened(x.dtype) for x in program.inputs[count:]], combine)
 
 
+def restricted(combine: str, results: Iterable[int]) -> tuple[list[int], str]:
+    """The members of the tuple that these results depend on, and the combiner of those alone."""
+    combiner, members, needed = read_text(combine), list[int](), set(results)
+    count = len(combiner.outputs)
+    while members != sorted(needed):
+        members = sorted(needed)
+        part = dce(combiner.replace(outputs=[combiner.outputs[k] for k in members]))
+        read = {*part.outputs, *(x for node in part for x in node.operands)}
+        needed |= {k % count for k, x in enumerate(part.inputs) if x in read}
+    inputs = [x for k, x in enumerate(part.inputs) if k % count in needed]
+    program, dtypes = Program("combine", inputs, part.outputs), [x.dtype for x in part.outputs]
+    return members, combiner_text(dtypes, lambda a, b: applied(program, [*a, *b]))
+
+
 def scanned(xs: Values, combine: str, axis: int) -> list[Value]:
     return [associative_scan(*xs, combine=combine, axis=axis, result=k) for k in range(len(xs))]
 

@@ -25,7 +25,12 @@ from triweld.graph.nodes import Input, Value
 from triweld.graph.ops.creation import filled_like
 from triweld.graph.program import Program
 from triweld.graph.types import TensorType, widened
-from triweld.support.compat.of_torch import example_value, make_fx, tree_leaves
+from triweld.support.compat.of_torch import (
+    example_value,
+    make_fx,
+    statically_known_true,
+    tree_leaves,
+)
 from triweld.support.errors import TriweldError
 
 
@@ -71,20 +76,28 @@ def _imported(module: GraphModule, slices: list[Tensor], others: list[Tensor | N
 
 
 def _scan(combine: str, xs: Sequence[Tensor], captured: Sequence[Any]) -> tuple[Tensor, ...]:
-    """Along the first axis. The tensors of a tuple may broadcast in their other axes."""
+    """Along the first axis. Tensors that meet in the combining code broadcast in the others."""
     numbers = (
         x if isinstance(x, Tensor) else xs[0].new_full((), x, dtype=_dtype_of(x)) for x in captured
     )
     tensors = [x.to(widened(x.dtype)) for x in (*xs, *(x.to(xs[0].device)[None] for x in numbers))]
     rank = max(x.ndim for x in tensors)
     padded = [x[(slice(None), *[None] * (rank - x.ndim))] for x in tensors]
-    alike, results = torch.broadcast_tensors(*padded), []
+    results = []
     for k, x in enumerate(xs):
-        y = _Scan.apply(combine, k, *alike)
+        # Results of one shape name the same scan, and so share its work.
+        peers = [j for j, other in enumerate(xs) if _are_alike(x, other)]
+        members, of_members = scans.restricted(combine, peers)
+        alike = torch.broadcast_tensors(*(padded[j] for j in members))
+        y = _Scan.apply(of_members, members.index(k), *alike)
         if any(a is not b and a != b for a, b in zip(y.shape, padded[k].shape)) or x.ndim < rank:
             y = y[tuple(map(slice, padded[k].shape))].reshape(x.shape).contiguous()
         results.append(y.to(x.dtype))
     return tuple(results)
+
+
+def _are_alike(x: Tensor, y: Tensor) -> bool:
+    return x.ndim == y.ndim and all(statically_known_true(a == b) for a, b in zip(x.shape, y.shape))
 
 
 def _dtype_of(number: Any) -> torch.dtype:
