@@ -57,6 +57,7 @@ def _last_column(tile: Term) -> str:
 def _device_function(writer: Writer, combiner: Program) -> str:
     """It is named after its source, so that the kernels of one module can share it."""
     inner = Emitter(Writer(writer.schedule, ""), {})
+    inner.checks_divisors = False  # it also combines the lanes past the end of a row
     names = [f"{side}{k}" for side in "ab" for k in range(len(combiner.outputs))]
     for name, given in zip(names, combiner.inputs):
         inner.computed[given] = convert(Term(name, _held_as(given.dtype)), given.dtype)

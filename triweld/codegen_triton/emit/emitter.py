@@ -23,7 +23,7 @@ from triweld.graph.ops.generator import random
 from triweld.graph.ops.lookup import take, walked_position
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.parts import Padded, loaded_base
-from triweld.graph.ops.pointwise import Pointwise, add, cast, multiply, subtract
+from triweld.graph.ops.pointwise import Pointwise, add, cast, fmod, multiply, quotient, subtract
 from triweld.graph.ops.reductions import Scan
 from triweld.graph.ops.views import View, look_through_views
 from triweld.graph.ranges import largest_element
@@ -51,6 +51,8 @@ class Emitter:
         # Attention counts as one op: these nodes stay in fp32, and use these faster templates.
         self.unrounded: set[Node] = set()
         self.templates: dict[Op, str] = {}
+        # Eager refuses an integer divisor of zero only on a CPU, where large blocks are run too.
+        self.checks_divisors = writer.schedule.specialisation.large_blocks or not self._is_for_a_gpu
         self._assumed: Mapping[tuple[Value, Index], bool] = {}
 
     def value(self, value: Value, at: Index, guards: Guards = ()) -> Term:
@@ -173,6 +175,8 @@ class Emitter:
             wide = widened(dtype) if op.exact else arithmetic_dtype(dtype)
             operands.append(term if op.exact and not is_unrounded else self._converted(term, wide))
         dtype = operands[-1].dtype
+        if op in (quotient, fmod) and not dtype.is_floating_point and self.checks_divisors:
+            self._check_divisor(node, operands[1], guards)
         may_be_fast = is_unrounded and dtype == torch.float32  # a mask's own arithmetic stays exact
         template = (may_be_fast and self.templates.get(op)) or op.spelling(dtype)
         result, code = operands[0], None
@@ -275,10 +279,22 @@ class Emitter:
             index = writer.assign(code, index.dtype, index.loops)
         code = f"({index.code} >= 0) & ({index.code} < {size})"
         is_valid = writer.assign(code, torch.bool, index.loops, "valid")
-        active = writer.mask_for(index.loops, guards)
-        where = f" ({node.line})" if node.line else ""
-        message = f"an index is out of range for axis {axis}, of size {extent}{where}"
-        test = f"{is_valid.code} | ~{active.code}" if active else is_valid.code
-        loops = loops_of([is_valid, active or is_valid])
-        writer.require(Term(test, torch.bool, loops), message)
+        message = f"an index is out of range for axis {axis}, of size {extent}"
+        self._require(node, is_valid, guards, message)
         return index, is_valid
+
+    def _check_divisor(self, node: Node, divisor: Term, guards: Guards) -> None:
+        if not divisor.number:
+            is_valid = self.writer.assign(
+                f"{divisor.code} != 0", torch.bool, divisor.loops, "valid"
+            )
+            self._require(node, is_valid, guards, "integer division by zero")
+
+    def _require(self, node: Node, is_valid: Term, guards: Guards, message: str) -> None:
+        """It is an error if `is_valid` is false in a lane that is in use."""
+        active = self.writer.mask_for(is_valid.loops, guards)
+        code = f"{is_valid.code} | ~{active.code}" if active else is_valid.code
+        if (key := f"{message}: {code}") not in self.writer.memo:
+            loops = loops_of([is_valid, active or is_valid])
+            test = self.writer.memo[key] = Term(code, torch.bool, loops)
+            self.writer.require(test, f"{message} ({node.line})" if node.line else message)

@@ -27,7 +27,7 @@ _BEYOND_THE_CORE = """
 _KEPT_WHOLE = "_scaled_dot_product_flash_attention_for_cpu special_log_ndtr"
 # torch's versions of these compute in 16 bits, and so round at every step.
 _WIDENED = """
-    _prelu_kernel_backward binary_cross_entropy_with_logits dist index_add multi_margin_loss
+    _prelu_kernel_backward binary_cross_entropy_with_logits dist multi_margin_loss
     multilabel_margin_loss_forward native_dropout_backward nll_loss2d_backward nll_loss_backward
     reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward softshrink
 """

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from triweld.frontend.aten.table import Decline, aten, broadcastable, lowers
+from triweld.frontend.aten.table import Decline, aten, broadcastable, lowers, wide
 from triweld.frontend.aten.views import reshape
 from triweld.graph.nodes import Value, as_value, promoted_dtype
 from triweld.graph.ops import shaping
@@ -79,6 +79,36 @@ def index_put(
         broadcastable(reshaped(new, new.shape[max(new.rank - len(shape), 0) :]), shape), shape
     )
     return (put_add if accumulate else put)(x, new, *places, wrap=True)
+
+
+def _slices(x: Value, dim: int, index: Value) -> tuple[Value, list[Value], tuple[Size, ...]]:
+    """`x` with an axis, and the positions and the shape of the slices that `index` picks."""
+    x, index = with_an_axis(x), with_an_axis(index)
+    return x, *shaping.advanced_indices(x, [*[None] * (dim % x.rank), index])
+
+
+# torch decomposes these two into `index_put`, which takes the negative indices that they refuse.
+@lowers(aten.index_add.default)
+def index_add(
+    out: TensorType, x: Value, dim: int, index: Value, new: Value, alpha: Any = 1
+) -> Value:
+    x, places, shape = _slices(x, dim, index)
+    new = reshape(TensorType(x.dtype, shape), new)
+    new = new if alpha == 1 else widen(new) * wide(alpha, x.dtype)
+    return reshape(out, put_add(x, new, *places))
+
+
+@lowers(aten.index_copy.default)
+def index_copy(out: TensorType, x: Value, dim: int, index: Value, new: Value) -> Value:
+    x, places, shape = _slices(x, dim, index)
+    return reshape(out, put(x, reshape(TensorType(x.dtype, shape), new), *places))
+
+
+@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(out: TensorType, x: Value, dim: int, index: Value, new: Any) -> Value:
+    x, places, shape = _slices(x, dim, index)
+    fills = expanded(converted(as_value(new), x.dtype), shape)
+    return reshape(out, put(x, fills, *places, wrap=True))
 
 
 @lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)

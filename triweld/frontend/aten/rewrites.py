@@ -6,6 +6,7 @@ Returning NotImplemented leaves the op whole. 16-bit floats compute in fp32 and 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -107,6 +108,17 @@ def nll_loss(
         return losses.to(x.dtype).contiguous(), x.new_zeros(())
     loss = losses.sum() / total if reduction == _MEAN else losses.sum()
     return loss.to(x.dtype), total.to(x.dtype)
+
+
+def _unpool(op: Any, x: Tensor, places: Tensor, plane: list[int], *rest: Any) -> Any:
+    """torch's counts through all the planes, so an index outside its own would land in another."""
+    size = math.prod(plane)
+    is_inside, past_the_end = (places >= 0) & (places < size), x.numel() * size
+    return _torchs(op)(x, torch.where(is_inside, places, past_the_end), plane, *rest)
+
+
+for _op in (aten.max_unpool2d.default, aten.max_unpool3d.default):
+    REWRITES[_op] = functools.partial(_unpool, _op)
 
 
 @_rewrites(aten.native_group_norm.default)
