@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -23,24 +24,24 @@ DOUBLE = "x: f32[m, n]; y = add(x, 1); write(x, multiply(x, 2)); return y"
 LAYER = "x: f32[n, 3]; w: f32[3, 2]; return tanh(matmul(x, w))"
 
 
-def preparing(way, folder):
-    def prepare(program):
-        program = tw.parse(program) if isinstance(program, str) else program
-        if way == "exported":
-            return exported_to(folder, program).forward
-        return tw.compile(program) if way == "compiled" else functools.partial(tw.evaluate, program)
-
-    return prepare
+def prepared(way, program):
+    program = tw.parse(program) if isinstance(program, str) else program
+    return tw.compile(program) if way == "compiled" else functools.partial(tw.evaluate, program)
 
 
 @pytest.fixture(params=["compiled", "evaluated"])
 def prepare(request):
-    return preparing(request.param, None)
+    return functools.partial(prepared, request.param)
 
 
 @pytest.fixture(params=["compiled", "evaluated", "exported"])
-def any_way(request, tmp_path):
-    return preparing(request.param, tmp_path)
+def any_way(request, tmp_path, monkeypatch):
+    def imported(program):
+        module = exported_to(tmp_path, program)
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        return module.forward
+
+    return imported if request.param == "exported" else functools.partial(prepared, request.param)
 
 
 def refusal(cause):

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from triweld.compiler import Options, Pipeline
 from triweld.frontend.aten.decompositions import decompositions
+from triweld.frontend.fx.overlaps import OverlapGuard
 from triweld.frontend.fx.runner import GraphRunner
 from triweld.frontend.fx.storage_offsets import guard_storage_offsets
 from triweld.frontend.higher_order.routing import route_higher_order_ops
@@ -43,16 +44,20 @@ def through_autograd(
 ) -> Callable[..., Any]:
     """Unless the graphs are to be run, they may hold what only the target's device could run."""
 
-    def compiler(name: str) -> Callable[..., Any]:
-        return lambda graph, inputs: boxed(compile_graph(graph, name))
+    overlaps = OverlapGuard(module, example_inputs)
+
+    def compile_forward(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        overlaps.note(graph)
+        return boxed(compile_graph(graph, "forward"))
 
     guard_storage_offsets(module)
     route_higher_order_ops(module)
     route_attention(module, functools.partial(route_of, options=options), is_run)
-    return aot_autograd(
-        fw_compiler=compiler("forward"),
-        bw_compiler=compiler("backward"),
+    compiled = aot_autograd(
+        fw_compiler=compile_forward,
+        bw_compiler=lambda graph, inputs: boxed(compile_graph(graph, "backward")),
         partition_fn=functools.partial(partition, options=options),
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(module, example_inputs)
+    return overlaps.around(compiled)

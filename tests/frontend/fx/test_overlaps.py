@@ -15,16 +15,64 @@ def update_both(a, b):
     b.mul_(2)
 
 
-def test_two_written_inputs_that_overlap_are_refused_and_left_as_they_were():
-    run, x = compiled(update_both, gpu_tiles=True), sample(301)
-    run(sample(300), sample(300))
-    before = x.clone()
-    with pytest.raises(tw.TriweldError, match="updated in place overlap"):
-        run(x[:-1], x[1:])
-    assert torch.equal(x, before)
-    compiled(update_both)(x[:-1], x[1:])  # as the hint says
-    update_both(before[:-1], before[1:])
-    assert torch.equal(x, before)
+def read_after_an_update(a, b):
+    a.add_(1)
+    return b * 3
+
+
+PLACES = {
+    "apart": lambda x: (x[:4].clone(), x[:4].clone()),
+    "equal": lambda x: (x[:4], x[:4]),
+    "ahead": lambda x: (x[:4], x[1:5]),
+    "behind": lambda x: (x[1:5], x[:4]),
+    "beside": lambda x: (x[:4], x[4:]),
+}
+
+
+@pytest.mark.parametrize(
+    ("function", "dynamic", "order"),
+    [
+        (read_after_an_update, False, "apart equal beside ahead apart"),
+        (read_after_an_update, True, "beside ahead apart"),
+        (update_both, False, "ahead behind apart ahead"),
+    ],
+)
+def test_each_call_sees_its_own_overlap(function, dynamic, order):
+    run = compiled(function, dynamic)
+    for place in map(PLACES.get, order.split()):
+        want = (x := sample(8)).clone()
+        assert_same((run(*place(x)), x), (function(*place(want)), want))
+
+
+def test_an_update_that_autograd_makes_after_the_graph_is_seen():
+    def gradient(function, place):
+        leaf = torch.arange(8.0, device=DEVICE, requires_grad=True)
+        result = function(*place(leaf * 1))
+        return result, *torch.autograd.grad(result.sum(), leaf)
+
+    def scale(a, b):
+        a.mul_(2)
+        return b * 3
+
+    run = compiled(scale)
+    for place in (PLACES["beside"], PLACES["ahead"]):
+        assert_same(gradient(run, place), gradient(scale, place))
+
+
+def test_inputs_that_stay_apart_share_a_graph():
+    run, x = compiled(read_after_an_update), sample(12)
+    run(sample(4), sample(4))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for a, b in itertools.permutations(x.chunk(3), 2):
+            assert_same(run(a, b), b * 3)
+
+
+def test_an_overlap_of_two_storages_is_refused():
+    run, x = compiled(read_after_an_update), torch.zeros(5)
+    with pytest.raises(tw.TriweldError, match="torch cannot see that it does"):
+        run(torch.from_numpy(x.numpy()[:4]), torch.from_numpy(x.numpy()[1:]))
+    assert not x.any()
+    assert run(x[:4], x[1:]).tolist() == [3, 3, 3, 0]
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,125 @@
-"""Inputs that were apart when traced may overlap on a later call, and no guard notices.
+"""A graph that updates an input is right only while its inputs overlap as they did when traced.
 
-Kernels update an input in place, so they must not meet its elements under another name.
+AOTAutograd moves each update to the end, and merges the inputs that share storage at fixed offsets.
+Dynamo has no guard on either, so one is added here.
 """
 
 from __future__ import annotations
 
-import types
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from torch.fx import GraphModule
 
+from triweld.graph.eager.overlaps import overlapping_pairs
+from triweld.support.compat import of_torch
 from triweld.support.errors import TriweldError
 from triweld.support.tensors import span_of
 
-MOST_CANDIDATES = 1 << 16  # whether two strided tensors meet is a search, so it needs an end
+INPUTS_ARE_GUARDED = "triweld_inputs_are_guarded"  # in the `meta` of a forward's module
 
 
-def lie_apart(tensors: Iterable[torch.Tensor], spans: Sequence[int]) -> bool:
+class OverlapGuard:
+    """Has Dynamo trace again when what overlaps a written input changes."""
+
+    def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
+        self._nodes = module.graph.find_nodes(op="placeholder")
+        self._inputs = inputs
+        self._guarded = [k for k, x in enumerate(self._nodes) if of_torch.is_guardable(x)]
+        self._written: set[int] = set()
+        self._is_merged = False
+
+    def note(self, forward: GraphModule) -> None:
+        """Learn from AOTAutograd's graph which inputs are written."""
+        self._written, self._is_merged = of_torch.written_arguments(forward.graph)
+        forward.meta[INPUTS_ARE_GUARDED] = bool(self._written and self._written <= {*self._guarded})
+
+    def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """Install the guard. It gives `compiled`, unless that is wrong for these very inputs."""
+        if self._written.isdisjoint(self._guarded):
+            return compiled
+        owners = [k for k in self._guarded for _ in _storing([self._inputs[k]])]
+        given = [self._inputs[k] for k in self._guarded]
+        tensors = list(_storing(given))
+        written = {n for n, k in enumerate(owners) if k in self._written}
+        storages = _storages(tensors)
+        if self._is_merged:
+            written = {n for n, x in enumerate(storages) if x in {storages[m] for m in written}}
+        arrangement = functools.partial(_arrangement, written, self._is_merged)
+        traced = arrangement(tensors)
+        nodes = [self._nodes[k] for k in self._guarded]
+        is_flat = list(map(id, tensors)) == list(map(id, given))
+        is_simple = is_flat and not (self._is_merged or traced[0])
+        spans = fixed_spans(x.meta["example_value"] for x in nodes) if is_simple else None
+
+        def holds(*values: torch.Tensor) -> bool:
+            if is_simple and lie_apart(values, spans or map(_most_bytes, values)):
+                return True
+            return arrangement(values if is_flat else list(_storing(values))) == traced
+
+        of_torch.guard_inputs(nodes, holds, "inputs overlap an updated one in another way")
+        is_handled = all(
+            tensors[a] is tensors[b] or (self._is_merged and storages[a] == storages[b])
+            for a, b in traced[0]
+        )
+        return compiled if is_handled else _refuse_unseen_overlap
+
+
+def _storing(values: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """The strided tensors that hold their elements. A subclass such as `DTensor` wraps some."""
+    for x in values:
+        if hasattr(x, "__tensor_flatten__"):
+            inner = (getattr(x, name) for name in x.__tensor_flatten__()[0])
+            yield from _storing(filter(torch.is_tensor, inner))
+        elif x.layout == torch.strided and not (x.is_nested or of_torch.wraps_its_data(x)):
+            yield x
+
+
+def _storages(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """For each, the position of the first that has its storage."""
+    held = [x.untyped_storage() for x in tensors]
+    first: dict[int, int] = {}
+    return [first.setdefault(id(storage), k) for k, storage in enumerate(held)]
+
+
+def _arrangement(
+    written: Collection[int], is_merged: bool, tensors: Sequence[torch.Tensor]
+) -> tuple[frozenset[tuple[int, int]], Hashable]:
+    """All that a traced graph takes for granted: which overlap, and where merged inputs lie."""
+    pairs = frozenset(overlapping_pairs(tensors, written))
+    if not (pairs or is_merged):
+        return pairs, None
+    return pairs, (*_storages(tensors), *(_place(tensors[k]) for k in written))
+
+
+def _place(x: torch.Tensor) -> Hashable:
+    base = of_torch.base_of(x)
+    of_base = None if base is None else _place(base)
+    return x.shape, x.stride(), x.storage_offset(), _most_bytes(x), of_base
+
+
+def _most_bytes(x: torch.Tensor) -> int:
+    return x.untyped_storage().nbytes()
+
+
+def _refuse_unseen_overlap(*arguments: Any) -> Any:
+    raise TriweldError(
+        "an input that is updated in place overlaps another, and torch cannot see that it does",
+        hint="make both of them views of one tensor, or pass a copy",
+    )
+
+
+def fixed_spans(traced: Iterable[torch.Tensor]) -> list[int] | None:
+    """The bytes that each tensor reaches over, unless a size or a stride is symbolic."""
+    tensors = list(traced)
+    if not all(isinstance(n, int) for x in tensors for n in (*x.shape, *x.stride())):
+        return None
+    return [span_of(x.shape, x.stride()) * x.itemsize for x in tensors]
+
+
+def lie_apart(tensors: Iterable[torch.Tensor], spans: Iterable[int]) -> bool:
     """A quick test for the usual case. `spans` are the bytes that each tensor reaches over."""
     end = 0
     for start, span in sorted(zip(map(torch.Tensor.data_ptr, tensors), spans)):
@@ -30,52 +130,12 @@ def lie_apart(tensors: Iterable[torch.Tensor], spans: Sequence[int]) -> bool:
 
 
 def detach_overlaps(arguments: list[Any], written: Collection[int]) -> None:
-    """Replace each argument that is read where another is written by a copy."""
-    by_storage: dict[int, list[int]] = defaultdict(list)
-    for position, x in enumerate(arguments):
-        if isinstance(x, torch.Tensor) and x.numel():
-            by_storage[x.untyped_storage().data_ptr()].append(position)
-    copied: set[int] = set()
-    for positions in by_storage.values():
-        for pair in _pairs_within_reach(arguments, positions) if positions[1:] else ():
-            read = [position for position in pair if position not in written]
-            if len(read) == 2 or not _overlap(*(arguments[position] for position in pair)):
-                continue
-            if not read:
-                raise TriweldError(
-                    "two inputs that are updated in place overlap, and did not when compiled",
-                    hint="call torch.compiler.reset(), then make the first call with these inputs",
-                )
-            copied.update(read)
-    for position in copied:
+    """Replace each argument that is read where another is written by a copy.
+
+    Kernels update an input in place, so they must not meet its elements under another name.
+    """
+    read = {other for _, other in overlapping_pairs(arguments, written)}
+    if not read.isdisjoint(written):
+        raise TriweldError("two inputs that are updated in place overlap", hint="pass a copy")
+    for position in read:
         arguments[position] = arguments[position].clone()
-
-
-def _pairs_within_reach(
-    arguments: Sequence[torch.Tensor], positions: Sequence[int]
-) -> Iterator[tuple[int, int]]:
-    """One sweep over their byte ranges, since a flat buffer may hold hundreds of parameters."""
-    ends: dict[int, int] = {}
-    for start, position in sorted((arguments[k].data_ptr(), k) for k in positions):
-        x = arguments[position]
-        ends = {other: end for other, end in ends.items() if end > start}
-        yield from ((other, position) for other in ends)
-        ends[position] = start + span_of(x.shape, x.stride()) * x.itemsize
-
-
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    try:
-        return np.shares_memory(_addresses(a), _addresses(b), MOST_CANDIDATES)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
-
-
-def _addresses(x: torch.Tensor) -> np.ndarray:
-    """An array at the tensor's addresses, which may be a GPU's. Its elements are never read."""
-    layout = {
-        "data": (x.data_ptr(), True),
-        "shape": tuple(x.shape),
-        "strides": tuple(stride * x.itemsize for stride in x.stride()),
-        "typestr": f"|V{x.itemsize}",
-    }
-    return np.asarray(types.SimpleNamespace(__array_interface__=layout))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,14 +13,13 @@ from torch.fx.node import map_arg
 
 from triweld.compiler import Pipeline
 from triweld.frontend.fx.importer import Importer
-from triweld.frontend.fx.overlaps import detach_overlaps, lie_apart
+from triweld.frontend.fx.overlaps import INPUTS_ARE_GUARDED, detach_overlaps, fixed_spans, lie_apart
 from triweld.frontend.fx.queries import example, is_metadata, name_of, tensors_in
 from triweld.frontend.fx.symbolic import Symbols
 from triweld.graph.nodes import Value
 from triweld.graph.symbolic import expressions
 from triweld.runtime.clock import clocked
 from triweld.support.compat.of_torch import example_value, tree_leaves
-from triweld.support.tensors import span_of
 
 
 class Step:
@@ -50,8 +49,9 @@ class Subgraph(Step):
         self.records = pipeline.records[earlier:]
         self.operands, self.results = list(importer.inputs), results
         self._written = {program.inputs.index(node.operands[0]) for node in importer.writes}
+        self._may_overlap = bool(self._written) and not all(map(_is_guarded, self.operands))
         self._is_tensor = [not value.weak for value in program.inputs]
-        self._spans = _fixed_spans(itertools.compress(self.operands, self._is_tensor))
+        self._spans = fixed_spans(map(example, itertools.compress(self.operands, self._is_tensor)))
         self._names = sorted(program.symbols)
         self._cpu_scalars = [
             position
@@ -62,19 +62,17 @@ class Subgraph(Step):
     def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
         for position in self._cpu_scalars:
             arguments[position] = arguments[position].item()
-        if self._written and not (
+        if self._may_overlap and not (
             self._spans and lie_apart(itertools.compress(arguments, self._is_tensor), self._spans)
         ):
             detach_overlaps(arguments, self._written)
         return self.call(arguments, self.symbols.values(self._names, known), self.device)
 
 
-def _fixed_spans(nodes: Iterable[Node]) -> list[int] | None:
-    """The bytes that each tensor reaches over, unless a size or a stride is symbolic."""
-    tensors = list(map(example, nodes))
-    if not all(isinstance(n, int) for x in tensors for n in (*x.shape, *x.stride())):
-        return None
-    return [span_of(x.shape, x.stride()) * x.itemsize for x in tensors]
+def _is_guarded(node: Node) -> bool:
+    """Whether it is an input that Dynamo has just found apart from those that are written."""
+    module: Any = node.graph.owning_module
+    return node.op == "placeholder" and module.meta.get(INPUTS_ARE_GUARDED, False)
 
 
 class TorchStep(Step):

@@ -26,15 +26,16 @@ def overlapping_pairs(values: Sequence[Any], written: Collection[int]) -> Iterat
 
     It takes one sweep over their ranges, since a flat buffer may hold hundreds of parameters.
     """
-    ranges = sorted((*reach, k) for k, x in enumerate(values) if (reach := _reach(x)))
-    ends: dict[int, int] = {}
+    ranges = sorted([(*reach, k) for k, reach in enumerate(map(_reach, values)) if reach])
+    furthest, earlier = 0, list[tuple[int, int]]()
     for start, end, position in ranges:
-        ends = {other: last for other, last in ends.items() if last > start}
-        for other in ends:
+        earlier = [x for x in earlier if x[0] > start] if start < furthest else []
+        for _, other in earlier:
             pair = (other, position) if other in written else (position, other)
             if pair[0] in written and _meet(_elements(values[other]), _elements(values[position])):
                 yield pair
-        ends[position] = end
+        earlier.append((end, position))
+        furthest = end if end > furthest else furthest
 
 
 def overlaps_itself(x: Any) -> bool:

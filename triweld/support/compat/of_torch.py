@@ -29,8 +29,8 @@ with needing(torch):
     from torch._dynamo.backends import registry
     from torch._dynamo.backends.common import aot_autograd
     from torch._dynamo.exc import BackendCompilerFailed
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import TensorProperty, TensorPropertySource
+    from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
+    from torch._dynamo.source import GlobalStateSource, TensorProperty, TensorPropertySource
     from torch._dynamo.symbolic_convert import InstructionTranslatorBase
     from torch._dynamo.variables.optimizer import OptimizerVariable
     from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -67,6 +67,7 @@ with needing(torch):
     having(torch._functorch.config, "force_non_lazy_backward_lowering")
     having(torch.ops.aten.add.Tensor, "_schema _dispatch_cache _op_dk py_kernels py_impl")
     having(flex_attention, "_validate_device")
+    having(GuardBuilder, "add_python_lambda_leaf_guard_to_root")
     having(SymNode, "expr hint")
     having(InstructionTranslatorBase, "log_graph_break")
     having(TorchDispatchMode, "ignore_compile_internals")
@@ -185,6 +186,46 @@ def guard_storage_offset(placeholder: torch.fx.Node) -> None:
     if (argument := placeholder.meta.get("grapharg")) is not None and argument.source is not None:
         offset = TensorPropertySource(argument.source, TensorProperty.STORAGE_OFFSET)
         install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def is_guardable(placeholder: torch.fx.Node) -> bool:
+    """Whether an input of Dynamo's graph is a tensor that a guard can fetch on a later call."""
+    argument, traced = placeholder.meta.get("grapharg"), placeholder.meta.get("example_value")
+    if argument is None or argument.source is None or argument.pass_arg_as_tensor:
+        return False
+    kind = argument.source.guard_source.name
+    return isinstance(traced, torch.Tensor) and kind.startswith(("LOCAL", "GLOBAL"))
+
+
+def guard_inputs(
+    placeholders: Sequence[torch.fx.Node], holds: Callable[..., bool], otherwise: str
+) -> None:
+    """Inside a backend: the graph then serves only calls for whose inputs `holds` is true."""
+    names = ", ".join(node.meta["grapharg"].source.name for node in placeholders)
+
+    def inputs_guard(builder: Any, guard: Any) -> None:
+        known = {**_get_closure_vars(), "___holds": holds}
+        builder.add_python_lambda_leaf_guard_to_root([f"___holds({names})"], [otherwise], known)
+
+    install_guard(GlobalStateSource().make_guard(inputs_guard))
+
+
+def written_arguments(forward: torch.fx.Graph) -> tuple[set[int], bool]:
+    """The positions of the arguments that AOTAutograd's graph, or its wrapper, updates.
+
+    And whether it has merged some that share storage, of which only one is then listed.
+    """
+    outputs = forward.output_node().meta.get("desc", ())
+    written = [output.mutated_input for output in outputs if hasattr(output, "mutated_input")]
+    for node in forward.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        written.append(node.args[0].meta.get("desc"))
+    positions, is_merged = set(), False
+    for described in written:
+        whole = described
+        while inner := getattr(whole, "base_of", None) or getattr(whole, "base", None):
+            is_merged, whole = is_merged or hasattr(whole, "base_of"), inner
+        positions.update([whole.idx] if hasattr(whole, "idx") else [])
+    return positions, is_merged
 
 
 class OutsideGraphs(TorchDispatchMode):
