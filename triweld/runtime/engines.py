@@ -20,7 +20,7 @@ from triweld.runtime.cpu.building import HOW_TO_INSTALL
 from triweld.runtime.cpu.processor import Processor
 from triweld.runtime.cpu.toolchain import find_toolchain
 from triweld.runtime.cuda.gpu import Gpu
-from triweld.runtime.cuda.graphs import Replayer, gains_from_a_graph
+from triweld.runtime.cuda.graphs import Replayer, gains_from_a_graph, may_draw
 from triweld.runtime.interpreter.checking import is_checked
 from triweld.runtime.loader import DirectFunction, HostFunction
 from triweld.runtime.variants import Variant
@@ -64,7 +64,7 @@ class Cuda:
         with self.gpu.as_current():
             module, run = variant.compiled(self.gpu, sizes)
         if self.uses_graphs and gains_from_a_graph(module):
-            return lambda: Replayer(run, self.gpu)
+            return lambda: Replayer(run, self.gpu, may_draw(module))
         return lambda: functools.partial(_on_the_current_stream, run, self.gpu.stream)
 
 

@@ -79,7 +79,7 @@ class EmulatedGpu(stub_driver.StubGpu):
     def is_capturing(self):
         return self._recording is not None
 
-    def capture(self, work):
+    def capture(self, work, draws):
         self.captures += 1
         self._recording = steps = []
         with _RecordingTorch(self):

@@ -1,10 +1,16 @@
 """`mode="reduce-overhead"`. With no GPU, a graph is a list of launches with their addresses."""
 
+import contextlib
+import logging
+import queue
+import threading
+
 import pytest
 import torch
 
 import triweld as tw
 from tests.helpers import DEVICE, assert_same, sample
+from tests.runtime.cuda.real import on_a_new_thread
 
 TEXT = "x: f32[n, 8]; a = tanh(x); b = exp(a); return a, multiply(b, x)"
 
@@ -94,10 +100,74 @@ def test_a_fallback_keeps_its_graph_out_of_capture(gpu):
 
 
 def test_a_graph_that_finds_no_memory_leaves_the_launches_as_they_are(gpu):
-    def capture(work):
+    def capture(work, draws):
         work()
         raise torch.OutOfMemoryError
 
     gpu.capture, (program, run), x = capture, replaying(TEXT), sample(4, 8)
     for _ in range(5):
         assert_same(run(x), tw.evaluate(program, x))
+
+
+def test_a_capture_that_another_thread_spoils_leaves_the_launches_as_they_are(gpu, monkeypatch):
+    def capture(work, draws):
+        raise torch.AcceleratorError("operation failed due to a previous error during capture")
+
+    monkeypatch.setattr(logging.getLogger("triweld"), "warning", lambda *words: said.append(words))
+    gpu.capture, (program, run), x, said = capture, replaying(TEXT), sample(4, 8), []
+    for _ in range(5):
+        assert_same(run(x), tw.evaluate(program, x))
+    assert len(said) == 1 and "during capture" in said[0][1]
+
+
+def test_a_thread_runs_the_launches_before_it_records_them(gpu):
+    def two_calls():
+        return [(run(x), gpu.captures)[1] for _ in range(2)]
+
+    (_, run), x = replaying("x: f32[8]; return exp(tanh(x))"), sample(8)
+    two_calls()
+    assert on_a_new_thread(two_calls) == [0, 1]
+
+
+@contextlib.contextmanager
+def beside(work):
+    """Another thread is in `work`, which has to wait on the queue that it is given."""
+    jobs = queue.Queue()
+    (thread := threading.Thread(target=work, args=[jobs])).start()
+    try:
+        yield
+    finally:
+        jobs.put(None)
+        thread.join()
+
+
+def test_nothing_is_recorded_while_another_thread_may_use_torch(gpu):
+    (program, run), x = replaying(TEXT), sample(4, 8)
+    with beside(lambda jobs: jobs.get() or torch.rand(1)):
+        for _ in range(5):
+            assert_same(run(x), tw.evaluate(program, x))
+    assert gpu.captures == 0
+    run(x)
+    with beside(lambda jobs: jobs.get() or torch.rand(1)):
+        run(x)
+    assert (gpu.captures, gpu.replays) == (1, 2)
+
+
+def test_a_thread_that_knows_nothing_of_torch_holds_back_no_graph(gpu):
+    (_, run), x = replaying(TEXT), sample(4, 8)
+    with beside(queue.Queue.get):
+        for _ in range(3):
+            run(x)
+    assert gpu.captures == 1
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_only_a_graph_that_draws_takes_hold_of_the_generator(gpu, draws):
+    b, told, capture = tw.NetBuilder(), [], gpu.capture
+    x = b.create_input("float32", (8,))
+    y = b.exp(x) + (b.uniform_random((8,)) if draws else x)
+    run, x = tw.compile(b.build(y), mode="reduce-overhead", fuse=False), sample(8)
+    gpu.capture = lambda work, draws: told.append(draws) or capture(work, draws)
+    for _ in range(3):
+        run(x)
+    assert told == [draws]

@@ -8,10 +8,10 @@ from benchmarks.harness import steps
 from benchmarks.workloads import gpu
 from benchmarks.workloads.gpu import Workload
 from tests.helpers import DEVICE
+from tests.runtime.cuda.real import on_a_gpu
 from tests.sweep.cases import draw
 
 pytestmark = pytest.mark.usefixtures("native")
-on_a_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="it needs a GPU")
 # Between them they have every kind of kernel but scatters.
 NAMES = ["small_mlp_train", "momentum_step", "linear_cross_entropy_train", "causal_attention_train"]
 

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
-import threading
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import triton.testing
-from torch.cuda import Stream
 
 from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.module import Module
 from triweld.fusion.targets.gpu import refusal_of, target_of
 from triweld.runtime.compilation import in_parallel, parameters_of
 from triweld.runtime.cuda.binary import Binary, compile_all, compile_launch, identity
+from triweld.runtime.cuda.recording import Recorder
 from triweld.runtime.loader import DirectFunction, direct_function
 from triweld.support.compat import of_triton
 from triweld.support.compat.of_torch import empty_on_the_current_gpu
@@ -36,9 +33,7 @@ class Gpu:
         self.device, self.target = device, target_of(device)
         self.stream = functools.partial(of_triton.stream_getter(), device.index)
         self._kernels: dict[str, tuple[Callable[..., None], list[Callable[..., Any]]]] = {}
-        # For each of the caller's streams: one to record on, and the graphs that are still alive.
-        self._recorders: dict[Stream, tuple[Stream, weakref.WeakSet[torch.cuda.CUDAGraph]]] = {}
-        self._capturing = threading.Lock()
+        self._recorder = Recorder(device)
 
     def is_current(self) -> bool:
         return torch.cuda.current_device() == self.device.index
@@ -55,28 +50,12 @@ class Gpu:
 
     def seconds(self, work: Callable[[], object]) -> float:
         """The median on the device, each time from a cold cache."""
-        return triton.testing.do_bench(work, warmup=5, rep=25, return_mode="median") / 1e3
+        with self._recorder.lock:  # it synchronises the device, which would spoil a capture
+            return triton.testing.do_bench(work, warmup=5, rep=25, return_mode="median") / 1e3
 
-    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        """Record `work` without running it. Graphs for one stream share their scratch memory."""
-        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
-        with self._capturing, _without_collection():
-            if current not in self._recorders:
-                self._recorders[current] = Stream(self.device), weakref.WeakSet()
-            side, others = self._recorders[current]
-            other = next(iter(others), None)
-            # Beginning a capture resets the generator's offset, which queued replays still read.
-            side.wait_stream(current)
-            with torch.cuda.stream(side):
-                pool = None if other is None else other.pool()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    work()
-                finally:
-                    graph.capture_end()
-            current.wait_stream(side)
-            others.add(graph)
-        return graph.replay
+    def capture(self, work: Callable[[], object], draws: bool) -> Callable[[], None]:
+        """Record `work` without running it, and give what replays it."""
+        return self._recorder.record(work, draws).replay
 
     def compile_launch(self, launch: Launch) -> Binary:
         return compile_launch(launch)
@@ -121,18 +100,6 @@ class Gpu:
 
         bound = of_triton.bind(run, binary.cubin, metadata, self.device.index)
         return bound, list(map(encoder, range(len(launch.kernel.descriptors))))
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Destroying an old graph would spoil a capture that is under way."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 @functools.cache

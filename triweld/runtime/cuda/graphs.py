@@ -7,6 +7,8 @@ steady loop the allocator soon repeats itself. Any other call launches its kerne
 
 from __future__ import annotations
 
+import logging
+import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -14,10 +16,12 @@ import torch
 
 from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.module import Module
+from triweld.graph.ops.calls import CALLS
 from triweld.graph.ops.creation import constant
 from triweld.graph.ops.generator import seed
 from triweld.graph.ops.memory import alias
 from triweld.runtime.cuda.gpu import Gpu
+from triweld.runtime.cuda.recording import is_alone_with_torch
 from triweld.runtime.loader import DirectFunction
 
 MOST_GRAPHS = 64
@@ -33,11 +37,23 @@ def gains_from_a_graph(module: Module) -> bool:
     return launches > 1 and all(op.library or op in (constant, seed) for op in eager)
 
 
-class Replayer:
-    """Called like a host function, always with the same shapes, strides and sizes."""
+def may_draw(module: Module) -> bool:
+    """Whether torch's generator may be used, by a step of Triweld's or inside a library."""
+    eager = (step.op for step in module.steps if not isinstance(step, Launch))
+    return any(op is seed or op in CALLS.values() for op in eager)
 
-    def __init__(self, run: DirectFunction, gpu: Gpu) -> None:
-        self._run, self._gpu = run, gpu
+
+class _Thread(threading.local):
+    """torch sets up cuBLAS and cuDNN for each thread, and cannot do so within a capture."""
+
+    has_run = False
+
+
+class Replayer:
+    """Called like a host function, always with the same shapes, strides, sizes and flags."""
+
+    def __init__(self, run: DirectFunction, gpu: Gpu, draws: bool) -> None:
+        self._run, self._gpu, self._draws, self._thread = run, gpu, draws, _Thread()
         # For each output: how to allocate it, or which of the inputs and earlier outputs it is.
         self._outputs: list[Layout | int] | None = None
         self._can_record = True
@@ -67,14 +83,25 @@ class Replayer:
                     output.copy_(made)
 
         if (replay := self._graphs.get(key)) is None and self._is_worth_recording(key):
-            try:
-                replay = self._graphs[key] = gpu.capture(work)
-            except (
-                torch.OutOfMemoryError
-            ):  # a graph's scratch comes on top of what torch has cached
-                self._can_record = False
-        (replay or work)()
+            replay = self._record(key, work)
+        if replay is None:
+            work()
+            self._thread.has_run = True
+        else:
+            replay()
         return outputs
+
+    def _record(self, key: Hashable, work: Callable[[], None]) -> Callable[[], None] | None:
+        """If that fails, the launches run one by one, and so raise any error of their own."""
+        try:
+            self._graphs[key] = self._gpu.capture(work, self._draws)
+        except torch.OutOfMemoryError:  # a graph's scratch comes on top of what torch has cached
+            self._can_record = False
+        except torch.AcceleratorError as error:  # a thread has synchronised the device meanwhile
+            self._can_record = False
+            cause = str(error).partition("\n")[0]
+            logging.getLogger("triweld").warning("Triweld gives up a CUDA graph: %s", cause)
+        return self._graphs.get(key)
 
     def _warm_up(
         self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
@@ -82,6 +109,7 @@ class Replayer:
         """The first run lets libraries set themselves up, and shows what the outputs are."""
         values = arguments.copy()
         results = self._run(arguments, sizes, device, self._gpu.stream(), ())
+        self._thread.has_run = True
         tensors = {id(x): k for k, x in enumerate(values) if isinstance(x, torch.Tensor)}
         if len(tensors) < sum(isinstance(x, torch.Tensor) for x in values):
             return results  # one tensor in two places: which of them was handed back?
@@ -99,7 +127,8 @@ class Replayer:
 
     def _is_worth_recording(self, key: Hashable) -> bool:
         if key in self._seen:
-            return len(self._graphs) < MOST_GRAPHS
+            has_room = len(self._graphs) < MOST_GRAPHS
+            return has_room and self._thread.has_run and is_alone_with_torch()
         if len(self._seen) >= MOST_REMEMBERED_ADDRESSES:
             self._seen.clear()
         self._seen.add(key)
