@@ -170,8 +170,9 @@ class Pipeline:
         sizes: Mapping[str, int],
         device: torch.device,
         strides: Mapping[Value, tuple[int, ...]] | None = None,
+        flags: Flags | None = None,
     ) -> Executable:
-        """`sizes` and the inputs' `strides` are hints: the result runs at any."""
+        """`sizes`, the inputs' `strides` and torch's `flags` are hints: the result runs at any."""
         options = self.options
         passes = [*GROUP, *self._last] if program.nodes else []
         timer = functools.partial(self._convolution_times, device)
@@ -190,7 +191,7 @@ class Pipeline:
             )
             return self._run(passes, program, settings.by_name())
 
-        first = Hints(dict(sizes), strides or {}, Flags.now())
+        first = Hints(dict(sizes), strides or {}, flags or Flags.now())
         grouped, records = run(first)
         remarks = {origin: text for record in records for origin, text in record.remarks.items()}
         return Executable(
@@ -304,7 +305,7 @@ class CompiledProgram:
         self, once: Executable, constants: Constants, call: Call
     ) -> list[torch.Tensor]:
         """What the constant inputs alone decide. It is computed again under other flags."""
-        key = call.device, numeric_settings(call.device.type == "cpu")
+        key = call.device, numeric_settings()
         if (kept := constants.work.get(key)) is None:
             copies = [x for value, x in zip(self.program.inputs, call.arguments) if value.const]
             results = once(copies.copy(), call.sizes, call.device) if self._once.outputs else []

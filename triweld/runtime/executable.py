@@ -95,7 +95,7 @@ class Executable:
         """This is the only guard that the kernels have. Most calls are like the one before."""
         on_a_cpu = device.type == "cpu" and (is_checked(), torch.get_num_threads())
         # A CUDA graph holds the libraries' settings too, and each kind of call has its own graphs.
-        context = device, numeric_settings(bool(on_a_cpu)), on_a_cpu, *sizes.items()
+        context = device, numeric_settings(), on_a_cpu, *sizes.items()
         tensors, last = list(itertools.compress(arguments, self._is_tensor)), self._last
         if last and last.context == context and last.matches(*tensors):
             addresses = list(map(torch.Tensor.data_ptr, tensors))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
 from triweld.support.compat.of_torch import numeric_settings
@@ -20,6 +21,8 @@ class Flags:
     def now() -> Flags:
         """torch resolves its old and new spellings, and its defaults by backend, to these."""
         gemms, convolutions, deterministic, fp16_accumulation, *_ = numeric_settings()
+        if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # the libraries put it above torch's
+            gemms = convolutions = "ieee"
         return Flags(gemms == "tf32", convolutions == "tf32", deterministic, fp16_accumulation)
 
 

@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import triweld as tw
 from benchmarks.workloads import gpu
-from tests.helpers import assert_same, compiled, sample
+from tests.helpers import DEVICE, assert_same, compiled, sample
 from triweld.frontend.aten.decompositions import decompositions
 
 aten = torch.ops.aten
@@ -51,6 +51,18 @@ def test_the_absolute_value_of_a_bool_is_itself(every_engine):
     b, x = tw.NetBuilder(), sample(3, 40, dtype=torch.bool)
     program = b.build(b.abs(b.create_input("bool", x.shape)))
     assert_same([tw.evaluate(program, x), tw.compile(program, fallback="error")(x)], [x, x])
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_a_scaled_product_in_fp8_saturates(dtype):
+    def product(x, y, scale):
+        return torch._scaled_mm(x, y.T, scale, scale, out_dtype=dtype)
+
+    rows = torch.tensor([64, -64, 2**-6, torch.nan], device=DEVICE).repeat(4)[:, None].repeat(1, 32)
+    inputs = *(rows.to(torch.float8_e4m3fn) for _ in range(2)), torch.ones((), device=DEVICE)
+    largest = torch.finfo(dtype).max
+    got = compiled(traced_for_cuda(product, *inputs))(*inputs)
+    assert_same(got.float(), (rows @ rows.T).clamp(-largest, largest))
 
 
 def test_torch_takes_the_small_fp8_workload():

@@ -67,7 +67,7 @@ def test_a_scaled_product_in_fp8_saturates_as_cublas_does(dtype):
         return torch._scaled_mm(x, y.T, scale, scale, out_dtype=dtype)
 
     x = torch.tensor([64, -64, 2**-6, torch.nan], device="cuda").repeat(8)[:, None].repeat(1, 32)
-    inputs = *(x.to(torch.float8_e4m3fn) for _ in range(2)), torch.ones((), device="cuda")
+    inputs = x.to(dtype), x.to(torch.float8_e4m3fn), torch.ones((), device="cuda")
     assert_same(compiled(product)(*inputs).float(), product(*inputs).float())
 
 

@@ -8,6 +8,7 @@ import inspect
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,8 @@ def exported_to(folder, program, **options):
         for name, kernel in vars(module).items():
             if isinstance(kernel, triton.JITFunction):
                 run[name] = InterpretedKernel(kernel)
-        module.run = type(module.run)(module.run.__code__, run)
+        for name in run.keys() & {"run", "_strict_run"}:
+            setattr(module, name, types.FunctionType(run[name].__code__, run))
         module._device_of = lambda inputs: DEVICE
     return module
 

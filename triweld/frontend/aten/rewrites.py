@@ -15,7 +15,7 @@ from torch import Tensor
 
 from triweld.frontend.aten.table import Decomposition, aten
 from triweld.graph.symbolic.indexing import other_axes
-from triweld.graph.types import HALF_FLOATS, widened
+from triweld.graph.types import HALF_FLOATS, QUARTER_FLOATS, widened
 from triweld.support.compat.of_torch import (
     get_decompositions,
     statically_known_true,
@@ -90,6 +90,26 @@ def divide(x: Any, y: Any) -> Any:
     if isinstance(x, Tensor) and x.is_cuda and isinstance(y, int | float) and y != 0:
         return x * (1 / y)
     return _with_a_wide_number(aten.div.Tensor, x, y)
+
+
+@_rewrites(aten._scaled_mm.default)
+def scaled_mm(
+    x: Tensor,
+    y: Tensor,
+    x_scale: Tensor,
+    y_scale: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Any:
+    """cuBLAS clamps an fp8 result to the finite numbers, where a cast may give NaN or infinity."""
+    dtype, is_per_tensor = out_dtype or x.dtype, x_scale.numel() == y_scale.numel() == 1
+    if not (x.is_cuda and dtype in QUARTER_FLOATS and is_per_tensor and scale_result is None):
+        return NotImplemented
+    product = aten._scaled_mm(x, y, x_scale, y_scale, None, None, torch.float32, use_fast_accum)
+    largest = torch.finfo(dtype).max
+    return (product if bias is None else product + bias).clamp(-largest, largest).to(dtype)
 
 
 @_rewrites(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)

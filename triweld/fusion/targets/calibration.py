@@ -10,12 +10,18 @@ from typing import Any, TypeVar
 
 from triweld.fusion.targets.target import Target
 from triweld.support import cache
+from triweld.support.flags import Flags
 
 T = TypeVar("T", bound=Target)
 
 
 def calibrated(target: T) -> T:
-    """`target` as it is, unless its chip has been measured with as many multiprocessors."""
+    """`target` as it is, unless its chip has been measured with as many multiprocessors.
+
+    Under the deterministic flag no measurement counts, since other rates give other tiles.
+    """
+    if Flags.now().deterministic:
+        return target
     rates = _recorded(cache.directory(), _key(target))
     return dataclasses.replace(target, **rates, is_calibrated=True) if rates else target
 

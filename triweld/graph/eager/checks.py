@@ -46,6 +46,14 @@ def common_device(
     return next(iter(devices), None)
 
 
+def sent_to(device: torch.device, x: torch.Tensor) -> torch.Tensor:
+    """`x.to(device)`. A scalar goes to a GPU by a fill, which does not wait and can be recorded."""
+    if x.ndim or not x.is_cpu or device.type != "cuda":
+        return x.to(device)
+    bits = x.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize])
+    return torch.full((), bits.item(), dtype=bits.dtype, device=device).view(x.dtype)
+
+
 def as_planned(
     what: str, x: torch.Tensor, dtype: torch.dtype, shape: Any, strides: Any
 ) -> torch.Tensor:

@@ -34,6 +34,7 @@ from triweld.graph.eager.as_an_op import (
     with_history,
 )
 from triweld.graph.eager.backward import Recomputation, gradient_sources, reached_from
+from triweld.graph.eager.checks import sent_to
 from triweld.graph.eager.evaluate import run_node, run_program
 from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.group import body_of
@@ -170,7 +171,7 @@ class Interface:
             x and x[0] == device and not value.weak for value, x in zip(inputs, facts)
         ):
             self._checked = {facts: (sizes, device)}
-        arguments = [x if value.weak else x.to(device) for value, x in zip(inputs, arguments)]
+        arguments = [x if value.weak else sent_to(device, x) for value, x in zip(inputs, arguments)]
         own = given[: len(self.program.inputs)]
         wants_numpy = any(isinstance(x, np.ndarray | np.generic) for x in own)
         return Call(arguments, sizes, device, wants_numpy, given)

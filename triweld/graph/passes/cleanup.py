@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-import torch
-
 from triweld.graph.nodes import Literal, Node, Value, exact_key
 from triweld.graph.ops.composite import decomposed
 from triweld.graph.ops.lookup import ordered_put, put
 from triweld.graph.ops.memory import materialize
 from triweld.graph.ops.pointwise import Pointwise, converted
 from triweld.graph.ops.views import expanded
-from triweld.graph.passes.base import graph_pass
+from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.program import Program
+from triweld.support.flags import Flags
 
 
 @graph_pass(built_in=True)
@@ -63,9 +62,11 @@ def make_broadcasts_explicit(program: Program) -> Program:
     return program.rebuild(broadcast)
 
 
-@graph_pass(built_in=True, applies=lambda program: torch.are_deterministic_algorithms_enabled())
-def order_scatters(program: Program) -> Program:
-    """Leave to torch each scatter whose result depends on which thread comes first."""
+@graph_pass(built_in=True, applies=lambda program: any(node.op is put for node in program))
+def order_scatters(program: Program, context: PassContext) -> Program:
+    """Under the deterministic flag, leave to torch each scatter that depends on thread order."""
+    if not context.settings.get("flags", Flags.now()).deterministic:
+        return program
 
     def ordered(node: Node) -> Value | None:
         if node.op is not put or (node.attrs["add"] and not node.result.dtype.is_floating_point):

@@ -103,23 +103,20 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
         registry.register_backend(backend, name)
 
 
-def numeric_settings(on_a_cpu: bool = False) -> tuple[Any, ...]:
-    """All the global flags that decide the values of a kernel or of a library call on that device.
+def numeric_settings() -> tuple[Any, ...]:
+    """All the global flags that decide the values of a kernel or of a library call.
 
     It is read on every call, and a public property takes longer than all of these together.
     """
     of: Any = torch._C
     precision = of._get_fp32_precision_getter
-    planned = (
+    return (
         precision("cuda", "matmul"),
         precision("cuda", "conv"),
         of._get_deterministic_algorithms(),
         of._get_cublas_allow_fp16_accumulation(),
-    )
-    if on_a_cpu:
-        return (*planned, precision("mkldnn", "matmul"), precision("mkldnn", "conv"))
-    return (
-        *planned,
+        precision("mkldnn", "matmul"),
+        precision("mkldnn", "conv"),
         of._get_deterministic_algorithms_warn_only(),
         of._get_cublas_allow_fp16_reduced_precision_reduction(),
         of._get_cublas_allow_bf16_reduced_precision_reduction(),

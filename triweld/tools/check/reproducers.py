@@ -14,6 +14,7 @@ import torch
 from triweld.compiler import Options
 from triweld.graph.passes.base import find_passes
 from triweld.graph.text.parser import parse
+from triweld.support.flags import Flags
 from triweld.tools.check.comparison import Tolerance
 from triweld.tools.check.sides import Sides, sides_of
 
@@ -97,9 +98,13 @@ def _settings(options: Options) -> list[str]:
     """Lines that restore what else decides the values."""
     own = [each.name for each in find_passes(options.passes) if not each.built_in]
     lines = [f"# Import the module that defines the pass {name!r} here." for name in own]
-    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+    if (flags := Flags.now()).tf32:
         lines.append('torch.backends.cuda.matmul.fp32_precision = "tf32"')
-    if torch.are_deterministic_algorithms_enabled():
+    if not flags.tf32_convolutions:
+        lines.append("torch.backends.cudnn.allow_tf32 = False")
+    if flags.fp16_accumulation:
+        lines.append("torch.backends.cuda.matmul.allow_fp16_accumulation = True")
+    if flags.deterministic:
         lines.append("torch.use_deterministic_algorithms(True)")
     for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
         lines.append(f"torch.set_autocast_dtype({device!r}, {torch.get_autocast_dtype(device)})")

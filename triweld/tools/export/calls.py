@@ -28,7 +28,9 @@ def step_lines(node: Node, constants: dict[str, torch.Tensor]) -> Iterator[str]:
     if node.op in CALLS.values():
         call, positions = _operator_call(node), [result[0] for result in node.attrs["results"]]
     elif node.op is constant:
-        constants[key := str(len(constants))] = node.attrs["value"]
+        tensor = node.attrs["value"]  # another plan may have added it already
+        key = next((k for k, x in constants.items() if x is tensor), str(len(constants)))
+        constants[key] = tensor
         call = f"_kept_on(device, _constants, {key!r})"
     else:
         call = reference_call(node, "*x")

@@ -15,18 +15,27 @@ from triweld.runtime.cpu.toolchain import INCLUDE
 from triweld.tools.export import on_a_cpu, on_a_gpu
 
 
-def kernel_parts(module: Module, target: Target) -> list[str]:
+def runtime_parts(target: Target) -> list[str]:
+    """What any kernels for that target need around them."""
     if not isinstance(target, CpuTarget):
-        return [module.source, source_of(on_a_gpu)]
+        return [source_of(on_a_gpu)]
+    headers = (f"{x.name!r}: {_text(x.read_text('utf-8'))}" for x in sorted(INCLUDE.glob("*.[ch]")))
+    return [
+        *map(source_of, (threads, building, launching, on_a_cpu)),
+        "_HEADERS = {\n" + "".join(f"{header},\n" for header in headers) + "}",
+    ]
+
+
+def kernel_parts(module: Module, target: Target) -> list[str]:
+    """The kernels, and the function `run` that launches them."""
+    if not isinstance(target, CpuTarget):
+        return [module.source]
     kernels = {launch: lowered(launch) for launch in module.launches}
     sources = list(dict.fromkeys(kernel.source for kernel in kernels.values()))
-    headers = (f"{x.name!r}: {_text(x.read_text('utf-8'))}" for x in sorted(INCLUDE.glob("*.[ch]")))
     launches = ((sources.index(x.source), signature_of(launch, x)) for launch, x in kernels.items())
     return [
         module.direct_source,
-        *map(source_of, (threads, building, launching, on_a_cpu)),
         "_SOURCES = [\n" + "".join(f"{_text(source)},\n" for source in sources) + "]",
-        "_HEADERS = {\n" + "".join(f"{header},\n" for header in headers) + "}",
         "launch = _launchers(_HEADERS, _SOURCES, [\n"
         + "".join(f"    {x},\n" for x in launches)
         + "])",

@@ -41,7 +41,8 @@ from triweld.support.version import VERSION
 from triweld.tools.arguments import check_size_names, fastest_device, uncompiled
 from triweld.tools.export import standalone
 from triweld.tools.export.calls import as_code, reference_call, step_lines
-from triweld.tools.export.kernels import kernel_parts, source_of
+from triweld.tools.export.kernels import kernel_parts, runtime_parts, source_of
+from triweld.tools.export.strictness import PREFIX, STRICTEST, as_the_second_plan, objections_to
 
 ANY_SIZE = range(2**31)
 TENSORS_SUFFIX = ".tensors.pt"
@@ -76,13 +77,19 @@ def export(
         raise TriweldError(f"the parameter {min(unset)!r} has no value to export")
 
     typical = {name: ranges[name][-1] for name in sizes or {}}
-    grouped = pipeline.group(pipeline.simplify(interface.core), typical, device).program
     bounds = {name: _bounds(allowed) for name, allowed in ranges.items()}
-    specialisation = Specialisation(target, bounds, Flags.now(), is_portable=is_for_the_cpu)
-    layouts = [dense_strides(x.shape) for x in grouped.inputs]
-    variant = Variant(grouped, layouts, specialisation, (), given.tuning_budget, given.gemm)
-    module = variant.planned() if is_for_the_cpu else variant.fitted()
-    _Writer(interface, ranges).write(module, target, file)
+    simplified = pipeline.simplify(interface.core)
+
+    def planned(flags: Flags) -> Module:
+        grouped = pipeline.group(simplified, typical, device, flags=flags).program
+        specialisation = Specialisation(target, bounds, flags, is_portable=is_for_the_cpu)
+        layouts = [dense_strides(x.shape) for x in grouped.inputs]
+        variant = Variant(grouped, layouts, specialisation, (), given.tuning_budget, given.gemm)
+        return variant.planned() if is_for_the_cpu else variant.fitted()
+
+    module = planned(Flags.now())
+    strict = planned(STRICTEST) if objections_to(module) else None
+    _Writer(interface, ranges).write(module, strict, target, file)
 
 
 def _ranges(interface: Interface, given: Mapping[str, int | range]) -> dict[str, range]:
@@ -114,12 +121,12 @@ class _Writer:
         self.labels = dict[Value, str](zip(interface.core.inputs, interface.footprint.labels))
         self.given = {x: f"given[{k}]" for k, x in enumerate(self.labels)}
 
-    def write(self, module: Module, target: Target, file: Path) -> None:
-        nodes = [step for step in module.steps if not isinstance(step, Launch)]
-        steps = [
-            _function(f"_step{k}(x, sizes, device)", step_lines(node, self.constants))
-            for k, node in enumerate(nodes)
-        ]
+    def write(self, module: Module, strict: Module | None, target: Target, file: Path) -> None:
+        """`strict` runs in the place of `module` where torch's flags forbid that."""
+        plans, run = [self._plan(module, target)], "run"
+        if strict is not None:
+            plans.append(as_the_second_plan(self._plan(strict, target)))
+            run = f"({PREFIX}run if {' or '.join(objections_to(module))} else run)"
         tensors = {"parameters": parameters_on_the_cpu(self.program), "constants": self.constants}
         checksum = checksum_of(format_program(self.program, stored={}), {}, self.constants)
         beside = file.with_suffix(TENSORS_SUFFIX) if any(tensors.values()) else None
@@ -129,20 +136,28 @@ class _Writer:
             *map(source_of, (standalone, torch_calls, checks, overlaps, as_an_op)),
             *map(inspect.getsource, (base_of, tracer_at_work, wraps_its_data)),
             "_entry = _outside_dynamo(run_as_an_op)",
-            *kernel_parts(module, target),
-            *steps,
-            f"eager = [{', '.join(f'_step{k}' for k in range(len(steps)))}]\n"
+            *runtime_parts(target),
+            *plans,
             f"parameters, _constants = {loading}",
             f"_FOOTPRINT = {self._footprint()}",
-            _function("_forward(theirs)", [*self._checks(), *self._run()]),
+            _function("_forward(theirs)", [*self._checks(), *self._run(run)]),
             *(["_forward_in_turn = _in_turn(_forward)"] if self.interface.set else []),
             self._forward(),
         ]
         with replacing(file) as draft:
-            draft.write_text("\n\n\n".join(map(str.strip, parts)) + "\n", "utf-8")
+            draft.write_text(_joined(parts), "utf-8")
             if beside:
                 with replacing(beside) as tensors_draft, tensors_draft.open("wb") as stream:
                     _save(tensors | {"checksum": checksum}, stream)
+
+    def _plan(self, module: Module, target: Target) -> str:
+        nodes = [step for step in module.steps if not isinstance(step, Launch)]
+        steps = [
+            _function(f"_step{k}(x, sizes, device)", step_lines(node, self.constants))
+            for k, node in enumerate(nodes)
+        ]
+        eager = f"eager = [{', '.join(f'_step{k}' for k in range(len(steps)))}]"
+        return _joined([*kernel_parts(module, target), *steps, eager])
 
     def _forward(self) -> str:
         namer = Namer()
@@ -189,20 +204,20 @@ class _Writer:
         facts = f"{self.labels[x]!r}, {str(x.type)!r}, {code}, {x.dtype}"
         return f"checked_number({facts}).item()" if x.weak else f"checked_tensor({facts}, {x.rank})"
 
-    def _run(self) -> Iterator[str]:
+    def _run(self, run: str) -> Iterator[str]:
         interface = self.interface
         written = interface.footprint.written
         yield "ready = ["
         for k, (x, given) in enumerate(self.given.items()):
             # Kernels update a copy, so that no other input can overlap what they write.
-            own = f"{given}.to(device{', copy=True' * (k in written)})"
+            own = f"{given}.to(device, copy=True)" if k in written else f"sent_to(device, {given})"
             layout = f"{x.dtype}, {as_code(x.shape)}, {as_code(dense_strides(x.shape))}"
             yield f"    {given if x.weak else f'as_planned({self.labels[x]!r}, {own}, {layout})'},"
         yield "]"
         if written:
             yield "begin_writes(_FOOTPRINT, theirs)"
         yield "with _current(device), torch.autocast(device.type, enabled=False):"
-        yield "    results = run(list(ready), sizes, device, *_where_to_launch())"
+        yield f"    results = {run}(list(ready), sizes, device, *_where_to_launch())"
         for k in written:
             yield f"theirs[{k}].detach().copy_(ready[{k}])"
         yield "results = with_history(_FOOTPRINT, theirs, results)"
@@ -224,6 +239,10 @@ def _save(tensors: Mapping[str, Any], stream: IO[bytes]) -> None:
         torch.save(tensors, stream)
     except RuntimeError as error:
         raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+
+
+def _joined(parts: Iterable[str]) -> str:
+    return "\n\n\n".join(map(str.strip, parts)) + "\n"
 
 
 def _function(head: str, lines: Iterable[str]) -> str:

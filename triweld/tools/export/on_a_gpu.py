@@ -1,6 +1,7 @@
 """Where a module that is exported for a GPU runs. It holds a copy of this file."""
 
 import contextlib
+import os
 from typing import Any
 
 import torch
@@ -20,6 +21,10 @@ def _device_of(inputs: dict[str, torch.Tensor]) -> torch.device:
 def _current(device: torch.device) -> Any:
     """Triton launches on the current GPU."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def _forbids_tf32(backend: Any) -> bool:
+    return backend.fp32_precision != "tf32" or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
 
 
 def _where_to_launch() -> tuple[()]:
