@@ -20,6 +20,7 @@ from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.eager.arguments import as_argument, find_device, find_sizes
 from triweld.graph.eager.as_an_op import Backward
+from triweld.graph.eager.checks import sent_to
 from triweld.graph.eager.interface import GRAPH_BREAK, Call, Interface
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.calls import display_name
@@ -31,7 +32,7 @@ from triweld.graph.passes.manager import PassManager, PassRecord
 from triweld.graph.program import Program
 from triweld.runtime.autotune.convolutions import convolution_times
 from triweld.runtime.constants import Constant, Constants
-from triweld.runtime.cuda.streams import Kept
+from triweld.runtime.cuda.streams import Kept, is_only_recorded
 from triweld.runtime.engines import ENGINES, Engine, chip_of
 from triweld.runtime.executable import Executable, engine_for
 from triweld.runtime.hints import Hints
@@ -297,8 +298,10 @@ class CompiledProgram:
                 )
             if kept is None or not kept.equals(given, tensor):
                 kept = Constant(given, tensor)
-                constants = self._constants = Constants(constants.values | {value.name: kept})
-            call.arguments[k] = kept.copy.to(call.device)
+                constants = Constants(constants.values | {value.name: kept})
+                if not is_only_recorded(call.device):
+                    self._constants = constants
+            call.arguments[k] = sent_to(call.device, kept.copy)
         return constants
 
     def _constant_work(
@@ -310,7 +313,7 @@ class CompiledProgram:
             copies = [x for value, x in zip(self.program.inputs, call.arguments) if value.const]
             results = once(copies.copy(), call.sizes, call.device) if self._once.outputs else []
             kept = Kept(results, copies, call.device)
-            if kept.outlives_the_call:
+            if not is_only_recorded(call.device):
                 constants.work[key] = kept
         return kept.on_the_current_stream()
 

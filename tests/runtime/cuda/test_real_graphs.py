@@ -164,14 +164,17 @@ def test_a_second_stream_waits_for_the_work_on_constants():
     assert_same(got, (x * new.tanh()).cpu())
 
 
+@pytest.mark.parametrize("is_bound", [False, True])
 @in_its_own_process
-def test_work_on_constants_that_was_only_recorded_is_not_kept():
+def test_work_on_constants_that_was_only_recorded_is_not_kept(is_bound):
     run, x, w = scaled_by_a_constant(), sample(2048), sample(2048)
-    run(x, x)
-    run.bind(w=w)
+    scaled_by_a_constant()(x, x)  # it loads the kernels
+    if is_bound:
+        run.bind(w=w)
+    inputs = [x] if is_bound else [x, w]
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        replayed = run(x)
-    assert_same(run(x), x * w.tanh())
+        replayed = run(*inputs)
+    assert_same(run(*inputs), x * w.tanh())
     graph.replay()
     assert_same(replayed, x * w.tanh())
 

@@ -9,29 +9,29 @@ import torch
 from triweld.support.compat.of_triton import stream_getter
 
 
+def is_only_recorded(device: torch.device) -> bool:
+    """Whether work that is queued now goes into a graph, which may never run."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 class Kept:
-    """Make it just after the work that writes `tensors` is queued. `sources` are kept with them."""
+    """The results of work that has just been queued, and the `sources` that calls also read."""
 
     def __init__(
         self, tensors: list[torch.Tensor], sources: Sequence[torch.Tensor], device: torch.device
     ) -> None:
         self._tensors, self._sources, self._device = tensors, sources, device
         self._written: torch.cuda.Event | None = None
-        self.outlives_the_call = True
-        if device.type == "cuda" and (tensors or sources):
-            # What a capture records has not run, and may never.
-            self.outlives_the_call = not torch.cuda.is_current_stream_capturing()
-            if self.outlives_the_call:
-                stream = torch.cuda.current_stream(device)
-                self._written, self._readers = stream.record_event(), {stream.cuda_stream}
-                self._stream = stream_getter()
+        if device.type == "cuda" and not is_only_recorded(device):
+            stream, self._stream = torch.cuda.current_stream(device), stream_getter()
+            self._written, self._readers = stream.record_event(), {stream.cuda_stream}
 
     def on_the_current_stream(self) -> list[torch.Tensor]:
         """A stream that is new to them waits for their values, and holds back their memory."""
         if self._written is None or self._stream(self._device.index) in self._readers:
             return self._tensors
         # A capture cannot wait for what is outside it. torch synchronises before it begins one.
-        if not torch.cuda.is_current_stream_capturing():
+        if not is_only_recorded(self._device):
             stream = torch.cuda.current_stream(self._device)
             stream.wait_event(self._written)
             for x in (*self._tensors, *self._sources):

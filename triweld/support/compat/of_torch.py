@@ -106,7 +106,7 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
 def numeric_settings() -> tuple[Any, ...]:
     """All the global flags that decide the values of a kernel or of a library call.
 
-    It is read on every call, and a public property takes longer than all of these together.
+    It is read on every call, and one public property takes about as long as all of these.
     """
     of: Any = torch._C
     precision = of._get_fp32_precision_getter
