@@ -8,7 +8,6 @@ import os
 import re
 import shlex
 import textwrap
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from triweld.runtime.interpreter.checking import checked, is_checked
 from triweld.support.compat.of_torch import TRACE_LOG
 from triweld.support.errors import TriweldError
 from triweld.tools.check.comparison import Tolerance, require_amounts
+from triweld.tools.check.coverage import only_fallbacks
 from triweld.tools.check.shrinking import shrink
 from triweld.tools.check.sides import FunctionSides, Sides, Subject, sides_of
 from triweld.tools.explain.planning import explain
@@ -70,6 +70,7 @@ def assert_matches(
     Against a run in fp64, Triweld may not err much more than eager does; `rtol` and `atol` ask for
     a plain comparison instead. A failure is cut down to a few ops, in a script that reproduces it.
     CPU tensors are compared twice: in the checked mode, and then as an ordinary call runs them.
+    It also fails if Triweld compiled nothing.
     """
     __tracebackhide__ = _is_a_finding
     require_amounts(shrink_seconds=shrink_seconds)
@@ -82,8 +83,6 @@ def assert_matches(
             _compare(sides, want, tolerance, shrink_seconds)
         if not is_checked() and _has_cpu_tensors(want):
             _compare(sides, want, tolerance, shrink_seconds)
-    if isinstance(sides, FunctionSides) and not sides.graphs_compiled:
-        warnings.warn("torch.compile found no graph, so both sides ran in eager", stacklevel=3)
 
 
 def assert_plan(
@@ -122,6 +121,8 @@ def assert_plan(
         allowed = [allow_fallbacks] if isinstance(allow_fallbacks, str) else allow_fallbacks or ()
         refused = (name for name in dict.fromkeys(report.fallbacks) if name not in allowed)
         faults += [f"{name} falls back to eager" for name in refused]
+    if cause := only_fallbacks(report.programs, report.fallbacks):
+        faults += [] if report.library_calls else [cause]
     for kernel in {each.name: each for each in report.kernels}.values() if no_spills else ():
         binary, gpu = kernel.compile(), report.target
         assert isinstance(gpu, GpuTarget)  # or it would not have compiled
@@ -144,6 +145,8 @@ def _compare(sides: Sides, want: Mapping[str, Any], tolerance: Tolerance, second
     if difference is not None:
         _require_repeatable(sides, want, tolerance)
         raise _mismatch(difference, sides, tolerance, seconds)
+    if cause := sides.left_to_eager():
+        raise AssertionError(f"{cause}\ntw.explain lists the fallbacks and the graph breaks.")
 
 
 def _has_cpu_tensors(results: Mapping[str, Any]) -> bool:

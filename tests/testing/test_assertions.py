@@ -109,10 +109,66 @@ def test_given_tolerances_make_it_a_plain_comparison(wrong_cosine):
 def test_what_cannot_be_compared_is_said():
     with pytest.raises(tw.TriweldError, match="two runs in eager differ"):
         assert_matches(lambda x: F.dropout(x), sample(50))
-    with pytest.warns(UserWarning, match="found no graph"):
-        assert_matches(torch.compiler.disable(lambda x: x + 1), sample(4))
     with pytest.raises(tw.TriweldError, match="shrink_seconds is a number"):
         assert_matches(torch.cos, sample(4), shrink_seconds="long")
+
+
+def past_its_recompile_limit():
+    def function(x, number):
+        torch._dynamo.graph_break()
+        return x + number
+
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for number in (1, 2.0):
+            torch.compile(function, backend="eager")(sample(4, 4), number)
+    return lambda x: function(x, True)
+
+
+def with_a_fallback():
+    call = 'target="aten.exp.default", args=(operand(0),), kwargs={}'
+    result = "results=((0, f32, (4, 4), (1, 4)),)"
+    return tw.parse(f"x: f32[4, 4]; return fallback(transpose(x, order=(1, 0)), {call}, {result})")
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: torch.compiler.disable(lambda x: x + 1), "no graph"),
+        (lambda: lambda x: torch.compiler.disable(torch.exp)(x.T), "no graph"),
+        (past_its_recompile_limit, "no graph"),
+        (lambda: lambda x: x.T.cummax(0).values, "falls back to eager: aten.cummax"),
+        (lambda: torch.fft.fft, "falls back to eager: aten._fft"),
+        (with_a_fallback, "falls back to eager: aten.exp"),
+    ],
+)
+def test_a_check_that_compiled_nothing_fails(make, cause):
+    subject, x = make(), sample(4, 4)
+    with pytest.raises(AssertionError, match=f"nothing was compiled.*{cause}"):
+        assert_matches(subject, x)
+    checker = tw.SubGraphChecker(subject, x)
+    result = checker.check_result()
+    assert not result and cause in str(result)
+    with pytest.raises(tw.TriweldError, match=cause):
+        checker.check_speed(1)
+    with pytest.raises(AssertionError, match="nothing was compiled"):
+        assert_plan(subject, x, allow_fallbacks=True)
+
+
+def test_a_check_under_a_stance_that_compiles_nothing_fails():
+    with torch.compiler.set_stance("force_eager"), pytest.raises(AssertionError, match="no graph"):
+        assert_matches(torch.cos, sample(4))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.cummax(0).values + 1, lambda x: x.sort().values, lambda x: x.clone()]
+)
+def test_one_kernel_or_library_call_is_something(function):
+    assert tw.SubGraphChecker(function, sample(4)).check_result()
+
+
+def test_the_checker_finds_an_error_in_tiny_results(wrong_cosine):
+    assert not tw.SubGraphChecker(lambda x: x.cos() * 1e-9, sample(8)).check_result()
+    assert tw.SubGraphChecker(lambda x: (x - x.mean()).sum(), sample(300) / 100).check_result()
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="only the interpreter is checked")

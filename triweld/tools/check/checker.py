@@ -21,7 +21,10 @@ WARM_UPS = 2
 
 @dataclass(frozen=True)
 class CheckResult:
-    """True if the two sides agree. Otherwise `culprit` names the first step that goes wrong."""
+    """True if the two sides agree. Otherwise `culprit` names the first step that goes wrong.
+
+    It is also false, with no culprit, if Triweld compiled nothing.
+    """
 
     difference: str | None = None
     culprit: str | None = None
@@ -32,7 +35,8 @@ class CheckResult:
     def __str__(self) -> str:
         if self:
             return "agrees with eager"
-        return f"{self.difference}\nIt first goes wrong in {self.culprit}"
+        blame = f"\nIt first goes wrong in {self.culprit}" if self.culprit else ""
+        return f"{self.difference}{blame}"
 
 
 @dataclass(frozen=True)
@@ -78,9 +82,11 @@ class SubGraphChecker:
         )
         difference = self._sides.difference(self._sides.expected(), tolerance)
         if difference is None:
-            return CheckResult()
-        result = CheckResult(difference, self._sides.culprit(tolerance))
-        print(result)
+            result = CheckResult(self._sides.left_to_eager())
+        else:
+            result = CheckResult(difference, self._sides.culprit(tolerance))
+        if not result:
+            print(result)
         return result
 
     @blaming_the_caller
@@ -89,7 +95,10 @@ class SubGraphChecker:
         if not is_integer(repeats) or repeats < 1:
             raise TriweldError(f"repeats is a positive integer, not {repeats!r}")
         runs = self._sides.eager(), self._sides.compiled()
-        return Speed(*(_median_seconds(run, repeats) for run in runs))
+        speed = Speed(*(_median_seconds(run, repeats) for run in runs))
+        if cause := self._sides.left_to_eager():
+            raise TriweldError(cause)
+        return speed
 
 
 def _median_seconds(run: Run, repeats: int) -> float:

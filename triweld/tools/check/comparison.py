@@ -35,7 +35,8 @@ class Tolerance:
 
     By default `rtol` goes by dtype, and `atol` is `rtol` times the result's typical size (at least
     0.1), because a sum that cancels keeps the rounding error of its terms. With `against_fp64`,
-    narrower floats are instead judged by how far each side is from a run in fp64.
+    narrower floats are instead judged by how far each side is from a run in fp64. So are
+    those that agree only because they are far below 0.1.
     """
 
     rtol: float | None = None
@@ -61,7 +62,8 @@ class Tolerance:
             if not torch.is_tensor(eager) or mine.equal(eager):
                 continue
             is_narrow = eager.is_floating_point() and 1 < eager.itemsize < 8
-            right = _comparable(exact().get(name)) if self.against_fp64 and is_narrow else None
+            needs_fp64 = is_narrow and (self.against_fp64 or self._is_too_small(mine, eager))
+            right = _comparable(exact().get(name)) if needs_fp64 else None
             if torch.is_tensor(right) and right.shape == eager.shape:
                 text = _worse_than_eager(mine, eager, right, coarsest)
             else:
@@ -70,14 +72,25 @@ class Tolerance:
                 return f"{name}: {text}"
         return None
 
-    def _agrees(self, got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
+    def _is_too_small(self, got: torch.Tensor, want: torch.Tensor) -> bool:
+        """Whether they agree only thanks to the floor of the default `atol`.
+
+        Sums that cancel do, but so would any wrong result that is tiny.
+        """
+        if self.atol is not None or self.rtol is not None:
+            return False
+        return bool(self._agrees(got, want).all() and not self._agrees(got, want, 0).all())
+
+    def _agrees(
+        self, got: torch.Tensor, want: torch.Tensor, least: float = _LEAST_TYPICAL_SIZE
+    ) -> torch.Tensor:
         if not (want.is_floating_point() or want.is_complex()):
             return got == want
         usual = _usual_rtol(want.dtype)
         got, want = (
             x.to(torch.complex128 if x.is_complex() else torch.float64) for x in (got, want)
         )
-        typical = max(_typical_size(got, want), _LEAST_TYPICAL_SIZE)
+        typical = max(_typical_size(got, want), least)
         rtol = usual if self.rtol is None else self.rtol
         atol = usual * typical if self.atol is None else self.atol
         return torch.isclose(got, want, rtol, atol, equal_nan=True)

@@ -39,6 +39,10 @@ class Sides:
     def culprit(self, tolerance: Tolerance) -> str:
         raise NotImplementedError
 
+    def left_to_eager(self) -> str | None:
+        """Once the compiled side has run: why it was no more than eager, if so."""
+        raise NotImplementedError
+
     def expected(self, seed: int = 0) -> dict[str, Any]:
         with torch.compiler.set_stance("force_eager"):  # the subject may be compiled already
             return observe(self.eager(), seed)

@@ -13,14 +13,16 @@ from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
 from triweld.compiler import Options, Pipeline
-from triweld.frontend.backend import backend, through_autograd
+from triweld.frontend.backend import through_autograd
+from triweld.frontend.fx.queries import is_library_call, name_of
 from triweld.frontend.fx.runner import GraphRunner
-from triweld.frontend.fx.steps import Subgraph
+from triweld.frontend.fx.steps import Subgraph, TorchStep
 from triweld.support.compat.of_torch import tree_leaves
 from triweld.support.errors import TriweldError
 from triweld.support.tensors import copied
 from triweld.tools.check.blame import Evidence
 from triweld.tools.check.comparison import Tolerance
+from triweld.tools.check.coverage import only_fallbacks
 from triweld.tools.check.precision import InFp64, widen_in_place
 from triweld.tools.check.sides.base import Run, Sides, observe
 from triweld.tools.check.state import leaves_of, leaves_only_where, numbered, own_copy, state_of
@@ -38,7 +40,7 @@ class FunctionSides(Sides):
     options: Options
     train: bool
     dynamic: bool = False
-    graphs_compiled: int = field(default=0, init=False)
+    _graphs: list[GraphRunner] = field(default_factory=list, init=False)
     _captured: list[torch.Tensor] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -50,15 +52,30 @@ class FunctionSides(Sides):
         return self._run(lambda function: function)
 
     def compiled(self) -> Run:
-        def counting(module: GraphModule, inputs: Sequence[Any]) -> Any:
-            self.graphs_compiled += 1
-            return backend(module, inputs, options=vars(self.options))
+        graphs = self._graphs = []
+
+        def compile_graph(graph: GraphModule, name: str) -> GraphRunner:
+            graphs.append(GraphRunner(graph, name, Pipeline(self.options)))
+            return graphs[-1]
 
         def note(op: EagerOp) -> None:
             refuse_eager_work([op], self.options)
 
         watch = note if self.options.fallback == "error" else None
-        return self._run(lambda function: compile_afresh(function, counting, self.dynamic, watch))
+        noting = functools.partial(
+            through_autograd, compile_graph=compile_graph, options=self.options
+        )
+        return self._run(lambda function: compile_afresh(function, noting, self.dynamic, watch))
+
+    def left_to_eager(self) -> str | None:
+        steps = [step for graph in self._graphs for step in graph.steps]
+        programs = [step.executable.program for step in steps if isinstance(step, Subgraph)]
+        launched = [x.node for x in steps if isinstance(x, TorchStep) and x.is_launch]
+        if not (programs or launched):
+            return "nothing was compiled, since Dynamo gave Triweld no graph that computes anything"
+        if any(map(is_library_call, launched)):
+            return None
+        return only_fallbacks(programs, map(name_of, launched))
 
     def through(self, other_backend: Callable[..., Any], dynamic: bool) -> Run:
         return self._run(lambda function: compile_afresh(function, other_backend, dynamic))

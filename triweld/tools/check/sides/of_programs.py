@@ -20,6 +20,7 @@ from triweld.support.compat.of_torch import tree_leaves
 from triweld.support.errors import TriweldError
 from triweld.tools.check.blame import Evidence
 from triweld.tools.check.comparison import Tolerance
+from triweld.tools.check.coverage import only_fallbacks
 from triweld.tools.check.precision import run_in_fp64
 from triweld.tools.check.sampling import default_device
 from triweld.tools.check.sides.base import Run, Sides, observe
@@ -62,7 +63,13 @@ class ProgramSides(Sides):
 
     def compiled(self) -> Run:
         own = self.second.to(self.device)
-        return self._run(own, CompiledProgram(own, Pipeline(self.options)))
+        pipeline = Pipeline(self.options, keep_records=True)
+        compiled = CompiledProgram(own, pipeline)
+        self._simplified = pipeline.records[-1].after
+        return self._run(own, compiled)
+
+    def left_to_eager(self) -> str | None:
+        return only_fallbacks([self._simplified])
 
     def exact(self) -> Run:
         own = self.first.to(self.device)
