@@ -22,6 +22,7 @@ from triweld.support.compat.of_torch import (
     meta_optimizers_as_on_a_gpu,
     noting_graph_breaks,
     tree_map_only,
+    updates_among_outputs,
 )
 from triweld.support.errors import TriweldError
 from triweld.support.tensors import span_of
@@ -106,7 +107,11 @@ def trace(
         def run_forward(arguments: list[Any]) -> list[Any]:
             found.steps.append(halves["forward"])
             backwards.extend(filter(None, [halves.get("backward")]))
-            return [_stand_in(output) for output in halves["forward"].outputs]
+            results = [_stand_in(output) for output in halves["forward"].outputs]
+            # AOTAutograd copies these into the user's tensors, which have to keep their values.
+            for output, position in updates_among_outputs(halves["forward"].module.graph).items():
+                results[output] = arguments[position].detach().clone()
+            return results
 
         return through_autograd(module, inputs, compile_graph, pipeline.options, is_run=False)
 

@@ -75,3 +75,37 @@ def test_a_graph_counts_each_time_that_it_is_called():
     assert tw.explain(layers, sample(8)).launches == 5
     report = tw.explain(layers, sample(8, grad=True) * 2, train=True)
     assert (report.launches, len(report.programs), report.fallbacks) == (10, 2, [])
+
+
+class Stateful(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.history, self.table = torch.nn.Parameter(torch.ones(4)), [], None
+        for name in ("replaced", "updated", "updated_in_eager"):
+            self.register_buffer(name, torch.ones(4))
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(4.0)
+        y = x.mul_(2) * self.weight + self.table
+        self.replaced = self.replaced + y.detach()
+        self.updated.add_(y)
+        self.history.append(y)
+        torch.compiler.disable(self.updated_in_eager.copy_)(y.detach())
+        return y.exp()
+
+
+@pytest.mark.parametrize("is_in_a_closure", [False, True])
+def test_explaining_leaves_no_stand_in_behind(is_in_a_closure):
+    model, leaf = Stateful(), torch.ones(4, requires_grad=True)
+    x = leaf * 3
+    tw.explain((lambda x: model(x)) if is_in_a_closure else model, x, train=True)
+    assert (model.history, model.table, x.tolist()) == ([], None, [3] * 4)
+    assert [(y.tolist(), y.grad_fn) for y in model.buffers()] == [([1] * 4, None)] * 3
+    assert torch.autograd.grad(x.sum(), leaf)[0].tolist() == [3] * 4
+
+
+def test_a_lazy_module_that_was_explained_keeps_its_new_weights():
+    model, x = torch.nn.Sequential(torch.nn.LazyLinear(64)), torch.ones(2, 4)
+    tw.explain(model, x)
+    assert 0.2 < model[0].weight.std() < 0.4 and model(x).shape == (2, 64)

@@ -155,11 +155,18 @@ def is_plain_integer(number: Any) -> bool:
     return isinstance(number, torch.SymInt) and not isinstance(number.node.hint, torch.SymInt)
 
 
+def updates_among_outputs(graph: torch.fx.Graph) -> dict[int, int]:
+    """For each output that AOTAutograd copies into an input, the position of that input."""
+    inputs = {x.meta.get("desc"): k for k, x in enumerate(graph.find_nodes(op="placeholder"))}
+    outputs = enumerate(graph.output_node().meta.get("desc", ()))
+    updated = {k: x.mutated_input for k, x in outputs if hasattr(x, "mutated_input")}
+    return {k: inputs[described] for k, described in updated.items() if described in inputs}
+
+
 def inputs_updated_after_the_forward(joint: torch.fx.Graph) -> list[torch.fx.Node]:
     """AOTAutograd returns their new values, and copies those in itself."""
-    outputs = joint.output_node().meta.get("desc", ())
-    updated = [output.mutated_input for output in outputs if hasattr(output, "mutated_input")]
-    return [node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in updated]
+    inputs = joint.find_nodes(op="placeholder")
+    return [inputs[k] for k in sorted(updates_among_outputs(joint).values())]
 
 
 def with_its_data(gradient: Any) -> Any:

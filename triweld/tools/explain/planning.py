@@ -41,7 +41,7 @@ from triweld.tools.arguments import (
     uncompiled,
 )
 from triweld.tools.check.sampling import complete_inputs
-from triweld.tools.check.state import state_of
+from triweld.tools.check.state import leaves_only_where, state_of
 from triweld.tools.eager_work import EagerOp
 from triweld.tools.explain.launches import describe, torch_launch
 from triweld.tools.explain.library_work import with_arithmetic
@@ -54,6 +54,8 @@ from triweld.tools.explain.measuring import (
 from triweld.tools.explain.peak_memory import Lifetimes
 from triweld.tools.explain.records import LaunchReport
 from triweld.tools.explain.report import Report
+from triweld.tools.explain.restoring import Restorer
+from triweld.tools.explain.snapshot import objects_restored
 from triweld.tools.tracing import Trace, at_example_sizes, on_meta, trace
 
 
@@ -88,7 +90,7 @@ def explain(
         check_size_names(sizes, subject.symbols)
         sizes = dict.fromkeys(sorted(subject.symbols), UNKNOWN_SIZE) | dict(sizes)
     if measure:
-        with checked(False):
+        with checked(False), objects_restored(subject, inputs, kwargs):
             return _measured(subject, inputs, kwargs, sizes, Options.of(options), train, dynamic)
     options["target"] = options["target"] or target_of(fastest_device())
     pipeline = Pipeline(Options.of(options), keep_records=True)
@@ -96,7 +98,12 @@ def explain(
     if isinstance(subject, Program):
         _explain_program(CompiledProgram(subject, pipeline), inputs, kwargs, sizes, report)
     else:
-        _explain_graphs(trace(subject, inputs, kwargs, pipeline, train, dynamic), report)
+        # The function's Python runs, on the zeros that stand in for what its graphs give.
+        inputs, kwargs = leaves_only_where((inputs, kwargs), (inputs, kwargs))
+        restorer = Restorer()
+        with objects_restored(subject, inputs, kwargs), restorer.restoring(), restorer:
+            traced = trace(subject, inputs, kwargs, pipeline, train, dynamic)
+        _explain_graphs(traced, report)
     return report
 
 

@@ -134,7 +134,7 @@ class _Writer:
         parts = [
             f'"""Exported by Triweld {VERSION} for {target.name}. Call `forward`."""',
             *map(source_of, (standalone, torch_calls, checks, overlaps, as_an_op)),
-            *map(inspect.getsource, (base_of, tracer_at_work, wraps_its_data)),
+            *map(inspect.getsource, list[Any]([base_of, tracer_at_work, wraps_its_data])),
             "_entry = _outside_dynamo(run_as_an_op)",
             *runtime_parts(target),
             *plans,
