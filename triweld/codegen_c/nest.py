@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from triweld.codegen_c.bounds import Bound, identity
@@ -26,6 +27,11 @@ from triweld.support.names import Namer
 
 ACCUMULATORS = 4  # taken in turn, so that an addition need not wait for the one before
 MOST_UNROLLED = 12  # statements; in a longer loop, the turns cost little
+
+# An fp32 sum of more terms than this is cut into stretches, whose sums are added in fp64. Otherwise
+# its rounding error would grow with its length.
+LONGEST_SUM_ACROSS, STRETCH_ACROSS = 64, 32  # where each lane has its own result
+STRETCH_ALONG = 1024  # where the lanes of several accumulators share the terms
 
 
 def extent(scalars: Lanes, size: int, bounds: Iterable[Bound]) -> str:
@@ -62,7 +68,10 @@ class _Nest:
         self.before_nest: list[str] = []
         self.before_row: list[str] = []
         self.writes: list[str] = []
+        self.after_stretch: list[str] = []  # of the vector axis
         self.after_row: list[str] = []
+        self.after_step: defaultdict[int, list[str]] = defaultdict(list)  # of each outer axis
+        self.after_nest: list[str] = []
         self.takes_turns = False  # among several accumulators
 
     def code(self) -> list[str]:
@@ -77,7 +86,11 @@ class _Nest:
         macro = "FOUR_VECTORS_AT_ONCE" if is_unrolled else "EACH_VECTOR"
         macro = "OVERLAPPING_VECTORS" if self.lanes.has_runs and self._may_repeat() else macro
         lines = [*levels[-2], f"{macro}(", *indented(body), ")"]
-        if self.lanes.has_runs:
+        if self.after_stretch:
+            flush = block("if (end >= due)", [*self.after_stretch, f"due = end + {STRETCH_ALONG};"])
+            self.before_row.append(f"i32 due = {STRETCH_ALONG};")
+            lines = ["end = MINIMUM(end, due);", *lines, *flush]
+        if self.lanes.has_runs or self.after_stretch:
             head = f"for (i32 start = 0, end; end = {counts[self.axis]}, start < end; start = end)"
             lines = block(head, lines)
         else:
@@ -85,11 +98,11 @@ class _Nest:
         lines = [*self.before_row, *lines, *self.after_row]
         for level, axis in reversed(list(enumerate(self.outer, 1))):
             head = f"for (i32 i{axis} = 0; i{axis} < {counts[axis]}; i{axis}++)"
-            lines = block(head, [*levels[level], *lines])
+            lines = block(head, [*levels[level], *lines, *self.after_step[axis]])
         # Loads are moved out of the loops, so an empty nest must not begin.
         guard = " && ".join(f"{count} > 0" for count in counts if not count.isdigit())
         lines = block(f"if ({guard})", [*levels[0], *lines]) if guard else [*levels[0], *lines]
-        return block("", [*scalars.lines[0], *self.before_nest, *lines])
+        return block("", [*scalars.lines[0], *self.before_nest, *lines, *self.after_nest])
 
     def _may_repeat(self) -> bool:
         """Whether it only copies from tensors to tiles."""
@@ -153,21 +166,45 @@ class _Nest:
         name, offset = self.lanes.tile_offset(sink, kept)
         size = math.prod(sink.shape)
         self.before_nest.append(f"for (i32 i = 0; i < {size}; i++) {name}[i] = {neutral};")
-        if axis != self.axis:
-            so_far = self.lanes.read(name, kind, offset, TRUE, Term(f"splat_{kind}(0)", 0, None))
-            self._write_tile(sink, kept, _combined(sink, [so_far.code, self._vector(element)]))
+        if axis == self.axis:
+            self._reduce_along(sink, f"{name}[{offset.code}]")
             return
-        count = 1 if sink.operands[0].shape[axis] <= 64 else ACCUMULATORS
+        so_far = self.lanes.read(name, kind, offset, TRUE, Term(f"splat_{kind}(0)", 0, None))
+        self._write_tile(sink, kept, _combined(sink, [so_far.code, self._vector(element)]))
+        if _is_an_fp32_sum(sink) and element.shape[axis] > LONGEST_SUM_ACROSS and len(kept) == 1:
+            wide = self.namer.numbered("wide")
+            self.before_nest.append(f"f64 {wide}[{size}] = {{0}};")
+            is_due = f"i{axis} % {STRETCH_ACROSS} == {STRETCH_ACROSS - 1}"
+            self.after_step[axis].append(f"if ({is_due}) carry_over({name}, {wide}, {size}, 0);")
+            self.after_nest.append(f"carry_over({name}, {wide}, {size}, 1);")
+
+    def _reduce_along(self, sink: Node, result: str) -> None:
+        """Along the vector axis, in registers."""
+        kind, element, length = register(sink.type), sink.operands[0], self.step.shape[self.axis]
+        count = 1 if length <= 64 else ACCUMULATORS
         self.takes_turns |= count > 1
-        total, *rest = (self.namer.numbered("total") for _ in range(count))
-        self.before_row += [f"{kind}v {x} = splat_{kind}({neutral});" for x in (total, *rest)]
+        total, *rest = totals = [self.namer.numbered("total") for _ in range(count)]
+        turn = " ".join(f"{old} = {new};" for old, new in zip(totals, [*rest, "next"]))
+        if (sink.attribute.combiner, sink.type) == ("addf", "f64"):
+            terms = f"first_lanes_f64(count, {self._vector(element)}, splat_f64(0))"
+            self.before_row += [f"f64_sums {x} = {{0}};" for x in totals]
+            self.writes.append(f"{{ f64_sums next = {total} + added_in_pairs({terms}); {turn} }}")
+            self.after_row.append(f"{result} = total_of({' + '.join(totals)});")
+            return
+        self.before_row += [f"{kind}v {x} = splat_{kind}({_neutral(sink)});" for x in totals]
         combined = self._fused(sink, total) or _combined(sink, [total, self._vector(element)])
         update = f"first_lanes_{kind}(count, {combined}, {total})"
-        turn = [f"{old} = {new};" for old, new in zip([total, *rest], [*rest, "next"])]
-        self.writes.append(f"{{ {kind}v next = {update}; {' '.join(turn)} }}")
+        self.writes.append(f"{{ {kind}v next = {update}; {turn} }}")
+        if _is_an_fp32_sum(sink) and length > STRETCH_ALONG:
+            wide = self.namer.numbered("wide")
+            stretch = f"added_in_pairs(CONVERT({' + '.join(totals)}, f64v))"
+            self.before_row.append(f"f64_sums {wide} = {{0}};")
+            self.after_stretch += [f"{wide} += {stretch};", f"{' = '.join(totals)} = splat_f32(0);"]
+            self.after_row.append(f"{result} = total_of({wide} + {stretch});")
+            return
         self.after_row += [f"{total} = {_combined(sink, [total, x])};" for x in rest]
         self.after_row.append(f"FOLD({kind}, {total}, {_combined(sink, [total, 'other'])});")
-        self.after_row.append(f"{name}[{offset.code}] = {total}[0];")
+        self.after_row.append(f"{result} = {total}[0];")
 
     def _fused(self, sink: Node, total: str) -> str | None:
         """A sum of chains of `tl.fma` that start from zero can start each from its total."""
@@ -177,7 +214,7 @@ class _Nest:
         while node.kind == "fma" and node not in self.layout.storage.stored:
             *pair, node = node.operands
             factors.append(", ".join(map(self._vector, pair)))
-        if (sink.attribute.combiner, sink.type) != ("addf", "f32") or not node.is_constant(0):
+        if not _is_an_fp32_sum(sink) or not node.is_constant(0):
             return None
         return functools.reduce(lambda sum, x: f"multiply_add({x}, {sum})", factors, total)
 
@@ -222,6 +259,10 @@ class _Nest:
             f"{name}[{each_lane(offset)}] = {names[totals[region.chosen]]}[0], {begun} = 1;",
         ]
         self.writes += block("for (i32 lane = 0; lane < count; lane++)", step)
+
+
+def _is_an_fp32_sum(reduction: Node) -> bool:
+    return (reduction.attribute.combiner, reduction.type) == ("addf", "f32")
 
 
 def _neutral(reduction: Node) -> str:

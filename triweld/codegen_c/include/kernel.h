@@ -42,6 +42,28 @@
     }
 #define PARTNER(lane, distance) (lane ^ (distance))
 
+// An fp64 sum is kept in one register, since gcc would keep a vector of two in memory.
+typedef f64 f64_sums __attribute__((vector_size(VECTOR_BYTES)));
+INLINE f64_sums added_in_pairs(f64v x) {
+    union { f64v whole; f64_sums halves[2]; } both = {x};
+    return both.halves[0] + both.halves[1];
+}
+INLINE f64 total_of(f64_sums x) {
+    _Pragma("GCC unroll 4") for (i32 half = LANES / 4; half > 0; half /= 2)
+        _Pragma("GCC unroll 4") for (i32 lane = 0; lane < half; lane++) x[lane] += x[lane + half];
+    return x[0];
+}
+
+// Adds so many fp32 sums to their fp64 totals. They then start again from zero, or take the totals.
+INLINE void carry_over(f32 *sums, f64 *totals, i32 end, const i32 is_last) {
+    const i32 start = 0;
+    EACH_VECTOR(
+        f64v total = load_f64(totals + at, count) + CONVERT(load_f32(sums + at, count), f64v);
+        store_f64(totals + at, total, count);
+        store_f32(sums + at, is_last ? CONVERT(total, f32v) : splat_f32(0), count);
+    )
+}
+
 // A masked row of up to 512 elements is read from here.
 static const f64 zeros[8 + 512 + 8] __attribute__((aligned(64)));
 #define OFFSET_OF_ZEROS(pointer) (((i64)(zeros + 8) - (i64)(pointer)) / (i64)sizeof *(pointer))

@@ -136,18 +136,23 @@ ACCESSES(f16, f32) ACCESSES(bf16, f32) ACCESSES(f32, f32) ACCESSES(f64, f64)
 SUMS(i32, i32, ) SUMS(i64, i64, ) SUMS(f32, f32, ) SUMS(f64, f64, )
 SUMS(f16, f32, round_f16) SUMS(bf16, f32, round_bf16)
 
+// The type whose lanes a gather fills. gcc puts floats together in registers, and i32 in memory.
+#define FILLED(T, as) typedef as filled_##T;
+FILLED(i8, i8) FILLED(i16, i16) FILLED(i32, f32) FILLED(i64, i64)
+FILLED(f16, f16) FILLED(bf16, bf16) FILLED(f32, f32) FILLED(f64, f64)
+
 // In these, `wanted` and `element` are expressions in `lane`.
 #define GATHER(T, wanted, element)                                                \
     ({                                                                            \
-        raw_##T gathered_ = {0};                                                  \
+        VECTOR_OF(filled_##T) gathered_ = {0};                                    \
         if (count == LANES) {                                                     \
             _Pragma("GCC unroll 16") for (i32 lane = 0; lane < LANES; lane++)     \
-                if (wanted) gathered_[lane] = element;                            \
+                if (wanted) gathered_[lane] = *(filled_##T *)&element;            \
         } else {                                                                  \
             for (i32 lane = 0; lane < count; lane++)                              \
-                if (wanted) gathered_[lane] = element;                            \
+                if (wanted) gathered_[lane] = *(filled_##T *)&element;            \
         }                                                                         \
-        widen_##T(gathered_);                                                     \
+        widen_##T((raw_##T)gathered_);                                            \
     })
 #define SCATTER(T, wanted, element, value)                                        \
     ({                                                                            \

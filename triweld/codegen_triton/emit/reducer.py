@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from triweld.codegen_triton.emit.emitter import Emitter
 from triweld.codegen_triton.emit.terms import Term, arithmetic_dtype, constant, convert, triton_type
-from triweld.codegen_triton.emit.writer import loops_of
+from triweld.codegen_triton.emit.writer import block_name, indented, loops_of
 from triweld.fusion.loops.one_hot import OneHot
 from triweld.graph.nodes import Node
 from triweld.graph.ops.parts import Partial
 from triweld.graph.ops.pointwise import Pointwise, add, maximum
 from triweld.graph.ops.reductions import ReduceOrScan
+
+STEPS_IN_A_STRETCH = 32
 
 
 class Reducer:
@@ -25,6 +28,9 @@ class Reducer:
         self.reads = {node: x.at for node, x in self.writer.schedule.nest.reduction_reads.items()}
         self._declared: list[Term] = []
         self._carried: list[Term] = []
+        self._accumulators: dict[Node, Term] = {}
+        self._totals: dict[Node, Term] = {}  # of long sums on a CPU, in fp64
+        self._has_wide_totals = not self.writer.schedule.specialisation.may_use_ptx
 
     def operand(self, node: Node, term: Term | None = None) -> Term:
         """A full tile of the operand, padded with the reduction's identity."""
@@ -33,14 +39,17 @@ class Reducer:
 
     def accumulate(self, node: Node) -> Term:
         """Each lane has its own accumulator, so threads exchange nothing until the loop ends."""
-        accumulator = self.declare(_identity(node), self.tile)
+        if node in self._totals and self._is_one_long_run(node):
+            self.writer.write(self._added_to_the_total(node, tile := self.operand(node)), self.tile)
+            return tile
+        accumulator = self._accumulators[node] = self.declare(_identity(node), self.tile)
         self.update(accumulator, self.combined(_combine(node), accumulator, self.operand(node)))
         return accumulator
 
     def finish(self, node: Node, tile: Term) -> None:
-        axis = _tile_axis(node)
-        kept = frozenset([self.variables[1 - axis]])
-        accumulator = self.writer.assign(self.reduced(_combine(node), tile, axis), tile.dtype, kept)
+        if (accumulator := self._totals.get(node)) is None:
+            code = self.reduced(_combine(node), tile, _tile_axis(node))
+            accumulator = self.writer.assign(code, tile.dtype, self._kept(node))
         self.emitter.computed[node.result] = convert(accumulator, node.result.dtype)
 
     def sum_one_hot(self, node: Node, one_hot: OneHot) -> None:
@@ -67,11 +76,20 @@ class Reducer:
         return self.writer.assign(code, tile.dtype, self.tile, "row_max")
 
     def scan(self, node: Node, operand: Term) -> Term:
+        """On a CPU, floats are carried from block to block in fp64, as eager carries them."""
         tile, combine = self.operand(node, operand), _combine(node)
+        if (
+            self._has_wide_totals
+            and self.writer.schedule.has_long_rows
+            and tile.dtype == torch.float32
+        ):
+            tile = convert(tile, torch.float64)
         code = f"tl.associative_scan({tile.code}, 1, {self._combiner(combine, tile.dtype)})"
         running = self.writer.assign(code, tile.dtype, self.tile)
         if self.writer.schedule.has_long_rows:
-            carry = self.declare(_identity(node), frozenset(self.variables[:1]))
+            carry = self.declare(
+                convert(_identity(node), tile.dtype), frozenset(self.variables[:1])
+            )
             running = self.writer.assign(
                 self.combined(combine, carry, running), tile.dtype, self.tile
             )
@@ -86,11 +104,54 @@ class Reducer:
             term = self.writer.assign(code, term.dtype, loops_of([mask, term]))
         return self.writer.broadcast(term, self.tile)
 
-    def along_the_row(self) -> Iterator[None]:
+    @contextlib.contextmanager
+    def loop(
+        self, loop: str, accumulated: Sequence[Node], part_size: int | None = None
+    ) -> Iterator[None]:
+        """As `Writer.loop`, for a body that accumulates those reductions.
+
+        A CPU's few threads would each add many terms in a row, and the rounding error grows with
+        their number. So there, a sum is added to a total in fp64 every few steps, and starts again.
+        """
+        writer, known = self.writer, self.writer.schedule.specialisation
+        extent, block = part_size or writer.extents[loop], block_name(loop)
+        is_long = known.largest(extent) > STEPS_IN_A_STRETCH * writer.schedule.config.blocks[loop]
+        sums = [x for x in accumulated if self._has_wide_totals and _is_a_sum_of_floats(x)]
+        by_steps = list(filter(self._is_one_long_run, sums))
+        by_stretches = [x for x in sums if is_long and x not in by_steps]
+        for node in (*by_steps, *by_stretches):
+            self._totals[node] = self.declare(constant(0, torch.float64), self._kept(node))
+        if not by_stretches:
+            with writer.loop(loop, part_size):
+                yield
+            return
+        with writer.blocks(loop, f"part * {part_size} + start" if part_size else "start") as lines:
+            yield
+        end, length = writer.end(extent), f"{STEPS_IN_A_STRETCH} * {block}"
+        steps = f"range(stretch, tl.minimum(stretch + {length}, {end}), {block})"
+        stretch = [f"for start in {steps}:", *indented(lines)]
+        for node in by_stretches:
+            tile = self._accumulators[node]
+            stretch.append(self._added_to_the_total(node, tile))
+            stretch.append(f"{tile.code} = tl.zeros_like({tile.code})")
+        writer.lines += [f"for stretch in range(0, {end}, {length}):", *indented(stretch)]
+
+    def _is_one_long_run(self, node: Node) -> bool:
+        """Whether a tile is part of one row, which a CPU sums in registers."""
+        return _tile_axis(node) == 1 and self.writer.schedule.config.blocks[self.variables[0]] == 1
+
+    def _added_to_the_total(self, node: Node, tile: Term) -> str:
+        total = self._totals[node].code
+        return f"{total} += {self.reduced(add, tile, _tile_axis(node))}.to(tl.float64)"
+
+    def _kept(self, node: Node) -> frozenset[str]:
+        return frozenset([self.variables[1 - _tile_axis(node)]])
+
+    def along_the_row(self, accumulated: Sequence[Node] = ()) -> Iterator[None]:
         """Opens each loop over a long row in turn. A peeled tail takes over the accumulators."""
         writer, earlier = self.writer, len(self._declared)
         if not writer.schedule.config.peeled:
-            with writer.loop("r"):
+            with self.loop("r", accumulated):
                 yield
             return
         for _ in writer.peeled_loop("r"):
@@ -132,6 +193,10 @@ def _tile_axis(node: Node) -> int:
 def _combine(node: Node) -> Pointwise:
     assert isinstance(node.op, ReduceOrScan) and node.op.combine is not None
     return node.op.combine
+
+
+def _is_a_sum_of_floats(node: Node) -> bool:
+    return _combine(node) is add and node.result.dtype.is_floating_point
 
 
 def _identity(node: Node) -> Term:

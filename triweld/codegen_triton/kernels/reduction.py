@@ -54,7 +54,7 @@ def _emit_rows_and_columns(emitter: Emitter, reducer: Reducer) -> None:
     column_sums = [node for node in body if isinstance(node.op, Partial)]
     writer.write(f"part = {writer.program_id}")
     writer.start_variable("r", "")
-    with writer.loop("x", writer.schedule.nest.part_size):
+    with reducer.loop("x", column_sums, writer.schedule.nest.part_size):
         _reduce_whole_rows(emitter, reducer)
         accumulators = list(map(reducer.accumulate, column_sums))
         store_all(emitter, [value for value in body.outputs if value.node not in column_sums])
@@ -79,7 +79,7 @@ def _emit_long_rows(emitter: Emitter, reducer: Reducer) -> None:
                 looped.append((node, online))
         if not looped:
             continue
-        for _ in reducer.along_the_row():
+        for _ in reducer.along_the_row([node for node, online in looped if online is None]):
             finishes.clear()
             for node, online in looped:
                 if online is None:
