@@ -49,10 +49,11 @@ def lower(
     steps = order(function.body, storage)
     layout = Layout(steps, storage)
     lines = [*_declarations(function, layout), *_Printer(layout).steps(steps), "return 0;"]
+    preamble = ['#include "kernel.h"', *layout.routines.definitions()]
     head = "EXPORTED i32 kernel(const Call *call, i32 program, char *scratch)"
     nodes = list(filter(storage.is_live, function.nodes))
     return CKernel(
-        "\n".join(['#include "kernel.h"', "", *block(head, lines), ""]),
+        "\n".join([*preamble, "", *block(head, lines), ""]),
         function.messages,
         layout.size,
         sorted({node.attribute for node in nodes if node.kind == "dot"}),

@@ -16,6 +16,7 @@ from triweld.codegen_c.bounds import Bound
 from triweld.codegen_c.facts import LINEAR
 from triweld.codegen_c.ir import Node
 from triweld.codegen_c.layout import Layout
+from triweld.codegen_c.routines import MOST_INLINED, is_costly
 from triweld.codegen_c.storage import MOST_INDIRECT
 from triweld.codegen_c.templates import expression, literal, register, works_on_scalars
 from triweld.support.names import Namer
@@ -51,7 +52,7 @@ class Lanes:
         self.storage, self.facts = layout.storage, layout.storage.facts
         self.run_level, self.vector_level = outer_loops + 1, outer_loops + 2
         self.lines: list[list[str]] = [[] for _ in range(outer_loops + 3)]
-        self.has_runs = False
+        self.has_runs, self._costly_ops = False, 0
         self._terms: dict[tuple[Node, Point], Term] = {}
         self._named: dict[tuple[str, str], str] = {}
 
@@ -185,7 +186,11 @@ class Lanes:
             code = expression(node, [x.code for x in given], as_vectors=False)
             return self.define(kind, code, max(x.level for x in given))
         vectors = [self.vector(x, operand.type) for x, operand in zip(given, node.operands)]
-        code = expression(node, [x.code for x in vectors], as_vectors=True)
+        self._costly_ops += is_costly(node)
+        if is_costly(node) and self._costly_ops > MOST_INLINED:
+            code = f"{self.layout.routines.name_of(node)}({', '.join(x.code for x in vectors)})"
+        else:
+            code = expression(node, [x.code for x in vectors], as_vectors=True)
         level = max(x.level for x in vectors)
         if level < self.vector_level and not node.is_float:
             return self.define(kind, f"({code})[0]", level)

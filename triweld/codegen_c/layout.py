@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from triweld.codegen_c.ir import WRITES, Axes, Node
 from triweld.codegen_c.prefetch import plan_prefetches
+from triweld.codegen_c.routines import Routines
 from triweld.codegen_c.steps import Step, destination, flattened, reads_of
 from triweld.codegen_c.storage import Storage
 
@@ -26,7 +27,7 @@ class Tile:
 
 class Layout:
     def __init__(self, steps: list[Step], storage: Storage) -> None:
-        self.storage = storage
+        self.storage, self.routines = storage, Routines()
         self.vector_axis: dict[Step, int] = {}
         self.tiles: dict[Node, Tile] = {}  # those that are read from memory at all
         self.size = 0  # bytes

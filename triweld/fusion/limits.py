@@ -9,6 +9,7 @@ MOST_TRACKED = 8  # the size of each set that a sweep keeps for a value
 # of stencils would grow exponentially.
 MOST_COPIES = 16
 MOST_RECOMPUTED_INSTRUCTIONS = 128  # for each element of a value that is not stored
+MOST_CALLS_IN_A_BLOCK = 1 << 15  # of functions such as sin, in one program of a pointwise kernel
 MOST_DIVISIONS = 200  # in one index. Each reshape of a transpose can double their number.
 LONGEST_VIEW_CHAIN = 12
 MOST_PIECES = 32  # of a concat, or of a chain of slice assignments, in one kernel

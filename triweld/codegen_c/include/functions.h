@@ -142,6 +142,10 @@ INLINE f32v erf_f32(f32v x) {
     return copysign_f32(select_f32(size > 1, far, multiply_add(size, near, size)), x);
 }
 
+OUT_OF_LINE __attribute__((cold)) f32v turned_sine_of_libm(f32v x, i32 quarters) {
+    return BY_LANE(f32v, quarters ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]));
+}
+
 // `sin(x + quarters * pi / 2)`. The angle is reduced in fp64, which is enough for a small one.
 INLINE f32v turned_sine(f32v x, i32 quarters) {
     f32v rounded = multiply_add(x, splat_f32(0.636619772f), splat_f32(ROUNDER));
@@ -156,8 +160,7 @@ INLINE f32v turned_sine(f32v x, i32 quarters) {
     f32v result = (f32v)((i32v)chosen ^ (quadrant & 2) << 30);
     i32v is_small = absolute_f32(x) < 0x1p17f;
     if (!any_false(is_small, LANES)) return result;
-    f32v exact = BY_LANE(f32v, quarters ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]));
-    return select_f32(is_small, result, exact);
+    return select_f32(is_small, result, turned_sine_of_libm(x, quarters));
 }
 
 INLINE f32v sin_f32(f32v x) { return turned_sine(x, 0); }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from triweld.fusion.limits import MOST_CALLS_IN_A_BLOCK
 from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.loops.pointwise import PointwiseNest
 from triweld.fusion.loops.tiled import PixelNest, TiledNest, TransposeNest
@@ -67,6 +68,11 @@ class PointwiseScheduler(Scheduler[LoopNest]):
         # Every load may come before the first store, so a thread holds its part of all the tiles.
         per_thread = next((n for n in (4, 2) if n * tiles <= gpu.thread_registers), 1)
         block = block * per_thread // 4
+        # A thread's code is written out for each of its elements, with every function inlined.
+        costs = map(self.model.instructions, self.body)
+        calls = sum(cost >= gpu.library_function_instructions for cost in costs)
+        while block > gpu.smallest_pointwise_block and block * calls > MOST_CALLS_IN_A_BLOCK:
+            block, per_thread = block // 2, 1
         block = halved_to_fill(block, gpu.smallest_pointwise_block, numel, gpu.programs_to_fill)
         clipped = min(block, max(next_power_of_two(numel), gpu.warp_size))
         return [KernelConfig({"x": clipped}, warps_for(block, per_thread, most=4))]

@@ -17,6 +17,15 @@ from triweld.runtime.loader import load_kernel
 from triweld.support import cache
 from triweld.support.compat import of_triton
 
+# gcc compares each access with all the others, and finds little: any two pointers may be equal.
+MOST_ANALYSED_TENSORS = 48
+LESS_ALIAS_ANALYSIS = (
+    "-fno-tree-pre",
+    "-fno-code-hoisting",
+    "--param=sccvn-max-alias-queries-per-access=20",
+    "--param=dse-max-alias-queries-per-store=20",
+)
+
 
 @dataclass(frozen=True)
 class CpuBinary:
@@ -48,7 +57,8 @@ def lowered(launch: Launch) -> CKernel:
 
 def compile_launch(launch: Launch, toolchain: Toolchain) -> CpuBinary:
     kernel = lowered(launch)
-    return CpuBinary(kernel, toolchain.library(kernel.source))
+    is_wide = len(launch.tensors) > MOST_ANALYSED_TENSORS and "__clang__" not in toolchain.macros
+    return CpuBinary(kernel, toolchain.library(kernel.source, LESS_ALIAS_ANALYSIS * is_wide))
 
 
 def signature_of(launch: Launch, kernel: CKernel) -> Signature:
