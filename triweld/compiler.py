@@ -53,6 +53,7 @@ SIMPLIFY = (
     "accumulate_products",
 )
 GROUP = (
+    "scatter_writes",
     "narrow_operands",
     "fuse_attention",
     "drop_hints",

@@ -3,6 +3,7 @@
 from triweld.fusion.attention import fusing
 from triweld.fusion.convolution import lowering
 from triweld.fusion.grouping import cluster, gemm_bundles, horizontal
+from triweld.fusion.memory import in_place
 from triweld.fusion.rewrites import (
     attention_layouts,
     narrow_operands,
@@ -21,6 +22,7 @@ __all__ = [
     "fusing",
     "gemm_bundles",
     "horizontal",
+    "in_place",
     "lowering",
     "narrow_operands",
     "operand_layouts",

@@ -10,8 +10,9 @@ from triweld.fusion.grouping.materialisation import form_clusters
 from triweld.fusion.grouping.specify import specify_kernels
 from triweld.fusion.loops.spec import make_kernel
 from triweld.fusion.memory.buffers import plan_buffers
+from triweld.fusion.memory.hazards import in_that_order
 from triweld.fusion.memory.image_layouts import image_layouts
-from triweld.fusion.memory.in_place import small_overlays_as_puts
+from triweld.fusion.memory.in_place import writes_as_puts
 from triweld.fusion.memory.padded_rows import padded_results
 from triweld.fusion.memory.piecewise import write_pieces_in_place
 from triweld.fusion.memory.writes import place_writes
@@ -31,8 +32,8 @@ from triweld.graph.symbolic.indexing import Shape
 def cluster(program: Program, context: PassContext) -> Program:
     """Put every op that a kernel can hold into a group. Composites are decomposed first."""
     settings = FusionSettings.of(context)
-    program = write_pieces_in_place(specify_kernels(dce(decompose(program))))
-    program = plan_buffers(small_overlays_as_puts(program, settings.model), settings)
+    program = writes_as_puts(specify_kernels(dce(decompose(program))), settings.model)
+    program = plan_buffers(write_pieces_in_place(program), settings)
     layouts = padded_results(program, settings.model) | image_layouts(program, settings)
     clusters = form_clusters(program, dataclasses.replace(settings, strides=layouts))
     grouped = _assemble(program, clusters, lambda each: each.nodes if each.nest else [], layouts)
@@ -79,7 +80,7 @@ def _assemble(
             stored = [materialize(x, strides=layouts[x]) if x in layouts else x for x in outputs]
             members |= dict.fromkeys(producers(stored))
             assembly.add(_kernel(each, list(members), stored, producer), outputs)
-    return assembly.program(program)
+    return in_that_order(assembly.program(program))
 
 
 def _kernel(

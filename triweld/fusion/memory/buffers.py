@@ -1,7 +1,7 @@
 """Before grouping, mark with `materialize` each value that needs a buffer, and give it just one.
 
 A view never has a buffer of its own, so one that has to be in memory is copied. A `put` updates its
-first operand in place, so that operand has to be a buffer which nothing else reads.
+first operand in place, so that operand has to be a buffer which nothing reads later.
 """
 
 from __future__ import annotations
@@ -12,8 +12,9 @@ from collections.abc import Collection
 from triweld.fusion.limits import LONGEST_VIEW_CHAIN
 from triweld.fusion.loops.kinds import is_fusible, nest_around, streamed_operands
 from triweld.fusion.loops.operands import fused_operands
-from triweld.fusion.memory.in_place import updates_in_place
-from triweld.fusion.memory.layout import strides_of
+from triweld.fusion.memory.hazards import order_reads_before_puts, read_by
+from triweld.fusion.memory.in_place import puts_in_place
+from triweld.fusion.memory.layout import after_reading, strides_of
 from triweld.fusion.settings import FusionSettings
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import constant, fill_constant, iota
@@ -31,17 +32,17 @@ _NEVER_SHARED = (fill_constant, iota, broadcast_to, materialize, constant, alias
 
 
 def plan_buffers(program: Program, settings: FusionSettings) -> Program:
-    # These inputs are scattered into directly.
-    owned = {target for target, node in updates_in_place(program).items() if node.op is put}
+    chains = puts_in_place(program)
 
     def buffer_written_value(node: Node) -> Value | None:
-        if node.op is not write or node.operands[0] in owned:
+        if node.op is not write or node.operands[0] in chains:
             return None
-        return write(node.operands[0], materialize(node.operands[1]))
+        return write(node.operands[0], materialize(node.operands[1]), **node.attrs)
 
-    program = _share_buffers(program.rebuild(buffer_written_value), owned)
-    program = _cut_chains_of_views(program)
-    return _buffer_operands(program, owned, fused_operands(program, settings))
+    in_place = {node for chain in chains.values() for node in chain}
+    program = _share_buffers(program.rebuild(buffer_written_value), in_place)
+    program = order_reads_before_puts(_cut_chains_of_views(program), settings.model)
+    return _buffer_operands(program, chains, fused_operands(program, settings))
 
 
 def _cut_chains_of_views(program: Program) -> Program:
@@ -57,7 +58,7 @@ def _cut_chains_of_views(program: Program) -> Program:
     return program.rebuild(visit)
 
 
-def _share_buffers(program: Program, owned: set[Value]) -> Program:
+def _share_buffers(program: Program, in_place: set[Node]) -> Program:
     """Let the readers of a value read its first buffer, so that it is not stored twice."""
     first: dict[Value, Node] = {}
     for node in program:
@@ -73,7 +74,7 @@ def _share_buffers(program: Program, owned: set[Value]) -> Program:
             if (buffer := first.get(value)) is None or node.op in _NEVER_SHARED:
                 continue
             strides = buffer.attrs["strides"]
-            if node.op is put and node.operands[0] in owned:
+            if original in in_place:
                 is_given_away = buffer.result in program.outputs
                 if is_given_away or not same_layout(value.shape, strides_of(value), strides):
                     continue
@@ -90,9 +91,11 @@ def _share_buffers(program: Program, owned: set[Value]) -> Program:
     return program.rebuild_with_originals(redirect)
 
 
-def _buffer_operands(program: Program, owned: set[Value], fused: Collection[Value]) -> Program:
+def _buffer_operands(
+    program: Program, owned: Collection[Value], fused: Collection[Value]
+) -> Program:
     buffers: dict[Value, Value] = {}
-    reads = Counter([*program.outputs, *(value for node in program for value in node.operands)])
+    reads = Counter([*program.outputs, *(value for node in program for value in read_by(node))])
 
     def in_memory(value: Value) -> Value:
         if is_plain_view(value) and value not in buffers:
@@ -111,7 +114,7 @@ def _buffer_operands(program: Program, owned: set[Value], fused: Collection[Valu
             operands = list(map(in_memory, operands))
         for position in _scattered_into(node):
             base = original.operands[position]
-            if base not in owned and (reads[base] > 1 or not _is_own_buffer(base)):
+            if reads[base] > 1 or not (base in owned or _is_own_buffer(base)):
                 operands[position] = materialize(node.operands[position])
         changed = node.with_operands(operands)
         return None if changed is node else changed.results
@@ -130,7 +133,7 @@ def _scattered_into(node: Node) -> list[int]:
 
 def _is_own_buffer(value: Value) -> bool:
     inner = inside_its_group(value)
-    return (value if inner is None else inner).made_by(materialize, put) is not None
+    return (value if inner is None else inner).made_by(materialize, put, after_reading) is not None
 
 
 def _laid_out(base: Value, view: Node) -> Value:

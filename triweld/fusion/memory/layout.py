@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from triweld.graph.nodes import Value
+from triweld.graph.nodes import Op, Value
 from triweld.graph.ops.calls import CALLS
 from triweld.graph.ops.group import body_of, inside_its_group
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.memory import alias, materialize, write
 from triweld.graph.symbolic.indexing import Shape, dense_strides
+
+# `x`, once the others are in memory. It exists only while `cluster` runs; see `hazards.py`.
+after_reading = Op("after_reading", infer=lambda x, *others: x.type, reference=lambda x, *others: x)
 
 
 def overwritten(value: Value) -> Value | None:
@@ -17,7 +20,7 @@ def overwritten(value: Value) -> Value | None:
     if value.node is not None and (body := body_of(value.node)) is not None:
         inner = overwritten(body.outputs[value.node.results.index(value)])
         return None if inner is None else value.node.operands[body.inputs.index(inner)]
-    node = value.made_by(put, write)
+    node = value.made_by(put, write, after_reading)
     return None if node is None else node.operands[0]
 
 

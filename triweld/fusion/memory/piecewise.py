@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from triweld.fusion.limits import MOST_PIECES
-from triweld.fusion.memory.in_place import as_put
-from triweld.graph.nodes import Node, Value
+from triweld.fusion.memory.places import assigned
+from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.creation import filled_like
 from triweld.graph.ops.views import concat, narrow, overlay, view_base
 from triweld.graph.program import Program
@@ -154,7 +154,9 @@ def _written(x: Value, pieces: Sequence[_Piece]) -> Value:
 
 
 def _put(x: Value, piece: _Piece) -> Value:
-    return as_put(x, _joined(piece.parts, piece.axis), piece.axis, piece.start, piece.step)
+    patch, stand_in = _joined(piece.parts, piece.axis), Input("whole", x.type)
+    span = {"axis": piece.axis, "start": piece.start, "step": piece.step}
+    return assigned(x, narrow(stand_in, length=patch.shape[piece.axis], **span), patch)
 
 
 def _joined(parts: Sequence[Value], axis: int) -> Value:

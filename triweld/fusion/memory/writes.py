@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 
 from triweld.fusion.loops.spec import make_kernel, nest_of
+from triweld.fusion.memory.hazards import read_by
 from triweld.fusion.memory.layout import overwritten, strides_of
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Input, Node, Value
@@ -38,8 +39,8 @@ def place_writes(program: Program, model: TimeModel) -> Program:
         if node.op is write:
             if original.operands[1] in done:
                 return [node.operands[1]]
-            if overwritten(node.operands[1]) is node.operands[0]:
-                return None  # a put has done it; the node only keeps that put from being dropped
+            if _storage_of(node.operands[1]) is node.operands[0]:
+                return None  # puts have done it; the node only keeps them from being dropped
             body, operands = extract("group", [node], node.results)
             reason = "an input is overwritten only after its last read"
             return list(make_kernel(body, operands, None, {body.inputs[-1].name: reason}).results)
@@ -55,11 +56,19 @@ def place_writes(program: Program, model: TimeModel) -> Program:
     return program.rebuild_with_originals(visit)
 
 
+def _storage_of(value: Value) -> Value | None:
+    """The first in a line of values that overwrite each other, unless `value` is that."""
+    first = None
+    while (earlier := overwritten(value)) is not None:
+        first = value = earlier
+    return first
+
+
 def _last_reads(program: Program) -> dict[Value, float]:
     """For each input, the position of its last reader. One with an alias is read for ever."""
     last: dict[Value, float] = {}
     for position, node in enumerate(program):
-        for value in node.operands[1:] if node.op is write else node.operands:
+        for value in read_by(node):
             last[value] = max(last.get(value, -1), float("inf") if node.op is alias else position)
     return last
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
-from triweld.graph.nodes import Op, Value
+from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops import torch_calls
 from triweld.graph.ops.creation import filled_like, iota
 from triweld.graph.ops.pointwise import converted, widen
@@ -80,6 +80,17 @@ def walks_in_order(x: Value, indices: Sequence[Value]) -> bool:
     place = tuple(i for i in walked if i is not None)
     is_whole = len(place) == x.rank and product(shape) == x.type.numel
     return is_whole and flatten(place, x.shape) == flatten(at, shape)
+
+
+def has_distinct_indices(scatter: Node) -> bool:
+    """Whether a put's indices count along every axis of its updates, so that no two can meet."""
+    x, updates, *indices = scatter.operands
+    at = tuple(counter(f"axis{k}", size) for k, size in enumerate(updates.shape))
+    walked = [
+        walked_position(index, broadcast_index(at, index.shape), size)
+        for index, size in zip(indices, x.shape)
+    ]
+    return all(i == 0 or i in walked for i in at)
 
 
 def put_add(x: Value, updates: Value, *indices: Value, wrap: bool = False) -> Value:
