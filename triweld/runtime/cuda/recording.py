@@ -18,14 +18,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.cuda import CUDAGraph, Stream
 
-from triweld.support.compat import of_torch_cuda
+from triweld.support.compat import of_torch
+from triweld.support.interrupts import uninterrupted
 
 # Where a thread waits for a whole job or for the outside world, and so is not about to go on.
 _WAITS = {
     ("threading", "join"),
     ("concurrent.futures._base", "result"),
     ("selectors", "select"),
-    of_torch_cuda.WAIT_FOR_A_BACKWARD,
+    of_torch.WAIT_FOR_A_BACKWARD,
 }
 _SPOILT: list[CUDAGraph] = []  # torch's allocators still point to one whose capture did not end
 
@@ -41,7 +42,7 @@ def _may_use_torch(frame: FrameType | None) -> bool:
     found = False
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
-        if module.startswith(of_torch_cuda.HARMLESS_WORKERS):
+        if module.startswith(of_torch.HARMLESS_WORKERS):
             return False
         if not found and (module, frame.f_code.co_name) in _WAITS:
             return False
@@ -66,7 +67,7 @@ class Recorder:
     def record(self, work: Callable[[], object], draws: bool) -> CUDAGraph:
         """`work` is not run. `draws` says whether it may take numbers from torch's generator."""
         graph, current = CUDAGraph(), torch.cuda.current_stream(self._device)
-        with self.lock, _without_collection():
+        with self.lock, uninterrupted(), _without_collection():
             if current not in self._places:
                 self._places[current] = _Place(Stream(self._device), weakref.WeakSet())
             side, others = self._places[current]
@@ -105,7 +106,7 @@ class Recorder:
     def _clear_up(self, spoilt: CUDAGraph, pool: Any) -> None:
         """torch leaves its allocator and its generator as if the capture were still under way."""
         _SPOILT.append(spoilt)
-        of_torch_cuda.stop_allocating_to(self._device, pool)
+        of_torch.stop_allocating_to(self._device, pool)
         trivial, x = CUDAGraph(), torch.empty(1, device=self._device)
         trivial.capture_begin(capture_error_mode="thread_local")
         x.zero_()

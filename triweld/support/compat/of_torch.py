@@ -94,6 +94,10 @@ empty_on_the_cpu, empty_on_the_current_gpu = _empty_strided_cpu, _empty_strided_
 is_profiling = torch.autograd._profiler_enabled
 scaled_mm = torch._scaled_mm
 TRACE_LOG = "torch.__trace"
+# The module and the function in which a thread waits for autograd's own.
+WAIT_FOR_A_BACKWARD = "torch.autograd.graph", "_engine_run_backward"
+# The modules of torch's background threads, which neither draw numbers nor synchronise a device.
+HARMLESS_WORKERS = "torch.utils.data._utils.pin_memory", "torch._inductor.compile_worker"
 _PATCHING = threading.RLock()
 
 
@@ -124,6 +128,12 @@ def numeric_settings() -> tuple[Any, ...]:
         of._get_cudnn_benchmark(),
         of._get_cudnn_deterministic(),
     )
+
+
+def stop_allocating_to(device: torch.device, pool: Any) -> None:
+    """End a failed capture's use of a pool. Later releases of torch have, and then refuse."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 def boxed(function: Any) -> Any:
