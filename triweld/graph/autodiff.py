@@ -9,6 +9,7 @@ from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.composite import Composite
 from triweld.graph.ops.creation import filled_like
+from triweld.graph.ops.custom_gradients import differentiated_operands
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.pointwise import Pointwise, add, converted, widen
 from triweld.graph.ops.reductions import sum_to
@@ -20,6 +21,14 @@ def gradients(
     outputs: Sequence[Value], wrt: Sequence[Value], upstream: Sequence[Value | None]
 ) -> list[Value]:
     """The gradient for each of `wrt`. A missing upstream gradient is ones."""
+    found = gradients_or_none(outputs, wrt, upstream)
+    return [filled_like(x, 0) if dx is None else dx for x, dx in zip(wrt, found, strict=True)]
+
+
+def gradients_or_none(
+    outputs: Sequence[Value], wrt: Sequence[Value], upstream: Sequence[Value | None]
+) -> list[Value | None]:
+    """As `gradients`, with None for each value that no gradient reaches."""
     for value in (*outputs, *wrt):
         if not value.dtype.is_floating_point:
             raise DTypeError(f"only floats have gradients, not {value.type}")
@@ -27,8 +36,7 @@ def gradients(
         filled_like(y, 1) if dy is None else checked_upstream(y, dy)
         for y, dy in zip(outputs, upstream, strict=True)
     ]
-    found = _backpropagate(outputs, wrt, seeds)
-    return [filled_like(x, 0) if dx is None else dx for x, dx in zip(wrt, found, strict=True)]
+    return _backpropagate(outputs, wrt, seeds)
 
 
 def checked_upstream(y: Value, dy: Value) -> Value:
@@ -79,7 +87,7 @@ def _backpropagate(
     nodes = collect(producers(outputs), {})
     active = set(wrt)
     for node in nodes:
-        if any(value in active for value in node.operands):
+        if any(value in active for value in differentiated_operands(node)):
             active.update(filter(_is_differentiable, node.results))
     totals: dict[Value, Value] = {}
 
@@ -91,7 +99,8 @@ def _backpropagate(
     accumulate(outputs, seeds)
     for node in reversed(nodes):
         upstream = [totals.get(value) for value in node.results]
-        if any(dy is not None for dy in upstream) and any(x in active for x in node.operands):
+        is_reached = any(dy is not None for dy in upstream)
+        if is_reached and not active.isdisjoint(differentiated_operands(node)):
             accumulate(node.operands, operand_gradients(node, upstream))
     return [totals.get(value) for value in wrt]
 

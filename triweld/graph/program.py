@@ -195,6 +195,12 @@ def producers(values: Iterable[Value]) -> list[Node]:
     return [value.node for value in values if value.node is not None]
 
 
+def inputs_read_by(program: Program) -> dict[Input, None]:
+    """The inputs that its ops and outputs use, in order, whether it declares them or not."""
+    read = (*(x for node in program for x in node.operands), *program.outputs)
+    return dict.fromkeys(x for x in read if isinstance(x, Input))
+
+
 def _needed(nodes: Reversible[Node], roots: Iterable[Node]) -> set[Node]:
     """The roots, the effects among `nodes`, and all that those depend on."""
     needed = set(roots)
@@ -258,11 +264,20 @@ def extract(
 
 def inline(program: Program, arguments: Sequence[Value]) -> list[Value]:
     """The outputs of `program`, computed from `arguments` in place of its inputs."""
+    return inline_with_effects(program, arguments)[0]
+
+
+def inline_with_effects(
+    program: Program, arguments: Sequence[Value]
+) -> tuple[list[Value], list[Node]]:
+    """As `inline`, and the program's effects too, which its outputs need not depend on."""
     values: dict[Value, Value] = dict(zip(program.inputs, arguments, strict=True))
+    effects = []
     for node in program.nodes:
         copy = node.with_operands([values.get(value, value) for value in node.operands])
         values.update(zip(node.results, copy.results))
-    return [values.get(value, value) for value in program.outputs]
+        effects += [copy] if copy.op.effect else []
+    return [values.get(value, value) for value in program.outputs], effects
 
 
 def check_replacement(node: Node, new: Value | Sequence[Value]) -> Sequence[Value]:

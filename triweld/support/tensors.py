@@ -52,7 +52,7 @@ def as_device(spec: Any) -> torch.device:
         raise TriweldError(f"the device {spec!r} cannot be used: {cause}") from None
 
 
-def per_tensor(change: Callable[[Any], torch.Tensor], named: Mapping[str, Any]) -> dict[str, Any]:
+def per_tensor(change: Callable[[Any], Any], named: Mapping[str, Any]) -> dict[str, Any]:
     """`change` of each value. Names that are tied to one tensor stay tied."""
 
     def identity(x: Any) -> Any:

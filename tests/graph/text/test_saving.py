@@ -58,6 +58,28 @@ def test_a_file_of_the_first_format_loads_for_good():
     assert program.parameters["table"] is program.parameters["head"]
 
 
+def test_a_captured_model_of_the_second_format_loads_for_good():
+    """Its groups have specs. Never write this file again."""
+    program, x = tw.load(FIRST_FORMAT.with_name("format_2.tw"), device=DEVICE), sample(5, 4)
+    w = program.parameters
+    hidden = F.linear(x, w["0.weight"], w["0.bias"]).relu()
+    hidden = F.layer_norm(hidden, (6,), w["2.weight"], w["2.bias"])
+    assert_same(tw.compile(program)(x), F.linear(hidden, w["3.weight"], w["3.bias"]).softmax(-1))
+
+
+def test_a_gradient_rule_may_call_only_what_the_program_may(file):
+    rule = calling("aten.from_file.default").partition("return ")[2]
+    text = f"""def program(y: f32[2]):
+        def rule(x: f32[2]):
+            return {rule}
+        return with_gradient(y, y, rule=rule)"""
+    tw.parse(text).save(file)
+    with pytest.raises(
+        tw.TriweldError, match=r"from_file\.default, which is not a tensor operator"
+    ):
+        tw.load(file)
+
+
 def test_grouped_kernels_of_the_first_format_load_for_good():
     """Its groups have no specs. Never write this file again."""
     program = tw.load(FIRST_FORMAT.with_name("format_1_grouped.tw"), device=DEVICE)
@@ -239,7 +261,7 @@ def test_no_changed_or_missing_byte_goes_unnoticed(file):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda m: {"version": 3, "written_by": "9.0"}, "(?s)in format 3.*upgrade.* by 9.0"),
+        (lambda m: {"version": 4, "written_by": "9.0"}, "(?s)in format 4.*upgrade.* by 9.0"),
         (lambda m: m | {"version": "1"}, "damaged.*not a format version"),
         (lambda m: m | {"program": "return ()"}, "damaged.*checksum"),
         (lambda m: {"version": 1}, "damaged.*it lacks 'program'"),

@@ -12,7 +12,7 @@ import torch
 from triweld.graph.autodiff import gradients
 from triweld.graph.eager.as_an_op import no_gradient
 from triweld.graph.nodes import Input, Value
-from triweld.graph.ops.statistics import stop_gradient
+from triweld.graph.ops.custom_gradients import differentiated_operands
 from triweld.graph.program import Program, inline
 from triweld.support.errors import TriweldError
 
@@ -25,7 +25,7 @@ def gradient_sources(program: Program) -> dict[Value, int]:
         x: 1 << k for k, x in enumerate(program.inputs) if x.dtype.is_floating_point
     }
     for node in program:
-        reached = 0 if node.op is stop_gradient else reached_from(node.operands, sources)
+        reached = reached_from(differentiated_operands(node), sources)
         sources.update((y, reached) for y in node.results if y.dtype.is_floating_point)
     return sources
 

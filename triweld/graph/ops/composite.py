@@ -69,23 +69,23 @@ def require_float(name: str, x: Value) -> None:
         raise DTypeError(f"{name} takes floats, not {x.type}", hint="cast it first")
 
 
-def decomposed(program: Program) -> Program:
-    """With only primitives, also inside groups."""
+def decomposed(program: Program, keeping: Op | None = None) -> Program:
+    """With only primitives, also inside groups. One composite may be kept outside them."""
 
     def expand(node: Node) -> Sequence[Value] | None:
-        if isinstance(node.op, Composite):
+        if isinstance(node.op, Composite) and node.op is not keeping:
             return node.op.expand(node.operands, node.attrs)
         body = body_of(node)
         if body is None or not _has_composites(body):
             return None
         return with_body(node, decomposed(body)).results
 
-    while _has_composites(program):
+    while _has_composites(program, keeping):
         program = program.rebuild(expand)
     return program
 
 
-def _has_composites(program: Program) -> bool:
+def _has_composites(program: Program, kept: Op | None = None) -> bool:
     bodies = filter(None, map(body_of, program))
-    is_here = any(isinstance(node.op, Composite) for node in program)
+    is_here = any(isinstance(node.op, Composite) and node.op is not kept for node in program)
     return is_here or any(map(_has_composites, bodies))

@@ -113,7 +113,14 @@ def randint(
     return p.converted(drawn + low, dtype)
 
 
-@composite()
+def _dropout_gradient(
+    dy: Value, y: Value, x: Value, seed: Value, **attrs: Any
+) -> list[Value | None]:
+    """It is a dropout too, so that inference mode turns both off."""
+    return [dropout(dy, seed, **attrs), None]
+
+
+@composite(gradient=_dropout_gradient)
 def dropout(x: Value, seed: Value, *, probability: float, stream: int, bits: bool = False) -> Value:
     """With `bits` it uses the quicker generator. Programs saved without it keep their numbers."""
     require_float("dropout", x)

@@ -6,8 +6,10 @@ import torch
 
 from triweld.graph.nodes import Node, Op, Read, Value
 from triweld.graph.ops import torch_calls
-from triweld.graph.ops.views import View
-from triweld.graph.symbolic.expressions import Size
+from triweld.graph.ops.creation import fill_constant, iota
+from triweld.graph.ops.lookup import put_add, take
+from triweld.graph.ops.views import View, along
+from triweld.graph.symbolic.expressions import Size, larger
 from triweld.graph.symbolic.indexing import Index, Shape, dense_strides
 from triweld.graph.types import TensorType
 from triweld.support.errors import ShapeError, TriweldError
@@ -17,6 +19,22 @@ def _alias_type(x: Value, *, shape: Shape, strides: Shape, offset: Size, of: Sha
     if (len(strides), len(of)) != (len(shape), x.rank):
         raise ShapeError(f"an alias of {x.type} as {list(shape)} needs a stride for each axis")
     return TensorType(x.dtype, shape)
+
+
+def _alias_gradient(
+    dy: Value, y: Value, x: Value, *, shape: Shape, strides: Shape, offset: Size, of: Shape
+) -> Value:
+    """Add each element's gradient at its place in the storage, and read that as `x` does."""
+    span = 1 + sum(larger(size - 1, 0) * stride for size, stride in zip(x.shape, of))
+    storage = fill_constant(shape=(span,), value=0, dtype=dy.dtype)
+    return take(put_add(storage, dy, _places(shape, strides, offset)), _places(x.shape, of, 0))
+
+
+def _places(shape: Shape, strides: Shape, offset: Size) -> Value:
+    places = fill_constant(shape=shape, value=0, dtype=torch.int64) + offset
+    for axis, (size, stride) in enumerate(zip(shape, strides)):
+        places = places + along(iota(size=size), axis, len(shape)) * stride
+    return places
 
 
 def _materialize_type(x: Value, *, strides: Shape | None = None) -> TensorType:
@@ -65,7 +83,13 @@ materialize = Copy(
 # With `apart`, other inputs may not overlap this one: some of their reads stand for later ones.
 write = Copy("write", infer=_write_type, reference=lambda x, y, *, apart: x.copy_(y), effect=True)
 # The storage of `x`, laid out with the strides `of`, under another shape. It costs no launch.
-alias = Op("alias", infer=_alias_type, reference=torch_calls.aliased, library=True)
+alias = Op(
+    "alias",
+    infer=_alias_type,
+    reference=torch_calls.aliased,
+    gradient=_alias_gradient,
+    library=True,
+)
 
 # A read sees the value from before the run; a set takes effect when the run ends.
 get_parameter = Op("get_parameter", infer=_parameter_type, reference=_handled_by_the_caller)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from triweld.graph.nodes import Value
 from triweld.graph.ops.composite import composite, require_float
+from triweld.graph.ops.modes import training_only
 from triweld.graph.ops.pointwise import converted, rsqrt, widen
 from triweld.graph.ops.statistics import average, count, stop_gradient
 from triweld.graph.ops.views import along, reshaped
@@ -101,4 +102,4 @@ def batch_norm(
             blend = widen(old) * momentum + reshaped(new, channels) * (1 - momentum)
             running.append(stop_gradient(converted(blend, old.dtype)))
     y = (wide - centre) * rsqrt(spread + epsilon) * gain + shift
-    return [converted(y, x.dtype), *running]
+    return [converted(y if is_test else training_only(y), x.dtype), *running]

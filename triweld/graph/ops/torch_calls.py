@@ -224,3 +224,9 @@ def _with_bias(y: torch.Tensor, bias: Any) -> torch.Tensor:
 def _geometry(attrs: dict[str, Any]) -> list[Any]:
     sliding = [attrs[name] for name in ("strides", "paddings", "dilations")]
     return [*sliding, False, [0] * len(attrs["strides"]), attrs["groups"]]
+
+
+def asserted(condition: torch.Tensor, *, message: str) -> list[torch.Tensor]:
+    """On a GPU it is a device assertion, so nothing synchronises."""
+    torch.ops.aten._assert_async.msg(condition, message)
+    return []

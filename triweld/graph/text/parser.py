@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import copy
 import itertools
 import linecache
 import operator
@@ -82,7 +83,11 @@ class _Parser:
             linecache.checkcache(file)
         self.depths: Counter[limits.Limit] = Counter()
         self.results = 0
-        self.statements = self.source.statements()
+        self._open_scope(self.source.statements())
+
+    def _open_scope(self, statements: list[ast.stmt]) -> None:
+        self.statements = statements
+        self.rules: dict[str, Program] = {}
         self.values: dict[str, Value] = {}
         self.inputs: dict[str, Input] = {}
         self.size_names: set[str] = set()
@@ -166,9 +171,20 @@ class _Parser:
             raise TriweldError(f"two inputs are named {name!r}")
 
     def _bind(self, name: str, value: Value) -> None:
-        if name in self.values or name in WORDS:
-            raise TriweldError(f"the name {name} is already taken")
+        self._check_free(name)
         self.values[name] = value
+
+    def _check_free(self, name: str) -> None:
+        if name in self.values or name in self.rules or name in WORDS:
+            raise TriweldError(f"the name {name} is already taken")
+
+    def _define_rule(self, function: ast.FunctionDef) -> None:
+        """A program inside this one, which sees none of its names."""
+        self._check_free(function.name)
+        inner = copy.copy(self)
+        inner._open_scope([function])
+        with self._deeper(limits.GROUP_NESTING):
+            self.rules[function.name], self.results = inner.program(), inner.results
 
     def _block(self, statements: list[ast.stmt]) -> list[Node]:
         """The nodes of these statements, nested calls included."""
@@ -195,6 +211,9 @@ class _Parser:
                     return [self._group(body, None)]
                 case ast.With([ast.withitem(ast.Call(ast.Name("kernel")) as header, None)], body):
                     return [self._group(body, header)]
+                case ast.FunctionDef():
+                    self._define_rule(statement)
+                    return []
                 case ast.Return():
                     raise TriweldError("`return` comes last, and only once")
             raise TriweldError("expected an input, `name = op(...)`, `with group:` or a kernel")
@@ -302,6 +321,8 @@ class _Parser:
 
     def _compound(self, syntax: ast.expr) -> Any:
         match syntax:
+            case ast.Name(id=name) if name in self.rules:
+                return self.rules[name]
             case ast.Name(id=name):
                 return WORDS[name] if name in WORDS else self._size(syntax)
             case ast.Tuple(elts=items) | ast.List(elts=items):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from triweld.graph.nodes import Input, Literal, Node, Value, exact_key
+from triweld.graph.ops.custom_gradients import rules_of
 from triweld.graph.ops.group import body_of, spec_of
 from triweld.graph.program import PRESENTERS, Program
 from triweld.graph.symbolic.expressions import Atom, Expr, render, symbols_of
@@ -36,16 +37,19 @@ class _Printer:
         self.program, self.stored = program, stored
         self.namer = Namer(WORDS)
         self.names: dict[Value, str] = {}
+        self.rules: dict[Program, str] = {}
         # Any other size is quoted, so that the parser never takes a misspelt word for one.
         declared = symbols_of(size for value in program.inputs for size in value.shape)
         self.bare_sizes = set(filter(_is_plain, declared))
 
-    def lines(self) -> Iterator[str]:
+    def lines(self, title: str | None = None) -> Iterator[str]:
         program = self.program
-        title = Namer().like(program.name)
-        if title != program.name:
+        if title is None and (title := Namer().like(program.name)) != program.name:
             yield f"@named({program.name!r})"
         yield f"def {title}({', '.join(map(self._declaration, program.inputs))}):"
+        for rule in rules_of(program):
+            name = self.rules[rule] = self.namer.like(rule.name)
+            yield from (INDENT + line for line in _Printer(rule, self.stored).lines(name))
         for node in program:
             yield from self._statement(node, INDENT)
         returned = self._operands(program.outputs)
@@ -114,6 +118,8 @@ class _Printer:
         match attr:
             case Expr():
                 return render(attr, self._quoted_size)
+            case Program() if attr in self.rules:
+                return self.rules[attr]
             case tuple():
                 return f"({', '.join(map(self._attr, attr))}{',' * (len(attr) == 1)})"
             case list():

@@ -23,7 +23,7 @@ from triweld.support.files import PathLike, accessing, replacing
 from triweld.support.tensors import as_device, bytes_of, per_tensor
 from triweld.support.version import VERSION
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KEY = "triweld"
 
 
@@ -114,7 +114,7 @@ def _contents(file: Path) -> tuple[str, dict[str, str], dict[str, torch.Tensor]]
             # Copies, since the file is mapped into memory and may change under the program.
             tensors = {key: opened.get_tensor(key).clone() for key in opened.keys()}  # noqa: SIM118
         text, parameters = manifest["program"], manifest["parameters"]
-        if manifest["checksum"] != checksum_of(text, parameters, tensors):
+        if manifest["checksum"] != checksum_of(text, parameters, tensors, manifest["version"]):
             raise ValueError("its contents do not match their checksum")
         if not isinstance(text, str) or not set(parameters.values()) <= tensors.keys():
             raise ValueError("its description does not match its tensors")
@@ -143,11 +143,16 @@ def _manifest(file: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
 
 
 def checksum_of(
-    text: str, parameters: Mapping[str, str], tensors: Mapping[str, torch.Tensor]
+    text: str,
+    parameters: Mapping[str, str],
+    tensors: Mapping[str, torch.Tensor],
+    version: int = FORMAT_VERSION,
 ) -> int:
     keys = sorted(tensors)
     types = [[key, str(tensors[key].dtype), list(tensors[key].shape)] for key in keys]
-    checksum = zlib.crc32(json.dumps([text, parameters, types]).encode())
+    checksum = zlib.crc32(
+        json.dumps([text, parameters, types]).encode(), version if version > 2 else 0
+    )
     for tensor in map(tensors.__getitem__, keys):
         checksum = zlib.crc32(bytes_of(tensor.contiguous()).data, checksum)
     return checksum

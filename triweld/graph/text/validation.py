@@ -13,6 +13,7 @@ from typing import Any
 from triweld.graph import limits
 from triweld.graph.nodes import Node, Op
 from triweld.graph.ops.calls import CALLS, Slot, find_operator
+from triweld.graph.ops.custom_gradients import rules_of
 from triweld.graph.ops.group import all_nodes
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import Expr, at_most
@@ -79,6 +80,8 @@ def check_product(sizes: Iterable[Any]) -> None:
 
 def check_operators(program: Program, trusted: Collection[str]) -> None:
     """Refuse calls of anything but torch's tensor operators, and of those that are `trusted`."""
+    for rule in rules_of(program):
+        check_operators(rule, trusted)
     calls = (node for node in all_nodes(program) if node.op in CALLS.values())
     for target in dict.fromkeys(node.attrs["target"] for node in calls):
         namespace = target.partition(".")[0]
