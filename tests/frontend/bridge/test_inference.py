@@ -53,6 +53,15 @@ def test_a_batch_norm_takes_its_running_statistics():
     )
 
 
+def test_a_predictor_follows_a_module_that_is_converted_and_trained():
+    b, x = tw.NetBuilder(), torch.ones(4, device=DEVICE)
+    layer = tw.as_module(b.build(b.create_input("float32", (4,)) * b.parameter(x, "w")))
+    predict = tw.compile(tw.for_inference(layer))
+    layer.bfloat16()(x.bfloat16()).sum().backward()
+    torch.optim.SGD(layer.parameters(), 0.5).step()
+    assert_same(predict(x), x * 0.5)
+
+
 def test_an_output_that_is_not_there(training):
     with pytest.raises(tw.TriweldError, match="one of 2 positions"):
         tw.for_inference(training[0], 2)

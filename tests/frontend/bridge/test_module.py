@@ -130,6 +130,38 @@ def test_outputs_that_are_unused_inputs_or_integers():
     assert_same((best, x.grad), (x.argmax(1), want))
 
 
+def test_an_unused_output_adds_nothing_and_what_only_it_reads_gets_none():
+    b = tw.NetBuilder()
+    x, w = b.create_input("float32", (3,)), b.parameter(sample(3), "w")
+    layer = tw.as_module(b.build([x * 2, x.sqrt() * w]))
+    x = torch.tensor([0.0, 1.0, 4.0], device=DEVICE, requires_grad=True)
+    layer(x)[0].sum().backward()
+    assert x.grad.tolist() == [2, 2, 2] and layer.w.grad is None
+    layer(x)[1].sum().backward()
+    assert_same(layer.w.grad, x.detach().sqrt())
+
+
+def test_eval_turns_dropout_off_also_in_a_gradient_and_batch_norms_gradient_is_refused():
+    b, data = tw.NetBuilder(), sample(4, 3)
+    y = b.dropout(x := b.create_input("float32", (4, 3)), 0.5)
+    got = tw.as_module(b.build([y, b.grad(y, x)])).eval()(data)
+    assert_same(got, (data, torch.ones_like(data)))
+    y = b.batch_norm(x, *(b.parameter(sample(3).abs()) for _ in range(4)))[0]
+    with pytest.raises(tw.TriweldError, match="gradient of training mode"):
+        tw.as_module(b.build(b.grad(y * y, x))).eval()(data)
+
+
+def test_derivatives_that_it_lacks_raise():
+    b, x = tw.NetBuilder(), sample(4, grad=True)
+    layer = tw.as_module(b.build(b.create_input("float32", (4,)).exp().exp()))
+    with pytest.raises(tw.TriweldError, match="no forward mode"):
+        torch.func.jvp(lambda x: layer(x) + x, (x,), (x,))
+    with pytest.raises(tw.TriweldError, match="no forward mode"):
+        torch.func.jacfwd(layer)(x)
+    with pytest.raises(tw.TriweldError, match="no double backward"):
+        torch.autograd.grad((layer(x) + x * x).sum(), x, create_graph=True)
+
+
 def test_attention_saves_nothing_as_large_as_its_scores():
     b = tw.NetBuilder()
     inputs = [b.create_input("float32", (2, 3, 96, 16)) for _ in range(3)]

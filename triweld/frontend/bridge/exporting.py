@@ -1,50 +1,59 @@
-"""A function or a module as a functional ATen graph, by way of `torch.export`."""
+"""A function or a module as an ATen graph, by way of `torch.export`.
+
+By itself that sees only the forward, so the trace is watched for what autograd would do.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
+import threading
 import traceback
 import types
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import Node
 
-from triweld.frontend.aten.decompositions import decompositions
-from triweld.frontend.aten.operators import define
-from triweld.frontend.aten.table import LOWERINGS, aten, lowers
-from triweld.frontend.fx.queries import example, users_line
-from triweld.frontend.sdpa.routing import decomposed_sdpa
-from triweld.graph.nodes import Value
-from triweld.graph.ops.statistics import stop_gradient
-from triweld.graph.types import TensorType
-from triweld.support.compat.of_torch import (
-    OpOverload,
+from triweld.frontend.bridge.functions import FunctionTracer
+from triweld.frontend.fx.queries import origin_of, users_line
+from triweld.support.compat.of_torch import tree_map_only
+from triweld.support.compat.of_tracing import (
+    gradient_hooks_of,
+    intercepting_functions,
     recording_whole_stacks,
-    schema_of,
-    with_graph_module,
+    replaced_on_this_thread,
 )
 from triweld.support.errors import SourceLine, TriweldError, unknown
 
 NamedAxes = Mapping[str, Mapping[int, str]]
-# torch's decompositions would drop a `detach`.
-_detached = define("stop_gradient(Tensor x) -> Tensor", torch.clone, torch.empty_like)
+TRACKED = "triweld_tracked"  # in a node's meta: whether autograd recorded the op
+_EXPORTS = (
+    "torch.export",
+    "torch._export",
+    "torch.fx",
+)  # their modules wrap the subject
 
 
-@lowers(_detached)
-def _lowered_stop(out: TensorType, x: Value) -> Value:
-    return stop_gradient(x) if x.dtype.is_floating_point else x
+class Export(NamedTuple):
+    """A graph, the modules that it went through, and the hooks that its backward would call."""
+
+    graph: ExportedProgram
+    modules: Sequence[nn.Module] = ()
+    hooks: Sequence[Any] = ()
 
 
 def exported(
     subject: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], axes: NamedAxes
-) -> ExportedProgram:
+) -> Export:
     """`axes` has, for some of its arguments, the axes whose sizes may vary."""
     module = _as_a_module(subject)
+    # torch would take examples that are one tensor, or a parameter, for one input.
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, dict(kwargs)))
     try:
         given = inspect.signature(module.forward).bind(*args, **kwargs).arguments
     except TypeError as error:
@@ -64,54 +73,54 @@ def exported(
             raise TriweldError(f"torch fixes a size of 0 or 1, so give {name!r} a larger example")
         shapes[tensors[name]] = {k % tensors[name].ndim: Dim.DYNAMIC for k in named}
     how: dict[str, Any] = {"dynamic_shapes": shapes} if axes else {}
+    owner = getattr(subject, "__self__", subject)
+    modules = dict.fromkeys(owner.modules() if isinstance(owner, nn.Module) else ())
+    hooks: list[Any] = []
     try:
-        with recording_whole_stacks():
-            return torch.export.export(
+        with _watching(modules, hooks):
+            graph = torch.export.export(
                 module,
                 tuple(args),
-                dict(kwargs),
+                kwargs,
                 prefer_deferred_runtime_asserts_over_guards=True,
                 **how,
             )
     except Exception as error:
         raise _not_captured(error) from error
+    if module is not subject:
+        modules.pop(module, None)
+    hooks += [hook for each in modules for hook in gradient_hooks_of(each)]
+    return Export(graph, list(modules), hooks)
 
 
-def functional(program: ExportedProgram) -> ExportedProgram:
-    """With only ops that have lowerings, where that is possible."""
-    graph = copy.deepcopy(program.graph_module)
-    for node in list(graph.graph.nodes):
-        _keep_its_meaning(node)
-    graph.recompile()
-    table = {
-        op: rule
-        for op, rule in torch.export.default_decompositions().items()
-        if op not in LOWERINGS
-    }
-    table |= decompositions() | {aten.scaled_dot_product_attention.default: decomposed_sdpa}
-    try:
-        return with_graph_module(program, graph).run_decompositions(table)
-    except Exception as error:
-        raise _not_captured(error) from error
+@contextlib.contextmanager
+def _watching(modules: dict[nn.Module, None], hooks: list[Any]) -> Iterator[None]:
+    """Note the modules that are called and the hooks that are set, and mark the nodes."""
+    thread = threading.get_ident()
 
+    def note_module(module: nn.Module, args: Any) -> None:
+        if threading.get_ident() == thread and not type(module).__module__.startswith(_EXPORTS):
+            modules[module] = None
 
-def _keep_its_meaning(node: Node) -> None:
-    """Decomposing may change strides, which a view depends on, and forgets what has no gradient."""
-    if node.target is aten.view.default:
-        node.target = aten.reshape.default
-    elif node.target is aten.detach.default and not any(map(_updates_in_place, node.users)):
-        node.target = _detached
-    elif getattr(node.target, "__name__", "") == "wrap_with_set_grad_enabled" and not node.args[0]:
-        for result in [x for x in node.users if isinstance(example(x), torch.Tensor)]:
-            with node.graph.inserting_after(result):
-                stopped = node.graph.call_function(_detached, (result,))
-            stopped.meta = dict(result.meta)
-            result.replace_all_uses_with(stopped, lambda user: user is not stopped)  # noqa: B023
-            result.name, stopped.name = f"{result.name}_attached", result.name
+    def note_hook(register: Any, x: torch.Tensor, hook: Any) -> Any:
+        hooks.append(hook)
+        return register(torch.empty(0, requires_grad=True), hook)
 
+    def mark(create_node: Any, *args: Any, **kwargs: Any) -> Node:
+        node = create_node(*args, **kwargs)
+        node.meta[TRACKED] = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        return node
 
-def _updates_in_place(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
+    with (
+        nn.modules.module.register_module_forward_pre_hook(note_module),
+        replaced_on_this_thread(torch.Tensor, "register_hook", note_hook),
+        replaced_on_this_thread(torch.fx.proxy.TracerBase, "create_node", mark),
+        intercepting_functions(FunctionTracer()),
+        recording_whole_stacks(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 def _as_a_module(subject: Callable[..., Any]) -> nn.Module:
@@ -129,6 +138,12 @@ def _as_a_module(subject: Callable[..., Any]) -> nn.Module:
     return module
 
 
+def refusal(what: str, node: Node, cause: str) -> TriweldError:
+    error = TriweldError(f"{what} cannot be captured: {cause}", hint="torch.compile can run it")
+    error.line = origin_of(node).line
+    return error
+
+
 def _not_captured(error: Exception) -> TriweldError:
     frames = [
         SourceLine(x.filename, x.lineno or 0) for x in traceback.extract_tb(error.__traceback__)
@@ -140,8 +155,8 @@ def _not_captured(error: Exception) -> TriweldError:
         )
     if "data-dependent" in cause:
         cause = "Python code needs a tensor's value, as in an `if` or a call of `item`"
-    refusal = TriweldError(
+    found = TriweldError(
         f"torch.export cannot capture this: {cause}", hint="torch.compile can run it"
     )
-    refusal.line = users_line(frames)
-    return refusal
+    found.line = users_line(frames)
+    return found

@@ -12,6 +12,7 @@ from triweld.fusion.loops.elementwise import is_elementwise
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Input, Literal, Node, Value
 from triweld.graph.ops.convolution import Convolution
+from triweld.graph.ops.creation import filled_like
 from triweld.graph.ops.matmul import is_gemm
 from triweld.graph.ops.memory import Copy, materialize
 from triweld.graph.ops.views import is_plain_view, view_base
@@ -33,7 +34,7 @@ def split(joint: Program, inputs: int, results: int, fuses_attention: bool) -> H
     """`joint` is of primitives. Its first so many inputs and outputs are the forward's."""
     given, upstream = joint.inputs[:inputs], joint.inputs[inputs:]
     made, gradients = joint.outputs[:results], joint.outputs[results:]
-    needed = set(collect(producers(made), {}))
+    needed = set(collect([*producers(made), *(x for x in joint if x.op.effect)], {}))
     forward = Program(joint.name, given, made, (x for x in joint if x in needed))
     scores, attended = _attention_in(forward) if fuses_attention and gradients else (set(), [])
     later = [node for node in collect(producers(gradients), {}) if node not in needed]
@@ -64,6 +65,30 @@ def split(joint: Program, inputs: int, results: int, fuses_attention: bool) -> H
         Program("backward", [*stand_ins.values(), *upstream], outputs, hints),
         [order[x] for x in kept],
     )
+
+
+def without_upstream(backward: Program, upstream: int, absent: Sequence[int]) -> Program:
+    """A backward for when some of its last `upstream` inputs are not given.
+
+    It is linear in those, so what follows from the absent ones alone is zero. That must not be
+    computed, since an infinity on its way would make it NaN.
+    """
+    following: set[Value] = set(backward.inputs[len(backward.inputs) - upstream :])
+    zero: set[Value] = {backward.inputs[k - upstream] for k in absent}
+    values = {x: filled_like(x, 0) for x in zero}
+    hints = []
+    for node in backward:
+        if read := following.intersection(node.operands):
+            following.update(node.results)
+        copy = node.with_operands([values.get(x, x) for x in node.operands])
+        hints += [copy] if node.op.effect else []
+        if read and read <= zero and node.op is not materialize:
+            zero.update(node.results)
+            values.update((y, filled_like(y, 0)) for y in node.results)
+        else:
+            values.update(zip(node.results, copy.results))
+    inputs = [x for x in backward.inputs if x not in zero]
+    return Program(backward.name, inputs, map(values.__getitem__, backward.outputs), hints)
 
 
 def _attention_in(forward: Program) -> tuple[set[Value], list[Node]]:

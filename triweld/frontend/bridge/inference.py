@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from triweld.compiler import CompiledProgram
+from triweld.frontend.bridge.modes import in_inference_mode
 from triweld.frontend.bridge.module import ProgramModule
 from triweld.frontend.builder import Variable
-from triweld.graph.nodes import Input, Node, Value
-from triweld.graph.ops.fills import dropout
+from triweld.graph.nodes import Value
+from triweld.graph.ops.assertions import assertion
 from triweld.graph.ops.memory import get_parameter
-from triweld.graph.ops.norms import batch_norm
-from triweld.graph.program import Program
+from triweld.graph.program import Program, inputs_read_by
 from triweld.graph.types import is_integer
 from triweld.support.errors import TriweldError, blaming_the_caller
 
@@ -38,17 +38,22 @@ def for_inference(
     is_single = source.single if outputs is None else not isinstance(outputs, Sequence)
     listed = outputs if isinstance(outputs, Sequence) else [outputs]
     values = source.outputs if outputs is None else [_value_of(x, source) for x in listed]
-    program = Program(f"{source.name}_inference", (), values, single=is_single).rebuild(
-        _not_training
-    )
-    program = program.replace(nodes=())  # the seed of a dropout that is off goes too
-    read = dict.fromkeys([*(x for node in program for x in node.operands), *program.outputs])
-    inputs = [x for x in (*source.inputs, *read) if isinstance(x, Input) and x in read]
-    program = program.replace(inputs=dict.fromkeys(inputs))
+    checks = [node for node in source if node.op is assertion]
+    program = Program(f"{source.name}_inference", (), values, single=is_single)
+    # An assertion stays if it needs no input that the outputs do not.
+    read = inputs_read_by(in_inference_mode(program))
+    checks = [
+        x for x in checks if inputs_read_by(Program("check", (), (), [x])).keys() <= read.keys()
+    ]
+    program = in_inference_mode(program.replace(nodes=checks))
+    # The seed of a dropout that is off goes too.
+    program = program.replace(nodes=[node for node in program if node.op is assertion])
+    program = program.replace(inputs=dict.fromkeys(x for x in (*source.inputs, *read) if x in read))
     names = [node.attrs["name"] for node in program if node.op is get_parameter]
     if missing := [name for name in names if name not in source.parameters]:
         raise TriweldError(f"the program {source.name!r} has no parameter {missing[0]!r}")
-    program.parameters = _Shared(source.parameters, names)
+    whole = trained.live_parameters if isinstance(trained, ProgramModule) else source.parameters
+    program.parameters = _Shared(whole, names)
     return program
 
 
@@ -60,14 +65,6 @@ def _value_of(output: Any, source: Program) -> Value:
     raise TriweldError(
         f"an output is a variable or one of {len(source.outputs)} positions, not {output!r}"
     )
-
-
-def _not_training(node: Node) -> list[Value] | None:
-    if node.op is dropout:
-        return [node.operands[0]]
-    if node.op is not batch_norm or node.attrs["is_test"]:
-        return None
-    return [batch_norm(*node.operands, **node.attrs | {"is_test": True}), *node.operands[3:]]
 
 
 class _Shared(MutableMapping[str, torch.Tensor]):

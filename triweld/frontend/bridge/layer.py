@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,34 +10,47 @@ from typing import Any, NamedTuple
 import torch
 
 from triweld.compiler import Options, Pipeline
-from triweld.frontend.bridge.halves import Halves, split
+from triweld.frontend.bridge.halves import Halves, split, without_upstream
+from triweld.frontend.bridge.modes import in_inference_mode, switched
 from triweld.frontend.bridge.precision import retyped, with_narrow_products
-from triweld.graph.autodiff import gradients
+from triweld.graph.autodiff import gradients_or_none
 from triweld.graph.eager.arguments import SizeConditions, as_argument, find_device, find_sizes
 from triweld.graph.eager.interface import Interface
 from triweld.graph.nodes import Input, Node, Value
+from triweld.graph.ops.composite import decomposed
+from triweld.graph.ops.custom_gradients import weight
 from triweld.graph.ops.generator import seed
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.memory import write
+from triweld.graph.ops.modes import by_mode, full_precision
 from triweld.graph.ops.pointwise import converted
-from triweld.graph.passes.cleanup import cse, dce, decompose
-from triweld.graph.program import Program, inline
+from triweld.graph.passes.cleanup import cse, dce
+from triweld.graph.program import Program, inline, inline_with_effects
 from triweld.graph.types import TensorType
 from triweld.runtime.executable import Executable
 from triweld.support.errors import TriweldError
 
 
 class Usage(NamedTuple):
-    """The tensors' dtypes and which want gradients, the module's dtype, and autocast's."""
+    """The tensors' dtypes and which want gradients, the module's dtype and mode, and autocast's
+    dtype."""
 
     dtypes: tuple[torch.dtype, ...]
     trained: tuple[bool, ...]
     dtype: torch.dtype
+    is_training: bool
     autocast: torch.dtype | None
 
 
+class Backward(NamedTuple):
+    """It gives a gradient for each tensor that is `reached`, by position."""
+
+    program: Program
+    reached: list[int]
+
+
 class Layer:
-    """Its `function` takes the inputs, the parameters and any seed, and gives the outputs and the
+    """Its function takes the inputs, the parameters and any seed, and gives the outputs and the
     parameters that are set."""
 
     def __init__(self, program: Program, options: Options) -> None:
@@ -50,19 +64,39 @@ class Layer:
                 raise TriweldError("a module's program cannot write to its input", hint=hint)
             if node.op is seed:
                 return [drawn]
+            if node.op is weight:  # whether it is trained is now the nn.Parameter's to say
+                return node.operands
             return None if (body := body_of(node)) is None else inline(body, node.operands)
 
         outputs = [*self.interface.outputs, *self.interface.set.values()]
         inputs = [*core.inputs, *[drawn] * self.is_random]
-        self.function = Program(core.name, inputs, outputs, core.nodes).rebuild(visit)
-        while any(map(body_of, self.function)):
-            self.function = self.function.rebuild(visit)
-        self.function = dce(self.function)
+        function = Program(core.name, inputs, outputs, core.nodes).rebuild(visit)
+        while any(map(body_of, function)):
+            function = function.rebuild(visit)
+        self._function = dce(function)
         floats = [x.dtype for x in inputs if x.dtype.is_floating_point and not x.weak]
         self.dtype = max(floats, key=floats.count, default=torch.float32)  # that `to` replaces
         self.variants: list[Variant] = []
         self._numbers: dict[Usage, int] = {}
         self._lock = threading.Lock()
+
+    def set_in(self, is_training: bool) -> list[str]:
+        """The parameters that it sets in a mode."""
+        return [name for name, x in self.interface.set.items() if is_training or x.made_by(by_mode)]
+
+    def function_in(self, is_training: bool) -> Program:
+        if is_training:
+            return self._function
+        count, outputs = len(self.interface.outputs), self._function.outputs
+        updates = map(
+            dict(zip(self.interface.set, outputs[count:])).__getitem__, self.set_in(False)
+        )
+        return in_inference_mode(self._function.replace(outputs=[*outputs[:count], *updates]))
+
+    def draws_in(self, is_training: bool) -> bool:
+        """Whether it uses its seed in a mode."""
+        function = self._function if is_training else dce(self._function.rebuild(switched))
+        return self.is_random and bool(function.users(function.inputs[-1]))
 
     def number_of(self, usage: Usage) -> int:
         """Its position among the `variants`."""
@@ -76,25 +110,26 @@ class Layer:
 class Variant:
     def __init__(self, layer: Layer, usage: Usage) -> None:
         self.layer, self.usage, pipeline = layer, usage, layer.pipeline
-        function = self._adapted(layer.function)
+        function = self._adapted(layer.function_in(usage.is_training))
         self.inputs, self.conditions = function.inputs, SizeConditions(function)
         self.results, self.symbols = len(function.outputs), sorted(function.symbols)
         visible = function.outputs[: len(layer.interface.outputs)]
         self.differentiable = [k for k, y in enumerate(visible) if y.dtype.is_floating_point]
-        ends = [visible[k] for k in self.differentiable]
-        upstream = [Input(f"<upstream {k}>", y.type) for k, y in enumerate(ends)]
-        leaves = [x for x, is_trained in zip(self.inputs, usage.trained) if is_trained]
-        found = gradients(ends, leaves, upstream)
+        self._ends = [visible[k] for k in self.differentiable]
+        self._leaves = [k for k, is_trained in enumerate(usage.trained) if is_trained]
+        self._upstream = [Input(f"<upstream {k}>", y.type) for k, y in enumerate(self._ends)]
+        found = self._all_gradients()
         joint = function.replace(
-            inputs=[*self.inputs, *upstream], outputs=[*function.outputs, *found]
+            inputs=[*self.inputs, *self._upstream], outputs=[*function.outputs, *found.values()]
         )
-        narrow = usage.autocast or (usage.dtype if usage.dtype.itemsize == 2 else None)
-        joint = decompose(joint)
-        joint = cse(dce(joint if narrow is None else with_narrow_products(joint, narrow)))
-        joint = pipeline.simplify(joint)
+        self._reached = list(found)
+        if narrow := usage.autocast or (usage.dtype if usage.dtype.itemsize == 2 else None):
+            joint = with_narrow_products(decomposed(joint, keeping=full_precision), narrow)
+        joint = pipeline.simplify(cse(dce(decomposed(joint))))
         self.halves: Halves = split(
             joint, len(self.inputs), self.results, pipeline.options.fuses_attention
         )
+        self._backwards: dict[tuple[int, ...], Backward] = {}
         self._executables: dict[Any, Executable] = {}
 
     def forward(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -104,11 +139,43 @@ class Variant:
         device = find_device(self.inputs, arguments) or torch.device("cpu")
         return self._run(self.halves.forward, arguments, sizes, device)
 
+    def backward_from(self, used: Sequence[int]) -> Backward:
+        """For when only these of the `differentiable` outputs have gradients."""
+        if (key := tuple(used)) not in self._backwards:
+            program, count = self.halves.backward, len(self._ends)
+            if absent := [k for k in range(count) if k not in used]:
+                program = without_upstream(program, count, absent)
+            reached = list(self._gradients(used))
+            outputs = map(dict(zip(self._reached, program.outputs)).__getitem__, reached)
+            self._backwards[key] = Backward(dce(program.replace(outputs=outputs)), reached)
+        return self._backwards[key]
+
     def backward(
-        self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int], device: torch.device
+        self,
+        used: Sequence[int],
+        tensors: Sequence[torch.Tensor],
+        sizes: Mapping[str, int],
+        device: torch.device,
     ) -> list[torch.Tensor]:
-        program = self.halves.backward
+        program = self.backward_from(used).program
         return self._run(program, list(map(as_argument, program.inputs, tensors)), sizes, device)
+
+    def _gradients(self, used: Sequence[int]) -> dict[int, Value]:
+        """By the position of each input that a gradient reaches from those outputs."""
+        ends, upstream = ([values[k] for k in used] for values in (self._ends, self._upstream))
+        found = gradients_or_none(ends, [self.inputs[k] for k in self._leaves], upstream)
+        return {k: dx for k, dx in zip(self._leaves, found) if dx is not None}
+
+    def _all_gradients(self) -> dict[int, Value]:
+        """An output that cannot be differentiated is left out, and raises only in a backward."""
+        with contextlib.suppress(TriweldError):
+            return self._gradients(range(len(self._ends)))
+        possible = []
+        for k in range(len(self._ends)):
+            with contextlib.suppress(TriweldError):
+                self._gradients([k])
+                possible.append(k)
+        return self._gradients(possible)
 
     def _run(
         self, program: Program, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
@@ -139,7 +206,6 @@ class Variant:
         arguments = [
             x if x.weak else converted(x, old.dtype) for x, old in zip(inputs, inner.inputs)
         ]
-        outputs = [
-            converted(y, usage.dtype) if y.dtype == own else y for y in inline(inner, arguments)
-        ]
-        return Program(function.name, inputs, outputs)
+        results, effects = inline_with_effects(inner, arguments)
+        outputs = [converted(y, usage.dtype) if y.dtype == own else y for y in results]
+        return Program(function.name, inputs, outputs, effects)

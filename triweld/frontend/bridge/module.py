@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from triweld.compiler import CompiledProgram, Options
 from triweld.frontend.bridge.layer import Layer
 from triweld.frontend.bridge.operators import register, run_program
 from triweld.graph.eager.arguments import as_argument, by_name
+from triweld.graph.eager.interface import Interface
+from triweld.graph.ops.custom_gradients import weight
 from triweld.graph.ops.statistics import stop_gradient
 from triweld.graph.program import Program
 from triweld.support.errors import TriweldError, blaming_the_caller
@@ -20,8 +24,8 @@ from triweld.support.tensors import per_tensor
 class ProgramModule(nn.Module):
     """It takes the program's inputs by position or by name, and gives what the program gives.
 
-    A parameter that the program sets, or that can have no gradient, is a buffer. In `eval()` mode
-    nothing is set.
+    A parameter that the program sets, or that can have no gradient, is a buffer, unless it was an
+    `nn.Parameter` of a captured model. `eval()` switches the program to inference mode.
     """
 
     def __init__(self, program: Program, options: Options) -> None:
@@ -37,20 +41,23 @@ class ProgramModule(nn.Module):
             as_argument(x, program.parameters[name])
         tensors = per_tensor(torch.as_tensor, program.parameters)
         tensors |= {x: torch.zeros(()) for x in updated.keys() - tensors.keys()}
-        trained = {id(tensors[x]): nn.Parameter(tensors[x]) for x in read if self._is_trained(x)}
+        weights = _weights_of(self._layer.interface).items()
+        trained = {id(tensors[x]): nn.Parameter(tensors[x], is_free) for x, is_free in weights}
         for name, tensor in tensors.items():
             self._register(name, trained.get(id(tensor), tensor.detach()))
-        self._read, self._set, self._held = list(read), list(updated), list(program.parameters)
+        self._read, self._held = list(read), list(program.parameters)
         self._marker: torch.Tensor  # `to` converts it, and so says which dtype the user wants
         self.register_buffer("_marker", torch.empty(0, dtype=self._layer.dtype), persistent=False)
 
     @property
     def program(self) -> Program:
         """With the parameters as they are now, to save or export."""
-        read = self._layer.interface.read
-        tensors = {name: self._tensor(name).detach().to(x.dtype) for name, x in read.items()}
-        held = {name: self._tensor(name).detach() for name in self._held}
-        return self._source.replace(parameters=held | tensors)
+        return self._source.replace(parameters=per_tensor(torch.detach, self.live_parameters))
+
+    @property
+    def live_parameters(self) -> MutableMapping[str, torch.Tensor]:
+        """The program's parameters, as the module has them whenever they are asked for."""
+        return _LiveParameters(self)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         given = by_name(self._input_names, args, kwargs)
@@ -58,16 +65,27 @@ class ProgramModule(nn.Module):
             raise TriweldError(f"no value was given for the input {missing[0]!r}")
         tensors = [self._as_tensor(k, given[name]) for k, name in enumerate(self._input_names)]
         # The backward may need a value that this call replaces.
+        updated, draws = self._set[self.training], self._draws[self.training]
         tensors += [
-            self._tensor(x).clone() if x in self._set else self._tensor(x) for x in self._read
+            self._tensor(x).clone() if x in updated else self._tensor(x) for x in self._read
         ]
+        if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+            hint = "b.grad differentiates a program in reverse mode, also twice"
+            raise TriweldError("a module of `as_module` has no forward mode", hint=hint)
         device = tensors[-1].device if tensors else self._marker.device
-        tensors += [torch.randint(2**62, (), device=device) for _ in range(self._is_random)]
+        if self._is_random:
+            tensors.append(
+                torch.randint(2**62, (), device=device)
+                if draws
+                else torch.zeros((), dtype=torch.int64, device=device)
+            )
         trained = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
         is_cast = device.type != "meta" and torch.is_autocast_enabled(device.type)
         autocast = torch.get_autocast_dtype(device.type) if is_cast else None
-        results = run_program(self._key, tensors, trained, self._marker.dtype, autocast)
-        for name, new in zip(self._set if self.training else (), results[self._outputs :]):
+        results = run_program(
+            self._key, tensors, trained, self._marker.dtype, self.training, autocast
+        )
+        for name, new in zip(updated, results[self._outputs :]):
             self._update(name, new.detach())
         return results[0] if self._is_single else tuple(results[: self._outputs])
 
@@ -88,18 +106,11 @@ class ProgramModule(nn.Module):
         program = self._source
         self._layer = Layer(program, self._options)
         self._key, self._is_random = register(self._layer), self._layer.is_random
+        self._set = {mode: self._layer.set_in(mode) for mode in (False, True)}
+        self._draws = {mode: self._layer.draws_in(mode) for mode in (False, True)}
         self._input_names = [x.name for x in program.inputs]
         self._input_dtypes = [x.dtype for x in program.inputs]
         self._outputs, self._is_single = len(program.outputs), program.single
-
-    def _is_trained(self, name: str) -> bool:
-        interface, function = self._layer.interface, self._layer.function
-        if name in interface.set or not (x := interface.read[name]).dtype.is_floating_point:
-            return False
-        readers = function.users(x)
-        return (
-            x in function.outputs or not readers or any(n.op is not stop_gradient for n in readers)
-        )
 
     def _register(self, name: str, tensor: torch.Tensor) -> None:
         """A name with dots lies in submodules, so that it is the key in `state_dict`."""
@@ -128,7 +139,7 @@ class ProgramModule(nn.Module):
 
     def _update(self, name: str, new: torch.Tensor) -> None:
         if name in self._read:
-            self._tensor(name).copy_(new)
+            self._tensor(name).detach().copy_(new)
         else:
             setattr(*self._owner(name), new)
 
@@ -140,6 +151,44 @@ class ProgramModule(nn.Module):
             raise TriweldError(f"the input {name!r} needs a tensor, not {type(x).__name__}")
         is_exact = self._input_dtypes[position].is_floating_point or isinstance(x, int)
         return torch.tensor(x, dtype=self._input_dtypes[position] if is_exact else None)
+
+
+class _LiveParameters(MutableMapping[str, torch.Tensor]):
+    """A module's tensors in the dtypes that its program reads, whatever `to` has made of them."""
+
+    def __init__(self, module: ProgramModule) -> None:
+        self._module, self._read = module, module._layer.interface.read
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in self._module._held:
+            raise KeyError(name)
+        tensor = self._module._tensor(name).detach()
+        return tensor.to(self._read[name].dtype) if name in self._read else tensor
+
+    def __setitem__(self, name: str, tensor: torch.Tensor) -> None:
+        self._module._update(name, tensor)
+
+    def __delitem__(self, name: str) -> None:
+        raise TriweldError(f"the parameter {name!r} belongs to a module, and cannot be removed")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._module._held)
+
+    def __len__(self) -> int:
+        return len(self._module._held)
+
+
+def _weights_of(interface: Interface) -> dict[str, bool]:
+    """The parameters that are no buffers, and whether each requires a gradient."""
+    found = {}
+    for name, x in interface.read.items():
+        readers = interface.core.users(x)
+        is_stopped = readers and all(node.op is stop_gradient for node in readers)
+        if marks := [node for node in readers if node.op is weight]:
+            found[name] = marks[0].attrs["requires_grad"]
+        elif x.dtype.is_floating_point and name not in interface.set and not is_stopped:
+            found[name] = True
+    return found
 
 
 @blaming_the_caller

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ class NamedSizes(Symbols):
                 )
         self._traced = next((n for n in traced.shape if isinstance(n, torch.SymInt)), self._traced)
 
-    def margins(self, graph: ExportedProgram) -> tuple[Size, ...]:
+    def margins(self, graph: ExportedProgram, conditions: Sequence[Any]) -> tuple[Size, ...]:
         """torch takes each size to be at least 2 while it traces, which the graph does not need."""
         found: list[Size] = []
         for expression, ends in graph.range_constraints.items():
@@ -60,6 +61,7 @@ class NamedSizes(Symbols):
         ):
             if isinstance(test := example(node.args[0]), torch.SymBool):
                 found += self._margins_of(expression_of(test))
+        found += [margin for test in conditions for margin in self._margins_of(test)]
         return tuple(dict.fromkeys(x for x in found if not at_most(0, x)))
 
     def _margins_of(self, test: Any) -> list[Size]:

@@ -45,8 +45,8 @@ def _layer(key: str) -> Layer:
     return layer
 
 
-def _number_of(key: str, tensors: Sequence[Tensor], trained: Sequence[bool], *dtypes: Any) -> int:
-    return _layer(key).number_of(Usage(tuple(x.dtype for x in tensors), tuple(trained), *dtypes))
+def _number_of(key: str, tensors: Sequence[Tensor], trained: Sequence[bool], *state: Any) -> int:
+    return _layer(key).number_of(Usage(tuple(x.dtype for x in tensors), tuple(trained), *state))
 
 
 def _variant(key: str, *usage: Any) -> Variant:
@@ -59,17 +59,23 @@ def run_program(
     tensors: list[Tensor],
     trained: list[bool],
     dtype: torch.dtype,
+    is_training: bool,
     autocast: torch.dtype | None,
 ) -> list[Tensor]:
-    return _variant(key, tensors, trained, dtype, autocast).forward(tensors)
+    return _variant(key, tensors, trained, dtype, is_training, autocast).forward(tensors)
 
 
 @torch.library.custom_op("triweld::program_backward", mutates_args=())
 def run_backward(
-    key: str, number: int, tensors: list[Tensor], sizes: list[int], device: torch.device
+    key: str,
+    number: int,
+    used: list[int],
+    tensors: list[Tensor],
+    sizes: list[int],
+    device: torch.device,
 ) -> list[Tensor]:
     variant = _layer(key).variants[number]
-    return variant.backward(tensors, dict(zip(variant.symbols, sizes)), device)
+    return variant.backward(used, tensors, dict(zip(variant.symbols, sizes)), device)
 
 
 @run_program.register_fake
@@ -80,10 +86,16 @@ def _traced_results(key: str, tensors: list[Tensor], *usage: Any) -> list[Tensor
 
 @run_backward.register_fake
 def _traced_gradients(
-    key: str, number: int, tensors: list[Tensor], sizes: list[int], device: torch.device
+    key: str,
+    number: int,
+    used: list[int],
+    tensors: list[Tensor],
+    sizes: list[int],
+    device: torch.device,
 ) -> list[Tensor]:
     variant = _layer(key).variants[number]
-    return _empty(variant.halves.backward.outputs, dict(zip(variant.symbols, sizes)), device)
+    outputs = variant.backward_from(used).program.outputs
+    return _empty(outputs, dict(zip(variant.symbols, sizes)), device)
 
 
 def _remember(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
@@ -100,20 +112,21 @@ def _remember(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, upstream: list[Tensor | None]) -> tuple[Any, ...]:
-    variant, given = ctx.variant, list(ctx.saved_tensors)
-    for k in variant.differentiable:
-        y, dy = variant.halves.forward.outputs[k], upstream[k]
-        given.append(_empty([y], ctx.sizes, ctx.device)[0].zero_() if dy is None else dy)
-    sizes = [ctx.sizes[name] for name in variant.symbols]
-    found = iter(run_backward(ctx.key, ctx.number, given, sizes, ctx.device))
-    each = zip(variant.usage.trained, ctx.devices)
-    return (
-        None,
-        [next(found).to(at) if is_trained else None for is_trained, at in each],
-        None,
-        None,
-        None,
-    )
+    if torch.is_grad_enabled():
+        hint = "b.grad differentiates a program twice"
+        raise TriweldError("a module of `as_module` has no double backward", hint=hint)
+    variant, found = ctx.variant, {}
+    given = {
+        k: dy for k, at in enumerate(variant.differentiable) if (dy := upstream[at]) is not None
+    }
+    if reached := variant.backward_from(list(given)).reached:
+        sizes, tensors = (
+            [ctx.sizes[x] for x in variant.symbols],
+            [*ctx.saved_tensors, *given.values()],
+        )
+        results = run_backward(ctx.key, ctx.number, list(given), tensors, sizes, ctx.device)
+        found = {k: dx.to(ctx.devices[k]) for k, dx in zip(reached, results)}
+    return None, [found.get(k) for k in range(len(ctx.devices))], None, None, None, None
 
 
 run_program.register_autograd(_differentiate, setup_context=_remember)

@@ -16,10 +16,11 @@ from triweld.graph.nodes import Input, Literal, Node, Op, Origin, Value, as_numb
 from triweld.graph.ops.memory import get_parameter, set_parameter
 from triweld.graph.ops.views import reshaped, with_an_axis
 from triweld.graph.passes.cleanup import dce
-from triweld.graph.program import Program, collect, producers
+from triweld.graph.program import Program, collect, inputs_read_by, producers
 from triweld.graph.symbolic.expressions import Expr
 from triweld.graph.types import TensorType, as_list
 from triweld.support.errors import TriweldError, calling_line
+from triweld.support.tensors import per_tensor
 
 Operand: TypeAlias = "Variable | bool | int | float | Expr"
 SizeLike: TypeAlias = int | str | Expr
@@ -33,9 +34,8 @@ def _kind(source: Value) -> tuple[TensorType, bool | None]:
 
 def _sources(program: Program) -> dict[Value, str]:
     """The inputs and parameters that a program reads, with their names."""
-    read = (*(x for node in program for x in node.operands), *program.outputs)
     parameters = {node.result: node.attrs["name"] for node in program if node.op is get_parameter}
-    return parameters | {x: x.name for x in read if isinstance(x, Input)}
+    return parameters | {x: x.name for x in inputs_read_by(program)}
 
 
 class BuilderCore:
@@ -52,6 +52,8 @@ class BuilderCore:
         self._handed_out: set[Value] = set()
         self._parameters: dict[str, torch.Tensor] = {}
         self._parameter_values: dict[str, Variable] = {}
+        self._called: dict[str, torch.Tensor] = {}  # the tensors that `call` has copied, by name
+        self._ties: dict[str, list[str]] = {}  # for such a name, all that are one tensor with it
         self._seed: Value | None = None
         self._streams = 0
 
@@ -75,8 +77,9 @@ class BuilderCore:
             Program(self.name, self._cells.inputs, values, nodes, {}, single)
         )
         read = {node.attrs["name"] for node in program if node.op is get_parameter}
-        owned = {name: x.clone() for name, x in self._parameters.items() if name in read}
-        return program.replace(parameters=owned)
+        read |= {tied for name in read for tied in self._ties.get(name, ())}
+        owned = {name: x for name, x in self._parameters.items() if name in read}
+        return program.replace(parameters=per_tensor(torch.clone, owned))
 
     @explaining
     def apply(self, op: Op, *operands: Operand, **attrs: Any) -> Any:
@@ -182,6 +185,6 @@ class BuilderCore:
             hint = f"it was given at {cell.names[name]}"
             raise TriweldError(f"the name {name!r} is already taken in {self.name!r}", hint=hint)
         self._cells.current.names[name] = calling_line()
-        self._parameters.pop(name, None)
-        self._parameter_values.pop(name, None)
+        for table in (self._parameters, self._parameter_values, self._called, self._ties):
+            table.pop(name, None)
         return name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,10 @@ from triweld.frontend.builder.variable import Variable
 from triweld.graph.eager.interface import Interface
 from triweld.graph.nodes import Input, Op, Value
 from triweld.graph.ops import creation, fills, generator, memory
-from triweld.graph.program import Program, inline
+from triweld.graph.program import Program, inline_with_effects
 from triweld.graph.types import TensorType, as_dtype, as_shape, as_size, is_integer
 from triweld.support.errors import TriweldError, unknown
+from triweld.support.tensors import per_tensor
 
 
 class SourceOps(BuilderCore):
@@ -54,13 +55,16 @@ class SourceOps(BuilderCore):
             raise TriweldError(
                 f"the parameter {name!r} is {old.type}, and cannot become {value.type}"
             )
-        self._record_all(
-            memory.set_parameter.apply(value, name=name if old is not None else self._claim(name))
-        )
+        name = name if old is not None else self._claim(name)
+        for each in self._ties.get(name, [name]):
+            self._record_all(memory.set_parameter.apply(value, name=each))
         self._parameter_values[name] = x
 
-    def call(self, program: Program, *inputs: Variable) -> Any:
-        """Put in a program's ops, such as a captured model's. Its parameters keep their names."""
+    def call(self, program: Program, *inputs: Variable, prefix: str = "") -> Any:
+        """Put in a program's ops, such as a captured model's.
+
+        Its parameters keep their names, after `prefix`. Calls of one program share them.
+        """
         if not isinstance(program, Program):
             raise TriweldError(f"expected a Program, not {type(program).__name__}")
         interface, given = Interface(program), self._tensors(inputs)
@@ -69,20 +73,49 @@ class SourceOps(BuilderCore):
             raise TriweldError(f"the program {program.name!r} takes ({takes})")
         if unset := interface.read.keys() - program.parameters.keys():
             raise TriweldError(f"the parameter {min(unset)!r} has no value")
-        for name in (name for name in interface.read if name not in self._parameter_values):
-            self.parameter(program.parameters[name], name)
-        given += [self._parameter_values[name].value for name in interface.read]
         body = interface.core.replace(outputs=[*interface.outputs, *interface.set.values()])
         if any(node.op is memory.write for node in body):
             raise TriweldError(
                 f"the program {program.name!r} writes to an input, so it cannot be called"
             )
+        self._adopt({f"{prefix}{name}": x for name, x in program.parameters.items()})
+        given += [self._as_last_set(f"{prefix}{name}") for name in interface.read]
         own_seed = generator.seed()  # or two calls would draw the same numbers
         body = body.rebuild(lambda node: own_seed if node.op is generator.seed else None)
-        results = list(map(self._record, inline(body, given)))
+        outputs, effects = inline_with_effects(body, given)
+        self._take(effects)
+        results = list(map(self._record, outputs))
         for name, new in zip(interface.set, results[len(program.outputs) :]):
-            self.set_parameter(new, name)
+            self.set_parameter(new, f"{prefix}{name}")
         return results[0] if program.single else tuple(results[: len(program.outputs)])
+
+    def _adopt(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        """Declare a called program's parameters. Names of one tensor stay one value."""
+        taken = [name for name in parameters if self._cells.owner_of(name)]
+        for name in (name for name in taken if self._called.get(name) is not parameters[name]):
+            raise TriweldError(
+                f"{self.name!r} already has another parameter named {name!r}",
+                hint='keep the two apart, as in b.call(program, x, prefix="second.")',
+            )
+        groups = per_tensor(lambda x: [], parameters)
+        for name in (name for name in parameters if name not in taken):
+            if tied := groups[name]:
+                self._claim(name)
+                self._declared[name] = self._parameter_values[name] = self._declared[tied[0]]
+                self._parameters[name] = self._parameters[tied[0]]
+            else:
+                self.parameter(parameters[name], name)
+            tied.append(name)
+            self._called[name], self._ties[name] = parameters[name], tied
+
+    def _as_last_set(self, name: str) -> Value:
+        """A parameter's value, whichever of its names it was last set by."""
+        if len(self._ties[name]) == 1:
+            return self._parameter_values[name].value
+        sets = (x for x in reversed(self._cells.nodes) if x.op is memory.set_parameter)
+        return next(
+            (x.operands[0] for x in sets if x.attrs["name"] == name), self._declared[name].value
+        )
 
     def constant(
         self, value: Any, name: str | None = None, dtype: DTypeLike | None = None

@@ -1,0 +1,102 @@
+"""torch's own derivative of an op, traced beside it.
+
+The derivative of a decomposition is not the op's: it differs at kinks and ties, and meets
+`0 * inf` in a branch that is not taken.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triweld.frontend.bridge import markers
+from triweld.frontend.bridge.markers import is_float
+from triweld.support.compat.of_torch import OpOverload, base_of, schema_of, tree_leaves, tree_map
+
+# Triweld's rules for these are torch's, and in the forms that its passes look for.
+_SAME_GRADIENT = frozenset(
+    """
+    add addmm baddbmm bmm cat clone conv1d conv2d conv3d conv_transpose1d conv_transpose2d
+    conv_transpose3d convolution copy cos div dropout einsum exp feature_dropout gelu linear
+    log_softmax masked_fill matmul mean mm mul neg rsub scaled_dot_product_attention sigmoid silu
+    sin softmax sort stack sub sum tanh topk where
+    """.split()
+)
+_STATISTICS = ("running_mean", "running_var")
+
+
+def has_its_gradient(op: OpOverload) -> bool:
+    """Whether differentiating its lowering gives what torch would. That holds for any view."""
+    aliases = [x.alias_info for x in schema_of(op).returns if x.alias_info]
+    is_a_view = any(not x.is_write for x in aliases) or torch.Tag.inplace_view in op.tags
+    name = op.overloadpacket.__name__.removesuffix("_")
+    return is_a_view or (op.namespace == "aten" and name in _SAME_GRADIENT)
+
+
+def with_torchs_gradient(
+    op: OpOverload,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    line: object,
+) -> Any:
+    """The results of `function`, which stands for `op`, each with the backward that autograd has.
+
+    Where that fails, the last operands are given up one by one: it is mostly they that have no
+    derivative, as the weights of a loss do. A gradient for one of those is then an error.
+    """
+    name, names = op.overloadpacket.__name__, (x.name for x in schema_of(op).arguments)
+    operands = [x for key, x in (*zip(names, args), *kwargs.items()) if key not in _STATISTICS]
+    floats = list({id(x): x for x in tree_leaves(operands) if is_float(x)}.values())
+    reason = ""
+    for count in range(len(floats), 0, -1):
+        try:
+            return _differentiated(name, function, args, kwargs, floats, count, reason)
+        except Exception as error:
+            reason = markers.failure_of(name, line, error)
+
+    def refusing(y: Any) -> Any:
+        return markers.refusing([y], floats, reason)[0] if floats and is_float(y) else y
+
+    return tree_map(refusing, function(*args, **kwargs))
+
+
+def _differentiated(
+    name: str,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    floats: Sequence[Tensor],
+    count: int,
+    reason: str,
+) -> Any:
+    """By the first `count` of the operands that are `floats`."""
+    leaves = {id(x): x.detach().requires_grad_() for x in floats[:count]}
+    tracked_args, tracked_kwargs = tree_map(lambda x: leaves.get(id(x), x), (args, kwargs))
+    with torch.enable_grad():
+        results = function(*tracked_args, **tracked_kwargs)
+    bases = (y if base_of(y) is None else base_of(y) for y in tree_leaves(results) if is_float(y))
+    if {id(y) for y in bases} & {id(x) for x in leaves.values()}:  # a view that has not said so
+        return function(*args, **kwargs)
+    barred = [markers.undifferentiable(x, reason) for x in floats[count:]]
+
+    def backward(y: Tensor, given: list[Tensor]) -> list[Tensor | None]:
+        found = torch.autograd.grad(
+            y, list(leaves.values()), given, retain_graph=True, allow_unused=True
+        )
+        return [*found, *map(torch.zeros_like, barred)]
+
+    def marked(y: Any) -> Any:
+        """Each result has its own backward, so that one that is unused adds nothing."""
+        if not is_float(y):
+            return y.detach() if isinstance(y, Tensor) and y.requires_grad else y
+        if not y.requires_grad:
+            return markers.stop_gradient(y)
+        sources = [*floats[:count], *barred]
+        return markers.with_backward(name, [y], sources, functools.partial(backward, y))[0]
+
+    return tree_map(marked, results)

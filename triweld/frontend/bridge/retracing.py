@@ -1,0 +1,221 @@
+"""An exported graph, traced again with no writes and with torch's own gradient for each op.
+
+Decomposing forgets all that autograd knows, so this leaves `markers` where it matters.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Interpreter, Node
+
+from triweld.frontend.aten.decompositions import decompositions
+from triweld.frontend.aten.table import aten
+from triweld.frontend.bridge import markers
+from triweld.frontend.bridge.derivatives import has_its_gradient, with_torchs_gradient
+from triweld.frontend.bridge.exporting import TRACKED, refusal
+from triweld.frontend.bridge.markers import is_float
+from triweld.frontend.fx.queries import example, name_of, origin_of
+from triweld.frontend.sdpa.routing import decomposed_sdpa
+from triweld.support.compat.of_torch import (
+    HigherOrderOperator,
+    OpOverload,
+    base_of,
+    schema_of,
+    tree_leaves,
+    tree_map,
+)
+from triweld.support.compat.of_tracing import functionalized
+from triweld.support.errors import TriweldError
+
+OWN_PRECISION = "triweld_own_precision"  # in a node's meta["custom"]: it is in an autocast block
+_MODE_FLAGS = ("train", "training", "use_input_stats")
+_REPLACED: dict[Any, Callable[..., Any]] = {
+    aten.view.default: aten.reshape.default,  # decomposing may change the strides that it needs
+    aten.detach_.default: aten.detach.default,
+    aten.requires_grad_.default: lambda x, *wanted: x,
+    aten.scaled_dot_product_attention.default: decomposed_sdpa,
+}
+
+
+class Retraced(NamedTuple):
+    """`graph` takes the exported graph's tensors. It gives its outputs, and then each of those
+    tensors as it is left. It holds only where sympy's `conditions` do."""
+
+    graph: torch.fx.Graph
+    conditions: list[Any]
+
+
+def retraced(program: ExportedProgram, switches: bool) -> Retraced:
+    """With `switches`, an op in training mode is also traced in inference mode."""
+    examples = [example(x) for x in program.graph.find_nodes(op="placeholder")]
+
+    def run(*tensors: Tensor) -> list[Any]:
+        given = iter(tensors)
+        arguments = [next(given) if isinstance(x, Tensor) else x for x in examples]
+        outputs = _Retracer(program.graph_module, _State(switches)).run(*arguments)
+        return [*outputs, *tensors]
+
+    fakes = [x for x in examples if isinstance(x, Tensor)]
+    return Retraced(*functionalized(run, fakes, decompositions()))
+
+
+class _State:
+    """What the blocks of one graph share."""
+
+    def __init__(self, switches: bool) -> None:
+        self.switches = switches
+        # A detached tensor has its base's data and a history of its own. Here it is a copy, and
+        # each pair that is listed under a base has to be made equal again when that is written.
+        self._pairs: defaultdict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+
+    def detached(self, x: Tensor) -> Tensor:
+        copy = markers.stop_gradient(x)
+        self._pairs[id(_root(x))].append((x, copy))
+        self._pairs[id(copy)].append((copy, x))
+        return copy
+
+    def share_write(self, written: Tensor) -> None:
+        waiting, seen = [_root(written)], {id(_root(written))}
+        while waiting:
+            for new, old in self._pairs[id(waiting.pop())]:
+                if id(root := _root(old)) not in seen:
+                    old.copy_(markers.with_history_of(old, new))
+                    seen.add(id(root))
+                    waiting.append(root)
+
+
+class _Retracer(Interpreter):
+    def __init__(
+        self, module: GraphModule, state: _State, tracks: bool = True, is_in_autocast: bool = False
+    ) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._state, self._tracks, self._is_in_autocast = state, tracks, is_in_autocast
+
+    def run_node(self, n: Node) -> Any:
+        self._node = n
+        try:
+            return super().run_node(n)
+        except TriweldError:
+            raise
+        except Exception as error:
+            raise refusal(name_of(n), n, str(error).strip().partition("\n")[0]) from error
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(target, HigherOrderOperator):
+            return self._block(*args)
+        if not isinstance(target, OpOverload) or target.namespace == "triweld":
+            return target(*args, **kwargs)
+        written = _written_by(target, args, kwargs)
+        with torch.fx.traceback.annotate({OWN_PRECISION: self._is_in_autocast}):
+            if self._node.meta.get(TRACKED, self._tracks) and target not in _DETACHING:
+                result = self._tracked(target, args, kwargs, written)
+            else:
+                result = self._untracked(target, args, kwargs, written)
+            for x in written:
+                self._state.share_write(x)
+        return result
+
+    def _block(self, *args: Any) -> Any:
+        """Run the body of a `with` block that sets the gradient mode or autocast."""
+        name, state = name_of(self._node), self._state
+        if name == "wrap_with_set_grad_enabled":
+            tracks, body, *operands = args
+            return _Retracer(body, state, tracks, self._is_in_autocast).run(*operands)
+        if name == "wrap_with_autocast":
+            device, dtype, is_enabled, _, body, *operands = args
+            with torch.autocast(device, dtype, is_enabled, cache_enabled=False):
+                return _Retracer(body, state, self._tracks, True).run(*operands)
+        if name == "with_effects":
+            raise refusal(str(args[1]), self._node, "it has an effect")
+        raise refusal(name, self._node, "a program has no control flow, and no code in Python")
+
+    def _tracked(self, op: OpOverload, args: Any, kwargs: Any, written: Sequence[Tensor]) -> Any:
+        function = _REPLACED.get(op, op)
+        inference = _in_inference_mode(op, args, kwargs) if self._state.switches else None
+        is_in_place = len(written) == 1 and written[0] is args[0]
+        if inference is None and (has_its_gradient(op) or (written and not is_in_place)):
+            return function(*args, **kwargs)
+
+        def pure(*args: Any, **kwargs: Any) -> Any:
+            return function(*([args[0].clone(), *args[1:]] if is_in_place else args), **kwargs)
+
+        def run(args: Any, kwargs: Any) -> Any:
+            if has_its_gradient(op):
+                return pure(*args, **kwargs)
+            return with_torchs_gradient(op, pure, args, kwargs, origin_of(self._node).line)
+
+        # This one comes first, since the other may update what it reads.
+        other = None if inference is None else run(*inference)
+        result = run(args, kwargs)
+        if inference is not None:
+            result = tree_map(_by_mode, result, other)
+        return args[0].copy_(result) if is_in_place else result
+
+    def _untracked(self, op: OpOverload, args: Any, kwargs: Any, written: Sequence[Tensor]) -> Any:
+        """Autograd does not see this op: its results are leaves, and its writes keep a history."""
+        histories = [x.clone() for x in written]
+        inference = _in_inference_mode(op, args, kwargs) if self._state.switches else None
+        function, given = _REPLACED.get(op, op), tree_leaves((args, kwargs))
+        other = inference and function(inference[0][0].clone(), *inference[0][1:], **inference[1])
+        result = function(*args, **kwargs)
+        if inference is not None:
+            switched = tree_map(_by_mode, result, other)
+            result = result.copy_(switched) if written else switched
+        for x, history in zip(written, histories):
+            x.copy_(markers.with_history_of(history, x))
+
+        def cut(y: Any) -> Any:
+            if not is_float(y) or any(y is x for x in given):
+                return y
+            return self._state.detached(y)
+
+        if op in _DETACHING:
+            return self._state.detached(args[0]) if is_float(args[0]) else result
+        return tree_map(cut, result)
+
+
+_DETACHING = (aten.detach.default, aten.detach_.default)
+
+
+def _root(x: Tensor) -> Tensor:
+    return x if base_of(x) is None else base_of(x)
+
+
+def _by_mode(training: Any, inference: Any) -> Any:
+    is_alike = isinstance(training, Tensor) and training.shape == inference.shape
+    return markers.by_mode(training, inference) if is_alike else training
+
+
+def _named(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((x.name for x in schema_of(op).arguments), args)) | kwargs
+
+
+def _written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors whose values it changes."""
+    if torch.Tag.inplace_view in op.tags or op in _REPLACED:
+        return []
+    given = _named(op, args, kwargs)
+    names = [x.name for x in schema_of(op).arguments if x.alias_info and x.alias_info.is_write]
+    return [x for x in tree_leaves([given.get(name) for name in names]) if isinstance(x, Tensor)]
+
+
+def _in_inference_mode(
+    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]] | None:
+    """The arguments that a module in `eval()` mode would give it, if they are others."""
+    given = _named(op, args, kwargs)
+    has_no_statistics = given.get("running_mean", ...) is None
+    has_no_dropout = 0 in (given.get("dropout"), given.get("p"))
+    changes: dict[str, Any] = {name: False for name in _MODE_FLAGS if given.get(name) is True}
+    changes |= {"dropout_p": 0.0} if given.get("dropout_p") else {}
+    if not changes or has_no_statistics or has_no_dropout:
+        return None
+    values = list((given | changes).values())
+    return values[: len(args)], dict(zip(kwargs, values[len(args) :]))

@@ -1,0 +1,115 @@
+"""The private parts of torch that `capture` needs to see what autograd would do."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+from triweld.support.compat.of_torch import make_fx
+from triweld.support.compat.versions import having, needing
+
+with needing(torch):
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._guards import detect_fake_mode
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+    from torch.autograd.function import FunctionMeta, _is_setup_context_defined
+
+    having(torch.Tensor, "_backward_hooks _post_accumulate_grad_hooks _version")
+    having(torch.fx.proxy.TracerBase, "_filter_traceback_frames")
+
+_PATCHING = threading.RLock()
+
+
+@contextlib.contextmanager
+def replaced_on_this_thread(owner: Any, name: str, new: Callable[..., Any]) -> Iterator[None]:
+    """Calls of a function or a method go to `new`, which is given the original first."""
+    thread = threading.get_ident()
+
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        is_ours = threading.get_ident() == thread
+        return new(original, *args, **kwargs) if is_ours else original(*args, **kwargs)
+
+    with _PATCHING:
+        original = getattr(owner, name)
+        with mock.patch.object(owner, name, replacement):
+            yield
+
+
+def recording_whole_stacks() -> contextlib.AbstractContextManager[None]:
+    """Give a traced node all of its lines, and not only those in a function named `forward`."""
+    return replaced_on_this_thread(
+        torch.fx.proxy.TracerBase, "_filter_traceback_frames", lambda _, tracer, stack: stack
+    )
+
+
+def intercepting_functions(
+    run: Callable[[Any, bool, Sequence[Any]], Any],
+) -> contextlib.AbstractContextManager[None]:
+    """`run(function, is_grad_enabled, args)` takes the place of each `Function`'s forward.
+
+    People bind `apply` when they import, so it cannot be replaced. But it looks up the class of the
+    backward, and then, with gradients off, the forward.
+    """
+    was_enabled = True
+
+    def look_up(original: Any, function: Any, name: str) -> Any:
+        nonlocal was_enabled
+        if name == "_backward_cls":
+            was_enabled = torch.is_grad_enabled()
+        if name != "forward":
+            return original(function, name)
+
+        def forward(*args: Any) -> Any:
+            return run(function, was_enabled, args if has_setup_context(function) else args[1:])
+
+        forward.__wrapped__ = forward_of(function)  # type: ignore[attr-defined]
+        return forward
+
+    return replaced_on_this_thread(FunctionMeta, "__getattribute__", look_up)
+
+
+def forward_of(function: Any) -> Callable[..., Any]:
+    """A `Function`'s own forward, also while it is intercepted."""
+    return type.__getattribute__(function, "forward")
+
+
+def has_setup_context(function: Any) -> bool:
+    return bool(_is_setup_context_defined(function.setup_context))
+
+
+def version_of(x: torch.Tensor) -> int:
+    """How often it has been written to."""
+    return int(x._version)
+
+
+def gradient_hooks_of(module: torch.nn.Module) -> list[Any]:
+    """What a backward would call for the module itself and for its own parameters."""
+    tables: list[Any] = [module._backward_hooks, module._backward_pre_hooks]
+    for x in module.parameters(recurse=False):
+        tables += [x._backward_hooks, x._post_accumulate_grad_hooks]
+    return [hook for table in tables for hook in (table or {}).values()]
+
+
+def functionalized(
+    function: Callable[..., Any], fakes: Sequence[torch.Tensor], decompositions: Mapping[Any, Any]
+) -> tuple[torch.fx.Graph, list[Any]]:
+    """A trace with no writes, and the conditions on sizes that tracing has newly assumed."""
+    mode = detect_fake_mode(fakes) or FakeTensorMode(allow_non_fake_inputs=True)
+    known = len(mode.shape_env.guards) if mode.shape_env else 0
+    pure = dispatch_functionalize(function, FunctionalTensorMode(_allow_token_discovery=True))
+    with (
+        mode,
+        enable_python_dispatcher(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autograd.set_multithreading_enabled(False),
+        torch.fx.traceback.preserve_node_meta(),
+    ):
+        traced = make_fx(pure, dict(decompositions))(*(x.detach() for x in fakes))
+    return traced.graph, [x.expr for x in mode.shape_env.guards[known:]] if mode.shape_env else []
