@@ -5,7 +5,7 @@ PYTEST = -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 .PHONY: demo test test-all test-versions test-oldest test-newest test-large lint
 .PHONY: bench bench-compile bench-interpreter bench-launch bench-growth bench-instructions
-.PHONY: audit audit-versions bench-model gpu-visit bench-estimates sweep opinfo fuzz fuzz-files
+.PHONY: audit audit-versions bench-model gpu-visit bench-estimates sweep opinfo opinfo-captured fuzz fuzz-files
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -85,6 +85,10 @@ sweep: $(READY)
 
 opinfo: $(READY)
 	$(BIN)/python -m tests.opinfo $(ARGS)
+
+opinfo-captured: $(READY)
+	$(BIN)/python -m tests.opinfo --mode grad --captured $(ARGS)
+	$(BIN)/python -m tests.opinfo --mode grad --captured --inputs edges $(ARGS)
 
 fuzz: $(READY)
 	$(BIN)/python -m tests.random_programs $(ARGS)

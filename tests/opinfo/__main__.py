@@ -25,6 +25,7 @@ def parse_arguments():
     add("--seed", type=int, default=Settings.seed, help="picks the samples and their values")
     add("--inputs", choices=INPUTS, default=Settings.inputs, help="which kind of samples")
     add("--dynamic", action="store_true", help="compile with dynamic=True")
+    add("--captured", action="store_true", help="go through tw.capture; it needs --mode grad")
     add("--target", help="also compile every kernel for this GPU, such as sm_90")
     add("--convolution", default=Settings.convolution, help="that option of the backend")
     add("--jobs", type=int, default=1, help="worker processes")
@@ -34,6 +35,8 @@ def parse_arguments():
     arguments = parser.parse_args()
     if min(arguments.samples, arguments.jobs) < 1:
         parser.error("--samples and --jobs are at least 1")
+    if arguments.captured and arguments.mode != ["grad"]:
+        parser.error("--captured needs --mode grad")
     for pattern in arguments.names:
         if not fnmatch.filter(entries(), pattern):
             parser.error(f"no entry matches {pattern!r}")

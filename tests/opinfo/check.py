@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from torch._dynamo.utils import counters
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 import triweld as tw
 from tests.opinfo.comparison import Run, wrong_layout, wrong_result
@@ -34,6 +35,7 @@ class Settings:
     dynamic: bool = False
     target: str | None = None  # also compile every kernel for this GPU
     convolution: str = "auto"
+    captured: bool = False  # through tw.capture, and not torch.compile
 
 
 @dataclass
@@ -217,6 +219,56 @@ class Check:
             self.verdict.note("crash", f"for {settings.target}: {_describe(error)}")
 
 
+class CapturedCheck(Check):
+    """A sample's gradients through `tw.capture`, by `as_module` and by `b.grad`.
+
+    What is refused with a clear error has the status "eager", since it is left to torch.
+    """
+
+    def judge(self, cases):
+        for case in cases:
+            try:
+                problem = self.wrong_gradients(case)
+            except tw.TriweldError as error:
+                is_refused = any(words in error.message for words in _REFUSALS)
+                self.verdict.note("eager" if is_refused else "crash", _describe(error))
+            except Exception as error:
+                self.verdict.note("crash", f"{case.sample}: {_describe(error)}")
+            else:
+                self.verdict.note("wrong" if problem else "kernels", f"{case.sample}: {problem}")
+
+    def wrong_gradients(self, case):
+        is_size = lambda x: isinstance(x, torch.Size)  # noqa: E731
+        leaves, tree = tree_flatten(case.sample.fresh(), is_leaf=is_size)
+        _, structure = tree_flatten(case.eager.outputs)
+
+        def function(*tensors):
+            given = iter(tensors)
+            call = tree.unflatten([next(given) if torch.is_tensor(x) else x for x in leaves])
+            return tree_leaves(self.function([call]))
+
+        program = tw.capture(function, *tensors_in(leaves))
+        layer = tw.as_module(program)
+        as_a_module = lambda calls: [structure.unflatten(layer(*tensors_in(calls)))]  # noqa: E731
+        (run,) = self.run(as_a_module, [case.sample.fresh()])
+        if problem := case.wrong_result(run):
+            return f"as a module, {problem}"
+        builder, tensors = tw.NetBuilder(), tensors_in(leaves)
+        inputs = [builder.create_input(x.dtype, x.shape) for x in tensors]
+        pairs = zip(builder.call(program, *inputs), tensors_in(case.eager.outputs), strict=True)
+        ends = [
+            (y, builder.constant(_upstream(eager))) for y, eager in pairs if eager.requires_grad
+        ]
+        wrt = [x for x, tensor in zip(inputs, tensors) if tensor.requires_grad]
+        step = builder.build(builder.grad([y for y, _ in ends], wrt, [dy for _, dy in ends]))
+        with torch.no_grad():
+            run.gradients = list(tw.compile(step)(*tensors))
+        return (problem := case.wrong_result(run)) and f"by b.grad, {problem}"
+
+
+_REFUSALS = ("cannot be captured", "cannot capture", "cannot write to its input")
+
+
 def _differentiate(runs):
     """One backward for all the runs. An output's upstream gradient depends only on its shape."""
     outputs = [y for run in runs for y in tensors_in(run.outputs) if y.requires_grad]
@@ -243,7 +295,8 @@ def _describe(error):
 
 
 def check(mode, name, settings):
-    start, checker = time.perf_counter(), Check(mode, name, settings)
+    start = time.perf_counter()
+    checker = (CapturedCheck if settings.captured else Check)(mode, name, settings)
     with warnings.catch_warnings(action="ignore"):
         cases = checker.cases()
         for first in range(0, len(cases), BATCH):

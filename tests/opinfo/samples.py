@@ -12,8 +12,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 from tests.helpers import DEVICE
 
 MODES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64, "grad": torch.float32}
-# The database's samples; the same in another layout; its harder ones, with NaNs and mixed dtypes.
-INPUTS = ("plain", "permuted", "reference")
+# The database's samples; the same in another layout; its harder ones, with NaNs and mixed dtypes;
+# and its samples with zeros, ties and large values put in.
+INPUTS = ("plain", "permuted", "reference", "edges")
+EDGES = (0.0, 0.0, 0.0, 1.0, 1.0, -1.0, 0.5, 3.0, -3.0, 6.0, 100.0, -100.0)
 MANY = 10_000  # elements: larger reference inputs only slow the interpreter
 
 
@@ -89,6 +91,16 @@ def _permuted(x):
     return moved.requires_grad_(x.requires_grad)
 
 
+def _with_edges(x):
+    """Most elements of a tensor that is differentiated become one of a few values."""
+    if not (torch.is_tensor(x) and x.requires_grad and x.layout == torch.strided):
+        return x
+    edges = torch.tensor(EDGES, dtype=x.dtype)[torch.randint(len(EDGES), x.shape)]
+    return torch.where(
+        (torch.rand(x.shape) < 0.8).to(x.device), edges.to(x.device), x.detach()
+    ).requires_grad_()
+
+
 def shuffled_samples(name, mode, seed, inputs):
     """All of an entry's samples. Their values and their order depend only on the arguments."""
     entry, order = entries()[name], random.Random(f"{seed} {mode} {name}")
@@ -101,6 +113,8 @@ def shuffled_samples(name, mode, seed, inputs):
         samples = [s for s in samples if all(x.numel() < MANY for x in tensors_in(s.args))]
     for sample in samples if inputs == "permuted" else ():
         sample.args = tuple(_permuted(x) if torch.is_tensor(x) else x for x in sample.args)
+    for sample in samples if inputs == "edges" else ():
+        sample.args = tuple(map(_with_edges, sample.args))
     order.shuffle(samples)
     # One sample with something to compute goes first: many are empty or hold one element.
     first = next((s for s in samples if any(x.numel() > 1 for x in tensors_in(s.args))), None)
