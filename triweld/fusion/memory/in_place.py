@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from triweld.fusion.limits import LONGEST_VIEW_CHAIN
 from triweld.fusion.memory.places import (
     WRITABLE_VIEWS,
     are_the_same_place,
     assigned,
+    is_shallow,
     scattered,
+    slice_under,
     start_of,
     viewed,
     views_in,
@@ -24,7 +25,7 @@ from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.lookup import put
 from triweld.graph.ops.memory import alias, materialize, write
-from triweld.graph.ops.views import narrow, overlay, view_base
+from triweld.graph.ops.views import overlay, view_base
 from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import dense_strides
@@ -67,7 +68,7 @@ def writes_as_puts(program: Program, model: TimeModel) -> Program:
         if node.op is put:
             versions[target] = scattered(versions[target], step.place, node)
         elif step.changes:
-            place = _slice_under(node, step.place)
+            place = slice_under(node, step.place)
             versions[target] = assigned(versions[target], place, node.operands[1])
         return viewed(versions[target], views_in(step.place))
 
@@ -126,11 +127,6 @@ def _are_small(steps: list[_Step], is_also_read: bool, model: TimeModel) -> bool
     return bool(patches) and moved <= model.bytes(view_base(steps[0].place))
 
 
-def _slice_under(assignment: Node, x: Value) -> Value:
-    length = assignment.operands[1].shape[assignment.attrs["axis"]]
-    return narrow(x, length=length, **assignment.attrs)
-
-
 class _Tracer:
     """Follows the new value of an input back to its old one."""
 
@@ -152,7 +148,7 @@ class _Tracer:
                 return None
             inner = None
             if node.op is overlay:
-                inner = self.steps(new, view_base(x), _slice_under(node, place))
+                inner = self.steps(new, view_base(x), slice_under(node, place))
             steps += [*(inner or ()), _Step(node, place, changes=inner is None)]
             self.places[node.result] = place
         place = self._place_of(value)
@@ -162,5 +158,4 @@ class _Tracer:
         if any(view.op not in WRITABLE_VIEWS for view in views_in(value)):
             return None
         place = viewed(self.places[view_base(value)], views_in(value))
-        # Three more views turn it into an index, and a longer chain than that would be stored.
-        return place if len(views_in(place)) + 3 <= LONGEST_VIEW_CHAIN else None
+        return place if is_shallow(place) else None

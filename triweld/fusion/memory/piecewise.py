@@ -7,7 +7,7 @@ pieces are written into one buffer instead, so that code and traffic grow with t
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from triweld.fusion.limits import MOST_PIECES
@@ -32,12 +32,17 @@ class _Piece(NamedTuple):
         return self.start + sum(part.shape[self.axis] for part in self.parts)
 
 
+class _Run(NamedTuple):
+    """Assignments along one axis of `base`, which all lie within `hull`."""
+
+    base: Value
+    axis: int
+    hull: range
+
+
 def write_pieces_in_place(program: Program) -> Program:
     if long := _in_long_chains(program):
-        program = program.rebuild_with_originals(
-            lambda node, old: _slice_of_pieces(node) if _slices_one_of(old, long) else None
-        )
-        program = _chains_as_writes(program)
+        program = _chains_as_writes(_slices_from_pieces(program, long))
     return _wide_concats_as_writes(program)
 
 
@@ -53,11 +58,23 @@ def _in_long_chains(program: Program) -> set[Value]:
     return long
 
 
-def _slices_one_of(node: Node, values: set[Value]) -> bool:
-    return node.op is narrow and node.operands[0] in values
+def _slices_from_pieces(program: Program, long: set[Value]) -> Program:
+    runs: dict[Value, _Run] = {}
+
+    def visit(node: Node, old: Node) -> Value | None:
+        if node.op is overlay and (held := _extent(node, node.operands[1])) is not None:
+            base, axis = node.operands[0], node.attrs["axis"]
+            run = runs[base] if base in runs and runs[base].axis == axis else _Run(base, axis, held)
+            hull = range(min(held.start, run.hull.start), max(held.stop, run.hull.stop))
+            runs[node.result] = run._replace(hull=hull)
+        return (
+            _slice_of_pieces(node, runs) if old.op is narrow and old.operands[0] in long else None
+        )
+
+    return program.rebuild_with_originals(visit)
 
 
-def _slice_of_pieces(node: Node) -> Value | None:
+def _slice_of_pieces(node: Node, runs: Mapping[Value, _Run]) -> Value | None:
     """Read a slice from the patches that hold it, so that no version of the buffer is kept."""
     (x,), axis = node.operands, node.attrs["axis"]
     if not (wanted := _extent(node, node.result)):
@@ -70,6 +87,10 @@ def _slice_of_pieces(node: Node) -> Value | None:
     while gaps and (last := x.made_by(overlay)) and last.attrs["axis"] == axis:
         if (held := _extent(last, last.operands[1])) is None:
             break
+        base, _, hull = runs[x]
+        if all(gap.stop <= hull.start or hull.stop <= gap.start for gap in gaps):
+            x = base
+            continue
         shared = (range(max(gap.start, held.start), min(gap.stop, held.stop)) for gap in gaps)
         found |= {span.start: cut(last.operands[1], held.start, span) for span in shared if span}
         before = [range(gap.start, min(gap.stop, held.start)) for gap in gaps]

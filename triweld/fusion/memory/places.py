@@ -5,8 +5,9 @@ A scatter into a place is a scatter into the whole tensor, at indices that the v
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from triweld.fusion.limits import LONGEST_VIEW_CHAIN
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import iota
 from triweld.graph.ops.lookup import put, take, walked_position
@@ -57,6 +58,25 @@ def viewed(x: Value, views: Iterable[Node]) -> Value:
         else:
             x = view.op(x, **view.attrs)
     return x
+
+
+def undone(x: Value, views: Sequence[Node]) -> Value:
+    """What these reshapes, transposes and flips would make `x` from."""
+    for view in reversed(views):
+        assert view.op.gradient is not None  # which for them is their inverse
+        x = viewed(x, [view.op.gradient(x, view.result, *view.operands, **view.attrs).node])
+    return x
+
+
+def slice_under(assignment: Node, x: Value) -> Value:
+    """The slice of `x` that an overlay would cover."""
+    length = assignment.operands[1].shape[assignment.attrs["axis"]]
+    return narrow(x, length=length, **assignment.attrs)
+
+
+def is_shallow(place: Value) -> bool:
+    """Three more views turn a place into an index, and too long a chain would be stored."""
+    return len(views_in(place)) + 3 <= LONGEST_VIEW_CHAIN
 
 
 def are_the_same_place(a: Value, b: Value) -> bool:
