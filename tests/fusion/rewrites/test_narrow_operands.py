@@ -17,7 +17,8 @@ def is_in_fp32(function, *dtypes, **options):
 
 
 def through_views(x, y):
-    return x.float().view(2, 32, 64)[:, 1:] @ (y.float() * 0.25).mT
+    wide = y.float() * 0.25 if y.dtype == FP16 else y.float()
+    return x.float().view(2, 32, 64)[:, 1:] @ wide.mT
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
@@ -31,11 +32,18 @@ def test_through_views_and_powers_of_two(dtype, simulated):
     ("function", "dtypes", "options"),
     [
         (lambda x, y: (x.float() * 0.3) @ y.float(), (BF16, BF16), {}),
+        (lambda x, y: (x.float() * 0.25) @ y.float(), (BF16, BF16), {}),
         (lambda x, y: x.float() @ y.float(), (BF16, FP16), {}),
         (lambda x, y: x.float() @ y, (BF16, torch.float32), {}),
         (through_views, (BF16, BF16), {"target": "cpu"}),
     ],
-    ids=["rounded in fp32", "two dtypes", "truly fp32", "on a CPU"],
+    ids=[
+        "rounded in fp32",
+        "the unscaled sum could overflow",
+        "two dtypes",
+        "truly fp32",
+        "on a CPU",
+    ],
 )
 def test_what_stays_in_fp32(function, dtypes, options):
     assert is_in_fp32(function, *dtypes, **options)

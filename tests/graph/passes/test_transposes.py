@@ -1,8 +1,11 @@
 """`fold_transposes`."""
 
 import pytest
+import torch
 
+import triweld as tw
 from tests.graph.passes.rewrites import assert_rewrites, assert_unchanged
+from tests.helpers import DEVICE
 
 INPUTS = """
 x: f32[4, 4]; y: f32[4, 4]; row: f32[1, 4]; s: f32[()]; cube: f32[4, 4, 4]; i: i32[4, 4]
@@ -33,11 +36,6 @@ def swapped(name):
         ("divide(matmul(x, y, alpha=3.0), 4)", "matmul(x, y, alpha=0.75)"),
         ("multiply(matmul(b, b), 0.5)", "matmul(b, b, alpha=0.5)"),
         ("multiply(matmul(h, h, dtype=f32), 0.3)", "matmul(h, h, alpha=0.3, dtype=f32)"),
-        ("matmul(multiply(x, 0.125), divide(y, 2))", "matmul(x, y, alpha=0.0625)"),
-        (
-            f"matmul({swapped('multiply(b, 2)')}, b)",
-            "matmul(b, b, transpose_x=True, alpha=2.0)",
-        ),
     ],
 )
 def test_what_a_matmul_can_do_itself_is_folded_in(given, expect):
@@ -65,10 +63,9 @@ def test_what_a_matmul_can_do_itself_is_folded_in(given, expect):
         # overflow would come sooner or later
         "multiply(matmul(h, h), 0.5)",
         "matmul(multiply(h, 0.5), h)",
-        f"matmul(multiply(x, {2.0**-30}), y)",
-        f"matmul(multiply(x, 1024), y, alpha={2.0**16})",
-        # a sum that cancels would change its sign
-        "matmul(multiply(x, -1.0), y)",
+        "matmul(multiply(x, 0.125), divide(y, 2))",
+        f"multiply(matmul(x, y), {2.0**-30})",
+        f"multiply(matmul(x, y, alpha={2.0**16}), 1024)",
         # not a plain scale
         "multiply(matmul(x, y), s)",
         "divide(2.0, matmul(x, y))",
@@ -81,6 +78,11 @@ def test_what_a_matmul_can_do_itself_is_folded_in(given, expect):
 )
 def test_what_would_change_the_value_is_not(given):
     assert_unchanged("fold_transposes", f"{INPUTS}return {given}")
+
+
+def test_a_scale_that_keeps_a_sum_in_range_is_applied_before_it():
+    run = tw.compile(tw.parse("x: f32[4, 4]; return matmul(divide(x, 1024), x)"))
+    assert run(torch.full((4, 4), 2.0**64, device=DEVICE)).eq(2.0**120).all()
 
 
 @pytest.mark.parametrize("reader", [swapped("p"), "multiply(p, 2.0)"])

@@ -1,4 +1,7 @@
-"""Folding transposes, batch broadcasts and scales into the matmuls next to them."""
+"""Folding transposes, batch broadcasts and the scale of a result into a matmul.
+
+An operand's scale stays where it is, since it may be what keeps the sum in range.
+"""
 
 from __future__ import annotations
 
@@ -60,14 +63,6 @@ def fold_batch_broadcast(root: Value, x: Value, y: Value) -> Value | None:
     return matmul(x, y, **_attrs(root))
 
 
-def _scalings(of: Any, **options: Any) -> list[Pattern]:
-    return [
-        Pattern(multiply, of, FACTOR, **options),
-        Pattern(divide, of, FACTOR, **options),
-        Pattern(scale, of, scale=FACTOR, bias=0.0, **options),
-    ]
-
-
 def _multiplier(scaled: Value, factor: Any) -> float | None:
     """The number that `scaled` multiplies by. A division has one only if it is exact."""
     number = factor.number if isinstance(factor, Literal) else factor
@@ -79,7 +74,7 @@ def _multiplier(scaled: Value, factor: Any) -> float | None:
 
 
 def is_moderate(factor: float) -> bool:
-    """Scaling earlier or later moves the edge of overflow, so only by this much."""
+    """Whether a scale is near enough to 1 to be applied in one step with another."""
     return 1 / LARGEST_SCALE <= abs(factor) <= LARGEST_SCALE
 
 
@@ -91,12 +86,11 @@ def _only_moves_exponent(factor: float, dtype: torch.dtype) -> bool:
     )
 
 
-def _rescaled(product: Value, x: Value, y: Value, multiplier: float) -> Value | None:
-    alpha = _attrs(product)["alpha"] * multiplier
-    return matmul(x, y, **_attrs(product) | {"alpha": alpha}) if is_moderate(alpha) else None
-
-
-@fold_transposes.rule(*_scalings(PRODUCT))
+@fold_transposes.rule(
+    Pattern(multiply, PRODUCT, FACTOR),
+    Pattern(divide, PRODUCT, FACTOR),
+    Pattern(scale, PRODUCT, scale=FACTOR, bias=0.0),
+)
 def fold_result_scale(root: Value, product: Value, x: Value, y: Value, factor: Any) -> Value | None:
     multiplier = _multiplier(root, factor)
     if multiplier is None:
@@ -105,18 +99,5 @@ def fold_result_scale(root: Value, product: Value, x: Value, y: Value, factor: A
     is_unrounded = _attrs(product)["alpha"] == 1 and product.dtype == widened(x.dtype)
     if not is_unrounded and not _only_moves_exponent(multiplier, product.dtype):
         return None
-    return _rescaled(product, x, y, multiplier)
-
-
-@fold_transposes.rule(
-    *(Pattern(matmul, scaling, Y) for scaling in _scalings(X, name="scaled")),
-    *(Pattern(matmul, X, scaling) for scaling in _scalings(Y, name="scaled")),
-)
-def fold_operand_scale(root: Value, x: Value, y: Value, scaled: Value, factor: Any) -> Value | None:
-    multiplier = _multiplier(scaled, factor)
-    # A sum that cancels is +0.0, which a negative alpha would turn into -0.0.
-    if multiplier is None or multiplier < 0 or not x.dtype == y.dtype == scaled.dtype:
-        return None
-    if not _only_moves_exponent(multiplier, scaled.dtype):
-        return None
-    return _rescaled(root, x, y, multiplier)
+    alpha = _attrs(product)["alpha"] * multiplier
+    return matmul(x, y, **_attrs(product) | {"alpha": alpha}) if is_moderate(alpha) else None

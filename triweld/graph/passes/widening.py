@@ -5,7 +5,9 @@ The product of two fp16 or two bf16 numbers is exact in fp32, so only the order 
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -60,10 +62,19 @@ def _scale_in(node: Node, x: Value) -> float | None:
     return number if node.op is multiply else 1 / number
 
 
+def _stays_in_range(operand: Widened | None) -> bool:
+    """Whether it is fp16 times powers of two, whose products come near neither end of fp32."""
+    if operand is None or operand.narrow.dtype != torch.float16:
+        return False
+    so_far = itertools.accumulate(operand.scales[::-1], operator.mul)
+    return all(is_moderate(x) and math.frexp(x)[0] == 0.5 for x in so_far)
+
+
 def with_narrow_operands(program: Program, may_rescale: Collection[Node] = ()) -> Program:
     """Give each fp32 matmul its 16-bit operands, if it has two of one dtype.
 
-    A scaled operand has been rounded in fp32, so only those in `may_rescale` take its scale over.
+    A scaled operand has been rounded in fp32, so a matmul takes its scale over only if that is
+    exact, or if it is in `may_rescale`.
     """
 
     def visit(node: Node, original: Node) -> Value | None:
@@ -71,12 +82,14 @@ def with_narrow_operands(program: Program, may_rescale: Collection[Node] = ()) -
             return None
         operands, alpha, narrow = list(node.operands), node.attrs["alpha"], []
         is_narrowed = node.attrs["by_blocks"]
-        for side, found in enumerate(map(as_widened, node.operands[:2])):
+        widened = list(map(as_widened, node.operands[:2]))
+        rescales = original in may_rescale or all(map(_stays_in_range, widened))
+        for side, found in enumerate(widened):
             if found is None:
                 continue
             if found.scales:
                 scaled = alpha * math.prod(found.scales)
-                if original not in may_rescale or operands[2:] or not is_moderate(scaled):
+                if not rescales or operands[2:] or not is_moderate(scaled):
                     continue
                 operands[side], alpha = converted(found.narrow, torch.float32), scaled
             narrow.append(found.narrow)
