@@ -177,6 +177,15 @@ def test_a_write_reaches_an_input_that_had_to_be_copied(prepare, respell):
     assert (prepare(DOUBLE)(x).tolist(), x.tolist()) == (result, doubled)
 
 
+def test_a_scalar_on_the_cpu_gets_its_write_and_its_gradient(prepare):
+    x, scalar = sample(3), torch.tensor(2.0)
+    prepare("x: f32[3]; s: f32[()]; write(s, add(s, reduce_sum(x))); return []")(x, scalar)
+    assert_same(scalar, 2 + x.sum().cpu())
+    run = prepare("x: f32[3]; s: f32[()]; return multiply(x, s)")
+    run(x, scalar.requires_grad_()).sum().backward()
+    assert_same(scalar.grad, x.sum().cpu())
+
+
 def test_what_cannot_take_a_write_is_refused(prepare):
     run = prepare("x: f32[()]; write(x, exp(x)); return []")
     for x in (1.0, np.float32(1), np.broadcast_to(np.float32(1), ())):

@@ -103,6 +103,7 @@ X, BIAS = torch.zeros(4, 3), torch.zeros(3)
         ([np.array([["a"]]), BIAS], {}, tw.DTypeError, "'x' is f32[n, 3], but was given NumPy's"),
         ([X, [0.0] * 3], {}, tw.TriweldError, "needs a dense tensor or an array, not list"),
         ([X, 0.0], {}, tw.TriweldError, "needs a dense tensor or an array, not float"),
+        ([X, np.ma.masked_equal(BIAS.numpy(), 0)], {}, tw.DTypeError, "have masked elements"),
         ([X.to_sparse(), BIAS], {}, tw.TriweldError, "not torch.sparse_coo"),
         ([X.to("meta"), BIAS], {}, tw.TriweldError, "different devices: 'x' on meta, 'bias' on"),
     ],

@@ -67,9 +67,17 @@ def test_inputs_that_stay_apart_share_a_graph():
             assert_same(run(a, b), b * 3)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_written_input_that_overlaps_itself_is_refused(dynamic):
+    run, x = compiled(lambda windows: (windows[0].add_(1), windows * 2)[1], dynamic), sample(30)
+    run(x.unfold(0, 4, 7)[:3])
+    with pytest.raises(tw.TriweldError, match="overlaps itself or another"):
+        run(x.unfold(0, 4, 2)[:3])
+
+
 def test_an_overlap_of_two_storages_is_refused():
     run, x = compiled(read_after_an_update), torch.zeros(5)
-    with pytest.raises(tw.TriweldError, match="torch cannot see that it does"):
+    with pytest.raises(tw.TriweldError, match="overlaps itself or another"):
         run(torch.from_numpy(x.numpy()[:4]), torch.from_numpy(x.numpy()[1:]))
     assert not x.any()
     assert run(x[:4], x[1:]).tolist() == [3, 3, 3, 0]

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from triweld.graph.eager.overlaps import overlapping_pairs
+from triweld.graph.eager.overlaps import overlapping_pairs, overlaps_itself
 from triweld.support.compat import of_torch
 from triweld.support.errors import TriweldError
 from triweld.support.tensors import span_of
@@ -53,6 +53,8 @@ class OverlapGuard:
         is_flat = list(map(id, tensors)) == list(map(id, given))
         is_simple = is_flat and not (self._is_merged or traced[0])
         spans = fixed_spans(x.meta["example_value"] for x in nodes) if is_simple else None
+        # A symbolic stride that Dynamo does not know to be dense may come to fold an input up.
+        is_simple &= bool(spans) or all(tensors[k].is_contiguous() for k in written)
 
         def holds(*values: torch.Tensor) -> bool:
             if is_simple and lie_apart(values, spans or map(_most_bytes, values)):
@@ -61,7 +63,7 @@ class OverlapGuard:
 
         of_torch.guard_inputs(nodes, holds, "inputs overlap an updated one in another way")
         is_handled = all(
-            tensors[a] is tensors[b] or (self._is_merged and storages[a] == storages[b])
+            storages[a] == storages[b] if self._is_merged else a != b and tensors[a] is tensors[b]
             for a, b in traced[0]
         )
         return compiled if is_handled else _refuse_unseen_overlap
@@ -89,6 +91,8 @@ def _arrangement(
 ) -> tuple[frozenset[tuple[int, int]], Hashable]:
     """All that a traced graph takes for granted: which overlap, and where merged inputs lie."""
     pairs = frozenset(overlapping_pairs(tensors, written))
+    if not is_merged:
+        pairs |= {(k, k) for k in written if overlaps_itself(tensors[k])}
     if not (pairs or is_merged):
         return pairs, None
     return pairs, (*_storages(tensors), *(_place(tensors[k]) for k in written))
@@ -106,8 +110,8 @@ def _most_bytes(x: torch.Tensor) -> int:
 
 def _refuse_unseen_overlap(*arguments: Any) -> Any:
     raise TriweldError(
-        "an input that is updated in place overlaps another, and torch cannot see that it does",
-        hint="make both of them views of one tensor, or pass a copy",
+        "an input that is updated in place overlaps itself or another, and torch cannot trace that",
+        hint="pass a copy, or make two that overlap views of one tensor",
     )
 
 

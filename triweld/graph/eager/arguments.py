@@ -33,6 +33,8 @@ def as_argument(value: Input, given: Any) -> Any:
     """A tensor of the input's dtype and rank, or a number for a weak input."""
     what, type_text = f"the input {value.name!r}", str(value.type)
     if isinstance(given, np.ndarray | np.generic):
+        if np.ma.is_masked(given):
+            raise DTypeError(f"{what} cannot have masked elements", hint="fill them in")
         if given.dtype.name != str(value.dtype).removeprefix("torch."):
             message = f"{what} is {type_text}, but was given NumPy's {given.dtype}"
             raise DTypeError(message, hint=f"convert it to {value.dtype}")

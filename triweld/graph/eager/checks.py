@@ -18,6 +18,8 @@ def checked_tensor(
     if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
         kind = x.layout if isinstance(x, torch.Tensor) else type(x).__name__
         raise DTypeError(f"{what} needs {needs}, not {kind}")
+    if x.is_nested:
+        raise DTypeError(f"{what} needs {needs}, not a nested tensor")
     if x.dtype != dtype:
         hint = f"convert it to {dtype}"
         raise DTypeError(f"{what} is {type_text}, but was given {x.dtype}", hint=hint)
