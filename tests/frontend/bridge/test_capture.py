@@ -136,6 +136,10 @@ def printing(x):
     return torch.ops.aten._print("step") or x + 1
 
 
+def differentiating(x):
+    return torch.func.grad(lambda y: y.sin().sum())(x)
+
+
 def complex_valued(x):
     return torch.fft.rfft(x).abs()
 
@@ -153,6 +157,7 @@ def complex_valued(x):
             marks=pytest.mark.skipif(torch.__version__ < "2.12", reason="export drops its check"),
         ),
         (printing, "print"),
+        (differentiating, "torch.func"),
     ],
 )
 def test_what_cannot_be_captured_is_named_with_its_line(function, named):

@@ -136,6 +136,7 @@ def written_after_detaching(x):
 def filled_in(x):
     y = torch.tensor([[1.0, 2.0, 3.0]] * 4, device=x.device)
     y[1] = x[0]
+    y[x > 0] = x.sum()
     return y * x
 
 
@@ -150,6 +151,7 @@ GRADIENTS = {
     "write after detach": written_after_detaching,
     "filled in": filled_in,
     "reentrant checkpoint": lambda x: checkpoint(torch.sin, x * 2, use_reentrant=True),
+    "vmap": lambda x: torch.vmap(lambda row: row.sin() * row.detach().abs())(x),
     "checkpoint": lambda x: checkpoint(F.softplus, x * 2, use_reentrant=False),
 }
 
@@ -212,6 +214,24 @@ def test_a_backward_that_cannot_be_kept_raises_with_its_line_once_it_is_wanted()
     line = ByValue.backward.__code__.co_firstlineno + 2
     with pytest.raises(tw.TriweldError, match=f"ByValue at test_meaning.py:{line}"):
         doubled.sum().backward()
+
+
+def test_an_op_under_vmap_is_not_differentiated_by_its_decomposition():
+    program = tw.capture(lambda x: torch.vmap(F.softplus)(x), x := sample(4, 3))
+    assert_same(tw.evaluate(program, x), F.softplus(x))
+    with pytest.raises(tw.TriweldError, match=r"softplus at test_meaning\.py.*under vmap"):
+        by_the_builder(program, x)
+
+
+def test_rules_hold_at_other_sizes_of_an_image():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Softplus()).to(DEVICE)
+    program = tw.capture(model, sample(2, 3, 8, 8), sizes={"input": {2: "height", 3: "width"}})
+    x = sample(2, 3, 7, 11)
+    b = tw.NetBuilder()
+    given = b.create_input(x.dtype, (2, 3, "height", "width"))
+    y = b.call(program, given)
+    got = tw.evaluate(b.build(b.grad(y * y, given)), x)
+    torch.testing.assert_close(got, by_autograd(model, x), **NEAR)
 
 
 @pytest.mark.parametrize("where", ["tensor", "parameter", "module"])

@@ -16,14 +16,16 @@ from torch import Tensor
 from triweld.frontend.bridge import markers
 from triweld.frontend.bridge.markers import is_float
 from triweld.support.compat.of_torch import OpOverload, base_of, schema_of, tree_leaves, tree_map
+from triweld.support.compat.of_tracing import is_under_vmap
 
 # Triweld's rules for these are torch's, and in the forms that its passes look for.
 _SAME_GRADIENT = frozenset(
     """
     add addmm baddbmm bmm cat clone conv1d conv2d conv3d conv_transpose1d conv_transpose2d
-    conv_transpose3d convolution copy cos div dropout einsum exp feature_dropout gelu linear
+    conv_transpose3d convolution copy cos div dropout einsum exp feature_dropout gelu
+    index_put linear
     log_softmax masked_fill matmul mean mm mul neg rsub scaled_dot_product_attention sigmoid silu
-    sin softmax sort stack sub sum tanh topk where
+    sin softmax stack sub sum tanh where
     """.split()
 )
 _STATISTICS = ("running_mean", "running_var")
@@ -52,6 +54,12 @@ def with_torchs_gradient(
     name, names = op.overloadpacket.__name__, (x.name for x in schema_of(op).arguments)
     operands = [x for key, x in (*zip(names, args), *kwargs.items()) if key not in _STATISTICS]
     floats = list({id(x): x for x in tree_leaves(operands) if is_float(x)}.values())
+    if is_under_vmap():  # where autograd cannot be called
+        reason = markers.failure_of(name, line, RuntimeError("it is under vmap"))
+        args, kwargs = tree_map(
+            lambda x: markers.undifferentiable(x, reason) if is_float(x) else x, (args, kwargs)
+        )
+        return function(*args, **kwargs)
     reason = ""
     for count in range(len(floats), 0, -1):
         try:

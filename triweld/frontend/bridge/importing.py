@@ -27,7 +27,6 @@ from triweld.graph.ops.custom_gradients import undifferentiable, weight
 from triweld.graph.ops.memory import get_parameter, set_parameter, write
 from triweld.graph.ops.modes import full_precision
 from triweld.graph.ops.pointwise import converted, maximum, minimum, sqrt
-from triweld.graph.ops.sorting import sort, top_k
 from triweld.graph.ops.statistics import stop_gradient
 from triweld.graph.ops.views import assume
 from triweld.graph.passes.cleanup import dce
@@ -216,18 +215,6 @@ class _Import(Importer):
         if (rule := _ARITHMETIC.get(name := fx.name_of(item))) is None:
             raise refusal(name, item, "a program cannot do this to a named size; use a tensor")
         return rule(*map(self._number, item.args))
-
-    def _lowered(self, node: Node) -> Any:
-        """These two have gradients, which calls of torch would not."""
-        if (
-            node.target not in (aten.sort.default, aten.topk.default)
-            or not fx.example(node)[0].ndim
-        ):
-            return super()._lowered(node)
-        x, *rest = (self._operand(y) if isinstance(y, Node) else y for y in node.args)
-        if node.target is aten.sort.default:
-            return sort.apply(x, **dict(zip(("axis", "descending"), rest))).results
-        return top_k.apply(x, **dict(zip(("k", "axis", "largest"), rest))).results
 
 
 def own_copy(x: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ between an `upstream` and its `with_gradient`, and becomes a rule when the graph
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
@@ -40,6 +41,14 @@ with_gradient = _identity(
     "with_gradient(Tensor[] values, Tensor[] upstream, Tensor[] sources, Tensor[] gradients,"
     " str name) -> Tensor[]"
 )
+
+
+def _batched(mark: Any, info: Any, axes: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int | None]:
+    return mark(x, *rest), axes[0]
+
+
+for _mark in (stop_gradient, undifferentiable):
+    torch.library.register_vmap(_mark, functools.partial(_batched, _mark))
 
 
 @lowers(stop_gradient)

@@ -26,6 +26,12 @@ _MARGINS: dict[str, Any] = {
 }
 
 
+def _takes_the_general_way(test: Any) -> bool:
+    """Whether it only rules out a special case, as ops do to choose their strides."""
+    is_relation = test.is_Relational
+    return is_relation and (test.rel_op == "!=" or (test.rel_op, test.rhs) in ((">", 1), (">=", 2)))
+
+
 class NamedSizes(Symbols):
     """A symbol that the user has not named keeps torch's name."""
 
@@ -60,9 +66,21 @@ class NamedSizes(Symbols):
             op="call_function", target=torch.ops.aten._assert_scalar.default
         ):
             if isinstance(test := example(node.args[0]), torch.SymBool):
-                found += self._margins_of(expression_of(test))
-        found += [margin for test in conditions for margin in self._margins_of(test)]
+                found += [
+                    y for x in self._relations_in(expression_of(test)) for y in self._margins_of(x)
+                ]
+        for test in (x for condition in conditions for x in self._relations_in(condition)):
+            found += [] if _takes_the_general_way(test) else self._margins_of(test)
         return tuple(dict.fromkeys(x for x in found if not at_most(0, x)))
+
+    def _relations_in(self, condition: Any) -> list[Any]:
+        """Those that together imply it. Of alternatives, the one that the example meets."""
+        parts = condition.args
+        if (kind := type(condition).__name__) == "Or":
+            example = {x: self.hints.get(x.name, x) for x in condition.free_symbols}
+            parts = [x for x in parts if x.subs(example) == True][:1] or parts  # noqa: E712
+        is_compound = kind in ("And", "Or")
+        return [y for x in parts for y in self._relations_in(x)] if is_compound else [condition]
 
     def _margins_of(self, test: Any) -> list[Size]:
         if any(x.name not in self.hints for x in test.free_symbols) or not test.free_symbols:

@@ -53,6 +53,9 @@ class Retraced(NamedTuple):
 
 def retraced(program: ExportedProgram, switches: bool) -> Retraced:
     """With `switches`, an op in training mode is also traced in inference mode."""
+    for node in program.graph.nodes:
+        if name_of(node) == "_unwrap_for_grad":
+            raise refusal("a derivative of torch.func", node, "a program has no autograd in it")
     examples = [example(x) for x in program.graph.find_nodes(op="placeholder")]
 
     def run(*tensors: Tensor) -> list[Any]:

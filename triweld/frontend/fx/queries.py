@@ -25,7 +25,7 @@ _LIBRARY = re.compile(
     r"aten\.(convolution|_scaled_dot_product_.*attention|_(flash|efficient)_attention"
     r"|sort\.|topk\.|_assert_async)|triweld\.(program|scaled_dot_product_attention)"
 )
-_NOT_THE_USERS = (f"{torch.__path__[0]}{os.sep}", PACKAGE_FOLDER, "<eval_with_key>")
+_NOT_THE_USERS = (f"{torch.__path__[0]}{os.sep}", PACKAGE_FOLDER, "<eval_with_key>", "<string>")
 
 
 def example(node: Node) -> Any:

@@ -83,6 +83,10 @@ def has_setup_context(function: Any) -> bool:
     return bool(_is_setup_context_defined(function.setup_context))
 
 
+def is_under_vmap() -> bool:
+    return bool(torch._C._are_functorch_transforms_active())
+
+
 def version_of(x: torch.Tensor) -> int:
     """How often it has been written to."""
     return int(x._version)
@@ -96,6 +100,16 @@ def gradient_hooks_of(module: torch.nn.Module) -> list[Any]:
     return [hook for table in tables for hook in (table or {}).values()]
 
 
+@contextlib.contextmanager
+def _leaving_no_transform() -> Iterator[None]:
+    """A graph enters and leaves a `vmap` by separate nodes, so an error can come between them."""
+    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+    try:
+        yield
+    finally:
+        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+
+
 def functionalized(
     function: Callable[..., Any], fakes: Sequence[torch.Tensor], decompositions: Mapping[Any, Any]
 ) -> tuple[torch.fx.Graph, list[Any]]:
@@ -104,6 +118,7 @@ def functionalized(
     known = len(mode.shape_env.guards) if mode.shape_env else 0
     pure = dispatch_functionalize(function, FunctionalTensorMode(_allow_token_discovery=True))
     with (
+        _leaving_no_transform(),
         mode,
         enable_python_dispatcher(),
         torch.inference_mode(False),
