@@ -157,7 +157,11 @@ def complex_valued(x):
             marks=pytest.mark.skipif(torch.__version__ < "2.12", reason="export drops its check"),
         ),
         (printing, "print"),
-        (differentiating, "torch.func"),
+        pytest.param(
+            differentiating,
+            "torch.func",
+            marks=pytest.mark.skipif(torch.__version__ < "2.12", reason="export fails first"),
+        ),
     ],
 )
 def test_what_cannot_be_captured_is_named_with_its_line(function, named):

@@ -225,10 +225,11 @@ def test_an_op_under_vmap_is_not_differentiated_by_its_decomposition():
 
 def test_rules_hold_at_other_sizes_of_an_image():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Softplus()).to(DEVICE)
-    program = tw.capture(model, sample(2, 3, 8, 8), sizes={"input": {2: "height", 3: "width"}})
-    x = sample(2, 3, 7, 11)
+    axes = {0: "batch", 2: "height", 3: "width"}
+    program = tw.capture(model, sample(2, 3, 8, 8), sizes={"input": axes})
+    x = sample(20, 3, 6, 12)
     b = tw.NetBuilder()
-    given = b.create_input(x.dtype, (2, 3, "height", "width"))
+    given = b.create_input(x.dtype, ("batch", 3, "height", "width"))
     y = b.call(program, given)
     got = tw.evaluate(b.build(b.grad(y * y, given)), x)
     torch.testing.assert_close(got, by_autograd(model, x), **NEAR)

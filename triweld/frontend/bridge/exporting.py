@@ -21,12 +21,11 @@ from torch.fx import Node
 
 from triweld.frontend.bridge.functions import FunctionTracer
 from triweld.frontend.fx.queries import origin_of, users_line
-from triweld.support.compat.of_torch import tree_map_only
+from triweld.support.compat.of_torch import replaced_on_this_thread, tree_map_only
 from triweld.support.compat.of_tracing import (
     gradient_hooks_of,
     intercepting_functions,
     recording_whole_stacks,
-    replaced_on_this_thread,
 )
 from triweld.support.errors import SourceLine, TriweldError, unknown
 

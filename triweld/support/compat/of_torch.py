@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import sys
 import threading
@@ -291,23 +290,35 @@ def multi_head_attention_with(attend: Callable[..., torch.Tensor]) -> Callable[.
 
 
 @contextlib.contextmanager
-def noting_graph_breaks(note: Callable[[str, Sequence[Any]], None]) -> Iterator[None]:
-    """`note` gets Dynamo's message and the user's stack, for each break that this thread meets."""
+def replaced_on_this_thread(owner: Any, name: str, new: Callable[..., Any]) -> Iterator[None]:
+    """Calls of a function or a method go to `new`, which is given the original first."""
     thread = threading.get_ident()
 
-    def noting(translator: Any, *args: Any, **kwargs: Any) -> None:
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        is_ours = threading.get_ident() == thread
+        return new(original, *args, **kwargs) if is_ours else original(*args, **kwargs)
+
+    with _PATCHING:
+        original = getattr(owner, name)
+        with mock.patch.object(owner, name, replacement):
+            yield
+
+
+def noting_graph_breaks(
+    note: Callable[[str, Sequence[Any]], None],
+) -> contextlib.AbstractContextManager[None]:
+    """`note` gets Dynamo's message and the user's stack, for each break that this thread meets."""
+
+    def noting(log: Any, translator: Any, *args: Any, **kwargs: Any) -> None:
         error = kwargs.get("exc") or args[2]
-        if threading.get_ident() == thread and not error.logged:
+        if not error.logged:
             stack = (
                 getattr(error, "real_stack", None) or torch._guards.TracingContext.extract_stack()
             )
             note(getattr(error, "msg", str(error)), stack)
         log(translator, *args, **kwargs)
 
-    with _PATCHING:
-        log = InstructionTranslatorBase.log_graph_break
-        with mock.patch.object(InstructionTranslatorBase, "log_graph_break", noting):
-            yield
+    return replaced_on_this_thread(InstructionTranslatorBase, "log_graph_break", noting)
 
 
 def example_value(number: Any, otherwise: int) -> Any:
@@ -425,21 +436,6 @@ def tracer_at_work(values: Sequence[Any]) -> str | None:
 def backend_error_in(error: Exception) -> BaseException | None:
     """What a backend raised, if Dynamo has wrapped that in `error`."""
     return error.inner_exception if isinstance(error, BackendCompilerFailed) else None
-
-
-@contextlib.contextmanager
-def recording_whole_stacks() -> Iterator[None]:
-    """torch.export would give a node only the lines that lie in a function named `forward`."""
-    tracer = torch.fx.proxy.TracerBase
-    with _PATCHING, mock.patch.object(tracer, "_filter_traceback_frames", lambda _, stack: stack):
-        yield
-
-
-def with_graph_module(exported: Any, module: torch.fx.GraphModule) -> Any:
-    """A copy of an exported program, with an edited graph that has the same signature."""
-    changed = copy.copy(exported)
-    changed._graph_module = module
-    return changed
 
 
 def makes_new_sizes(node: torch.fx.Node) -> bool:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 
-from triweld.support.compat.of_torch import make_fx
+from triweld.support.compat.of_torch import make_fx, replaced_on_this_thread
 from triweld.support.compat.versions import having, needing
 
 with needing(torch):
@@ -19,26 +17,10 @@ with needing(torch):
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
     from torch.autograd.function import FunctionMeta, _is_setup_context_defined
+    from torch.export._trace import _ignore_backend_decomps
 
     having(torch.Tensor, "_backward_hooks _post_accumulate_grad_hooks _version")
     having(torch.fx.proxy.TracerBase, "_filter_traceback_frames")
-
-_PATCHING = threading.RLock()
-
-
-@contextlib.contextmanager
-def replaced_on_this_thread(owner: Any, name: str, new: Callable[..., Any]) -> Iterator[None]:
-    """Calls of a function or a method go to `new`, which is given the original first."""
-    thread = threading.get_ident()
-
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        is_ours = threading.get_ident() == thread
-        return new(original, *args, **kwargs) if is_ours else original(*args, **kwargs)
-
-    with _PATCHING:
-        original = getattr(owner, name)
-        with mock.patch.object(owner, name, replacement):
-            yield
 
 
 def recording_whole_stacks() -> contextlib.AbstractContextManager[None]:
@@ -119,6 +101,7 @@ def functionalized(
     pure = dispatch_functionalize(function, FunctionalTensorMode(_allow_token_discovery=True))
     with (
         _leaving_no_transform(),
+        _ignore_backend_decomps(),  # choosing a convolution's library would limit its sizes
         mode,
         enable_python_dispatcher(),
         torch.inference_mode(False),
