@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from triweld.fusion.grouping.gemms import GemmIndex
-from triweld.fusion.limits import MOST_OPS_IN_A_KERNEL, MOST_TRACKED
+from triweld.fusion.limits import MOST_GEMMS_IN_A_KERNEL, MOST_OPS_IN_A_KERNEL, MOST_TRACKED
 from triweld.fusion.loops.elementwise import computes, is_elementwise
 from triweld.fusion.loops.kinds import is_fusible, nest_around, streamed_operands
 from triweld.fusion.loops.nest import LoopNest
@@ -124,6 +124,8 @@ class AnchorSweep:
         """None if `node` has joined, and otherwise why it cannot."""
         maps = (nest.index_maps[x] for x in node.operands if x in nest.index_maps)
         if len(nest.index_maps) >= MOST_OPS_IN_A_KERNEL or any(x.is_too_complex for x in maps):
+            return KERNEL_IS_FULL
+        if is_gemm(node) and len(nest.gemms) >= MOST_GEMMS_IN_A_KERNEL:
             return KERNEL_IS_FULL
         if nest.gemms and isinstance(node.op, Reduce | Scan):  # an operand sum has joined by now
             return nest.why_not(node)
