@@ -7,6 +7,9 @@ import torch
 
 import triweld as tw
 from tests.helpers import assert_fits_the_gpu, assert_same, compiled, sample
+from tests.random_programs.case import Case, Input
+from tests.random_programs.check import check
+from triweld.graph.types import DTYPE_NAMES
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -71,3 +74,22 @@ def test_logsumexp_gives_finite_elements_no_gradient_beside_an_infinity(length):
     want = x.requires_grad_().logsumexp(1)
     got = tw.compile(b.build([y, b.grad(y, given)]))(x.detach())
     assert_same(got, [want, *torch.autograd.grad(want.sum(), x)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_attention_with_stepped_values_errs_only_by_rounding_its_weights(dtype):
+    """Such values send eager to its math backend, which keeps the weights in fp32."""
+    q, k, v = (sample(1, 2, 16, 32, dtype=dtype)[..., ::2] for _ in "qkv")
+    attend = torch.nn.functional.scaled_dot_product_attention
+    got = compiled(lambda *x: attend(*x), attention="kernel")(q, k, v)
+    scores = q.double() @ k.double().mT / 4
+    weights = (scores - scores.amax(-1, True)).exp()
+    exact = weights @ v.double() / weights.sum(-1, True)
+    rounded = (weights.to(dtype).double() @ v.double() / weights.sum(-1, True)).to(dtype)
+    assert (got == rounded).float().mean() > 0.98
+    assert (got - exact).norm() < 2 * (attend(q, k, v) - exact).norm()
+    heads = tuple(Input(name, DTYPE_NAMES[dtype], q.shape, ("stepped",)) for name in "qkv")
+    line = "y = F.scaled_dot_product_attention(q, k, v, is_causal=True)"
+    inputs = *heads, heads[0]._replace(name="dy")
+    options = {"attention": "kernel"}
+    check(Case("torch", inputs, (line,), ("y",), gradients=("q", "v"), options=options))

@@ -1,10 +1,11 @@
 """Which of a program's ops and results docs/numerics.md excuses, found from an eager run alone."""
 
-import itertools
 from typing import NamedTuple
+from unittest import mock
 
 import networkx as nx
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -33,10 +34,23 @@ class Dataflow(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.graph, self.is_in_backward = nx.DiGraph(), False
-        self._numbers, self._writers = itertools.count(), {}
+        self.count, self._writers = 0, {}
+        self._calls = []  # of scaled_dot_product_attention: the numbers of its ops, and its dtype
+
+    def watching(self):
+        """torch's math backend widens its operands, so its ops do not show a call's dtype."""
+        attend = F.scaled_dot_product_attention
+
+        def watched(query, *args, **kwargs):
+            first, result = self.count, attend(query, *args, **kwargs)
+            self._calls.append((range(first, self.count), query.dtype))
+            return result
+
+        return mock.patch.object(F, "scaled_dot_product_attention", watched)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        number, results = next(self._numbers), op(*args, **kwargs or {})
+        number, results = self.count, op(*args, **kwargs or {})
+        self.count += 1
         made = _tensors(results)
         if made and not op.is_view and name_of(op) != "_unsafe_view":
             facts = {"name": name_of(op), "dtype": made[0].dtype, "backward": self.is_in_backward}
@@ -62,6 +76,7 @@ class Dataflow(TorchDispatchMode):
                     has_a_mask = not self._names(scores).isdisjoint({*SELECTS, "add", "sub"})
                     drops = not self._names(after).isdisjoint(SELECTS)
                     dtypes = self._dtypes(ends[0] + ends[1])
+                    dtypes |= {dtype for ops, dtype in self._calls if op in ops}
                     yield Attention(scores | after, self.reach_of([op]), dtypes, has_a_mask, drops)
 
     def sums_of_products(self, results):

@@ -17,16 +17,18 @@ import re
 from unittest import mock
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.random_programs.dataflow import Dataflow
-from tests.random_programs.noise import Noise
+from tests.random_programs.noise import NOISE, Noise
+from tests.random_programs.unread import EvenNoise, MaskedIsUnread
 from triweld.graph.types import QUARTER_FLOATS
 from triweld.tools.check.precision import InFp64, widen_in_place
 
 # Strong noise finds how far a value can move. Weak noise stays near it, for steps close by.
 STRENGTHS = (*[1] * 48, *(2.0**-k for k in (1, 2, 3, 4, 6, 8, math.inf) for _ in range(2)))
-MARGIN = 4
+MARGIN, RUNS_WITH_MASKS_UNREAD = 4, 16
 TIMES_EAGERS_ERROR, FEWEST_FOR_A_MEAN = 2, 16
 OF_A_GRADIENT_RULE = 2**-7  # the error that a few roundings to fp16 leave
 FLAT_STEP = re.compile(r"\b(floor|round|sign)\(")
@@ -36,10 +38,12 @@ def run(function, case, call, device="cpu", noise=None):
     return run_on(function, case, case.arguments(call, device), noise)
 
 
-def run_on(function, case, arguments, noise=None):
+def run_on(function, case, arguments, noise=None, *modes):
     """The outputs, then the gradients, then the inputs as the call has left them."""
-    promotion = _AsOnAGpu() if case.frontend == "builder" else contextlib.nullcontext()
-    with noise or contextlib.nullcontext(), promotion:
+    promotion = _AsOnAGpu() if case.frontend == "builder" else None
+    with contextlib.ExitStack() as stack:
+        for mode in filter(None, (noise, *modes, promotion)):
+            stack.enter_context(mode)
         outputs = list(function(*arguments))
         if case.gradients:
             if noise:
@@ -75,9 +79,11 @@ class Oracle:
         replaces_all = any(x.shape == new.shape for (x, new, *_), _ in assign.call_args_list)
         self._has_flat_steps = replaces_all or any(map(FLAT_STEP.search, case.lines))
         self._gradients = range(len(case.outputs), len(case.outputs) + len(case.gradients))
-        self._noisy_runs, self._gaps = [], {}
+        self._noisy_runs, self._gaps, self._unread = [], {}, {}
         self.moved = [torch.zeros(x.shape, dtype=torch.float64) for x in self.wanted]
-        results = self._run(noise=(flow := Dataflow()))
+        with (flow := Dataflow()).watching():
+            results = self._run(noise=flow)
+        self._dtypes = {dtype for _, dtype in flow.graph.nodes("dtype") if dtype in NOISE}
         self._writers = list(map(flow.writer_of, results))
         self._attentions = list(flow.attentions())
         self._merged = flow.sums_of_products(results)
@@ -108,8 +114,9 @@ class Oracle:
         attentions = [each for each in self._attentions if writer in each.reach]
         excused = torch.zeros(want.shape, dtype=torch.bool)
         # Attention spreads no NaN from a block that it skips, and its scores are fp32.
-        if any(each.has_a_mask or torch.float16 in each.dtypes for each in attentions):
-            excused |= ~want.isfinite()
+        may_differ = any(each.has_a_mask or torch.float16 in each.dtypes for each in attentions)
+        if may_differ and (differs := ~want.isfinite() & (_distance(got, want) > 0)).any():
+            excused |= differs & self._is_as_if_unread(position, got)
         if position not in self._gradients:
             return excused
         excused |= ~got.isfinite() & ~want.isfinite()  # which comes out depends on the formula
@@ -122,6 +129,28 @@ class Oracle:
         if any(each.drops_weights for each in attentions) and not self.wanted[0].isfinite().all():
             excused |= ~got.isfinite()  # each row's sum is taken from that result
         return excused
+
+    def _is_as_if_unread(self, position, got):
+        """Where `got` is what fp64 gives if nothing that a mask rules out is read."""
+        is_a_gradient = position in self._gradients
+        if is_a_gradient not in self._unread:
+            self._unread[is_a_gradient] = self._runs_with_masks_unread(is_a_gradient)
+        exact, *noisy = (results[position] for results in self._unread[is_a_gradient])
+        moved = functools.reduce(torch.maximum, (_distance(x, exact) for x in noisy))
+        rounding = _distance(exact.to(got.dtype), exact)
+        distance = torch.minimum(_distance(got, exact), _distance(got, exact.to(got.dtype)))
+        return distance <= (MARGIN * moved).nan_to_num(0, 0) + rounding.nan_to_num(0, 0)
+
+    def _runs_with_masks_unread(self, for_gradients):
+        """An exact one, and then some in which every op errs as the coarsest dtype does."""
+        with sdpa_kernel(SDPBackend.MATH):  # a fused kernel would hide its ops
+            self._run_in_fp64(flow := Dataflow())
+            ops = {op for each in flow.attentions() for op in each.ops}
+            ops |= {op for op, is_backward in flow.graph.nodes("backward") if is_backward}
+            dtypes = self._dtypes | ({torch.float16} if self._tf32 else set())
+            coarse = dict.fromkeys(range(flow.count), dtypes)
+            noises = [None, *(EvenNoise(seed, coarse) for seed in range(RUNS_WITH_MASKS_UNREAD))]
+            return [self._run_in_fp64(x, MaskedIsUnread(ops, for_gradients)) for x in noises]
 
     def _stray(self, position, got, distance):
         if not (wrong := distance > self._allowed(position, got)).any():
@@ -156,10 +185,13 @@ class Oracle:
 
     @functools.cached_property
     def _in_fp64(self):
+        return self._run_in_fp64()
+
+    def _run_in_fp64(self, *modes):
         case, arguments = self._case, self._case.arguments(self._call)
         widen_in_place(arguments)
         with InFp64():
-            return run_on(case.function(), case, arguments)
+            return run_on(case.function(), case, arguments, *modes)
 
     def _allowed(self, position, got):
         """Where noise alone doubles an element, its program is singular, and may overflow."""

@@ -1,6 +1,7 @@
 """The quick form: a seeded sample, and proof that it would notice a fault."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -137,6 +138,36 @@ def test_attention_does_not_excuse_a_lost_nan_in_another_result():
     oracle = attention_beside("z = (other * 0) / (other * 0)")
     y, z, *inputs = oracle.wanted
     assert z.isnan().all() and oracle.difference([y, z.nan_to_num(), *inputs])
+
+
+def causal_attention(poisoned, gradients=()):
+    """The last key or value is a NaN, and only the last query sees it."""
+    inputs = [Input(name, "f32", (40, 8)) for name in ("q", "k", "v", "dy")]
+    lines = (
+        "i = arange(40, q)",
+        f"{poisoned} = {poisoned} + where(i[:, None] == 39, full([], inf, q) * 0, 0)",
+        "mask = where(i <= i[:, None], 0, full([], -inf, q))",
+        "y = softmax(q @ swap(k) + mask, -1) @ v",
+    )
+    case = Case("builder", tuple(inputs), lines, ("y",), gradients=gradients)
+    clean = dataclasses.replace(case, lines=lines[:1] + lines[2:])
+    return Oracle(case, 0), Oracle(clean, 0).wanted
+
+
+@pytest.mark.parametrize("poisoned", ["k", "v"])
+@pytest.mark.parametrize("position", [0, 1], ids=["output", "gradient"])
+def test_where_a_masked_nan_spreads_in_eager_only_the_right_number_passes(poisoned, position):
+    oracle, clean = causal_attention(poisoned, gradients=("q",))
+    results, right = list(oracle.wanted), clean[position].clone()
+    assert results[position].isnan().all()
+
+    def passes(x):
+        return oracle.difference([*results[:position], x, *results[position + 1 :]]) is None
+
+    assert not passes(right)  # the last row has to be NaN
+    right[-1] = math.nan
+    assert passes(right) and passes(results[position])
+    assert not passes(right * 1.001) and not passes(right * 0)
 
 
 def test_a_tie_is_let_pass_only_where_noise_reaches_it():
