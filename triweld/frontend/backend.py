@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from triweld.compiler import Options, Pipeline
 from triweld.frontend.aten.decompositions import decompositions
 from triweld.frontend.fx.overlaps import OverlapGuard
+from triweld.frontend.fx.returned_views import return_views_of_inputs
 from triweld.frontend.fx.runner import GraphRunner
 from triweld.frontend.fx.storage_offsets import guard_storage_offsets
 from triweld.frontend.higher_order.routing import route_higher_order_ops
@@ -48,6 +49,7 @@ def through_autograd(
 
     def compile_forward(graph: GraphModule, inputs: Sequence[Any]) -> Any:
         overlaps.note(graph)
+        return_views_of_inputs(graph)
         return boxed(compile_graph(graph, "forward"))
 
     guard_storage_offsets(module)

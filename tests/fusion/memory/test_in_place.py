@@ -113,6 +113,20 @@ def test_an_index_beyond_the_view_is_refused_though_it_is_inside_the_input(lengt
         compiled(update)(sample(9, 4), torch.tensor([length]))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_view_of_the_updated_input_is_returned_without_a_copy(dynamic):
+    def update(cache, at, scale):
+        cache[1][:, at] = 1.0
+        return scale * 2, cache[1], cache.unbind(0)[2][:, 1:], cache[0, 0, :2].clone()
+
+    cache, at = sample(4, 2, 5000, 3)[1:], torch.tensor([3], device=DEVICE)
+    twin, scale = cache.clone(), sample(2, grad=True)
+    got = compiled(update, dynamic=dynamic)(cache, at, scale)
+    assert_same((got, cache), (update(twin, at, scale), twin))
+    assert got[1].data_ptr() == cache[1].data_ptr() and got[3]._base is None
+    assert tw.explain(update, cache, at, scale).bytes < 1000
+
+
 def test_old_contents_that_are_wanted_whole_are_copied():
     def update(cache, at):
         old = cache.clone()

@@ -223,6 +223,18 @@ def guard_inputs(
     install_guard(GlobalStateSource().make_guard(inputs_guard))
 
 
+def outputs_that_alias_inputs(forward: torch.fx.Graph) -> list[int]:
+    """The positions of the results that AOTAutograd's wrapper makes again from an input."""
+    context = torch._guards.TracingContext.try_get()
+    facts: Any = context and context.fw_metadata
+    return [
+        position
+        for position, output in enumerate(forward.output_node().meta.get("desc", ()))
+        if facts and type(output).__name__ == "PlainAOTOutput"
+        if facts.output_info[output.idx].output_type.name == "alias_of_input"
+    ]
+
+
 def written_arguments(forward: torch.fx.Graph) -> tuple[set[int], bool]:
     """The positions of the arguments that AOTAutograd's graph, or its wrapper, updates.
 
