@@ -60,6 +60,7 @@ GROUP = (
     "split_keys",
     "lay_out_attention",
     "lower_convolutions",
+    "widen_variances",
     "order_scatters",
     "lay_out_operands",
     "split_products",

@@ -14,6 +14,7 @@ from triweld.fusion.rewrites import (
     split_k,
     split_keys,
     split_reductions,
+    wide_variances,
 )
 
 __all__ = [
@@ -32,4 +33,5 @@ __all__ = [
     "split_k",
     "split_keys",
     "split_reductions",
+    "wide_variances",
 ]

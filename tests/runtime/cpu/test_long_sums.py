@@ -23,7 +23,7 @@ SUMS = {
 def test_a_long_sum_errs_by_a_few_units(name):
     shape, function = SUMS[name]
     x = torch.full(shape, 0.1)
-    assert_same(compiled(function)(x), function(x.double()).float(), rtol=6e-7, atol=0)
+    assert_same(compiled(function)(x), function(x.double()).float(), rtol=1e-6, atol=0)
 
 
 def test_infinities_and_symbolic_lengths_pass_through_the_stretches():

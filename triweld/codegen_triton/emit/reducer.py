@@ -16,7 +16,7 @@ from triweld.graph.ops.parts import Partial
 from triweld.graph.ops.pointwise import Pointwise, add, maximum
 from triweld.graph.ops.reductions import ReduceOrScan
 
-STEPS_IN_A_STRETCH = 32
+STEPS_IN_A_STRETCH = 64
 
 
 class Reducer:

@@ -8,7 +8,7 @@ from typing import Any
 from triweld.frontend.aten.foreach import foreach_loops
 from triweld.frontend.aten.layouts import with_eager_strides
 from triweld.frontend.aten.randomness import RandomDecompositions
-from triweld.frontend.aten.rewrites import REWRITES, rounding_once
+from triweld.frontend.aten.rewrites import REWRITES, rounding_once, with_norm_statistics
 from triweld.frontend.aten.table import LOWERINGS, Decomposition, aten
 from triweld.support.compat.of_torch import core_aten_decompositions, get_decompositions
 
@@ -18,7 +18,7 @@ _BEYOND_THE_CORE = """
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
     _unsafe_view
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d as_strided_copy
-    batch_norm_backward bucketize conj_physical dist elu grid_sampler_2d leaky_relu
+    batch_norm_backward bucketize conj_physical dist elu leaky_relu
     linalg_vector_norm narrow_copy native_batch_norm rrelu_with_noise_backward tril_indices
     triu_indices upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d
     upsample_nearest2d upsample_nearest3d upsample_trilinear3d
@@ -46,5 +46,7 @@ def _fixed() -> dict[Any, Decomposition]:
     for op, decomposition in known.items():
         name = op.overloadpacket.__name__
         if op not in LOWERINGS and name not in _KEPT_WHOLE.split():
+            if "batch_norm" in name:
+                decomposition = with_norm_statistics(decomposition)
             table[op] = rounding_once(decomposition) if name in _WIDENED.split() else decomposition
     return with_eager_strides(table | REWRITES)

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
+from triweld.frontend.aten.operators import define
 from triweld.frontend.aten.table import Types, aten, axes_of, broadcastable, lowers, prims
 from triweld.frontend.aten.views import reshape
 from triweld.graph.nodes import Op, Value
 from triweld.graph.ops import reductions as r
 from triweld.graph.ops import statistics as s
-from triweld.graph.ops.pointwise import converted, sqrt, widen
+from triweld.graph.ops.norms import moments
+from triweld.graph.ops.pointwise import converted, widen
 from triweld.graph.ops.views import reshaped, with_an_axis
 from triweld.graph.types import TensorType
 
@@ -61,23 +63,28 @@ def min_with_position(outs: Types, x: Value, dim: int, keepdim: bool) -> list[Va
     return [_over_dims(op)(out, x, dim) for op, out in zip((r.reduce_min, s.argmin), outs)]
 
 
-@lowers(aten.var.correction, prims.var)
-def variance(out: TensorType, x: Value, dims: Any, correction: Any = None, **_: Any) -> Value:
-    correction = 1 if correction is None else correction
-    return reshape(out, s.reduce_var(widen(x), axes=axes_of(x, dims), correction=correction))
+def _spread(end: Op, with_mean: bool = False) -> Callable[..., Any]:
+    def lowering(out: Any, x: Value, dims: Any, correction: Any = None, **_: Any) -> Any:
+        x, axes = widen(x), axes_of(x, dims)
+        spread = end(*s.squares_and_freedom(x, axes, True, 1 if correction is None else correction))
+        if with_mean:
+            return list(map(reshape, out, (spread, s.average(x, axes))))
+        return reshape(out, spread)
+
+    return lowering
 
 
-@lowers(aten.std.correction)
-def deviation(out: TensorType, x: Value, dims: Any, **options: Any) -> Value:
-    return sqrt(variance(out, x, dims, **options))
-
-
-@lowers(aten.var_mean.correction)
-def variance_and_mean(outs: Types, x: Value, dims: Any, **options: Any) -> list[Value]:
-    return [
-        variance(outs[0], x, dims, **options),
-        reshape(outs[1], s.average(widen(x), axes_of(x, dims))),
-    ]
+lowers(aten.var.correction, prims.var)(_spread(s.variance_of))
+lowers(aten.std.correction)(_spread(s.deviation_of))
+lowers(aten.var_mean.correction)(_spread(s.variance_of, with_mean=True))
+lowers(aten.std_mean.correction)(_spread(s.deviation_of, with_mean=True))
+# In a norm. Eager sums those in fp32 on every device, and so they can start in a GEMM's epilogue.
+norm_statistics = define(
+    "norm_statistics(Tensor x, int[] dims) -> (Tensor, Tensor)",
+    lambda x, dims: torch.var_mean(x, dims, correction=0, keepdim=True),
+    lambda x, dims: torch.var_mean(x, dims, correction=0, keepdim=True),
+)
+lowers(norm_statistics)(lambda outs, x, dims: moments(x, axes_of(x, dims))[::-1])
 
 
 def _along_dim(op: Op) -> Callable[..., Value]:

@@ -12,7 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from triweld.frontend.aten.grid_sample import grid_sample
+from triweld.frontend.aten.reductions import norm_statistics
 from triweld.frontend.aten.table import Decomposition, aten
 from triweld.graph.symbolic.indexing import other_axes
 from triweld.graph.types import HALF_FLOATS, QUARTER_FLOATS, widened
@@ -23,7 +26,7 @@ from triweld.support.compat.of_torch import (
     tree_map_only,
 )
 
-REWRITES: dict[Any, Decomposition] = {}
+REWRITES: dict[Any, Decomposition] = {aten.grid_sampler_2d.default: grid_sample}
 _NONE, _MEAN = 0, 1  # a loss's `reduction`
 _SUMS = (aten.add.Tensor, aten.sub.Tensor)
 _WHOLE_QUOTIENTS = (aten.floor_divide.default, aten.div.Tensor_mode)
@@ -41,6 +44,25 @@ def rounding_once(decomposition: Decomposition) -> Decomposition:
         return tree_map_only(Tensor, lambda y: y.to(dtype) if y.is_floating_point() else y, results)
 
     return widening
+
+
+class _NormStatistics(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.var_mean:
+            return norm_statistics(args[0], kwargs["dim"])
+        return function(*args, **kwargs or {})
+
+
+def with_norm_statistics(decomposition: Decomposition) -> Decomposition:
+    """For a norm, whose `var_mean` is then told apart from one that the user calls."""
+
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        with _NormStatistics():
+            return decomposition(*args, **kwargs)
+
+    return decompose
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -142,6 +164,7 @@ for _op in (aten.max_unpool2d.default, aten.max_unpool3d.default):
 
 
 @_rewrites(aten.native_group_norm.default)
+@with_norm_statistics
 def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
     """torch's folds the mean into the bias on a CPU, which loses digits when the mean is large."""
     y, mean, inverse_deviation = _torchs(aten.native_group_norm.default)(
@@ -169,8 +192,14 @@ def linspace(start: Any, end: Any, steps: int, **kwargs: Any) -> Tensor:
         for x in (start, end)
     )
     step = (end - start) / (steps - 1)
-    rising, falling = start + step * counts, end - step * (steps - 1 - counts)
-    return torch.where(counts < steps // 2, rising, falling).to(dtype)
+    is_rising = counts < steps // 2
+    origin, counts = (
+        torch.where(is_rising, start, end),
+        torch.where(is_rising, counts, counts - (steps - 1)),
+    )
+    # Eager's fused multiply-add rounds once. So does this, since the step's parts multiply exactly.
+    high = step.float().double()
+    return (origin.double() + high * counts + (step - high) * counts).to(real).to(dtype)
 
 
 @_rewrites(aten._weight_norm_interface.default)

@@ -43,14 +43,39 @@ def reduce_mean(x: Value, *, axes: Any = None, keepdim: bool = False) -> Value:
     return average(x, axes, keepdim)
 
 
+# These end a variance and a standard deviation, given the sum of the squared deviations and the
+# degrees of freedom. They are ops of their own so that a CPU can compute all of that in fp64.
+variance_of = p.Pointwise(
+    "variance_of",
+    p.Domain.FLOATS,
+    triton=p.divide.spellings,
+    reference=torch.div,
+    gradient=lambda dy, y, squares, freedom: (dy / freedom, None),
+)
+deviation_of = p.Pointwise(
+    "deviation_of",
+    p.Domain.FLOATS,
+    triton={kind: p.sqrt.spellings[kind].format(x) for kind, x in p.divide.spellings.items()},
+    reference=lambda squares, freedom: torch.sqrt(squares / freedom),
+    gradient=lambda dy, y, squares, freedom: (dy / (2 * y * freedom), None),
+)
+
+
+def squares_and_freedom(
+    x: Value, axes: Axes, keepdim: bool, correction: float
+) -> tuple[Value, Value]:
+    """The operands of `variance_of` and `deviation_of`."""
+    centred = x - average(x, axes)
+    freedom = p.maximum(p.cast(count(x, axes), dtype=x.dtype) - correction, 0)
+    return reduce_sum(centred * centred, axes=axes, keepdim=keepdim), freedom
+
+
 @composite()
 def reduce_var(
     x: Value, *, axes: Any = None, keepdim: bool = False, correction: float = 1
 ) -> Value:
     require_float("reduce_var", x)
-    centred = x - average(x, axes)
-    freedom = p.maximum(p.cast(count(x, axes), dtype=x.dtype) - correction, 0)
-    return reduce_sum(centred * centred, axes=axes, keepdim=keepdim) / freedom
+    return variance_of(*squares_and_freedom(x, axes, keepdim, correction))
 
 
 @composite(promote=False)
