@@ -214,6 +214,9 @@ class Lanes:
         ):
             yes, no = (self.vector(x, node.type) for x in given[1:])
             code = f"{given[0].code} ? {yes.code} : {no.code}"
+            if node.is_float and node.operands[2].is_constant(0):  # one instruction, and no branch
+                mask = self.vector(given[0], "i1").code
+                code = f"select_{register(node.type)}({mask}, {yes.code}, {no.code})"
             level = max(x.level for x in (given[0], yes, no))
             return self.define(f"{register(node.type)}v", code, level, None)
         rising = [x for x in given if x.step != 0]

@@ -42,6 +42,7 @@ class Storage:
             self._reads[node] = self.reads_to_compute(node)
             if node.kind == "assign":
                 self._accumulate_in_place(node)
+                self._start_in_place(node)
         accesses = Counter(x.attribute for x in nodes if x.kind in ("load", *WRITES))
         stores = (x for x in function.body if x.kind == "store" and accesses[x.attribute] == 1)
         # The store of each GEMM that sums straight into its tensor, and so needs no tile.
@@ -54,7 +55,9 @@ class Storage:
 
     def owner(self, node: Node) -> Node:
         """The node whose memory holds this one."""
-        return self._shared.get(node, node)
+        while node in self._shared:
+            node = self._shared[node]
+        return node
 
     def reads(self, node: Node) -> Reads:
         """The stored tiles and the loads that reading a node comes down to."""
@@ -176,3 +179,22 @@ class Storage:
         is_scaled = inside == [start] and start.kind == "mulf" and self.users[start] == [dot]
         if (is_direct or is_scaled) and dot.loops == copy.loops and start not in dot.operands[:2]:
             self._shared |= {dot: carried, copy: carried}
+
+    def _start_in_place(self, assignment: Node) -> None:
+        """A loop's variable takes over the tile of a product that nothing reads afterwards."""
+        (start,), carried = assignment.operands, assignment.attribute
+        is_own = start.kind in ("dot", "carried") and start.loops == assignment.loops
+        if is_own and self._is_read_only_before(start, assignment):
+            self._shared[carried] = start
+
+    def _is_read_only_before(self, node: Node, last: Node) -> bool:
+        positions = self.facts.positions
+        return all(
+            positions[user] <= positions[last]
+            and (
+                user in self.stored
+                or user.kind in STATEMENTS
+                or self._is_read_only_before(user, last)
+            )
+            for user in self.users[node]
+        )

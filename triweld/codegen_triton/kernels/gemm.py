@@ -11,6 +11,7 @@ from triweld.codegen_triton.emit.emitter import Emitter
 from triweld.codegen_triton.emit.stores import store_all
 from triweld.codegen_triton.emit.terms import Term, bare, constant, convert, triton_type
 from triweld.codegen_triton.emit.writer import Writer, indented, loops_of
+from triweld.codegen_triton.kernels.padding import sum_again_without_padding
 from triweld.codegen_triton.kernels.tiled import TILE, emit_epilogue, locate_tile
 from triweld.fusion.loops.gemm import GemmNest
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS
@@ -64,7 +65,10 @@ def _emit_main_loop(emitter: Emitter, nest: GemmNest, gemms: list[Node], loops: 
     """For one GEMM, or for two that share an operand."""
     writer, dtype = emitter.writer, gemms[0].operands[0].dtype
     sums = nest.operand_sums if gemms[0] is nest.gemms[0] else {}
-    accumulators = [_start_accumulator(emitter, nest, node) for node in gemms]
+    starts = [_start(emitter, nest, node) for node in gemms]
+    accumulators = [Term(writer.namer.numbered("acc"), accumulated(dtype), TILE) for _ in gemms]
+    for accumulator, start in zip(accumulators, starts):
+        writer.write(f"{accumulator.code} = {start}")
     totals = {side: _OperandSum(writer, side, dtype) for side in sorted(set(sums.values()))}
     writer.extents["k"], wide = step_count(gemms[0]), accumulated(dtype)
     for _ in loops(writer):
@@ -81,7 +85,8 @@ def _emit_main_loop(emitter: Emitter, nest: GemmNest, gemms: list[Node], loops: 
                 writer.write(f"{name} = {code}", _IN_THE_LOOP)
             for side, total in totals.items():
                 total.add(operands[0][side])
-    for node, result in zip(gemms, accumulators):
+    for node, result, start in zip(gemms, accumulators, starts):
+        sum_again_without_padding(emitter, nest, node, result, start)
         if node.attrs["alpha"] != 1:
             scale = bare(constant(node.attrs["alpha"], wide))
             result = writer.assign(f"{result.code} * {scale}", wide, TILE)
@@ -142,14 +147,13 @@ class _OperandSum:
         return self.writer.assign(code, widened(self.dtype), frozenset("mn"[self.side]))
 
 
-def _start_accumulator(emitter: Emitter, nest: GemmNest, node: Node) -> Term:
+def _start(emitter: Emitter, nest: GemmNest, node: Node) -> str:
+    """The tile that an accumulator begins with."""
     writer, dtype = emitter.writer, accumulated(node.operands[0].dtype)
     start = f"tl.zeros([M_BLOCK, N_BLOCK], {triton_type(dtype)})"
     for initial in initial_accumulator(node):
         start = writer.broadcast(emitter.value(initial, nest.index_map_of(node).at), TILE).code
-    accumulator = Term(writer.namer.numbered("acc"), dtype, TILE)
-    writer.write(f"{accumulator.code} = {start}")
-    return accumulator
+    return start
 
 
 def _operand(emitter: Emitter, nest: GemmNest, node: Node, side: int, field: int) -> str:

@@ -10,6 +10,7 @@ from triweld.codegen_triton.emit.writer import Writer, indented
 from triweld.codegen_triton.kernels.tiled import TILE
 from triweld.fusion.loops.tiled import WindowSumNest
 from triweld.fusion.schedule.window_sum import WindowSumScheduler
+from triweld.graph.ops.parts import look_through_padding
 from triweld.graph.symbolic.expressions import Size, product, variable
 from triweld.graph.symbolic.indexing import Index, flatten, unflatten
 
@@ -60,6 +61,8 @@ def _sum_over_the_window(
     """Rows that read the same element get the same source for it, which is assigned only once."""
     writer, dtype = emitter.writer, nest.anchor.result.dtype
     sums = [Reducer(emitter, "m", "n").declare(constant(0, dtype), TILE) for _ in range(height)]
+    windows = nest.anchor.operands[0]
+    skips_padding = writer.schedule.specialisation.runs_on_a_cpu  # as for an implicit GEMM
     with writer.loop_body(_IN_THE_LOOP) as lines:
         writer.write(f"g = tl.cast(step, {triton_type(writer.index_dtype)})", _IN_THE_LOOP)
         for tap in range(nest.taps):
@@ -69,7 +72,11 @@ def _sum_over_the_window(
                     writer.named(convert(emitter.value(operand, at), dtype)).code
                     for operand in nest.anchor.operands
                 )
-                writer.write(f"{total.code} = tl.fma({x}, {weight}, {total.code})", _IN_THE_LOOP)
+                code = f"tl.fma({x}, {weight}, {total.code})"
+                if skips_padding and (inside := look_through_padding(windows, at).conditions):
+                    mask = writer.all_of(list(map(writer.condition, inside)))
+                    code = f"tl.where({mask.code}, {code}, {total.code})"
+                writer.write(f"{total.code} = {code}", _IN_THE_LOOP)
     steps = writer.index(nest.extents["g"]).code
     writer.lines += [f"for step in range(0, {steps}):", *indented(lines)]
     return sums

@@ -19,7 +19,7 @@ from triweld.graph.nodes import Node, Value, as_value
 from triweld.graph.ops.convolution import Geometry, convolution, geometry_of
 from triweld.graph.ops.memory import materialize
 from triweld.graph.ops.patches import Axis, by_pixels, covering_windows, patches, weights_by_phase
-from triweld.graph.ops.pointwise import multiply_add, widen
+from triweld.graph.ops.pointwise import multiply_add, select, widen
 from triweld.graph.ops.reductions import reduce_sum
 from triweld.graph.ops.views import concat, expanded, narrow, reshaped, transpose
 from triweld.graph.ops.window_sum import window_sum
@@ -40,14 +40,18 @@ def is_direct(geometry: Geometry, target: Target) -> bool:
     )
 
 
-def summed_over_the_window(gemm: ImplicitGemm) -> Value:
-    """A long sum is several, so that each addition need not wait for the one before."""
+def summed_over_the_window(gemm: ImplicitGemm, is_inside: Value) -> Value:
+    """A tap counts where it `is_inside` the image, since an infinite weight times zero is NaN.
+
+    A long sum is several, so that each addition need not wait for the one before.
+    """
     depth = gemm.left.shape[3]
     assert isinstance(depth, int)
     sums = [as_value(0.0)] * min(math.ceil(depth / TERMS_IN_A_ROW), MOST_SUMS)
     for k in range(depth):
         left, right = (narrow(x, axis=axis, start=k, length=1) for x, axis in zip(gemm[:2], (3, 2)))
-        sums[k % len(sums)] = multiply_add(widen(left), widen(right), sums[k % len(sums)])
+        right = select(narrow(is_inside, axis=3, start=k, length=1), widen(right), 0.0)
+        sums[k % len(sums)] = multiply_add(widen(left), right, sums[k % len(sums)])
     return by_pixels(gemm.arranged(sum(sums[1:], sums[0])))
 
 

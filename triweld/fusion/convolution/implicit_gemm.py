@@ -12,9 +12,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from triweld.fusion.targets.target import ALIGNMENT
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops.convolution import Geometry, convolution, convolution_input_grad, geometry_of
+from triweld.graph.ops.creation import fill_constant
 from triweld.graph.ops.patches import Axis, patches, patches_by_phase, weights_by_phase
 from triweld.graph.ops.views import narrow, reshaped, transpose
 from triweld.graph.symbolic.expressions import ceil_divide, product
@@ -33,8 +36,19 @@ class ImplicitGemm(NamedTuple):
 
 
 def as_a_gemm(node: Node) -> ImplicitGemm:
+    return _form_of(node)(*node.operands[:2], geometry_of(node))
+
+
+def outside_the_padding(node: Node) -> ImplicitGemm:
+    """As `as_a_gemm`, with bools that are false where an operand is only padding."""
+    shapes = (x.shape for x in node.operands[:2])
+    trues = (fill_constant(shape=shape, value=True, dtype=torch.bool) for shape in shapes)
+    return _form_of(node)(*trues, geometry_of(node))
+
+
+def _form_of(node: Node) -> Callable[..., ImplicitGemm]:
     forms: dict[Op, Any] = {convolution: _output, convolution_input_grad: _input_gradient}
-    return forms.get(node.op, _weight_gradient)(*node.operands[:2], geometry_of(node))
+    return forms.get(node.op, _weight_gradient)
 
 
 def _output(x: Value, w: Value, geometry: Geometry) -> ImplicitGemm:

@@ -8,7 +8,7 @@ from triweld.fusion.convolution.direct import (
     summed_over_the_pixels,
     summed_over_the_window,
 )
-from triweld.fusion.convolution.implicit_gemm import ImplicitGemm, as_a_gemm
+from triweld.fusion.convolution.implicit_gemm import ImplicitGemm, as_a_gemm, outside_the_padding
 from triweld.fusion.convolution.layouts import ChannelsLast, images_of, is_computed
 from triweld.fusion.convolution.padding import with_padded_channels, without_the_padding
 from triweld.fusion.targets.gpu import GpuTarget
@@ -52,11 +52,14 @@ def _sum_of_products(node: Node, channels_last: ChannelsLast) -> Value:
         return summed_over_the_pixels(gemm, geometry, settings.model)
     if is_narrow and isinstance(target, GpuTarget):
         is_long = settings.model.guess(gemm.left.shape[3]) > target.most_written_out_terms
-        return looped_over_the_window(node) if is_large or is_long else summed_over_the_window(gemm)
+        if is_large or is_long:
+            return looped_over_the_window(node)
+        return summed_over_the_window(gemm, outside_the_padding(node).left)
     if is_narrow:
         # In phases, neighbouring pixels have different weights, which each loads for itself.
         has_phases = may_copy and gemm.right.shape[0] != 1
-        return summed_over_the_window(_with_stored_weights(gemm, _BY_TAPS) if has_phases else gemm)
+        gemm = _with_stored_weights(gemm, _BY_TAPS) if has_phases else gemm
+        return summed_over_the_window(gemm, outside_the_padding(node).left)
     weights = operands[1]
     if (
         has_weights

@@ -34,6 +34,11 @@ class Specialisation:
         return isinstance(self.target, GpuTarget) and not self.is_portable
 
     @property
+    def runs_on_a_cpu(self) -> bool:
+        """Natively or in the interpreter, unless that is to run exactly what a GPU would."""
+        return self.large_blocks or not self.may_use_ptx
+
+    @property
     def gpu_with_fp8(self) -> GpuTarget | None:
         gpu = self.target
         return gpu if isinstance(gpu, GpuTarget) and gpu.has_fp8 and not self.is_portable else None
