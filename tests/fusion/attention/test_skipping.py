@@ -8,7 +8,7 @@ import torch
 import triweld as tw
 from tests.fusion.attention.spellings import scores
 from tests.helpers import DEVICE, assert_same, compiled, sample
-from triweld.fusion.attention.block_mask import ruled_out
+from triweld.fusion.attention.block_mask import ruled_out, visited_share
 from triweld.graph.eager.evaluate import run_program
 from triweld.runtime.interpreter import arithmetic
 
@@ -80,3 +80,16 @@ def test_each_kernel_multiplies_only_the_blocks_that_count(monkeypatch):
 def test_a_mask_divides_exactly(sees):
     inputs = sample(3, 96, 8)
     assert_same(compiled(attending(sees))(*inputs), attending(sees)(*inputs))
+
+
+@pytest.mark.parametrize(("penalty", "skips"), [(-1e9, False), (torch.finfo().min, True)])
+def test_an_added_mask_skips_only_if_it_outweighs_any_score(penalty, skips):
+    def function(q, k, v):
+        steps = torch.arange(q.size(-2), device=q.device)
+        return (scores(q, k) + (steps > steps[:, None]) * penalty).softmax(-1) @ v
+
+    q, k, v = sample(3, 160, 8)
+    q[0], k[-1] = 1e5, 1e5
+    assert_same(compiled(function, gpu_tiles=True)(q, k, v)[0], function(q, k, v)[0])
+    (kernel,) = tw.explain(function, q, k, v, attention="kernel").kernels
+    assert (visited_share(kernel._launch.kernel.schedules[0].nest, 32, 32, {}) < 1) == skips

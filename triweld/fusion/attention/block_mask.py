@@ -26,12 +26,15 @@ from triweld.graph.ops.views import look_through_views, view_base
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import variables_of
 from triweld.graph.symbolic.indexing import Index
+from triweld.graph.types import widened
 from triweld.support.compat.of_torch import OutsideGraphs
 
 # A score below MASKED_SCORE has weight 0 in a row whose maximum is above LOW_ROW_MAX. If a row's
 # maximum is lower, its program skips nothing.
 MASKED_SCORE, LOW_ROW_MAX = -9e3, -8e3
-HUGE_PENALTY = -5e8  # an additive mask has to outweigh any real score
+# An added mask has to outweigh any score, short of one that is within this factor of overflowing.
+# The lowest float does, but -1e9 does not.
+OVERFLOW_MARGIN = 4
 ROUNDING_MARGIN = 1.01
 MOST_CONDITIONS = 8
 SAMPLED_BLOCKS = 8  # along each axis
@@ -149,7 +152,7 @@ class _ScoreFacts(Intervals):
             fails = None if may_hold is None else ~may_hold
             return _any(_all(holds, first), _all(fails, second), _all(first, second))
         if node.op in (p.add, p.subtract):
-            penalty = min(2 * limit, HUGE_PENALTY)
+            penalty = limit - torch.finfo(widened(value.dtype)).max / OVERFLOW_MARGIN
             taken = self.bounds(*reads[1]) if node.op is p.subtract else None
             second = taken and p.converted(taken[0], torch.float64) >= -penalty
             second = self.is_below(*reads[1], penalty) if node.op is p.add else second
