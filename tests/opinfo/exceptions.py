@@ -36,12 +36,6 @@ TORCH_FAULTS = dict.fromkeys(
 )
 # Differences that show only on other inputs than the database's plain samples.
 CORNERS = TORCH_FAULTS | {
-    "linspace": "with an integer dtype, an element that lands on a whole number may be off by one: "
-    "the step is inexact, and eager rounds the product differently",
-    "nn.functional.adaptive_max_pool2d": "of several NaNs in a window, the index is that of the "
-    "first and eager's that of the last; likewise in 1-d and 3-d",
-    "nn.functional.max_pool2d": "of several NaNs in a window, the index is that of the first and "
-    "eager's that of the last; likewise in 1-d and 3-d",
-    "std": "squares are summed in fp32, so deviations near 1e19 overflow and those near 1e-23 "
-    "vanish; on a CPU, eager sums in fp64",
+    "nn.functional.interpolate": "torch traces the linear modes as `a + (b - a) * t`, so beside an "
+    "infinity there is NaN where eager has that infinity",
 }

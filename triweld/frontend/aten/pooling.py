@@ -11,13 +11,12 @@ from triweld.frontend.aten.table import Decline, Types, aten, fitted, lowers
 from triweld.graph.autodiff import gradients
 from triweld.graph.nodes import Value, as_value
 from triweld.graph.ops import shaping
-from triweld.graph.ops.arithmetic import is_nan
 from triweld.graph.ops.creation import filled_like, iota
 from triweld.graph.ops.lookup import take
 from triweld.graph.ops.patches import Axis, covering_windows
 from triweld.graph.ops.pointwise import equal, minimum, quotient, select, widen
-from triweld.graph.ops.pooling import Sliding
-from triweld.graph.ops.reductions import reduce_max, reduce_min, reduce_sum
+from triweld.graph.ops.pooling import Sliding, winning_place
+from triweld.graph.ops.reductions import reduce_max, reduce_sum
 from triweld.graph.ops.views import along, narrow, reshaped
 from triweld.graph.symbolic.expressions import Size, ceil_divide, product
 from triweld.graph.symbolic.indexing import Shape
@@ -117,8 +116,8 @@ def _register_pooling(rank: int) -> None:
         windows, _, flat = _adaptive_windows(x, outs[0].shape[-rank:])
         axes = tuple(range(-rank, 0))
         largest = reduce_max(windows, axes=axes, keepdim=True)
-        hits = select(equal(windows, largest) | is_nan(windows), flat, product(x.shape[-rank:]))
-        return [reshaped(largest, outs[0].shape), reduce_min(hits, axes=axes)]
+        winner = winning_place(windows, flat, product(x.shape[-rank:]), axes, keepdim=False)
+        return [reshaped(largest, outs[0].shape), winner]
 
     @lowers_named("max_pool{}d_with_indices_backward")
     def max_pool_backward(out: TensorType, dout: Value, x: Value, *rest: Any) -> Value:

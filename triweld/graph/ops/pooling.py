@@ -6,16 +6,26 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from triweld.graph.nodes import Number, Value
+from triweld.graph.ops.arithmetic import is_nan
 from triweld.graph.ops.composite import composite, require_float
 from triweld.graph.ops.creation import fill_constant, iota
 from triweld.graph.ops.norms import channel_axis
-from triweld.graph.ops.pointwise import equal, select
-from triweld.graph.ops.reductions import positions, reduce_max, reduce_sum, reduced_shape
+from triweld.graph.ops.pointwise import converted, equal, maximum, select
+from triweld.graph.ops.reductions import (
+    positions,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
+    reduced_shape,
+)
 from triweld.graph.ops.shaping import pad
-from triweld.graph.ops.statistics import argmax, reduce_mean
+from triweld.graph.ops.statistics import reduce_mean
 from triweld.graph.ops.views import narrow, reshaped, transpose, windows
-from triweld.graph.symbolic.expressions import Size, ceil_divide, larger, product, smaller
+from triweld.graph.symbolic.expressions import Size, at_most, ceil_divide, larger, product, smaller
+from triweld.graph.symbolic.indexing import Axes, Shape
 from triweld.graph.types import as_list, is_integer
 from triweld.support.errors import ShapeError, unknown
 
@@ -64,10 +74,10 @@ class Sliding:
         return x
 
     def maximum(self, x: Value) -> tuple[Value, Value]:
-        """Each window's maximum, and its first position within the flattened pooled axes."""
+        """Each window's maximum, and its winner's position within the flattened pooled axes."""
         patches = self.over(x, reduce_max.identity(x.dtype))
         largest = first_maximum(patches, count=len(self.sizes))
-        within = argmax(patches, axes=self.window_axes)
+        within = _winner(patches, len(self.sizes), keepdim=False)
         position: Any = 0
         for k, axis in enumerate(self.axes):
             tap = within // math.prod(self.sizes[k + 1 :]) % self.sizes[k]
@@ -148,11 +158,32 @@ def global_pool2d(x: Value, pooling_type: str, data_format: str) -> Value:
     return reshaped(first_maximum(planes), reduced_shape(x.shape, axes, True))
 
 
+def winning_place(patches: Value, places: Value, beyond: Size, axes: Axes, keepdim: bool) -> Value:
+    """As in torch's pooling, that of the last NaN, or else of the first maximum.
+
+    `places` numbers the elements of a window from 0, and all are less than `beyond`.
+    """
+    is_largest = equal(patches, reduce_max(patches, axes=axes, keepdim=True))
+    ranks = select(is_nan(patches), ~places, select(is_largest, places, beyond))
+    best = reduce_min(ranks, axes=axes, keepdim=keepdim)
+    return maximum(best, ~best)
+
+
+def _taps(window: Shape) -> Value:
+    return reshaped(iota(size=product(window)), window)
+
+
+def _winner(patches: Value, count: int, keepdim: bool) -> Value:
+    window, axes = patches.shape[-count:], tuple(range(-count, 0))
+    places = converted(
+        _taps(window), torch.int32 if at_most(product(window), 2**30) else torch.int64
+    )
+    return converted(winning_place(patches, places, product(window), axes, keepdim), torch.int64)
+
+
 def _first_maximum_gradient(dy: Value, y: Value, patches: Value, *, count: int) -> Value:
-    window = patches.shape[-count:]
-    place = reshaped(iota(size=product(window)), window)
-    winner = argmax(patches, axes=tuple(range(-count, 0)), keepdim=True)
-    return select(equal(place, winner), reshaped(dy, winner.shape), 0.0)
+    winner = _winner(patches, count, keepdim=True)
+    return select(equal(_taps(patches.shape[-count:]), winner), reshaped(dy, winner.shape), 0.0)
 
 
 @composite(promote=False, gradient=_first_maximum_gradient)
