@@ -27,6 +27,13 @@ def pages(cache, at, new):
     return cache[:, :, :2] * 2
 
 
+def one_in_each_row(cache, at, new):
+    cache[1].scatter_(1, at[0].expand(4, 1, new.size(0)), new.expand(4, 1, -1))
+    cache.scatter_add_(2, at[1].expand(3, 4, 1, new.size(0)), new.expand(3, 4, 1, -1))
+    cache[2, 0].scatter_(0, at[:1].expand(1, new.size(0)), 5.0)
+    return cache[:, 0, :4] * 2
+
+
 def slices(cache, at, new):
     cache[2, 1:3, 5] = new
     cache[0][1][2:9:3, ::2] = 7
@@ -59,7 +66,16 @@ def layers(cache, at, new):
     return new
 
 
-UPDATES = [one_layer, copied_by_index, pages, slices, arithmetic, old_contents, layers]
+UPDATES = [
+    one_layer,
+    copied_by_index,
+    pages,
+    one_in_each_row,
+    slices,
+    arithmetic,
+    old_contents,
+    layers,
+]
 
 
 @pytest.mark.parametrize("target", ["sm_90", "cpu"])
@@ -125,6 +141,20 @@ def test_a_view_of_the_updated_input_is_returned_without_a_copy(dynamic):
     assert_same((got, cache), (update(twin, at, scale), twin))
     assert got[1].data_ptr() == cache[1].data_ptr() and got[3]._base is None
     assert tw.explain(update, cache, at, scale).bytes < 1000
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.bool])
+def test_additions_at_repeated_indices_do_not_widen_the_whole_input(dtype):
+    def update(cache, at, new):
+        cache[1].index_add_(1, at.abs(), new)
+        cache[0].index_put_((at[:, None] % 2, at), new[0, :, :1], accumulate=True)
+        cache[1, 0, 7].scatter_add_(0, at[:2].abs(), new[1, 0, :2])
+
+    cache, new = (sample(*shape).mul(4).round().to(dtype) for shape in [(2, 2, 9000, 4), (2, 4, 4)])
+    at, twin = torch.tensor([3, -3, 3, 8997], device=DEVICE), cache.clone()
+    compiled(update)(cache, at, new), update(twin, at, new)
+    assert_same(cache, twin)
+    assert tw.explain(update, cache, at, new).bytes < cache.nbytes / 10
 
 
 def test_old_contents_that_are_wanted_whole_are_copied():

@@ -20,6 +20,7 @@ from triweld.fusion.memory.places import (
     viewed,
     views_in,
 )
+from triweld.fusion.memory.sparse_scatters import scatters_as_puts
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Node, Value
@@ -50,6 +51,7 @@ def scatter_writes(program: Program, context: PassContext) -> Program:
 
 
 def writes_as_puts(program: Program, model: TimeModel) -> Program:
+    program = scatters_as_puts(program, _sole_writes(program), model)
     steps: dict[Node, _Step] = {}
     reads = Counter(value for node in program for value in node.operands)
     versions: dict[Value, Value] = {}

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from triweld.fusion.limits import LONGEST_VIEW_CHAIN
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.creation import iota
-from triweld.graph.ops.lookup import put, take, walked_position
+from triweld.graph.ops.lookup import put, take, walked_positions
 from triweld.graph.ops.views import (
     along,
     expanded,
@@ -27,7 +27,6 @@ from triweld.graph.symbolic.expressions import Size, at_most, substitute, variab
 from triweld.graph.symbolic.indexing import (
     Index,
     Shape,
-    broadcast_index,
     counter,
     flatten,
     offset_of,
@@ -109,13 +108,9 @@ def scattered(x: Value, place: Value, scatter: Node) -> Value:
     _, updates, *given = scatter.operands
     if not is_plain_view(place):
         return scatter.with_operands([x, updates, *given]).result
-    at, inside = _counters("axis", updates.shape), list(_counters("loaded", place.shape))
-    loaded: dict[int, Size] = {}
-    for axis, (index, size) in enumerate(zip(given, place.shape)):
-        if (walked := walked_position(index, broadcast_index(at, index.shape), size)) is None:
-            loaded[axis] = inside[axis]
-        else:
-            inside[axis] = walked
+    (at, walked), free = walked_positions(scatter), _counters("loaded", place.shape)
+    loaded = {axis: free[axis] for axis, i in enumerate(walked) if i is None}
+    inside = [loaded[axis] if i is None else i for axis, i in enumerate(walked)]
     indices: list[Value | None] = []
     for i, size in zip(look_through_views(place, tuple(inside))[1], x.shape):
         same = [k for k in loaded if (loaded[k], place.shape[k]) == (i, size)]

@@ -82,14 +82,19 @@ def walks_in_order(x: Value, indices: Sequence[Value]) -> bool:
     return is_whole and flatten(place, x.shape) == flatten(at, shape)
 
 
-def has_distinct_indices(scatter: Node) -> bool:
-    """Whether a put's indices count along every axis of its updates, so that no two can meet."""
+def walked_positions(scatter: Node) -> tuple[Index, list[Size | None]]:
+    """An index into a put's updates, and where it lands along each axis whose index only counts."""
     x, updates, *indices = scatter.operands
     at = tuple(counter(f"axis{k}", size) for k, size in enumerate(updates.shape))
-    walked = [
+    return at, [
         walked_position(index, broadcast_index(at, index.shape), size)
         for index, size in zip(indices, x.shape)
     ]
+
+
+def has_distinct_indices(scatter: Node) -> bool:
+    """Whether a put's indices count along every axis of its updates, so that no two can meet."""
+    at, walked = walked_positions(scatter)
     return all(i == 0 or i in walked for i in at)
 
 
