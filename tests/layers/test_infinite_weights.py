@@ -45,9 +45,10 @@ def test_in_a_convolution_and_its_inputs_gradient(name, engine):
     assert_same(*([y, *torch.autograd.grad(y, x, upstream)] for y in results))
 
 
-def test_an_infinite_gradient_reaches_only_the_weights_that_made_its_pixel(engine):
-    x, w, upstream = sample(2, 16, 4, 4), sample(16, 16, 3, 3, grad=True), sample(2, 16, 4, 4)
+@pytest.mark.parametrize("groups", [1, 16])
+def test_an_infinite_gradient_reaches_only_the_weights_that_made_its_pixel(groups, native):
+    (x, upstream), w = sample(2, 2, 16, 4, 4), sample(16, 16 // groups, 3, 3, grad=True)
     upstream[1, 3, 0, 0] = torch.inf
-    run = compiled(lambda x, w: F.conv2d(x, w, padding=1), convolution="triton")
-    results = run(x, w), tap_by_tap(x, w, 1, 1, 1)
+    run = compiled(lambda x, w: F.conv2d(x, w, padding=1, groups=groups), convolution="triton")
+    results = run(x, w), tap_by_tap(x, w, groups, 1, 1)
     assert_same(*(torch.autograd.grad(y, w, upstream) for y in results))

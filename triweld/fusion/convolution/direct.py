@@ -110,8 +110,10 @@ def _for_each_pixel(weights: Value, phases: Shape, shape: Shape) -> Value:
     return weights
 
 
-def summed_over_the_pixels(gemm: ImplicitGemm, geometry: Geometry, model: TimeModel) -> Value:
-    """The weight's gradient.
+def summed_over_the_pixels(
+    gemm: ImplicitGemm, is_inside: Value, geometry: Geometry, model: TimeModel
+) -> Value:
+    """The weight's gradient. On a CPU, a pixel counts for a tap where that `is_inside` the image.
 
     On a GPU, the taps along the image's rows are reductions of one kernel. Each first adds its
     products over a strip of rows, and so they share most of their loads.
@@ -126,7 +128,10 @@ def summed_over_the_pixels(gemm: ImplicitGemm, geometry: Geometry, model: TimeMo
     strips = batch * (rows // height), height, product(others)
     columns = across * geometry.weight[1]
     left = moved(gemm.left, (groups, filters, *strips, 1, 1), (2, 4, 6, 0, 1, 3, 5))
-    right = moved(gemm.right, (groups, 1, *strips, down, columns), (2, 4, 6, 0, 1, 3, 5))
+    right, is_inside = (
+        moved(x, (groups, 1, *strips, down, columns), (2, 4, 6, 0, 1, 3, 5))
+        for x in (gemm.right, is_inside)
+    )
 
     def piece(x: Value, row: int, tap: int) -> Value:
         x = narrow(narrow(x, axis=5, start=row, length=1), axis=6, start=tap, length=1)
@@ -136,6 +141,7 @@ def summed_over_the_pixels(gemm: ImplicitGemm, geometry: Geometry, model: TimeMo
     parts = _parts(pixels // height, columns * groups * filters, model) if is_a_gpu else (1, pixels)
     for tap in range(down):
         total = gradients[0] * piece(right, 0, tap)
+        total = total if is_a_gpu else select(piece(is_inside, 0, tap), total, 0.0)
         for row in range(1, height):
             total = multiply_add(gradients[row], piece(right, row, tap), total)
         sums.append(reduce_sum(unflattened(total, 0, parts, 0), axes=1))

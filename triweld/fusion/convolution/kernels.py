@@ -49,7 +49,9 @@ def _sum_of_products(node: Node, channels_last: ChannelsLast) -> Value:
         operands[: len(images_of(node))] = map(channels_last.copied, images_of(node))
     gemm = as_a_gemm(node := node.with_operands(operands))
     if is_narrow and node.op is convolution_weight_grad:
-        return summed_over_the_pixels(gemm, geometry, settings.model)
+        return summed_over_the_pixels(
+            gemm, outside_the_padding(node).right, geometry, settings.model
+        )
     if is_narrow and isinstance(target, GpuTarget):
         is_long = settings.model.guess(gemm.left.shape[3]) > target.most_written_out_terms
         if is_large or is_long:
