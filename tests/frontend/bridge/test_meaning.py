@@ -355,6 +355,18 @@ def test_eval_and_for_inference_switch_a_model_as_its_own_eval_does(in_python):
     torch.testing.assert_close(tw.evaluate(predictor, x), model(x), **NEAR)
 
 
+def test_running_statistics_are_updated_through_a_detached_view():
+    class Narrowed(nn.BatchNorm1d):
+        def forward(self, x):
+            statistics = self.running_mean.detach()[:2], self.running_var.detach()[:2]
+            return F.batch_norm(x, *statistics, training=self.training)
+
+    model, x = Narrowed(3).to(DEVICE), sample(5, 2)
+    program = tw.capture(model, x)
+    assert_same(tw.evaluate(program, x), model(x))
+    torch.testing.assert_close(dict(program.parameters), dict(model.state_dict()))
+
+
 def test_dropout_is_switched_in_a_function_but_not_where_a_model_keeps_it_on():
     class Sampling(nn.Module):
         def forward(self, x):

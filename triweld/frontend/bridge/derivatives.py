@@ -28,7 +28,7 @@ _SAME_GRADIENT = frozenset(
     sin softmax stack sub sum tanh where
     """.split()
 )
-_STATISTICS = ("running_mean", "running_var")
+STATISTICS = ("running_mean", "running_var")
 
 
 def has_its_gradient(op: OpOverload) -> bool:
@@ -52,7 +52,7 @@ def with_torchs_gradient(
     derivative, as the weights of a loss do. A gradient for one of those is then an error.
     """
     name, names = op.overloadpacket.__name__, (x.name for x in schema_of(op).arguments)
-    operands = [x for key, x in (*zip(names, args), *kwargs.items()) if key not in _STATISTICS]
+    operands = [x for key, x in (*zip(names, args), *kwargs.items()) if key not in STATISTICS]
     floats = list({id(x): x for x in tree_leaves(operands) if is_float(x)}.values())
     if is_under_vmap():  # where autograd cannot be called
         reason = markers.failure_of(name, line, RuntimeError("it is under vmap"))

@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from triweld.frontend.aten.decompositions import decompositions
 from triweld.frontend.aten.table import aten
 from triweld.frontend.bridge import markers
-from triweld.frontend.bridge.derivatives import has_its_gradient, with_torchs_gradient
+from triweld.frontend.bridge.derivatives import STATISTICS, has_its_gradient, with_torchs_gradient
 from triweld.frontend.bridge.exporting import TRACKED, refusal
 from triweld.frontend.bridge.markers import is_float
 from triweld.frontend.fx.queries import example, name_of, origin_of
@@ -35,9 +35,9 @@ from triweld.support.errors import TriweldError
 
 OWN_PRECISION = "triweld_own_precision"  # in a node's meta["custom"]: it is in an autocast block
 _MODE_FLAGS = ("train", "training", "use_input_stats")
+_DETACHING = (aten.detach.default, aten.detach_.default)
 _REPLACED: dict[Any, Callable[..., Any]] = {
     aten.view.default: aten.reshape.default,  # decomposing may change the strides that it needs
-    aten.detach_.default: aten.detach.default,
     aten.requires_grad_.default: lambda x, *wanted: x,
     aten.scaled_dot_product_attention.default: decomposed_sdpa,
 }
@@ -115,13 +115,15 @@ class _Retracer(Interpreter):
             return self._block(*args)
         if not isinstance(target, OpOverload) or target.namespace == "triweld":
             return target(*args, **kwargs)
+        if target in _DETACHING:
+            return self._state.detached(args[0]) if is_float(args[0]) else args[0]
         written = _written_by(target, args, kwargs)
         with torch.fx.traceback.annotate({OWN_PRECISION: self._is_in_autocast}):
-            if self._node.meta.get(TRACKED, self._tracks) and target not in _DETACHING:
+            if self._node.meta.get(TRACKED, self._tracks):
                 result = self._tracked(target, args, kwargs, written)
             else:
                 result = self._untracked(target, args, kwargs, written)
-            for x in written:
+            for x in (*written, *_statistics_updated_by(target, args, kwargs)):
                 self._state.share_write(x)
         return result
 
@@ -179,12 +181,7 @@ class _Retracer(Interpreter):
                 return y
             return self._state.detached(y)
 
-        if op in _DETACHING:
-            return self._state.detached(args[0]) if is_float(args[0]) else result
         return tree_map(cut, result)
-
-
-_DETACHING = (aten.detach.default, aten.detach_.default)
 
 
 def _root(x: Tensor) -> Tensor:
@@ -207,6 +204,15 @@ def _written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     given = _named(op, args, kwargs)
     names = [x.name for x in schema_of(op).arguments if x.alias_info and x.alias_info.is_write]
     return [x for x in tree_leaves([given.get(name) for name in names]) if isinstance(x, Tensor)]
+
+
+def _statistics_updated_by(
+    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[Tensor]:
+    """What a norm in training mode writes, which its schema does not say."""
+    given = _named(op, args, kwargs)
+    is_training = any(given.get(name) is True for name in _MODE_FLAGS)
+    return [x for name in STATISTICS if is_training and is_float(x := given.get(name))]
 
 
 def _in_inference_mode(
