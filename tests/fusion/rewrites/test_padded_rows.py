@@ -83,8 +83,12 @@ def test_a_reshaped_result_of_cublas_is_still_loaded_in_vectors():
     assert report.kernels and not any(x._launch.misaligned for x in report.kernels)
 
 
-def test_a_ragged_depth_in_fp16_is_summed_before_it_is_rounded():
-    x, y = (sample(*shape, dtype=torch.half).zero_() for shape in ((16, 1025), (1025, 16)))
-    x[:, 0], x[:, -1], y[0], y[-1] = -256, 256, 256, 257  # each term alone would overflow
-    run = compiled(torch.mm, target="sm_90", gemm="library")
-    assert run(x, y).eq(256).all()
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16])
+def test_a_ragged_depth_is_summed_before_it_is_rounded(dtype):
+    x, y = (sample(*shape, dtype=dtype).zero_() for shape in ((16, 1025), (1025, 16)))
+    # The two terms nearly cancel. Each alone would overflow fp16, and lose its last bit in bf16.
+    x[:, 0], x[:, -1], y[0], y[-1] = -256, 258, 260, 258
+    options = {"target": "sm_90", "gemm": "library"}
+    (program,) = tw.explain(torch.mm, x, y, **options).programs
+    assert [x.attrs["ragged"] for x in program if x.op.name == "cublas"] == ["k"]
+    assert compiled(torch.mm, **options)(x, y).eq(4).all()

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import torch
+
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.gpu import GpuTarget
-from triweld.fusion.targets.time_model import LIBRARY_MARGIN, Work
+from triweld.fusion.targets.time_model import LIBRARY_MARGIN, TimeModel, Work
 from triweld.graph.nodes import Node
 from triweld.graph.ops.matmul import contracted_size, matmul, sums_by_blocks
 from triweld.graph.ops.patches import is_windowed
@@ -26,11 +28,12 @@ def bare_library_seconds(gemms: Sequence[Node], own: float, settings: FusionSett
     is_offered = isinstance(model.target, GpuTarget) and settings.gemm == "auto" and are_plain
     if not is_offered or own < 2 * model.target.library_call_seconds:
         return math.inf
+    calls = (library_work(x, x.operands[0].dtype, model) for x in gemms)
+    return sum(map(model.library_seconds, calls)) / LIBRARY_MARGIN
 
-    def seconds(gemm: Node) -> float:
-        (x, y), size = gemm.operands[:2], model.guess(gemm.result.type.numel)
-        moved = model.bytes(x) + model.bytes(y) + size * x.dtype.itemsize
-        flops = 2 * size * model.guess(contracted_size(gemm))
-        return model.library_seconds(Work(moved, flops=flops, dtype=x.dtype))
 
-    return sum(map(seconds, gemms)) / LIBRARY_MARGIN
+def library_work(gemm: Node, stored: torch.dtype, model: TimeModel) -> Work:
+    """That of one call, which reads both operands and stores its result in the dtype `stored`."""
+    (x, y), size = gemm.operands[:2], model.guess(gemm.result.type.numel)
+    moved = model.bytes(x) + model.bytes(y) + size * stored.itemsize
+    return Work(moved, flops=2 * size * model.guess(contracted_size(gemm)), dtype=x.dtype)

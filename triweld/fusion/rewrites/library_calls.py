@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from triweld.fusion.loops.library import library_work
 from triweld.fusion.memory.layout import overwritten, strides_of
 from triweld.fusion.memory.padded_rows import has_ragged_rows, padded_strides
 from triweld.fusion.settings import FusionSettings
@@ -65,10 +66,11 @@ def cublas_seconds(call: Node, strides: Mapping[Value, Shape], model: TimeModel)
         slowdown = gpu.library_misalignment.get(math.gcd(ALIGNMENT, *rows), 1)
     if dtype == torch.float32 and model.tf32 and steps[0][not call.attrs["transpose_x"]] != 1:
         slowdown *= gpu.library_tf32_transposing
-    flops = 2 * model.guess(call.result.type.numel * contracted_size(call))
-    work = Work(sum(map(model.bytes, tensors)), flops=flops, dtype=dtype)
+    seconds = model.library_seconds(library_work(call, call.result.dtype, model), slowdown)
+    if call.attrs["ragged"] == "k":  # the first sum is stored, and loaded again
+        seconds += model.seconds(Work(2 * model.bytes(call.result)))
     is_thin = min(map(model.guess, (call.result.shape[-1], contracted_size(call)))) < ALIGNMENT
-    return model.library_seconds(work, slowdown) * (gpu.library_thin_matrices if is_thin else 1)
+    return seconds * (gpu.library_thin_matrices if is_thin else 1)
 
 
 def _loops_of(gemm: Node) -> tuple[str, str, str]:
@@ -86,8 +88,6 @@ def _ragged_loop(gemm: Node, model: TimeModel) -> str | None:
     lengths = dict(zip("mnk", map(model.guess, (*gemm.result.shape, contracted_size(gemm)))))
     ragged = [loop for loop, n in lengths.items() if n * x.dtype.itemsize % ALIGNMENT]
     contiguous = {loops[-1] for loops in _loops_of(gemm)}
-    if x.dtype == torch.float16:  # a part of the sum could overflow where the whole does not
-        contiguous.discard("k")
     long = (z for z in ragged if z in contiguous and lengths[z] >= GpuTarget.shortest_padded_row)
     return max(long, key=lengths.__getitem__, default=None) if x.rank == y.rank == 2 else None
 
@@ -114,7 +114,9 @@ def with_library_gemms(
         layout = padded_strides(gemm.result.shape) if is_padded else None
         is_plain = not extras and dtype == operands[0].dtype and dtype.itemsize > 1
         ragged = _ragged_loop(gemm, model) if is_plain else None
-        return cublas(*operands, *extras, **attrs, dtype=dtype, layout=layout, ragged=ragged)
+        summed = accumulated(dtype) if ragged == "k" else dtype  # no part of a sum is rounded
+        result = cublas(*operands, *extras, **attrs, dtype=summed, layout=layout, ragged=ragged)
+        return converted(result, dtype)
 
     def with_extras(node: Node) -> Value | None:
         found = _gemm_and_bias(node) or (gpu and _gemm_and_scales(node, gpu))

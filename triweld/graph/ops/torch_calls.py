@@ -9,6 +9,8 @@ import torch
 
 from triweld.support.errors import TriweldError
 
+_WHOLE = 16  # cuBLAS's quick kernels take sizes that are multiples of so many elements
+
 
 def strided_copy(x: torch.Tensor, *, strides: Any) -> torch.Tensor:
     buffer = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
@@ -90,24 +92,21 @@ def library_gemm(
         return _gemm_of_8_bits(x, y, *extras, dtype=dtype)
     if attrs["layout"] is not None:
         out["out"] = x.new_empty_strided((len(x), y.size(1)), attrs["layout"], dtype=dtype)
-    if attrs["ragged"] is not None and (attrs["ragged"] != "k" or _may_round_partial_sums()):
-        result = out["out"] if out else x.new_empty(len(x), y.size(1))
-        return _gemm_in_two(x, y, result, attrs["ragged"])
-    if extras:
-        return torch.addmm(extras[0], x, y, **out)
     if dtype != x.dtype == torch.float16 and _would_lose_fp16(x):
         wide = torch.float32 if x.is_cuda else torch.float64
         return torch.matmul(x.to(wide), y.to(wide), **out).to(dtype)
+    would_round_a_part = attrs["ragged"] == "k" and dtype.itemsize < 4
+    if attrs["ragged"] is not None and not would_round_a_part:
+        result = out["out"] if out else x.new_empty(len(x), y.size(1), dtype=dtype)
+        return _gemm_in_two(x, y, result, attrs["ragged"])
+    if extras:
+        return torch.addmm(extras[0], x, y, **out)
     if dtype == x.dtype or not x.is_cuda:
         return torch.matmul(x.to(dtype), y.to(dtype), **out)
     if x.ndim == y.ndim == 2:
         return torch.mm(x, y, out_dtype=dtype, **out)
     batch, x, y = _as_batches(x, y)
     return torch.bmm(x, y, out_dtype=dtype).view(*batch, x.size(1), y.size(2))
-
-
-def _may_round_partial_sums() -> bool:
-    return bool(torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction)
 
 
 def _would_lose_fp16(x: torch.Tensor) -> bool:
@@ -119,14 +118,18 @@ def _would_lose_fp16(x: torch.Tensor) -> bool:
 
 
 def _gemm_in_two(x: torch.Tensor, y: torch.Tensor, out: torch.Tensor, loop: str) -> torch.Tensor:
-    """The whole multiples of 16 along `loop`, for cuBLAS's quick kernels, and the rest apart."""
+    """The aligned bulk along `loop`, for cuBLAS's quick kernels, and the rest apart."""
     if loop == "n":
         return _gemm_in_two(y.mT, x.mT, out.mT, "m").mT
-    cut = len(y if loop == "k" else x) // 16 * 16
-    if loop == "k":  # the small sum goes first, since it is rounded twice
-        return torch.mm(x[:, cut:], y[cut:], out=out).addmm_(x[:, :cut], y[:cut])
-    torch.mm(x[:cut], y, out=out[:cut])
-    torch.mm(x[cut:], y, out=out[cut:])
+    if not x.is_cuda:
+        x, y = x.to(out.dtype), y.to(out.dtype)
+    widening: dict[str, Any] = {} if x.dtype == out.dtype else {"out_dtype": out.dtype}
+    cut = len(y if loop == "k" else x) // _WHOLE * _WHOLE
+    if loop == "k":
+        torch.mm(x[:, cut:], y[cut:], **widening, out=out)
+        return torch.addmm(out, x[:, :cut], y[:cut], **widening, out=out)
+    torch.mm(x[:cut], y, **widening, out=out[:cut])
+    torch.mm(x[cut:], y, **widening, out=out[cut:])
     return out
 
 
@@ -150,9 +153,9 @@ def _cublas_of_8_bits(x: torch.Tensor, y: torch.Tensor, *extras: Any, dtype: Any
     """It takes sizes that are multiples of 16, both operands along the depth, and in int8 over 16
     rows. Other operands are copied so, with zeros."""
     (rows, depth), columns = x.shape, y.size(1)
-    wide, deep = (-(-n // 16) * 16 for n in (columns, depth))
+    wide, deep = (-(-n // _WHOLE) * _WHOLE for n in (columns, depth))
     is_int8 = x.dtype == torch.int8
-    x, y = _extended(x, max(rows, 17 * is_int8), deep), _extended(y.mT, wide, deep).mT
+    x, y = _extended(x, max(rows, (_WHOLE + 1) * is_int8), deep), _extended(y.mT, wide, deep).mT
     if is_int8:
         return torch.ops.aten._int_mm(x, y)[:rows, :columns]
     scales = list(extras[:2]) or [x.new_ones((), dtype=torch.float32)] * 2
