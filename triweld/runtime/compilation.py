@@ -37,7 +37,8 @@ def parameters_of(launch: Launch) -> list[tuple[str, int]]:
         for value in launch.tensors
     ]
     for tensor, _, _, box in kernel.descriptors:
-        found.append((f"{of_triton.DESCRIPTOR}<{pointees[tensor.dtype]}{list(box)}>", 1))
+        element = "u8" if tensor.dtype == torch.bool else pointees[tensor.dtype]
+        found.append((f"{of_triton.DESCRIPTOR}<{element}{list(box)}>", 1))
     for size in kernel.sizes:
         is_narrow = (
             specialisation.smallest(size) >= -(2**31) and specialisation.largest(size) < 2**31

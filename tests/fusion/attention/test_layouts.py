@@ -1,6 +1,7 @@
 """What an attention kernel streams comes in wide, pipelined loads, from a copy if need be."""
 
 import dataclasses
+import math
 import re
 
 import pytest
@@ -9,7 +10,8 @@ import torch.nn.functional as F
 
 import triweld as tw
 from tests.fusion.attention.accuracy import assert_errs_like_eager, with_gradients
-from tests.helpers import assert_same, compiled, small_chip
+from tests.helpers import assert_same, compiled, sample, small_chip
+from triweld.runtime.cuda import sass
 
 sdpa = F.scaled_dot_product_attention
 QUICK_MEMORY = dataclasses.replace(small_chip(), bandwidth=3e12, launch_seconds=0)
@@ -49,6 +51,41 @@ def test_every_tile_in_the_loop_comes_by_tma(function, length, depth, extra):
     (kernel,) = planned(function, *[empty(32, 12, length, depth) for _ in "qkv"], *extra)
     loop = kernel.source.partition("for start in")[2]
     assert "tl.load" not in loop and "_desc" in loop
+
+
+def with_key_vectors(q, k, v, keep, bias):
+    scores = q @ k.mT + bias[:, None, None]
+    return scores.masked_fill(~keep[:, None, None], -math.inf).softmax(-1) @ v
+
+
+def test_narrow_vectors_over_the_keys_come_by_tma():
+    vectors = empty(32, 512, dtype=torch.bool), empty(32, 512)
+    (kernel,) = planned(with_key_vectors, *[empty(32, 12, 512, 64) for _ in "qkv"], *vectors)
+    (loop,) = sass.innermost_loops(sass.disassembled(kernel.compile().cubin))
+    assert sass.matching(loop, "HGMMA") and not sass.matching(loop, "LDG.")
+
+
+@pytest.mark.parametrize(
+    ("keys", "of_a_buffer"),
+    [
+        (256, lambda x: x[:, :256]),
+        (243, lambda x: x[:, 16:259]),
+        (243, lambda x: x[:1, :243].expand(2, -1)),
+    ],
+    ids=["whole", "sliced", "expanded"],
+)
+@pytest.mark.parametrize("way", ["simulated", "gpu"])
+@pytest.mark.sampled(2)
+def test_values_with_vectors_by_tma(keys, of_a_buffer, way, request):
+    request.getfixturevalue(way)
+    q, k, v = (sample(2, 1, n, 16, dtype=torch.half) for n in (128, keys, keys))
+    vectors = sample(2, 272) > -0.5, sample(2, 272, dtype=torch.half)
+    inputs = [q, k, v, *map(of_a_buffer, vectors)]
+    options = {"target": small_chip(), "attention": "kernel"}
+    (kernel,) = planned(with_key_vectors, *inputs, target=small_chip())
+    described = [x.tensor for x in kernel._launch.kernel.descriptors]
+    assert [x.dtype for x in described if x.rank == 2] == [torch.bool, torch.half]
+    assert_errs_like_eager(compiled(with_key_vectors, **options), with_key_vectors, inputs)
 
 
 def test_tf32_operands_are_contiguous_along_their_depth(tf32):

@@ -143,7 +143,8 @@ class EmulatedGpu(stub_driver.StubGpu):
         try:
             arguments = [next(words) if x.weak else tensor(next(words), x) for x in launch.tensors]
             for (x, _, _, box), (address, *layout) in zip(launch.kernel.descriptors, words):
-                arguments.append(TensorDescriptor(tensor(address, x), *layout, list(box)))
+                base = tensor(address, x).view(torch.uint8 if x.dtype == torch.bool else x.dtype)
+                arguments.append(TensorDescriptor(base, *layout, list(box)))
             with checked(False):
                 kernel[(launched.programs,)](*arguments, *words, **launch.kernel.blocks)
         except Exception as error:  # it cannot pass through the driver

@@ -8,32 +8,36 @@ import torch
 
 from triweld.codegen_triton.emit.terms import Term
 from triweld.codegen_triton.emit.writer import VARIABLES, Descriptor, Writer
-from triweld.fusion.schedule.tma import tma_access
+from triweld.fusion.schedule.tma import TmaAccess, key_vector_access, tma_access
+from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Value
 from triweld.graph.symbolic.expressions import Size
-from triweld.graph.types import QUARTER_FLOATS
+from triweld.graph.types import HALF_FLOATS, QUARTER_FLOATS
+
+_NARROW = (torch.bool, torch.int8, torch.uint8, *HALF_FLOATS)
 
 
 class _Block(NamedTuple):
     descriptor: str
     origin: str
-    variables: tuple[str, str]  # in the order of memory
-    sizes: list[str]  # its batch axes, which are 1, and then those two
+    variables: tuple[str, ...]  # in the order of memory
+    sizes: list[str]  # its other axes, which are 1, and then those
 
     @property
     def is_transposed(self) -> bool:
-        return VARIABLES[self.variables[0]][1] == 1
+        return VARIABLES[self.variables[-1]][1] == 0
 
 
 def load_tile(writer: Writer, tensor: Value, pointer: str, offset: Size) -> Term | None:
-    """Only what a loop streams is loaded so: its operands, and the tiles of an attention bias."""
+    """Only what a loop streams is loaded so: its operands, and attention's biases and masks."""
     loops = writer.index(offset).loops
     is_streamed = loops & writer.open_variables
     if not is_streamed or (block := _block(writer, tensor, pointer, offset)) is None:
         return None
     code = f"{block.descriptor}.load({block.origin})"
     code = f"tl.reshape({code}, [{', '.join(block.sizes[-2:])}])" if len(block.sizes) > 2 else code
-    return writer.assign(f"tl.trans({code})" if block.is_transposed else code, tensor.dtype, loops)
+    code = f"tl.trans({code})" if block.is_transposed else code
+    return writer.assign(code + " != 0" * (tensor.dtype == torch.bool), tensor.dtype, loops)
 
 
 def store_tile(writer: Writer, tensor: Value, pointer: str, offset: Size, term: Term) -> str | None:
@@ -49,16 +53,12 @@ def store_tile(writer: Writer, tensor: Value, pointer: str, offset: Size, term: 
 def _block(
     writer: Writer, tensor: Value, pointer: str, offset: Size, is_a_store: bool = False
 ) -> _Block | None:
-    config, itemsize = writer.schedule.config, tensor.dtype.itemsize
-    is_operand = itemsize == 1 and not is_a_store and tensor.dtype in (torch.int8, *QUARTER_FLOATS)
-    is_supported = config.tma and (
-        is_operand or (tensor.dtype.is_floating_point and 1 < itemsize < 8)
-    )
-    known = writer.schedule.specialisation
-    access = tma_access(offset, itemsize, known, is_a_store) if is_supported else None
+    config = writer.schedule.config
+    access = _access(writer, tensor.dtype, offset, is_a_store) if config.tma else None
     if access is None or not set(access.loops) <= VARIABLES.keys():
         return None
-    loops, batch = [VARIABLES[name][0] for name in access.loops], len(access.shape) - 2
+    loops = [VARIABLES[name][0] for name in access.loops]
+    batch = len(access.shape) - len(loops)
     if is_a_store and not writer.ends.keys().isdisjoint(loops):  # it would reach the next group
         return None
     lengths = [config.blocks[loop] // (2 if loop in writer.subtiled else 1) for loop in loops]
@@ -69,3 +69,18 @@ def _block(
         origin[axis] = start if origin[axis] == "0" else f"{start} + {origin[axis]}"
     sizes = ["1"] * batch + list(map(writer.block, loops))
     return _Block(name, f"[{', '.join(origin)}]", access.loops, sizes)
+
+
+def _access(writer: Writer, dtype: torch.dtype, offset: Size, is_a_store: bool) -> TmaAccess | None:
+    known, itemsize = writer.schedule.specialisation, dtype.itemsize
+    # Triton's own pipeline fetches no vector of narrow elements ahead, so each step would wait.
+    if (
+        dtype in _NARROW
+        and not is_a_store
+        and (vector := key_vector_access(offset, itemsize, known))
+    ):
+        block_bytes = writer.schedule.config.blocks["j"] * itemsize
+        return vector if block_bytes >= GpuTarget.tma_stage_bytes else None
+    is_operand = not is_a_store and dtype in (torch.int8, *QUARTER_FLOATS)
+    is_float = dtype.is_floating_point and 1 < itemsize < 8
+    return tma_access(offset, itemsize, known, is_a_store) if is_operand or is_float else None

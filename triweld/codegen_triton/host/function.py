@@ -10,6 +10,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 
+import torch
+
 from triweld.codegen_triton.emit.helpers import HELPERS
 from triweld.codegen_triton.host.launch import Launch
 from triweld.fusion.memory.allocation import Allocate, Free, Rename, Step, plan_allocations
@@ -157,12 +159,16 @@ class TritonHost(_Host):
         if kernel.descriptors and "TensorDescriptor" not in self.imports:
             self.imports += "from triton.tools.tensor_descriptor import TensorDescriptor\n"
         as_bytes = () if launch.specialisation.gpu_with_fp8 else QUARTER_FLOATS
+        views = (".view(torch.uint8)" * (x.tensor.dtype == torch.bool) for x in kernel.descriptors)
         arguments = [
             *(
                 self._tensor_argument(x, ".view(torch.uint8)" * (x.dtype in as_bytes))
                 for x in launch.tensors
             ),
-            *("TensorDescriptor({}, {}, {})".format(*each) for each in self._descriptors(launch)),
+            *(
+                f"TensorDescriptor({x}{view}, {layout}, {block})"
+                for (x, layout, block), view in zip(self._descriptors(launch), views)
+            ),
             *self._integer_arguments(launch),
             *(f"{name}={value}" for name, value in (kernel.blocks | kernel.options).items()),
         ]
