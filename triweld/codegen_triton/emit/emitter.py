@@ -264,9 +264,11 @@ class Emitter:
         mask = writer.mask_for(writer.index(offset).loops, guards)
         address = writer.address(self.pointers[value], offset, mask.loops if mask else frozenset())
         zero = 0.0 if value.dtype in QUARTER_FLOATS else 0
-        masking = f", {mask.code}, other={zero}" if mask else ""
-        loops = loops_of([address, mask] if mask else [address])
-        return writer.assign(f"tl.load({address.code}{masking})", value.dtype, loops)
+        parts, is_turned = [address, *([mask] if mask else [])], writer.hides_a_run(offset)
+        arguments = writer.arguments(parts, transposed=is_turned)
+        code = f"tl.load({arguments}, other={zero})" if mask else f"tl.load({arguments})"
+        code = f"tl.trans({code})" if is_turned else code
+        return writer.assign(code, value.dtype, loops_of(parts))
 
     def _checked_index(
         self, node: Node, axis: int, index: Term, guards: Guards

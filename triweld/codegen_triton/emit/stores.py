@@ -48,7 +48,8 @@ def _store(emitter: Emitter, value: Value, guards: Guards) -> tuple[str, frozens
         return statement, loops
     mask = writer.mask_for(loops, guards)
     address = writer.address(pointer, offset, loops | term.loops)
-    arguments = ", ".join([address.code, term.code, *([mask.code] if mask else [])])
+    parts = [address, term, *([mask] if mask else [])]
+    arguments = writer.arguments(parts, transposed=writer.hides_a_run(offset))
     if scatter is not None and scatter.attrs["add"]:
         return f'tl.atomic_add({arguments}, sem="relaxed")', loops
     return f"tl.store({arguments})", loops

@@ -23,12 +23,14 @@ from triweld.graph.symbolic.expressions import (
     Size,
     at_most,
     ceil_divide,
+    divisors_of,
     render,
     substitute,
     variable,
     variables_of,
 )
 from triweld.graph.symbolic.indexing import Shape, by_blocks
+from triweld.support.compat.of_triton import DEFAULT_LANE_AXIS
 from triweld.support.names import Namer
 
 # For each variable: the loop that it counts, and its axis in a 2-D block. A loop that is the
@@ -254,6 +256,26 @@ class Writer:
         term = self.index(offset)
         code = pointer if offset == 0 else f"{pointer} + {_parenthesised(term)}"
         return self.broadcast(term._replace(code=code), loops)
+
+    def hides_a_run(self, offset: Size) -> bool:
+        """Whether a warp's lanes would go across a tile's runs, whose odd length hides them."""
+        known, step = self.schedule.specialisation, self.schedule.scheduler.addresses.step
+        if not known.may_use_ptx or self.schedule.nest.gemms:
+            return False
+        for loops in ("xr", "mn"):
+            across, along = loops[DEFAULT_LANE_AXIS], loops[1 - DEFAULT_LANE_AXIS]
+            if {*loops} <= variables_of([offset]):
+                is_wide = self.schedule.config.blocks[across] >= GpuTarget.coalesced_columns
+                is_odd = any(known.divisor(n) == 1 for n in divisors_of([offset], along))
+                return is_wide and is_odd and step(offset, along) == 1 != step(offset, across)
+        return False
+
+    def arguments(self, terms: Iterable[Term], transposed: bool) -> str:
+        """The source of a load's or a store's arguments."""
+        return ", ".join(
+            f"tl.trans({x.code})" if transposed and x.loops & VARIABLES.keys() else x.code
+            for x in terms
+        )
 
     def end(self, extent: Size) -> str:
         code = self.index(extent).code
