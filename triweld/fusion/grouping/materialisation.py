@@ -7,13 +7,18 @@ value is not stored, each of those kernels computes it, and so comes to want its
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 from triweld.fusion.grouping.anchors import FUSION_IS_OFF, KERNEL_IS_FULL, AnchorSweep, Cluster
 from triweld.fusion.grouping.recomputation import Reader, Recomputation
-from triweld.fusion.limits import MOST_COPIES, MOST_OPS_IN_A_KERNEL
+from triweld.fusion.limits import (
+    MOST_COPIES,
+    MOST_KERNELS_IN_A_LAUNCH,
+    MOST_OPS_IN_A_KERNEL,
+    MOST_TRACKED,
+)
 from triweld.fusion.loops.elementwise import computes, is_elementwise
 from triweld.fusion.loops.gemm import GemmNest
 from triweld.fusion.loops.kinds import is_fusible, streamed_operands
@@ -64,6 +69,8 @@ class _Sweep:
         self.recomputation = Recomputation(program, self.model, self.in_memory)
         self.updates = {node.operands[1] for node in program if node.op is write}
         self.pointwise_kernels: dict[Hashable, Use] = {}  # by what they read, and how they store
+        self.reader_counts = Counter(x for node in program for x in node.operands)
+        self.peers = Counter(map(self._peer_key, filter(is_elementwise, program)))
         for position, node in reversed(list(enumerate(program))):
             if is_fusible(node):
                 self._assign(node, position)
@@ -154,18 +161,37 @@ class _Sweep:
         for use in readers:
             kernels[use.cluster].append(self._as_a_reader(use))
         needs = [each for uses in kernels.values() for each in self._with_repeats(node, uses)]
-        is_quicker = self.recomputation.prefers_storing(value, needs, int(owner is None))
+        launches = self._share_of_a_launch(node) if owner is None else 0
+        is_quicker = self.recomputation.prefers_storing(value, needs, launches)
         return "recomputing costs more than storing" if is_quicker else None
+
+    def _share_of_a_launch(self, node: Node) -> float:
+        """What a kernel of its own would add, since a small one shares a launch with its peers."""
+        key = self._peer_key(node)
+        return 1 if key is None else 1 / min(self.peers[key], MOST_KERNELS_IN_A_LAUNCH)
+
+    def _peer_key(self, node: Node) -> Hashable | None:
+        """Equal for a GPU's small results of one op that are ready together, as for each layer."""
+        gpu, value = self.model.target, node.result
+        if not isinstance(gpu, GpuTarget) or self.model.guess(value.type.numel) > gpu.looped_tile:
+            return None
+        return node.op, self.anchors.rank_of_last_dependency(value)
 
     def _crowds_an_epilogue(self, node: Node, use: Use) -> bool:
         in_one = isinstance(use.cluster.nest, GemmNest) and use.index_map.loops is not None
         return in_one and _is_arithmetic(node) and self.recomputation.loads_many_tiles(node.result)
 
     def _as_a_reader(self, use: Use) -> Reader:
-        assert use.cluster.nest is not None
-        extents, names = use.cluster.nest.extents, use.cluster.nest.loops_in(use.index_map.at)
-        loops = names if names <= extents.keys() else extents
-        evaluations = math.prod(self.model.guess(extents[name]) for name in loops)
+        nest, gpu = use.cluster.nest, self.model.target
+        assert nest is not None
+        extents = {name: self.model.guess(size) for name, size in nest.extents.items()}
+        names = nest.loops_in(use.index_map.at)
+        evaluations = math.prod(extents[x] for x in (names if names <= extents.keys() else extents))
+        if isinstance(gpu, GpuTarget):
+            # Each thread computes a broadcast value for itself, but outside a loop over a long row.
+            hoisted = {x: min(extents[x], gpu.looped_tile) for x in nest.domain - nest.grid - names}
+            points = math.prod(hoisted.get(x, extents[x]) for x in nest.domain)
+            evaluations = max(evaluations, points // gpu.thread_elements)
         return Reader(evaluations, () if use.index_map.loops is None else use.cluster.sources)
 
     def _with_repeats(self, node: Node, uses: list[Reader]) -> list[Reader]:
@@ -208,7 +234,9 @@ class _Sweep:
             node.result in self.updates or gpu.is_starved_by(size // gpu.pointwise_block)
         )
         sources = self.anchors.roots_of(node)
-        return [x for x in sources if not (is_bundled and x.type.numel == 1 < size)]
+        common = (x for x in sources if size > 1 or self.reader_counts[x] > MOST_TRACKED)
+        numbers = {x for x in common if is_bundled and x.type.numel == 1}
+        return [x for x in sources if x not in numbers]
 
 
 def _is_arithmetic(node: Node) -> bool:

@@ -51,7 +51,7 @@ class Recomputation:
             if node.result not in in_memory and not self._is_worth_loading(node.result):
                 inlined[node.result] = recipe
 
-    def prefers_storing(self, value: Value, readers: Collection[Reader], launches: int) -> bool:
+    def prefers_storing(self, value: Value, readers: Collection[Reader], launches: float) -> bool:
         """Storing takes `launches` more launches: 0 if some kernel computes the value anyway."""
         model, (sources, instructions, _) = self.model, self.recipes[value]
         numel, read, again, written = model.guess(value.type.numel), 0.0, 0.0, 0
@@ -73,9 +73,10 @@ class Recomputation:
             instructions=(instructions - hidden) * evaluations + repeating * repeats,
             launches=0,
         )
+        is_apart = launches > 0
         storing = Work(
-            exposed_bytes=model.bytes(value) * (1 + len(readers)) + launches * (read + written),
-            instructions=launches * instructions * numel,
+            exposed_bytes=model.bytes(value) * (1 + len(readers)) + is_apart * (read + written),
+            instructions=is_apart * instructions * numel,
             launches=launches,
         )
         return model.seconds(storing) <= model.seconds(recomputing)
