@@ -46,15 +46,20 @@ def halves(kernels: Sequence[Measurement], by_workload: bool = False) -> list[li
     return [[x for x, place in zip(kernels, places) if place % 2 == side] for side in (0, 1)]
 
 
-def fitted(kernels: Sequence[Measurement], gpu: GpuTarget) -> GpuTarget:
+def coefficients(gpu: GpuTarget) -> dict[str, float]:
+    return {name: getattr(gpu, name) for name in RATES} | dataclasses.asdict(gpu.costs)
+
+
+def fitted(kernels: Sequence[Measurement], gpu: GpuTarget, only: Sequence[str] = ()) -> GpuTarget:
     """By robust least squares on the logarithms. Long kernels weigh more, up to a point."""
-    costs = dataclasses.asdict(gpu.costs)
-    start = np.log([*(getattr(gpu, name) for name in RATES), *costs.values()])
+    present = coefficients(gpu)
+    names = only or list(present)
+    start = np.log([present[name] for name in names])
 
     def moved(logarithms: np.ndarray) -> GpuTarget:
-        values = np.exp(logarithms).tolist()
-        rates = dict(zip(RATES, values))
-        return dataclasses.replace(gpu, costs=KernelCosts(*values[len(RATES) :]), **rates)
+        values = present | dict(zip(names, np.exp(logarithms).tolist()))
+        rates = {name: values.pop(name) for name in RATES}
+        return dataclasses.replace(gpu, costs=KernelCosts(**values), **rates)
 
     def errors(logarithms: np.ndarray) -> list[float]:
         chip = moved(logarithms)
@@ -69,13 +74,19 @@ def fitted(kernels: Sequence[Measurement], gpu: GpuTarget) -> GpuTarget:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.time_model", description=__doc__)
-    parser.add_argument("--fit", action="store_true", help="fit anew, and print the coefficients")
+    parser.add_argument(
+        "--fit",
+        nargs="*",
+        choices=list(coefficients(GPUS["sm_90"])),
+        metavar="NAME",
+        help="fit these coefficients anew, or all of them, and print them",
+    )
     parser.add_argument("--by-workload", action="store_true", help="halve the workloads instead")
     asked, gpu, measured = parser.parse_args(), GPUS["sm_90"], on_an_h100()
     seen, unseen = halves([x for x in measured if x.code], asked.by_workload)
-    if asked.fit:
-        gpu = fitted(seen, gpu)
-        values = {name: getattr(gpu, name) for name in RATES} | dataclasses.asdict(gpu.costs)
+    if asked.fit is not None:
+        gpu = fitted(seen, gpu, asked.fit)
+        values = coefficients(gpu)
         print(*(f"{name} = {value:.3g}" for name, value in values.items()), "", sep="\n")
     groups = {
         "The fitted half": (seen, True),

@@ -17,15 +17,9 @@ def test_most_of_the_time_that_it_was_not_fitted_to_is_near_its_estimate():
     assert time_model.score(UNSEEN, H100).share >= time_model.GOAL
 
 
-def test_only_the_known_kernels_are_far_off():
-    """docs/time-model.md has the reasons."""
-    far_off = {(x.workload, x.name) for x, _ in time_model.score([*SEEN, *UNSEEN], H100).far_off}
-    assert far_off == {
-        ("bert_train", "arange_ge_bmm_safe_softmax_0"),
-        ("llama_block_train", "sum_0"),
-        ("llama_prefill", "mul_neg_cat_add_0"),
-        ("packed_documents", "bmm_to_copy_mul_safe_softmax_0"),
-    }
+def test_no_kernel_whose_work_a_plan_can_count_is_far_off():
+    far_off = {x.workload for x, _ in time_model.score([*SEEN, *UNSEEN], H100).far_off}
+    assert far_off <= {"packed_documents"}  # its data decides how many blocks are skipped
 
 
 def test_a_fit_finds_a_rate_again():

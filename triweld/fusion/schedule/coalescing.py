@@ -36,6 +36,10 @@ class Addresses:
         """How far an offset moves from the loop's first iteration to its second."""
         return step_of(offset, loop, self.model)
 
+    def gathered_loops(self, offset: Size) -> frozenset[str]:
+        """Those that move an offset only through an index that is loaded."""
+        return self.nest.loops_in((offset,)) - variables_of([offset])
+
     def whole_tiles(self) -> list[Value]:
         """A tensor for each access that takes a register for every element of the kernel's tile."""
         tile = self.nest.domain - {"b"}

@@ -55,6 +55,7 @@ class GemmProblem(NamedTuple):
     epilogue_bytes: int = 4  # loaded and stored
     staged_bytes: int = 4  # of those, how many are in shared memory at once
     epilogue_instructions: int = 0
+    gathers_a_tile: bool = False  # which takes a pointer and a mask for each of a thread's rows
     register_budget: int = GpuTarget.accumulator_registers  # what it leaves for the accumulators
 
     @property
@@ -148,7 +149,7 @@ def _on_a_gpu(
         takes_turns=any(problem.prologues),
         global_accesses=accesses + tiles * area * problem.epilogue_bytes / ALIGNMENT,
         wide_shared_accesses=2 * computed / ALIGNMENT,  # out of the pipeline's buffer, and back
-        narrow_shared_accesses=tiles * area * gpu.statistic_exchanges * bool(problem.fixed_blocks),
+        exchanges=tiles * area * gpu.statistic_exchanges * bool(problem.fixed_blocks),
     )
     if gpu.uses_tensor_cores(problem.dtype, tf32):
         slowdown = gpu.block_sum_slowdown if problem.sums_by_blocks else 1

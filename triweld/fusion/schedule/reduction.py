@@ -28,7 +28,7 @@ class ReductionScheduler(Scheduler[ReductionNest]):
         if part_size := self.nest.part_size:
             steps = (work.programs or 0) * math.ceil(part_size / config.blocks["x"])
             work = work._replace(steps=steps, waits=True)
-        elif config.blocks["r"] > 1 and self._loaded_across_rows():
+        elif config.blocks["r"] > 1 and (self._loaded_across_rows() or self._gathers_across_rows()):
             work = work._replace(strided_results=rows * len(self.nest.reduction_reads))
         if self.extents["r"] <= config.blocks["r"] or not rows:
             return work
@@ -80,6 +80,12 @@ class ReductionScheduler(Scheduler[ReductionNest]):
         addresses = self.addresses
         tiles = (each for each in addresses.varying_with("r", "x") if each[0] in addresses.loads)
         return [x for x, at in tiles if addresses.step(at, "x") == 1 != addresses.step(at, "r")]
+
+    def _gathers_across_rows(self) -> bool:
+        """The same of a tensor whose index along the row is loaded, as for a token's experts."""
+        addresses = self.addresses
+        offsets = (at for _, at in addresses.offsets if "r" in addresses.gathered_loops(at))
+        return any(addresses.step(at, "x") == 1 for at in offsets)
 
     def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
         rows, length = self.extents["x"], self.extents["r"]

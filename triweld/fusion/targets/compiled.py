@@ -38,13 +38,16 @@ def as_compiled(work: Work, code: CodeProfile, gpu: GpuTarget) -> Work:
     total = Mix(*(a * programs + b * work.steps for a, b in zip(once, step)))
     resident = gpu.resident_programs(work.warps, code.registers, code.shared_bytes)
     overflows_l1 = code.spill_bytes * threads * resident > gpu.shared_bytes
+    exchanges = total.narrow_shared_accesses if work.strided_results else 0
     return work._replace(
         instructions=once.instructions * programs,
         loop_instructions=step.instructions * work.steps or work.loop_instructions,
         global_accesses=total.global_accesses,
         narrow_copies=total.narrow_copies,
         wide_shared_accesses=total.wide_shared_accesses,
-        narrow_shared_accesses=total.narrow_shared_accesses,
+        narrow_shared_accesses=total.narrow_shared_accesses - exchanges,
+        exchanges=exchanges,
+        strided_results=0,  # a plan's stand-in for the exchanges
         shuffles=total.shuffles,
         spilled_bytes=4 * total.spill_accesses * overflows_l1,
         resident=1 if work.is_persistent else resident,

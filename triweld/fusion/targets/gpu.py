@@ -32,8 +32,9 @@ class KernelCosts:
     global_access: float = 15.6
     narrow_copy: float = 54.6
     wide_shared_access: float = 12.3
-    narrow_shared_access: float = 19.2
-    shuffle: float = 4.39
+    narrow_shared_access: float = 10.5
+    exchange: float = 33.7
+    shuffle: float = 7.87
     bank_conflict: float = 5.77
     strided_result: float = 418.0
     atomic: float = 91.4
@@ -97,12 +98,14 @@ class GpuTarget(Target):
     shortest_padded_row: ClassVar[int] = 1024
     largest_added_product: ClassVar[int] = 1 << 30  # in bytes, that cuBLAS may store for a kernel
     most_descriptor_axes: ClassVar[int] = 5
+    tma_stage_bytes: ClassVar[int] = 128  # each of its copies starts on so many in shared memory
     most_stages: ClassVar[int] = 8
     mbarrier_bytes: ClassVar[int] = 1024
     grouped_tile_rows: ClassVar[int] = 8  # a GEMM visits so many rows of tiles together, for L2
 
     # Kernels that are bound by memory: elements in a tile, and the warps that they may have.
     pointwise_block: ClassVar[int] = 1024  # eight for each thread make a 16-byte access
+    thread_elements: ClassVar[int] = 8  # of a tile, that share what is broadcast to them
     smallest_pointwise_block: ClassVar[int] = 128
     tensors_at_full_block: ClassVar[int] = 8  # with more, the block is halved to save registers
     reduction_tile: ClassVar[int] = 2048
@@ -164,7 +167,7 @@ class GpuTarget(Target):
     block_sum_slowdown: ClassVar[float] = 1.5  # tensor cores wait while a block's sum is added
     large_tile_epilogue: ClassVar[float] = 0.6  # so many elements of a thread hide its latencies
     statistic_instructions: ClassVar[int] = 8
-    statistic_exchanges: ClassVar[float] = 1.5  # for each element of a tile that is also reduced
+    statistic_exchanges: ClassVar[float] = 0.85  # for each element of a tile that is also reduced
     tma_preference: ClassVar[float] = 1.1  # all the quickest GEMMs that were measured used it
     base_registers: ClassVar[int] = 28  # for addresses and counters
     epilogue_registers: ClassVar[float] = 0.35  # for each byte that the epilogue moves beyond two

@@ -64,7 +64,7 @@ class Work(NamedTuple):
 
     programs: int | None = None  # None for a grid that is not known, and taken to fill the chip
     largest_share: float | None = None  # of the work in one program, unless all are equal
-    launches: int = 1  # 0 for work that is added to other kernels
+    launches: float = 1  # 0 for work that is added to other kernels
 
     # The rest describes a GPU kernel whose config is known. Instructions count for each thread.
     warps: int = 0  # of a program
@@ -80,6 +80,7 @@ class Work(NamedTuple):
     narrow_copies: float = 0
     wide_shared_accesses: float = 0
     narrow_shared_accesses: float = 0
+    exchanges: float = 0  # narrow accesses that combine strided results, which conflict in banks
     shuffles: float = 0
     spilled_bytes: float = 0
     strided_results: float = 0  # of reductions whose elements lie in different warps
@@ -205,6 +206,7 @@ def _kernel_seconds(work: Work, gpu: GpuTarget, tf32: bool) -> float:
         + costs.narrow_copy * work.narrow_copies
         + costs.wide_shared_access * work.wide_shared_accesses
         + costs.narrow_shared_access * work.narrow_shared_accesses
+        + costs.exchange * work.exchanges
         + costs.shuffle * work.shuffles
         + costs.bank_conflict * work.conflicted_flops
         + costs.strided_result * work.strided_results
