@@ -1,12 +1,17 @@
 """Patterns from whole models whose plainest plan is slow. Each gets a good one, and is right."""
 
+from collections import Counter
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import triweld as tw
 from benchmarks.audit.__main__ import findings
-from tests.helpers import DEVICE, assert_same, compiled, sample
+from tests.helpers import DEVICE, assert_fits_the_gpu, assert_same, compiled, sample
+from triweld.codegen_triton.emit import writer
+from triweld.fusion.targets.gpu import GpuTarget
+from triweld.runtime.cuda import sass
 
 
 def image(*shape, dtype=torch.float32):
@@ -158,3 +163,68 @@ def test_updates_that_share_only_a_rate_run_side_by_side(every_engine):
     expected, rate = [x.clone() for x in weights], sample()
     compiled(step)(weights, gradients, rate), step(expected, gradients, rate)
     assert_same(weights, expected)
+
+
+def test_a_program_finds_its_part_of_a_launch_in_few_tests():
+    sizes = [torch.empty(100 + n, device="meta") for n in range(24)]
+    (launch,) = tw.explain(lambda xs: [x.exp() for x in xs], sizes).kernels
+    tests = [line for line in launch.source.splitlines() if "program >=" in line]
+    siblings = Counter(line.index("if") for line in tests)
+    assert len(siblings) == 5 and siblings[4] == 2
+
+
+def normalised_products(x, w, *variances):
+    for variance in variances:
+        x = x @ w * (1 / (variance + 1e-5).sqrt())
+    return x
+
+
+def test_what_each_thread_would_repeat_is_stored_by_one_launch():
+    def kernels(rows):
+        shapes = (rows, 256), (256, 256), *[(256,)] * 6
+        inputs = [torch.empty(shape, device="meta", dtype=torch.half) for shape in shapes]
+        torch.compiler.reset()
+        return tw.explain(normalised_products, *inputs, gemm="triton").kernels
+
+    assert ["sqrt_rn(" in x.source for x in kernels(1 << 17)] == [1] + [0] * 6
+    assert len(kernels(64)) == 6
+
+
+@pytest.mark.sampled(2)
+def test_values_of_stored_broadcasts(every_engine, monkeypatch):
+    monkeypatch.setattr(GpuTarget, "special_function_instructions", 10**6)
+    inputs = sample(40, 16), sample(16, 16) / 4, sample(16).abs() + 1, sample(16).abs() + 2
+    assert tw.explain(normalised_products, *inputs, target="sm_90").launches == 3
+    assert_as_eager(normalised_products, *inputs)
+
+
+def embedding_beside_heads(ids, table, heads, w):
+    return F.embedding(ids, table) + F.linear(heads.transpose(1, 2).flatten(2), w)
+
+
+def test_a_gather_leaves_room_for_the_pointers_of_operands():
+    ids = torch.empty(2, 1500, dtype=torch.int64, device="meta")
+    shapes = (32064, 3072), (2, 32, 1500, 96), (3072, 3072)
+    rest = [torch.empty(shape, device="meta", dtype=torch.half) for shape in shapes]
+    assert_fits_the_gpu(tw.explain(embedding_beside_heads, ids, *rest, gemm="triton"))
+
+
+@pytest.mark.parametrize("function", [torch.sum, torch.softmax])
+def test_lanes_follow_runs_of_odd_length(function):
+    x = torch.empty(256, 64, 208, device="meta", dtype=torch.half)[..., :197]
+    (kernel,) = tw.explain(lambda x: function(x, 1), x).kernels
+    # Lanes that went along the reduced axis would each load from a sector of their own, and then
+    # combine through hundreds of shuffles.
+    assert len(sass.matching(sass.disassembled(kernel.compile().cubin), "SHFL")) < 10
+
+
+@pytest.mark.parametrize("axis", [0, 1], ids=["lanes down the rows", "lanes along the rows"])
+@pytest.mark.sampled(2)
+def test_values_in_runs_of_odd_length(axis, every_engine, monkeypatch):
+    def centred(x):
+        return x - x.sum(1 if axis else (1, 2), keepdim=True)
+
+    monkeypatch.setattr(writer, "DEFAULT_LANE_AXIS", axis)
+    x = whole_numbers(1, *((3, 40, 16) if axis else (2200, 2, 16)))[0].contiguous()[..., :7]
+    assert "tl.trans(" in tw.explain(centred, x, target="sm_90").source
+    assert_as_eager(centred, x)

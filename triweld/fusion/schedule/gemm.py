@@ -160,6 +160,9 @@ class GemmScheduler(Scheduler[GemmNest]):
             gathers_on_the_right=self._gathers_a_window and is_windowed(operands[1]),
             has_a_vector=1 in map(nest.extents.get, "mn") and not (has_extras or is_grouped),
             epilogue_bytes=sum(dtype.itemsize for dtype in stored + loaded),
+            gathers_a_tile=any(
+                x in tiles and self.addresses.gathered_loops(at) for x, at in self.addresses.offsets
+            ),
             staged_bytes=sum(dtype.itemsize for dtype in (*set(stored), *set(loaded))),
             epilogue_instructions=sum(
                 self.model.instructions(x) for x in self.body if x not in before_the_gemms
@@ -190,8 +193,7 @@ class GemmScheduler(Scheduler[GemmNest]):
         """
         offsets, least = [at for _, at in self.addresses.offsets], self.model.target.sector_bytes
         depths = [n & -n for n in divisors_of(offsets, "k") if isinstance(n, int)]
-        gathered = (self.nest.loops_in((at,)) - variables_of([at]) for at in offsets)
-        depths += [least for loops in gathered if "k" in loops]
+        depths += [least for at in offsets if "k" in self.addresses.gathered_loops(at)]
         return min((n for n in depths if n >= least), default=None)
 
     def _register_budget(self, gpu: GpuTarget) -> int:

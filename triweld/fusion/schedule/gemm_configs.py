@@ -44,7 +44,9 @@ def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]
         words = rows * columns * problem.accumulators * max(problem.dtype.itemsize // 4, 1)
         words *= 1 + problem.sums_by_blocks
         allowed = min(2 * budget, most) if config.subtiled else budget
-        allowed = min(allowed, most // 2) if config.peeled else allowed  # its tail takes pointers
+        # A tail takes pointers, and so does a gather beside operands that have their own.
+        if config.peeled or (problem.gathers_a_tile and not config.tma):
+            allowed = min(allowed, most // 2)
         spilled = max(words // (target.warp_size * config.warps) - allowed, 0)
         is_too_small = tensor_cores and rows < target.wgmma_rows <= problem.extents["m"]
         # Each group has a matrix of its own, so a narrow tile gets too little from L2.
