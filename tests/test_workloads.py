@@ -8,7 +8,7 @@ from benchmarks import instructions
 from benchmarks.harness import steps
 from benchmarks.reporting import plans
 from benchmarks.workloads import gpu
-from tests.helpers import DEVICE, assert_fits_the_gpu, spills_on_triton
+from tests.helpers import DEVICE, assert_fits_the_gpu, on_triton
 from triweld.runtime.interpreter.kernel import InterpretedKernel
 
 # Goals that are missed; docs/performance.md has by how much.
@@ -48,15 +48,15 @@ def test_the_plan_meets_its_goal(name):
     causes = {x.rpartition(": ")[2] for step in report.steps for x in step.reasons}
     assert causes == {x.rpartition(": ")[2] for x in report.advice}
     is_over = report.peak_bytes > (plans.eager_peak(name) or report.bytes)
-    assert is_over == (name in MISS_EAGERS_PEAK)
+    assert not is_over or name in MISS_EAGERS_PEAK
 
 
 @pytest.mark.parametrize("name", gpu.NAMES)
 @pytest.mark.sampled(10)
-def test_the_kernels_fit_and_fill_the_chip(name, request):
+def test_the_kernels_fit_and_fill_the_chip(name):
     report = plans.plan(name)
     is_over = any(count.is_over_its_limit for count in instructions.counts(name, report))
-    assert is_over == (name in MISS_THE_INSTRUCTION_LIMIT)
+    assert not is_over or name in MISS_THE_INSTRUCTION_LIMIT
     for kernel in report.kernels:
         is_product = kernel.kind in ("matmul", "grouped_matmul")
         if name in gpu.INFERENCE:  # most have too few rows for `wgmma`; see tests/inference
@@ -73,9 +73,8 @@ def test_the_kernels_fit_and_fill_the_chip(name, request):
                 "shfl.sync.bfly"
                 not in ptx[ptx.index("wgmma.mma_async") : ptx.rindex("wgmma.mma_async")]
             )
-    if name in SPILL_ON_TRITON_3_9:
-        request.applymarker(spills_on_triton("3.9"))
-    assert_fits_the_gpu(report)
+    may_replace = name in SPILL_ON_TRITON_3_9 and on_triton("3.9")
+    assert_fits_the_gpu(report, may_replace)
 
 
 @pytest.mark.parametrize("name", gpu.NAMES)

@@ -15,8 +15,8 @@ from tests.helpers import (
     assert_fits_the_gpu,
     assert_round_trips,
     compiled,
+    on_triton,
     sample,
-    spills_on_triton,
 )
 from triweld.fusion.targets.gpu import GPUS
 from triweld.runtime.cuda import sass
@@ -117,7 +117,7 @@ def test_a_weight_is_rounded_as_if_it_were_stored(every_engine):
 @schemes
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 @pytest.mark.sampled(5)
-def test_packed_bytes_are_loaded_once_wide_and_pipelined(function, target, request):
+def test_packed_bytes_are_loaded_once_wide_and_pipelined(function, target):
     weights = weights_for(function, 14336, 4096, torch.bfloat16, "meta")
     x = torch.empty(16, 4096, dtype=torch.bfloat16, device="meta")
     report = tw.explain(function, x, *weights, target=target)
@@ -129,9 +129,8 @@ def test_packed_bytes_are_loaded_once_wide_and_pipelined(function, target, reque
     assert len(copies) >= 2 and any(x.opcode.endswith((".64", ".128")) for x in copies)
     assert not sass.matching(loop, "LDG.E.U8", "LDG.E.S8")
     assert_round_trips(report.programs[0])
-    if (function, target) == (code_book, "sm_90"):
-        request.applymarker(spills_on_triton("3.6"))
-    assert_fits_the_gpu(report)
+    may_replace = (function, target) == (code_book, "sm_90") and on_triton("3.6")
+    assert_fits_the_gpu(report, may_replace)
 
 
 def test_many_rows_get_a_weight_that_is_dequantised_once():

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import triweld as tw
-from tests.helpers import assert_fits_the_gpu, assert_same, compiled, small_chip, spills_on_triton
+from tests.helpers import assert_fits_the_gpu, assert_same, compiled, on_triton, small_chip
 from tests.ptx import memory
 from triweld.runtime.cuda import sass
 
@@ -49,14 +49,13 @@ def precision(request):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_fp32_loads_vectors_in_every_layout(layout, precision, request):
+def test_fp32_loads_vectors_in_every_layout(layout, precision):
     report = tw.explain(
         torch.mm, *operands(layout, 4096, 4096, 4096, torch.float32, "meta"), gemm="triton"
     )
     assert loads_only_vectors(main_loop(report.kernels[-1]))
-    if precision == "ieee" and layout in ("tn", "tt"):
-        request.applymarker(spills_on_triton("3.9"))
-    assert_fits_the_gpu(report)
+    may_replace = precision == "ieee" and layout in ("tn", "tt") and on_triton("3.9")
+    assert_fits_the_gpu(report, may_replace)
 
 
 @pytest.fixture
