@@ -1,7 +1,5 @@
 """Patterns from whole models whose plainest plan is slow. Each gets a good one, and is right."""
 
-from collections import Counter
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -165,12 +163,23 @@ def test_updates_that_share_only_a_rate_run_side_by_side(every_engine):
     assert_same(weights, expected)
 
 
-def test_a_program_finds_its_part_of_a_launch_in_few_tests():
-    sizes = [torch.empty(100 + n, device="meta") for n in range(24)]
-    (launch,) = tw.explain(lambda xs: [x.exp() for x in xs], sizes).kernels
-    tests = [line for line in launch.source.splitlines() if "program >=" in line]
-    siblings = Counter(line.index("if") for line in tests)
-    assert len(siblings) == 5 and siblings[4] == 2
+def halved(tensors):
+    return [x / 2 for x in tensors]
+
+
+def test_equal_parts_of_a_launch_share_their_machine_code():
+    tensors = [torch.empty(n << 18, device="meta") for n in (2, 3) * 12]
+    (launch,) = tw.explain(halved, tensors).kernels
+    loads = sass.matching(sass.disassembled(launch.compile().cubin), "LDG.")
+    assert list(map(sass.width_of, loads)) == [16, 16]
+
+
+@pytest.mark.sampled(2)
+def test_values_of_parts_that_share_their_code(every_engine):
+    tensors = [sample(n) for n in (256, 70, 512, 70, 128)]
+    tensors += [sample(256, dtype=torch.float64), sample(257)[1:], sample(0)]
+    assert_as_eager(halved, tensors)
+    assert_as_eager(halved, [tensors[0], tensors[2], tensors[1], tensors[3]])
 
 
 def normalised_products(x, w, *variances):
@@ -218,13 +227,12 @@ def test_lanes_follow_runs_of_odd_length(function):
     assert len(sass.matching(sass.disassembled(kernel.compile().cubin), "SHFL")) < 10
 
 
-@pytest.mark.parametrize("axis", [0, 1], ids=["lanes down the rows", "lanes along the rows"])
 @pytest.mark.sampled(2)
-def test_values_in_runs_of_odd_length(axis, every_engine, monkeypatch):
+def test_values_in_runs_of_odd_length(every_engine, monkeypatch):
     def centred(x):
-        return x - x.sum(1 if axis else (1, 2), keepdim=True)
+        return x - x.sum(1, keepdim=True)
 
-    monkeypatch.setattr(writer, "DEFAULT_LANE_AXIS", axis)
-    x = whole_numbers(1, *((3, 40, 16) if axis else (2200, 2, 16)))[0].contiguous()[..., :7]
-    assert "tl.trans(" in tw.explain(centred, x, target="sm_90").source
+    monkeypatch.setattr(writer, "LANES_DEFAULT_TO_THE_LAST_AXIS", True)
+    x = whole_numbers(1, 3, 40, 16)[0].contiguous()[..., :7]
+    assert "tl.store(tl.trans(" in tw.explain(centred, x, target="sm_90").source
     assert_as_eager(centred, x)

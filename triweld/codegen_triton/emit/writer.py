@@ -30,7 +30,7 @@ from triweld.graph.symbolic.expressions import (
     variables_of,
 )
 from triweld.graph.symbolic.indexing import Shape, by_blocks
-from triweld.support.compat.of_triton import DEFAULT_LANE_AXIS
+from triweld.support.compat.of_triton import LANES_DEFAULT_TO_THE_LAST_AXIS
 from triweld.support.names import Namer
 
 # For each variable: the loop that it counts, and its axis in a 2-D block. A loop that is the
@@ -258,17 +258,20 @@ class Writer:
         return self.broadcast(term._replace(code=code), loops)
 
     def hides_a_run(self, offset: Size) -> bool:
-        """Whether a warp's lanes would go across a tile's runs, whose odd length hides them."""
+        """Whether a tile is contiguous along its first axis, in odd runs that Triton cannot see.
+
+        A warp's lanes would go across the runs, so such a tile is accessed transposed.
+        """
         known, step = self.schedule.specialisation, self.schedule.scheduler.addresses.step
-        if not known.may_use_ptx or self.schedule.nest.gemms:
+        if not (LANES_DEFAULT_TO_THE_LAST_AXIS and known.may_use_ptx) or self.schedule.nest.gemms:
             return False
-        for loops in ("xr", "mn"):
-            across, along = loops[DEFAULT_LANE_AXIS], loops[1 - DEFAULT_LANE_AXIS]
-            if {*loops} <= variables_of([offset]):
-                is_wide = self.schedule.config.blocks[across] >= GpuTarget.coalesced_columns
-                is_odd = any(known.divisor(n) == 1 for n in divisors_of([offset], along))
-                return is_wide and is_odd and step(offset, along) == 1 != step(offset, across)
-        return False
+        return any(
+            {first, last} <= variables_of([offset])
+            and self.schedule.config.blocks[last] > 1
+            and step(offset, first) == 1 != step(offset, last)
+            and any(known.divisor(n) == 1 for n in divisors_of([offset], first))
+            for first, last in (("x", "r"), ("m", "n"))
+        )
 
     def arguments(self, terms: Iterable[Term], transposed: bool) -> str:
         """The source of a load's or a store's arguments."""

@@ -60,8 +60,8 @@ LOCK = threading.RLock()
 # A child would otherwise inherit a patched Triton, and a lock that no thread of its own holds.
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 DESCRIPTOR = "tensordesc"
-# The axis of a tile that a warp's lanes take where Triton sees no contiguous one.
-DEFAULT_LANE_AXIS = 0 if triton.__version__.startswith("3.6.") else 1
+# Whether a warp's lanes take a tile's last axis where Triton sees no contiguous one.
+LANES_DEFAULT_TO_THE_LAST_AXIS = not triton.__version__.startswith("3.6.")
 Patch = Callable[[Any, str, Any], None]
 
 
