@@ -218,6 +218,16 @@ def test_a_gather_leaves_room_for_the_pointers_of_operands():
     assert_fits_the_gpu(tw.explain(embedding_beside_heads, ids, *rest, gemm="triton"))
 
 
+def test_vectors_over_the_columns_leave_room_for_them_too():
+    def normalised(x, w, mean, factor, scale, bias):
+        return (F.conv2d(x, w, padding=1) - mean) * factor * scale + bias
+
+    shapes = (64, 35, 35, 64), (96, 3, 3, 64), *[(1, 1, 1, 96)] * 4
+    inputs = [torch.empty(x, device="meta").half().permute(0, 3, 1, 2) for x in shapes]
+    (kernel,) = tw.explain(normalised, *inputs, convolution="triton").kernels
+    assert kernel.compile().registers <= 192
+
+
 @pytest.mark.parametrize("function", [torch.sum, torch.softmax])
 def test_lanes_follow_runs_of_odd_length(function):
     x = torch.empty(256, 64, 208, device="meta", dtype=torch.half)[..., :197]

@@ -160,8 +160,9 @@ class GemmScheduler(Scheduler[GemmNest]):
             gathers_on_the_right=self._gathers_a_window and is_windowed(operands[1]),
             has_a_vector=1 in map(nest.extents.get, "mn") and not (has_extras or is_grouped),
             epilogue_bytes=sum(dtype.itemsize for dtype in stored + loaded),
-            gathers_a_tile=any(
-                x in tiles and self.addresses.gathered_loops(at) for x, at in self.addresses.offsets
+            loads_a_tile=bool(loaded),
+            column_vectors=sum(
+                nest.loops_in((at,)) - {"b"} == {"n"} for _, at in self.addresses.offsets
             ),
             staged_bytes=sum(dtype.itemsize for dtype in (*set(stored), *set(loaded))),
             epilogue_instructions=sum(
@@ -208,8 +209,8 @@ class GemmScheduler(Scheduler[GemmNest]):
         if is_light and runs is not None and all(is_whole for _, is_whole in runs):
             return gpu.accumulator_registers
         # A long epilogue that also loads tiles holds them in two layouts.
-        loads_tiles = not self.addresses.stores.keys() >= set(self.addresses.whole_tiles())
-        is_crowded = loads_tiles and self._problem.is_plain and instructions > gpu.light_epilogue
+        problem = self._problem
+        is_crowded = problem.loads_a_tile and problem.is_plain and instructions > gpu.light_epilogue
         is_heavy = instructions > gpu.heavy_epilogue or (is_crowded and not nest.partners)
         return gpu.accumulator_registers // (4 if is_heavy else 2)
 

@@ -38,14 +38,15 @@ def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]
     smallest = problem._replace(extents=problem.least_extents or problem.extents)
     most, sides = target.accumulator_registers, [problem.extents[x] for x in "mn"]
     budget = problem.register_budget if problem.is_aligned and tensor_cores else most // 4
+    loads_much = problem.loads_a_tile or problem.column_vectors > target.light_column_vectors
 
     def rank(config: KernelConfig) -> tuple[int, bool, bool, bool, float, int]:
         rows, columns = config.blocks["m"], config.blocks["n"]
         words = rows * columns * problem.accumulators * max(problem.dtype.itemsize // 4, 1)
         words *= 1 + problem.sums_by_blocks
         allowed = min(2 * budget, most) if config.subtiled else budget
-        # A tail takes pointers, and so does a gather beside operands that have their own.
-        if config.peeled or (problem.gathers_a_tile and not config.tma):
+        # A tail takes pointers. So do operands without TMA, beside what the epilogue loads.
+        if config.peeled or (loads_much and not config.tma):
             allowed = min(allowed, most // 2)
         spilled = max(words // (target.warp_size * config.warps) - allowed, 0)
         is_too_small = tensor_cores and rows < target.wgmma_rows <= problem.extents["m"]

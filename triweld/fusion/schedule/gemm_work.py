@@ -55,7 +55,8 @@ class GemmProblem(NamedTuple):
     epilogue_bytes: int = 4  # loaded and stored
     staged_bytes: int = 4  # of those, how many are in shared memory at once
     epilogue_instructions: int = 0
-    gathers_a_tile: bool = False  # which takes a pointer and a mask for each of a thread's rows
+    loads_a_tile: bool = False  # as for a residual
+    column_vectors: int = 0  # such as a bias, of which a thread holds a quarter
     register_budget: int = GpuTarget.accumulator_registers  # what it leaves for the accumulators
 
     @property

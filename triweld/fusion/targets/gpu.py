@@ -156,6 +156,7 @@ class GpuTarget(Target):
     # These were found by compiling for sm_90.
     accumulator_registers: ClassVar[int] = 128
     light_epilogue: ClassVar[int] = 12
+    light_column_vectors: ClassVar[int] = 2  # a scale and a bias
     light_paired_epilogue: ClassVar[int] = 33
     heavy_epilogue: ClassVar[int] = 70
     hidden_epilogue: ClassVar[int] = 32  # the longest that fits beside a second program
