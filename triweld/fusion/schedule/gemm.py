@@ -161,6 +161,9 @@ class GemmScheduler(Scheduler[GemmNest]):
             has_a_vector=1 in map(nest.extents.get, "mn") and not (has_extras or is_grouped),
             epilogue_bytes=sum(dtype.itemsize for dtype in stored + loaded),
             loads_a_tile=bool(loaded),
+            gathers_a_tile=any(
+                x in tiles and self.addresses.gathered_loops(at) for x, at in self.addresses.offsets
+            ),
             column_vectors=sum(
                 nest.loops_in((at,)) - {"b"} == {"n"} for _, at in self.addresses.offsets
             ),

@@ -38,16 +38,13 @@ def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]
     smallest = problem._replace(extents=problem.least_extents or problem.extents)
     most, sides = target.accumulator_registers, [problem.extents[x] for x in "mn"]
     budget = problem.register_budget if problem.is_aligned and tensor_cores else most // 4
-    loads_much = problem.loads_a_tile or problem.column_vectors > target.light_column_vectors
 
     def rank(config: KernelConfig) -> tuple[int, bool, bool, bool, float, int]:
         rows, columns = config.blocks["m"], config.blocks["n"]
         words = rows * columns * problem.accumulators * max(problem.dtype.itemsize // 4, 1)
         words *= 1 + problem.sums_by_blocks
         allowed = min(2 * budget, most) if config.subtiled else budget
-        # A tail takes pointers. So do operands without TMA, beside what the epilogue loads.
-        if config.peeled or (loads_much and not config.tma):
-            allowed = min(allowed, most // 2)
+        allowed = min(allowed, most // 2) if _takes_many_pointers(problem, config) else allowed
         spilled = max(words // (target.warp_size * config.warps) - allowed, 0)
         is_too_small = tensor_cores and rows < target.wgmma_rows <= problem.extents["m"]
         # Each group has a matrix of its own, so a narrow tile gets too little from L2.
@@ -62,6 +59,17 @@ def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]
     distinct = {str(config): config for config in _gpu_configs(problem, target, tensor_cores)}
     ranked = sorted(((rank(config), config) for config in distinct.values()), key=lambda x: x[0])
     return [dataclasses.replace(config, may_spill=key[0] > 0) for key, config in ranked]
+
+
+def _takes_many_pointers(problem: GemmProblem, config: KernelConfig) -> bool:
+    """Whether they leave no room for the largest accumulator, as those of a peeled tail do.
+
+    Without TMA, a gather has one for each of a thread's rows, and so has a tall tile's operand.
+    """
+    is_tall = config.blocks["m"] > GpuTarget.typical_gemm_tile
+    loads_much = problem.loads_a_tile or problem.column_vectors > GpuTarget.light_column_vectors
+    is_crowded = problem.gathers_a_tile or (is_tall and loads_much)
+    return config.peeled or (is_crowded and not config.tma)
 
 
 def best_work(problem: GemmProblem, model: TimeModel) -> Work:

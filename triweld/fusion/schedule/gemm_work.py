@@ -56,6 +56,7 @@ class GemmProblem(NamedTuple):
     staged_bytes: int = 4  # of those, how many are in shared memory at once
     epilogue_instructions: int = 0
     loads_a_tile: bool = False  # as for a residual
+    gathers_a_tile: bool = False  # as for an embedding
     column_vectors: int = 0  # such as a bias, of which a thread holds a quarter
     register_budget: int = GpuTarget.accumulator_registers  # what it leaves for the accumulators
 
