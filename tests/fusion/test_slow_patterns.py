@@ -246,3 +246,19 @@ def test_values_in_runs_of_odd_length(every_engine, monkeypatch):
     x = whole_numbers(1, 3, 40, 16)[0].contiguous()[..., :7]
     assert "tl.store(tl.trans(" in tw.explain(centred, x, target="sm_90").source
     assert_as_eager(centred, x)
+
+
+def norm_of_a_transposed_sum(x, y):
+    return F.layer_norm(x + F.gelu(y[..., :-1]).mT, x.shape[-1:])
+
+
+def test_a_row_that_is_transposed_as_it_loads_is_read_once():
+    shapes = (8, 499, 768), (8, 768, 500)
+    inputs = [torch.empty(shape, device="meta", dtype=torch.half) for shape in shapes]
+    (kernel,) = unmarked(norm_of_a_transposed_sum, *inputs).kernels
+    assert kernel.source.count("tl.load(") == 2 and "for start" not in kernel.source
+
+
+@pytest.mark.sampled(2)
+def test_values_of_rows_that_are_transposed_as_they_load(every_engine):
+    assert_as_eager(norm_of_a_transposed_sum, sample(2, 9, 520), sample(2, 520, 10))

@@ -99,6 +99,9 @@ class ReductionScheduler(Scheduler[ReductionNest]):
             columns = columns if columns <= gpu.longest_resident_row else gpu.looped_tile
             block = halved_to_fill(max(gpu.reduction_tile // columns, 1), 1, rows, programs)
             block = min(block, next_power_of_two(rows))
+        elif self._is_better_held_whole(gpu):
+            block = min(gpu.longest_resident_row // columns, next_power_of_two(rows))
+            per_thread *= 2
         else:
             block = max(gpu.reduction_tile // columns, gpu.transpose_tile)
             least = max(
@@ -126,6 +129,14 @@ class ReductionScheduler(Scheduler[ReductionNest]):
                 warps = min(warps, max(warps // 2, gpu.strip_warps))
         peeled = columns < length and self._has_padded_rows()
         return [KernelConfig({"x": block, "r": columns}, warps, peeled=peeled)]
+
+    def _is_better_held_whole(self, gpu: GpuTarget) -> bool:
+        """Whether rows that are transposed as they load, and read twice, fit a larger tile."""
+        block = gpu.longest_resident_row // next_power_of_two(self.extents["r"])
+        fits = gpu.coalesced_columns <= block <= 2 * gpu.coalesced_columns
+        is_light = len(set(self.addresses.varying_with("r", "x"))) <= gpu.loaded_tiles // 2
+        is_read_twice = needs_a_storing_pass(self.body, self.nest, self.addresses.stores)
+        return fits and is_light and is_read_twice and self._has_contiguous_rows()
 
     def _is_in_the_cache(self) -> bool:
         return self.addresses.bytes_moved(self.model) <= self.model.target.cache_bytes / 2
