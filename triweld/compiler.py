@@ -14,6 +14,7 @@ import torch
 from triweld.fusion.attention.fusing import fuse_attention
 from triweld.fusion.loops.kinds import is_fusible
 from triweld.fusion.settings import FusionSettings
+from triweld.fusion.targets.calibration import calibrated
 from triweld.fusion.targets.gpu import target_of
 from triweld.fusion.targets.lookup import find_target
 from triweld.fusion.targets.target import Target
@@ -140,7 +141,7 @@ class Options:
 
     def target_for(self, device: torch.device) -> Target:
         """The named target, or else the GPU that tools plan for."""
-        return target_of(device) if self.target is None else find_target(self.target)
+        return calibrated(target_of(device)) if self.target is None else find_target(self.target)
 
 
 def _check_device(device: str | torch.device) -> None:

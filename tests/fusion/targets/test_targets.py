@@ -1,5 +1,6 @@
 """Every plan can be launched on its target, and a chip that Triweld cannot use is refused."""
 
+import dataclasses
 import types
 
 import pytest
@@ -56,6 +57,34 @@ def test_a_gpu_that_triweld_cannot_use_is_refused(monkeypatch, hip, major, cause
     with pytest.raises(tw.TriweldError, match=cause):
         gpu_of(device)
     assert target_of(device).name == "sm_90"
+
+
+def described(monkeypatch, capability, multiprocessors, **figures):
+    chip = types.SimpleNamespace(name="Some GPU", multi_processor_count=multiprocessors, **figures)
+    (chip.major, chip.minor), chip.shared_memory_per_block_optin = divmod(capability, 10), 99 << 10
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: chip)
+    return target_of.__wrapped__(torch.device("cuda", 0))
+
+
+def test_a_gpu_is_planned_for_with_the_figures_that_it_reports(monkeypatch):
+    """An L4 has an RTX 4090's architecture, and under a third of its bandwidth."""
+    memory = {"L2_cache_size": 48 << 20, "memory_clock_rate": 6_251_000, "memory_bus_width": 192}
+    cores = {"clock_rate": 2_040_000, "max_threads_per_multi_processor": 1536}
+    gpu = described(monkeypatch, 89, 58, **memory, **cores)
+    assert (gpu.cache_bytes, gpu.resident_programs(4, 16, 0)) == (48 << 20, 12)
+    assert 250e9 < gpu.bandwidth < 300e9 and 14e12 < gpu.scalar_rate < 15.2e12
+
+
+@pytest.mark.parametrize(("capability", "multiprocessors"), [(120, 84), (121, 48), (130, 84)])
+def test_a_desktop_blackwell_does_not_get_a_b200s_rates(monkeypatch, capability, multiprocessors):
+    gpu = described(monkeypatch, capability, multiprocessors, clock_rate=0, memory_clock_rate=0)
+    assert 0 < gpu.bandwidth < 2e12 and 0 < gpu.matrix_rate < 150e12 and gpu.fp64_share == 1 / 64
+
+
+def test_an_h100_has_the_rates_that_were_fitted_to_it(monkeypatch):
+    clocks = {"clock_rate": 1_980_000, "memory_clock_rate": 2_619_000, "memory_bus_width": 5120}
+    gpu, fitted = described(monkeypatch, 90, 132, **clocks), GPUS["sm_90"]
+    assert dataclasses.replace(gpu, chip="", shared_bytes=fitted.shared_bytes) == fitted
 
 
 def test_a_target_older_than_ampere_is_refused():

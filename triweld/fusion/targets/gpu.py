@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 
 import torch
 
-from triweld.fusion.targets.calibration import calibrated
 from triweld.fusion.targets.target import Target
 
 OLDEST_CAPABILITY = 80
@@ -51,6 +50,7 @@ class KernelCosts:
 class GpuTarget(Target):
     capability: int
     shared_bytes: int  # the most that one program can have
+    resident_warps: int = 64  # on a multiprocessor
     launch_seconds: float = 2.9e-6  # with the gap before the next kernel
     costs: KernelCosts = KernelCosts()
     # The share of `flop_rate` that cuBLAS and cuDNN reach: with tensor cores, and without them.
@@ -83,7 +83,6 @@ class GpuTarget(Target):
 
     warp_size: ClassVar[int] = 32
     cache_line_bytes: ClassVar[int] = 128
-    resident_warps: ClassVar[int] = 64
     most_resident_programs: ClassVar[int] = 32
     typical_registers: ClassVar[int] = 48  # of a thread, in a kernel that is bound by memory
     registers: ClassVar[int] = 1 << 16  # of a multiprocessor
@@ -263,6 +262,15 @@ GPUS = {
     )
 }
 DEFAULT_TARGET = GPUS["sm_90"]
+# Each with the clock in kHz, and the peak bandwidth, at which it has those rates.
+_KNOWN_CHIPS = (
+    (GPUS["sm_80"], 1_410_000, 2.039e12),
+    (GPUS["sm_86"], 1_695_000, 0.936e12),
+    (GPUS["sm_89"], 2_520_000, 1.008e12),
+    (GPUS["sm_90"], 1_980_000, 3.35232e12),
+    (GPUS["sm_100"], 1_965_000, 7.67e12),
+    (_gpu(120, 170, 101376, 96 << 20, 1.6e12, 210e12, 52e12, 1 / 64), 2_407_000, 1.792e12),  # 5090
+)
 
 
 def refusal_of(device: torch.device) -> str | None:
@@ -278,16 +286,37 @@ def refusal_of(device: torch.device) -> str | None:
 
 @functools.cache
 def target_of(device: torch.device) -> GpuTarget:
-    """A GPU's own limits, with its measured rates or the nearest known chip's. Else an H100."""
+    """A GPU as torch reports it, with rates scaled from the most similar known chip. Else an H100.
+
+    `calibrated` puts measured rates in their place.
+    """
     if device.type != "cuda" or refusal_of(device):
         return DEFAULT_TARGET
     chip: Any = torch.cuda.get_device_properties(device)
     capability = chip.major * 10 + chip.minor
-    target = dataclasses.replace(
-        min(GPUS.values(), key=lambda known: abs(known.capability - capability)),
+    like, kilohertz, peak_bandwidth = min(
+        _KNOWN_CHIPS, key=lambda known: abs(known[0].capability - capability)
+    )
+
+    def reported(name: str) -> int:
+        """Zero where torch or the driver does not know."""
+        return int(getattr(chip, name, 0))
+
+    speedup = chip.multi_processor_count / like.multiprocessors
+    speedup *= reported("clock_rate") / kilohertz or 1
+    # The clock is in kHz and the width in bits, and each tick makes two transfers.
+    peak = reported("memory_clock_rate") * reported("memory_bus_width") * 250
+    threads = reported("max_threads_per_multi_processor")
+    return dataclasses.replace(
+        like,
         capability=capability,
+        chip=chip.name,
         multiprocessors=chip.multi_processor_count,
         shared_bytes=chip.shared_memory_per_block_optin,
-        chip=chip.name,
+        cache_bytes=reported("L2_cache_size") or like.cache_bytes,
+        resident_warps=threads // like.warp_size or like.resident_warps,
+        bandwidth=like.bandwidth * (peak / peak_bandwidth or 1),
+        matrix_rate=like.matrix_rate * speedup,
+        scalar_rate=like.scalar_rate * speedup,
+        fp64_share=like.fp64_share if capability == like.capability else 1 / 64,
     )
-    return calibrated(target)

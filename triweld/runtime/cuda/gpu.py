@@ -12,7 +12,8 @@ import triton.testing
 
 from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.module import Module
-from triweld.fusion.targets.gpu import refusal_of, target_of
+from triweld.fusion.targets.calibration import calibrated
+from triweld.fusion.targets.gpu import GpuTarget, refusal_of, target_of
 from triweld.runtime.compilation import in_parallel, parameters_of
 from triweld.runtime.cuda.binary import Binary, compile_all, compile_launch, identity
 from triweld.runtime.cuda.recording import Recorder
@@ -30,10 +31,14 @@ class Gpu:
     empty: Any = staticmethod(empty_on_the_current_gpu)
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.target = device, target_of(device)
+        self.device = device
         self.stream = functools.partial(of_triton.stream_getter(), device.index)
         self._kernels: dict[str, tuple[Callable[..., None], list[Callable[..., Any]]]] = {}
         self._recorder = Recorder(device)
+
+    @property
+    def target(self) -> GpuTarget:
+        return calibrated(target_of(self.device))
 
     def is_current(self) -> bool:
         return torch.cuda.current_device() == self.device.index

@@ -21,6 +21,7 @@ from triweld.frontend.fx.queries import (
     tensors_in,
 )
 from triweld.frontend.fx.steps import Subgraph, TorchStep
+from triweld.fusion.targets.calibration import calibrated
 from triweld.fusion.targets.gpu import target_of
 from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import UNKNOWN_SIZE, TimeModel, Work
@@ -92,7 +93,7 @@ def explain(
     if measure:
         with checked(False), objects_restored(subject, inputs, kwargs):
             return _measured(subject, inputs, kwargs, sizes, Options.of(options), train, dynamic)
-    options["target"] = options["target"] or target_of(fastest_device())
+    options["target"] = options["target"] or calibrated(target_of(fastest_device()))
     pipeline = Pipeline(Options.of(options), keep_records=True)
     report = Report(pipeline.options.target_for(torch.device("meta")), passes=pipeline.records)
     if isinstance(subject, Program):
