@@ -10,7 +10,7 @@ import torch
 import triton
 
 import triweld as tw
-from triweld.support.compat import of_torch, of_triton
+from triweld.support.compat import of_torch, of_tracing, of_triton
 
 PACKAGE = Path(tw.__file__).parent
 PRIVATE = re.compile(
@@ -30,7 +30,7 @@ def names_in(file):
 
 def test_no_other_module_names_one():
     users = {file for file in PACKAGE.rglob("*.py") if any(map(PRIVATE.match, names_in(file)))}
-    assert users == {Path(of_torch.__file__), Path(of_triton.__file__)}
+    assert users == {Path(module.__file__) for module in (of_torch, of_tracing, of_triton)}
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,7 @@ from triweld.codegen_c.ir import Node
 from triweld.codegen_c.templates import expression, register
 
 MOST_INLINED = 12  # in one nest
-_COSTLY = ("libdevice", "exp", "exp2", "log", "log2", "sin", "cos", "erf", "remf")
-_COSTLY += ("sqrt", "precise_sqrt", "rsqrt")
+_COSTLY = "libdevice exp exp2 log log2 sin cos erf remf sqrt precise_sqrt rsqrt".split()
 _DIVISIONS = ("divsi", "divui", "remsi", "remui")
 
 

@@ -108,6 +108,19 @@ def test_an_input_that_is_updated_in_place_stays_so():
     assert_same((tw.compile(program)(x), x), ((before + 1) * 2, before + 1))
 
 
+def test_an_updated_input_may_overlap_no_other():
+    program = tw.capture(lambda x, y: (x.add_(1), y * 1)[1], sample(3), sample(3))
+    with pytest.raises(tw.TriweldError, match="shares memory"):
+        tw.evaluate(program, x := sample(3), x[:])
+
+
+def test_results_share_memory_only_where_eagers_do():
+    function = lambda x: (x.clone().T, x.T, x * 2, x * 2)  # noqa: E731
+    copied, view, first, second = tw.evaluate(tw.capture(function, x := sample(2, 3)), x)
+    assert copied.data_ptr() != view.data_ptr() == x.data_ptr()
+    assert first.data_ptr() != second.data_ptr()
+
+
 def test_a_branch_on_a_named_size_becomes_a_condition():
     function = lambda x: x * 2 if x.shape[0] > 4 else x * 3  # noqa: E731
     compiled = tw.compile(tw.capture(function, sample(6), sizes={"x": {0: "n"}}))

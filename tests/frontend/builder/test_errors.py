@@ -292,3 +292,15 @@ def test_an_index_out_of_range_is_an_error_of_the_run(build, outside):
     for run in runners(program):
         with pytest.raises(tw.TriweldError, match="out of range"):
             run(sample(4), torch.tensor([0, outside]))
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_symbolic_bound_gives_pythons_slice_or_is_refused(step):
+    b = tw.NetBuilder()
+    x = b.create_input("float32", ("n",))
+    program = b.build(x[x.shape[0] - 3 :: step])
+    for size in (0, 1, 3, 5):
+        data = torch.arange(float(size))
+        assert tw.evaluate(program, data).tolist() == data.tolist()[size - 3 :: step]
+    with pytest.raises(tw.ShapeError, match="n is 2"):
+        tw.evaluate(program, torch.ones(2))

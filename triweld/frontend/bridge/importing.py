@@ -14,6 +14,7 @@ from torch.fx import Node
 from triweld.frontend.aten.table import aten, fitted
 from triweld.frontend.bridge import markers
 from triweld.frontend.bridge.exporting import NamedAxes, refusal
+from triweld.frontend.bridge.modes import with_outputs
 from triweld.frontend.bridge.named_sizes import NamedSizes
 from triweld.frontend.bridge.retracing import OWN_PRECISION, retraced
 from triweld.frontend.bridge.rules import Rules, without_idle_marks
@@ -24,12 +25,12 @@ from triweld.graph.nodes import Input, Value
 from triweld.graph.ops.assertions import assertion
 from triweld.graph.ops.creation import constant, fill_constant, filled_like
 from triweld.graph.ops.custom_gradients import undifferentiable, weight
-from triweld.graph.ops.memory import get_parameter, set_parameter, write
+from triweld.graph.ops.memory import get_parameter, materialize, set_parameter, write
 from triweld.graph.ops.modes import full_precision
 from triweld.graph.ops.pointwise import converted, maximum, minimum, sqrt
 from triweld.graph.ops.statistics import stop_gradient
-from triweld.graph.ops.views import assume
-from triweld.graph.passes.cleanup import dce
+from triweld.graph.ops.views import assume, view_base
+from triweld.graph.passes.cleanup import cse, dce
 from triweld.graph.passes.simplification import remove_identity
 from triweld.graph.program import Program, inputs_read_by, producers
 from triweld.graph.types import TensorType
@@ -83,7 +84,10 @@ class _Import(Importer):
             self._declare(old, spec, is_updated=spec.target in updates)
         margins = self.sizes.margins(self.exported, conditions)
         self._take_all(iter(nodes[len(specs) :]))
-        results = self._results([x for spec, x in outputs if spec.kind is OutputKind.USER_OUTPUT])
+        ends = self._tensors_among(
+            [x for spec, x in outputs if spec.kind is OutputKind.USER_OUTPUT]
+        )
+        results = list(map(self._value, ends))
         results[:1] = [assume(x, margins=margins) if margins else x for x in results[:1]]
         effects = [self._update(target, self._value(new)) for target, new in updates.items()]
         program = Program(
@@ -94,11 +98,11 @@ class _Import(Importer):
             self.parameters,
             single=self.exported.call_spec.out_spec.is_leaf(),
         )
-        program = remove_identity(without_idle_marks(dce(program)))
+        program = cse(remove_identity(without_idle_marks(dce(program))))
         if not inputs_read_by(program).keys() <= set(program.inputs):
             hint = "torch.compile can run it"
             raise TriweldError("a backward that writes to the model cannot be captured", hint=hint)
-        return program
+        return with_outputs(program, self._kept_apart(program.outputs, ends))
 
     def _declare(self, node: Node, spec: Any, is_updated: bool) -> None:
         traced, name = fx.example(node), spec.target or spec.arg.name
@@ -117,11 +121,22 @@ class _Import(Importer):
                 value = stop_gradient(value)
             self.values[node] = value
 
-    def _results(self, outputs: Sequence[Any]) -> list[Value]:
+    def _kept_apart(self, outputs: Sequence[Value], ends: Sequence[Any]) -> list[Value]:
+        """Copy the outputs that would share memory with an input or each other, unlike in eager."""
+        owners = {x: node for node, x in self.values.items() if node.op == "placeholder"}
+        results = []
+        for y, root in zip(outputs, ends):
+            while fx.is_view(root):
+                root = root.args[0]
+            is_shared = owners.setdefault(view_base(y), root) is not root
+            results.append(materialize(y) if is_shared else y)
+        return results
+
+    def _tensors_among(self, outputs: Sequence[Any]) -> list[Node]:
         results = []
         for node in outputs:
             if isinstance(node, Node) and isinstance(fx.example(node), torch.Tensor):
-                results.append(self._value(node))
+                results.append(node)
             elif node is not None:
                 raise TriweldError(f"a program gives tensors, and output {len(results)} is none")
         return results
@@ -129,7 +144,7 @@ class _Import(Importer):
     def _update(self, name: str, new: Value) -> ir.Node:
         if name in self.parameters:
             return set_parameter.apply(new, name=name)
-        return write.apply(self.user_inputs[name], new)
+        return write.apply(self.user_inputs[name], new, apart=True)
 
     def _take_all(self, nodes: Iterator[Any]) -> None:
         for node in nodes:

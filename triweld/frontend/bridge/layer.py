@@ -15,6 +15,7 @@ from triweld.frontend.bridge.modes import in_inference_mode, switched
 from triweld.frontend.bridge.precision import retyped, with_narrow_products
 from triweld.graph.autodiff import gradients_or_none
 from triweld.graph.eager.arguments import SizeConditions, as_argument, find_device, find_sizes
+from triweld.graph.eager.checks import sent_to
 from triweld.graph.eager.interface import Interface
 from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.composite import decomposed
@@ -181,11 +182,9 @@ class Variant:
         self, program: Program, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
     ) -> list[torch.Tensor]:
         arguments = [
-            x if value.weak else x.to(device) for value, x in zip(program.inputs, arguments)
+            x if value.weak else sent_to(device, x) for value, x in zip(program.inputs, arguments)
         ]
-        if (
-            key := (program, device, torch.are_deterministic_algorithms_enabled())
-        ) not in self._executables:
+        if (key := (program, device)) not in self._executables:
             given = zip(program.inputs, arguments)
             strides: dict[Value, Any] = {value: x.stride() for value, x in given if not value.weak}
             self._executables[key] = self.layer.pipeline.group(program, sizes, device, strides)

@@ -1,5 +1,6 @@
 """Python's slices and subscripts as views. A symbolic bound counts from the end only if it is
-negative at every size; otherwise it is clamped at 0.
+negative at every size. Otherwise it is clamped at 0, and a run at a size where Python would count
+it from the end is refused.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from triweld.graph.nodes import Value
 from triweld.graph.ops.lookup import take
 from triweld.graph.ops.pointwise import converted
 from triweld.graph.ops.shaping import advanced_indices, as_position
-from triweld.graph.ops.views import expanded, flip, narrow, overlay, reshaped
+from triweld.graph.ops.views import assume, expanded, flip, narrow, overlay, reshaped
 from triweld.graph.symbolic.expressions import Expr, Size, at_most, ceil_divide, larger, smaller
 from triweld.graph.types import as_axes, as_list, as_size, is_integer
 from triweld.support.errors import ShapeError, TriweldError
@@ -28,9 +29,10 @@ class Span(NamedTuple):
     length: Size
     step: int
     backwards: bool
+    margins: tuple[Size, ...]  # it is Python's slice only where none is negative
 
     def taken_from(self, x: Value) -> Value:
-        x = self._turned(x)
+        x = self._turned(self._checked(x))
         if self._covers(x):
             return x
         return narrow(x, axis=self.axis, start=self.start, length=self.length, step=self.step)
@@ -40,7 +42,10 @@ class Span(NamedTuple):
             patch = overlay(
                 self._turned(x), patch, axis=self.axis, start=self.start, step=self.step
             )
-        return self._turned(patch)
+        return self._checked(self._turned(patch))
+
+    def _checked(self, x: Value) -> Value:
+        return assume(x, margins=self.margins) if self.margins else x
 
     def _turned(self, x: Value) -> Value:
         return flip(x, axes=self.axis) if self.backwards else x
@@ -125,4 +130,7 @@ def _span(x: Value, axis: int, start: Any, end: Any, step: Any) -> Span:
     # Clamped no more than needed, x[2:], x[1:-1] and x[:-2] get the same symbolic length.
     first, last = larger(from_the_front(start, 0), 0), smaller(from_the_front(end, size), size)
     length = ceil_divide(larger(last - first, 0), abs(int(step)))
-    return Span(axis, smaller(first, size), length, abs(int(step)), bool(step < 0))
+    bounds = [as_size(bound) for bound in (start, end) if bound is not None]
+    unsigned = [bound for bound in bounds if not (at_most(0, bound) or at_most(bound, -1))]
+    margins = tuple(larger(bound, -size - bound - int(step < 0)) for bound in unsigned)
+    return Span(axis, smaller(first, size), length, abs(int(step)), bool(step < 0), margins)
