@@ -93,3 +93,11 @@ def test_attention_with_stepped_values_errs_only_by_rounding_its_weights(dtype):
     inputs = *heads, heads[0]._replace(name="dy")
     options = {"attention": "kernel"}
     check(Case("torch", inputs, (line,), ("y",), gradients=("q", "v"), options=options))
+
+
+def test_a_load_of_one_number_in_a_convolutions_loop_is_not_prefetched():
+    inputs = Input("x", "f16", (2, 3, 4, 16)), Input("w", "f16", (1, 3, 3, 3), values=0.25)
+    lines = ("y = sum(conv(x, w, 2, 1, 1, 1), [0, 3], True)",)
+    options = {"gpu_tiles": True, "level": 1, "convolution": "triton"}
+    case = Case("builder", inputs, lines, ("y",), options=options, form=8, flags=("wide", "split"))
+    check(case, engine="native")

@@ -75,7 +75,7 @@ def _ahead_in_each_run(nest: Step, loop: Node, storage: Storage) -> list[Prefetc
     loads = {
         x for sink in nest.sinks for x, _ in tensor_accesses(sink, storage) if x.kind == "load"
     }
-    moving = (x for x in storage.facts if x in loads)  # in the kernel's order
+    moving = (x for x in storage.facts if x in loads and len(x.shape) == 2)  # in the kernel's order
     offsets = ((x, storage.facts[x.operands[0]]) for x in moving)
     return [
         Prefetch(x, loop, 2, STREAM_DISTANCE)
