@@ -25,7 +25,7 @@ from triweld.fusion.loops.kinds import is_fusible, streamed_operands
 from triweld.fusion.loops.nest import IndexMap
 from triweld.fusion.loops.operands import fused_operands
 from triweld.fusion.loops.pointwise import PointwiseNest
-from triweld.fusion.memory.layout import strides_of
+from triweld.fusion.memory.layout import after_reading, strides_of
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Node, Value
@@ -259,7 +259,7 @@ def _values_in_memory(program: Program, fused: Collection[Value]) -> dict[Value,
         if not is_fusible(node):
             spec = spec_of(node)
             other = f"the {spec.kind} kernel" if spec else display_name(node)
-            other = "an update in place" if node.op is write else other
+            other = "an update in place" if node.op in (write, after_reading) else other
             found |= dict.fromkeys(node.operands, f"{other} needs it in memory")
             found |= dict.fromkeys(node.results, f"{other} leaves it in memory")
         elif node.op is materialize:
