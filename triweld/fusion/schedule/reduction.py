@@ -15,6 +15,7 @@ from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Value
+from triweld.graph.ops.pointwise import Pointwise, cast
 from triweld.graph.ops.reductions import Scan
 from triweld.graph.scans import associative_scan
 from triweld.graph.symbolic.expressions import substitute
@@ -128,7 +129,16 @@ class ReductionScheduler(Scheduler[ReductionNest]):
                 # Half the threads have twice the registers each, and so keep their loads wide.
                 warps = min(warps, max(warps // 2, gpu.strip_warps))
         peeled = columns < length and self._has_padded_rows()
-        return [KernelConfig({"x": block, "r": columns}, warps, peeled=peeled)]
+        most = self._most_registers(math.ceil(length / columns), gpu)
+        return [KernelConfig({"x": block, "r": columns}, warps, peeled=peeled, most_registers=most)]
+
+    def _most_registers(self, steps: int, gpu: GpuTarget) -> int | None:
+        """ptxas unrolls a short sum of 16-bit columns. Unless told, it then spills a little."""
+        itemsizes = [x.dtype.itemsize for x in self._loaded_across_rows()]
+        is_one_sum = len(self.nest.reduction_reads) == len(self.addresses.loads) == 1
+        is_unrolled = itemsizes == [2] and is_one_sum and steps in gpu.unrolled_sum_steps
+        is_bare = all(node.op is cast for node in self.body if isinstance(node.op, Pointwise))
+        return gpu.unrolled_sum_registers if is_unrolled and is_bare else None
 
     def _is_better_held_whole(self, gpu: GpuTarget) -> bool:
         """Whether rows that are transposed as they load, and read twice, fit a larger tile."""

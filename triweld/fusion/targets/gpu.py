@@ -119,6 +119,8 @@ class GpuTarget(Target):
     strip_registers: ClassVar[int] = 168  # unless told, ptxas keeps to 32 and spills the rest
     loaded_tiles: ClassVar[int] = 8  # of a looped tile's size, that one step may load
     accumulator_tiles: ClassVar[int] = 3  # of a looped tile's size, that fit the registers
+    unrolled_sum_steps: ClassVar[range] = range(5, 9)
+    unrolled_sum_registers: ClassVar[int] = 72
     most_warps: ClassVar[int] = 16
 
     # GEMM tiles: rows, columns, depth for 16-bit elements, warps, and pipeline stages.
