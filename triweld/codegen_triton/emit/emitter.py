@@ -51,8 +51,7 @@ class Emitter:
         # Attention counts as one op: these nodes stay in fp32, and use these faster templates.
         self.unrounded: set[Node] = set()
         self.templates: dict[Op, str] = {}
-        # Eager refuses an integer divisor of zero only on a CPU, where large blocks are run too.
-        self.checks_divisors = writer.schedule.specialisation.large_blocks or not self._is_for_a_gpu
+        self.checks_divisors = writer.schedule.specialisation.runs_on_a_cpu  # as eager does
         self._assumed: Mapping[tuple[Value, Index], bool] = {}
 
     def value(self, value: Value, at: Index, guards: Guards = ()) -> Term:
