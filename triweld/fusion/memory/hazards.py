@@ -115,7 +115,7 @@ class _Dataflow:
                 lazy.add(node.result)
             for value in node.results:
                 users = [x for x in self.users[value] if x is not scatter or value in lazy]
-                may_go_on = len(seen) < MOST_TRACED_OPS
+                may_go_on = len(lazy if value in lazy else seen) < MOST_TRACED_OPS
                 followed = [x for x in users if self.positions[x] < end and may_go_on]
                 if value not in lazy:  # it may fuse with these, and is stored for any other
                     followed = [x for x in followed if _may_share_a_kernel(node, x)]
