@@ -18,7 +18,7 @@ from triweld.support import cache
 from triweld.support.compat import of_triton
 
 # gcc compares each access with all the others, and finds little: any two pointers may be equal.
-MOST_ANALYSED_TENSORS = 48
+MOST_ANALYSED_TENSORS = 48  # in one kernel of a launch
 LESS_ALIAS_ANALYSIS = (
     "-fno-tree-pre",
     "-fno-code-hoisting",
@@ -57,7 +57,8 @@ def lowered(launch: Launch) -> CKernel:
 
 def compile_launch(launch: Launch, toolchain: Toolchain) -> CpuBinary:
     kernel = lowered(launch)
-    is_wide = len(launch.tensors) > MOST_ANALYSED_TENSORS and "__clang__" not in toolchain.macros
+    widest = max(len(x.body.inputs) + len(x.body.outputs) for x in launch.kernel.schedules)
+    is_wide = widest > MOST_ANALYSED_TENSORS and "__clang__" not in toolchain.macros
     return CpuBinary(kernel, toolchain.library(kernel.source, LESS_ALIAS_ANALYSIS * is_wide))
 
 
