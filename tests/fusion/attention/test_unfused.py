@@ -68,3 +68,12 @@ def test_gradients_for_each_sample_pass_through_it(native):
     heads = torch.randn(3, 2, 1, 2, 8, 16).to(DEVICE, torch.half).unbind()
     run = compiled(gradients, attention="kernel")
     assert_same(run(*heads), gradients(*heads), atol=0.02)
+
+
+def test_the_builders_gradient_of_the_weights_does_not_overflow(native):
+    q, k, v = sample(3, 1, 2, 24, 320, dtype=torch.half)
+    b, leaves = tw.NetBuilder(), [x.requires_grad_() for x in (q, k, v / 8 + 8)]
+    inputs = [b.create_input("float16", q.shape) for _ in leaves]
+    run = tw.compile(b.build(b.grad(b.attention(*inputs) * 32, inputs)))
+    want = torch.autograd.grad(exactly(*leaves), leaves, torch.full_like(q, 32))
+    assert_same(run(*(x.detach() for x in leaves)), want, atol=0.05)

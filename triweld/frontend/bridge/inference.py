@@ -9,7 +9,7 @@ import torch
 
 from triweld.compiler import CompiledProgram
 from triweld.frontend.bridge.modes import in_inference_mode
-from triweld.frontend.bridge.module import ProgramModule
+from triweld.frontend.bridge.module import LiveParameters, ProgramModule
 from triweld.frontend.builder import Variable
 from triweld.graph.nodes import Value
 from triweld.graph.ops.assertions import assertion
@@ -52,7 +52,7 @@ def for_inference(
     names = [node.attrs["name"] for node in program if node.op is get_parameter]
     if missing := [name for name in names if name not in source.parameters]:
         raise TriweldError(f"the program {source.name!r} has no parameter {missing[0]!r}")
-    whole = trained.live_parameters if isinstance(trained, ProgramModule) else source.parameters
+    whole = LiveParameters(trained) if isinstance(trained, ProgramModule) else source.parameters
     program.parameters = _Shared(whole, names)
     return program
 

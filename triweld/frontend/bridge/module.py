@@ -52,12 +52,7 @@ class ProgramModule(nn.Module):
     @property
     def program(self) -> Program:
         """With the parameters as they are now, to save or export."""
-        return self._source.replace(parameters=per_tensor(torch.detach, self.live_parameters))
-
-    @property
-    def live_parameters(self) -> MutableMapping[str, torch.Tensor]:
-        """The program's parameters, as the module has them whenever they are asked for."""
-        return _LiveParameters(self)
+        return self._source.replace(parameters=per_tensor(torch.detach, LiveParameters(self)))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         given = by_name(self._input_names, args, kwargs)
@@ -153,7 +148,7 @@ class ProgramModule(nn.Module):
         return torch.tensor(x, dtype=self._input_dtypes[position] if is_exact else None)
 
 
-class _LiveParameters(MutableMapping[str, torch.Tensor]):
+class LiveParameters(MutableMapping[str, torch.Tensor]):
     """A module's tensors in the dtypes that its program reads, whatever `to` has made of them."""
 
     def __init__(self, module: ProgramModule) -> None:

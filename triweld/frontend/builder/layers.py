@@ -18,7 +18,6 @@ from triweld.graph.ops import (
     pooling,
     statistics,
 )
-from triweld.graph.ops.pointwise import converted
 
 Pair: TypeAlias = int | Sequence[int]
 
@@ -95,9 +94,7 @@ class LayerOps(SourceOps):
         given = None if mask is None else self._tensor(mask)
         weights = self._record(attention.attention_weights(q, k, given, bool(is_causal), scale))
         weights = self.dropout(weights, dropout) if dropout else weights
-        return self._record(
-            matmul.matmul(converted(weights.value, v.dtype), attention.with_heads_of(q, v))
-        )
+        return self._record(attention.weighted_sum(weights.value, attention.with_heads_of(q, v)))
 
     def layer_norm(
         self,

@@ -10,7 +10,7 @@ from triweld.graph.nodes import Value
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.composite import composite
 from triweld.graph.ops.creation import fill_constant
-from triweld.graph.ops.matmul import matmul
+from triweld.graph.ops.matmul import matmul, matmul_gradients
 from triweld.graph.ops.reductions import positions, reduce_peak, reduce_sum
 from triweld.graph.ops.shaping import repeat
 from triweld.graph.ops.statistics import softmax_grad
@@ -53,6 +53,18 @@ def attention_weights(
         is_added = mask.dtype.is_floating_point
         scores = scores + mask if is_added else p.select(mask, scores, -math.inf)
     return safe_softmax(scores)
+
+
+def _weighted_sum_gradient(dy: Value, y: Value, weights: Value, value: Value) -> list[Value]:
+    plain = {"transpose_x": False, "transpose_y": False, "alpha": 1.0}
+    _, by_value = matmul_gradients(dy, p.converted(weights, value.dtype), value, **plain)
+    return [matmul(dy, value, transpose_y=True, dtype=weights.dtype), by_value]
+
+
+@composite(promote=False, gradient=_weighted_sum_gradient)
+def weighted_sum(weights: Value, value: Value) -> Value:
+    """The weights are rounded to the dtype of the values, but their gradient is not."""
+    return matmul(p.converted(weights, value.dtype), value)
 
 
 def with_heads_of(query: Value, x: Value) -> Value:
