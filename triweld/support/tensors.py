@@ -63,6 +63,7 @@ def per_tensor(change: Callable[[Any], Any], named: Mapping[str, Any]) -> dict[s
             else id(x)
         )
 
+    named = dict(named)  # a mapping may make its values anew each time
     changed = {key: change(x) for key, x in {identity(x): x for x in named.values()}.items()}
     return {name: changed[identity(x)] for name, x in named.items()}
 

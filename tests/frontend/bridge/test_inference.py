@@ -60,6 +60,7 @@ def test_a_predictor_follows_a_module_that_is_converted_and_trained():
     layer.bfloat16()(x.bfloat16()).sum().backward()
     torch.optim.SGD(layer.parameters(), 0.5).step()
     assert_same(predict(x), x * 0.5)
+    assert_same(tw.evaluate(tw.for_inference(layer).to(DEVICE), x), x * 0.5)
 
 
 def test_an_output_that_is_not_there(training):
