@@ -79,6 +79,9 @@ class Dataflow(TorchDispatchMode):
                     dtypes |= {dtype for ops, dtype in self._calls if op in ops}
                     yield Attention(scores | after, self.reach_of([op]), dtypes, has_a_mask, drops)
 
+    def convolutions(self):
+        return {op for op, name in self.graph.nodes("name") if name == "convolution"}
+
     def sums_of_products(self, results):
         """The additions of matmuls that have no other reader."""
         returned, found = set(map(self.writer_of, results)), set()

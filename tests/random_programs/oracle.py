@@ -86,6 +86,7 @@ class Oracle:
         self._dtypes = {dtype for _, dtype in flow.graph.nodes("dtype") if dtype in NOISE}
         self._writers = list(map(flow.writer_of, results))
         self._attentions = list(flow.attentions())
+        self._after_convolutions = flow.reach_of(flow.convolutions())
         self._merged = flow.sums_of_products(results)
         self._after_zero_gradients = flow.reach_of_zero_gradients()
 
@@ -115,6 +116,7 @@ class Oracle:
         excused = torch.zeros(want.shape, dtype=torch.bool)
         # Attention spreads no NaN from a block that it skips, and its scores are fp32.
         may_differ = any(each.has_a_mask or torch.float16 in each.dtypes for each in attentions)
+        may_differ |= writer in self._after_convolutions  # their padding is not read
         if may_differ and (differs := ~want.isfinite() & (_distance(got, want) > 0)).any():
             excused |= differs & self._is_as_if_unread(position, got)
         if position not in self._gradients:
@@ -145,7 +147,7 @@ class Oracle:
         """An exact one, and then some in which every op errs as the coarsest dtype does."""
         with sdpa_kernel(SDPBackend.MATH):  # a fused kernel would hide its ops
             self._run_in_fp64(flow := Dataflow())
-            ops = {op for each in flow.attentions() for op in each.ops}
+            ops = {op for each in flow.attentions() for op in each.ops} | flow.convolutions()
             ops |= {op for op, is_backward in flow.graph.nodes("backward") if is_backward}
             dtypes = self._dtypes | ({torch.float16} if self._tf32 else set())
             coarse = dict.fromkeys(range(flow.count), dtypes)

@@ -170,6 +170,17 @@ def test_where_a_masked_nan_spreads_in_eager_only_the_right_number_passes(poison
     assert not passes(right * 1.001) and not passes(right * 0)
 
 
+def test_an_infinite_weight_over_padding_may_add_nothing():
+    inputs = Input("x", "f64", (1, 1, 4, 4)), Input("w", "f64", (1, 1, 3, 3))
+    lines = ("y = conv(x, w + where(arange(3, w) == 0, full([], inf, w), 0), 1, 1, 1, 1)",)
+    oracle = Oracle(Case("builder", inputs, lines, ("y",)), 0)
+    y, x, w = oracle.wanted
+    right = y.clone()
+    right[..., 0] = torch.nn.functional.conv2d(x, w, padding=1)[..., 0]
+    assert y[..., 0].isnan().all() and oracle.difference([right, x, w]) is None
+    assert oracle.difference([right * 1.001, x, w])
+
+
 def test_a_tie_is_let_pass_only_where_noise_reaches_it():
     oracle = Oracle(case_of("y = mean(x, [1], True) * 40 - sum(x, [1], True) == x * 1e-9"), 0)
     y, x = oracle.wanted

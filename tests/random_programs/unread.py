@@ -1,4 +1,4 @@
-"""Eager, as if it never read what a mask rules out. A kernel skips such blocks."""
+"""Eager, as if it never read what a mask rules out, nor a convolution's padding."""
 
 import itertools
 import math
@@ -30,8 +30,8 @@ class MaskedIsUnread(TorchDispatchMode):
             return op(*args, **kwargs)
         with _disable_current_modes():
             given = [x.clone() if torch.is_tensor(x) else x for x in args]
-            if name in PRODUCTS:
-                args = [x.nan_to_num(0, 0, 0) for x in args]
+            if name in (*PRODUCTS, "convolution"):
+                args = *(x.nan_to_num(0, 0, 0) for x in args[:2]), *args[2:]
             elif name in ("_softmax_backward_data", "_log_softmax_backward_data"):
                 is_unseen = args[1] == (0 if name == "_softmax_backward_data" else -math.inf)
                 args = args[0].masked_fill(is_unseen & ~args[0].isfinite(), 0), *args[1:]
@@ -39,6 +39,9 @@ class MaskedIsUnread(TorchDispatchMode):
         with _disable_current_modes():
             if name in PRODUCTS:
                 result += _sum_of_what_is_not_finite(op, *given)
+            elif name == "convolution":  # only its padding is unread
+                convolve = lambda x, weight: op(x, weight, None, *args[3:])  # noqa: E731
+                result += _sum_of_what_is_not_finite(convolve, *given[:2], reads_zeros=True)
             for is_unread, value in self._winners(name, *given):
                 result.copy_(torch.where(is_unread & ~result.isfinite(), value, result))
         return result
@@ -73,8 +76,8 @@ class EvenNoise(Noise):
         return super()._slack(name, args, value, dtype) * (value != 0)
 
 
-def _sum_of_what_is_not_finite(product, a, b):
-    """Of the terms in which a NaN or an infinity meets anything but zero."""
+def _sum_of_what_is_not_finite(product, a, b, reads_zeros=False):
+    """Of the terms in which a NaN or an infinity meets anything but zero, or that too."""
 
     def meet(left, right):
         return product(left.to(a.dtype), right.to(a.dtype)) > 0
@@ -86,6 +89,8 @@ def _sum_of_what_is_not_finite(product, a, b):
         return torch.where(is_reached, sign * math.inf, 0)
 
     is_nan = meet(a.isnan(), b != 0) | meet(a != 0, b.isnan())
+    if reads_zeros:
+        is_nan |= meet(~a.isfinite(), b == 0) | meet(a == 0, ~b.isfinite())
     return reach(1) + reach(-1) + torch.where(is_nan, math.nan, 0)
 
 
