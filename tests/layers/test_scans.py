@@ -179,3 +179,10 @@ def test_the_builder_refuses_what_is_no_scan(combine, message):
 def test_a_combiner_in_text_is_checked(combine):
     with pytest.raises(tw.TriweldError):
         tw.parse(f"x: f32[4]; return associative_scan(x, axis=0, combine={combine!r})")
+
+
+def test_an_infinite_gradient_reaches_only_the_element_that_a_maximum_picks(native):
+    x = torch.tensor([1.0, 3.0, 2.0, 5.0, 4.0], device=DEVICE, requires_grad=True)
+    upstream = torch.tensor([1.0, 1.0, 1.0, 1.0, torch.inf], device=DEVICE)
+    y = compiled(lambda x: associative_scan(torch.maximum, x, 0))(x)
+    assert torch.autograd.grad(y, x, upstream)[0].tolist() == [1, 2, 0, torch.inf, 0]

@@ -19,7 +19,7 @@ from triweld.graph.eager.evaluate import run_program
 from triweld.graph.nodes import Input, Node, Value, as_value
 from triweld.graph.ops.composite import decomposed
 from triweld.graph.ops.creation import fill_constant, filled_like, number_in
-from triweld.graph.ops.pointwise import Pointwise, add, converted, select
+from triweld.graph.ops.pointwise import Pointwise, add, converted, equal, select
 from triweld.graph.ops.reductions import Scan, positions
 from triweld.graph.ops.views import broadcast_to, expanded, flip, narrow, overlay, reshape
 from triweld.graph.passes.cleanup import dce
@@ -136,11 +136,15 @@ def scan_gradients(
     ys[result] = y
     ahead = slopes.at([*ys, *(_shifted(x, axis, forward=False) for x in xs)])
     steps = {(given, made): slope for (made, given), slope in ahead.items() if given < count}
-    adjoints = _adjoints(dy, result, steps, axis)
+    adjoints = _adjoints(dy, result, steps, axis, slopes.times)
     here = slopes.at([*(_shifted(each, axis, forward=True) for each in ys), *xs])
     found: list[Value | None] = []
     for k in range(count):
-        terms = [here[j, count + k] * x for j, x in adjoints.items() if (j, count + k) in here]
+        terms = [
+            slopes.times(here[j, count + k], x)
+            for j, x in adjoints.items()
+            if (j, count + k) in here
+        ]
         is_reached = terms or k in adjoints
         first, later = adjoints.get(k, 0.0), _total(terms)
         found.append(select(positions(dy, axis) > 0, later, first) if is_reached else None)
@@ -160,12 +164,23 @@ class _Slopes:
             if number_in(slope) != 0
         }
         self.entries, self.program = list(slopes), Program("f", combiner.inputs, slopes.values())
+        self._selects = any(node.op is select for node in decomposed(self.program))
+
+    def times(self, slope: Value, x: Value) -> Value:
+        """Where the combiner picks among values, a zero slope stops even an infinity or a NaN."""
+        return select(equal(slope, 0), 0, slope * x) if self._selects else slope * x
 
     def at(self, arguments: Values) -> dict[Entry, Value]:
         return dict(zip(self.entries, applied(self.program, arguments)))
 
 
-def _adjoints(dy: Value, result: int, steps: dict[Entry, Value], axis: int) -> dict[int, Value]:
+def _adjoints(
+    dy: Value,
+    result: int,
+    steps: dict[Entry, Value],
+    axis: int,
+    times: Callable[[Value, Value], Value],
+) -> dict[int, Value]:
     """`steps[i, j]` of adjoint `j` goes into adjoint `i` of the element before.
 
     The scan composes affine maps. It carries only the entries that can be other than zero.
@@ -184,7 +199,9 @@ def _adjoints(dy: Value, result: int, steps: dict[Entry, Value], axis: int) -> d
 
     def compose(first: Values, then: Values) -> list[Value]:
         a, b = dict(zip(keys, first)), dict(zip(keys, then))
-        paths = ([b[i, j] * a[j, k] for j in rows if (i, j) in b and (j, k) in a] for i, k in keys)
+        paths = (
+            [times(b[i, j], a[j, k]) for j in rows if (i, j) in b and (j, k) in a] for i, k in keys
+        )
         return [_total(x + [b[key]] * (key[1] < 0)) for key, x in zip(keys, paths)]
 
     given, zeros = steps | {(result, -1): dy}, filled_like(dy, 0)
