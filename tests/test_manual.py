@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import DEVICE
 from triweld.__main__ import main
 
 ROOT = Path(__file__).parent.parent
@@ -45,7 +46,9 @@ def test_the_demo_checks_and_times_both_frontends_and_shows_a_kernel(capsys, nat
     runpy.run_path(str(ROOT / "examples/demo.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert printed.count("agrees with eager") == 2
-    assert "tl.dot(" in printed and printed.count(" x\n") == 3
+    # On a GPU the matmuls may be cuBLAS's.
+    assert ("tl.store(" if DEVICE.type == "cuda" else "tl.dot(") in printed
+    assert printed.count(" x\n") == 3
 
 
 @pytest.mark.sampled(0)

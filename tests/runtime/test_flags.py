@@ -227,6 +227,7 @@ def library_product(x, y, dtype, ragged=None):
 def test_the_library_rounds_no_partial_sum():
     """The last two terms add up to 257, which bf16 does not hold."""
     x = torch.tensor([[-256.0, *[0] * 15, 256, 1]] * 8, dtype=torch.bfloat16, device=DEVICE)
+    MATMUL.allow_bf16_reduced_precision_reduction = False  # or cuBLAS rounds, as it does for eager
     assert library_product(x, x.new_ones(18, 8), x.dtype, ragged="k").eq(1).all()
 
 

@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def in_its_own_process(test):
 
 def on_a_new_thread(work):
     with ThreadPoolExecutor(1) as thread:
+        thread.submit(time.sleep, 0.2)  # until this one waits, nothing is recorded
         return thread.submit(work).result()
 
 

@@ -26,7 +26,10 @@ from triweld.support.compat.of_torch import (
     tree_map_only,
 )
 
-REWRITES: dict[Any, Decomposition] = {aten.grid_sampler_2d.default: grid_sample}
+REWRITES: dict[Any, Decomposition] = {
+    aten.grid_sampler_2d.default: grid_sample,
+    aten.cudnn_grid_sampler.default: lambda x, grid: grid_sample(x, grid, 0, 0, True),
+}
 _NONE, _MEAN = 0, 1  # a loss's `reduction`
 _SUMS = (aten.add.Tensor, aten.sub.Tensor)
 _WHOLE_QUOTIENTS = (aten.floor_divide.default, aten.div.Tensor_mode)
@@ -191,7 +194,7 @@ def linspace(start: Any, end: Any, steps: int, **kwargs: Any) -> Tensor:
         else counts.new_full((), torch.sym_int(x)).to(real)
         for x in (start, end)
     )
-    step = (end - start) / (steps - 1)
+    step = (end - start) / torch.full_like(end, steps - 1)  # CUDA would invert a plain number
     is_rising = counts < steps // 2
     origin, counts = (
         torch.where(is_rising, start, end),

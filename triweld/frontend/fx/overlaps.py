@@ -26,6 +26,7 @@ class OverlapGuard:
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
         self._nodes = module.graph.find_nodes(op="placeholder")
+        self._results: Any = module.graph.output_node().args[0]
         self._inputs = inputs
         self._guarded = [k for k, x in enumerate(self._nodes) if of_torch.is_guardable(x)]
         self._written: set[int] = set()
@@ -66,7 +67,20 @@ class OverlapGuard:
             storages[a] == storages[b] if self._is_merged else a != b and tensors[a] is tensors[b]
             for a, b in traced[0]
         )
-        return compiled if is_handled else _refuse_unseen_overlap
+        if not is_handled:
+            return _refuse_unseen_overlap
+        return self._returning_its_inputs(compiled) if self._is_merged else compiled
+
+    def _returning_its_inputs(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """Where the graph returns an updated input that was merged, torch 2.11 gives its base."""
+        positions = {id(x.meta.get("example_value")): k for k, x in enumerate(self._nodes)}
+        returned = [positions.get(id(x.meta.get("example_value", x))) for x in self._results]
+
+        def run(*arguments: Any) -> list[Any]:
+            results = zip(compiled(*arguments), returned, strict=True)
+            return [y if k is None else arguments[k] for y, k in results]
+
+        return run
 
 
 def _storing(values: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
