@@ -36,6 +36,6 @@ TORCH_FAULTS = dict.fromkeys(
 )
 # Differences that show only on other inputs than the database's plain samples.
 CORNERS = TORCH_FAULTS | {
-    "nn.functional.interpolate": "torch traces the linear modes as `a + (b - a) * t`, so beside an "
-    "infinity there is NaN where eager has that infinity",
+    "nn.functional.interpolate.bilinear": "torch traces the linear modes as `a + (b - a) * t`, "
+    "so beside an infinity there is NaN where eager has that infinity",
 }

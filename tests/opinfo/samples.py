@@ -4,6 +4,7 @@ import functools
 import random
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -21,7 +22,9 @@ MANY = 10_000  # elements: larger reference inputs only slow the interpreter
 
 @functools.cache
 def entries():
-    from torch.testing._internal import common_methods_invocations as database
+    # Importing it would forbid setting torch's flags for the rest of the process.
+    with mock.patch.object(torch.backends, "disable_global_flags"):
+        from torch.testing._internal import common_methods_invocations as database
 
     # Entries that reseed around their op would break Dynamo's graph there.
     database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
