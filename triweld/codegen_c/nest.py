@@ -31,7 +31,7 @@ MOST_UNROLLED = 12  # statements; in a longer loop, the turns cost little
 # An fp32 sum of more terms than this is cut into stretches, whose sums are added in fp64. Otherwise
 # its rounding error would grow with its length.
 LONGEST_SUM_ACROSS, STRETCH_ACROSS = 64, 32  # where each lane has its own result
-STRETCH_ALONG = 1024  # where the lanes of several accumulators share the terms
+LONGEST_SUM_ALONG, STRETCH_ALONG = 4096, 2048  # where several accumulators share the terms
 
 
 def extent(scalars: Lanes, size: int, bounds: Iterable[Bound]) -> str:
@@ -195,7 +195,7 @@ class _Nest:
         combined = self._fused(sink, total) or _combined(sink, [total, self._vector(element)])
         update = f"first_lanes_{kind}(count, {combined}, {total})"
         self.writes.append(f"{{ {kind}v next = {update}; {turn} }}")
-        if _is_an_fp32_sum(sink) and length > STRETCH_ALONG:
+        if _is_an_fp32_sum(sink) and length > LONGEST_SUM_ALONG:
             wide = self.namer.numbered("wide")
             stretch = f"added_in_pairs(CONVERT({' + '.join(totals)}, f64v))"
             self.before_row.append(f"f64_sums {wide} = {{0}};")
