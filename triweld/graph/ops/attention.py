@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 
@@ -56,7 +57,7 @@ def attention_weights(
 
 
 def _weighted_sum_gradient(dy: Value, y: Value, weights: Value, value: Value) -> list[Value]:
-    plain = {"transpose_x": False, "transpose_y": False, "alpha": 1.0}
+    plain: dict[str, Any] = {"transpose_x": False, "transpose_y": False, "alpha": 1.0}
     _, by_value = matmul_gradients(dy, p.converted(weights, value.dtype), value, **plain)
     return [matmul(dy, value, transpose_y=True, dtype=weights.dtype), by_value]
 
