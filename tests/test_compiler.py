@@ -246,6 +246,7 @@ def updated_by_a_fused_optimizer(w):
     [
         (lambda: sample(3), lambda w: w.add_(1)),
         (lambda: sample(3), lambda w: w[1:].add_(1)),
+        (lambda: sample(3), lambda w: w.data.add_(1)),
         (lambda: sample(3), lambda w: setattr(w, "data", w + 1)),
         (
             lambda: sample(3),

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from triweld.runtime.cuda.streams import is_only_recorded
 from triweld.support.compat.of_torch import version_of
 
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -25,10 +26,14 @@ class Constant:
         return Constant, (None, self.copy)
 
     def equals(self, given: Any, tensor: torch.Tensor) -> bool:
-        """Bit for bit. The same tensor as last time is not read, if torch saw no write to it."""
+        """Bit for bit, since a write through `.data` leaves no other trace.
+
+        While a CUDA graph is recorded nothing can be read, so the version counter has to do.
+        """
         if given is self.copy:
             return True
-        if (last := self._last) and last[0]() is given and last[1] == _state_of(given):
+        last = self._last if is_only_recorded(tensor.device) else None
+        if last and last[0]() is given and last[1] == _state_of(given):
             return True
         bits = _SAME_SIZE[tensor.itemsize]
         if not tensor.view(bits).equal(self.copy.to(tensor.device).view(bits)):
