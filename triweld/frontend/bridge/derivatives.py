@@ -31,6 +31,11 @@ _SAME_GRADIENT = frozenset(
 STATISTICS = ("running_mean", "running_var")
 
 
+def root_of(x: Tensor) -> Tensor:
+    """The tensor that `x` is a view of, or else `x`."""
+    return x if base_of(x) is None else base_of(x)
+
+
 def has_its_gradient(op: OpOverload) -> bool:
     """Whether differentiating its lowering gives what torch would. That holds for any view."""
     aliases = [x.alias_info for x in schema_of(op).returns if x.alias_info]
@@ -87,7 +92,7 @@ def _differentiated(
     tracked_args, tracked_kwargs = tree_map(lambda x: leaves.get(id(x), x), (args, kwargs))
     with torch.enable_grad():
         results = function(*tracked_args, **tracked_kwargs)
-    bases = (y if base_of(y) is None else base_of(y) for y in tree_leaves(results) if is_float(y))
+    bases = (root_of(y) for y in tree_leaves(results) if is_float(y))
     if {id(y) for y in bases} & {id(x) for x in leaves.values()}:  # a view that has not said so
         return function(*args, **kwargs)
     barred = [markers.undifferentiable(x, reason) for x in floats[count:]]

@@ -96,8 +96,10 @@ class Layer:
 
     def draws_in(self, is_training: bool) -> bool:
         """Whether it uses its seed in a mode."""
+        if not self.is_random:
+            return False
         function = self._function if is_training else dce(self._function.rebuild(switched))
-        return self.is_random and bool(function.users(function.inputs[-1]))
+        return bool(function.users(function.inputs[-1]))
 
     def number_of(self, usage: Usage) -> int:
         """Its position among the `variants`."""

@@ -17,7 +17,12 @@ from torch.fx import GraphModule, Interpreter, Node
 from triweld.frontend.aten.decompositions import decompositions
 from triweld.frontend.aten.table import aten
 from triweld.frontend.bridge import markers
-from triweld.frontend.bridge.derivatives import STATISTICS, has_its_gradient, with_torchs_gradient
+from triweld.frontend.bridge.derivatives import (
+    STATISTICS,
+    has_its_gradient,
+    root_of,
+    with_torchs_gradient,
+)
 from triweld.frontend.bridge.exporting import TRACKED, refusal
 from triweld.frontend.bridge.markers import is_float
 from triweld.frontend.fx.queries import example, name_of, origin_of
@@ -25,7 +30,6 @@ from triweld.frontend.sdpa.routing import decomposed_sdpa
 from triweld.support.compat.of_torch import (
     HigherOrderOperator,
     OpOverload,
-    base_of,
     schema_of,
     tree_leaves,
     tree_map,
@@ -79,15 +83,15 @@ class _State:
 
     def detached(self, x: Tensor) -> Tensor:
         copy = markers.stop_gradient(x)
-        self._pairs[id(_root(x))].append((x, copy))
+        self._pairs[id(root_of(x))].append((x, copy))
         self._pairs[id(copy)].append((copy, x))
         return copy
 
     def share_write(self, written: Tensor) -> None:
-        waiting, seen = [_root(written)], {id(_root(written))}
+        waiting, seen = [root_of(written)], {id(root_of(written))}
         while waiting:
             for new, old in self._pairs[id(waiting.pop())]:
-                if id(root := _root(old)) not in seen:
+                if id(root := root_of(old)) not in seen:
                     old.copy_(markers.with_history_of(old, new))
                     seen.add(id(root))
                     waiting.append(root)
@@ -182,10 +186,6 @@ class _Retracer(Interpreter):
             return self._state.detached(y)
 
         return tree_map(cut, result)
-
-
-def _root(x: Tensor) -> Tensor:
-    return x if base_of(x) is None else base_of(x)
 
 
 def _by_mode(training: Any, inference: Any) -> Any:

@@ -69,11 +69,6 @@ def is_under_vmap() -> bool:
     return bool(torch._C._are_functorch_transforms_active())
 
 
-def version_of(x: torch.Tensor) -> int:
-    """How often it has been written to."""
-    return int(x._version)
-
-
 def gradient_hooks_of(module: torch.nn.Module) -> list[Any]:
     """What a backward would call for the module itself and for its own parameters."""
     tables: list[Any] = [module._backward_hooks, module._backward_pre_hooks]
