@@ -7,7 +7,8 @@ from functools import partial
 
 import triweld as tw
 from benchmarks.workloads import gpu
-from triweld.compiler import Pipeline
+from triweld.compiler import Options, Pipeline
+from triweld.frontend.builder import Variable
 from triweld.frontend.fx.queries import example
 from triweld.frontend.fx.runner import GraphRunner
 from triweld.fusion.targets.gpu import DEFAULT_TARGET
@@ -15,7 +16,7 @@ from triweld.tools.tracing import trace
 
 LENGTHS = (2_000, 20_000)
 MOST_GROWTH = 13
-Link = Callable[[tw.NetBuilder, tw.Variable, tw.Variable], tw.Variable]
+Link = Callable[[tw.NetBuilder, Variable, Variable], Variable]
 
 CHAINS: dict[str, list[Link]] = {
     "pointwise": [lambda b, x, w: x + w, lambda b, x, w: b.tanh(x), lambda b, x, w: x * 1.5],
@@ -51,13 +52,11 @@ def seconds(work: Callable[[], object], repeats: int = 3) -> float:
 def block_seconds(name: str) -> float:
     """From the ATen graphs of the forward and the backward to their source; tracing is left out."""
     workload = gpu.on_meta(name)
-    graphs = trace(
-        workload.function, workload.inputs, {}, Pipeline(tw.Options()), True, False
-    ).runners
+    graphs = trace(workload.function, workload.inputs, {}, Pipeline(Options()), True, False).runners
 
     def to_source() -> None:
         for traced in graphs:
-            for subgraph in GraphRunner(traced.module, name, Pipeline(tw.Options())).subgraphs:
+            for subgraph in GraphRunner(traced.module, name, Pipeline(Options())).subgraphs:
                 strides = [example(node).stride() for node in subgraph.operands]
                 subgraph.executable.plan(strides, {}, DEFAULT_TARGET)
 

@@ -19,6 +19,7 @@ from torch import Tensor
 
 import triweld as tw
 from triweld.runtime.cuda.binary import compile_all, identity
+from triweld.tools.explain.report import Report
 
 Built = tuple[Callable[..., Tensor], list[tuple[int, ...]]]  # a function, and its inputs' shapes
 GROWTH = 10
@@ -29,7 +30,7 @@ class Job(NamedTuple):
     count: int
     smallest_split: int  # a count just beyond what one kernel takes
 
-    def plan(self, count: int) -> tw.Report:
+    def plan(self, count: int) -> Report:
         function, shapes = self.build(count)
         return tw.explain(function, *(torch.empty(shape, device="meta") for shape in shapes))
 

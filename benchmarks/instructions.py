@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import triweld as tw
 from benchmarks.reporting.plans import plan
 from benchmarks.workloads import gpu
 from triweld.fusion.targets.gpu import GpuTarget
@@ -16,6 +15,7 @@ from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.ops.matmul import matmul
 from triweld.runtime.cuda import sass
 from triweld.tools.explain.records import KernelReport
+from triweld.tools.explain.report import Report
 
 TWO_PRODUCTS = 2 * 64 * 64 * 128  # multiplications, for the 128 threads of a warp group
 ATTENTION_LIMIT, EPILOGUE_LIMIT, CROSS_ENTROPY_LIMIT = 350, 24, 20
@@ -34,7 +34,7 @@ class Count(NamedTuple):
         return self.limit is not None and self.instructions > self.limit
 
 
-def counts(workload: str, report: tw.Report) -> Iterator[Count]:
+def counts(workload: str, report: Report) -> Iterator[Count]:
     """For each distinct kernel that moves much data."""
     large = (x for x in report.kernels if x.bytes > SMALLEST_BYTES and x.kind != "bundle")
     for kernel in {(x.name, str(x.config)): x for x in large}.values():

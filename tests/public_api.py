@@ -1,7 +1,7 @@
 """The public API as lines of text, and what breaks between two such lists.
 
-`python -m tests.public_api` adds what is new to the pin, public_api.txt. It refuses to drop or
-change a line incompatibly; that takes an edit by hand.
+The pin, public_api.txt, holds only what the manual shows. `python -m tests.public_api NAME` prints
+the lines that have that name in them, to copy into the pin when the manual gains it.
 """
 
 import argparse
@@ -20,23 +20,30 @@ import torch
 import triweld as tw
 from triweld import pytest_plugin
 from triweld.__main__ import build_parser
-from triweld.compiler import CHOICES
+from triweld.compiler import CHOICES, CompiledProgram, Options
+from triweld.frontend.bridge.module import ProgramModule
+from triweld.frontend.builder import Variable
 from triweld.fusion.targets.gpu import GPUS
 from triweld.graph.passes.base import PASSES
+from triweld.graph.passes.manager import PassRecord
 from triweld.runtime.cuda.binary import Binary
+from triweld.tools.check.checker import CheckResult, Speed
 from triweld.tools.explain.records import KernelReport, LaunchReport
+from triweld.tools.explain.report import Report
 
 PIN = Path(__file__).with_suffix(".txt")
-HANDED_OUT = (Binary, KernelReport, LaunchReport)  # users get these, but never name them
+# Users get these, or give their fields as options, but never name them.
+HANDED_OUT = (Binary, CheckResult, CompiledProgram, KernelReport, LaunchReport, Options, PassRecord)
+HANDED_OUT += (ProgramModule, Report, Speed, Variable)
 PROTOCOLS = {"__init__", "__new__", "__call__", "__len__", "__iter__", "__getitem__", "__bool__"}
 
 
 def describe():
     lines = [line for name in tw.__all__ for line in _lines(f"tw.{name}", getattr(tw, name))]
     for kind in HANDED_OUT:
-        lines += [line for line in _lines(kind.__name__, kind) if "__init__" not in line]
+        lines += _lines(kind.__name__, kind)
     lines += [f"pass {name}" for name, found in PASSES.items() if found.built_in]
-    ops = filter(_is_ours, tw.ops.OPS.values())
+    ops = (getattr(tw.ops, name) for name in dir(tw.ops) if "." not in name)
     lines += [f"op {op.name}{_signature(op.infer, has_operands=True)}" for op in ops]
     choices = CHOICES | {"target": GPUS}
     lines += [f"option {name}={value!r}" for name in choices for value in choices[name]]
@@ -57,9 +64,6 @@ def breaks(pinned, current):
 
 
 def _is_ours(thing):
-    """Tests and examples define ops too, all of them in a namespace or in their own module."""
-    if isinstance(thing, tw.Op):
-        return "." not in thing.name and _is_ours(inspect.unwrap(thing.infer))
     return thing.__module__.startswith("triweld.")
 
 
@@ -147,6 +151,4 @@ def _takes_every_call(now, was):
 
 
 if __name__ == "__main__":
-    if broken := breaks(PIN.read_text("utf-8").splitlines(), describe()):
-        sys.exit("\n".join(broken))
-    PIN.write_text("".join(f"{line}\n" for line in describe()), "utf-8")
+    print(*(line for line in describe() if sys.argv[1] in line), sep="\n")

@@ -12,6 +12,17 @@ def test_nothing_public_is_gone_or_changed_incompatibly():
     assert breaks(PINNED, describe()) == []
 
 
+def test_no_name_or_op_is_handed_out_that_is_not_pinned():
+    names = {line.partition("(")[0] for line in PINNED}
+    ops = [name for name in dir(tw.ops) if "." not in name]
+    assert {*(f"tw.{name}" for name in tw.__all__), *(f"op {name}" for name in ops)} <= names
+
+
+def test_an_internal_op_is_not_handed_out_but_still_parses():
+    assert not hasattr(tw.ops, "quick_sigmoid")
+    assert len(tw.parse("x: f32[4]; return quick_sigmoid(x)")) == 1
+
+
 def test_a_lost_method_and_a_changed_function_are_noticed(monkeypatch):
     monkeypatch.delattr(tw.Program, "save")
     monkeypatch.setattr("triweld.api.parse", lambda source, parameters=None: None)

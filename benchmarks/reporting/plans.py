@@ -5,9 +5,10 @@ from collections.abc import Iterable
 import triweld as tw
 from benchmarks.harness.memory import eager_peak_bytes
 from benchmarks.workloads import gpu, layers
+from triweld.tools.explain.report import Report
 
 
-def plan(name: str) -> tw.Report:
+def plan(name: str) -> Report:
     """With every GEMM and convolution as a kernel of Triweld's own."""
     function, inputs, train = gpu.on_meta(name)
     return tw.explain(function, *inputs, train=train, gemm="triton", convolution="triton")
@@ -20,7 +21,7 @@ def eager_peak(name: str) -> int | None:
     return eager_peak_bytes(workload) if is_followed else None
 
 
-def meets_goal(name: str, report: tw.Report) -> bool:
+def meets_goal(name: str, report: Report) -> bool:
     launches, megabytes = gpu.FIGURES[name][1]
     return report.launches <= launches and round(report.bytes / 1e6, 1) <= megabytes
 

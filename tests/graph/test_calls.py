@@ -1,12 +1,13 @@
 import pytest
 
 import triweld as tw
+from triweld.graph.nodes import OPS
 
 
 @pytest.mark.parametrize("target", ["load_library", "aten", "aten.nothing", "aten.add.overloads"])
 def test_a_call_names_an_operator_and_nothing_else(target):
     with pytest.raises(tw.TriweldError, match="torch has no operator"):
-        tw.ops.fallback.apply(target=target, args=(), kwargs={}, results=())
+        OPS["fallback"].apply(target=target, args=(), kwargs={}, results=())
 
 
 CONV = {"strides": (1, 1), "paddings": (0, 0), "dilations": (1, 1), "groups": 1}
@@ -25,4 +26,4 @@ def test_attributes_that_torch_would_choke_on_are_refused(op, operands, attrs, m
     b = tw.NetBuilder()
     x = b.create_input("float32", (2, 2, 2, 2))
     with pytest.raises(tw.TriweldError, match=message):
-        b.apply(getattr(tw.ops, op), *[x] * operands, **attrs)
+        b.apply(OPS[op], *[x] * operands, **attrs)

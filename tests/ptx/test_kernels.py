@@ -14,6 +14,7 @@ from tests.ptx.engine import Simulator
 from tests.runtime.cpu.programs import PROGRAMS, check
 from triweld.codegen_triton.host.single_launch import SingleLaunch
 from triweld.graph.eager.evaluate import run_program
+from triweld.graph.nodes import OPS
 from triweld.graph.ops.pointwise import Pointwise
 
 pytestmark = pytest.mark.usefixtures("simulated")
@@ -72,7 +73,7 @@ def test_tf32_operands_are_rounded_to_nearest(target, tf32):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_every_function_of_floats(dtype):
     """Large angles take libdevice's slow path, which has calls, tables and local memory."""
-    ops = [op for op in tw.ops.OPS.values() if isinstance(op, Pointwise)]
+    ops = [op for op in OPS.values() if isinstance(op, Pointwise)]
     ops = [op for op in ops if op.domain.name == "FLOATS" and op.infer.__module__[:7] == "triweld"]
     b = tw.NetBuilder()
     x = b.create_input(dtype, (40,))

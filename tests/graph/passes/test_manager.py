@@ -6,6 +6,7 @@ import torch
 
 import triweld as tw
 from tests.helpers import assert_same, sample
+from triweld.graph.nodes import Input
 
 TEXT = "x: f32[4]; a = exp(x); b = exp(x); unused = sin(x); return add(a, b)"
 
@@ -260,7 +261,7 @@ def test_verification_reaches_into_groups_and_can_be_turned_off():
 
 
 def test_a_chain_of_20000_ops_needs_no_recursion():
-    x = value = tw.Input("x", tw.TensorType(torch.int32, (2, 2)))
+    x = value = Input("x", tw.TensorType(torch.int32, (2, 2)))
     for _ in range(4000):
         negated = -(value + 1)
         value = tw.ops.transpose(-negated * 1, order=(1, 0))

@@ -5,6 +5,7 @@ import pytest
 import triweld as tw
 from tests.graph.passes.rewrites import assert_rewrites, assert_unchanged
 from triweld import Capture, Pattern, ops
+from triweld.graph.nodes import Input
 
 X, Y, AXIS = Capture("x"), Capture("y"), Capture("axis")
 INPUTS = "a: i32[4, 4]; b: i32[4, 4]; f: f32[4, 4]; "
@@ -143,7 +144,7 @@ def test_rules_that_undo_each_other_are_named():
 
 
 def test_one_node_may_take_in_a_chain_of_any_length():
-    x = value = tw.Input("x", tw.TensorType(tw.Float(32), (2, 2)))
+    x = value = Input("x", tw.TensorType(tw.Float(32), (2, 2)))
     for _ in range(1500):
         value = ops.transpose(value, order=(1, 0))
     program = tw.Program("chain", [x], [ops.matmul(value, x)])

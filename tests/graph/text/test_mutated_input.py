@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 import triweld as tw
 from tests.graph.text.test_saving import FIRST_FORMAT
 from tests.graph.text.test_text import PROGRAMS
+from triweld.graph.nodes import OPS
 from triweld.graph.text import saving
 
 LONG_RUN = int(os.environ.get("MUTATIONS", "0"))
@@ -71,7 +72,7 @@ def mutated_text(text):
 @st.composite
 def calls(draw):
     """Any op on any operands and attributes, which edits of a program seldom reach."""
-    op = getattr(tw.ops, draw(st.sampled_from([name for name in dir(tw.ops) if "." not in name])))
+    op = OPS[draw(st.sampled_from([name for name in sorted(OPS) if "." not in name]))]
     operands = draw(st.lists(st.sampled_from(["x", "y", "i", "s", "1", "size(n)"]), max_size=3))
     values = st.sampled_from([*ODD_TOKENS[:25], "1", "2", "n", "f32", "(0, 1)", "(n, 4)", "'max'"])
     attrs = [

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import triweld as tw
 from tests.graph.text.test_text import ODD_NAMES, PROGRAMS, inputs_for, outcome, training_step
 from tests.helpers import DEVICE, assert_same, sample
+from triweld.graph.nodes import OPS
 from triweld.graph.types import DTYPE_NAMES
 
 FIRST_FORMAT = Path(__file__).with_name("format_1.tw")
@@ -238,7 +239,7 @@ def test_a_users_op_is_saved_by_name(file, monkeypatch):
     read_back(program(1 + 2j), file)
     with pytest.raises(tw.TriweldError, match="cannot be saved, since it would not load"):
         program(print).save(file)
-    monkeypatch.delitem(tw.ops.OPS, "saved.apply")
+    monkeypatch.delitem(OPS, "saved.apply")
     with pytest.raises(tw.ParseError, match=r"cannot load .*unknown op 'saved.apply'"):
         tw.load(file)
 

@@ -22,6 +22,7 @@ from tests.graph.text.test_saving import FIRST_FORMAT, calling
 from tests.graph.text.test_text import PROGRAMS, inputs_for, outcome, training_step
 from tests.helpers import DEVICE, assert_same, sample, small_chip
 from triweld.__main__ import main
+from triweld.graph.nodes import OPS
 from triweld.graph.ops import torch_calls
 from triweld.graph.ops.calls import CALLS
 from triweld.runtime.autotune import choices
@@ -121,7 +122,7 @@ def test_an_empty_convolution_gives_zeros(sizes, exported):
 
 
 def test_every_library_op_is_defined_where_export_finds_it():
-    built_in = [op for op in tw.ops.OPS.values() if op.infer.__module__.startswith("triweld.")]
+    built_in = [op for op in OPS.values() if op.infer.__module__.startswith("triweld.")]
     library = [op for op in built_in if op.library and op not in CALLS.values()]
     elsewhere = {op.name for op in library if op.reference.__module__ != torch_calls.__name__}
     assert elsewhere == {"same_as", "constant"}  # dropped before planning, and written as data

@@ -1,1 +1,1 @@
-"""Every op that Triweld defines. `triweld.ops` gathers them under their names."""
+"""The ops that need no target. `triweld.ops` hands out the public ones by name."""
