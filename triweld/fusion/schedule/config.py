@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -27,8 +28,8 @@ class KernelConfig:
     @property
     def elements_per_thread(self) -> float:
         """Of the tile over the first two loops, as far as an epilogue holds it at once."""
-        rows, columns, *_ = self.blocks.values()
-        return rows * columns / (GpuTarget.warp_size * self.warps * (2 if self.subtiled else 1))
+        elements = math.prod([*self.blocks.values()][:2])
+        return elements / (GpuTarget.warp_size * self.warps * (2 if self.subtiled else 1))
 
     def __str__(self) -> str:
         flags = {"TMA": self.tma, "persistent": self.persistent, "subtiled": self.subtiled}

@@ -62,7 +62,8 @@ class PointwiseScheduler(Scheduler[LoopNest]):
             widest = max(next_power_of_two(self.extents["n"]), gpu.transpose_tile)
             columns = self.nest.part_size or min(max(gpu.looped_tile // rows, 1), widest)
             rows = max(gpu.looped_tile // columns, 1) if self.nest.part_size else rows
-            return [KernelConfig({"m": rows, "n": columns}, warps_for(rows * columns, 16, most=8))]
+            best = KernelConfig({"m": rows, "n": columns}, warps_for(rows * columns, 16, most=8))
+            return self._around(best, gpu.tile_scalings)
         numel, tiles = self.extents["x"], len(self.addresses.whole_tiles())
         block = gpu.pointwise_block // (2 if tiles > gpu.tensors_at_full_block else 1)
         # Every load may come before the first store, so a thread holds its part of all the tiles.
@@ -75,15 +76,17 @@ class PointwiseScheduler(Scheduler[LoopNest]):
             block, per_thread = block // 2, 1
         block = halved_to_fill(block, gpu.smallest_pointwise_block, numel, gpu.programs_to_fill)
         clipped = min(block, max(next_power_of_two(numel), gpu.warp_size))
-        return [KernelConfig({"x": clipped}, warps_for(block, per_thread, most=4))]
+        best = KernelConfig({"x": clipped}, warps_for(block, per_thread, most=4))
+        return self._around(best, gpu.block_scalings)
 
     def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]:
         if isinstance(self.nest, TiledNest):
             columns = self.nest.part_size or cpu.transpose_tile
-            return [KernelConfig({"m": cpu.transpose_tile, "n": columns})]
+            best = KernelConfig({"m": cpu.transpose_tile, "n": columns})
+            return self._around(best, cpu.tile_scalings)
         numel, programs = self.extents["x"], cpu.balancing_programs * cpu.multiprocessors
         block = halved_to_fill(cpu.pointwise_block, cpu.smallest_block, numel, programs)
-        return [KernelConfig({"x": min(block, next_power_of_two(numel))})]
+        return self._around(KernelConfig({"x": self._clipped("x", block)}), cpu.block_scalings)
 
 
 class PixelScheduler(Scheduler[PixelNest]):
@@ -93,7 +96,8 @@ class PixelScheduler(Scheduler[PixelNest]):
         if rows * columns > gpu.looped_tile:
             columns = max(gpu.looped_tile // rows, 1)
         blocks = {"m": rows, "n": columns, **self.nest.parts}
-        return [KernelConfig(blocks, warps_for(rows * columns, per_thread=16, most=8))]
+        best = KernelConfig(blocks, warps_for(rows * columns, per_thread=16, most=8))
+        return self._around(best, gpu.tile_scalings)
 
     def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]:
         rows, columns = cpu.pixel_tile
@@ -101,4 +105,5 @@ class PixelScheduler(Scheduler[PixelNest]):
         across = max(math.ceil(self.extents["n"] / columns), 1)
         programs = math.ceil(cpu.balancing_programs * cpu.multiprocessors / across)
         rows = halved_to_fill(rows, cpu.transpose_tile, self.extents["m"], programs)
-        return [KernelConfig({"m": rows, "n": columns, **self.nest.parts})]
+        best = KernelConfig({"m": rows, "n": columns, **self.nest.parts})
+        return self._around(best, cpu.tile_scalings)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 
 from triweld.fusion.loops.one_hot import one_hot_sum
@@ -29,7 +31,7 @@ class ReductionScheduler(Scheduler[ReductionNest]):
         if part_size := self.nest.part_size:
             steps = (work.programs or 0) * math.ceil(part_size / config.blocks["x"])
             work = work._replace(steps=steps, waits=True)
-        elif config.blocks["r"] > 1 and (self._loaded_across_rows() or self._gathers_across_rows()):
+        elif config.blocks["r"] > 1 and (self._loaded_across_rows or self._gathers_across_rows()):
             work = work._replace(strided_results=rows * len(self.nest.reduction_reads))
         if self.extents["r"] <= config.blocks["r"] or not rows:
             return work
@@ -68,6 +70,13 @@ class ReductionScheduler(Scheduler[ReductionNest]):
     def _step(self, loop: str, config: KernelConfig) -> int:
         return (loop == "x" and self.nest.part_size) or config.blocks[loop]
 
+    def _clipped(self, loop: str, block: int) -> int:
+        """A program that sums columns holds whole rows, and its blocks of them divide its part."""
+        if part_size := self.nest.part_size:
+            whole_row = next_power_of_two(self.extents["r"])
+            return whole_row if loop == "r" else math.gcd(max(block, 1), part_size)
+        return super()._clipped(loop, block)
+
     @property
     def _scans_tuples(self) -> bool:
         return any(node.op is associative_scan for node in self.body)
@@ -76,6 +85,7 @@ class ReductionScheduler(Scheduler[ReductionNest]):
         """Otherwise neighbouring rows are adjacent in memory, as when columns are summed."""
         return self.addresses.contiguous_bytes("r") >= self.addresses.contiguous_bytes("x")
 
+    @functools.cached_property
     def _loaded_across_rows(self) -> list[Value]:
         """The tensors in which rows are adjacent, so that a program has to take several at once."""
         addresses = self.addresses
@@ -89,13 +99,28 @@ class ReductionScheduler(Scheduler[ReductionNest]):
         return any(addresses.step(at, "x") == 1 for at in offsets)
 
     def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
+        """After the best come TorchInductor's choice, and a row that stays in registers."""
+        best, row = self._best_on(gpu), next_power_of_two(self.extents["r"])
+        if self.nest.part_size:
+            return self._around(best, gpu.row_scalings)
+        tiles: list[tuple[int, ...]] = []
+        if not self._has_contiguous_rows() or self._loaded_across_rows:
+            tiles += gpu.column_tiles
+        elif row < gpu.reduction_tile:
+            tiles.append((gpu.reduction_tile // 2 // row, row, 1))
+        else:
+            tiles.append((2 * gpu.reduction_tile // row, gpu.reduction_tile, gpu.most_warps))
+            tiles += [(1, row, gpu.most_warps)] * (row <= gpu.longest_tried_row)
+        return [self._with_its_loop(x, gpu) for x in self._around(best, gpu.row_scalings, *tiles)]
+
+    def _best_on(self, gpu: GpuTarget) -> KernelConfig:
         rows, length = self.extents["x"], self.extents["r"]
         columns, programs = next_power_of_two(length), gpu.programs_to_fill
         if part_size := self.nest.part_size:  # it also holds an accumulator for each column
             block = min(max(gpu.reduction_tile // 2 // columns, 1), part_size)
             warps = warps_for(block * columns, per_thread=8, most=gpu.most_warps)
-            return [KernelConfig({"x": block, "r": columns}, warps)]
-        across, per_thread = self._loaded_across_rows(), 16
+            return KernelConfig({"x": block, "r": columns}, warps)
+        across, per_thread = self._loaded_across_rows, 16
         if self._has_contiguous_rows() and not across:
             columns = columns if columns <= gpu.longest_resident_row else gpu.looped_tile
             block = halved_to_fill(max(gpu.reduction_tile // columns, 1), 1, rows, programs)
@@ -128,13 +153,17 @@ class ReductionScheduler(Scheduler[ReductionNest]):
             if across and is_narrow and reductions > 2 * gpu.accumulator_tiles:
                 # Half the threads have twice the registers each, and so keep their loads wide.
                 warps = min(warps, max(warps // 2, gpu.strip_warps))
-        peeled = columns < length and self._has_padded_rows()
-        most = self._most_registers(math.ceil(length / columns), gpu)
-        return [KernelConfig({"x": block, "r": columns}, warps, peeled=peeled, most_registers=most)]
+        return KernelConfig({"x": block, "r": columns}, warps)
+
+    def _with_its_loop(self, config: KernelConfig, gpu: GpuTarget) -> KernelConfig:
+        """`config` with the form of the loop along the row that suits its blocks."""
+        steps = math.ceil(self.extents["r"] / config.blocks["r"])
+        peeled, most = steps > 1 and self._has_padded_rows, self._most_registers(steps, gpu)
+        return dataclasses.replace(config, peeled=peeled, most_registers=most)
 
     def _most_registers(self, steps: int, gpu: GpuTarget) -> int | None:
         """ptxas unrolls a short sum of 16-bit columns. Unless told, it then spills a little."""
-        itemsizes = [x.dtype.itemsize for x in self._loaded_across_rows()]
+        itemsizes = [x.dtype.itemsize for x in self._loaded_across_rows]
         is_one_sum = len(self.nest.reduction_reads) == len(self.addresses.loads) == 1
         is_unrolled = itemsizes == [2] and is_one_sum and steps in gpu.unrolled_sum_steps
         is_bare = all(node.op is cast for node in self.body if isinstance(node.op, Pointwise))
@@ -151,6 +180,7 @@ class ReductionScheduler(Scheduler[ReductionNest]):
     def _is_in_the_cache(self) -> bool:
         return self.addresses.bytes_moved(self.model) <= self.model.target.cache_bytes / 2
 
+    @functools.cached_property
     def _has_padded_rows(self) -> bool:
         """Whether some rows start on 16 bytes and end short of them, so that a mask cuts a load."""
         known, length = self.specialisation, self.nest.extents["r"]
@@ -180,4 +210,4 @@ class ReductionScheduler(Scheduler[ReductionNest]):
             block = min(block, next_power_of_two(rows))
             if block * columns > LARGEST_TILE:
                 columns = max(cpu.smallest_block // block, 1)
-        return [KernelConfig({"x": block, "r": columns})]
+        return self._around(KernelConfig({"x": block, "r": columns}), cpu.row_scalings)

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from itertools import zip_longest
 from typing import Generic, TypeVar
 
 from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.memory.layout import overwritten
 from triweld.fusion.schedule.coalescing import Addresses
-from triweld.fusion.schedule.config import KernelConfig
+from triweld.fusion.schedule.config import LARGEST_TILE, KernelConfig
 from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
+from triweld.fusion.targets.target import Scalings
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import Expr, Size, ceil_divide, product
-from triweld.graph.symbolic.indexing import Shape, offset_of
+from triweld.graph.symbolic.indexing import Shape, next_power_of_two, offset_of
 
 Nest = TypeVar("Nest", bound=LoopNest)
 # The interpreter's time depends on the number of programs far more than on their size.
@@ -49,11 +52,16 @@ class Scheduler(ABC, Generic[Nest]):
         self.uses_int64 = max(map(specialisation.largest, self._integers())) > LARGEST_INT32_INDEX
 
     def configs(self) -> list[KernelConfig]:
-        """Those that the kernel can have, best first."""
+        """The kernel's candidate configs, best first. No two print alike."""
         if isinstance(target := self.model.target, CpuTarget):
-            return self._cpu_configs(target)
-        assert isinstance(target, GpuTarget)
-        return self._gpu_configs(target)
+            found = self._cpu_configs(target)
+        else:
+            assert isinstance(target, GpuTarget)
+            found = self._gpu_configs(target)
+        distinct: dict[str, KernelConfig] = {}
+        for config in found:
+            distinct.setdefault(str(config), config)
+        return list(distinct.values())
 
     def programs(self, config: KernelConfig) -> Size:
         return product(self._blocks_of(loop, config) for loop in sorted(self.nest.grid))
@@ -103,6 +111,27 @@ class Scheduler(ABC, Generic[Nest]):
 
     @abstractmethod
     def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]: ...
+
+    def _around(
+        self, best: KernelConfig, scalings: Scalings, *tiles: tuple[int, ...]
+    ) -> list[KernelConfig]:
+        """`best`, and then other block sizes and warps: the `tiles`, and each scaling of `best`."""
+        own, found = (*best.blocks.values(), best.warps), [best]
+        scaled = ([int(n * f) for n, f in zip_longest(own, by, fillvalue=1)] for by in scalings)
+        for *sizes, warps in (*tiles, *scaled):
+            blocks = {loop: self._clipped(loop, n) for loop, n in zip(best.blocks, sizes)}
+            elements = math.prod(blocks.values())
+            if best.warps:
+                warps = max(min(warps, GpuTarget.most_warps, elements // GpuTarget.warp_size), 1)
+            if elements <= LARGEST_TILE:
+                found.append(dataclasses.replace(best, blocks=blocks, warps=warps))
+        return found
+
+    def _clipped(self, loop: str, block: int) -> int:
+        """The nearest block size that the loop can have."""
+        return self.nest.parts.get(loop) or max(
+            min(block, next_power_of_two(self.extents[loop])), 1
+        )
 
     def _resident_programs(self, config: KernelConfig) -> int:
         if not isinstance(gpu := self.model.target, GpuTarget):

@@ -63,11 +63,13 @@ class WindowSumScheduler(Scheduler[WindowSumNest]):
         widths = [vector * lanes for lanes in (16, 8, 4, 2, 1) if 8 <= vector * lanes <= 64]
         columns = min(widths, key=lambda width: math.ceil(channels / width) * (width + 4))
         blocks = {"m": threads * vector // columns, "n": columns}
-        return [KernelConfig(blocks, gpu.strip_warps, most_registers=gpu.strip_registers)]
+        best = KernelConfig(blocks, gpu.strip_warps, most_registers=gpu.strip_registers)
+        return self._around(best, gpu.strip_scalings)
 
     def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]:
         columns = min(next_power_of_two(self.extents["n"]), cpu.pixel_tile[1])
-        return [KernelConfig({"m": cpu.shortest_tiled_axis, "n": columns})]
+        best = KernelConfig({"m": cpu.shortest_tiled_axis, "n": columns})
+        return self._around(best, cpu.tile_scalings)
 
     def _lengths(self, loop: str) -> list[Size]:
         if loop != "m":

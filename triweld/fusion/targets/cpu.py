@@ -11,7 +11,7 @@ from typing import ClassVar
 import torch
 
 from triweld.fusion.targets.calibration import calibrated
-from triweld.fusion.targets.target import Target
+from triweld.fusion.targets.target import Scalings, Target
 
 _L1_SIZE, _L2_SIZE = 188, 191  # glibc's numbers for them in sysconf
 
@@ -44,6 +44,9 @@ class CpuTarget(Target):
     pointwise_block: ClassVar[int] = 1 << 14
     pixel_tile: ClassVar[tuple[int, int]] = (1024, 128)  # by channels, of a direct convolution
     longest_cached_row: ClassVar[int] = 1 << 16
+    block_scalings: ClassVar[Scalings] = ((4,), (1 / 4,))
+    tile_scalings: ClassVar[Scalings] = ((1 / 2, 1 / 2), (4, 1), (1 / 4, 1), (1, 4), (2, 2))
+    row_scalings: ClassVar[Scalings] = ((4, 1), (1 / 4, 1), (1, 1 / 4), (1, 4), (16, 1))
 
     gemm_tile_rows: ClassVar[tuple[int, ...]] = (32, 64, 128, 256, 512)
     gemm_tile_columns: ClassVar[tuple[int, ...]] = (64, 128, 256, 512, 1024, 2048)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from triweld.fusion.targets.target import Target
+from triweld.fusion.targets.target import Scalings, Target
 
 OLDEST_CAPABILITY = 80
 TileTable = tuple[tuple[int, ...], ...]
@@ -122,6 +122,21 @@ class GpuTarget(Target):
     unrolled_sum_steps: ClassVar[range] = range(5, 9)
     unrolled_sum_registers: ClassVar[int] = 72
     most_warps: ClassVar[int] = 16
+    # The other configs of such kernels. The first of each table is what TorchInductor tries.
+    block_scalings: ClassVar[Scalings] = ((1 / 2, 2), (2, 1), (1 / 2, 1), (1 / 4, 1), (4, 2))
+    tile_scalings: ClassVar[Scalings] = (
+        (1 / 2, 1 / 2, 1 / 2),
+        (1, 1, 1 / 2),
+        (2, 1 / 2),
+        (1 / 2, 2),
+        (1, 1, 2),
+        (1 / 4, 4),
+        (4, 1 / 4),
+    )
+    column_tiles: ClassVar[TileTable] = ((16, 32, 4), (64, 64, 16))
+    row_scalings: ClassVar[Scalings] = ((1, 1, 2), (1, 1, 1 / 2), (2, 1), (1 / 2, 1), (1, 1 / 2))
+    strip_scalings: ClassVar[Scalings] = ((2, 1, 2), (1 / 2, 2), (2, 1 / 2), (1 / 2, 1, 1 / 2))
+    longest_tried_row: ClassVar[int] = 1 << 15  # that may stay in registers
 
     # GEMM tiles: rows, columns, depth for 16-bit elements, warps, and pipeline stages.
     tensor_core_tiles: ClassVar[TileTable] = (

@@ -15,6 +15,8 @@ import torch
 
 # Triton vectorises an access whose address is a multiple of 16 bytes, and sizes of 16 elements.
 ALIGNMENT = 16
+# Configs to time beside the best, most promising first: factors on its blocks, then on its warps.
+Scalings = tuple[tuple[float, ...], ...]
 
 
 @dataclass(frozen=True, kw_only=True)
