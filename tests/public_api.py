@@ -20,7 +20,8 @@ import torch
 import triweld as tw
 from triweld import pytest_plugin
 from triweld.__main__ import build_parser
-from triweld.compiler import CHOICES, CompiledProgram, Options
+from triweld.compiler import CompiledProgram, Options
+from triweld.compiler.options import CHOICES
 from triweld.frontend.bridge.module import ProgramModule
 from triweld.frontend.builder import Variable
 from triweld.fusion.targets.gpu import GPUS

@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.nvidia import driver as nvidia
 
-from triweld.runtime import executable
+from triweld.compiler import executable
 from triweld.runtime.cuda.gpu import Gpu
 
 

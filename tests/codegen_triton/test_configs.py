@@ -8,6 +8,7 @@ import torch
 import triweld as tw
 from tests.helpers import DEVICE, assert_same, sample, small_chip
 from triweld.codegen_triton.host.single_launch import SingleLaunch
+from triweld.compiler.variants import interpreted
 from triweld.fusion.rewrites.library_calls import cublas
 from triweld.fusion.targets.gpu import target_of
 from triweld.graph.eager.evaluate import run_program
@@ -15,7 +16,6 @@ from triweld.graph.program import inline
 from triweld.runtime.autotune.choices import library_alternative
 from triweld.runtime.cuda.binary import compile_all
 from triweld.runtime.cuda.gpu import gpu_of
-from triweld.runtime.variants import interpreted
 
 M, K, N = 264, 72, 280  # ragged for every tile, and rows end on 16 bytes
 CASES = {

@@ -12,10 +12,10 @@ from tests.ptx.kernel import Kernel
 from tests.ptx.memory import UNSET, require
 from tests.ptx.threads import FailedAssertion
 from tests.ptx.tma import TensorMap
+from triweld.compiler import executable
 from triweld.fusion.targets.lookup import find_target
 from triweld.fusion.targets.target import Target
 from triweld.graph.eager.evaluate import concrete
-from triweld.runtime import executable
 from triweld.runtime.cuda.binary import compile_all
 from triweld.runtime.loader import direct_function
 from triweld.support.tensors import span_of

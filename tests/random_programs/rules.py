@@ -4,7 +4,7 @@ import contextlib
 from unittest import mock
 
 from triweld.codegen_triton.host.launch import Launch
-from triweld.compiler import GROUP, SIMPLIFY
+from triweld.compiler.pipeline import GROUP, SIMPLIFY
 from triweld.fusion.attention.block_mask import ruled_out
 from triweld.fusion.attention.intervals import loaded_bounds
 from triweld.fusion.loops.elementwise import computes

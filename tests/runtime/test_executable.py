@@ -5,8 +5,8 @@ import torch
 
 import triweld as tw
 from tests.helpers import assert_same, sample
-from triweld.runtime import layouts
-from triweld.runtime import variants as executable
+from triweld.compiler import layouts
+from triweld.compiler import variants as executable
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_inputs_that_move_apart_from_each_other_make_few_variants(modules):
 
 
 def test_only_the_latest_variants_are_kept(modules, monkeypatch):
-    monkeypatch.setattr("triweld.runtime.executable.MOST_VARIANTS", 2)
+    monkeypatch.setattr("triweld.compiler.executable.MOST_VARIANTS", 2)
     run = row_sums((3, "n"))
     for n, made in [(3, 1), (20, 2), (4, 2), (40, 3), (3, 3), (20, 4)]:
         x = sample(3, n)

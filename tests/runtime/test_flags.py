@@ -15,7 +15,7 @@ from tests.runtime.cuda.real import count_replays, on_a_gpu, relative_error
 from tests.tools.export.test_export import exported_to, imported
 from triweld.fusion.targets import calibration
 from triweld.fusion.targets.cpu import this_cpu
-from triweld.graph.ops import torch_calls
+from triweld.support import torch_calls
 from triweld.support.flags import Flags
 
 BACKENDS = torch.backends

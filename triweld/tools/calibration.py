@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 import torch
 
 from triweld.compiler import CompiledProgram, Options, Pipeline
+from triweld.compiler.engines import Cuda, Engine, Interpreter
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.text.parser import parse
 from triweld.runtime.clock import timing_launches
-from triweld.runtime.engines import Cuda, Engine, Interpreter
 from triweld.support.errors import TriweldError
 from triweld.support.flags import Flags
 from triweld.support.progress import with_progress

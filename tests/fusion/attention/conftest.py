@@ -1,6 +1,6 @@
 import pytest
 
-from triweld.runtime import variants
+from triweld.compiler import variants
 
 
 @pytest.fixture

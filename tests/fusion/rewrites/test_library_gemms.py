@@ -11,8 +11,8 @@ import triweld as tw
 from benchmarks.workloads import gpu, models
 from tests.helpers import assert_same, compiled, sample
 from triweld.fusion.targets.gpu import DEFAULT_TARGET
-from triweld.graph.ops import torch_calls
 from triweld.graph.types import accumulated
+from triweld.support import torch_calls
 
 
 def planned(function, *shapes, **options):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import triweld as tw
 from tests.helpers import assert_same, compiled
-from triweld.runtime import engines
+from triweld.compiler import engines
 from triweld.runtime.cpu import toolchain
 from triweld.runtime.cpu.processor import Processor
 from triweld.runtime.interpreter.kernel import InterpretedKernel

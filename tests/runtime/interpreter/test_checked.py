@@ -7,7 +7,7 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import triweld as tw
-from triweld.runtime import variants
+from triweld.compiler import variants
 from triweld.runtime.interpreter.checking import checked
 from triweld.runtime.interpreter.kernel import InterpretedKernel
 from triweld.runtime.loader import load_kernel

@@ -23,10 +23,10 @@ from tests.graph.text.test_text import PROGRAMS, inputs_for, outcome, training_s
 from tests.helpers import DEVICE, assert_same, sample, small_chip
 from triweld.__main__ import main
 from triweld.graph.nodes import OPS
-from triweld.graph.ops import torch_calls
 from triweld.graph.ops.calls import CALLS
 from triweld.runtime.autotune import choices
 from triweld.runtime.interpreter.kernel import InterpretedKernel
+from triweld.support import torch_calls
 
 USER_SCRIPT = """
 import sys, torch

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from triweld.compiler import Options, Pipeline
+from triweld.compiler.executable import Executable
 from triweld.frontend.bridge.halves import Halves, split, without_upstream
 from triweld.frontend.bridge.modes import in_inference_mode, switched
 from triweld.frontend.bridge.precision import retyped, with_narrow_products
@@ -28,7 +29,6 @@ from triweld.graph.ops.pointwise import converted
 from triweld.graph.passes.cleanup import cse, dce
 from triweld.graph.program import Program, inline, inline_with_effects
 from triweld.graph.types import TensorType
-from triweld.runtime.executable import Executable
 from triweld.support.errors import TriweldError
 
 

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from triweld.compiler import Options, Pipeline
+from triweld.compiler import Options, Pipeline, executable
+from triweld.compiler.engines import Native
 from triweld.frontend.aten.decompositions import decompositions
 from triweld.frontend.fx.queries import tensors_in
 from triweld.frontend.fx.runner import GraphRunner
@@ -24,10 +25,8 @@ from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import TimeModel, Work
-from triweld.runtime import executable
 from triweld.runtime.autotune.search import Chip
 from triweld.runtime.cuda.gpu import Gpu
-from triweld.runtime.engines import Native
 from triweld.support import cache
 from triweld.support.compat.of_torch import example_value, make_fx
 from triweld.support.flags import Flags

@@ -16,7 +16,6 @@ from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Op, Value
-from triweld.graph.ops import torch_calls
 from triweld.graph.ops.matmul import contracted_size, matmul, sums_by_blocks
 from triweld.graph.ops.memory import alias, materialize
 from triweld.graph.ops.pointwise import add, cast, converted, multiply, widen
@@ -26,6 +25,7 @@ from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import at_most, substitute, variable
 from triweld.graph.symbolic.indexing import Shape, offset_of, same_layout
 from triweld.graph.types import QUARTER_FLOATS, TensorType, accumulated, widened
+from triweld.support import torch_calls
 
 
 def _cublas_type(

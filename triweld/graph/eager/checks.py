@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from triweld.graph.ops.torch_calls import with_strides
 from triweld.support.errors import DTypeError, ShapeError, TriweldError
+from triweld.support.torch_calls import with_strides
 
 
 def checked_tensor(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from triweld.graph.nodes import Op, Value
-from triweld.graph.ops import torch_calls
 from triweld.graph.types import TensorType
+from triweld.support import torch_calls
 from triweld.support.errors import ShapeError
 
 

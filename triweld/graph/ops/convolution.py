@@ -13,12 +13,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from triweld.graph.nodes import Node, Op, Value
-from triweld.graph.ops import torch_calls
 from triweld.graph.ops.pointwise import widen
 from triweld.graph.ops.reductions import reduce_sum
 from triweld.graph.symbolic.expressions import Size, at_most, exact_quotient, product
 from triweld.graph.symbolic.indexing import Shape, other_axes
 from triweld.graph.types import TensorType
+from triweld.support import torch_calls
 from triweld.support.errors import DTypeError, ShapeError
 
 

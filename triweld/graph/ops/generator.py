@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from triweld.graph.nodes import Op, Value
-from triweld.graph.ops import torch_calls
 from triweld.graph.symbolic.indexing import Shape
 from triweld.graph.types import TensorType
+from triweld.support import torch_calls
 from triweld.support.errors import DTypeError
 
 _LOW = 0xFFFFFFFF

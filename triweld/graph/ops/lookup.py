@@ -11,7 +11,6 @@ from collections.abc import Sequence
 import torch
 
 from triweld.graph.nodes import Node, Op, Value
-from triweld.graph.ops import torch_calls
 from triweld.graph.ops.creation import filled_like, iota
 from triweld.graph.ops.pointwise import converted, widen
 from triweld.graph.ops.views import look_through_views
@@ -25,6 +24,7 @@ from triweld.graph.symbolic.indexing import (
     flatten,
 )
 from triweld.graph.types import TensorType
+from triweld.support import torch_calls
 from triweld.support.errors import DTypeError, ShapeError
 
 ATOMIC_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)

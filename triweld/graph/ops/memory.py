@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 
 from triweld.graph.nodes import Node, Op, Read, Value
-from triweld.graph.ops import torch_calls
 from triweld.graph.ops.creation import fill_constant, iota
 from triweld.graph.ops.lookup import put_add, take
 from triweld.graph.ops.views import View, along
 from triweld.graph.symbolic.expressions import Size, larger
 from triweld.graph.symbolic.indexing import Index, Shape, dense_strides
 from triweld.graph.types import TensorType
+from triweld.support import torch_calls
 from triweld.support.errors import ShapeError, TriweldError
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from triweld.graph.nodes import Op, Value
-from triweld.graph.ops import torch_calls
 from triweld.graph.ops.creation import filled_like
 from triweld.graph.ops.shaping import scatter
 from triweld.graph.symbolic.expressions import Size, at_most
 from triweld.graph.symbolic.indexing import replaced
 from triweld.graph.types import TensorType, as_size
+from triweld.support import torch_calls
 from triweld.support.errors import DTypeError, ShapeError
 
 

@@ -9,7 +9,6 @@ import torch
 
 from triweld.graph import limits
 from triweld.graph.nodes import Node, Op, Read, Value
-from triweld.graph.ops import torch_calls
 from triweld.graph.ops.creation import filled_like
 from triweld.graph.symbolic.expressions import Size, at_most, exact_quotient, product
 from triweld.graph.symbolic.indexing import (
@@ -24,6 +23,7 @@ from triweld.graph.symbolic.indexing import (
     reshape_index,
 )
 from triweld.graph.types import TensorType, as_axes, as_shape, as_sizes
+from triweld.support import torch_calls
 from triweld.support.errors import DTypeError, ShapeError
 
 

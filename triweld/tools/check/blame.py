@@ -14,12 +14,12 @@ from typing import Any
 import torch
 
 from triweld.codegen_triton.host.launch import Launch
+from triweld.compiler.executable import Executable, engine_for
 from triweld.graph.eager.evaluate import run_node, run_program
 from triweld.graph.nodes import Node
 from triweld.graph.ops.group import body_of
 from triweld.graph.passes.manager import PassRecord
 from triweld.graph.program import Program, extract
-from triweld.runtime.executable import Executable, engine_for
 from triweld.support.errors import TriweldError
 from triweld.support.tensors import copied
 from triweld.tools.check.comparison import Results, Tolerance

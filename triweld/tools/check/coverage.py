@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from triweld.compiler import is_fallback
+from triweld.compiler.pipeline import is_fallback
 from triweld.graph.nodes import Node
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.creation import constant

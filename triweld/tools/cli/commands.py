@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from triweld.compiler import Options, Pipeline
+from triweld.compiler.engines import Interpreter
 from triweld.fusion.targets import calibration
 from triweld.graph.eager.interface import Interface
 from triweld.graph.passes.manager import PassManager
 from triweld.graph.program import Program
-from triweld.runtime.engines import Interpreter
 from triweld.support import cache as disk_cache
 from triweld.support.errors import TriweldError
 from triweld.support.files import accessing

@@ -11,7 +11,7 @@ import torch
 from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.module import Module
 from triweld.codegen_triton.kernels.kernel import origins
-from triweld.compiler import is_fallback
+from triweld.compiler.pipeline import is_fallback
 from triweld.fusion.rewrites.library_calls import cublas, cublas_seconds
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work

@@ -15,12 +15,12 @@ import torch
 from torch.fx import GraphModule
 
 from triweld.compiler import CompiledProgram, Options, Pipeline
+from triweld.compiler.engines import Interpreter, chip_of
 from triweld.frontend.backend import through_autograd
 from triweld.frontend.fx.runner import GraphRunner
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.graph.eager.interface import evaluate
 from triweld.runtime.clock import timing_launches
-from triweld.runtime.engines import Interpreter, chip_of
 from triweld.support.compat.of_torch import noting_graph_breaks
 from triweld.support.errors import TriweldError
 from triweld.support.tensors import as_device, per_tensor

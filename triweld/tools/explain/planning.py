@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from triweld.compiler import CompiledProgram, Options, Pipeline
+from triweld.compiler.executable import Executable
 from triweld.frontend.fx.queries import (
     example,
     is_collective,
@@ -30,7 +31,6 @@ from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import dense_strides
-from triweld.runtime.executable import Executable
 from triweld.runtime.interpreter.checking import checked
 from triweld.support.errors import blaming_the_caller
 from triweld.support.flags import Flags

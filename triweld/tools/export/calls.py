@@ -13,12 +13,12 @@ import torch
 
 from triweld.fusion.memory.layout import strides_of
 from triweld.graph.nodes import Node
-from triweld.graph.ops import torch_calls
 from triweld.graph.ops.calls import CALLS, Slot, display_name
 from triweld.graph.ops.creation import constant
 from triweld.graph.ops.memory import alias
 from triweld.graph.symbolic.expressions import Expr, render
 from triweld.graph.text.validation import TORCHS_OWN
+from triweld.support import torch_calls
 from triweld.support.errors import TriweldError
 
 

@@ -18,6 +18,7 @@ import torch
 from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.module import Module
 from triweld.compiler import CompiledProgram, Options, Pipeline
+from triweld.compiler.variants import Variant
 from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.target import ALIGNMENT, Target
@@ -25,13 +26,12 @@ from triweld.graph.eager import as_an_op, checks, overlaps
 from triweld.graph.eager.arguments import size_name
 from triweld.graph.eager.interface import Interface
 from triweld.graph.nodes import Value
-from triweld.graph.ops import torch_calls
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import dense_strides
 from triweld.graph.text.printer import format_program
 from triweld.graph.text.saving import checksum_of, parameters_on_the_cpu
 from triweld.graph.types import is_integer
-from triweld.runtime.variants import Variant
+from triweld.support import torch_calls
 from triweld.support.compat.of_torch import base_of, tracer_at_work, wraps_its_data
 from triweld.support.errors import TriweldError, blaming_the_caller
 from triweld.support.files import PathLike, accessing, replacing

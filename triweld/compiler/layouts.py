@@ -10,12 +10,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from triweld.compiler.hints import SMALLEST_SIZE_CLASS
 from triweld.fusion.targets.target import ALIGNMENT
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Value
 from triweld.graph.symbolic.expressions import Size, symbol, symbols_of
 from triweld.graph.symbolic.indexing import Shape, next_power_of_two
-from triweld.runtime.hints import SMALLEST_SIZE_CLASS
 
 MOST_EXACT_LAYOUTS = 8  # n inputs that change apart from each other would have 2^n
 # A stride's range is as wide as keeps its axis within this many elements, and so in 32 bits.

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import torch
 
+from triweld.compiler.variants import Variant
 from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.fusion.targets.cpu import this_cpu
 from triweld.fusion.targets.gpu import DEFAULT_TARGET, GpuTarget
@@ -23,7 +24,6 @@ from triweld.runtime.cuda.gpu import Gpu
 from triweld.runtime.cuda.graphs import Replayer, gains_from_a_graph, may_draw
 from triweld.runtime.interpreter.checking import is_checked
 from triweld.runtime.loader import DirectFunction, HostFunction
-from triweld.runtime.variants import Variant
 from triweld.support.errors import TriweldError
 
 ENGINES = ("auto", "native", "interpreter")

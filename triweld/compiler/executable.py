@@ -19,6 +19,10 @@ from typing import Any, NamedTuple
 import torch
 
 from triweld.codegen_triton.host.module import Module
+from triweld.compiler.engines import Cuda, Engine, cpu_engine
+from triweld.compiler.hints import Hints
+from triweld.compiler.layouts import Layout, Layouts, ranges_of
+from triweld.compiler.variants import Variant
 from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.fusion.targets.lookup import find_target
 from triweld.fusion.targets.target import ALIGNMENT, Target
@@ -27,12 +31,8 @@ from triweld.graph.nodes import Value
 from triweld.graph.passes.base import Remarks
 from triweld.graph.program import Program
 from triweld.runtime.cuda.gpu import Gpu, gpu_of
-from triweld.runtime.engines import Cuda, Engine, cpu_engine
-from triweld.runtime.hints import Hints
 from triweld.runtime.interpreter.checking import is_checked
-from triweld.runtime.layouts import Layout, Layouts, ranges_of
 from triweld.runtime.loader import HostFunction
-from triweld.runtime.variants import Variant
 from triweld.support.compat.of_torch import matcher_of, numeric_settings, with_its_data
 from triweld.support.errors import TriweldError
 from triweld.support.flags import Flags

@@ -1,0 +1,128 @@
+"""`tw.compile`, and the callable that it gives."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from triweld.compiler.executable import Executable
+from triweld.compiler.options import Options
+from triweld.compiler.pipeline import Pipeline
+from triweld.graph.eager.arguments import as_argument, find_device, find_sizes
+from triweld.graph.eager.as_an_op import Backward
+from triweld.graph.eager.checks import sent_to
+from triweld.graph.eager.interface import GRAPH_BREAK, Call, Interface
+from triweld.graph.nodes import Value
+from triweld.graph.ops.memory import materialize
+from triweld.graph.passes.folding import split_constant_work
+from triweld.graph.program import Program
+from triweld.runtime.constants import Constant, Constants
+from triweld.runtime.cuda.streams import Kept, is_only_recorded
+from triweld.support.compat.of_torch import numeric_settings
+from triweld.support.errors import TriweldError, blaming_the_caller, unknown
+
+
+class CompiledProgram:
+    """Call it with the program's inputs, by position or by name."""
+
+    def __init__(self, program: Program, pipeline: Pipeline) -> None:
+        self.program, self.pipeline = program, pipeline
+        self.interface = Interface(program, pipeline.options.device)
+        once, self._each_run = split_constant_work(pipeline.simplify(self.interface.core))
+        self._once = once.replace(outputs=map(materialize, once.outputs))
+        self._executables: tuple[Executable, Executable] | None = None
+        self._constants = Constants({})
+        self._backward: Backward | None = None
+
+    @torch.compiler.disable(reason=GRAPH_BREAK)
+    @blaming_the_caller
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        constants = self._constants  # another thread may replace them
+        run = functools.partial(self._run, constants)
+        return self.interface.run(args, kwargs, constants.copies, run, self._compiled_backward)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has its own parameters, and compiles again."""
+        state = {"_constants": self._constants}
+        return CompiledProgram, (self.program, Pipeline(self.pipeline.options)), state
+
+    def _run(self, constants: Constants, call: Call) -> list[torch.Tensor]:
+        once, each_run = self.executables(call.sizes, call.device, call.arguments)
+        known: list[torch.Tensor] = []
+        if self._once.inputs or self._once.outputs:
+            known = self._constant_work(once, self._as_given(constants, call), call)
+        return each_run([*call.arguments, *known], call.sizes, call.device)
+
+    def _as_given(self, constants: Constants, call: Call) -> Constants:
+        """The constants with a copy of each new value. The copies become the call's arguments."""
+        for k, value in enumerate(self.program.inputs):
+            if not value.const:
+                continue
+            given, tensor = call.given[k], call.arguments[k]
+            kept = constants.values.get(value.name)
+            if kept is not None and kept.copy.shape != tensor.shape:
+                raise TriweldError(
+                    f"the constant input {value.name!r} had the shape {list(kept.copy.shape)}, "
+                    f"and is now given {list(tensor.shape)}",
+                    hint="replace it with the compiled program's bind method",
+                )
+            if kept is None or not kept.equals(given, tensor):
+                kept = Constant(given, tensor)
+                constants = Constants(constants.values | {value.name: kept})
+                if not is_only_recorded(call.device):
+                    self._constants = constants
+            call.arguments[k] = sent_to(call.device, kept.copy)
+        return constants
+
+    def _constant_work(
+        self, once: Executable, constants: Constants, call: Call
+    ) -> list[torch.Tensor]:
+        """What the constant inputs alone decide. It is computed again under other flags."""
+        key = call.device, numeric_settings()
+        if (kept := constants.work.get(key)) is None:
+            copies = [x for value, x in zip(self.program.inputs, call.arguments) if value.const]
+            results = once(copies.copy(), call.sizes, call.device) if self._once.outputs else []
+            kept = Kept(results, copies, call.device)
+            if not is_only_recorded(call.device):
+                constants.work[key] = kept
+        return kept.on_the_current_stream()
+
+    def _compiled_backward(self) -> Backward:
+        if self._backward is None:
+            pipeline = Pipeline(self.pipeline.options)
+            self._backward = self.interface.backward(lambda x: CompiledProgram(x, pipeline))
+        return self._backward
+
+    @blaming_the_caller
+    def bind(self, /, **values: Any) -> None:
+        """Replace constant inputs. The work that depends on them is repeated at the next call."""
+        inputs = {value.name: value for value in self.program.inputs if value.const}
+        for name in values.keys() - inputs.keys():
+            raise unknown("constant input", name, inputs)
+        new = {name: Constant(x, as_argument(inputs[name], x)) for name, x in values.items()}
+        bound = Constants(self._constants.values | new)
+        for check in (find_sizes, find_device):
+            check([inputs[name] for name in bound.copies], list(bound.copies.values()))
+        self._constants = bound
+
+    def executables(
+        self, sizes: Mapping[str, int], device: torch.device, arguments: Sequence[Any] = ()
+    ) -> tuple[Executable, Executable]:
+        """The work that runs once, and that of each run. The first call guides grouping."""
+        if self._executables is None:
+            given = zip(self.interface.core.inputs, arguments)
+            strides: dict[Value, Any] = {v: x.stride() for v, x in given if not (v.weak or v.const)}
+            group = functools.partial(self.pipeline.group, sizes=sizes, device=device)
+            once = group(self._once)
+            once.tuning_budget, once.uses_graphs = None, False  # neither pays in one run
+            self._executables = once, group(self._each_run, strides=strides)
+        return self._executables
+
+
+@blaming_the_caller
+def compile(program: Program, **options: Any) -> CompiledProgram:
+    """Compile a program to Triton kernels. The options are those of `Options`."""
+    return CompiledProgram(program, Pipeline(Options.of(options)))
