@@ -1,7 +1,7 @@
 """All that a short stay on a GPU should find out, with the most valuable evidence first.
 
 It runs from a bare checkout. Each step writes under --out, and a later call goes on with the steps
-that are not there yet. docs/benchmarks.md has the method.
+that are not there yet. docs/development.md has the method.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Times eager, TorchInductor and Triweld side by side, after checking their values.
 
-It times the GPU if there is one, and otherwise the CPU. docs/benchmarks.md has the method.
+It times the GPU if there is one, and otherwise the CPU. docs/development.md has the method.
 """
 
 import argparse

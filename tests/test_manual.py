@@ -1,4 +1,4 @@
-"""The examples run, and so do the code blocks of each page, top to bottom."""
+"""The examples run, and so do the code blocks of each page, top to bottom. No link is broken."""
 
 import re
 import runpy
@@ -31,6 +31,26 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
     if page.name == "command-line.md":
         for line in re.findall(r"^triweld (.*)", text, re.MULTILINE):
             assert main(shlex.split(line)) == 0, line
+
+
+def _prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def _anchors(page):
+    headings = re.findall(r"^#+ (.*)", _prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_each_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        text = re.sub(r"`[^`]*`", "", _prose(page))
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in _anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
 
 
 def test_the_architectures_listings_are_what_the_compiler_makes(capsys):

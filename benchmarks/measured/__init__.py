@@ -1,4 +1,4 @@
-"""Kernel times that were measured on an H100. docs/time-model.md says how they were taken."""
+"""Kernel times that were measured on an H100. docs/performance.md says how they were taken."""
 
 import json
 from pathlib import Path

@@ -1,7 +1,7 @@
 """The support table, docs/ops.md."""
 
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 
 import torch
 import triton
@@ -12,93 +12,48 @@ from tests.opinfo.exceptions import CORNERS, RANDOM, TORCH_FAULTS, UNDEFINED
 from tests.opinfo.samples import MODES, entries
 from triweld.runtime.interpreter.checking import is_checked
 
-# Each status's heading, and what it means.
-_STATUSES = {
-    "kernels": ("kernels", "One graph, run as Triton kernels and views."),
-    "library": (
-        "library",
-        "The same, with a library call: attention, `sort`, `topk` or an assert.",
-    ),
-    "fallback": ("fallback", "One graph, in which torch runs at least one op."),
-    "eager": (
-        "graph break",
-        "Dynamo breaks the graph, so Triweld sees the op in part or not at all.",
-    ),
-    "no samples": ("no samples", "Eager runs none of the samples on this device."),
-    "torch": ("torch's fault", 'Differs from eager, and so does `backend="aot_eager"`.'),
-    "wrong": ("wrong", "Differs from eager where `aot_eager` does not."),
-    "crash": ("crash", "Raises, hangs or ends the process where `aot_eager` does not."),
+_HEADINGS = {status: status for status in STATUSES} | {
+    "eager": "graph break",
+    "torch": "torch's fault",
 }
+
+_UNCHECKED = "Values that are random or undefined are not compared"
 
 _PAGE = """\
 # Supported ops
 
-An op that Triweld cannot lower still runs: torch computes it, and the ops around it are fused. This
-page says which ops do which, for the {entries} entries of torch's OpInfo database (`op_db`). To ask
-about your own model, use `tw.explain(model, *inputs).fallbacks`.
+An op that has no kernel still runs: torch computes it, and the ops around it are fused. For your
+own model, see `tw.explain(model, *inputs).fallbacks`.
 
-The page is written by `make opinfo ARGS="--samples {samples} --seed {seed}"`,
-here with torch {torch} and Triton {triton} on {device}.
-
-## Totals
+These are the results for the {entries} entries of torch's OpInfo database.
+`make opinfo ARGS="--samples {samples} --seed {seed}"` wrote them,
+with torch {torch} and Triton {triton} on {device}.
 
 {totals}
 
-Each mode has the entries that eager supports in it. An entry counts under its worst sample, and all
-in the first three columns agree with eager.
+An entry counts under its worst sample. *Kernels*, *library* and *fallback* all agree with eager.
+After a *graph break* Triweld sees the op in part or not at all, and it is *torch's fault* if
+`backend="aot_eager"` differs from eager too.
 
-{legend}
+Values, types, updated inputs, strides and aliasing are compared, and in `grad` the fp32 gradients.
+fp32 has to be within 2e-5, and bf16 within one unit in the last place plus 1e-5. Failing that, a
+float may be as far from a run in fp64, plus twice eager's largest error.
 
-## Method
-
-Up to {samples} samples of each entry, picked by the seed, go through `torch.compile` with the
-Triweld backend and are compared with eager: structure, dtypes, shapes, values and mutated inputs.
-Output strides and aliasing of inputs are compared wherever `aot_eager` has eager's. The `grad` mode
-runs in fp32 and also compares each input's gradient for a random upstream gradient.
-
-Integers and bools have to be equal. fp32 has to be within 2e-5 (relative plus absolute), and bf16
-within one unit in the last place plus 1e-5. A float outside that is held against an fp64 run
-instead, where it may be off by the same tolerance plus twice eager's largest error in that tensor.
-
-| Option of `python -m tests.opinfo` | Effect |
-|---|---|
-| `softmax 'nn.functional.*'` | Runs only these entries. |
-| `--mode bf16` | Runs only this mode; may be repeated. |
-| `--samples N`, `--seed N` | How many samples of each entry, and which. |
-| `--inputs permuted` | Transposed and channels-last inputs. |
-| `--inputs reference` | torch's harder samples: NaN, infinities, mixed dtypes, scalars. |
-| `--dynamic` | Compiles with `dynamic=True`. |
-| `--target sm_90` | Also compiles every kernel for that GPU, which need not be present. |
-| `--jobs N` | Worker processes. One that crashes or hangs costs only its entry. |
-| `--resume` | Runs only what `build/opinfo.jsonl` lacks or lists as failed. |
-
-Only a run of all entries and modes on plain, static inputs rewrites this page. `make test` runs a
-seeded slice.
+{unchecked}
 
 ## Exceptions
 
 {faults}
 
-These differences are known on other inputs than the samples above.
+These differences are known on other inputs:
 
 {corners}
 
-For these entries only dtypes, shapes and strides are compared. A compiled graph follows
-`torch.manual_seed` but draws other numbers than eager; samples that draw none are compared in full.
+## Entries that are not all kernels
 
-{unchecked}
-
-## Entries with a fallback or a graph break
-
-A dash means that eager does not support the mode.
+All other entries run as kernels alone, in each mode that eager supports on this device.
 
 {partial}
-
-## Entries with no fallback in any mode
-
-Those marked † make a planned library call.
-
-{whole}
 """
 
 
@@ -114,12 +69,12 @@ def _totals(verdicts):
         counts = Counter(verdict.status for verdict in own)
         samples = sum(verdict.samples for verdict in own)
         rows.append([mode, len(own), samples, *(counts[status] for status in STATUSES)])
-    return _table(["mode", "entries", "samples", *(_STATUSES[s][0] for s in STATUSES)], rows)
+    return _table(["mode", "entries", "samples", *map(_HEADINGS.get, STATUSES)], rows)
 
 
 def _faults(verdicts):
     rows = [
-        [f"`{v.name}`", v.mode, _STATUSES[v.status][0], _cause(v)]
+        [f"`{v.name}`", v.mode, _HEADINGS[v.status], _cause(v)]
         for v in sorted(verdicts, key=lambda verdict: verdict.name)
         if v.status in ("torch", *FAILURES)
     ]
@@ -133,27 +88,43 @@ def _cause(verdict):
     return known or f"`{verdict.detail.replace('|', '/').replace('`', '')}`"
 
 
-def _causes(causes):
-    return _table(["entry", "cause"], [[f"`{name}`", causes[name]] for name in sorted(causes)])
+def _items(groups):
+    """A Markdown list with an item for each label, which names that label's entries."""
+    items = (
+        f"- {label}: {', '.join(f'`{name}`' for name in names)}" for label, names in groups.items()
+    )
+    return "\n".join(
+        textwrap.fill(item, 120, subsequent_indent="  ", break_long_words=False) for item in items
+    )
 
 
-def _left_to_torch(verdicts):
-    names = {name for verdict in verdicts for name in verdict.fallbacks}
-    short = sorted({name.split(".")[1] if "." in name else name for name in names})
-    return ", ".join([f"`{name}`" for name in short[:3]] + ["…"] * (len(short) > 3))
+def _corners():
+    by_cause = defaultdict(list)
+    for name, cause in CORNERS.items():
+        by_cause[cause].append(name)
+    return _items(by_cause)
+
+
+def _partial(results):
+    """The entries under each status but the best, with the modes if it does not hold in all."""
+    groups = defaultdict(list)
+    for name in sorted(entries(), key=str.lower):
+        found = {mode: results[mode, name].status for mode in MODES if (mode, name) in results}
+        for status in set(found.values()) - {"kernels"}:
+            modes = [mode for mode in found if found[mode] == status]
+            # Whether the library is called varies with the samples, so its modes say little.
+            is_everywhere = status == "library" or len(modes) == len(found)
+            groups[STATUSES.index(status), "" if is_everywhere else ", ".join(modes)].append(name)
+    return _items(
+        {
+            f"**{_HEADINGS[STATUSES[rank]].capitalize()}**{modes and f' in {modes}'}": names
+            for (rank, modes), names in sorted(groups.items())
+        }
+    )
 
 
 def render(results, settings):
     """`results` holds a verdict for every (mode, name)."""
-    partial, whole = [], []
-    for name in sorted(entries(), key=str.lower):
-        row = [results.get((mode, name)) for mode in MODES]
-        statuses = {verdict.status for verdict in row if verdict}
-        if statuses - {"kernels", "library"}:
-            cells = [_STATUSES[verdict.status][0] if verdict else "-" for verdict in row]
-            partial.append([f"`{name}`", *cells, _left_to_torch(filter(None, row))])
-        elif statuses:
-            whole.append(f"`{name}`" + "†" * ("library" in statuses))
     is_gpu = DEVICE.type == "cuda"
     engine = "under Triton's interpreter" if is_checked() else "as machine code"
     return _PAGE.format(
@@ -164,10 +135,8 @@ def render(results, settings):
         triton=triton.__version__,
         device=torch.cuda.get_device_name() if is_gpu else f"a CPU, {engine}",
         totals=_totals(results.values()),
-        legend=_table(["status", "meaning"], _STATUSES.values()),
         faults=_faults(results.values()),
-        corners=_causes(CORNERS),
-        unchecked=_causes(RANDOM | UNDEFINED),
-        partial=_table(["entry", *MODES, "left to torch"], partial),
-        whole=textwrap.fill(", ".join(whole), 100, break_long_words=False),
+        corners=_corners(),
+        unchecked=_items({_UNCHECKED: sorted(RANDOM | UNDEFINED)}),
+        partial=_partial(results),
     )

@@ -1,1 +1,1 @@
-"""Random programs, compared with eager. docs/checking.md describes them."""
+"""Random programs, compared with eager. docs/development.md says how to run them."""
