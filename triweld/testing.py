@@ -31,7 +31,7 @@ __all__ = ["Mismatch", "assert_matches", "assert_plan"]
 
 
 class Mismatch(AssertionError):
-    """`script` reproduces it with the ops in `shrunk`. Both are None if it was not shrunk."""
+    """A difference from eager. `script` reproduces it with the ops in `shrunk`, if it was cut."""
 
     difference: str
     culprit: str
@@ -41,7 +41,7 @@ class Mismatch(AssertionError):
 
 @contextlib.contextmanager
 def _without_trace_records() -> Iterator[None]:
-    """With pytest's handlers attached, torch logs each step of its tracing, burying a failure."""
+    """Detach pytest's handlers from torch's trace log, whose records would bury a failure."""
     logger = logging.getLogger(TRACE_LOG)
     handlers = logger.handlers
     logger.handlers = [each for each in handlers if not type(each).__module__.startswith("_pytest")]
@@ -154,12 +154,12 @@ def _has_cpu_tensors(results: Mapping[str, Any]) -> bool:
 
 
 def _is_a_finding(raised: Any) -> bool:
-    """pytest then ends the traceback at the user's line."""
+    """Whether pytest should end the traceback at the user's line, as for a failed assertion."""
     return raised is not None and raised.errisinstance(AssertionError)
 
 
 def _require_repeatable(sides: Sides, want: Mapping[str, Any], tolerance: Tolerance) -> None:
-    """A torch function's random ops draw other numbers once compiled, which is no fault."""
+    """Raise if two eager runs of a function differ, since its random draws are then no fault."""
     if isinstance(sides, FunctionSides) and (
         difference := tolerance.first_difference(sides.expected(seed=1), want)
     ):

@@ -17,9 +17,9 @@ CONV = {"strides": (1, 1), "paddings": (0, 0), "dilations": (1, 1), "groups": 1}
     ("op", "operands", "attrs", "message"),
     [
         ("alias", 1, {"shape": (4,), "strides": (1, 1), "offset": 0, "of": ()}, "each axis"),
-        ("conv2d_input_grad", 2, {"shape": (2, 2, 3, 3), **CONV}, "takes its attributes"),
+        ("conv2d_input_grad", 2, {"shape": (2, 2, 3, 3), "mode": 1, **CONV}, "argument 'mode'"),
         ("conv2d_input_grad", 2, {"shape": (2, 2, 3, 3), "data_format": "x", **CONV}, "format"),
-        ("conv2d_weight_grad", 2, {"shape": (2, 2, 2, 2), "data_format": "NCHW", **CONV}, "gives"),
+        ("conv2d_weight_grad", 2, {"shape": (2, 2, 2, 2), **CONV}, "upstream gradient of"),
     ],
 )
 def test_attributes_that_torch_would_choke_on_are_refused(op, operands, attrs, message):

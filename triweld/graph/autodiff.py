@@ -106,7 +106,7 @@ def _backpropagate(
 
 
 def _through_definition(node: Node, upstream: Sequence[Value | None]) -> list[Value | None]:
-    """Differentiate the definition on stand-ins, so that related operands stay apart."""
+    """Differentiate a composite or a group on fresh inputs, so that equal operands stay apart."""
     operands = [x if x.weak else Input("x", x.type) for x in node.operands]
     seeds = [None if dy is None else Input("dy", dy.type) for dy in upstream]
     if isinstance(node.op, Composite):

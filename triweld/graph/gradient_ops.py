@@ -8,7 +8,7 @@ from triweld.graph.autodiff import checked_upstream, operand_gradients
 from triweld.graph.nodes import Op, Value
 from triweld.graph.ops import conv2d, matmul, norms, pointwise, pooling
 from triweld.graph.ops.composite import Composite, composite, require_float
-from triweld.graph.ops.creation import filled_like
+from triweld.graph.ops.creation import fill_constant, filled_like
 from triweld.graph.ops.views import reshaped
 
 
@@ -38,6 +38,18 @@ pool2d_grad = _gradient_op(pooling.pool2d)
 layer_norm_grad = _gradient_op(norms.layer_norm)
 
 
+# Nothing makes these two, but files of format 1 name them.
+@composite(promote=False)
+def conv2d_input_grad(dy: Value, w: Value, *, shape: Any, **attrs: Any) -> Value:
+    return conv2d_grad(fill_constant(shape=shape, value=0, dtype=dy.dtype), w, dy, **attrs)
+
+
+@composite(promote=False)
+def conv2d_weight_grad(dy: Value, x: Value, *, shape: Any, **attrs: Any) -> Value:
+    w = fill_constant(shape=shape, value=0, dtype=dy.dtype)
+    return conv2d_grad.apply(x, w, dy, **attrs).results[1]
+
+
 @composite(promote=False)
 def matmul_grad(
     x: Value,
@@ -57,6 +69,6 @@ def matmul_grad(
 
 @composite(promote=False)
 def batch_norm_grad(x: Value, scale: Value, dout: Value, **attrs: Any) -> list[Value | None]:
-    """In training, the gradients depend on neither the bias nor the running statistics."""
+    """The gradients of `x`, scale and bias in training. They need no bias or running statistics."""
     node = norms.batch_norm.apply(x, scale, scale, scale, scale, **attrs)
     return operand_gradients(node, [checked_upstream(node.result, dout), None, None])[:3]

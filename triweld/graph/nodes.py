@@ -149,7 +149,7 @@ class Node:
 
 
 class Read(NamedTuple):
-    """An operand's element that an op needs, wherever all of `conditions` are non-negative."""
+    """An element of an operand that an op reads, wherever no size in `conditions` is negative."""
 
     value: Value
     at: Index
@@ -206,7 +206,7 @@ class Op:
         return f"<op {self.name}>"
 
     def __deepcopy__(self, memo: Any) -> Op:
-        """Ops are told apart by identity."""
+        """The op itself, since ops are compared by identity."""
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -258,7 +258,7 @@ def _check_name(name: str) -> None:
 
 
 def promoted_dtype(operands: Iterable[Value]) -> torch.dtype:
-    """torch's rule: a 0-d tensor or a number only counts if it is of a higher kind."""
+    """The common dtype, as in torch: a 0-d tensor or a number counts only if of a higher kind."""
     result: torch.dtype | None = None
     levels: dict[int, torch.dtype] = {}
     for value in operands:
@@ -280,7 +280,7 @@ def _kind(dtype: torch.dtype) -> int:
 
 
 def exact_key(attr: Any) -> Any:
-    """Equal only for attributes of the same type and bits: 1, 1.0 and True all differ."""
+    """A hashable key for an attribute, by type and bits: 1, 1.0 and True all differ."""
     if isinstance(attr, Literal):
         return exact_key(attr.number)
     if isinstance(attr, float):

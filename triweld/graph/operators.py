@@ -18,7 +18,7 @@ def _binary(name: str, reflected: bool = False) -> Callable[[T, Any], T]:
 
 
 class Operators:
-    """`==` is left alone, so that values can be looked up by identity."""
+    """A mixin that maps operators to ops by name. `==` stays identity, so values can be keys."""
 
     __slots__ = ()
     __array_ufunc__ = None  # NumPy then leaves `numpy_scalar * value` to us

@@ -13,7 +13,7 @@ MOST_DEPTH = 8
 
 
 def largest_element(value: Value, depth: int = MOST_DEPTH) -> int | None:
-    """None unless each element is an integer that is sure not to be negative."""
+    """An upper bound on the elements, if they are integers that are sure not to be negative."""
     value = view_base(value)
     if value.dtype.is_floating_point or value.dtype == torch.bool:
         return None

@@ -38,7 +38,7 @@ def combiner_of(node: Node) -> Program:
 
 
 def combiner_text(dtypes: Sequence[torch.dtype], combine: Callable[[Values, Values], Any]) -> str:
-    """`combine` is called once, on scalars of these dtypes."""
+    """The text of the combiner that calling `combine` on scalars of these dtypes traces."""
     earlier, later = (
         [Input(f"{side}{k}", TensorType(dtype, ())) for k, dtype in enumerate(dtypes)]
         for side in "ab"
@@ -116,7 +116,7 @@ def _infer(*xs: Value, combine: str, axis: int, result: int = 0) -> TensorType:
 
 
 def _reference(*xs: torch.Tensor, combine: str, axis: int, result: int) -> torch.Tensor:
-    """Hillis and Steele's method: each round doubles how far back an element reaches."""
+    """The scan by Hillis and Steele's method: each round doubles how far back it reaches."""
     combiner, totals, reach = read_text(combine), [x.movedim(axis, 0) for x in xs], 1
     while reach < len(totals[0]):
         arguments = [*(x[:-reach] for x in totals), *(x[reach:] for x in totals)]
@@ -130,18 +130,18 @@ def _reference(*xs: torch.Tensor, combine: str, axis: int, result: int) -> torch
 def scan_gradients(
     dy: Value, y: Value, *xs: Value, combine: str, axis: int, result: int
 ) -> list[Value | None]:
-    """With `y[t] = f(y[t - 1], x[t])`, the adjoints of `y` obey a linear recurrence, reversed."""
-    count, slopes = len(xs), _Slopes(read_text(combine))
+    """A scan's gradients. The adjoints of `y` obey a linear recurrence, which is scanned back."""
+    count, jacobian = len(xs), _Jacobian(read_text(combine))
     ys = scanned(xs, combine, axis)
     ys[result] = y
-    ahead = slopes.at([*ys, *(_shifted(x, axis, forward=False) for x in xs)])
+    ahead = jacobian.at([*ys, *(_shifted(x, axis, forward=False) for x in xs)])
     steps = {(given, made): slope for (made, given), slope in ahead.items() if given < count}
-    adjoints = _adjoints(dy, result, steps, axis, slopes.times)
-    here = slopes.at([*(_shifted(each, axis, forward=True) for each in ys), *xs])
+    adjoints = _adjoints(dy, result, steps, axis, jacobian.times)
+    here = jacobian.at([*(_shifted(each, axis, forward=True) for each in ys), *xs])
     found: list[Value | None] = []
     for k in range(count):
         terms = [
-            slopes.times(here[j, count + k], x)
+            jacobian.times(here[j, count + k], x)
             for j, x in adjoints.items()
             if (j, count + k) in here
         ]
@@ -151,7 +151,7 @@ def scan_gradients(
     return found
 
 
-class _Slopes:
+class _Jacobian:
     """The combiner's derivatives that are not always zero, by its output and then its input."""
 
     def __init__(self, combiner: Program) -> None:
@@ -167,7 +167,7 @@ class _Slopes:
         self._selects = any(node.op is select for node in decomposed(self.program))
 
     def times(self, slope: Value, x: Value) -> Value:
-        """Where the combiner picks among values, a zero slope stops even an infinity or a NaN."""
+        """`slope * x`. If the combiner selects, a zero slope stops even an infinity or a NaN."""
         return select(equal(slope, 0), 0, slope * x) if self._selects else slope * x
 
     def at(self, arguments: Values) -> dict[Entry, Value]:
@@ -181,9 +181,10 @@ def _adjoints(
     axis: int,
     times: Callable[[Value, Value], Value],
 ) -> dict[int, Value]:
-    """`steps[i, j]` of adjoint `j` goes into adjoint `i` of the element before.
+    """The adjoint of each member of the tuple, by a reversed scan that composes affine maps.
 
-    The scan composes affine maps. It carries only the entries that can be other than zero.
+    `steps[i, j]` times adjoint `j` goes into adjoint `i` of the element before. The scan carries
+    only the entries that can be other than zero.
     """
     reached = set(steps)
     for _ in range(len(steps).bit_length()):
@@ -212,7 +213,7 @@ def _adjoints(
 
 
 def _shifted(x: Value, axis: int, forward: bool) -> Value:
-    """By one element. The one at the open end keeps its own value."""
+    """`x` moved by one element along `axis`. The one at the open end keeps its own value."""
     one, rest = smaller(1, x.shape[axis]), larger(x.shape[axis] - 1, 0)
     moved = narrow(x, axis=axis, start=0 if forward else one, length=rest)
     return overlay(x, moved, axis=axis, start=one if forward else 0)

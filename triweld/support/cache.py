@@ -34,7 +34,7 @@ def directory() -> Path:
 
 
 def size_bound() -> int:
-    """In bytes."""
+    """The most bytes that the cache may hold."""
     text = os.environ.get("TRIWELD_CACHE_MB", "").strip() or str(DEFAULT_MEGABYTES)
     if not text.isdecimal():
         raise TriweldError(f"TRIWELD_CACHE_MB is a whole number of megabytes, not {text!r}")
@@ -62,8 +62,8 @@ def write(key: str, entry: Any) -> None:
     folder, bound, data = directory(), size_bound(), zlib.compress(json.dumps(entry).encode(), 1)
     with contextlib.suppress(OSError, TriweldError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(folder / f"{key}{SUFFIX}") as draft:
-            draft.write_bytes(data)
+        with replacing(folder / f"{key}{SUFFIX}") as temporary:
+            temporary.write_bytes(data)
         _allowance[folder] -= len(data)
         if _allowance[folder] < 0:
             _allowance[folder] = bound // 10
@@ -71,11 +71,7 @@ def write(key: str, entry: Any) -> None:
 
 
 def _evict(down_to: int) -> None:
-    found = []
-    for entry in entries():
-        with contextlib.suppress(FileNotFoundError):  # another process may be evicting too
-            found.append((entry.stat(), entry))
-    for status, entry in sorted(found, key=lambda each: -each[0].st_mtime_ns):
+    for entry, status in sorted(statuses().items(), key=lambda each: -each[1].st_mtime_ns):
         down_to -= status.st_size
         if down_to < 0:
             entry.unlink(missing_ok=True)
@@ -85,12 +81,20 @@ def entries() -> list[Path]:
     return list(directory().glob(f"*{SUFFIX}"))
 
 
+def statuses() -> dict[Path, os.stat_result]:
+    """Each entry's file, with its size and times."""
+    found = {}
+    for entry in entries():
+        # Another process may be evicting or clearing too.
+        with accessing(entry, "read"), contextlib.suppress(FileNotFoundError):
+            found[entry] = entry.stat()
+    return found
+
+
 def clear() -> int:
     """Remove every entry, and nothing else that is in the folder. Gives the bytes freed."""
-    freed = 0
-    for entry in entries():
-        with accessing(entry, "remove"), contextlib.suppress(FileNotFoundError):
-            size = entry.stat().st_size
-            entry.unlink()
-            freed += size
-    return freed
+    found = statuses()
+    for entry in found:
+        with accessing(entry, "remove"):
+            entry.unlink(missing_ok=True)
+    return sum(status.st_size for status in found.values())

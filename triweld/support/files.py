@@ -16,7 +16,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 @contextlib.contextmanager
 def accessing(path: PathLike, verb: str) -> Iterator[Path]:
-    """What the system refuses becomes "cannot {verb} {path}: ..."."""
+    """Give the path, and turn an `OSError` in the block into "cannot {verb} {path}: ..."."""
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise TriweldError(f"expected the path of a file, not {path!r}")
     file = Path(path)
@@ -30,15 +30,15 @@ def accessing(path: PathLike, verb: str) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """A draft to write, which takes the place of `path` if the block ends without an error."""
+    """A temporary file to write, which replaces `path` if the block ends without an error."""
     with accessing(path, "write") as file:
         file = Path(os.path.realpath(file))  # a link stays a link
         with tempfile.TemporaryDirectory(prefix=".triweld-", dir=file.parent) as folder:
-            draft = Path(folder, file.name)
-            draft.touch()
-            mode = (file if file.exists() else draft).stat().st_mode  # a writer may set its own
-            yield draft
-            with draft.open("rb") as written:
+            temporary = Path(folder, file.name)
+            temporary.touch()
+            mode = (file if file.exists() else temporary).stat().st_mode  # a writer may set its own
+            yield temporary
+            with temporary.open("rb") as written:
                 os.fsync(written.fileno())
-            draft.chmod(mode)
-            draft.replace(file)
+            temporary.chmod(mode)
+            temporary.replace(file)

@@ -10,7 +10,7 @@ from triweld.support.compat.of_torch import numeric_settings
 
 @dataclass(frozen=True)
 class Flags:
-    """Those that a plan depends on. A library call reads its own as it runs."""
+    """The flags that a plan depends on. A library call reads its own as it runs."""
 
     tf32: bool = False  # in a GPU's GEMMs
     tf32_convolutions: bool = True
@@ -19,7 +19,7 @@ class Flags:
 
     @staticmethod
     def now() -> Flags:
-        """torch resolves its old and new spellings, and its defaults by backend, to these."""
+        """The flags as they are, however the user has set them."""
         gemms, convolutions, deterministic, fp16_accumulation, *_ = numeric_settings()
         if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # the libraries put it above torch's
             gemms = convolutions = "ieee"

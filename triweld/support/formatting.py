@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 
 def printable(text: object) -> str:
-    """With line breaks, terminal codes and the like escaped as Python would."""
+    """`text` with line breaks, terminal codes and the like escaped as Python would."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Ctrl-C waits until the block ends. Only the main thread ever gets one."""
+    """Hold Ctrl-C back until the block ends. Only the main thread ever gets one."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -19,7 +19,7 @@ class _Bar(tqdm):
 
 
 def with_progress(items: Iterable[T], title: str, total: int) -> Iterator[T]:
-    """Terminals and notebooks get the bar; a log file does not.
+    """Yield the items under a bar, in a terminal or a notebook but not in a log file.
 
     Ctrl-C inside tqdm could leave its lock taken, and every other thread's bar would then hang.
     """

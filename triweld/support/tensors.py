@@ -19,7 +19,7 @@ def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """An axis that is broadcast counts once."""
+    """How many elements a tensor holds, if an axis that is broadcast counts once."""
     return math.prod(size for size, stride in zip(shape, strides) if stride or not size)
 
 
@@ -44,7 +44,7 @@ def copied(value: Any) -> Any:
 
 
 def as_device(spec: Any) -> torch.device:
-    """A device that this machine has."""
+    """`spec` as a device, or an error if this machine has no such one."""
     try:
         return torch.empty(0, device=spec).device
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
@@ -75,6 +75,7 @@ def random_tensor(
     generator: torch.Generator,
     is_exact: bool = False,
 ) -> torch.Tensor:
+    """Normal floats, or integers of 0 and 1. `is_exact` floats are small enough to sum exactly."""
     drawn = torch.float32 if dtype.is_floating_point and dtype.itemsize == 1 else dtype
     flat = torch.empty(span_of(shape, strides), dtype=drawn, device=generator.device)
     if not dtype.is_floating_point:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 def uncompiled(
     subject: CompiledProgram | T, options: Mapping[str, Any]
 ) -> tuple[Program | T, dict[str, Any]]:
-    """A compiled program stands for its program, and its options yield to those that are given."""
+    """A compiled program's program and options, of which `options` override some."""
     if isinstance(subject, CompiledProgram):
         return subject.program, {**vars(subject.pipeline.options), **options}
     return subject, dict(options)

@@ -18,7 +18,7 @@ _NO_WORK = ("empty", "new_empty", "lift_fresh", "_unsafe_view", "set_", "resize_
 
 
 class GraphBreak(NamedTuple):
-    """`reason` is Dynamo's own. `line` is the user's, if one led there."""
+    """A break in Dynamo's graph: its own reason, and the user's line if one led there."""
 
     reason: str
     line: SourceLine | None
@@ -47,6 +47,7 @@ class EagerWork(OutsideGraphs):
             compiled = backend(*graph)
 
             def run(*arguments: Any) -> Any:
+                """Run an op and note it. Reading a number, viewing and allocating are no work."""
                 with self.suspended():
                     return compiled(*arguments)
 
@@ -66,7 +67,7 @@ class EagerWork(OutsideGraphs):
 
 
 def as_graph_break(reason: str, stack: Iterable[Any]) -> GraphBreak:
-    """Dynamo's message has a title, an explanation, and then hints for its own developers."""
+    """A break from Dynamo's message, of which it keeps the title and the explanation."""
     title, *rest = (line.strip() for line in reason.strip().splitlines() or [""])
     why = [line.removeprefix("Explanation: ") for line in rest if line.startswith("Explanation: ")]
     line = users_line(SourceLine(frame.filename, frame.lineno) for frame in stack)

@@ -31,7 +31,7 @@ from triweld.tools.eager_work import EagerOp, EagerWork, GraphBreak, as_graph_br
 
 
 class Trace(NamedTuple):
-    """`steps` are in the order of a run. A graph is there once for each time that it is called."""
+    """The graphs and eager ops of a call in order, each as often as it runs, and the breaks."""
 
     steps: list[GraphRunner | EagerOp]
     graph_breaks: list[GraphBreak]
@@ -131,7 +131,7 @@ def trace(
 
 
 def refuse_eager_work(steps: Sequence[object], options: Options) -> None:
-    """Under `fallback="error"`."""
+    """Raise for an op that Dynamo left in eager, if `fallback="error"` forbids that."""
     for op in (step for step in steps if isinstance(step, EagerOp)):
         if options.fallback == "error":
             where = f" at {op.line}" if op.line else ""

@@ -14,6 +14,7 @@ with needing(torch):  # the table names private operators too
         indexing,
         layers,
         pooling,
+        randomness,
         reductions,
         views,
     )

@@ -6,12 +6,10 @@ from typing import Any
 
 import torch
 
-from triweld.frontend.aten import randomness
 from triweld.frontend.aten.table import aten, lowers, prims
 from triweld.graph.nodes import Value, as_value
 from triweld.graph.ops import fills
 from triweld.graph.ops.creation import fill_constant, iota
-from triweld.graph.ops.generator import random
 from triweld.graph.ops.pointwise import converted
 from triweld.graph.ops.views import expanded
 from triweld.graph.types import TensorType
@@ -52,18 +50,3 @@ def prims_iota(out: TensorType, length: Any, *, start: Any, step: Any, **kwargs:
     if not out.dtype.is_floating_point:
         ends = [converted(end, torch.int64) if end.dtype.is_floating_point else end for end in ends]
     return fills.ramp(iota(size=out.shape[0]), ends[0], ends[1], out.dtype)
-
-
-@lowers(randomness.uniform)
-def uniform(out: TensorType, seed: Value, shape: Any, stream: int, dtype: torch.dtype) -> Value:
-    return fills.uniform_random(seed, shape=out.shape, stream=stream, dtype=dtype)
-
-
-@lowers(randomness.bits)
-def bits(out: TensorType, seed: Value, shape: Any, stream: int, dtype: torch.dtype) -> Value:
-    return random(seed, shape=out.shape, stream=stream, bits=True)
-
-
-@lowers(randomness.normal)
-def normal(out: TensorType, seed: Value, shape: Any, stream: int, dtype: torch.dtype) -> Value:
-    return fills.gaussian_random(seed, shape=out.shape, stream=stream, dtype=dtype)

@@ -34,7 +34,7 @@ _WIDENED = """
 
 
 def decompositions() -> dict[Any, Decomposition]:
-    """A table for one compilation."""
+    """The table for one compilation, which numbers its own random streams."""
     return _fixed() | foreach_loops() | RandomDecompositions().table()
 
 

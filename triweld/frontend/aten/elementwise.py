@@ -73,11 +73,6 @@ def subtract(out: TensorType, x: Any, y: Any, alpha: Any = 1) -> Value:
     return add(out, x, y, alpha, p.subtract)
 
 
-@lowers(aten.rsub)
-def subtract_from(out: TensorType, x: Any, y: Any, alpha: Any = 1) -> Value:
-    return add(out, y, x, alpha, p.subtract)
-
-
 @lowers("prims.fma.default")
 def multiply_add(out: TensorType, *operands: Any) -> Value:
     x, y, z = (wide(broadcastable(operand, out.shape), out.dtype) for operand in operands)
@@ -102,11 +97,8 @@ def where(out: TensorType, condition: Value, x: Value, y: Value) -> Value:
 def clamp(out: TensorType, x: Value, low: Any, high: Any) -> Value:
     x = p.converted(broadcastable(x, out.shape), out.dtype)
     for bound, limit in ((low, p.maximum), (high, p.minimum)):
-        x = (
-            x
-            if bound is None
-            else limit(x, p.converted(broadcastable(bound, out.shape), out.dtype))
-        )
+        if bound is not None:
+            x = limit(x, p.converted(broadcastable(bound, out.shape), out.dtype))
     return x
 
 

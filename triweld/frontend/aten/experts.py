@@ -11,9 +11,8 @@ from triweld.graph.nodes import Value
 from triweld.graph.ops.creation import fill_constant
 from triweld.graph.ops.grouped_matmul import general_grouped_matmul
 from triweld.graph.ops.lookup import put_add
-from triweld.graph.ops.matmul import last_two_swapped, matmul
+from triweld.graph.ops.matmul import matmul, transposed
 from triweld.graph.ops.pointwise import converted, minimum, quotient, select
-from triweld.graph.ops.views import transpose
 from triweld.graph.types import TensorType
 
 # torch traces `_grouped_mm` only in 16 bits, so Hugging Face has these two for other dtypes.
@@ -41,13 +40,13 @@ def grouped_mm(out: TensorType, x: Value, y: Value, ends: Value | None, *options
 
 @lowers(_HUGGING_FACES.format("_backward"))
 def grouped_mm_backward(outs: Types, x: Value, y: Value, ends: Value, dout: Value) -> list[Value]:
-    x, y = (transpose(each, order=last_two_swapped(each.rank)) for each in (x, y))
+    x, y = transposed(x), transposed(y)
     return [grouped_mm(outs[0], dout, y, ends), grouped_mm(outs[1], x, dout, ends)]
 
 
 @lowers(aten.histc.default)
 def histc(out: TensorType, x: Value, bins: int, low: Any, high: Any) -> Value:
-    """Elements outside the range do not count. With no range, torch takes it from the data."""
+    """A histogram as a scatter-add. With no range given, it is left to torch."""
     is_fixed = all(isinstance(number, int | float) for number in (bins, low, high))
     if not (is_fixed and bins > 0 and 0 < high - low < float("inf")) or x.dtype.itemsize < 4:
         raise Decline

@@ -42,7 +42,7 @@ _FOR_ONE: dict[str, Callable[..., Tensor]] = {
 def foreach_loops() -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = {}
     for name, function in _FOR_ONE.items():
-        packet = getattr(aten, f"_foreach_{name}", None)  # older versions of torch lack a few
+        packet = getattr(aten, f"_foreach_{name}", None)  # torch 2.11 lacks `clone` and `mm`
         for op in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
             if not schema_of(op).is_mutable:
                 table[op] = functools.partial(_for_each, function)

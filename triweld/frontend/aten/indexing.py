@@ -63,15 +63,10 @@ def index_put(
 ) -> Value:
     new = converted(new, x.dtype)
     *skipped, last = indices
-    if (
-        last is not None
-        and last.dtype in _MASKS
-        and not any(i is not None for i in skipped)
-        and new.type.numel == 1
-    ):
-        mask = reshaped(
-            converted(last, torch.bool), last.shape + (1,) * (x.rank - len(skipped) - last.rank)
-        )
+    is_one_fill = new.type.numel == 1 and all(i is None for i in skipped)
+    if is_one_fill and last is not None and last.dtype in _MASKS:
+        trailing = (1,) * (x.rank - len(skipped) - last.rank)
+        mask = reshaped(converted(last, torch.bool), last.shape + trailing)
         new = reshaped(new, ())
         return select(broadcastable(mask, x.shape), x + new if accumulate else new, x)
     places, shape = _positions(x, indices)
@@ -156,7 +151,7 @@ def put_flat(out: TensorType, x: Value, index: Value, new: Value, accumulate: bo
 
 
 def _places_in_source(mask: Value) -> Value:
-    """The true elements numbered from 1; the others get 0. Rows are scanned in parallel."""
+    """Each true element's rank among the true ones, from 1, and 0 for the others."""
     rows = reshaped(mask, (product(mask.shape[:-1]), product(mask.shape[-1:])))
     totals = reduce_sum(rows, axes=1, keepdim=True)
     counts = cumsum(totals, axis=0) - totals + cumsum(rows, axis=1)

@@ -44,7 +44,7 @@ def scaled_mm(
     result_scale: Value | None,
     *ignored: Any,
 ) -> Value:
-    """With one scale for a tensor, or one for each row of `x` and each column of `y`."""
+    """An fp8 GEMM with one scale a tensor, or one for each row of `x` and column of `y`."""
     if result_scale is not None:  # torch's devices disagree about what it means
         raise Decline
     result = fitted(_product(x, y, torch.float32), out.shape)
@@ -59,12 +59,9 @@ def scaled_mm(
 def _scaled_sum(
     out: TensorType, bias: Value, product: Value, beta: Any = 1, alpha: Any = 1
 ) -> Value:
-    """A bias that `beta` zeroes is not read, so a NaN in it does no harm."""
-    product = (
-        fitted(product, out.shape) * wide(alpha, out.dtype)
-        if alpha != 1
-        else fitted(product, out.shape)
-    )
+    """`beta * bias + alpha * product`. A bias that `beta` zeroes is not read, NaN or not."""
+    product = fitted(product, out.shape)
+    product = product if alpha == 1 else product * wide(alpha, out.dtype)
     bias = wide(broadcastable(bias, out.shape), out.dtype)
     return product if beta == 0 else product + (bias if beta == 1 else bias * wide(beta, out.dtype))
 
@@ -81,7 +78,7 @@ def addbmm(out: TensorType, bias: Value, x: Value, y: Value, **scales: Any) -> V
 
 @lowers(aten.mv.default, aten.dot.default, aten.vdot.default)
 def mv(out: TensorType, x: Value, vector: Value) -> Value:
-    """Each element is read once, so tensor cores would gain nothing."""
+    """A product and a sum. Each element is read once, so tensor cores would gain nothing."""
     return reduce_sum(widen(x) * widen(fitted(vector, x.shape[-1:])), axes=-1)
 
 

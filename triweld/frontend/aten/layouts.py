@@ -79,7 +79,7 @@ def with_eager_strides(table: Mapping[Any, Decomposition]) -> dict[Any, Decompos
 
 
 def _orders_axes_by_its_operands(op: Any) -> bool:
-    """`masked_fill` counts as pointwise, but its result is always contiguous."""
+    """Whether an op's strides follow its operands'. `masked_fill` is always contiguous."""
     is_pointwise = torch.Tag.pointwise in getattr(op, "tags", ())
     return is_pointwise and not schema_of(op).is_mutable and op.overloadpacket != aten.masked_fill
 
@@ -96,7 +96,7 @@ def _in_format(
 
 
 def _rolled(decomposition: Decomposition, x: Tensor, shifts: Any, dims: Any = ()) -> Any:
-    """On a CPU eager concatenates two slices, and so keeps channels last."""
+    """`roll` with eager's strides. On a CPU that concatenates slices, and keeps channels last."""
     if x.numel() == 0:
         return x.clone()
     if not (x.is_cpu and dims) or suggest_memory_format(x) == contiguous_format:
@@ -111,6 +111,7 @@ def _rolled(decomposition: Decomposition, x: Tensor, shifts: Any, dims: Any = ()
 def _laid_out(
     op: Any, decomposition: Decomposition | None, is_elementwise: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Run `op` on contiguous copies. If it is elementwise, then give it eager's strides."""
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.ndim]
     if all(map(is_contiguous_or_false, tensors)):
         return decomposition(*args, **kwargs) if decomposition else NotImplemented
@@ -127,6 +128,7 @@ def _laid_out(
 def _past_an_expansion(
     op: Any, decomposition: Decomposition | None, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Run an elementwise op with eager's strides, also if a 16-bit operand is expanded."""
     tensors = [x for x in args if isinstance(x, Tensor) and x.ndim]
     is_widened = any(x.dtype in HALF_FLOATS and len(_steps(x)) < x.ndim for x in tensors)
     # A CPU brings mixed floats to one dtype first, and then does what tracing does.
@@ -145,7 +147,7 @@ def _is_row_major(x: Tensor) -> bool:
 
 
 def _indexed(x: Tensor, indices: list[Tensor | None]) -> Any:
-    """To eager, `x` and the indices are an elementwise op's operands. Tracing looks only at `x`."""
+    """`x[indices]` with eager's strides, which follow the indices too, and not only `x`."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     is_mask = any(index.dtype in (torch.bool, torch.uint8) for index in given.values())
     if is_mask or all(map(is_contiguous_or_false, given.values())):

@@ -26,7 +26,7 @@ MOST_COVERING_WINDOWS = 9
 
 
 def _sliding(x: Value, rank: int, *geometry: Any) -> Sliding:
-    """From ATen's (kernel, stride, padding, dilation, ceil_mode); one number serves every axis."""
+    """The window for ATen's (kernel, stride, padding, dilation, ceil_mode)."""
     kernel, stride, padding, dilation, ceil_mode = geometry
     given = [
         [n] if isinstance(n, int) else list(n)
@@ -155,7 +155,7 @@ def _register_pooling(rank: int) -> None:
 
     @lowers_named("_adaptive_avg_pool{}d_backward")
     def adaptive_avg_pool_backward(out: TensorType, dout: Value, x: Value) -> Value:
-        """The windows that hold an element are themselves a window, of the pooling turned round."""
+        """The gradient, as the pooling turned round: an element's windows form a window."""
         if dout.type.numel == 0:
             return filled(out, 0)
         source, plane = out.shape[-rank:], dout.shape[-rank:]

@@ -16,20 +16,20 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
 from triweld.frontend.aten.operators import define
+from triweld.frontend.aten.table import aten, lowers
 from triweld.graph.eager.evaluate import run_node
 from triweld.graph.nodes import Input, Value
 from triweld.graph.ops import fills
 from triweld.graph.ops.generator import largest_dropped, random
 from triweld.graph.ops.generator import seed as new_seed
-from triweld.graph.types import widened
+from triweld.graph.types import TensorType, widened
 
-aten = torch.ops.aten
 Draw = Callable[[Any], torch.Tensor]
 _MOST_INTEGERS = 2**32  # a draw has 48 bits, and more integers would come up unevenly
 
 
 def _define_fill(name: str, fill: Callable[..., Value]) -> Any:
-    """The real version runs only inside the subgraphs that are left to torch."""
+    """A torch operator that lowers to `fill`. Its eager version serves subgraphs left to torch."""
 
     def real(
         seed: torch.Tensor, shape: Sequence[int], stream: int, dtype: torch.dtype
@@ -39,9 +39,13 @@ def _define_fill(name: str, fill: Callable[..., Value]) -> Any:
         return run_node(node, [seed], {}, seed.device)[0]
 
     schema = f"{name}(Tensor seed, SymInt[] shape, int stream, ScalarType dtype) -> Tensor"
-    return define(
-        schema, real, lambda seed, shape, stream, dtype: seed.new_empty(shape, dtype=dtype)
-    )
+    op = define(schema, real, lambda seed, shape, stream, dtype: seed.new_empty(shape, dtype=dtype))
+
+    @lowers(op)
+    def lowering(out: TensorType, seed: Value, shape: Any, stream: int, dtype: Any) -> Value:
+        return fill(seed, shape=out.shape, stream=stream, dtype=dtype)
+
+    return op
 
 
 seed = define(
@@ -73,7 +77,7 @@ def _uniform(draw: Draw, dtype: torch.dtype, low: float = 0.0, high: float = 1.0
 
 
 def _exponential(draw: Draw, dtype: torch.dtype, rate: float = 1.0) -> Any:
-    """Neither 0 nor infinite: samplers divide by it and take its logarithm."""
+    """An exponential draw that is never 0 or infinite: samplers divide by it and take its log."""
     smallest = torch.finfo(widened(dtype)).eps / 4
     return -draw(uniform).clamp_min(smallest).log() / rate if rate > 0 else None
 
@@ -96,7 +100,7 @@ def _is_drawable(dtype: torch.dtype) -> bool:
 
 
 class RandomDecompositions:
-    """For one compilation: each draw gets the next stream. A user's generator is left to torch."""
+    """Random ops as draws that each get the next stream. A user's generator is left to torch."""
 
     def __init__(self) -> None:
         self._streams = itertools.count(1)

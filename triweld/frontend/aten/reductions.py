@@ -44,7 +44,7 @@ lowers(aten.logsumexp.default)(_over_dims(s.logsumexp, True))
 def any_of(
     out: TensorType, x: Value, dims: Any = None, keepdim: bool = False, op: Op = s.reduce_any
 ) -> Value:
-    """Unlike in other reductions, an empty list of dims is no dims."""
+    """`any`. Unlike in other reductions, an empty list of dims is no dims."""
     return reshape(out, op(x, axes=() if dims == [] else axes_of(x, dims)))
 
 

@@ -36,7 +36,7 @@ _WHOLE_QUOTIENTS = (aten.floor_divide.default, aten.div.Tensor_mode)
 
 
 def rounding_once(decomposition: Decomposition) -> Decomposition:
-    """For an op whose float results have the dtype of its first argument."""
+    """Run a decomposition in fp32, and round its float results to its first argument's dtype."""
 
     def widening(*args: Any, **kwargs: Any) -> Any:
         dtype = tree_leaves(args)[0].dtype
@@ -59,7 +59,7 @@ class _NormStatistics(TorchFunctionMode):
 
 
 def with_norm_statistics(decomposition: Decomposition) -> Decomposition:
-    """For a norm, whose `var_mean` is then told apart from one that the user calls."""
+    """Run a norm's decomposition with `norm_statistics` in place of its `var_mean`."""
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
         with _NormStatistics():
@@ -108,7 +108,7 @@ for _op in (*_SUMS, aten.mul.Tensor, *_WHOLE_QUOTIENTS):
 
 @_rewrites(aten.div.Tensor, aten.div.Scalar)
 def divide(x: Any, y: Any) -> Any:
-    """On CUDA eager multiplies by a constant's reciprocal, which can change the last bit.
+    """Divide as eager does: on CUDA by a constant's reciprocal, which can change the last bit.
 
     That bit decides the ties when the quotient is the scale of a quantisation.
     """
@@ -128,7 +128,7 @@ def scaled_mm(
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
 ) -> Any:
-    """cuBLAS clamps an fp8 result to the finite numbers, where a cast may give NaN or infinity."""
+    """Clamp an fp8 result to the finite numbers, as cuBLAS does and a cast does not."""
     dtype, is_per_tensor = out_dtype or x.dtype, x_scale.numel() == y_scale.numel() == 1
     if not (x.is_cuda and dtype in QUARTER_FLOATS and is_per_tensor and scale_result is None):
         return NotImplemented
@@ -141,7 +141,7 @@ def scaled_mm(
 def nll_loss(
     x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
 ) -> tuple[Tensor, Tensor]:
-    """Picks before it weighs and widens, so it reads one element of each row."""
+    """The loss, gathered before it is weighted and widened, so that it reads one element a row."""
     rows = x if x.ndim > 1 else x[None]
     target = target if x.ndim > 1 else target.reshape(-1)[:1]
     counts = target != ignore_index
@@ -156,7 +156,7 @@ def nll_loss(
 
 
 def _unpool(op: Any, x: Tensor, places: Tensor, plane: list[int], *rest: Any) -> Any:
-    """torch's counts through all the planes, so an index outside its own would land in another."""
+    """torch's `max_unpool`, but an index outside its plane is an error and lands in no other."""
     size = math.prod(plane)
     is_inside, past_the_end = (places >= 0) & (places < size), x.numel() * size
     return _torchs(op)(x, torch.where(is_inside, places, past_the_end), plane, *rest)
@@ -169,7 +169,7 @@ for _op in (aten.max_unpool2d.default, aten.max_unpool3d.default):
 @_rewrites(aten.native_group_norm.default)
 @with_norm_statistics
 def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
-    """torch's folds the mean into the bias on a CPU, which loses digits when the mean is large."""
+    """Normalise, then scale and shift. torch's folds the mean into the bias, losing precision."""
     y, mean, inverse_deviation = _torchs(aten.native_group_norm.default)(
         _wide(x), None, None, *rest
     )
@@ -182,7 +182,7 @@ def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
 @_rewrites(aten.linspace.default, aten.linspace.Tensor_Tensor)
 @_rewrites(aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
 def linspace(start: Any, end: Any, steps: int, **kwargs: Any) -> Tensor:
-    """For integers, eager truncates the ends first, and counts each half from its own end."""
+    """`linspace`. For integers eager truncates the ends, and counts each half from its own."""
     dtype = kwargs.get("dtype")
     if dtype is None or dtype.is_floating_point or dtype.is_complex or steps < 2:
         return _torchs(aten.linspace.default)(start, end, steps, **kwargs)
@@ -235,7 +235,7 @@ def distances(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Any:
 
 @_rewrites(aten.as_strided_scatter.default)
 def as_strided_scatter(x: Tensor, new: Tensor, shape: Any, strides: Any, offset: Any = None) -> Any:
-    """Only where `x` starts its storage and has no gaps, whose contents the result would keep."""
+    """A scatter into `x`, if that starts its storage and has no gaps that the result would keep."""
     order = x.dim_order()
     in_memory = x.permute(order)
     if x.storage_offset() != 0 or not in_memory.is_contiguous():

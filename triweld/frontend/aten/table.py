@@ -32,7 +32,7 @@ class Decline(Exception):
 
 
 def lowers(*targets: Any) -> Callable[[Lowering], Lowering]:
-    """Register for single overloads, or for all of a packet's. An op defined late goes by name."""
+    """Register a lowering for overloads, whole packets, or the names of ops defined later."""
 
     def register(lowering: Lowering) -> Lowering:
         for target in targets:
@@ -76,10 +76,10 @@ def wide(x: Any, dtype: torch.dtype) -> Value:
 
 
 def axes_of(x: Value, dims: Any) -> Axes:
-    """No dims is all of them, and a 0-d tensor has a dim 0 only in name."""
+    """ATen's dims as axes. An empty list is all of them, and a 0-d tensor has none."""
     return () if x.rank == 0 else as_axes(dims if dims != [] else None, x.rank)
 
 
 def from_start(position: Size, size: Size) -> Size:
-    """A position that may count from the end."""
+    """A position that may count from the end, as one that counts from the start."""
     return position if at_most(0, position) else position + size * smaller(larger(-position, 0), 1)

@@ -135,17 +135,12 @@ def select_scatter(out: TensorType, x: Value, patch: Value, dim: int, index: Siz
 
 
 def _diagonal_slice(x: Value, offset: int, *dims: int) -> tuple[Value, Axes, dict[str, Size]]:
-    """With two axes moved last and flattened, a diagonal is a slice in steps of a row and one."""
+    """`x` with two axes moved last and flattened, that order, and the diagonal's slice there."""
     axes = as_axes(dims, x.rank)
     order, columns = other_axes(x.rank, axes) + axes, x.shape[axes[1]]
-    flat = v.reshaped(
-        v.transpose(x, order=order), (*picked(x.shape, order[:-2]), x.shape[axes[0]] * columns)
-    )
-    return (
-        flat,
-        order,
-        {"axis": -1, "start": offset if offset >= 0 else -offset * columns, "step": columns + 1},
-    )
+    flat_shape = (*picked(x.shape, order[:-2]), x.shape[axes[0]] * columns)
+    span = {"axis": -1, "start": offset if offset >= 0 else -offset * columns, "step": columns + 1}
+    return v.reshaped(v.transpose(x, order=order), flat_shape), order, span
 
 
 @lowers(aten.diagonal.default, aten.diagonal_copy.default)

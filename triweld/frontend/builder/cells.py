@@ -30,7 +30,7 @@ class Cells:
         self._run: Any = None
 
     def follow_the_shell(self) -> bool:
-        """Whether a run has begun since the last call. It takes the place of its cell's last."""
+        """Start a new record if a cell has begun to run since the last call, and say if one has."""
         shell = running_shell()
         run = shell.displayhook.exec_result if shell else None
         if run is None or run is self._run:

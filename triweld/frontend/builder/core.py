@@ -59,7 +59,7 @@ class BuilderCore:
 
     @explaining
     def build(self, outputs: Variable | Sequence[Variable] | None = None) -> Program:
-        """A list gives a tuple when run, and one variable gives one tensor.
+        """The program so far. When it runs, a list of outputs gives a tuple, and one a tensor.
 
         With no argument, the outputs are the values that nothing consumes.
         """
@@ -94,7 +94,7 @@ class BuilderCore:
         return f"<NetBuilder {self.name!r}: {', '.join(map(repr, sources)) or 'no inputs'}>"
 
     def _follow_the_notebook(self) -> None:
-        """A cell finds the parameters as the cells before it left them, however often it runs."""
+        """When a cell begins, put the parameters back as the cells before it left them."""
         if self._cells.follow_the_shell():
             self._parameter_values = {name: self._declared[name] for name in self._parameters} | {
                 node.attrs["name"]: Variable(self, node.operands[0])
@@ -103,7 +103,7 @@ class BuilderCore:
             }
 
     def _declare(self, name: str, value: Value) -> Variable:
-        """What is declared again as it was stays the same value, so later cells need not rerun."""
+        """Record an input or a parameter. If its type is unchanged, it stays the same value."""
         if name not in self._declared or _kind(self._declared[name].value) != _kind(value):
             self._declared[name] = Variable(self, value, name)
         variable = self._declared[name]
@@ -114,7 +114,7 @@ class BuilderCore:
         return variable
 
     def _up_to_date(self, program: Program) -> Program:
-        """An input or a parameter that no cell declares now stays only if it is needed."""
+        """Drop the inputs and parameters that no cell declares now, unless they are needed."""
         standing = {*program.inputs, *(x for node in self._cells.nodes for x in node.results)}
         if _sources(program).keys() <= standing:
             return program
@@ -151,7 +151,7 @@ class BuilderCore:
         return self._record(op(*map(self._tensor, xs), **attrs))
 
     def _along(self, op: Op, x: Any, axis: Any, result: int = 0, **attrs: Any) -> Variable:
-        """An op that keeps the shape."""
+        """Record an op along one axis that keeps the shape."""
         value, axes = self._tensor(x), as_list(axis)
         axis = axes[0] if len(axes) == 1 else axis  # CINN gives it in a list
         node = op.apply(with_an_axis(value), axis=axis, **attrs)

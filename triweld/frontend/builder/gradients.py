@@ -44,20 +44,23 @@ class GradientOps(BuilderCore):
         return found if isinstance(wrt, Sequence) else found[0]
 
     def relu_grad(self, y: Variable, dout: Variable) -> Variable:
-        """From the forward's result `y`, as in the next three."""
+        """The gradient of `relu`, from its result `y`."""
         return self._op(activations.relu_grad, y, dout)
 
     def sigmoid_grad(self, y: Variable, dout: Variable) -> Variable:
+        """The gradient of `sigmoid`, from its result `y`."""
         return self._op(activations.sigmoid_grad, y, dout)
 
     def tanh_grad(self, y: Variable, dout: Variable) -> Variable:
+        """The gradient of `tanh`, from its result `y`."""
         return self._op(activations.tanh_grad, y, dout)
 
     def softmax_grad(self, y: Variable, dout: Variable, axis: int = -1) -> Variable:
+        """The gradient of `softmax`, from its result `y`."""
         return self._op(statistics.softmax_grad, y, dout, axis=axis)
 
     def gelu_grad(self, x: Variable, dout: Variable, approximate: str = "none") -> Variable:
-        """From the forward's operands, as in all that follow."""
+        """The gradient of `gelu`, from its operand `x`."""
         return self._op(activations.gelu_grad, x, dout, approximate=approximate)
 
     def silu_grad(self, x: Variable, dout: Variable) -> Variable:
@@ -95,11 +98,11 @@ class GradientOps(BuilderCore):
         )
 
     def conv2d_grad(self, x: Variable, w: Variable, dout: Variable, **attrs: Any) -> Gradients:
-        """The keywords are those of `conv2d`."""
+        """The gradients of `x` and `w`. The keywords are those of `conv2d`."""
         return self._each(gradient_ops.conv2d_grad, x, w, dout, **attrs)
 
     def pool2d_grad(self, x: Variable, dout: Variable, **attrs: Any) -> Variable:
-        """The keywords are those of `pool2d`."""
+        """The gradient of `x`. The keywords are those of `pool2d`."""
         return self._op(gradient_ops.pool2d_grad, x, dout, **attrs)
 
     def layer_norm_grad(

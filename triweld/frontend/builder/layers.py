@@ -133,7 +133,7 @@ class LayerOps(SourceOps):
         data_layout: str = "NCHW",
         is_test: bool = False,
     ) -> tuple[Variable, ...]:
-        """`(y,)` if `is_test`, and otherwise `(y, new mean, new variance)`.
+        """Batch normalisation: `(y,)` if `is_test`, and otherwise `(y, new mean, new variance)`.
 
         `momentum` is the share of the running statistics that is kept.
         """
@@ -160,7 +160,7 @@ class LayerOps(SourceOps):
         groups: int = 1,
         data_format: str = "NCHW",
     ) -> Variable:
-        """`w` is (out, in / groups, height, width) in either format."""
+        """A 2-d convolution. `w` is (out, in / groups, height, width) in either format."""
         return self._op(
             conv2d.conv2d,
             x,

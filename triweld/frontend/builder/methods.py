@@ -31,7 +31,7 @@ def _listed(sizes: tuple[Any, ...]) -> Any:
 
 
 def _transposed(x: Any, *axes: Any) -> Any:
-    """Two integers are swapped, as in torch. Anything else is the new order, as in NumPy."""
+    """`x.transpose`: two integers are swapped, as in torch, and else it is NumPy's new order."""
     order = list(range(x.ndim))
     if len(axes) != 2:
         return x.builder.transpose(x, _listed(axes) or order[::-1])
@@ -59,7 +59,7 @@ _NOT_METHODS = ("gather", "scatter", "scatter_add", "repeat", "split", "select",
 
 
 def method_of(x: Any, name: str) -> Callable[..., Any]:
-    """`x.relu()` is `builder.relu(x)`."""
+    """The builder's method bound to `x`, so that `x.relu()` is `builder.relu(x)`."""
     if name in _OWN:
         return functools.partial(_OWN[name], x)
     method = getattr(x.builder, _OTHER_NAMES.get(name, name), None)

@@ -24,7 +24,7 @@ def how_to_make_a_variable(x: object) -> str | None:
 
 
 def _misuse(method: Callable[..., Any], args: Any, kwargs: Any, error: Exception) -> TriweldError:
-    """A Python error that a method's arguments caused."""
+    """A TriweldError for the Python error that a method's arguments caused."""
     signature = inspect.signature(method)
     try:
         signature.bind(*args, **kwargs)

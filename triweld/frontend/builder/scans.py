@@ -50,7 +50,7 @@ class ScanOps(BuilderCore):
     def _traced(
         self, combine: Callable[[Any, Any], Any], xs: list[Value], is_single: bool
     ) -> tuple[Program, list[Value]]:
-        """A program of two tuples and of the variables that `combine` reads, and those."""
+        """`combine` as a program of two tuples and of the variables that it reads, and those."""
         sides = [[Input("x", TensorType(x.dtype, ())) for x in xs] for _ in range(2)]
         arguments = [tuple(Variable(self, x) for x in side) for side in sides]
         recorded, earlier = self._cells.current.nodes, len(self._cells.current.nodes)

@@ -16,11 +16,11 @@ from triweld.support.errors import ShapeError
 
 class ShapeOps(BuilderCore):
     def reshape(self, x: Variable, shape: Sequence[SizeLike]) -> Variable:
-        """One size may be -1."""
+        """The same elements in another shape, in which one size may be -1."""
         return self._op(views.reshape, x, shape=shape)
 
     def transpose(self, x: Variable, axis: Sequence[int]) -> Variable:
-        """Axis `k` of the result is axis `axis[k]` of `x`."""
+        """Reorder the axes: axis `k` of the result is axis `axis[k]` of `x`."""
         return self._op(views.transpose, x, order=as_list(axis))
 
     def broadcast_to(
@@ -29,7 +29,7 @@ class ShapeOps(BuilderCore):
         out_shape: Sequence[SizeLike],
         broadcast_axes: Sequence[int] | None = None,
     ) -> Variable:
-        """`broadcast_axes` says where the axes of `x` go; by default they go last."""
+        """Expand `x`. `broadcast_axes` says where its axes go; by default they go last."""
         value, shape = self._tensor(x), as_shape(out_shape)
         if broadcast_axes is not None:
             axes = as_axes(broadcast_axes, len(shape))
@@ -98,7 +98,7 @@ class ShapeOps(BuilderCore):
     def split(
         self, x: Variable, num_or_sections: int | Sequence[SizeLike], axis: int = 0
     ) -> tuple[Variable, ...]:
-        """Into a number of equal parts, or parts of the given sizes, of which one may be -1."""
+        """Cut an axis into so many equal parts, or parts of these sizes; one may be -1."""
         return self._record_all(
             shaping.split.apply(self._tensor(x), sections=num_or_sections, axis=axis)
         )
@@ -115,7 +115,7 @@ class ShapeOps(BuilderCore):
         paddings: Sequence[SizeLike] | Sequence[Sequence[SizeLike]],
         value: float = 0,
     ) -> Variable:
-        """`paddings` has a (before, after) pair for each axis, first axis first."""
+        """Pad with `value`, by a (before, after) pair for each axis, first axis first."""
         flat = [amount for pair in as_list(paddings) for amount in as_list(pair)]
         return self._op(shaping.pad, x, paddings=flat, value=value)
 
@@ -134,7 +134,7 @@ class ShapeOps(BuilderCore):
         return self._op(shaping.gather if is_aligned else shaping.index_select, x, index, axis=axis)
 
     def gather_nd(self, x: Variable, index: Variable) -> Variable:
-        """The last axis of `index` holds positions along the first axes of `x`."""
+        """Pick slices of `x`. The last axis of `index` holds positions along its first axes."""
         value, places = self._tensor(x), self._tensor(index)
         depth = places.shape[-1] if places.rank else 0
         if not isinstance(depth, int) or not 1 <= depth <= value.rank:

@@ -29,7 +29,7 @@ class SourceOps(BuilderCore):
         name: str | None = None,
         const: bool = False,
     ) -> Variable:
-        """A size may be a name. Work on `const` inputs alone runs once, ahead of the runs."""
+        """Declare an input. A size may be a name. Work on `const` inputs alone runs only once."""
         type = TensorType(as_dtype(dtype), as_shape(shape))
         name = self._named(name, "input")
         return self._declare(name, Input(name, type, bool(const)))
@@ -49,7 +49,7 @@ class SourceOps(BuilderCore):
         return self._parameter_values[name]
 
     def set_parameter(self, x: Variable, name: str) -> None:
-        """Each run stores `x` in `program.parameters[name]`, where the next run reads it."""
+        """Make each run store `x` in `program.parameters[name]`, where the next run reads it."""
         value, old = self._tensor(x), self._parameter_values.get(name)
         if old is not None and old.type != value.type:
             raise TriweldError(
@@ -154,7 +154,7 @@ class SourceOps(BuilderCore):
         seed: int = 0,
         dtype: DTypeLike = "float32",
     ) -> Variable:
-        """With `seed=0` each run draws anew, following `torch.manual_seed`; so do the next two."""
+        """Draw from [min, max). With `seed=0` each run draws anew, by `torch.manual_seed`."""
         return self._random(fills.uniform_random, seed, shape=shape, low=min, high=max, dtype=dtype)
 
     def gaussian_random(
@@ -197,7 +197,7 @@ class SourceOps(BuilderCore):
         return self._record(op(*operands, self._seed, stream=self._streams, **attrs))
 
     def _named(self, name: str | None, stem: str) -> str:
-        """A name that we choose is never used twice, or two layers could share their weights."""
+        """Claim `name`, or else a numbered one that has never been used, so no layers share it."""
         numbered = (f"{stem}_{k}" for k in itertools.count())
         free = (x for x in numbered if x not in self._declared and not self._cells.owner_of(x))
         return self._claim(next(free) if name in (None, "") else name)

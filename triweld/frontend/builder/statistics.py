@@ -34,7 +34,7 @@ class ReductionOps(BuilderCore):
     def reduce_var(
         self, x: Variable, axis: AxesLike = None, keepdim: bool = False, correction: float = 1
     ) -> Variable:
-        """Divides by the count less `correction`, as `torch.var` does."""
+        """The variance. It divides by the count less `correction`, as `torch.var` does."""
         return self._reduce(statistics.reduce_var, x, axis, keepdim, correction=correction)
 
     mean, var = reduce_mean, reduce_var
@@ -56,7 +56,7 @@ class ReductionOps(BuilderCore):
         return self._along(reductions.cumprod, x, axis)
 
     def sort(self, x: Variable, axis: int = -1, is_ascend: bool = True) -> Variable:
-        """A stable sort. It is a library call, as are the next two."""
+        """A stable sort. It is a library call, as are `argsort` and `top_k`."""
         return self._along(sorting.sort, x, axis, descending=not is_ascend)
 
     def argsort(self, x: Variable, axis: int = -1, is_ascend: bool = True) -> Variable:
@@ -65,7 +65,7 @@ class ReductionOps(BuilderCore):
     def top_k(
         self, x: Variable, k: SizeLike, axis: int = -1, largest: bool = True
     ) -> tuple[Variable, ...]:
-        """The values, best first, and their positions."""
+        """The `k` largest or smallest values, best first, and their positions."""
         return self._record_all(
             sorting.top_k.apply(self._tensor(x), k=k, axis=axis, largest=bool(largest))
         )

@@ -12,7 +12,7 @@ from triweld.graph.nodes import Number, Value
 from triweld.graph.operators import Operators
 from triweld.graph.symbolic.indexing import Shape
 from triweld.graph.types import TensorType
-from triweld.support.errors import TriweldError, calling_line
+from triweld.support.errors import TriweldError, blaming_the_caller
 
 
 class Variable(Operators):
@@ -62,20 +62,23 @@ class Variable(Operators):
     def __pos__(self) -> Variable:
         return self
 
+    @blaming_the_caller
     def __setitem__(self, key: Any, value: Any) -> None:
-        raise _located(
-            f"{self!r} cannot be changed", "slice_assign and scatter give a new variable"
-        )
+        hint = "slice_assign and scatter give a new variable"
+        raise TriweldError(f"{self!r} cannot be changed", hint=hint)
 
+    @blaming_the_caller
     def __bool__(self) -> bool:
         hint = "choose between values with select(condition, x, y); compare variables with `is`"
-        raise _located(f"{self!r} has no truth value until the program runs", hint)
+        raise TriweldError(f"{self!r} has no truth value until the program runs", hint=hint)
 
     def __getitem__(self, key: Any) -> Variable:
         return self.builder.subscript(self, key)
 
+    @blaming_the_caller
     def __iter__(self) -> Any:
-        raise _located(f"{self!r} is one value, and cannot be unpacked", "split gives several")
+        hint = "split gives several"
+        raise TriweldError(f"{self!r} is one value, and cannot be unpacked", hint=hint)
 
     def _operate(self, name: str, *operands: Any) -> Variable:
         return getattr(self.builder, name)(*operands)
@@ -87,9 +90,3 @@ class Variable(Operators):
 
 def _is_comparable(other: object) -> bool:
     return isinstance(other, Variable | Number | np.generic | np.ndarray | torch.Tensor)
-
-
-def _located(message: str, hint: str) -> TriweldError:
-    error = TriweldError(message, hint=hint)
-    error.line = calling_line()
-    return error

@@ -44,7 +44,7 @@ def relu(x: Value) -> Value:
 
 @composite(reference=F.relu6, promote=False)
 def relu6(x: Value) -> Value:
-    """The gradient is zero at both ends, as in torch."""
+    """`x` clamped to [0, 6]. The gradient is zero at both ends, as in torch."""
     _refuse_bools("relu6", x)
     return p.select(x >= 6, 6, p.select(x <= 0, 0, x))
 

@@ -20,7 +20,7 @@ _ROOT_OF_A_HALF, _PEAK = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
 def _approximation(
     name: str, exact: str, reference: Callable[..., Any], gradient: Any
 ) -> Pointwise:
-    """`exact` is the template for fp64."""
+    """An op that calls the kernel helper `name`, or in fp64 takes the template `exact`."""
     triton = {"float": f"{name}({{0}})", "f64": exact}
     return Pointwise(name, Domain.FLOATS, triton=triton, reference=reference, gradient=gradient)
 

@@ -22,7 +22,7 @@ from triweld.support.errors import DTypeError, ShapeError
 
 
 def exponentials(x: Value, axis: int) -> tuple[Value, Value, Value]:
-    """The maximum, the weights and their sum. A row of nothing but `-inf` gets zeros."""
+    """A softmax's row maximum, unnormalised weights and row sum. A row of `-inf` gets zeros."""
     row_max = reduce_peak(x, axes=axis, keepdim=True)
     weights = p.exp(x - p.select(p.equal(row_max, -math.inf), 0.0, row_max))
     return row_max, weights, reduce_sum(weights, axes=axis, keepdim=True)
@@ -64,11 +64,11 @@ def _weighted_sum_gradient(dy: Value, y: Value, weights: Value, value: Value) ->
 
 @composite(promote=False, gradient=_weighted_sum_gradient)
 def weighted_sum(weights: Value, value: Value) -> Value:
-    """The weights are rounded to the dtype of the values, but their gradient is not."""
+    """`weights @ value`. The weights are rounded to the values' dtype, but not their gradient."""
     return matmul(p.converted(weights, value.dtype), value)
 
 
 def with_heads_of(query: Value, x: Value) -> Value:
-    """Keys or values, of which each head may serve several neighbouring heads of queries."""
+    """Keys or values with each head repeated for the query heads that share it."""
     repeats = exact_quotient(query.shape[-3], x.shape[-3]) if min(query.rank, x.rank) > 3 else 1
     return x if repeats in (None, 0, 1) else repeat(x, repeats=repeats, axis=x.rank - 3)

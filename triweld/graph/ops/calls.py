@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,25 +17,19 @@ from triweld.support.errors import TriweldError
 _OPERATOR_TYPES = (type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor))
 
 
+@dataclass(frozen=True)
 class Slot:
     """Where an operand goes among a call's arguments."""
 
-    def __init__(self, position: int) -> None:
-        self.position = position
+    position: int
 
     def __repr__(self) -> str:
         return f"operand({self.position})"
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Slot) and other.position == self.position
-
-    def __hash__(self) -> int:
-        return self.position
-
 
 @functools.cache
 def find_operator(target: str) -> Any:
-    """Only an operator will do: `torch.ops` also leads to functions such as `load_library`."""
+    """The torch operator of that name, and never a function of `torch.ops` like `load_library`."""
     names = target.split(".")
     found: Any = torch.ops
     for name in names:
@@ -47,7 +42,7 @@ def find_operator(target: str) -> Any:
 def _call_types(
     *operands: Value, target: str, args: Any, kwargs: Any, results: Any
 ) -> list[TensorType]:
-    """`results` holds (position among the flattened results, dtype, shape, strides)."""
+    """A call's result types. `results` has (flat position, dtype, shape, strides) for each."""
     find_operator(target)
     return [TensorType(dtype, shape) for _, dtype, shape, _ in results]
 

@@ -17,7 +17,7 @@ from triweld.support.errors import DTypeError
 
 
 class Composite(Op):
-    """Without a `gradient` the definition is differentiated; without a `reference`, evaluated.
+    """An op that `define` makes of other ops. By default that gives its gradient and reference.
 
     If `promote`, float operands get their common dtype, 16-bit ones compute in fp32, and float
     results are rounded once. Otherwise the definition sees to dtypes itself. `in_16_bits` is a
@@ -70,7 +70,7 @@ def require_float(name: str, x: Value) -> None:
 
 
 def decomposed(program: Program, keeping: Op | None = None) -> Program:
-    """With only primitives, also inside groups. One composite may be kept outside them."""
+    """The program with each composite expanded, also in groups. `keeping` stays outside them."""
 
     def expand(node: Node) -> Sequence[Value] | None:
         if isinstance(node.op, Composite) and node.op is not keeping:

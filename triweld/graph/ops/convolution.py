@@ -44,7 +44,7 @@ class Geometry(NamedTuple):
         return {"strides": self.strides, "paddings": self.paddings, "dilations": self.dilations}
 
     def margins(self) -> list[Size]:
-        """None is negative if the output has just the windows that fit into the padded input."""
+        """Sizes that are all non-negative if the output has exactly the windows that fit."""
         found = [size - 1 for size in (*self.window, *self.output[2:])]
         axes = zip(self.input[2:], self.window, self.output[2:], *self.sliding.values())
         for length, size, count, stride, padding, dilation in axes:
@@ -54,7 +54,10 @@ class Geometry(NamedTuple):
 
 
 class Convolution(Op):
-    """`roles` names its two operands and its result. A third operand is a bias."""
+    """A convolution or a gradient of one. `roles` names two operands and the result.
+
+    A third operand is a bias.
+    """
 
     def __init__(self, name: str, roles: str, reference: Callable[..., Any]) -> None:
         self.roles = roles.split()

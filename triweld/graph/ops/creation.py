@@ -42,7 +42,7 @@ def _iota_type(*, size: Size) -> TensorType:
 
 
 def _own_copy(*, value: torch.Tensor) -> dict[str, torch.Tensor]:
-    """`contiguous()` would share the caller's storage, and keep odd strides on axes of size 1."""
+    """A dense copy on the CPU. `contiguous()` would share storage and keep odd unit strides."""
     if value.is_meta:
         raise TriweldError("a constant needs values, and a meta tensor has none")
     return {"value": value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)}

@@ -116,18 +116,18 @@ def randint(
 def _dropout_gradient(
     dy: Value, y: Value, x: Value, seed: Value, **attrs: Any
 ) -> list[Value | None]:
-    """It is a dropout too, so that inference mode turns both off."""
+    """The same dropout of `dy`, so that inference mode turns both off."""
     return [dropout(dy, seed, **attrs), None]
 
 
 @composite(gradient=_dropout_gradient)
 def dropout(x: Value, seed: Value, *, probability: float, stream: int, bits: bool = False) -> Value:
-    """With `bits` it uses the quicker generator. Programs saved without it keep their numbers."""
+    """Zero elements at random and rescale the rest. `bits` picks the quicker generator."""
     require_float("dropout", x)
     if not 0 <= _real(probability) <= 1:
         raise TriweldError(f"a dropout probability lies in [0, 1], not {probability}")
     if bits and probability > 0:
         kept = random(seed, shape=x.shape, stream=stream, bits=True) > largest_dropped(probability)
-    else:
+    else:  # programs that were saved without `bits` keep their numbers
         kept = random(seed, shape=x.shape, stream=stream) >= probability
     return x * p.converted(kept, x.dtype) * (1 / (1 - probability) if probability < 1 else 0.0)

@@ -36,7 +36,7 @@ def _draw(seed: torch.Tensor, *, shape: tuple[int, ...], stream: int, bits: bool
 
 
 def _philox_4x32(seed: int, a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
-    """The first two words after ten rounds, as Triton computes them."""
+    """Philox 4x32's first two words after ten rounds, as Triton computes them."""
     key0, key1 = seed & _LOW, seed >> 32
     for _ in range(10):
         first, second = a * 0xD2511F53, c * 0xCD9E8D57
@@ -51,7 +51,7 @@ def _philox_4x32(seed: int, a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
 
 
 def philox_2x32(key: Any, a: Any, b: Any) -> Any:
-    """The first word after seven rounds. A lane of a kernel has no use for more than one word."""
+    """Philox 2x32's first word after seven rounds. A kernel's lane uses no more than one."""
     for _ in range(7):
         product = a * 0xD256D193
         a, b, key = (product >> 32) ^ b ^ key, product & _LOW, (key + 0x9E3779B9) & _LOW
@@ -59,7 +59,7 @@ def philox_2x32(key: Any, a: Any, b: Any) -> Any:
 
 
 def largest_dropped(probability: float) -> int:
-    """Random int32 are at most this with that probability."""
+    """The threshold that a random int32 is at or below with that probability."""
     return max(round(probability * 2**32), 1) - 1 - 2**31
 
 

@@ -37,7 +37,7 @@ def _group_type(
     spec: KernelSpec | None = None,
     reasons: Mapping[str, str] | None = None,
 ) -> list[TensorType]:
-    """`reasons` says, by the name of an input, why its producer is not in this group."""
+    """Verify a group. `reasons` says for each input why its producer is not in the group."""
     given, expected = ([str(value.type) for value in side] for side in (operands, body.inputs))
     if given != expected:
         raise TriweldError(f"a group takes {', '.join(expected)} but is given {', '.join(given)}")
@@ -64,7 +64,7 @@ def make_group(
     spec: KernelSpec | None = None,
     reasons: Mapping[str, str] | None = None,
 ) -> Node:
-    """A group with no spec gets one from the pass `specify_kernels`."""
+    """A group node for `body`. With no spec, it gets one from the pass `specify_kernels`."""
     op = writing_group if any(node.op.effect for node in body) else group
     attrs = {"body": body, "spec": spec, "reasons": reasons}
     return Node(op, operands, attrs, (value.type for value in body.outputs))
@@ -87,7 +87,7 @@ def spec_of(node: Node) -> KernelSpec | None:
 
 
 def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
-    """With the ops inside each group in its place."""
+    """The nodes, with each group replaced by the ops inside it."""
     for node in nodes:
         yield from all_nodes(body) if (body := body_of(node)) is not None else [node]
 

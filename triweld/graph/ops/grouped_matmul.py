@@ -14,9 +14,8 @@ from typing import Any
 import torch
 
 from triweld.graph.nodes import Value
-from triweld.graph.ops.matmul import Gemm, Packing, last_two_swapped, matmul
+from triweld.graph.ops.matmul import Gemm, Packing, matmul, transposed
 from triweld.graph.ops.pointwise import converted
-from triweld.graph.ops.views import transpose
 from triweld.graph.symbolic.expressions import Size
 from triweld.graph.types import TensorType, accumulated
 from triweld.support.errors import DTypeError, ShapeError, TriweldError
@@ -80,18 +79,14 @@ def _reference(
     return sum(total, result * attrs["alpha"]).to(dtype)
 
 
-def _transposed(x: Value, swap: bool = True) -> Value:
-    return transpose(x, order=last_two_swapped(x.rank)) if swap else x
-
-
 def _gradient(
     dy: Value, result: Value, x: Value, y: Value, ends: Value, *total: Value, **attrs: Any
 ) -> list[Value | None]:
     swaps = attrs["transpose_x"], attrs["transpose_y"]
-    (x, y), narrow = map(_transposed, (x, y), swaps), converted(dy, x.dtype)
-    by_x = general_grouped_matmul(narrow, _transposed(y), ends, attrs["alpha"])
-    by_y = general_grouped_matmul(_transposed(x), narrow, ends, attrs["alpha"])
-    return [*map(_transposed, (by_x, by_y), swaps), None, *[dy] * len(total)]
+    (x, y), narrow = map(transposed, (x, y), swaps), converted(dy, x.dtype)
+    by_x = general_grouped_matmul(narrow, transposed(y), ends, attrs["alpha"])
+    by_y = general_grouped_matmul(transposed(x), narrow, ends, attrs["alpha"])
+    return [*map(transposed, (by_x, by_y), swaps), None, *[dy] * len(total)]
 
 
 grouped_matmul = Gemm(
@@ -106,7 +101,7 @@ grouped_matmul = Gemm(
 
 
 def general_grouped_matmul(x: Value, y: Value, ends: Value, alpha: float = 1.0) -> Value:
-    """Also `[G, M, K]` times `[K, N]`, with a matrix for each group of the columns."""
+    """`grouped_matmul`, extended to `[G, M, K]` times `[K, N]`, where the columns are grouped."""
     if (x.rank, y.rank) != (3, 2):
         return grouped_matmul(x, y, ends, alpha=alpha)
-    return _transposed(grouped_matmul(_transposed(y), _transposed(x), ends, alpha=alpha))
+    return transposed(grouped_matmul(transposed(y), transposed(x), ends, alpha=alpha))

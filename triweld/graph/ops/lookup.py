@@ -62,38 +62,38 @@ def _put_gradient(
 
 
 def walked_position(index: Value, at: Index, size: Size) -> Size | None:
-    """An index tensor's element `at`, if the tensor only counts along an axis of `size`."""
+    """The value of `index[at]` as a polynomial, if `index` views an `iota` of at most `size`."""
     base, place = look_through_views(index, at)
     if base.made_by(iota) and at_most(base.shape[0], size):
         return 0 if size == 1 else place[0]
     return None
 
 
-def walks_in_order(x: Value, indices: Sequence[Value]) -> bool:
-    """Whether the indices only count through all of `x`, as a function of positions may do."""
-    shape = _index_shape(x, indices)
+def _walked(x: Value, indices: Sequence[Value], shape: Shape) -> tuple[Index, list[Size | None]]:
+    """An index into `shape`, and `walked_position` there for each axis of `x`."""
     at = tuple(counter(f"axis{k}", size) for k, size in enumerate(shape))
-    walked = (
-        walked_position(index, broadcast_index(at, index.shape), size)
-        for index, size in zip(indices, x.shape)
-    )
-    place = tuple(i for i in walked if i is not None)
-    is_whole = len(place) == x.rank and product(shape) == x.type.numel
-    return is_whole and flatten(place, x.shape) == flatten(at, shape)
-
-
-def walked_positions(scatter: Node) -> tuple[Index, list[Size | None]]:
-    """An index into a put's updates, and where it lands along each axis whose index only counts."""
-    x, updates, *indices = scatter.operands
-    at = tuple(counter(f"axis{k}", size) for k, size in enumerate(updates.shape))
     return at, [
         walked_position(index, broadcast_index(at, index.shape), size)
         for index, size in zip(indices, x.shape)
     ]
 
 
+def walks_in_order(x: Value, indices: Sequence[Value]) -> bool:
+    """Whether the indices visit each element of `x` once, in row-major order."""
+    at, walked = _walked(x, indices, shape := _index_shape(x, indices))
+    place = tuple(i for i in walked if i is not None)
+    is_whole = len(place) == x.rank and product(shape) == x.type.numel
+    return is_whole and flatten(place, x.shape) == flatten(at, shape)
+
+
+def walked_positions(scatter: Node) -> tuple[Index, list[Size | None]]:
+    """An index into a put's updates, and where it lands on each axis that an `iota` indexes."""
+    x, updates, *indices = scatter.operands
+    return _walked(x, indices, updates.shape)
+
+
 def has_distinct_indices(scatter: Node) -> bool:
-    """Whether a put's indices count along every axis of its updates, so that no two can meet."""
+    """Whether a put never writes one place twice, since `iota`s index each axis of its updates."""
     at, walked = walked_positions(scatter)
     return all(i == 0 or i in walked for i in at)
 

@@ -23,7 +23,7 @@ def cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Value:
-    """The classes are the last axis."""
+    """Softmax cross-entropy as in torch, but with the classes on the last axis."""
     require_float("cross_entropy", logits)
     if labels.dtype.is_floating_point or labels.dtype.itemsize == 1:
         raise DTypeError(f"the labels are integers of 16 bits or more, not {labels.type}")

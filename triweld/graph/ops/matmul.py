@@ -36,7 +36,7 @@ class Packing(NamedTuple):
 
 
 class Gemm(Op):
-    """After its `required` operands, one more may say where the accumulator starts."""
+    """A matrix product, dense or grouped. An operand beyond `required` starts the accumulator."""
 
     def __init__(self, name: str, required: int, **rules: Any) -> None:
         super().__init__(name, **rules)
@@ -48,13 +48,13 @@ def is_gemm(node: Node) -> bool:
 
 
 def group_ends(gemm: Node) -> tuple[Value, ...]:
-    """The one tensor of a grouped GEMM, or none."""
+    """The operand that holds the ends of a grouped GEMM's groups, as a tuple that may be empty."""
     assert isinstance(gemm.op, Gemm)
     return gemm.operands[2 : gemm.op.required]
 
 
 def initial_accumulator(gemm: Node) -> tuple[Value, ...]:
-    """One value, or none."""
+    """The operand that the accumulator starts from, as a tuple that may be empty."""
     assert isinstance(gemm.op, Gemm)
     return gemm.operands[gemm.op.required :]
 
@@ -75,6 +75,11 @@ def last_two_swapped(rank: int) -> Axes:
     return (*range(rank - 2), rank - 1, rank - 2)
 
 
+def transposed(x: Value, swap: bool = True) -> Value:
+    """`x` with its last two axes swapped, if `swap`."""
+    return transpose(x, order=last_two_swapped(x.rank)) if swap else x
+
+
 def contracted_size(node: Node) -> Size:
     return swapped(node.operands[0].shape, node.attrs["transpose_x"])[-1]
 
@@ -90,7 +95,7 @@ def matmul_reads(node: Node, at: Index, k: Size) -> tuple[Read, Read]:
 
 
 def step_count(node: Node) -> Size:
-    """Of a kernel's loop over `k`."""
+    """How many steps a kernel's loop over `k` takes: one for each group of packed fields."""
     return contracted_size(node) // Packing(*node.attrs["packing"]).fields
 
 
@@ -181,7 +186,8 @@ def _operand_gradient(
 
 
 def _stacked(x: Value, swap: bool) -> Value:
-    x = transpose(x, order=last_two_swapped(x.rank)) if swap else x
+    """`x`, transposed if `swap`, with its batch axes folded into the rows."""
+    x = transposed(x, swap)
     return reshaped(x, (product(x.shape[:-1]), x.shape[-1]))
 
 
@@ -231,7 +237,7 @@ def general_matmul(
 def as_matrices(
     x: Value, y: Value, transpose_x: bool, transpose_y: bool
 ) -> tuple[Value, Value, dict[str, bool]]:
-    """A vector is a row on the left and a column on the right, and is never transposed."""
+    """The operands as matrices: a vector is a row on the left, a column on the right."""
     left = reshaped(x, (1, *x.shape)) if x.rank == 1 else x
     right = reshaped(y, (*y.shape, 1)) if y.rank == 1 else y
     transposes = {
@@ -244,12 +250,11 @@ def as_matrices(
 def _integer_matmul(
     x: Value, y: Value, alpha: float, transpose_x: bool, transpose_y: bool
 ) -> Value:
-    """Tensor cores have no wide integers, so this is a product and a sum."""
+    """A matmul as a broadcast product and a sum, since tensor cores have no wide integers."""
     as_floats = (converted(value, torch.float32) for value in (x, y))
     _infer(*as_floats, transpose_x=transpose_x, transpose_y=transpose_y)
     if alpha != 1:
         raise DTypeError(f"matmul of integers takes no alpha, but got {alpha}")
-    x = transpose(x, order=last_two_swapped(x.rank)) if transpose_x else x
-    y = transpose(y, order=last_two_swapped(y.rank)) if transpose_y else y
+    x, y = transposed(x, transpose_x), transposed(y, transpose_y)
     terms = reshaped(x, (*x.shape, 1)) * reshaped(y, (*y.shape[:-2], 1, *y.shape[-2:]))
     return converted(reduce_sum(terms, axes=-2), x.dtype)

@@ -26,7 +26,7 @@ def moments(x: Value, axes: Axes) -> tuple[Value, Value]:
 
 
 def _affine(name: str, y: Value, shape: Shape, scale: Value, bias: Value | None = None) -> Value:
-    """A number stands for a scale or a bias that was not given."""
+    """`y * scale + bias`. A number stands for a scale or a bias that was not given."""
     for factor in (scale, bias):
         if factor is not None and not factor.weak and factor.shape != shape:
             raise ShapeError(f"{name} needs a scale and bias of shape {list(shape)}: {factor.type}")

@@ -18,7 +18,7 @@ from triweld.support.errors import ShapeError
 
 
 class Partial(ReduceOrScan):
-    """Each `size` elements along `axis` give one. The last part may be shorter."""
+    """A reduction of each `size` elements along `axis`. The last part may be shorter."""
 
     def __init__(self, name: str, combine: Pointwise, method: str) -> None:
         def reference(x: torch.Tensor, *, axis: int, size: int) -> torch.Tensor:

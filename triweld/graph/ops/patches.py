@@ -39,7 +39,7 @@ class Axis(NamedTuple):
         return self.size if self.stride == 1 else ceil_divide(self.span, self.stride)
 
     def place(self, phase: Size, tap: Size) -> Size:
-        """Of a phase's tap, within the span."""
+        """The offset of a phase's tap within the window's span."""
         step = self.dilation if self.stride == 1 else self.stride
         return (phase + self.padding) % self.stride + tap * step
 
@@ -53,7 +53,7 @@ Locate = Callable[[Index, list[Axis]], tuple[Index, list[Size]]]
 
 
 class Window(Padded):
-    """The result has two axes, and `lists` more for each axis that the window slides along."""
+    """An im2col view. Its result has two axes, and `lists` more for each spatial axis."""
 
     def __init__(self, name: str, locate: Locate, lists: int) -> None:
         super().__init__(name, infer=self._infer, source=self._source, reference=self._reference)

@@ -32,7 +32,7 @@ class Domain(Enum):
 
 
 class Pointwise(Op):
-    """`triton` is a template of Triton source, with `{0}`, `{1}`... for the operands.
+    """An elementwise primitive. `triton` is its source, with `{0}`, `{1}`... for the operands.
 
     It may be a dict with the keys "float", "int" or a dtype's name. An `exact` op only moves bits,
     so nothing is widened. With `wide_numbers`, a Python number is not rounded to 16 bits first.
@@ -117,7 +117,7 @@ def widen(x: Value) -> Value:
 
 
 def _libdevice(name: str, gradient: Callable[..., Any] | None) -> Pointwise:
-    """A function of floats that torch and CUDA's math library both have."""
+    """An op for a function of floats that torch and CUDA's math library both have."""
     arity = len(inspect.signature(gradient).parameters) - 2 if gradient else 1
     operands = ", ".join(f"{{{k}}}" for k in range(arity))
     triton = f"libdevice.{name}({operands})"

@@ -135,7 +135,7 @@ def pool2d(
     exclusive: bool = True,
     data_format: str = "NCHW",
 ) -> Value:
-    """An `exclusive` average does not count the padding."""
+    """A "max" or "avg" pool. An `exclusive` average does not count the padding."""
     sliding = _sliding(
         x, data_format, kernel_size, strides=strides, paddings=paddings, ceil_mode=ceil_mode
     )
@@ -148,7 +148,7 @@ def pool2d(
 
 
 def global_pool2d(x: Value, pooling_type: str, data_format: str) -> Value:
-    """One window over the whole plane, whose sizes may be symbolic."""
+    """A pool with one window over the whole plane, whose sizes may be symbolic."""
     axes = tuple(_sliding(x, data_format, (1, 1), strides=(1, 1), paddings=(0, 0)).axes)
     if pooling_type == "avg":
         return reduce_mean(x, axes=axes, keepdim=True)
@@ -159,7 +159,7 @@ def global_pool2d(x: Value, pooling_type: str, data_format: str) -> Value:
 
 
 def winning_place(patches: Value, places: Value, beyond: Size, axes: Axes, keepdim: bool) -> Value:
-    """As in torch's pooling, that of the last NaN, or else of the first maximum.
+    """The place of each window's last NaN, or else of its first maximum, as in torch's pooling.
 
     `places` numbers the elements of a window from 0, and all are less than `beyond`.
     """

@@ -54,7 +54,7 @@ class ReduceOrScan(Op):
 
 
 class Reduce(ReduceOrScan):
-    """With `needs_elements`, reducing an empty axis is an error instead of the identity."""
+    """A reduction over axes. With `needs_elements`, an empty axis is an error."""
 
     combine: Pointwise
 
@@ -92,7 +92,7 @@ class Reduce(ReduceOrScan):
 
 
 class Scan(ReduceOrScan):
-    """Each element is combined with all before it along an axis."""
+    """An inclusive prefix scan along an axis."""
 
 
 class Cumulative(Scan):
@@ -131,7 +131,7 @@ def _extremum_gradient(dy: Value, y: Value, x: Value, axes: Axes) -> Value:
 
 
 def _product_gradient(dy: Value, y: Value, x: Value, axes: Axes) -> Value:
-    """The product of the others. Zeros are kept out of the division, yet stay differentiable."""
+    """`dy` times the product of the other elements. Zeros stay out of the division."""
     x = widen(x)
     is_zero = equal(x, 0)
     safe, zeros = select(is_zero, 1.0, x), select(is_zero, x, 0.0)

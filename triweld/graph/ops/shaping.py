@@ -47,7 +47,7 @@ def _respell_sections(x: Value, *, sections: Any, **_: Any) -> dict[str, Any]:
 
 @composite(promote=False, normalize=_respell_sections)
 def split(x: Value, *, sections: Any, axis: int = 0) -> list[Value]:
-    """`sections` is a number of equal parts, or their sizes, of which one may be -1."""
+    """Cut an axis into `sections` equal parts, or parts of those sizes, of which one may be -1."""
     total = x.shape[axis]
     if is_integer(sections):
         limits.OPS.check(sections)
@@ -63,7 +63,7 @@ def split(x: Value, *, sections: Any, axis: int = 0) -> list[Value]:
 
 @composite(promote=False, normalize=lambda x, *, paddings, **_: {"paddings": as_sizes(paddings)})
 def pad(x: Value, *, paddings: Shape, value: Number = 0) -> Value:
-    """`paddings` is (before, after) for each axis in turn. A negative amount crops."""
+    """Pad with `value`, by (before, after) for each axis in turn. A negative amount crops."""
     if len(paddings) != 2 * x.rank:
         raise ShapeError(f"pad needs {2 * x.rank} amounts for {x.type}, not {list(paddings)}")
     for axis, (before, after) in enumerate(zip(paddings[::2], paddings[1::2])):
@@ -120,7 +120,7 @@ def _in_range(index: Value, size: Size) -> Value:
 
 @composite(promote=False)
 def index_select(x: Value, index: Value, *, axis: int = 0) -> Value:
-    """The axes of `index` take the place of `axis`."""
+    """`numpy.take`: the axes of `index` take the place of `axis`."""
     return take(x, *advanced_indices(x, [*[None] * axis, index])[0])
 
 

@@ -54,7 +54,7 @@ def shifted_sum(node: Node) -> Shifted | None:
 
 
 def _difference(value: Value, total: Node) -> tuple[Value, Value] | None:
-    """`x` and `shift`, if nothing is rounded to 16 bits and there is one shift for each row."""
+    """`x` and `shift` of `x - shift`, if that is in fp32 or fp64, with one shift for each row."""
     if (difference := value.made_by(subtract)) is None:
         return None
     (x, shift), dtype = difference.operands, total.result.dtype

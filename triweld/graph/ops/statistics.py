@@ -100,7 +100,7 @@ def _position_of(name: str, extremum: Reduce) -> Composite:
 
 
 def searched_for(node: Node) -> tuple[Value, Value] | None:
-    """The elements and their extreme value, if `node` is how an argmax or an argmin ends."""
+    """The elements and their extreme value, if `node` is the last op of an argmax or an argmin."""
     choice = node.operands[0].made_by(p.select) if node.op is reduce_min else None
     either = choice and choice.operands[0].made_by(p.bitwise_or)
     if choice is None or either is None:
@@ -122,7 +122,7 @@ argmin = _position_of("argmin", reduce_min)
 
 
 def _shift(x: Value, axes: Axes) -> Value:
-    """What is subtracted before `exp`. The result does not depend on it, so it has no gradient."""
+    """The maximum that is subtracted before `exp`. It cancels, so it has no gradient."""
     return stop_gradient(reduce_peak(x, axes=axes, keepdim=True))
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from triweld.support.errors import DTypeError, ShapeError
 
 
 class View(Op):
-    """`source(at, x, **attrs)` is the index into `x` for the result's element `at`.
+    """An index map: `source(at, x, **attrs)` is the index into `x` for the result's element `at`.
 
     A view that only rearranges elements also has the inverse map, `destination`.
     """
@@ -175,11 +176,8 @@ def _concat_type(*parts: Value, axis: int) -> TensorType:
     return TensorType(parts[0].dtype, replaced(parts[0].shape, axis, length))
 
 
-def _starts(parts: tuple[Value, ...], axis: int) -> list[Size]:
-    starts: list[Size] = [0]
-    for part in parts:
-        starts.append(starts[-1] + part.shape[axis])
-    return starts
+def _starts(parts: tuple[Value, ...], axis: int) -> Iterable[Size]:
+    return itertools.accumulate((part.shape[axis] for part in parts), initial=0)
 
 
 def _concat_source(at: Index, *parts: Value, axis: int) -> list[Read]:
@@ -313,7 +311,7 @@ def expanded(x: Value, shape: Shape) -> Value:
 
 
 def with_an_axis(x: Value) -> Value:
-    """torch lets a 0-d tensor stand for a vector of one element."""
+    """`x`, or for a 0-d tensor a vector of one element, as torch takes it."""
     return x if x.weak else reshaped(x, x.shape or (1,))
 
 

@@ -15,14 +15,14 @@ T = TypeVar("T", bound=Hashable)
 
 
 class Assembly:
-    """`latest` holds what each of the old program's values has become."""
+    """A program being rebuilt node by node. `latest` maps the old values to the new ones."""
 
     def __init__(self) -> None:
         self.latest: dict[Value, Value] = {}
         self.nodes: list[Node] = []
 
     def add(self, node: Node, stands_for: Sequence[Value] | None = None) -> Node:
-        """`node` reads old values. Its results take the place of `stands_for`, or of its own."""
+        """Append `node`, on the new values. Its results replace `stands_for`, or else its own."""
         self.nodes.append(copy := node.with_operands(self.now(node.operands)))
         self.latest.update(zip(stands_for or node.results, copy.results, strict=True))
         return copy

@@ -59,7 +59,7 @@ class PassContext:
 
 @dataclass(eq=False)
 class Pass:
-    """`function(program)` or `function(program, context)` gives a program, or None for no change.
+    """A named pass. `function(program[, context])` gives a program, or None for no change.
 
     It runs if the manager's level is at least `level` and `applies(program)`. With `on_groups`
     it runs on the sub-program of each group instead.
@@ -95,7 +95,7 @@ class Pass:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled_pass, (self.name,)
+        return find_pass, (self.name,)
 
     def runs_on(self, program: Program) -> bool:
         return self.on_groups or self.applies(program)
@@ -117,12 +117,8 @@ class Pass:
         return None if changed is body else with_body(node, changed).results
 
 
-def _unpickled_pass(name: str) -> Pass:
-    return find_passes([name])[0]
-
-
 def _takes_context(function: Callable[..., Any]) -> bool:
-    """A second parameter with a default is the pass's own, unless it is called `context`."""
+    """Whether a pass wants the context: its second parameter is so named, or has no default."""
     second = list(inspect.signature(function).parameters.values())[1:2]
     return any(p.name == "context" or p.default is p.empty for p in second)
 

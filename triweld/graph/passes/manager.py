@@ -64,7 +64,7 @@ class PassManager:
         self.passes.append(find_pass(added))
 
     def run(self, program: Program) -> Program:
-        """A new program; the one given is left as it was."""
+        """The program after all the passes. The one that is given stays as it was."""
         if not isinstance(program, Program):
             raise TriweldError(f"passes run on a Program, not on {type(program).__name__}")
         self.records = []

@@ -78,7 +78,7 @@ def _match_all(
 
 @dataclass(frozen=True)
 class Rule:
-    """`where` and `result` take the captures that they name; `root` is the matched value."""
+    """A pattern, its condition and its replacement. Both take the captures that they name."""
 
     name: str
     pattern: Pattern

@@ -55,7 +55,7 @@ def drop_times_one(x: Value) -> Value:
 
 @remove_identity.rule(Pattern(p.add, X, Y), where=keeps_type)
 def drop_plus_zero(x: Value, y: Value) -> Value | None:
-    """For floats only -0.0 is neutral: -0.0 + 0.0 is 0.0."""
+    """Drop `+ 0` of integers and `+ -0.0` of floats. `+ 0.0` would change -0.0."""
     return x if is_number(y, -0.0 if x.dtype.is_floating_point else 0) else None
 
 

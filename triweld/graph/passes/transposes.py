@@ -79,7 +79,7 @@ def is_moderate(factor: float) -> bool:
 
 
 def _only_moves_exponent(factor: float, dtype: torch.dtype) -> bool:
-    """fp16 and fp8 are left out: their narrow range makes even a power of two overflow or round."""
+    """Whether scaling by `factor` is exact. In fp16 and fp8 even a power of two may overflow."""
     return (
         dtype in (torch.bfloat16, torch.float32, torch.float64)
         and abs(math.frexp(factor)[0]) == 0.5

@@ -34,7 +34,7 @@ class Widened(NamedTuple):
 
 
 def as_widened(value: Value) -> Widened | None:
-    """Look back for the cast, through views and through scalings by positive numbers."""
+    """The 16-bit value that `value` was cast from, seen through views and positive scales."""
     views, scales = list[Node](), list[float]()
     while (node := value.node) is not None and value.dtype == torch.float32:
         value = next((x for x in node.operands if not x.weak), value)

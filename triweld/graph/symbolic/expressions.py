@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from triweld.graph import limits
-from triweld.support.errors import ShapeError, calling_line
+from triweld.support.errors import ShapeError, blaming_the_caller
 
 Size: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -106,17 +106,16 @@ class Expr:
     def __rmod__(self, other: Size) -> Size:
         return divide(other, self)[1]
 
+    @blaming_the_caller
     def _refuse(self, other: object) -> Any:
-        """For what needs the size's value now. A tensor's own operator still gets its turn."""
+        """Raise for an operation that needs the size's value, unless `other` may be a tensor."""
         if not isinstance(other, int | float | Expr):
             return NotImplemented
-        error = ShapeError(
+        raise ShapeError(
             f"the size {self} is known only when the program runs, so until then it takes "
             "only +, -, *, // and % with integers",
             hint='fill_constant((), size, dtype="float32") makes it a value to compute with',
         )
-        error.line = calling_line()
-        raise error
 
     if not TYPE_CHECKING:  # a type checker should still reject these
         __truediv__ = __rtruediv__ = __pow__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
@@ -153,7 +152,7 @@ def as_atom(size: Size) -> Atom | None:
 
 
 def atoms_of(size: Size) -> Iterator[Atom]:
-    """The outermost atoms."""
+    """The atoms of its terms, without those that are nested in their arguments."""
     return (atom for atoms in _terms(size) for atom in atoms)
 
 
@@ -246,12 +245,12 @@ def divide(a: Size, b: Size) -> tuple[Size, Size]:
 
 
 def recombine(size: Size) -> Size:
-    """Join the digits of a split index again: `x // b * b + x % b` is `x`."""
+    """Join each quotient with its remainder again: `x // b * b + x % b` is `x`."""
     while True:
         parts = by_variable(size)
         for atoms, weight in parts.items():
             if len(atoms) == 1 and atoms[0].kind == "%":
-                joined = _join_digits(size, parts, atoms[0], weight)
+                joined = _join_remainder(size, parts, atoms[0], weight)
                 if joined is not None:
                     size = joined
                     break
@@ -409,7 +408,10 @@ def _common_factors(a: Size, b: Size) -> Iterator[Size]:
                 yield factor
 
 
-def _join_digits(size: Size, parts: dict[Monomial, Size], low: Atom, weight: Size) -> Size | None:
+def _join_remainder(
+    size: Size, parts: dict[Monomial, Size], low: Atom, weight: Size
+) -> Size | None:
+    """`size` with the remainder `low` merged with its quotient, or with that one's remainder."""
     whole, base = low.args
     high = whole // base
     split = weight * _lift(low)
@@ -417,8 +419,8 @@ def _join_digits(size: Size, parts: dict[Monomial, Size], low: Atom, weight: Siz
     if all(parts.get(atoms) == piece for atoms, piece in pieces.items() if atoms):
         return size - split - high * base * weight + whole * weight
     for atoms, other_weight in parts.items():
-        is_digit = len(atoms) == 1 and atoms[0].kind == "%" and atoms[0].args[0] == high
-        if is_digit and other_weight == weight * base:
+        is_next = len(atoms) == 1 and atoms[0].kind == "%" and atoms[0].args[0] == high
+        if is_next and other_weight == weight * base:
             wider = whole % (base * atoms[0].args[1])
             return size - split - other_weight * _lift(atoms[0]) + wider * weight
     return None
@@ -432,7 +434,7 @@ def _never_negative(atom: Atom) -> bool:
 
 @functools.lru_cache(maxsize=1 << 14)
 def bound(size: Size, upper: bool) -> Size | None:
-    """A bound in terms of size symbols alone."""
+    """A lower or an upper bound on `size`, in terms of size symbols alone."""
     total: Size = 0
     for atoms, count in _terms(size).items():
         if len(atoms) > 1 and not all(map(_never_negative, atoms)):

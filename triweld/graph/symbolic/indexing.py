@@ -143,5 +143,5 @@ def by_blocks(index: Size, name: str, block: int, number: Size) -> Size:
 
 
 def next_power_of_two(size: int) -> int:
-    """The least one that is at least `size`."""
+    """The least power of two that is at least `size`."""
     return 1 << max(size - 1, 0).bit_length()

@@ -60,7 +60,7 @@ def parse(text: str, parameters: Mapping[str, torch.Tensor] | None = None) -> Pr
 def read_text(
     text: str, stored: Mapping[str, torch.Tensor] | None = None, file: str | None = None
 ) -> Program:
-    """`stored` has the constants that are kept outside the text. Ops cite their lines in `file`."""
+    """Parse a program. `stored` has constants kept outside the text; ops cite lines of `file`."""
     try:
         limits.TEXT.check(len(text))
         # Counted ahead, since a text of that many ops takes long to read.
@@ -116,7 +116,7 @@ class _Parser:
 
     @contextlib.contextmanager
     def _at(self, syntax: Syntax) -> Iterator[None]:
-        """Whatever goes wrong in here is the fault of this piece of text."""
+        """Turn any error in the block into a `ParseError` that points at this piece of text."""
         try:
             yield
         except ParseError:
@@ -179,7 +179,7 @@ class _Parser:
             raise TriweldError(f"the name {name} is already taken")
 
     def _define_rule(self, function: ast.FunctionDef) -> None:
-        """A program inside this one, which sees none of its names."""
+        """Parse a gradient rule: a program inside this one, which sees none of its names."""
         self._check_free(function.name)
         inner = copy.copy(self)
         inner._open_scope([function])
@@ -348,7 +348,7 @@ class _Parser:
         raise self.source.error_at(syntax, "expected a number, size, type or tuple")
 
     def _arithmetic(self, syntax: ast.expr) -> expressions.Size:
-        """A long sum is as deep to `ast` as it is long, so it is walked in a loop."""
+        """Evaluate a size. A long sum is as deep to `ast` as it is long, so this loops."""
         steps = []
         while isinstance(syntax, ast.BinOp) and type(syntax.op) in _ARITHMETIC:
             steps.append((_ARITHMETIC[type(syntax.op)], syntax.right))

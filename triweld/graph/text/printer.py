@@ -23,7 +23,7 @@ INDENT = "    "
 
 
 def format_program(program: Program, stored: dict[str, torch.Tensor] | None = None) -> str:
-    """With `stored`, constants are put there, and the text has only their keys."""
+    """The program's text. With `stored`, constants go there, and the text has only their keys."""
     return "\n".join(_Printer(program, stored).lines()) + "\n"
 
 

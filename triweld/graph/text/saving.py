@@ -48,9 +48,9 @@ def save(program: Program, path: PathLike) -> None:
         "parameters": parameters,
         "checksum": checksum_of(text, parameters, tensors),
     }
-    with replacing(path) as draft:
+    with replacing(path) as temporary:
         try:
-            safetensors.torch.save_file(tensors, draft, {_KEY: json.dumps(manifest)})
+            safetensors.torch.save_file(tensors, temporary, {_KEY: json.dumps(manifest)})
         except (SafetensorError, UnicodeError) as error:
             raise TriweldError(f"cannot write {path}: {error}") from None
 
@@ -76,13 +76,13 @@ def load(
 
 
 def is_safetensors(file: Path) -> bool:
-    """It opens with the length of its header in 64 bits, which no text does."""
+    """Whether the file opens with a header's length in 64 bits, which no text does."""
     with file.open("rb") as stream:
         return stream.read(8)[4:] == bytes(4)
 
 
 def parameters_on_the_cpu(program: Program) -> dict[str, torch.Tensor]:
-    """Contiguous tensors that share no memory, unless they are tied: then they are one object."""
+    """The parameters as contiguous tensors that share no memory. Tied ones are one object."""
     for name, value in program.parameters.items():
         if not isinstance(name, str):
             raise TriweldError(f"a parameter's name is text, not {name!r}")

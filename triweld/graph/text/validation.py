@@ -98,7 +98,7 @@ def check_operators(program: Program, trusted: Collection[str]) -> None:
 
 @functools.cache
 def _annotations(op: Op) -> dict[str, str]:
-    """None for a user's op, which checks its attributes itself."""
+    """The annotation of each attribute of a built-in op. A user's op checks its own."""
     is_built_in = str(inspect.unwrap(op.infer).__module__).startswith("triweld.")
     return {name: p.annotation for name, p in op.signature.parameters.items() if is_built_in}
 
@@ -116,7 +116,7 @@ def _check_call(operands: int, target: str, args: Any, kwargs: Any, results: Any
 
 
 def _only_computes(target: str) -> bool:
-    """ATen also has TorchScript's built-ins, such as `save`, and `from_file`."""
+    """Whether an ATen operator is a pure function of tensors, unlike `save` or `from_file`."""
     if target.count(".") != 2:
         return False
     operator = find_operator(target)

@@ -160,7 +160,7 @@ def never_negative(expression: Any, number: Any) -> bool:
 
 
 def is_plain_integer(number: Any) -> bool:
-    """A symbolic integer, other than the stand-in for a jagged tensor's ragged size."""
+    """Whether it is a symbolic integer, other than a jagged tensor's ragged size."""
     return isinstance(number, torch.SymInt) and not isinstance(number.node.hint, torch.SymInt)
 
 
@@ -173,13 +173,13 @@ def updates_among_outputs(graph: torch.fx.Graph) -> dict[int, int]:
 
 
 def inputs_updated_after_the_forward(joint: torch.fx.Graph) -> list[torch.fx.Node]:
-    """AOTAutograd returns their new values, and copies those in itself."""
+    """The inputs whose new values AOTAutograd returns, and copies in itself."""
     inputs = joint.find_nodes(op="placeholder")
     return [inputs[k] for k in sorted(updates_among_outputs(joint).values())]
 
 
 def with_its_data(gradient: Any) -> Any:
-    """Autograd may pass a tensor whose zeros or sign are only a flag, which a kernel cannot see."""
+    """A gradient with real elements. Autograd may pass zeros or a sign as only a flag."""
     if not isinstance(gradient, torch.Tensor):
         return gradient
     return gradient.clone() if gradient._is_zerotensor() else gradient.resolve_neg()
@@ -195,7 +195,7 @@ def matcher_of(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 
 def guard_storage_offset(placeholder: torch.fx.Node) -> None:
-    """Inside a backend: the graph then serves only calls whose input starts where this one does."""
+    """Add a guard, from inside a backend, that an input keeps its storage offset."""
     if (argument := placeholder.meta.get("grapharg")) is not None and argument.source is not None:
         offset = TensorPropertySource(argument.source, TensorProperty.STORAGE_OFFSET)
         install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
@@ -213,7 +213,7 @@ def is_guardable(placeholder: torch.fx.Node) -> bool:
 def guard_inputs(
     placeholders: Sequence[torch.fx.Node], holds: Callable[..., bool], otherwise: str
 ) -> None:
-    """Inside a backend: the graph then serves only calls for whose inputs `holds` is true."""
+    """Add a guard, from inside a backend, that `holds` is true of these inputs."""
     names = ", ".join(node.meta["grapharg"].source.name for node in placeholders)
 
     def inputs_guard(builder: Any, guard: Any) -> None:
@@ -274,7 +274,7 @@ class OutsideGraphs(TorchDispatchMode):
 
 
 def operators_called_by(function: Callable[[], Any]) -> set[Any]:
-    """The ATen operators that it comes down to, on fake tensors and outside any running trace."""
+    """The ATen operators that a call comes down to, on fake tensors and outside any trace."""
     called, is_training = set(), torch.is_grad_enabled()
 
     class Noting(TorchDispatchMode):
@@ -303,7 +303,7 @@ def multi_head_attention_with(attend: Callable[..., torch.Tensor]) -> Callable[.
 
 @contextlib.contextmanager
 def replaced_on_this_thread(owner: Any, name: str, new: Callable[..., Any]) -> Iterator[None]:
-    """Calls of a function or a method go to `new`, which is given the original first."""
+    """Send this thread's calls of a function or a method to `new`, with the original first."""
     thread = threading.get_ident()
 
     def replacement(*args: Any, **kwargs: Any) -> Any:
@@ -319,7 +319,7 @@ def replaced_on_this_thread(owner: Any, name: str, new: Callable[..., Any]) -> I
 def noting_graph_breaks(
     note: Callable[[str, Sequence[Any]], None],
 ) -> contextlib.AbstractContextManager[None]:
-    """`note` gets Dynamo's message and the user's stack, for each break that this thread meets."""
+    """Call `note` with Dynamo's message and the user's stack at each of this thread's breaks."""
 
     def noting(log: Any, translator: Any, *args: Any, **kwargs: Any) -> None:
         error = kwargs.get("exc") or args[2]
@@ -354,7 +354,7 @@ def compiling_everything_at_once() -> Iterator[None]:
 
 @contextlib.contextmanager
 def meta_optimizers_as_on_a_gpu() -> Iterator[None]:
-    """Dynamo puts a fresh optimizer's step counters on its GPU, but a meta one's on the CPU."""
+    """Keep a meta optimizer's step counters off the CPU, as Dynamo does for one on a GPU."""
     changed: list[dict[str, Any]] = []
 
     def setting(variable: Any, *args: Any) -> None:
@@ -373,10 +373,11 @@ def meta_optimizers_as_on_a_gpu() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _meta_gradients() -> Iterator[None]:
-    """While tracing meta tensors, torch drops the gradient of composite ops such as `nll_loss`.
+    """Make autograd treat meta tensors as it treats real ones.
 
-    Their Python meta kernels hide the definitions that autograd would differentiate. And an op
-    that real devices keep whole, such as `silu_backward`, is taken apart on meta tensors alone.
+    Otherwise Python meta kernels hide the definitions of composite ops such as `nll_loss`, whose
+    gradients are then dropped. And an op that real devices keep whole, such as `silu_backward`, is
+    taken apart.
     """
     keys = torch._C.DispatchKey
     hidden = [

@@ -33,7 +33,7 @@ def recording_whole_stacks() -> contextlib.AbstractContextManager[None]:
 def intercepting_functions(
     run: Callable[[Any, bool, Sequence[Any]], Any],
 ) -> contextlib.AbstractContextManager[None]:
-    """`run(function, is_grad_enabled, args)` takes the place of each `Function`'s forward.
+    """Call `run(function, is_grad_enabled, args)` in place of each `Function`'s forward.
 
     People bind `apply` when they import, so it cannot be replaced. But it looks up the class of the
     backward, and then, with gradients off, the forward.
@@ -79,7 +79,7 @@ def gradient_hooks_of(module: torch.nn.Module) -> list[Any]:
 
 @contextlib.contextmanager
 def _leaving_no_transform() -> Iterator[None]:
-    """A graph enters and leaves a `vmap` by separate nodes, so an error can come between them."""
+    """Leave any `vmap` that the block has entered, also if it fails before the node that would."""
     depth = torch._C._functorch.get_dynamic_layer_stack_depth()
     try:
         yield

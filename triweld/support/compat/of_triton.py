@@ -85,7 +85,7 @@ def interpreting(prepare: Callable[[Patch], None], work: Callable[[], None]) -> 
 
 @functools.cache
 def _stock_patches() -> list[tuple[Any, str, Any]]:
-    """What makes `tl` interpret. Finding that out takes longer than most launches do."""
+    """The patches that make `tl` interpret. Finding them takes longer than most launches do."""
     scope = stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     try:
         return [(owner, name, getattr(owner, name)) for owner, name, _ in scope._changes]
@@ -106,14 +106,14 @@ def as_python(kernel: Any) -> Callable[..., Any]:
 
 
 def let_go(namespace: Mapping[str, Any]) -> None:
-    """Triton 3.8 would keep a module's kernels for good."""
+    """Remove a module's kernels from Triton's registry, where 3.8 would keep them for good."""
     registry = getattr(jit, "_triton_jit_function_registry", {})
     for name in namespace:
         registry.pop(f"{namespace['__name__']}:{name}", None)
 
 
 class _Source(ASTSource):
-    """Only the front end looks at `triton.language`, so the rest compiles outside the lock."""
+    """A source that takes the lock only for the front end, which alone reads `triton.language`."""
 
     def hash(self) -> str:
         with LOCK:
@@ -140,7 +140,7 @@ def compile_kernel(
     options: Mapping[str, Any],
     capability: int,
 ) -> tuple[bytes, str, dict[str, Any]]:
-    """The cubin, its PTX and its metadata. Each parameter is a type and a known divisor."""
+    """Compile to a cubin, its PTX and its metadata. A parameter is a type and a known divisor."""
     types = [type for type, _ in parameters] + ["constexpr"] * len(constants)
     hints = {(k,): [["tt.divisibility", n]] for k, (_, n) in enumerate(parameters) if n > 1}
     source = _Source(function, dict(zip(function.arg_names, types, strict=True)), constants, hints)
@@ -223,5 +223,5 @@ def encode_descriptor(
 
 
 def stream_getter() -> Callable[[int], int]:
-    """From a device's index to the handle of torch's current stream on it."""
+    """A function from a device's index to the handle of torch's current stream on it."""
     return triton.runtime.driver.active.get_current_stream

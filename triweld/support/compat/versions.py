@@ -14,6 +14,7 @@ TESTED = {"torch": ("2.11", "2.16"), "triton": ("3.6", "3.9")}  # the oldest and
 
 @contextlib.contextmanager
 def needing(library: ModuleType) -> Iterator[None]:
+    """Turn a missing name in the block into an error that names the versions that work."""
     try:
         yield
     except (ImportError, AttributeError) as error:
@@ -26,5 +27,5 @@ def needing(library: ModuleType) -> Iterator[None]:
 
 
 def having(owner: object, names: str) -> None:
-    """Look now for attributes that are only used later."""
+    """Raise now if `owner` lacks one of these attributes, which are only used later."""
     operator.attrgetter(*names.split())(owner)

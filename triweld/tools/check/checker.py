@@ -91,7 +91,7 @@ class SubGraphChecker:
 
     @blaming_the_caller
     def check_speed(self, repeats: int = 10) -> Speed:
-        """On the device of the inputs, and on the engine that an ordinary call would take."""
+        """Time both sides, on the inputs' device and the engine that an ordinary call takes."""
         if not is_integer(repeats) or repeats < 1:
             raise TriweldError(f"repeats is a positive integer, not {repeats!r}")
         runs = self._sides.eager(), self._sides.compiled()

@@ -31,7 +31,7 @@ Results = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Tolerance:
-    """`|got - want| <= atol + rtol * |want|`. Integers and bools have to be equal.
+    """What counts as agreeing: `|got - want| <= atol + rtol * |want|`, or for integers equality.
 
     By default `rtol` goes by dtype, and `atol` is `rtol` times the result's typical size (at least
     0.1), because a sum that cancels keeps the rounding error of its terms. With `against_fp64`,
@@ -49,7 +49,7 @@ class Tolerance:
     def first_difference(
         self, got: Results, want: Results, in_fp64: Callable[[], Results] = dict
     ) -> str | None:
-        """`in_fp64` is called only if some result needs it."""
+        """Where `got` first disagrees, in words, or None. `in_fp64` is called only if needed."""
         if got.keys() != want.keys():
             return f"got {list(got)}, but eager gives {list(want)}"
         floats = (x for x in want.values() if torch.is_tensor(x) and x.is_floating_point())
@@ -107,7 +107,7 @@ def _usual_rtol(dtype: torch.dtype) -> float:
 
 
 def _if_possible(in_fp64: Callable[[], Results]) -> Results:
-    """Some code has no meaning in fp64: a custom op for one dtype, or a view of a float's bits."""
+    """The fp64 results, or none if the code has no meaning in fp64, as a view of bits has not."""
     try:
         return in_fp64()
     except Exception as error:
@@ -150,7 +150,7 @@ def _first_wrong(
 
 
 def _is_data(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
-    """All but infinities, NaNs and the huge values with which both sides fill a mask."""
+    """A mask of all but infinities, NaNs and the huge values with which both sides fill a mask."""
     return want.isfinite() & ((got != want) | (want.abs() < _SMALLEST_MASK_VALUE))
 
 
@@ -162,7 +162,7 @@ def _typical_size(got: torch.Tensor, want: torch.Tensor) -> float:
 def _worse_than_eager(
     got: torch.Tensor, want: torch.Tensor, exact: torch.Tensor, coarsest_rtol: float
 ) -> str | None:
-    """The rules are in docs/testing.md. They hold at any scale, so tiny gradients count too."""
+    """How `got` errs more against fp64 than docs/testing.md allows, or None. It is scale-free."""
     is_few = want.numel() < _FEW_ELEMENTS
     rtol = max(_usual_rtol(want.dtype), coarsest_rtol if is_few else 0)
     got, want, exact = (x.double() for x in (got, want, exact))

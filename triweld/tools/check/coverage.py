@@ -15,7 +15,7 @@ from triweld.graph.program import Program
 
 
 def only_fallbacks(programs: Iterable[Program], outside: Iterable[str] = ()) -> str | None:
-    """A sentence that names them, if fallbacks do all the computing. `outside` lists more."""
+    """A message, if fallbacks do all the computing. `outside` names those in no program."""
     nodes = [node for program in programs for node in all_nodes(program)]
     names = dict.fromkeys([*map(display_name, filter(is_fallback, nodes)), *outside])
     if not names or not all(is_fallback(node) or _only_moves_data(node) for node in nodes):
@@ -24,5 +24,5 @@ def only_fallbacks(programs: Iterable[Program], outside: Iterable[str] = ()) -> 
 
 
 def _only_moves_data(node: Node) -> bool:
-    """As the copies do that bring a fallback its operands, or store its results."""
+    """Whether it is a copy, a view or a constant, as around a fallback."""
     return isinstance(node.op, Copy) or node.op in (alias, constant) or is_plain_view(node.result)

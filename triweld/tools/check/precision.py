@@ -17,7 +17,7 @@ _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 
 
 class InFp64(TorchFunctionMode):
-    """Every float tensor and float dtype that goes into or comes out of an op becomes fp64.
+    """A mode in which each float tensor and dtype that enters or leaves an op becomes fp64.
 
     fp8 stays, since rounding to it is what a quantised model means.
     """
@@ -50,7 +50,7 @@ def _scaled_mm(
 def run_in_fp64(
     program: Program, arguments: Sequence[Any], sizes: Mapping[str, int], device: torch.device
 ) -> list[torch.Tensor]:
-    """`arguments` become fp64 too, so that they show what is written to them."""
+    """Evaluate in fp64. `arguments` are widened in place, so that they show what is written."""
     widen_in_place(arguments)
     with InFp64():
         return run_program(dce(program), arguments, sizes, device)

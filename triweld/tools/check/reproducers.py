@@ -37,7 +37,7 @@ print("Triweld agrees with eager.")
 
 @dataclass(frozen=True)
 class Reproducer:
-    """`source` is a program's text, or Python that defines the function `shrunk`.
+    """A case to run. `source` is a program's text, or Python that defines the function `shrunk`.
 
     `arguments` are those of `assert_matches`, and `lines` are where the user wrote the ops.
     """
@@ -58,7 +58,7 @@ class Reproducer:
         return sides_of(scope["shrunk"], self.inputs, {}, options=vars(options), **self.arguments)
 
     def write(self, parent: Path | None, name: str, options: Options, tolerance: Tolerance) -> Path:
-        """The script, with its inputs beside it in a new folder."""
+        """Write the script, with its inputs beside it in a new folder, and give its path."""
         if parent is not None:
             parent.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=f"triweld-{name}-", dir=parent))

@@ -71,7 +71,7 @@ def shrink(
 
 
 def fewest(items: Sequence[T], fails: Callable[[list[T]], bool], deadline: float) -> list[T]:
-    """Drops halves, then quarters and so on, until no single item can go."""
+    """A minimal sublist that still fails: it drops halves, then quarters and so on."""
     kept, width = list(items), len(items)
     while True:
         width, before = -(-min(width, len(kept)) // 2), len(kept)
@@ -132,7 +132,7 @@ class _Recorder(fx.Interpreter):
         return result
 
     def stands_alone(self, node: fx.Node) -> bool:
-        """Not so a switch of autocast or the grad mode, nor an op that holds a subgraph."""
+        """Whether a node can be cut out, unlike a switch of modes or an op with a subgraph."""
         touched = tree_leaves([self.values[each] for each in (node, *node.all_input_nodes)])
         is_plain = all(isinstance(x, torch.Tensor | int | float | None) for x in touched)
         return node.op.startswith("call") and is_plain and any(map(torch.is_tensor, touched))

@@ -54,7 +54,7 @@ def own_copy(tree: Any) -> Any:
 
 
 def leaves_only_where(original: Any, copies: Any) -> Any:
-    """What was no leaf of autograd's becomes none again, so that it may be updated in place."""
+    """`copies`, made non-leaves where `original` has them, so that they can be updated in place."""
     pairs = zip(tree_leaves(original), tree_leaves(copies), strict=True)
     with torch.enable_grad():
         inner = {

@@ -19,7 +19,6 @@ from triweld.graph.passes.manager import PassManager
 from triweld.graph.program import Program
 from triweld.support import cache as disk_cache
 from triweld.support.errors import TriweldError
-from triweld.support.files import accessing
 from triweld.support.formatting import counted
 from triweld.support.tensors import as_device
 from triweld.tools.arguments import check_size_names, fastest_device
@@ -110,10 +109,7 @@ def cache(given: Namespace) -> int:
     if given.action == "clear":
         print(f"Freed {disk_cache.clear() / 1e6:,.2f} MB in {folder}")
         return 0
-    sizes = []
-    for entry in disk_cache.entries():
-        with accessing(entry, "read"), contextlib.suppress(FileNotFoundError):  # cleared meanwhile
-            sizes.append(entry.stat().st_size)
+    sizes = [status.st_size for status in disk_cache.statuses().values()]
     print(f"{folder}: {sum(sizes) / 1e6:,.2f} MB in {counted(len(sizes), 'file')}")
     return 0
 

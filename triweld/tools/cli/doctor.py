@@ -22,7 +22,7 @@ _TRIAL = "x: f32[33, 16]; w: f32[16, 24]; return softmax(matmul(x, w), axis=1)"
 
 
 def doctor(given: Namespace) -> int:
-    """Gives 1 if something is missing that this machine needs."""
+    """Print what this machine has. The status is 1 if it lacks something that it needs."""
     is_sound = [_report(name, look) for name, look in _ESSENTIALS.items()]
     has_gpu = all(is_sound) and _module("torch").cuda.is_available()
     _report("CPU engine", _cpu_engine, "interpreted, which is slow")
@@ -79,7 +79,7 @@ def _cpu_engine() -> str:
 
 
 def _c_compiler() -> str:
-    """Triton builds its launcher with the first of these that it finds."""
+    """The C compiler that Triton would build its launcher with."""
     names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if (found := next(filter(None, map(shutil.which, names)), None)) is None:
         raise TriweldError(f"no {' or '.join(names)} was found; install one, or name yours in CC")

@@ -56,7 +56,7 @@ def parse_type(text: str) -> TensorType:
 
 
 def drawn(types: Sequence[TensorType], sizes: Mapping[str, int], seed: int) -> tuple[Any, ...]:
-    """Floats are normal. Anything else is 0 or 1, which suits indices and masks alike."""
+    """Random inputs: normal floats, and otherwise 0 or 1, which suits indices and masks alike."""
     names = {name: UNKNOWN_SIZE for x in types for n in x.shape if (name := size_name(n))}
     check_size_names(sizes, names)
     generator = torch.Generator().manual_seed(seed)

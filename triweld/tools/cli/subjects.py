@@ -46,7 +46,7 @@ def file_of(subject: str) -> str:
 
 
 def read_subject(given: Namespace, device: torch.device) -> Program | Model:
-    """Torch unpickles parts of an archive, so only a file that is named as one is read as one."""
+    """What the command's FILE holds. An archive unpickles, so it goes by its suffix alone."""
     if (path := file_of(given.file)) != given.file:
         return _read_python(path, given.file[len(path) + 1 :], given, device)
     if given.input:
