@@ -147,6 +147,8 @@ def softmax_grad(y: Value, dout: Value, *, axis: int = -1) -> Value:
 )
 def softmax(x: Value, *, axis: int = -1) -> Value:
     require_float("softmax", x)
+    # The maximum and the sum stay apart, also where a backward saves them. In one log-sum-exp, a
+    # masked row's maximum of `finfo.min` would swallow the sum.
     weights = p.exp(x - _shift(x, (axis,)))
     return weights * (1 / reduce_sum(weights, axes=axis, keepdim=True))
 
