@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from triweld.fusion.memory.layout import strides_of
-from triweld.fusion.memory.order import step_of
+from triweld.fusion.memory.order import axis_steps
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.nodes import Node, Value
@@ -25,7 +25,7 @@ from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import (
     Shape,
     channels_last_strides,
-    counter,
+    counters,
     dense_strides,
     offset_of,
     other_axes,
@@ -86,10 +86,9 @@ def _inherited(node: Node, steps: dict[Value, Steps], model: TimeModel) -> Steps
         return steps[x] if x.rank == result.rank else None
     if not isinstance(node.op, View):
         return None
-    names = [f"axis{k}" for k in range(result.rank)]
-    own = tuple(map(counter, names, result.shape))
+    own = counters(result.shape)
     ((_, at, _),) = node.op.reads(node, own)
     # A reshape that merges axes has no true strides, though one that splits them again has.
     base, place = look_through_views(result, own)
     x, at = (base, place) if base in steps else (x, at)
-    return tuple(abs(step_of(offset_of(at, steps[x]), name, model)) for name in names)
+    return tuple(map(abs, axis_steps(offset_of(at, steps[x]), result.rank, model)))

@@ -1,6 +1,6 @@
 """The order in which a loop meets memory.
 
-A flat loop over several axes is a mixed-radix number. Each *digit* has a stride of its own.
+A flat loop over several axes is a nest of *subloops*, each with a stride of its own.
 """
 
 from __future__ import annotations
@@ -25,10 +25,10 @@ from triweld.graph.symbolic.expressions import (
     substitute,
     variables_of,
 )
-from triweld.graph.symbolic.indexing import Index, Shape, counter, offset_of
+from triweld.graph.symbolic.indexing import Index, Shape, counters, offset_of
 
 
-class Digit(NamedTuple):
+class Subloop(NamedTuple):
     loop: str
     size: Size
     stride: int  # in elements, at the hinted sizes
@@ -42,26 +42,29 @@ def step_of(offset: Size, loop: str, model: TimeModel, iterations: Size = 1) -> 
 
 def likely_steps(x: Value, strides: Mapping[Value, Shape], model: TimeModel) -> list[int]:
     """Before grouping: the stride of each axis of a view, which is 0 for an axis of size 1."""
-    names = [f"axis{k}" for k in range(x.rank)]
-    base, at = look_through_views(x, tuple(map(counter, names, x.shape)))
-    offset = offset_of(at, strides_of(base, strides))
-    return [step_of(offset, name, model) for name in names]
+    base, at = look_through_views(x, counters(x.shape))
+    return axis_steps(offset_of(at, strides_of(base, strides)), x.rank, model)
 
 
-def digits_of(offset: Size, loop: str, extent: Size, model: TimeModel) -> list[Digit]:
-    """The most significant first. Their sizes multiply to `extent`."""
+def axis_steps(offset: Size, rank: int, model: TimeModel) -> list[int]:
+    """How far an offset moves with each of the `counters` of a shape."""
+    return [step_of(offset, f"axis{k}", model) for k in range(rank)]
+
+
+def subloops_of(offset: Size, loop: str, extent: Size, model: TimeModel) -> list[Subloop]:
+    """A loop as those along which `offset` moves evenly, outermost first."""
     units = sorted({1, extent, *_units(offset, loop)}, key=model.guess)
     sizes = [exact_quotient(high, low) for low, high in pairwise(units)]
     if None in sizes or (units[0], units[-1]) != (1, extent):
-        return [Digit(loop, extent, abs(step_of(offset, loop, model)))]
-    digits: list[Digit] = []
+        return [Subloop(loop, extent, abs(step_of(offset, loop, model)))]
+    subloops: list[Subloop] = []
     for unit, size in ((unit, size) for unit, size in zip(units, sizes) if size is not None):
         stride = abs(step_of(offset, loop, model, unit))
-        if digits and stride == digits[-1].stride * model.guess(digits[-1].size):
-            digits[-1] = digits[-1]._replace(size=digits[-1].size * size)
+        if subloops and stride == subloops[-1].stride * model.guess(subloops[-1].size):
+            subloops[-1] = subloops[-1]._replace(size=subloops[-1].size * size)
         else:
-            digits.append(Digit(loop, size, stride))
-    return digits[::-1]
+            subloops.append(Subloop(loop, size, stride))
+    return subloops[::-1]
 
 
 def _units(offset: Size, loop: str) -> Iterator[Size]:
@@ -74,7 +77,7 @@ def _units(offset: Size, loop: str) -> Iterator[Size]:
 
 
 def _unit_of(index: Size, loop: str) -> Size | None:
-    """How many iterations make `index` one larger, if it is a run of the loop's digits."""
+    """How many iterations make `index` one larger, if it counts some adjacent subloops."""
     if (atom := as_atom(index)) is None or atom.kind not in ("variable", "//", "%"):
         return None
     if atom.kind == "variable":

@@ -24,14 +24,7 @@ from triweld.graph.ops.views import (
     view_base,
 )
 from triweld.graph.symbolic.expressions import Size, at_most, substitute, variables_of
-from triweld.graph.symbolic.indexing import (
-    Index,
-    Shape,
-    counter,
-    flatten,
-    offset_of,
-    picked,
-)
+from triweld.graph.symbolic.indexing import Index, Shape, counters, flatten, offset_of, picked
 
 WRITABLE_VIEWS = (narrow, reshape, transpose, flip)
 
@@ -80,14 +73,14 @@ def is_shallow(place: Value) -> bool:
 
 def are_the_same_place(a: Value, b: Value) -> bool:
     """For two views of one tensor."""
-    at, shape = _counters("axis", a.shape), view_base(a).shape
+    at, shape = counters(a.shape), view_base(a).shape
     offsets = (flatten(look_through_views(x, at)[1], shape) for x in (a, b))
     return a.shape == b.shape and len(set(offsets)) == 1
 
 
 def start_of(view: Value, strides: Shape) -> Size | None:
     """Where a view begins in its base, if it has these strides when that is dense."""
-    at = _counters("axis", view.shape)
+    at = counters(view.shape)
     base, index = look_through_views(view, at)
     start = flatten(index, base.shape) - offset_of(at, strides)
     return None if variables_of([start]) else start
@@ -95,7 +88,7 @@ def start_of(view: Value, strides: Shape) -> Size | None:
 
 def assigned(x: Value, place: Value, new: Value) -> Value:
     """`x` with `new` in a place, which is a view of any tensor of its shape."""
-    at = _counters("axis", place.shape)
+    at = counters(place.shape)
     indices = []
     for axis, (i, size) in enumerate(zip(look_through_views(place, at)[1], x.shape)):
         index = _counted(i, size, at, place.shape)
@@ -108,7 +101,7 @@ def scattered(x: Value, place: Value, scatter: Node) -> Value:
     _, updates, *given = scatter.operands
     if not is_plain_view(place):
         return scatter.with_operands([x, updates, *given]).result
-    (at, walked), free = walked_positions(scatter), _counters("loaded", place.shape)
+    (at, walked), free = walked_positions(scatter), counters(place.shape, "loaded")
     loaded = {axis: free[axis] for axis, i in enumerate(walked) if i is None}
     inside = [loaded[axis] if i is None else i for axis, i in enumerate(walked)]
     indices: list[Value | None] = []
@@ -124,10 +117,6 @@ def scattered(x: Value, place: Value, scatter: Node) -> Value:
         for axis, i in enumerate(indices)
     ]
     return put(x, updates, *found, **scatter.attrs)
-
-
-def _counters(name: str, shape: Shape) -> Index:
-    return tuple(counter(f"{name}{k}", size) for k, size in enumerate(shape))
 
 
 def _counted(position: Size, size: Size, at: Index, shape: Shape) -> Value | None:

@@ -19,7 +19,7 @@ from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import Size, product
 from triweld.graph.symbolic.indexing import (
     broadcast_index,
-    counter,
+    counters,
     inverse_order,
     other_axes,
     picked,
@@ -57,7 +57,7 @@ def _chosen(choice: Node, model: TimeModel) -> Value | None:
     axes = [k for k, (a, b) in enumerate(zip(index.shape, x.shape)) if a != b]
     if check is None or not check.operands[0].made_by(iota) or index.rank != x.rank or not axes:
         return None
-    at, size = tuple(counter(f"axis{k}", n) for k, n in enumerate(x.shape)), x.shape[axes[0]]
+    at, size = counters(x.shape), x.shape[axes[0]]
     position = walked_position(counted, broadcast_index(at, counted.shape), size)
     is_a_scatter = not axes[1:] and position == at[axes[0]] and check.operands[0].shape == (size,)
     if not is_a_scatter or model.guess(size) < SHORTEST_ROW:

@@ -6,6 +6,8 @@ has the same tiles, and does likewise.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from triweld.fusion.grouping.anchors import AnchorSweep, Cluster
 from triweld.fusion.loops.gemm import GemmNest
 from triweld.fusion.loops.nest import LoopNest
@@ -13,14 +15,13 @@ from triweld.fusion.loops.operands import Prologue
 from triweld.fusion.loops.parts import as_result
 from triweld.fusion.loops.reduction import reduction_extents
 from triweld.fusion.loops.tiled import PixelNest
+from triweld.fusion.rewrites.merging import Tiles
 from triweld.fusion.schedule.gemm_configs import best_work
 from triweld.fusion.schedule.gemm_work import GemmProblem
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops import pointwise as p
-from triweld.graph.ops.creation import iota
-from triweld.graph.ops.parts import PARTIALS, spread_parts
 from triweld.graph.ops.reductions import reduce_sum
 from triweld.graph.ops.shifted_sums import shifted_sum
 from triweld.graph.ops.views import reshaped, transpose
@@ -36,23 +37,20 @@ class ColumnStatistics:
     ) -> None:
         """`taken` are the reductions that another rewrite begins elsewhere."""
         self.sweep, self.model, self.size = sweep, model, model.target.column_statistic_rows
-        self._latest: dict[Value, Value] = {}
         busy = {sweep.owner.get(x) for node in taken for x in sweep.roots_of(node)}
         apart = (x for x in candidates if not isinstance(sweep.cluster_of[x].nest, GemmNest))
         self.reductions = {x for x in apart if self._can_begin_in_epilogue(x, busy)} - taken
 
-    def rewritten(self, node: Node, original: Node) -> Value | None:
-        """It has to see all the program's nodes, in order."""
-        self._latest.update(zip(original.operands, node.operands))
-        if original not in self.reductions:
-            return None
-        x, axes = self._latest[_elements(original)], node.attrs["axes"]
+    def rewritten(self, node: Node, original: Node, latest: Mapping[Value, Value]) -> Value:
+        """`node` by way of the tiles' sums. `latest` has the new form of each earlier value."""
+        x, axes = latest[_elements(original)], node.attrs["axes"]
         columns, rows = reduction_extents(node)
         by_rows = transpose(p.widen(x), order=axes + other_axes(x.rank, axes))
-        matrix = reshaped(by_rows, (rows, columns))
-        sums = self._partial(matrix)
-        if (shifted := shifted_sum(original)) is not None:
-            sums = self._squares(matrix, sums, reshaped(self._latest[shifted.shift], (1, columns)))
+        matrix, tiles = reshaped(by_rows, (rows, columns)), Tiles(0, self.size, rows)
+        if (shifted := shifted_sum(original)) is None:
+            sums = tiles.reduced(reduce_sum, matrix)
+        else:
+            sums = tiles.squares(matrix, reshaped(latest[shifted.shift], (1, columns)))
         return as_result(reduce_sum(sums, axes=0), node)
 
     def _can_begin_in_epilogue(self, node: Node, busy: set[Cluster | None]) -> bool:
@@ -62,17 +60,11 @@ class ColumnStatistics:
         if shifted is not None and (shifted.is_exponential or shifted.mask is not None):
             return False
         cluster = self.sweep.owner.get(x)
-        if (
-            cluster is None
-            or cluster in busy
-            or not isinstance(nest := cluster.nest, GemmNest | PixelNest)
-        ):
+        nest = None if cluster is None or cluster in busy else cluster.nest
+        if not isinstance(nest, GemmNest | PixelNest):
             return False
-        (columns, rows), at, axes = (
-            reduction_extents(node),
-            nest.index_maps[x].at,
-            node.attrs["axes"],
-        )
+        columns, rows = reduction_extents(node)
+        at, axes = nest.index_maps[x].at, node.attrs["axes"]
         row, column = (
             flatten(picked(at, some), picked(x.shape, some))
             for some in (axes, other_axes(x.rank, axes))
@@ -123,18 +115,6 @@ class ColumnStatistics:
         delay = model.seconds(with_sums._replace(bytes=with_sums.bytes + stored))
         delay -= model.seconds(without._replace(bytes=without.bytes + stored))
         return delay < model.seconds(Work(size * dtype.itemsize * (1 + bool(tiles))))
-
-    def _partial(self, matrix: Value) -> Value:
-        return PARTIALS[p.add](matrix, axis=0, size=self.size)
-
-    def _squares(self, matrix: Value, sums: Value, mean: Value) -> Value:
-        """Chan's formula: a tile adds its own squared deviations, and those of its mean."""
-        rows, starts = matrix.shape[0], reshaped(iota(size=sums.shape[0]), (sums.shape[0], 1))
-        counts = p.converted(p.minimum(rows - starts * self.size, self.size), sums.dtype)
-        own_mean = sums / counts
-        deviations = matrix - spread_parts(own_mean, size=self.size, length=rows, axis=0)
-        gap = own_mean - mean
-        return self._partial(deviations * deviations) + counts * gap * gap
 
 
 def _elements(reduction: Node) -> Value:

@@ -25,7 +25,7 @@ from triweld.graph.ops.views import reshaped
 from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import Size, divisors_of, exact_quotient, variables_of
-from triweld.graph.symbolic.indexing import counter, dense_strides, flatten
+from triweld.graph.symbolic.indexing import counters, dense_strides, flatten
 
 FIELDS = (8, 4, 2)
 
@@ -56,7 +56,7 @@ def unpack_operands(program: Program, context: PassContext) -> Program:
 
 def _packing(gemm: Node, side: int, prologue: Prologue, model: TimeModel) -> Packing | None:
     """One under which all the fields come from the same element of the largest tensor."""
-    at = tuple(counter(f"axis{k}", size) for k, size in enumerate(gemm.result.shape))
+    at = counters(gemm.result.shape)
     largest, depth = max(prologue.sources, key=model.bytes, default=None), contracted_size(gemm)
 
     def elements(packing: Packing) -> set[Size]:

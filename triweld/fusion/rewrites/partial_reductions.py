@@ -41,17 +41,19 @@ def reduce_in_parts(program: Program, context: PassContext) -> Program:
     row_statistics = RowStatistics(program, sweep, target)
     taken = column_sums | row_statistics.reductions
     column_statistics = ColumnStatistics(reductions, taken, sweep, settings.model)
+    latest: dict[Value, Value] = {}
 
     def visit(node: Node, original: Node) -> Value | None:
+        latest.update(zip(original.operands, node.operands))
         if original in column_sums:
             return _column_sum_in_parts(node, settings.model)
-        found = [each.rewritten(node, original) for each in (row_statistics, column_statistics)]
-        return next((x for x in found if x is not None), None)
+        if original in column_statistics.reductions:
+            return column_statistics.rewritten(node, original, latest)
+        return row_statistics.rewritten(node, original, latest)
 
     rewritten = program.rebuild_with_originals(visit)
-    return (
-        cse(rewritten) if row_statistics.reductions or column_statistics.reductions else rewritten
-    )
+    may_repeat = row_statistics.reductions or column_statistics.reductions
+    return cse(rewritten) if may_repeat else rewritten
 
 
 def _column_sums_beside_rows(

@@ -7,17 +7,19 @@ A small kernel then combines the tiles of each row.
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 
 from triweld.fusion.grouping.anchors import AnchorSweep, Cluster
 from triweld.fusion.loops.gemm import GemmNest
 from triweld.fusion.loops.parts import as_result
 from triweld.fusion.loops.reduction import is_over_last_axes, reduction_extents
+from triweld.fusion.rewrites.merging import Tiles, finite
 from triweld.fusion.targets.target import Target
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.creation import iota
 from triweld.graph.ops.lookup import take, walked_position
-from triweld.graph.ops.parts import PARTIALS, spread_parts
+from triweld.graph.ops.parts import PARTIALS
 from triweld.graph.ops.reductions import (
     Reduce,
     ReduceOrScan,
@@ -31,7 +33,7 @@ from triweld.graph.ops.statistics import searched_for
 from triweld.graph.ops.views import expanded, reshape, reshaped
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import Size
-from triweld.graph.symbolic.indexing import broadcast_index, counter, flatten
+from triweld.graph.symbolic.indexing import broadcast_index, counters, flatten
 from triweld.graph.types import TensorType, widened
 
 EXACT_POSITIONS = 1 << 24  # a tile keeps them in fp32
@@ -45,7 +47,6 @@ class RowStatistics:
         self.reductions: set[Node] = set()
         # For each gather, all the values that have an element for each of the GEMM's.
         self._picks: dict[Node, tuple[Value, ...]] = {}
-        self._latest: dict[Value, Value] = {}
         members: dict[Cluster, list[Node]] = {}
         for node in program:
             if node.results and (cluster := sweep.owner.get(node.result)) is not None:
@@ -55,25 +56,30 @@ class RowStatistics:
         for cluster in dict.fromkeys(sweep.owner[_elements(x)] for x in self.reductions):
             self._find_picks(cluster)
 
-    def rewritten(self, node: Node, original: Node) -> Value | None:
-        """It has to see all the program's nodes, in order."""
-        self._latest.update(zip(original.operands, node.operands))
+    def rewritten(self, node: Node, original: Node, latest: Mapping[Value, Value]) -> Value | None:
+        """`node` by way of the tiles' results. `latest` has the new form of each earlier value."""
         if original in self._picks:
-            return take(self._with_picked(node, original), *node.operands[1:], **node.attrs)
+            source = self._with_picked(node, original, latest)
+            return take(source, *node.operands[1:], **node.attrs)
         if original not in self.reductions:
             return None
         assert isinstance(node.op, Reduce)
-        x = self._latest[_elements(original)]
-        matrix = reshaped(p.widen(x), reduction_extents(node))
+        rows, columns = reduction_extents(node)
+        matrix = reshaped(p.widen(latest[_elements(original)]), (rows, columns))
+        tiles = Tiles(1, self.size, columns)
+
+        def of_rows(x: Value) -> Value:
+            return reshaped(p.widen(latest[x]), (rows, 1))
+
         if (extremum := _extremum_of(original)) is not None:
-            return as_result(self._position(matrix, extremum, self._latest[extremum.result]), node)
-        if (shifted := shifted_exponential(original)) is not None:
-            return as_result(self._exponentials(matrix, self._latest[shifted[1]]), node)
-        if offsets := _offsets_of(original):
-            return as_result(
-                self._offset_sum(matrix, [self._latest[x.operands[1]] for x in offsets]), node
-            )
-        return as_result(node.op(self._partial(node.op.combine, matrix), axes=1), node)
+            partial = _positions(tiles, matrix, extremum, of_rows(extremum.result))
+        elif (shifted := shifted_exponential(original)) is not None:
+            partial = tiles.exponentials(matrix, of_rows(shifted[1]))
+        elif offsets := _offsets_of(original):
+            partial = _offset_sums(tiles, matrix, [of_rows(x.operands[1]) for x in offsets])
+        else:
+            partial = tiles.reduced(node.op, matrix)
+        return as_result(node.op(partial, axes=1), node)
 
     def _find_reductions(self, cluster: Cluster, nodes: list[Node]) -> None:
         if (nest := cluster.nest) is None or nest.kind != "reduction":
@@ -105,7 +111,7 @@ class RowStatistics:
         return is_same_matrix and flatten(nest.index_maps[x].at, x.shape) == row_major
 
     def _find_picks(self, gemm: Cluster) -> None:
-        """Only if that spares the GEMM its store. Otherwise a gather is cheaper."""
+        """Note the gathers of one element of each row, if they are all that needs the store."""
         assert gemm.nest is not None
         rows, columns = gemm.nest.extents["m"], gemm.nest.extents["n"]
         tiles, readers = dict.fromkeys(x.result for x in gemm.nest.gemms), set[Node]()
@@ -122,7 +128,7 @@ class RowStatistics:
         ):
             self._picks |= dict.fromkeys(readers, tuple(tiles))
 
-    def _with_picked(self, gather: Node, original: Node) -> Value:
+    def _with_picked(self, gather: Node, original: Node, latest: Mapping[Value, Value]) -> Value:
         """The gather's source, made as if each row of the GEMM held only the picked element.
 
         The gather itself stays, and still checks its index.
@@ -133,64 +139,46 @@ class RowStatistics:
         label = p.select(label < 0, label + columns, label) if gather.attrs["wrap"] else label
         is_picked, gemm = p.equal(iota(size=columns), label), self.sweep.owner[tiles[0]]
         swapped: dict[Value, Value] = {}
-        for x in (x for x in tiles if x in self._latest and x.node is not None):
+        for x in (x for x in tiles if x in latest and x.node is not None):
             if self.sweep.owner.get(x) is gemm and x.dtype.is_floating_point:
-                matrix = reshaped(p.widen(self._latest[x]), (rows, columns))
-                sums = self._partial(p.add, p.select(is_picked, matrix, 0.0))
+                matrix = reshaped(p.widen(latest[x]), (rows, columns))
+                sums = Tiles(1, self.size, columns).reduced(
+                    reduce_sum, p.select(is_picked, matrix, 0.0)
+                )
                 element = p.converted(reduce_sum(sums, axes=1, keepdim=True), x.dtype)
                 swapped[x] = reshaped(expanded(element, (rows, columns)), x.shape)
             else:
                 assert x.node is not None
-                operands = [swapped.get(each, self._latest[each]) for each in x.node.operands]
+                operands = [swapped.get(each, latest[each]) for each in x.node.operands]
                 swapped[x] = x.node.with_operands(operands).result
         return swapped[original.operands[0]]
 
-    def _partial(self, combine: p.Pointwise, matrix: Value) -> Value:
-        return PARTIALS[combine](matrix, axis=1, size=self.size)
 
-    def _spread(self, parts: Value, matrix: Value) -> Value:
-        return spread_parts(parts, size=self.size, length=matrix.shape[1])
+def _offset_sums(tiles: Tiles, matrix: Value, offsets: list[Value]) -> Value:
+    """Each tile's sum, less the offsets. Around its own maximum, a large common part cancels."""
+    centre = finite(tiles.reduced(reduce_max, matrix))
+    sums = tiles.reduced(reduce_sum, matrix - tiles.spread(centre))
+    return sums + functools.reduce(p.subtract, offsets, centre) * tiles.counts(sums)
 
-    def _exponentials(self, matrix: Value, shift: Value) -> Value:
-        """As in an online softmax, each tile subtracts its own maximum, and the finish rescales."""
-        tile_max = self._partial(p.maximum, matrix)
-        sums = self._partial(p.add, p.exp(matrix - self._spread(_finite(tile_max), matrix)))
-        return reduce_sum(sums * p.exp(tile_max - reshaped(shift, (matrix.shape[0], 1))), axes=1)
 
-    def _offset_sum(self, matrix: Value, offsets: list[Value]) -> Value:
-        """A tile sums around its own maximum, so that a large common part costs no digits."""
-        (rows, columns), centre = matrix.shape, _finite(self._partial(p.maximum, matrix))
-        sums = self._partial(p.add, matrix - self._spread(centre, matrix))
-        counts = p.minimum(columns - iota(size=sums.shape[1]) * self.size, self.size)
-        moved = functools.reduce(p.subtract, (reshaped(x, (rows, 1)) for x in offsets), centre)
-        return reduce_sum(sums + moved * counts, axes=1)
+def _positions(tiles: Tiles, matrix: Value, extremum: Node, extreme: Value) -> Value:
+    """The first position of the row's `extreme` value in each tile that holds it."""
+    assert isinstance(extremum.op, Reduce)
 
-    def _position(self, matrix: Value, extremum: Node, extreme: Value) -> Value:
-        """Each tile finds its own first, and the first tile that holds the extreme value wins."""
-        assert isinstance(extremum.op, Reduce)
-        rows, columns = matrix.shape
+    def first(x: Value, wanted: Value, positions: Value) -> Value:
+        return p.select(p.equal(x, wanted) | p.not_equal(x, x), positions, float(EXACT_POSITIONS))
 
-        def first(x: Value, wanted: Value, positions: Value) -> Value:
-            return p.select(
-                p.equal(x, wanted) | p.not_equal(x, x), positions, float(EXACT_POSITIONS)
-            )
-
-        best, steps = self._partial(extremum.op.combine, matrix), iota(size=columns)
-        hits = first(matrix, self._spread(best, matrix), p.converted(steps, matrix.dtype))
-        of_the_row = reshaped(p.widen(extreme), (rows, 1))
-        return reduce_min(first(best, of_the_row, self._partial(p.minimum, hits)), axes=1)
+    best, steps = tiles.reduced(extremum.op, matrix), iota(size=tiles.length)
+    hits = first(matrix, tiles.spread(best), p.converted(steps, matrix.dtype))
+    return first(best, extreme, tiles.reduced(reduce_min, hits))
 
 
 def _elements(reduction: Node) -> Value:
-    """What a tile needs for it."""
+    """The value whose elements a tile reads for this reduction."""
     if (extremum := _extremum_of(reduction)) is not None:
         return extremum.operands[0]
     first = next(iter(_offsets_of(reduction)), reduction)
     return (shifted_exponential(reduction) or first.operands)[0]
-
-
-def _finite(x: Value) -> Value:
-    return p.select(abs(x) < float("inf"), x, 0.0)
 
 
 def _offsets_of(node: Node) -> list[Node]:
@@ -219,7 +207,7 @@ def _picks_one_of_each_row(node: Node, rows: Size, columns: Size) -> bool:
     if node.op is not take or node.result.type.numel != rows:
         return False
     (source, *indices), shape = node.operands, node.result.shape
-    at = tuple(counter(f"axis{k}", size) for k, size in enumerate(shape))
+    at = counters(shape)
     walked = [
         walked_position(index, broadcast_index(at, index.shape), size)
         for index, size in zip(indices[:-1], source.shape)

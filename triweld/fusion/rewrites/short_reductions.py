@@ -12,7 +12,7 @@ import itertools
 
 from triweld.fusion.loops.reduction import operand_index, reduction_extents
 from triweld.fusion.memory.image_layouts import image_layouts
-from triweld.fusion.memory.order import digits_of, likely_loads
+from triweld.fusion.memory.order import likely_loads, subloops_of
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Node, Value
@@ -54,8 +54,8 @@ def _lies_apart(node: Node, settings: FusionSettings) -> bool:
     at = operand_index(node, *map(counter, "xr", extents))
     loads = likely_loads(node.operands[0], at, settings.strides)
     of_rows = (offset for _, offset in loads if variables_of([offset]) >= {"x", "r"})
-    runs = (digits_of(offset, "r", extents[1], settings.model) for offset in of_rows)
-    return any([digit.stride for digit in digits] != [1] for digits in runs)
+    runs = (subloops_of(offset, "r", extents[1], settings.model) for offset in of_rows)
+    return any([each.stride for each in subloops] != [1] for subloops in runs)
 
 
 def _unrolled(node: Node) -> Value:

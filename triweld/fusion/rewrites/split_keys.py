@@ -19,6 +19,7 @@ from triweld.fusion.attention.nest import ROW, TILE
 from triweld.fusion.loops.nest import NotOneKernel
 from triweld.fusion.loops.parts import unflattened
 from triweld.fusion.loops.spec import make_kernel, nest_of
+from triweld.fusion.rewrites.merging import finite, rescaling
 from triweld.fusion.rewrites.shared_keys import batched_operand, with_shared_keys
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.time_model import TimeModel, Work
@@ -49,7 +50,7 @@ SPLITS = (2, 4, 8, 16, 32, 64, 128, 256)
 
 @graph_pass(level=2, built_in=True)
 def split_keys(program: Program, context: PassContext) -> Program:
-    """For attention with few queries. Heads that share their keys are first made one."""
+    """Split the keys of attention with few queries. Heads that share keys are first made one."""
     model = FusionSettings.of(context).model
 
     def visit(kernel: Node) -> list[Value] | None:
@@ -72,7 +73,7 @@ def split_keys(program: Program, context: PassContext) -> Program:
 
 
 def _is_decoding(body: Program, nest: AttentionNest, model: TimeModel) -> bool:
-    """Inference with few queries, which are the rows of both of its two GEMMs."""
+    """Whether it is inference with few queries, which are the rows of both of its two GEMMs."""
     if nest.softmax is None or len(nest.gemms) != 2 or any(x.operands[2:] for x in nest.gemms):
         return False
     is_saved = any(nest.index_maps[x].loops == ROW for x in body.outputs)  # for a backward
@@ -153,7 +154,7 @@ class _Split:
         return Program(self.body.name, self.body.inputs, map(self._now, self.body.outputs))
 
     def _in_parts(self, x: Value, axis: int) -> Value:
-        """From `[b, ., .]`, whose `axis` runs over the keys."""
+        """`[b, ., .]` as `[b, part, ., .]`, with its `axis` of keys dealt out in spans."""
         turns = ceil_divide(self.keys, self.parts * self.span)
         x = unflattened(x, axis, (turns, self.parts * self.span), 0)
         x = reshaped(x, (*x.shape[: axis + 1], self.parts, self.span, *x.shape[axis + 2 :]))
@@ -169,8 +170,7 @@ class _Split:
             queries = reshaped(queries, (self.batch, 1, *queries.shape[1:]))
             return matmul(queries, keys, alpha=node.attrs["alpha"], dtype=value.dtype)
         if value is self.softmax.weights:
-            row_max = self.partials[self.softmax.row_max]
-            shift = p.select(p.equal(row_max, -math.inf), 0.0, row_max)
+            shift = finite(self.partials[self.softmax.row_max])
             return p.converted(p.exp(self._scores - shift), value.dtype)
         return _copied(node, self.tiles, self._as_a_tile)
 
@@ -188,7 +188,7 @@ class _Split:
 
     @functools.cached_property
     def _scores(self) -> Value:
-        """Those of the keys that only pad the last spans have no weight."""
+        """The tile of scores, with `-inf` for the keys that only pad the last spans."""
         scores = self.tiles[self.softmax.scores.value]
         each = scores.shape[-1]
         if self.parts * each == self.keys:
@@ -207,7 +207,7 @@ class _Split:
         return matmul(tile, values, alpha=node.attrs["alpha"], dtype=widened(tile.dtype))
 
     def _follow(self, node: Node) -> None:
-        """A row's statistics are merged once for each column, so that one kernel does it all."""
+        """Rebuild an op that follows the loop. Each column merges its row's statistics itself."""
         value, index_map = node.result, self.nest.index_maps.get(node.result)
         loops = "bm" + "".join(sorted((index_map.loops or ROW) - TILE)) if index_map else ""
         is_in_order = index_map is not None and _runs_over(self.nest, value, index_map.at, loops)
@@ -225,7 +225,7 @@ class _Split:
         row_max = expanded(self.partials[self.softmax.row_max], shape)
         if node is self.softmax.row_max:
             return node.op(row_max, axes=1, keepdim=True)
-        scale = p.exp(p.widen(row_max) - p.widen(self._of_a_row(*self.softmax.shift[:2])))
+        scale = rescaling(row_max, self._of_a_row(*self.softmax.shift[:2]))
         total = reduce_sum(self.partials[node] * scale, axes=1, keepdim=True)
         for role, value, at in self.nest.row_factors[node]:
             factor = p.converted(self._of_a_row(value, at), total.dtype)
@@ -248,9 +248,8 @@ class _Split:
         if value in self.merged and value not in self.now:
             columns = 1 if value.type.numel == self.batch * self.rows else self.columns
             merged = self.merged[value]
-            merged = (
-                merged if merged.shape[3] == columns else narrow(merged, axis=3, start=0, length=1)
-            )
+            if merged.shape[3] != columns:
+                merged = narrow(merged, axis=3, start=0, length=1)
             self.now[value] = reshaped(merged, value.shape)
         return self.now.get(value, value)
 

@@ -17,7 +17,7 @@ from triweld.fusion.loops.parts import cut
 from triweld.fusion.loops.reduction import operand_index, reduction_extents
 from triweld.fusion.memory.buffers import plan_buffers
 from triweld.fusion.memory.image_layouts import image_layouts
-from triweld.fusion.memory.order import Digit, digits_of, likely_loads
+from triweld.fusion.memory.order import Subloop, likely_loads, subloops_of
 from triweld.fusion.rewrites.two_steps import Split, reduced_in_parts, scanned_in_parts
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.target import ALIGNMENT
@@ -97,8 +97,8 @@ def _best_split(
     rows, length = map(model.guess, extents)
     in_that_order = {a: sum(model.bytes(x) for x, b in loads if a == b) for _, a in loads}
     value, offset = max(loads, key=lambda x: in_that_order[x[1]], default=(node.operands[0], 0))
-    digits = [x for loop, n in zip("xr", extents) for x in digits_of(offset, loop, n, model)]
-    split = _by_memory_order(digits, value.dtype.itemsize, model, isinstance(node.op, Scan))
+    subloops = [x for loop, n in zip("xr", extents) for x in subloops_of(offset, loop, n, model)]
+    split = _by_memory_order(subloops, value.dtype.itemsize, model, isinstance(node.op, Scan))
     if split is None:
         return None
     inner = model.guess(product(split.sizes(split.inner)))
@@ -109,7 +109,7 @@ def _best_split(
         others = shared - {x for x, _ in loads}
         moved += sum(min(model.bytes(x), rows * length * x.dtype.itemsize) for x in others)
     is_large = moved > target.largest_starved_bytes
-    has_short_runs = any(digits[k].loop == "r" for k in split.inner)
+    has_short_runs = any(subloops[k].loop == "r" for k in split.inner)
     is_long = rows * length // programs > target.longest_unsplit_reduction
     # A program of a few columns has fewer loads in flight than one of a whole row.
     enough = target.multiprocessors * (target.balancing_programs if split.inner and is_large else 1)
@@ -132,18 +132,18 @@ def _best_split(
 
 
 def _by_memory_order(
-    digits: list[Digit], itemsize: int, model: TimeModel, is_a_scan: bool
+    subloops: list[Subloop], itemsize: int, model: TimeModel, is_a_scan: bool
 ) -> Split | None:
     """A reduced run that is shorter than two sectors is left to the second step."""
-    order = sorted(range(len(digits)), key=lambda k: -(digits[k].stride or math.inf))
+    order = sorted(range(len(subloops)), key=lambda k: -(subloops[k].stride or math.inf))
 
     def is_long_and_reduced(k: int) -> bool:
-        loop, size, stride = digits[k]
+        loop, size, stride = subloops[k]
         is_long = model.guess(size) * stride * itemsize >= 2 * model.target.sector_bytes
         return loop == "r" and (is_long or is_a_scan or not stride)
 
     if not (long := list(filter(is_long_and_reduced, order))):
         return None
     end = order.index(long[-1]) + 1
-    outer, reduced = ([k for k in order[:end] if digits[k].loop == loop] for loop in "xr")
-    return Split(digits, outer, reduced, order[end:])
+    outer, reduced = ([k for k in order[:end] if subloops[k].loop == loop] for loop in "xr")
+    return Split(subloops, outer, reduced, order[end:])

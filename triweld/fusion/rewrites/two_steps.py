@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from triweld.fusion.loops.parts import unflattened
+from triweld.fusion.loops.parts import as_result, unflattened
 from triweld.fusion.loops.reduction import reduction_extents
-from triweld.fusion.memory.order import Digit
+from triweld.fusion.memory.order import Subloop
+from triweld.fusion.rewrites.merging import Parts
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops import pointwise as p
 from triweld.graph.ops.creation import filled_like, iota
@@ -15,7 +16,6 @@ from triweld.graph.ops.reductions import (
     Cumulative,
     Reduce,
     positions,
-    reduce_peak,
     reduce_prod,
     reduce_sum,
 )
@@ -29,10 +29,10 @@ from triweld.graph.symbolic.indexing import Shape, other_axes, replaced
 class Split(NamedTuple):
     """The first step sees its operand as `[outer, parts, size, inner]`, and reduces `size`.
 
-    The three lists are positions in `digits`, which has those of the rows and then of one row.
+    The three lists are positions in `subloops`, which has those of the rows and then of one row.
     """
 
-    digits: list[Digit]
+    subloops: list[Subloop]
     outer: list[int]
     reduced: list[int]
     inner: list[int]  # these lie inside the reduced ones in memory
@@ -41,7 +41,7 @@ class Split(NamedTuple):
     is_interleaved: bool = False  # as `[outer, size, parts, inner]`, which widens a narrow `inner`
 
     def sizes(self, positions: list[int]) -> Shape:
-        return tuple(self.digits[k].size for k in positions)
+        return tuple(self.subloops[k].size for k in positions)
 
 
 def reduced_in_parts(node: Node, split: Split, shifted: Shifted | None) -> Value:
@@ -50,11 +50,14 @@ def reduced_in_parts(node: Node, split: Split, shifted: Shifted | None) -> Value
     assert isinstance(op, Reduce)
     if shifted is None:
         x = p.widen(node.operands[0])
-        partial = steps.by_rows(steps.first(op, steps.parts_of(x, op.identity(x.dtype))))
+        partial = steps.by_rows(steps.reduced(op, steps.parts_of(x, op.identity(x.dtype))))
     else:
         shift = reshaped(shifted.shift, (reduction_extents(node)[0], 1))
-        partial = (_exponentials if shifted.is_exponential else _squares)(steps, shifted.x, shift)
-    return reshaped(p.converted(op(partial, axes=1), node.result.dtype), node.result.shape)
+        if shifted.is_exponential:
+            partial = steps.exponentials(steps.parts_of(shifted.x, -math.inf), shift)
+        else:
+            partial = steps.squares(steps.parts_of(shifted.x, 0), shift)
+    return as_result(op(partial, axes=1), node)
 
 
 def scanned_in_parts(node: Node, split: Split) -> Value:
@@ -89,7 +92,9 @@ def _cumulative_parts(node: Node, split: Split) -> Value:
     return p.converted(op.combine(before, op(parts, axis=axis + 1)), node.result.dtype)
 
 
-class _Steps:
+class _Steps(Parts):
+    """The parts of a `Split`, which are an axis of their own."""
+
     def __init__(self, node: Node, split: Split) -> None:
         self.axes, self.split = node.attrs["axes"], split
         self.shape = tuple(
@@ -100,50 +105,37 @@ class _Steps:
     def parts_of(self, x: Value, padding: float) -> Value:
         split = self.split
         rows = transpose(x, order=other_axes(x.rank, self.axes) + self.axes)
-        digits = reshaped(rows, tuple(digit.size for digit in split.digits))
-        in_order = transpose(digits, order=(*split.outer, *split.reduced, *split.inner))
+        nested = reshaped(rows, tuple(each.size for each in split.subloops))
+        in_order = transpose(nested, order=(*split.outer, *split.reduced, *split.inner))
         return unflattened(reshaped(in_order, self.shape), 1, self.cut, padding)
 
-    def first(self, op: Reduce, parts: Value) -> Value:
-        return op(parts, axes=1 if self.split.is_interleaved else 2, keepdim=True)
+    def reduced(self, op: Reduce, x: Value) -> Value:
+        return op(x, axes=1 if self.split.is_interleaved else 2, keepdim=True)
+
+    def counts(self, partial: Value) -> Value:
+        split, length, part = self.split, self.shape[1], iota(size=self.split.parts)
+        if split.is_interleaved:
+            counts = p.quotient(length + split.parts - 1 - part, split.parts)
+        else:
+            counts = p.minimum(p.maximum(length - part * split.size, 0), split.size)
+        counts = along(p.converted(counts, partial.dtype), 1 + split.is_interleaved, 4)
+        return expanded(counts, partial.shape)
+
+    def means(self, totals: Value, counts: Value) -> Value:
+        return totals / p.maximum(counts, 1)  # a part may be only padding
+
+    def without_padding(self, x: Value) -> Value:
+        length, padded = self.shape[1], product(self.cut)
+        if padded == length:
+            return x
+        return p.select(reshaped(iota(size=padded), (1, *self.cut, 1)) < length, x, 0.0)
 
     def by_rows(self, partial: Value) -> Value:
-        """The first step's results as a matrix, with all those of one row side by side."""
         split = self.split
         shape = (*split.sizes(split.outer), split.parts, *split.sizes(split.inner))
         axes = [*split.outer, -1, *split.inner]
-        kept = sorted(k for k in axes if k >= 0 and split.digits[k].loop == "x")
+        kept = sorted(k for k in axes if k >= 0 and split.subloops[k].loop == "x")
         order = [axes.index(k) for k in (*kept, *(k for k in axes if k not in kept))]
         moved = transpose(reshaped(partial, shape), order=order)
         sizes = moved.shape[: len(kept)], moved.shape[len(kept) :]
         return reshaped(moved, tuple(map(product, sizes)))
-
-
-def _exponentials(steps: _Steps, x: Value, shift: Value) -> Value:
-    parts = steps.parts_of(x, -math.inf)
-    part_max = steps.first(reduce_peak, parts)
-    finite_max = p.select(abs(part_max) < math.inf, part_max, 0.0)
-    sums = steps.first(reduce_sum, p.exp(parts - finite_max))
-    return steps.by_rows(sums) * p.exp(steps.by_rows(part_max) - shift)
-
-
-def _squares(steps: _Steps, x: Value, mean: Value) -> Value:
-    """Chan's formula: a part adds its own squared deviations, and those of its mean."""
-    parts, length, split = steps.parts_of(x, 0), steps.shape[1], steps.split
-    totals = steps.first(reduce_sum, parts)
-    is_padded, part = product(steps.cut) != length, iota(size=split.parts)
-    if split.is_interleaved:
-        counts = p.quotient(length + split.parts - 1 - part, split.parts)
-    else:
-        counts = p.minimum(p.maximum(length - part * split.size, 0), split.size)
-    counts = expanded(
-        along(p.converted(counts, x.dtype), 1 + split.is_interleaved, 4), totals.shape
-    )
-    deviations = parts - totals / p.maximum(counts, 1)
-    if is_padded:
-        is_real = reshaped(iota(size=product(steps.cut)), (1, *steps.cut, 1)) < length
-        deviations = p.select(is_real, deviations, 0.0)
-    squares = steps.by_rows(steps.first(reduce_sum, deviations * deviations))
-    counts = steps.by_rows(counts)
-    gap = steps.by_rows(totals) / p.maximum(counts, 1) - mean
-    return squares + counts * gap * gap

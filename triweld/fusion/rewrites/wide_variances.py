@@ -8,15 +8,14 @@ to spare for what cancels.
 
 from __future__ import annotations
 
-import math
-
 import torch
 
+from triweld.fusion.rewrites.merging import finite
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.parts import zero_extend
-from triweld.graph.ops.pointwise import converted, select
+from triweld.graph.ops.pointwise import converted
 from triweld.graph.ops.reductions import reduce_sum
 from triweld.graph.ops.shifted_sums import shifted_sum
 from triweld.graph.ops.statistics import count, deviation_of, variance_of
@@ -61,7 +60,7 @@ def _moments(x: Value, axes: Axes) -> tuple[Value, Value]:
     for axis in axes:
         first = narrow(first, axis=axis, start=0, length=smaller(1, x.shape[axis]))
         first = first if at_most(1, x.shape[axis]) else zero_extend(first, axis=axis, length=1)
-    origin = converted(select(abs(first) < math.inf, first, 0.0), torch.float64)
+    origin = converted(finite(first), torch.float64)
     differences = converted(x, torch.float64) - origin
     total = reduce_sum(differences, axes=axes, keepdim=True)
     squares = reduce_sum(differences * differences, axes=axes, keepdim=True)

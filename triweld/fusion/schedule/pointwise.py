@@ -8,7 +8,7 @@ from triweld.fusion.limits import MOST_CALLS_IN_A_BLOCK
 from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.loops.pointwise import PointwiseNest
 from triweld.fusion.loops.tiled import PixelNest, TiledNest, TransposeNest
-from triweld.fusion.memory.order import digits_of
+from triweld.fusion.memory.order import subloops_of
 from triweld.fusion.schedule.coalescing import Addresses
 from triweld.fusion.schedule.config import KernelConfig, halved_to_fill, warps_for
 from triweld.fusion.schedule.scheduler import Scheduler
@@ -47,10 +47,14 @@ class PointwiseScheduler(Scheduler[LoopNest]):
 
     def _tile_for(self, offset: Size, flat: LoopNest) -> Shape | None:
         """The flat loop as `[b, m, n]`, so that this access is contiguous along `m`."""
-        model, digits = self.model, digits_of(offset, "x", flat.extents["x"], self.model)
-        for position in (k for k, digit in enumerate(digits) if digit.stride == 1):
-            groups = digits[:position], digits[position : position + 1], digits[position + 1 :]
-            b, m, n = (product(digit.size for digit in group) for group in groups)
+        model, subloops = self.model, subloops_of(offset, "x", flat.extents["x"], self.model)
+        for position in (k for k, each in enumerate(subloops) if each.stride == 1):
+            groups = (
+                subloops[:position],
+                subloops[position : position + 1],
+                subloops[position + 1 :],
+            )
+            b, m, n = (product(each.size for each in group) for group in groups)
             rows = model.guess(m) if isinstance(model.target, CpuTarget) else math.inf
             if min(rows, model.guess(n)) >= model.target.shortest_tiled_axis:
                 return b, m, n

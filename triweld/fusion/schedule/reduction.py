@@ -8,7 +8,7 @@ import math
 
 from triweld.fusion.loops.one_hot import one_hot_sum
 from triweld.fusion.loops.reduction import ReductionNest, needs_a_storing_pass, row_passes
-from triweld.fusion.memory.order import digits_of
+from triweld.fusion.memory.order import subloops_of
 from triweld.fusion.schedule.coalescing import Addresses
 from triweld.fusion.schedule.config import LARGEST_TILE, KernelConfig, halved_to_fill, warps_for
 from triweld.fusion.schedule.scheduler import Scheduler
@@ -59,8 +59,8 @@ class ReductionScheduler(Scheduler[ReductionNest]):
         has_scans = any(isinstance(node.op, Scan) for node in nest.reduction_reads)
         orders = {}
         for loop in "x" if has_scans else "xr":
-            digits = digits_of(offset, loop, nest.extents[loop], model)
-            sizes, strides = tuple(x.size for x in digits), tuple(x.stride for x in digits)
+            subloops = subloops_of(offset, loop, nest.extents[loop], model)
+            sizes, strides = tuple(x.size for x in subloops), tuple(x.stride for x in subloops)
             order = model.memory_order(strides)
             if all(strides) and list(order) != sorted(order):
                 at = picked(nest.index(loop, picked(sizes, order)), inverse_order(order))

@@ -18,7 +18,7 @@ from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.ops.parts import look_through_padding
 from triweld.graph.symbolic.expressions import Size, ceil_divide, product, variable
-from triweld.graph.symbolic.indexing import counter, next_power_of_two
+from triweld.graph.symbolic.indexing import counters, next_power_of_two
 
 
 class WindowSumScheduler(Scheduler[WindowSumNest]):
@@ -105,7 +105,7 @@ class WindowSumScheduler(Scheduler[WindowSumNest]):
         nest, known = self.nest, self.specialisation
         tallest = max(min(known.smallest(nest.rows), GpuTarget.tallest_strip), 1)
         shape, top = nest.anchor.result.shape, variable("top", nest.rows - tallest + 1)
-        image, channel, _, *others = (counter(f"axis{k}", n) for k, n in enumerate(shape))
+        image, channel, _, *others = counters(shape)
         seen, counts = set(), []
         for row in range(tallest):
             for tap in range(nest.taps):

@@ -118,6 +118,11 @@ def counter(name: str, extent: Size) -> Size:
     return unflatten(variable(name, extent), (extent,))[0]
 
 
+def counters(shape: Shape, stem: str = "axis") -> Index:
+    """An index with a loop of its own for each axis."""
+    return tuple(counter(f"{stem}{k}", size) for k, size in enumerate(shape))
+
+
 def by_blocks(index: Size, name: str, block: int, number: Size) -> Size:
     """`index`, where the variable `name` lies in the block of that `number`.
 
