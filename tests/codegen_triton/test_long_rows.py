@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import triweld as tw
-from tests.helpers import assert_same, sample
+from tests.helpers import assert_fits_the_gpu, assert_same, sample
 
 
 def beside_its_sum(x):
@@ -54,3 +54,14 @@ def test_a_result_in_another_layout_is_stored_where_the_reduction_reads_it(every
     large = (torch.empty(64, 256, 56, 56, device="meta") for _ in range(2))
     x, dy = next(large).contiguous(memory_format=torch.channels_last), next(large)
     assert tw.explain(function, x, dy).kernels[0].source.count("tl.load(") == 2
+
+
+def test_a_gpu_leaves_the_accumulator_alone_in_masked_lanes():
+    """With a padded tile, Triton 3.9 crashes where the last block has an eighth of its columns."""
+
+    def function(x):
+        return (x - x.sum(0)).square().sum(0)
+
+    report = tw.explain(function, torch.empty(12544, 16, device="meta"), target="sm_90")
+    assert report.source.count("= tl.where(r_mask, acc") == 2
+    assert_fits_the_gpu(report)

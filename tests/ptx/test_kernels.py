@@ -196,3 +196,13 @@ def test_attention_with_whole_and_masked_blocks(function):
         for run, inputs in ((compiled(attend), leaves), (attend, exact))
     )
     assert_same(got, want, atol=2e-2, rtol=2e-2)
+
+
+def test_a_ragged_last_block_and_compared_positions():
+    def function(x):
+        rows, columns = torch.arange(len(x))[:, None], torch.arange(4)
+        banded = torch.where((rows - 40 > columns) & (2300 - columns >= rows), x, -1.0)
+        return (x + 1).sum(0), (x - 9).amax(0), (x > -9).all(0), banded.sum(0)
+
+    x = torch.randn(2304, 4)
+    assert_same(compiled(function, target="sm_90")(x), function(x), rtol=1e-4, atol=1e-3)

@@ -50,6 +50,18 @@ def test_ragged_kernels_use_wgmma_and_do_not_spill(function, size):
     assert_fits_the_gpu(report)
 
 
+def test_a_sliding_window_compares_positions_in_32_bits():
+    """In 64 bits, wide heads spill on Triton 3.9."""
+
+    def function(q, k, v):
+        at = torch.arange(q.size(-2), device=q.device)
+        is_seen = (at > at[:, None] - 512) & (at <= at[:, None])
+        return scores(q, k).masked_fill(~is_seen, -math.inf).softmax(-1) @ v
+
+    (kernel,) = planned(function, *[(1, 8, 2048, 256)] * 3, target="sm_90").kernels
+    assert "int64" not in kernel.source[kernel.source.index("for start in") :]
+
+
 def test_the_gradient_of_a_bias_is_summed_over_the_batch_in_registers():
     def function(q, k, v, bias):
         return (scores(q, k) + bias).softmax(-1) @ v

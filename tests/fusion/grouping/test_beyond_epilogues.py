@@ -212,6 +212,19 @@ def test_heavy_kernels_do_not_spill(function, shapes):
     assert_fits_the_gpu(planned(function, *shapes))
 
 
+def test_an_epilogue_of_four_tiles_gets_no_tall_tile():
+    """That would spill on Triton 3.9."""
+
+    def function(x, w, bias, first, second, residual, branch):
+        y = F.linear(x, w, bias)
+        return y, residual + branch * first + y * second
+
+    shapes = (50176, 512), (128, 512), *[(128,)] * 3, *[(50176, 128)] * 2
+    report = planned(function, *shapes)
+    assert [kernel.config["M_BLOCK"] for kernel in report.kernels] == [128]
+    assert_fits_the_gpu(report)
+
+
 def test_partial_results_evaluate_in_eager():
     program = tw.parse("x: f32[9, 8]; w: f32[8, 300]; return logsumexp(matmul(x, w), axes=1)")
     parted = tw.PassManager(["decompose", "reduce_in_parts"]).run(program)

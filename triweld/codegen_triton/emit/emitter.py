@@ -17,6 +17,7 @@ import torch
 from triweld.codegen_triton.emit.terms import Term, arithmetic_dtype, bare, constant, convert
 from triweld.codegen_triton.emit.tma import load_tile
 from triweld.codegen_triton.emit.writer import STREAMED, Writer, loops_of
+from triweld.fusion.schedule.scheduler import LARGEST_INT32_INDEX
 from triweld.graph.nodes import Input, Literal, Node, Op, Value
 from triweld.graph.ops.creation import fill_constant, iota
 from triweld.graph.ops.generator import random
@@ -26,7 +27,7 @@ from triweld.graph.ops.parts import Padded, loaded_base
 from triweld.graph.ops.pointwise import Pointwise, add, cast, fmod, multiply, quotient, subtract
 from triweld.graph.ops.reductions import Scan
 from triweld.graph.ops.views import View, look_through_views
-from triweld.graph.ranges import largest_element
+from triweld.graph.ranges import largest_element, position_in
 from triweld.graph.symbolic.expressions import Expr, Size, at_most, variable, variables_of
 from triweld.graph.symbolic.indexing import Index, broadcast_index, flatten, offset_of
 from triweld.graph.types import DTYPE_NAMES, HALF_FLOATS, QUARTER_FLOATS, widened
@@ -161,6 +162,9 @@ class Emitter:
 
     def _emit_pointwise(self, op: Pointwise, node: Node, at: Index, guards: Guards) -> Emission:
         operands, is_unrounded = [], node in self.unrounded
+        if op.predicate and (positions := self._positions(op, node, at)):
+            code = self.apply(op.spelling(torch.int64), positions)
+            return self.writer.assign(code, torch.bool, loops_of(positions))
         if self._stays_in_16_bits(node, at):
             for read in op.reads(node, at):
                 operands.append((yield read.value, read.at, guards)._replace(unrounded=None))
@@ -186,6 +190,21 @@ class Emitter:
         if code is not None and rounded is result:
             return self.writer.assign(code, result.dtype, result.loops)
         return self._named(rounded)
+
+    def _positions(self, op: Pointwise, node: Node, at: Index) -> list[Term] | None:
+        """A comparison's operands as indices, if all are positions that 32 bits can hold.
+
+        In 64 bits, Triton 3.9 holds a sliding window's edge for each score, and spills.
+        """
+        known, found = self.writer.schedule.specialisation, []
+        for read in op.reads(node, at):
+            position = position_in(read.value, read.at)
+            if position is None or not variables_of([position]):
+                return None
+            if max(-known.smallest(position), known.largest(position)) > LARGEST_INT32_INDEX:
+                return None
+            found.append(position)
+        return [self.writer.named(self.writer.index(position)) for position in found]
 
     def _stays_in_16_bits(self, node: Node, at: Index) -> bool:
         """In an operand of tensor cores, two elements then share each instruction.

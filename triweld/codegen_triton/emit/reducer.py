@@ -43,8 +43,21 @@ class Reducer:
             self.writer.write(self._added_to_the_total(node, tile := self.operand(node)), self.tile)
             return tile
         accumulator = self._accumulators[node] = self.declare(_identity(node), self.tile)
-        self.update(accumulator, self.combined(_combine(node), accumulator, self.operand(node)))
+        self.update(accumulator, self._next(node, accumulator))
         return accumulator
+
+    def _next(self, node: Node, accumulator: Term) -> str:
+        """The accumulator with one more tile. On a GPU, a masked lane keeps what it had.
+
+        Padding the tile instead can crash LLVM's vectoriser in Triton 3.9, where the mask is known
+        to hold for only some of a thread's lanes.
+        """
+        masks = self.writer.loop_masks([self.variables[_tile_axis(node)]])
+        if not masks or self.writer.schedule.specialisation.runs_on_a_cpu:
+            return self.combined(_combine(node), accumulator, self.operand(node))
+        term = convert(self.emitter.value(node.operands[0], self.reads[node]), accumulator.dtype)
+        total = self.combined(_combine(node), accumulator, self.writer.broadcast(term, self.tile))
+        return f"tl.where({masks[0].code}, {total}, {accumulator.code})"
 
     def finish(self, node: Node, tile: Term) -> None:
         if (accumulator := self._totals.get(node)) is None:

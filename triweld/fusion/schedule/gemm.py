@@ -160,6 +160,7 @@ class GemmScheduler(Scheduler[GemmNest]):
             gathers_on_the_right=self._gathers_a_window and is_windowed(operands[1]),
             has_a_vector=1 in map(nest.extents.get, "mn") and not (has_extras or is_grouped),
             epilogue_bytes=sum(dtype.itemsize for dtype in stored + loaded),
+            epilogue_tiles=len(tiles),
             loads_a_tile=bool(loaded),
             gathers_a_tile=any(
                 x in tiles and self.addresses.gathered_loops(at) for x, at in self.addresses.offsets

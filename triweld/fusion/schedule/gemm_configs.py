@@ -22,6 +22,7 @@ from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.symbolic.indexing import next_power_of_two
 
 MOST_PADDING = 1.35
+MOST_TALL_TILES = 3  # that an epilogue loads and stores beside the largest accumulator
 
 
 def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]:
@@ -44,7 +45,7 @@ def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]
         words = rows * columns * problem.accumulators * max(problem.dtype.itemsize // 4, 1)
         words *= 1 + problem.sums_by_blocks
         allowed = min(2 * budget, most) if config.subtiled else budget
-        allowed = min(allowed, most // 2) if _takes_many_pointers(problem, config) else allowed
+        allowed = min(allowed, most // 2) if _is_short_of_registers(problem, config) else allowed
         spilled = max(words // (target.warp_size * config.warps) - allowed, 0)
         is_too_small = tensor_cores and rows < target.wgmma_rows <= problem.extents["m"]
         # Each group has a matrix of its own, so a narrow tile gets too little from L2.
@@ -61,15 +62,17 @@ def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]
     return [dataclasses.replace(config, may_spill=key[0] > 0) for key, config in ranked]
 
 
-def _takes_many_pointers(problem: GemmProblem, config: KernelConfig) -> bool:
-    """Whether they leave no room for the largest accumulator, as those of a peeled tail do.
+def _is_short_of_registers(problem: GemmProblem, config: KernelConfig) -> bool:
+    """Whether pointers and tiles leave no room for the largest accumulator.
 
-    Without TMA, a gather has one for each of a thread's rows, and so has a tall tile's operand.
+    A peeled tail takes many pointers. Without TMA, a gather has one for each of a thread's rows,
+    and so has a tall tile's operand.
     """
     is_tall = config.blocks["m"] > GpuTarget.typical_gemm_tile
     loads_much = problem.loads_a_tile or problem.column_vectors > GpuTarget.light_column_vectors
     is_crowded = problem.gathers_a_tile or (is_tall and loads_much)
-    return config.peeled or (is_crowded and not config.tma)
+    has_many_tiles = is_tall and problem.loads_a_tile and problem.epilogue_tiles > MOST_TALL_TILES
+    return config.peeled or has_many_tiles or (is_crowded and not config.tma)
 
 
 def best_work(problem: GemmProblem, model: TimeModel) -> Work:

@@ -53,7 +53,8 @@ class GemmProblem(NamedTuple):
     has_a_vector: bool = False  # it has one row or one column, and needs no `tl.dot`
     # The epilogue, for each element of the result.
     epilogue_bytes: int = 4  # loaded and stored
-    staged_bytes: int = 4  # of those, how many are in shared memory at once
+    epilogue_tiles: int = 1  # the tensors that those bytes are in
+    staged_bytes: int = 4  # of the bytes, how many are in shared memory at once
     epilogue_instructions: int = 0
     loads_a_tile: bool = False  # as for a residual
     gathers_a_tile: bool = False  # as for an embedding
