@@ -65,3 +65,14 @@ def test_a_gpu_leaves_the_accumulator_alone_in_masked_lanes():
     report = tw.explain(function, torch.empty(12544, 16, device="meta"), target="sm_90")
     assert report.source.count("= tl.where(r_mask, acc") == 2
     assert_fits_the_gpu(report)
+
+
+@pytest.mark.sampled(2)
+def test_an_online_softmax_keeps_infinities_and_nans(every_engine):
+    def function(x):
+        return x.logsumexp(1), x.log_softmax(1)
+
+    x = sample(5, 20_001) * 100
+    x[0, 5000], x[1, :9000], x[2], x[3, 5000] = torch.inf, -torch.inf, -torch.inf, torch.nan
+    got = torch.compile(function, backend="triweld", options={"gpu_tiles": True})(x)
+    assert_same(got, function(x), rtol=1e-4, atol=1e-3)

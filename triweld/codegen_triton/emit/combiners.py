@@ -15,32 +15,36 @@ from triweld.graph.program import Program
 from triweld.graph.scans import combiner_of
 
 
+class _Combiner(Emitter):
+    checks_divisors = False  # it also combines the lanes past the end of a row
+
+
 def scan_tuples(reducer: Reducer, node: Node, operands: list[Term]) -> Term:
-    """Lanes past the end of a row come last, so they need no padding."""
+    """Scan a tile of tuples. Lanes past the end of a row come last, so they need no padding."""
     writer = reducer.writer
     function = _device_function(writer, combiner_of(node))
-    held = (convert(term, _held_as(x.dtype)) for term, x in zip(operands, node.operands))
-    tiles = [writer.named(writer.broadcast(term, reducer.tile)) for term in held]
-    keys = [f"{function}({_listed(tiles)})[{k}]" for k in range(len(tiles))]
+    keys = [(function, node.operands, k) for k in range(len(operands))]
     if keys[0] not in writer.memo:  # the other results come from the same scan
+        held = (convert(term, _held_as(x.dtype)) for term, x in zip(operands, node.operands))
+        tiles = [writer.named(writer.broadcast(term, reducer.tile)) for term in held]
         if writer.schedule.config.blocks["r"] > 1:
             code = f"tl.associative_scan(({_listed(tiles)},), 1, {function})"
             tiles = _unpacked(writer, code, tiles)
         if writer.schedule.has_long_rows:
-            tiles = _after_earlier_blocks(reducer, function, tiles)
+            zeros = (constant(0, tile.dtype) for tile in tiles)
+            carried = [reducer.carried(key, x, reducer.rows) for key, x in zip(keys, zeros)]
+            tiles = _after_earlier_blocks(reducer, function, carried, tiles)
         writer.memo.update(zip(keys, tiles))
-    return convert(writer.memo[keys[node.attrs["result"]]], node.result.dtype)
+    return writer.memo[keys[node.attrs["result"]]]
 
 
-def _after_earlier_blocks(reducer: Reducer, function: str, tiles: list[Term]) -> list[Term]:
-    writer, rows = reducer.writer, frozenset(reducer.variables[:1])
-    carried = [reducer.declare(constant(0, tile.dtype), rows) for tile in tiles]
+def _after_earlier_blocks(
+    reducer: Reducer, function: str, carried: list[Term], tiles: list[Term]
+) -> list[Term]:
+    writer, is_first = reducer.writer, Term("start == 0", torch.bool)
     earlier = [writer.broadcast(carry, reducer.tile) for carry in carried]
     combined = _unpacked(writer, f"{function}({_listed(earlier + tiles)})", tiles)
-    totals = [
-        writer.assign(f"tl.where(start == 0, {own.code}, {both.code})", own.dtype, reducer.tile)
-        for own, both in zip(tiles, combined)
-    ]
+    totals = [writer.where([is_first], own, both) for own, both in zip(tiles, combined)]
     for carry, total in zip(carried, totals):
         is_one_column = writer.schedule.config.blocks["r"] == 1
         reducer.update(carry, total.code if is_one_column else _last_column(total))
@@ -48,19 +52,19 @@ def _after_earlier_blocks(reducer: Reducer, function: str, tiles: list[Term]) ->
 
 
 def _last_column(tile: Term) -> str:
-    """A sum of bits, since one of floats would lose the sign of a zero."""
+    """The source of it: a sum of bits, since one of floats would lose the sign of a zero."""
     bits = f"{tile.code}.to(tl.int{8 * tile.dtype.itemsize}, bitcast=True)"
     code = f"tl.sum(tl.where(r == start + R_BLOCK - 1, {bits}, 0), 1, keep_dims=True)"
     return f"{code}.to({triton_type(tile.dtype)}, bitcast=True)"
 
 
 def _device_function(writer: Writer, combiner: Program) -> str:
-    """It is named after its source, so that the kernels of one module can share it."""
-    inner = Emitter(Writer(writer.schedule, ""), {})
-    inner.checks_divisors = False  # it also combines the lanes past the end of a row
+    """Define the combiner, and give its name. That is a hash, so a module's kernels share it."""
     names = [f"{side}{k}" for side in "ab" for k in range(len(combiner.outputs))]
-    for name, given in zip(names, combiner.inputs):
-        inner.computed[given] = convert(Term(name, _held_as(given.dtype)), given.dtype)
+    given = {
+        x: convert(Term(y, _held_as(x.dtype)), x.dtype) for x, y in zip(combiner.inputs, names)
+    }
+    inner = _Combiner(Writer(writer.schedule, "", {}), given)
     results = []
     for x in combiner.outputs:
         code = convert(inner.value(x, ()), _held_as(x.dtype)).code

@@ -13,29 +13,24 @@ from triweld.graph.types import QUARTER_FLOATS
 
 
 def operand_tile(emitter: Emitter, read: Read, kept: str, contracted: str) -> Term:
-    """A full tile over two variables, zero beyond the end of the contracted one."""
+    """Load or compute an operand over two variables, with zeros past the contracted one's end."""
     writer = emitter.writer
     # A single row is loaded as a masked tile, which can then go straight to shared memory.
     is_loaded = loaded_base(read.value).node is None
     is_single_row = writer.extents[VARIABLES[kept][0]] == 1 and is_loaded
-    term = emitter.value(
-        read.value, read.at, tuple(writer.loop_masks([kept] if is_single_row else []))
-    )
+    guards = tuple(writer.loop_masks([kept] if is_single_row else []))
+    term = emitter.value(read.value, read.at, guards)
     is_zeroed_by_load = is_loaded and contracted in term.loops
     masks = [] if is_zeroed_by_load else writer.loop_masks([contracted])
     # Triton 3.8 cannot compile a `tl.dot` of a plain broadcast for sm_80, so `tl.where` broadcasts.
     missing = sorted({kept, contracted} - term.loops - loops_of(masks))
     masks += [Term(f"({name} >= 0)", torch.bool, frozenset([name])) for name in missing]
-    if masks:
-        mask = writer.all_of(masks)
-        code = f"tl.where({mask.code}, {term.code}, {constant(0, term.dtype).code})"
-        term = writer.assign(code, term.dtype, loops_of([mask, term]))
-    rounded = convert(term, read.value.dtype)
+    rounded = convert(writer.where(masks, term, constant(0, term.dtype)), read.value.dtype)
     return convert(rounded, writer.schedule.specialisation.dot_dtype(read.value.dtype))
 
 
 def dot(writer: Writer, left: str, right: str, accumulator: str, dtype: torch.dtype) -> str:
-    """`dtype` is that of the operands in the program."""
+    """The source of `accumulator + left @ right`. In the program, the operands have `dtype`."""
     known = writer.schedule.specialisation
     given = known.dot_dtype(dtype)
     if dtype == torch.int8 and given != dtype:  # fp32 holds the sum of one block exactly

@@ -7,60 +7,62 @@ such as the bounds of one part of a concat. They end up on the loads.
 
 from __future__ import annotations
 
-import contextlib
-import re
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any
+import copy
+from collections.abc import Collection, Generator, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 
-from triweld.codegen_triton.emit.terms import Term, arithmetic_dtype, bare, constant, convert
+from triweld.codegen_triton.emit.terms import Term, arithmetic_dtype, constant, convert, filled
 from triweld.codegen_triton.emit.tma import load_tile
 from triweld.codegen_triton.emit.writer import STREAMED, Writer, loops_of
 from triweld.fusion.schedule.scheduler import LARGEST_INT32_INDEX
-from triweld.graph.nodes import Input, Literal, Node, Op, Value
+from triweld.graph.nodes import Input, Literal, Node, Value
 from triweld.graph.ops.creation import fill_constant, iota
 from triweld.graph.ops.generator import random
 from triweld.graph.ops.lookup import take, walked_position
-from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.parts import Padded, loaded_base
 from triweld.graph.ops.pointwise import Pointwise, add, cast, fmod, multiply, quotient, subtract
-from triweld.graph.ops.reductions import Scan
 from triweld.graph.ops.views import View, look_through_views
 from triweld.graph.ranges import largest_element, position_in
-from triweld.graph.symbolic.expressions import Expr, Size, at_most, variable, variables_of
+from triweld.graph.symbolic.expressions import Expr, Size, at_most, variables_of
 from triweld.graph.symbolic.indexing import Index, broadcast_index, flatten, offset_of
 from triweld.graph.types import DTYPE_NAMES, HALF_FLOATS, QUARTER_FLOATS, widened
 
 Guards = tuple[Term, ...]
 Request = tuple[Value, Index, Guards]
 Emission = Generator[Request, Term, Term]
+# Terms that stand for values. With an index, one stands for that element only.
+Tiles = Mapping[Any, Term]
 
-_INFIX = re.compile(r"\{0\} \S+ \{1\}")
 _OF_OPERANDS = frozenset(STREAMED) - {"j"}  # that one runs along the scores
 
 
 class Emitter:
-    """It emits elementwise ops itself. A kernel's loops give it the results of their anchors."""
+    """A kernel's elementwise ops, as a function of the `tiles` that its loops have computed."""
 
-    def __init__(self, writer: Writer, pointers: dict[Value, str]) -> None:
-        self.writer, self.pointers = writer, pointers
-        self.computed: dict[Value, Term] = {}  # the results of GEMMs and reductions so far
-        # Anchors that are emitted where they are first read.
-        self.scan: Callable[[Node, list[Term]], Term] | None = None
-        self.score_gemm: Callable[[Node, Index], Term] | None = None
-        # Attention counts as one op: these nodes stay in fp32, and use these faster templates.
-        self.unrounded: set[Node] = set()
-        self.templates: dict[Op, str] = {}
-        self.checks_divisors = writer.schedule.specialisation.runs_on_a_cpu  # as eager does
-        self._assumed: Mapping[tuple[Value, Index], bool] = {}
+    unrounded: Collection[Node] = ()  # the nodes that stay in fp32, and may be approximated
+    checks_divisors = True  # where a CPU runs it, as eager does
+
+    def __init__(self, writer: Writer, tiles: Tiles | None = None) -> None:
+        self.writer, self._tiles = writer, dict(tiles or {})
+
+    def given(self, tiles: Tiles) -> Self:
+        """Another emitter, for which these terms stand for those values too."""
+        other = copy.copy(self)
+        other._tiles = {**self._tiles, **tiles}
+        return other
+
+    def define(self, node: Node, term: Term) -> None:
+        """Take `term`, once it is rounded, as the result of an anchor."""
+        self._tiles[node.result] = convert(term, node.result.dtype)
 
     def value(self, value: Value, at: Index, guards: Guards = ()) -> Term:
         return self.run(self._wanted((value, at, guards)))
 
     def run(self, emission: Generator[Request, Term, Any]) -> Any:
         """Drive an emission to its end, emitting each request that is not in the memo."""
-        memo = self.writer.memo
+        memo, tiles = self.writer.memo, self._tiles
         stack: list[tuple[Request | None, Any]] = [(None, emission)]
         answer: Any = None
         while stack:
@@ -71,26 +73,12 @@ class Emitter:
                 answer = finished.value
                 stack.pop()
                 if request is not None:
-                    memo[request] = answer
+                    memo[self, request] = answer
                 continue
-            answer = self.computed.get(wanted[0]) or memo.get(wanted)
+            answer = tiles.get(wanted[0]) or tiles.get(wanted[:2]) or memo.get((self, wanted))
             if answer is None:
                 stack.append((wanted, self._emit(*wanted)))
         return answer
-
-    def forget_values(self) -> None:
-        """Emit each value anew when it is next wanted. Equal source is still assigned only once."""
-        for request in [key for key in self.writer.memo if isinstance(key, tuple)]:
-            del self.writer.memo[request]
-
-    @contextlib.contextmanager
-    def assuming(self, conditions: Mapping[tuple[Value, Index], bool]) -> Iterator[None]:
-        """In here, each of these masks is a constant at that index."""
-        self.forget_values()
-        self._assumed = conditions
-        yield
-        self.forget_values()
-        self._assumed = {}
 
     def indices(
         self, node: Node, indices: Sequence[Value], at: Index, guards: Guards
@@ -105,19 +93,18 @@ class Emitter:
                 continue
             loaded = yield base, place, guards
             if (largest := largest_element(base)) is None or not at_most(largest + 1, size):
-                loaded, is_valid = self._checked_index(node, axis, loaded, guards)
+                loaded, is_valid = self._checked(node, axis, loaded, guards)
                 checks.append(is_valid)
-            narrowed = convert(loaded, self.writer.index_dtype)
-            name = self.writer.named(narrowed).code
-            self.writer.loaded_indices[name] = loaded.loops
-            position.append(0 if size == 1 else variable(name, size))
+            position.append(self.writer.as_index(convert(loaded, self.writer.index_dtype), size))
         return tuple(position), (*guards, *checks)
 
-    def apply(self, template: str, operands: Sequence[Term]) -> str:
-        """Fill in an op's Triton template."""
-        has_tensor = any(term.number is None for term in operands)
-        is_infix = has_tensor and _INFIX.fullmatch(template)
-        return template.format(*(bare(term) if is_infix else term.code for term in operands))
+    def spelling(self, op: Pointwise, dtype: torch.dtype, is_unrounded: bool) -> str:
+        """The Triton template of an op."""
+        return op.spelling(dtype)
+
+    def _emit_anchor(self, node: Node, at: Index) -> Emission:
+        """A kind of kernel may emit some anchors where they are first read, such as scans."""
+        raise AssertionError(f"no loop has computed {node}")
 
     def _wanted(self, request: Request) -> Emission:
         return (yield request)
@@ -126,8 +113,6 @@ class Emitter:
         node = value.node
         if isinstance(value, Literal):
             return self._number(value.number, value.dtype)
-        if (value, at) in self._assumed:
-            return constant(self._assumed[value, at], torch.bool)
         if 0 in value.shape:
             return constant(0, value.dtype)  # every lane is masked
         if node is None:
@@ -150,20 +135,14 @@ class Emitter:
             streams = self.writer.streams
             stream = streams.setdefault(int(node.attrs["stream"]), f"stream{len(streams)}")
             helper = "random_bits" if node.attrs["bits"] else "uniform"
-            code = self.apply(f"{helper}({{0}}, {{1}}, {stream})", [seed, element])
+            code = filled(f"{helper}({{0}}, {{1}}, {stream})", [seed, element])
             return self.writer.assign(code, value.dtype, element.loops)
-        if node.op is matmul and self.score_gemm is not None:
-            return self.score_gemm(node, at)
-        assert isinstance(node.op, Scan) and self.scan is not None, node
-        operands = []
-        for operand in node.operands:
-            operands.append((yield operand, at, ()))
-        return self.scan(node, operands)
+        return (yield from self._emit_anchor(node, at))
 
     def _emit_pointwise(self, op: Pointwise, node: Node, at: Index, guards: Guards) -> Emission:
         operands, is_unrounded = [], node in self.unrounded
         if op.predicate and (positions := self._positions(op, node, at)):
-            code = self.apply(op.spelling(torch.int64), positions)
+            code = filled(op.spelling(torch.int64), positions)
             return self.writer.assign(code, torch.bool, loops_of(positions))
         if self._stays_in_16_bits(node, at):
             for read in op.reads(node, at):
@@ -178,16 +157,15 @@ class Emitter:
             wide = widened(dtype) if op.exact else arithmetic_dtype(dtype)
             operands.append(term if op.exact and not is_unrounded else self._converted(term, wide))
         dtype = operands[-1].dtype
-        if op in (quotient, fmod) and not dtype.is_floating_point and self.checks_divisors:
+        if op in (quotient, fmod) and not dtype.is_floating_point:
             self._check_divisor(node, operands[1], guards)
-        may_be_fast = is_unrounded and dtype == torch.float32  # a mask's own arithmetic stays exact
-        template = (may_be_fast and self.templates.get(op)) or op.spelling(dtype)
-        result, code = operands[0], None
+        template = self.spelling(op, dtype, is_unrounded)
+        result, code = operands[0], ""
         if template != "{0}":
-            code = self.apply(template, operands)
+            code = filled(template, operands)
             result = Term(f"({code})", torch.bool if op.predicate else dtype, loops_of(operands))
         rounded = result if is_unrounded else convert(result, node.result.dtype)
-        if code is not None and rounded is result:
+        if code and rounded is result:
             return self.writer.assign(code, result.dtype, result.loops)
         return self._named(rounded)
 
@@ -207,7 +185,7 @@ class Emitter:
         return [self.writer.named(self.writer.index(position)) for position in found]
 
     def _stays_in_16_bits(self, node: Node, at: Index) -> bool:
-        """In an operand of tensor cores, two elements then share each instruction.
+        """Whether an op on an operand of tensor cores can take two elements in each instruction.
 
         One sum or product of 16-bit floats has the same bits as if it went by way of fp32.
         """
@@ -228,21 +206,17 @@ class Emitter:
             term = yield value, index, tuple(dict.fromkeys((*guards, *holds)))
             if isinstance(op, Padded) and holds and loaded_base(value).node is not None:
                 result = constant(0, term.dtype)  # a masked load would have given that by itself
-            if result is not None:
-                choice = self.writer.all_of(holds)
-                code = f"tl.where({choice.code}, {term.code}, {result.code})"
-                term = self.writer.assign(code, term.dtype, loops_of([choice, term, result]))
-            result = term
+            result = term if result is None else self.writer.where(holds, term, result)
         return result or constant(0, node.result.dtype)
 
     def _converted(self, term: Term, dtype: torch.dtype) -> Term:
-        """Beside tensor cores, a plain round trip to bf16 is slow.
+        """`convert`, in the form that is quickest beside tensor cores.
 
-        One to fp16 can make ptxas wait for each `wgmma`.
+        A plain round trip to bf16 is slow there, and one to fp16 makes ptxas wait for each `wgmma`.
         """
         if term.unrounded and dtype == torch.float32 and self.writer.schedule.nest.gemms:
             helper = f"rounded_to_{DTYPE_NAMES[term.dtype]}({{0}})"
-            return Term(self.apply(helper, [term.unrounded]), dtype, term.loops)
+            return Term(filled(helper, [term.unrounded]), dtype, term.loops)
         is_streamed = self._is_for_a_gpu and not term.loops.isdisjoint(_OF_OPERANDS)
         if is_streamed and term.dtype == torch.uint8 and dtype.is_floating_point:
             term = Term(f"byte_as_float({term.code})", torch.float32, term.loops)
@@ -260,15 +234,12 @@ class Emitter:
             return constant(number, dtype)
         # Arithmetic on sizes alone may pass 32 bits where no index does, so the host does it.
         writer = self.writer
-        index = (
-            writer.index(number) if number.variables else Term(writer.size_parameter(number), dtype)
-        )
-        term = self.writer.assign(f"tl.cast({index.code}, tl.int64)", torch.int64, index.loops)
-        return convert(term, dtype)
+        x = writer.index(number) if number.variables else Term(writer.size_parameter(number), dtype)
+        return convert(writer.assign(f"tl.cast({x.code}, tl.int64)", torch.int64, x.loops), dtype)
 
     def _number_input(self, value: Input) -> Term:
-        """Triton would narrow a float argument to fp32, so the host passes its bits."""
-        code = f"tl.cast({self.pointers[value]}, tl.int64)"
+        """A scalar argument. Triton would narrow a float to fp32, so the host passes its bits."""
+        code = f"tl.cast({self.writer.pointers[value]}, tl.int64)"
         if value.dtype.is_floating_point:
             code += ".to(tl.float64, bitcast=True)"
         dtype = torch.float64 if value.dtype.is_floating_point else torch.int64
@@ -277,10 +248,10 @@ class Emitter:
     def _load(self, value: Input, at: Index, guards: Guards) -> Term:
         writer = self.writer
         offset = offset_of(at, writer.schedule.strides[value])
-        if not guards and (tile := load_tile(writer, value, self.pointers[value], offset)):
+        if not guards and (tile := load_tile(writer, value, offset)):
             return tile
         mask = writer.mask_for(writer.index(offset).loops, guards)
-        address = writer.address(self.pointers[value], offset, mask.loops if mask else frozenset())
+        address = writer.address(value, offset, mask.loops if mask else frozenset())
         zero = 0.0 if value.dtype in QUARTER_FLOATS else 0
         parts, is_turned = [address, *([mask] if mask else [])], writer.hides_a_run(offset)
         arguments = writer.arguments(parts, transposed=is_turned)
@@ -288,9 +259,8 @@ class Emitter:
         code = f"tl.trans({code})" if is_turned else code
         return writer.assign(code, value.dtype, loops_of(parts))
 
-    def _checked_index(
-        self, node: Node, axis: int, index: Term, guards: Guards
-    ) -> tuple[Term, Term]:
+    def _checked(self, node: Node, axis: int, index: Term, guards: Guards) -> tuple[Term, Term]:
+        """A gather's or a scatter's index, and where it is in range."""
         writer, extent = self.writer, node.operands[0].shape[axis]
         size = writer.index(extent).code
         index = writer.assign(f"tl.cast({index.code}, tl.int64)", torch.int64, index.loops)
@@ -304,10 +274,9 @@ class Emitter:
         return index, is_valid
 
     def _check_divisor(self, node: Node, divisor: Term, guards: Guards) -> None:
-        if not divisor.number:
-            is_valid = self.writer.assign(
-                f"{divisor.code} != 0", torch.bool, divisor.loops, "valid"
-            )
+        writer, known = self.writer, self.writer.schedule.specialisation
+        if self.checks_divisors and known.runs_on_a_cpu and not divisor.number:
+            is_valid = writer.assign(f"{divisor.code} != 0", torch.bool, divisor.loops, "valid")
             self._require(node, is_valid, guards, "integer division by zero")
 
     def _require(self, node: Node, is_valid: Term, guards: Guards, message: str) -> None:

@@ -8,12 +8,12 @@ from triweld.fusion.targets.gpu import GpuTarget
 
 
 def _saturates() -> bool:
-    """What is too large for e4m3 is NaN in early releases of torch, and its maximum in others."""
+    """Whether torch gives e4m3's maximum for what is too large. Early releases give NaN."""
     return not torch.tensor(torch.inf, device="cpu").to(torch.float8_e4m3fn).float().isnan()
 
 
 def _rounding(fraction_bits: int, bias: int, largest: int) -> list[str]:
-    """To nearest even. For a subnormal, adding a large power of two does the rounding."""
+    """Lines that round to nearest even. For a subnormal, adding a large power of two does it."""
     dropped, rebias, magic = 23 - fraction_bits, 127 - bias, 24 - bias - fraction_bits
     return [
         "bits = x.to(tl.int32, bitcast=True)",
@@ -25,8 +25,8 @@ def _rounding(fraction_bits: int, bias: int, largest: int) -> list[str]:
     ]
 
 
-def fp8_helpers(gpu: GpuTarget | None) -> dict[str, str]:
-    """`gpu` is the chip, if it has the types. Otherwise a kernel holds an fp8 as a byte."""
+def fp8_helpers(gpu: GpuTarget | None) -> dict[str, tuple[str, str]]:
+    """The parameter and the body of each. With no `gpu` that has the types, an fp8 is a byte."""
     overflow = [] if _saturates() else ['x = tl.where(tl.abs(x) > 464, float("nan"), x)']
     e4m3, e5m2 = (f".to(tl.{x}, bitcast=True)" if gpu else "" for x in ("float8e4nv", "float8e5"))
     half = "to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)"
@@ -45,7 +45,4 @@ def fp8_helpers(gpu: GpuTarget | None) -> dict[str, str]:
         bodies |= {name: ["return x.to(tl.float32)"] for name in ("from_f8e4m3", "from_f8e5m2")}
     if gpu is not None and gpu.has_tma:  # on earlier chips, Triton rounds twice
         bodies["to_f8e4m3"] = [*overflow, "return x.to(tl.float8e4nv)"]
-    return {
-        name: "\n    ".join([f"@triton.jit\ndef {name}(x):", *body]) + "\n"
-        for name, body in bodies.items()
-    }
+    return {name: ("x", "".join(f"    {x}\n" for x in body)) for name, body in bodies.items()}

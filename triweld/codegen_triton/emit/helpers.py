@@ -7,64 +7,48 @@ import re
 from triweld.codegen_triton.emit.fp8 import fp8_helpers
 from triweld.fusion.schedule.specialisation import Specialisation
 
-_FP8 = fp8_helpers(None)
-HELPERS = {
-    **_FP8,
-    "uniform": """\
-@triton.jit
+_SOURCE = """
 def uniform(seed, element, stream):
     low, high = element.to(tl.uint32), (element >> 32).to(tl.uint32)
     bits = tl.philox(seed, low, high, low * 0 + tl.cast(stream, tl.uint32), low * 0)[0]
     return (bits >> 8).to(tl.float32) * 5.9604644775390625e-08  # 2 ** -24
-""",
-    "random_bits": """\
-@triton.jit
+
 def random_bits(seed, element, stream):
     zero = tl.full([], 0, tl.uint32)
     key, offset, _, _ = tl.philox(seed, zero, zero, tl.cast(stream, tl.uint32), zero + 1)
     low, high = element.to(tl.uint32), (element >> 32).to(tl.uint32)
     return philox_2x32(low, high ^ offset, key).to(tl.int32, bitcast=True)
-""",
-    "philox_2x32": """\
-@triton.jit
+
 def philox_2x32(x, y, key):
     for _ in tl.static_range(7):
         x, y = tl.umulhi(x, 0xD256D193) ^ y ^ key, tl.mul(x, 0xD256D193, sanitize_overflow=False)
         key = tl.add(key, 0x9E3779B9, sanitize_overflow=False)
     return x
-""",
-    # An fp32 tile is the sum of three in bf16, whose products with a bf16 one are exact. An
-    # infinity or a NaN counts only in the first, since a lower plane may be zero or of either sign.
-    "dot_in_planes": """\
-@triton.jit
+
+# An fp32 tile is the sum of three in bf16, whose products with a bf16 one are exact. An
+# infinity or a NaN counts only in the first, since a lower plane may be zero or of either sign.
 def dot_in_planes(wide, narrow):
     high = (wide.to(tl.uint32, bitcast=True) & 0xFFFF0000).to(tl.float32, bitcast=True)
     middle = ((wide - high).to(tl.uint32, bitcast=True) & 0xFFFF0000).to(tl.float32, bitcast=True)
     low = (wide - high) - middle
     rest = tl.dot(middle.to(tl.bfloat16), narrow, tl.dot(low.to(tl.bfloat16), narrow))
     return tl.dot(high.to(tl.bfloat16), narrow, tl.where(tl.abs(rest) < float("inf"), rest, 0.0))
-""",
-    # Triton assumes that a contiguous dividend is not negative (its issue 7749), so these divide
-    # the magnitude. That is negative only for the lowest integer, which divides correctly as it is.
-    # They work in 32 bits at least: on an H100, the lowest int16 came out with the wrong sign.
-    "truncated_quotient": """\
-@triton.jit
+
+# Triton assumes that a contiguous dividend is not negative (its issue 7749), so these divide
+# the magnitude. That is negative only for the lowest integer, which divides correctly as it is.
+# They work in 32 bits at least: on an H100, the lowest int16 came out with the wrong sign.
 def truncated_quotient(a, b):
     wide = a + tl.zeros([], tl.int32)
     size = tl.abs(wide)
     result = size // b.to(wide.dtype)
     return tl.where(size == wide, result, -result).to(a.dtype)
-""",
-    "truncated_remainder": """\
-@triton.jit
+
 def truncated_remainder(a, b):
     wide = a + tl.zeros([], tl.int32)
     size = tl.abs(wide)
     result = size % b.to(wide.dtype)
     return tl.where(size == wide, result, -result).to(a.dtype)
-""",
-    "integer_power": """\
-@triton.jit
+
 def integer_power(base, exponent):
     base, exponent = tl.broadcast(base, exponent)
     is_fraction = (exponent < 0) & (tl.abs(base) != 1)
@@ -73,37 +57,25 @@ def integer_power(base, exponent):
         result = tl.where((exponent & 1) != 0, result * base, result)
         base, exponent = base * base, exponent >> 1
     return tl.where(is_fraction, result * 0, result)
-""",
-    "flushed_exp2": """\
-@triton.jit
+
 def flushed_exp2(x):
     return tl.exp2(x)
-""",
-    "flushed_reciprocal": """\
-@triton.jit
+
 def flushed_reciprocal(x):
     return 1 / x
-""",
-    "quick_tanh": """\
-@triton.jit
+
 def quick_tanh(x):
     return tl.fma(flushed_reciprocal(flushed_exp2(x * 2.8853900817779268) + 1), -2.0, 1.0)
-""",
-    "tanh_for_bf16": """\
-@triton.jit
+
 def tanh_for_bf16(x):
     return quick_tanh(x)
-""",
-    # The quarter keeps the reciprocal from being flushed where the result is subnormal.
-    "quick_sigmoid": """\
-@triton.jit
+
+# The quarter keeps the reciprocal from being flushed where the result is subnormal.
 def quick_sigmoid(x):
     return flushed_reciprocal(tl.fma(flushed_exp2(x * -1.4426950408889634), 0.25, 0.25)) * 0.25
-""",
-    # The polynomial is a minimax fit of log2(cdf(-t)) / 2. It keeps falling where that underflows.
-    # Squaring a root keeps a subnormal result from being flushed.
-    "quick_normal_cdf": """\
-@triton.jit
+
+# The polynomial is a minimax fit of log2(cdf(-t)) / 2. It keeps falling where that underflows.
+# Squaring a root keeps a subnormal result from being flushed.
 def quick_normal_cdf(x):
     t = tl.abs(x)
     power = tl.fma(tl.fma(t, -7.54434558e-10, 6.06138945e-08), t, -2.08723105e-06)
@@ -112,10 +84,8 @@ def quick_normal_cdf(x):
     power = tl.fma(tl.fma(power, t, -0.229172396), t, -0.575627279)
     root = flushed_exp2(tl.fma(power, t, -0.5))
     return tl.where(x > 0, tl.fma(root * -1.0, root, 1.0), root * root)
-""",
-    # The same for GELU's slope at -t, once its zero is divided out, so that nothing cancels there.
-    "quick_gelu_slope": """\
-@triton.jit
+
+# The same for GELU's slope at -t, once its zero is divided out, so that nothing cancels there.
 def quick_gelu_slope(x):
     t = tl.abs(x)
     power = tl.fma(tl.fma(t, -4.69589142e-09, 2.91018278e-07), t, -7.63398096e-06)
@@ -125,41 +95,30 @@ def quick_gelu_slope(x):
     root = flushed_exp2(tl.fma(power, t, -0.294202278))
     part = (0.7517915246935644 - t) * root
     return tl.where(x > 0, tl.fma(part * -1.0, root, 1.0), part * root)
-""",
-    "rounded_to_bf16": """\
-@triton.jit
+
 def rounded_to_bf16(x):
     return x.to(tl.bfloat16).to(tl.float32)
-""",
-    "rounded_to_f16": """\
-@triton.jit
+
 def rounded_to_f16(x):
     return x.to(tl.float16).to(tl.float32)
-""",
-    "rounded_to_tf32": """\
-@triton.jit
+
 def rounded_to_tf32(x):
     return x
-""",
-    # A GPU converts integers at an eighth of the rate at which it adds.
-    "byte_as_float": """\
-@triton.jit
+
+# A GPU converts integers at an eighth of the rate at which it adds.
 def byte_as_float(x):
     return (x.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0  # 2 ** 23
-""",
-    # For a scalar. ptxas keeps a loop's counters in uniform registers only if it can tell that all
-    # threads of a warp have the same bounds.
-    "warp_uniform": """\
-@triton.jit
+
+# For a scalar. ptxas keeps a loop's counters in uniform registers only if it can tell that all
+# threads of a warp have the same bounds.
 def warp_uniform(x):
     return x
-""",
-    "trap_unless": """\
-@triton.jit
+
 def trap_unless(x):
     return x
-""",
-}
+"""
+_DEFINITIONS = re.findall(r"def (\w+)\((.*)\):\n((?:    .*\n)+)", _SOURCE)
+HELPERS = fp8_helpers(None) | {name: (given, body) for name, given, body in _DEFINITIONS}
 _PHILOX_START = (
     ".reg .b32 x, y, key, high; .reg .b64 both; mov.b32 x, $1; mov.b32 y, $2; mov.b32 key, $3;"
 )
@@ -189,14 +148,11 @@ def helpers_called_by(code: str, known: Specialisation) -> dict[str, str]:
     """The source of each, and of those that it calls."""
     found: dict[str, str] = {}
     for name in (name for name in HELPERS if re.search(rf"\b{name}\(", code)):
-        source = fp8_helpers(known.gpu_with_fp8)[name] if name in _FP8 else HELPERS[name]
-        header, _, body = source.partition(":\n")
+        given, body = fp8_helpers(known.gpu_with_fp8)[name] if "_f8" in name else HELPERS[name]
         if known.may_use_ptx and name in _PTX:
-            given = header.partition("(")[2].rstrip(")")
-            registers = "=r" + ",r" * len(given.split(","))
-            arguments = (
-                f'"{_PTX[name]}", "{registers}", [{given}], x.dtype, {name not in _IMPURE}, 1'
-            )
+            registers, is_pure = "=r" + ",r" * len(given.split(",")), name not in _IMPURE
+            arguments = f'"{_PTX[name]}", "{registers}", [{given}], x.dtype, {is_pure}, 1'
             body = f"    return tl.inline_asm_elementwise({arguments})\n"
-        found |= helpers_called_by(body, known) | {name: f"{header}:\n{body}"}
+        found |= helpers_called_by(body, known)
+        found[name] = f"@triton.jit\ndef {name}({given}):\n{body}"
     return found

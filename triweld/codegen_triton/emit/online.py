@@ -1,6 +1,7 @@
-"""Sums that would wait for another reduction of their row, computed in the same pass instead.
+"""Sums around a row's maximum or mean, in the same loop that finds it.
 
-Each function writes one step of the loop, and gives what finishes the sum after it.
+A loop sums around what it has seen so far, and moves the sum afterwards. For the parts of a row
+that different programs take, `fusion/rewrites/merging.py` does the same.
 """
 
 from __future__ import annotations
@@ -10,54 +11,82 @@ from collections.abc import Callable
 
 import torch
 
-from triweld.codegen_triton.emit.reducer import Reducer
+from triweld.codegen_triton.emit.reducer import Reducer, combined
 from triweld.codegen_triton.emit.terms import Term, constant, convert
-from triweld.graph.nodes import Node
-from triweld.graph.ops.pointwise import add, minimum
+from triweld.codegen_triton.emit.writer import loops_of
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.pointwise import add, exp, maximum
 from triweld.graph.ops.shifted_sums import Shifted
 from triweld.graph.symbolic.indexing import broadcast_index
 
+Finish = Callable[[Term], None]  # it follows the loop, and is given the row's true shift
+
+
+class OnlineSoftmax:
+    """The running maximum of each row, and the exponentials around it."""
+
+    def __init__(self, reducer: Reducer, node: Node, dtype: torch.dtype) -> None:
+        self.reducer, self.lowest = reducer, constant(-math.inf, dtype)
+        self.row_max = reducer.carried((node, "max"), self.lowest, reducer.rows)
+
+    def step(self, x: Term) -> tuple[Term, Term]:
+        """Take in a tile. Gives its weights, and the factor that rescales all earlier ones."""
+        reducer, assign, dtype = self.reducer, self.reducer.writer.assign, self.lowest.dtype
+        tile = reducer.padded(x, self.lowest, 1)
+        raised = combined(maximum, self.row_max, reducer.reduced(maximum, tile, 1))
+        new_max = assign(raised, dtype, reducer.tile, "row_max").code
+        # An infinite maximum would give `inf - inf`.
+        finite = f'tl.where(tl.abs({new_max}) < float("inf"), {new_max}, 0)'
+        shift = assign(finite, dtype, reducer.tile, "shift")
+        weights, rescaling = self._exp(tile, shift), self.rescaling(shift)
+        reducer.update(self.row_max, new_max)
+        return weights, rescaling
+
+    def rescaling(self, shift: Term) -> Term:
+        """The factor that moves the weights so far to around `shift`."""
+        return self._exp(self.row_max, convert(shift, self.lowest.dtype))
+
+    def _exp(self, x: Term, shift: Term) -> Term:
+        code = self.reducer.spelling(exp, x.dtype, True).format(f"({x.code} - {shift.code})")
+        return self.reducer.writer.assign(code, x.dtype, loops_of([x, shift]))
+
 
 def accumulate_online(reducer: Reducer, node: Node, shifted: Shifted) -> Callable[[], None]:
-    x = reducer.emitter.value(shifted.x, reducer.reads[node])
-    step = _softmax_step if shifted.is_exponential else _welford_step
-    finish_at = step(reducer, node, shifted, convert(x, shifted.x.dtype))
+    """Write one step of a shifted sum. Gives what finishes it after the loop."""
+    x = convert(reducer.value(shifted.x, reducer.reads[node]), shifted.x.dtype)
+    if shifted.is_exponential:
+        finish = _softmax_step(reducer, node, x)
+    else:
+        finish = _welford_step(reducer, node, x, shifted.mask)
     at = broadcast_index(reducer.reads[node], shifted.shift.shape)
-    return lambda: finish_at(reducer.emitter.value(shifted.shift, at).code)
+    return lambda: finish(reducer.value(shifted.shift, at))
 
 
-def _softmax_step(reducer: Reducer, node: Node, shifted: Shifted, x: Term) -> Callable[[str], None]:
-    """A row has one running maximum, not one for each lane, so an element takes only one `exp`.
+def _softmax_step(reducer: Reducer, node: Node, x: Term) -> Finish:
+    """Each lane sums its weights. They share the row's maximum, so an element takes one `exp`."""
+    softmax = OnlineSoftmax(reducer, node, x.dtype)
+    total = reducer.carried(node, constant(0, x.dtype), reducer.tile)
+    weights, rescaling = softmax.step(x)
+    # After an infinity the factor is infinite too, and would make NaN of a lane's zero.
+    reducer.update(total, f"{total.code} * tl.minimum({rescaling.code}, 1.0) + {weights.code}")
 
-    That maximum is kept finite, since an infinite one would give `inf - inf`.
-    """
-    writer, largest = reducer.writer, torch.finfo(x.dtype).max
-    tile = reducer.padded(x, constant(-math.inf, x.dtype), 1)
-    row_max = reducer.declare(constant(-largest, x.dtype), frozenset(reducer.variables[:1]))
-    total = reducer.declare(constant(0, x.dtype), reducer.tile)
-    higher = reducer.combined(minimum, reducer.raised(row_max, tile), constant(largest, x.dtype))
-    shift = writer.assign(higher, x.dtype, reducer.tile, "shift").code
-    rescaled = f"{total.code} * libdevice.exp({row_max.code} - {shift})"
-    reducer.update(total, f"{rescaled} + libdevice.exp({tile.code} - {shift})")
-    reducer.update(row_max, shift)
+    def finish(shift: Term) -> None:
+        code = f"{reducer.reduced(add, total, 1).code} * {softmax.rescaling(shift).code}"
+        reducer.define(node, reducer.writer.assign(code, x.dtype, reducer.rows))
 
-    def finish_at(final: str) -> None:
-        code = f"{reducer.reduced(add, total, 1)} * libdevice.exp({row_max.code} - {final})"
-        reducer.emitter.computed[node.result] = writer.assign(code, x.dtype, row_max.loops)
-
-    return finish_at
+    return finish
 
 
-def _welford_step(reducer: Reducer, node: Node, shifted: Shifted, x: Term) -> Callable[[str], None]:
+def _welford_step(reducer: Reducer, node: Node, x: Term, mask: Value | None) -> Finish:
     """Welford's method: each lane keeps a count, a mean, and squared deviations from that mean."""
     writer, zero, tile = reducer.writer, constant(0, x.dtype), reducer.tile
-    masks = writer.loop_masks(reducer.variables[1:])
-    if (mask := shifted.mask) is not None:
-        masks.append(reducer.emitter.value(mask, broadcast_index(reducer.reads[node], mask.shape)))
+    masks = writer.loop_masks("r")
+    if mask is not None:
+        masks.append(reducer.value(mask, broadcast_index(reducer.reads[node], mask.shape)))
+    lanes = loops_of(masks) | frozenset("r" if writer.schedule.config.peeled else "")
+    count = reducer.carried((node, "count"), zero, lanes)
+    mean, squares = (reducer.carried((node, name), zero, tile) for name in ("mean", "squares"))
     counts = writer.all_of(masks) if masks else None
-    lanes = frozenset(reducer.variables[1:] if writer.schedule.config.peeled else ())
-    count = reducer.declare(zero, lanes | counts.loops if counts else lanes)
-    mean, squares = reducer.declare(zero, tile), reducer.declare(zero, tile)
     reducer.update(count, f"{count.code} + {convert(counts, x.dtype).code if counts else 1}")
     element = f"tl.where({counts.code}, {x.code}, {mean.code})" if counts else x.code
     deviation = writer.assign(f"{element} - {mean.code}", x.dtype, tile).code
@@ -65,9 +94,11 @@ def _welford_step(reducer: Reducer, node: Node, shifted: Shifted, x: Term) -> Ca
     reducer.update(mean, f"{mean.code} + {move}")
     reducer.update(squares, f"{squares.code} + {deviation} * ({deviation} - {move})")
 
-    def finish_at(final: str) -> None:
-        gap = writer.assign(f"tl.where({count.code} > 0, {mean.code} - {final}, 0)", x.dtype, tile)
-        code = f"{squares.code} + {count.code} * {gap.code} * {gap.code}"
+    def finish(final: Term) -> None:
+        """Chan's formula merges the lanes."""
+        code = f"tl.where({count.code} > 0, {mean.code} - {final.code}, 0)"
+        gap = writer.assign(code, x.dtype, tile).code
+        code = f"{squares.code} + {count.code} * {gap} * {gap}"
         reducer.finish(node, writer.assign(code, x.dtype, tile))
 
-    return finish_at
+    return finish

@@ -18,21 +18,20 @@ from triweld.graph.symbolic.indexing import offset_of
 def store_all(
     emitter: Emitter, outputs: Iterable[Value], guard: Callable[[Value], Guards] = lambda _: ()
 ) -> None:
-    """Compute every output before storing any, since a store may overwrite an input."""
+    """Store these outputs. All are computed first, since a store may overwrite an input."""
     writer = emitter.writer
     pending = [(value, *_store(emitter, value, guard(value))) for value in outputs]
     if any(value.made_by(write) for value, _, _ in pending):
         # Several threads may hold one element, and all must have loaded it by now.
         writer.write("tl.debug_barrier()", frozenset().union(*(loops for *_, loops in pending)))
-    writer.lines += writer.last_lines
-    writer.last_lines.clear()
+    writer.write_deferred_asserts()
     for _, statement, loops in pending:
         writer.write(statement, loops)
 
 
 def _store(emitter: Emitter, value: Value, guards: Guards) -> tuple[str, frozenset[str]]:
     """The statement, and the loops that it varies over."""
-    writer, pointer = emitter.writer, emitter.pointers[value]
+    writer = emitter.writer
     at, loops, _ = writer.schedule.stores[value]
     assert loops is not None
     if (scatter := value.made_by(put)) is not None:
@@ -44,10 +43,10 @@ def _store(emitter: Emitter, value: Value, guards: Guards) -> tuple[str, frozens
     assert not stray, f"{value.type} varies over {set(stray)}, but its address does not"
     offset = offset_of(at, writer.schedule.strides[value])
     is_plain = not guards and overwritten(value) is None
-    if is_plain and (statement := store_tile(writer, value, pointer, offset, term)):
+    if is_plain and (statement := store_tile(writer, value, offset, term)):
         return statement, loops
     mask = writer.mask_for(loops, guards)
-    address = writer.address(pointer, offset, loops | term.loops)
+    address = writer.address(value, offset, loops | term.loops)
     parts = [address, term, *([mask] if mask else [])]
     arguments = writer.arguments(parts, transposed=writer.hides_a_run(offset))
     if scatter is not None and scatter.attrs["add"]:

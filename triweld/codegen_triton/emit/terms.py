@@ -6,12 +6,16 @@ An fp8 is held as whatever its helpers say: as its bits, unless the chip has suc
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from triweld.graph.ops.creation import number_tensor
 from triweld.graph.types import DTYPE_NAMES, HALF_FLOATS, QUARTER_FLOATS, widened
+
+_INFIX = re.compile(r"\{0\} \S+ \{1\}")
 
 
 class Term(NamedTuple):
@@ -29,7 +33,7 @@ def triton_type(dtype: torch.dtype) -> str:
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Triton's one-bit sum is an exclusive or, where torch's saturates."""
+    """The dtype to compute in. Triton's sum of bools is an exclusive or, so they are widened."""
     return torch.int32 if dtype == torch.bool else widened(dtype)
 
 
@@ -54,6 +58,12 @@ def bare(term: Term) -> str:
     if _is_negative_zero(number) or not (number == 0 or 1e-30 < abs(number) < 2**31):
         return term.code
     return repr(number)
+
+
+def filled(template: str, operands: Sequence[Term]) -> str:
+    """An op's Triton template with these operands."""
+    is_infix = any(term.number is None for term in operands) and _INFIX.fullmatch(template)
+    return template.format(*(bare(term) if is_infix else term.code for term in operands))
 
 
 def convert(term: Term, dtype: torch.dtype) -> Term:

@@ -28,11 +28,11 @@ class _Block(NamedTuple):
         return VARIABLES[self.variables[-1]][1] == 0
 
 
-def load_tile(writer: Writer, tensor: Value, pointer: str, offset: Size) -> Term | None:
-    """Only what a loop streams is loaded so: its operands, and attention's biases and masks."""
+def load_tile(writer: Writer, tensor: Value, offset: Size) -> Term | None:
+    """Load what a loop streams: its operands, and attention's biases and masks."""
     loops = writer.index(offset).loops
     is_streamed = loops & writer.open_variables
-    if not is_streamed or (block := _block(writer, tensor, pointer, offset)) is None:
+    if not is_streamed or (block := _block(writer, tensor, offset)) is None:
         return None
     code = f"{block.descriptor}.load({block.origin})"
     code = f"tl.reshape({code}, [{', '.join(block.sizes[-2:])}])" if len(block.sizes) > 2 else code
@@ -40,9 +40,9 @@ def load_tile(writer: Writer, tensor: Value, pointer: str, offset: Size) -> Term
     return writer.assign(code + " != 0" * (tensor.dtype == torch.bool), tensor.dtype, loops)
 
 
-def store_tile(writer: Writer, tensor: Value, pointer: str, offset: Size, term: Term) -> str | None:
+def store_tile(writer: Writer, tensor: Value, offset: Size, term: Term) -> str | None:
     """The statement, for the caller to write."""
-    if (block := _block(writer, tensor, pointer, offset, is_a_store=True)) is None:
+    if (block := _block(writer, tensor, offset, is_a_store=True)) is None:
         return None
     code = writer.broadcast(term, frozenset(block.variables)).code
     code = f"tl.trans({code})" if block.is_transposed else code
@@ -50,9 +50,7 @@ def store_tile(writer: Writer, tensor: Value, pointer: str, offset: Size, term: 
     return f"{block.descriptor}.store({block.origin}, {code})"
 
 
-def _block(
-    writer: Writer, tensor: Value, pointer: str, offset: Size, is_a_store: bool = False
-) -> _Block | None:
+def _block(writer: Writer, tensor: Value, offset: Size, is_a_store: bool = False) -> _Block | None:
     config = writer.schedule.config
     access = _access(writer, tensor.dtype, offset, is_a_store) if config.tma else None
     if access is None or not set(access.loops) <= VARIABLES.keys():
@@ -61,9 +59,10 @@ def _block(
     batch = len(access.shape) - len(loops)
     if is_a_store and not writer.ends.keys().isdisjoint(loops):  # it would reach the next group
         return None
-    lengths = [config.blocks[loop] // (2 if loop in writer.subtiled else 1) for loop in loops]
+    lengths = [config.blocks[loop] // (2 if loop in writer.halved else 1) for loop in loops]
     descriptor = Descriptor(tensor, access.shape, access.strides, (*[1] * batch, *lengths))
-    name = writer.descriptors.setdefault(descriptor, f"{pointer}_desc{len(writer.descriptors)}")
+    name = f"{writer.pointers[tensor]}_desc{len(writer.descriptors)}"
+    name = writer.descriptors.setdefault(descriptor, name)
     origin = [writer.index(i).code for i in access.origin]
     for axis, start in enumerate(map(writer.starts.__getitem__, access.loops), batch):
         origin[axis] = start if origin[axis] == "0" else f"{start} + {origin[axis]}"
@@ -74,11 +73,8 @@ def _block(
 def _access(writer: Writer, dtype: torch.dtype, offset: Size, is_a_store: bool) -> TmaAccess | None:
     known, itemsize = writer.schedule.specialisation, dtype.itemsize
     # Triton's own pipeline fetches no vector of narrow elements ahead, so each step would wait.
-    if (
-        dtype in _NARROW
-        and not is_a_store
-        and (vector := key_vector_access(offset, itemsize, known))
-    ):
+    is_narrow_load = dtype in _NARROW and not is_a_store
+    if is_narrow_load and (vector := key_vector_access(offset, itemsize, known)):
         block_bytes = writer.schedule.config.blocks["j"] * itemsize
         return vector if block_bytes >= GpuTarget.tma_stage_bytes else None
     is_operand = not is_a_store and dtype in (torch.int8, *QUARTER_FLOATS)

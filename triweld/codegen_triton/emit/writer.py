@@ -1,19 +1,21 @@
-"""The source of one kernel as it grows: its parameters, loop variables and masks.
+"""The source of one kernel as it grows: its parameters, its nested scopes, and its loop variables.
 
 It does two optimisations as it goes. Equal expressions are assigned once, and a statement that
-does not vary with the open loop is hoisted out of it.
+does not vary with a loop is hoisted out of it. A loop takes its *step* as a function, so that it
+may write that more than once.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from triweld.codegen_triton.emit.terms import Term
+from triweld.codegen_triton.emit.terms import Term, triton_type
 from triweld.fusion.schedule.program import Schedule
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Value
@@ -29,7 +31,7 @@ from triweld.graph.symbolic.expressions import (
     variable,
     variables_of,
 )
-from triweld.graph.symbolic.indexing import Shape, by_blocks
+from triweld.graph.symbolic.indexing import Shape, by_blocks, counter
 from triweld.support.compat.of_triton import LANES_DEFAULT_TO_THE_LAST_AXIS
 from triweld.support.names import Namer
 
@@ -48,6 +50,8 @@ VARIABLES = {
     "e": ("e", 1),
 }
 STREAMED = ("k_left", "k_right", "j", "j_down")  # the variables of a main loop
+STEP = frozenset("g")  # that of a loop which takes no blocks
+T = TypeVar("T")
 
 
 class Descriptor(NamedTuple):
@@ -59,32 +63,52 @@ class Descriptor(NamedTuple):
     block: tuple[int, ...]
 
 
+@dataclass
+class Scope:
+    """The body of a loop. With no `variables`, nothing is hoisted out of it."""
+
+    header: str = ""
+    variables: frozenset[str] = frozenset()
+    whole: str = ""  # the loops whose blocks need no masks in here
+    lines: list[str] = field(default_factory=list)
+
+
 class Writer:
-    def __init__(self, schedule: Schedule, program_id: str) -> None:
-        self.schedule, self.extents = schedule, dict(schedule.nest.extents)
+    """`pointers` has the name of each of the kernel's tensors."""
+
+    def __init__(self, schedule: Schedule, program_id: str, pointers: Mapping[Value, str]) -> None:
+        self.schedule, self.pointers, self.extents = schedule, pointers, dict(schedule.nest.extents)
         self.index_dtype = torch.int64 if schedule.uses_int64 else torch.int32
         self.to_index_type = ".to(tl.int64)" if schedule.uses_int64 else ""
         self.program_id = program_id + self.to_index_type
-        self.masked = schedule.masked  # the loops whose current block may be ragged
-        self.namer = Namer()
+        self.namer, self.has_asserts = Namer(), False
         self.lines: list[str] = []
-        self.last_lines: list[str] = []  # asserts that wait until just before the stores
         self.helpers: dict[str, str] = {}  # the source of device functions, by name
         self.memo: dict[Hashable, Term] = {}
         # Parameters, each with its name. Random streams are passed so that equal layers share code.
         self.sizes: dict[Expr, str] = {}
         self.streams: dict[int, str] = {}
         self.descriptors: dict[Descriptor, str] = {}
-        self.has_asserts = self.may_flush_subnormals = False
-        self.loaded_indices: dict[str, frozenset[str]] = {}  # of gathers, with what they vary over
-        self.subtiled: frozenset[str] = frozenset()  # the loops whose blocks are now half as long
         self.starts: dict[str, str] = {}  # the first index of each variable's current block
         self.ends: dict[str, str] = {}  # of the loops that are cut into groups at run time
-        self.open_variables: frozenset[str] = frozenset()  # those of the loop being written
-        self._loop_lines: list[str] = []
+        self.halved: set[str] = set()  # the loops whose blocks are now half as long
+        self._scopes = [Scope(lines=self.lines)]
+        self._computed_indices: dict[str, frozenset[str]] = {}  # with what each varies over
+        self._deferred: list[str] = []  # asserts that wait until just before the stores
+
+    @property
+    def open_variables(self) -> frozenset[str]:
+        """Those of the innermost loop that is being written."""
+        return self._scopes[-1].variables
 
     def write(self, line: str, loops: frozenset[str] = frozenset()) -> None:
-        (self._loop_lines if loops & self.open_variables else self.lines).append(line)
+        """Add a statement to the outermost scope that has all the `loops` that it varies over."""
+        holders = (x for x in reversed(self._scopes) if x.variables & loops or not x.variables)
+        next(holders).lines.append(line)
+
+    def write_all(self, *lines: str, loops: frozenset[str] = frozenset()) -> None:
+        for line in lines:
+            self.write(line, loops)
 
     def assign(self, code: str, dtype: torch.dtype, loops: frozenset[str], stem: str = "t") -> Term:
         """A name for `code`, which has no side effect."""
@@ -93,11 +117,17 @@ class Writer:
             self.write(f"{self.memo[code].code} = {code}", loops)
         return self.memo[code]
 
-    def named(self, term: Term) -> Term:
-        return term if term.code.isidentifier() else self.assign(term.code, term.dtype, term.loops)
+    def named(self, term: Term, stem: str = "t") -> Term:
+        return term if term.code.isidentifier() else self.assign(*term[:3], stem)
+
+    def as_index(self, term: Term, extent: Size, stem: str = "t") -> Size:
+        """A computed integer below `extent`, as a variable of index arithmetic."""
+        name = self.named(term, stem).code
+        self._computed_indices[name] = term.loops
+        return counter(name, extent)
 
     def require(self, test: Term, message: str) -> None:
-        """Triton pipelines no loop that has an assert, so a main loop only notes what it finds."""
+        """Assert `test`. Triton pipelines no loop with an assert, so a main loop defers it."""
         self.has_asserts = True
         is_in_a_main_loop = test.loops & self.open_variables and self.schedule.nest.gemms
         if not (is_in_a_main_loop and self.schedule.specialisation.may_use_ptx):
@@ -106,95 +136,106 @@ class Writer:
         name = self.namer.numbered("sound")
         self.write(f"{name} = tl.full({self.block_shape(test.loops)}, 1, tl.int1)")
         self.write(f"{name} &= {test.code}", test.loops)
-        self.last_lines.append(self._assertion(name, message))
+        self._deferred.append(self._assertion(name, message))
 
-    def start_variable(self, name: str, first: str) -> None:
-        """Define a loop variable as one block of indices from `first` on, and its mask."""
+    def write_deferred_asserts(self) -> None:
+        while self._deferred:
+            self.write(self._deferred.pop(0))
+
+    def resize(self, loop: str, extent: Size) -> None:
+        """From here on, `loop` has another extent than in the nest."""
+        self.extents[loop] = extent
+
+    def start_variable(self, name: str, first: str, end: str = "", halved: bool = False) -> None:
+        """Define a loop variable as one block of indices from `first` on, and its mask.
+
+        `end` is where its loop ends, if that is known only at run time.
+        """
         loop, axis = VARIABLES[name]
         self.starts[name] = first or "0"
-        self.forget(frozenset([name]))
+        self.ends |= {loop: end} if end else {}
+        self.halved |= {loop} if halved else set()
         steps = f"tl.arange(0, {self.block(loop)})" + self.to_index_type
         steps += ("[:, None]", "[None, :]")[axis] if len(self.extents) > 1 else ""
-        self.write(f"{name} = {f'{first} + ' if first else ''}{steps}", frozenset([name]))
-        if loop in self.masked:
-            end = self.ends.get(loop) or self.index(self.extents[loop]).code
-            self.write(f"{name}_mask = {name} < {end}", frozenset([name]))
+        mask = self.is_masked(loop) and f"{name} < {end or self.index(self.extents[loop]).code}"
+        self.set_variable(name, f"{first} + {steps}" if first else steps, mask or "")
+
+    def set_variable(self, name: str, indices: str, mask: str) -> None:
+        self._forget(loops := frozenset([name]))
+        self.write(f"{name} = {indices}", loops)
+        if mask:
+            self.write(f"{name}_mask = {mask}", loops)
 
     @contextlib.contextmanager
-    def loop(self, loop: str, part_size: int | None = None, span: str = "") -> Iterator[None]:
-        """Statements written in here repeat for each block of the loop, or of the current part.
+    def scope(self, header: str, variables: Iterable[str] = (), whole: str = "") -> Iterator[Scope]:
+        """Open a loop, for the statements that vary with its `variables`."""
+        self._scopes.append(scope := Scope(header, frozenset(variables), whole))
+        yield scope
+        self._forget(self._scopes.pop().variables)
+        self._scopes[-1].lines += [f"{scope.header}:", *indented(scope.lines)]
 
-        `span` gives another start and end, as for `range`.
-        """
-        span = span or f"0, {self.end(part_size or self.extents[loop])}"
-        with self.blocks(loop, f"part * {part_size} + start" if part_size else "start") as lines:
+    @contextlib.contextmanager
+    def steps(self, count: str) -> Iterator[None]:
+        """Open a loop in which the scalar `g` counts to `count`."""
+        with self.scope(f"for step in range(0, {count})", STEP):
+            self.write(f"g = tl.cast(step, {triton_type(self.index_dtype)})", STEP)
             yield
-        steps, stages = f"range({span}, {block_name(loop)})", self.schedule.config.stages
-        # Unless asked, Triton does not pipeline the load of an index that only a narrow load uses.
-        if stages > 1 and any(
-            "k_right" in x or "k_left" in x for x in self.loaded_indices.values()
-        ):
-            steps = f"tl.{steps[:-1]}, num_stages={stages})"
-        self.lines += [f"for start in {steps}:", *indented(lines)]
 
-    def peeled_loop(self, loop: str, edges: str = "") -> Iterator[None]:
-        """As `loop`, but the caller writes the body twice: without masks, then for the tail.
+    def loop(self, loop: str, step: Callable[[], T], edges: str = "") -> T:
+        """Write `step` for each block of a loop, and give what it last gave.
 
-        A tile that is ragged along one of the loops in `edges` takes all its steps in the tail.
+        A peeled loop is written twice: without masks, and then for its tail. A tile that is ragged
+        along one of the loops in `edges` takes all its steps in the tail.
         """
         end, block = self.end(self.extents[loop]), block_name(loop)
+        if not (self.schedule.config.peeled and any(map(self.is_masked, loop + edges))):
+            return self.blocks(loop, f"0, {end}", step)
         inside = [
             f"({self.starts[x]} + {block_name(x)} <= {self.end(self.extents[x])})" for x in edges
         ]
         code = f"({end}) // {block} * {block}"
         code = f"tl.where({' & '.join(inside)}, {code}, 0)" if edges else code
         tail = self.assign(code, self.index_dtype, frozenset(edges), "tail").code
-        with self.unmasked(loop + edges), self.blocks(loop) as lines:
-            yield
-        self.lines += [f"for start in range(0, {tail}, {block}):", *indented(lines)]
-        with self.blocks(loop) as lines:
-            yield
-        steps = f"tl.range({tail}, {end}, {block}, num_stages=1)"
-        self.lines += [f"for start in {steps}:", *indented(lines)]
+        self.blocks(loop, f"0, {tail}", step, whole=loop + edges)
+        return self.blocks(loop, f"{tail}, {end}", step, stages=1)
 
-    @contextlib.contextmanager
-    def unmasked(self, loops: Iterable[str]) -> Iterator[None]:
-        """For code that runs only where these loops' blocks are whole."""
-        self.masked = self.schedule.masked.difference(loops)
-        yield
-        self.masked = self.schedule.masked
-
-    @contextlib.contextmanager
-    def blocks(self, loop: str, first: str = "start") -> Iterator[list[str]]:
-        """The body of a loop over blocks, with its variables defined."""
+    def blocks(
+        self,
+        loop: str,
+        span: str,
+        step: Callable[[], T],
+        first: str = "start",
+        end: str = "",
+        whole: str = "",
+        stages: int = 0,
+    ) -> T:
+        """Write `step` for each block in `span`, which is a start and a stop as for `range`."""
         names = [name for name, (counted, _) in VARIABLES.items() if counted == loop]
-        with self.loop_body([*names, f"{loop}_step"]) as lines:
+        with self.scope("", [*names, f"{loop}_step"], whole) as scope:
             for name in names:
-                self.start_variable(name, first)
-            yield lines
+                self.start_variable(name, first, end)
+            result, span = step(), f"{span}, {block_name(loop)}"
+            # Unless asked, Triton does not pipeline the load of an index that a narrow load uses.
+            gathers = any(x & {"k_left", "k_right"} for x in self._computed_indices.values())
+            if gathers and self.schedule.config.stages > 1:
+                stages = self.schedule.config.stages
+            steps = f"tl.range({span}, num_stages={stages})" if stages else f"range({span})"
+            scope.header = f"for start in {steps}"
+        return result
 
-    @contextlib.contextmanager
-    def loop_body(self, variables: Iterable[str]) -> Iterator[list[str]]:
-        """Collect the statements that vary with `variables`. The caller writes the loop."""
-        self.open_variables = frozenset(variables)
-        yield self._loop_lines
-        self.forget(self.open_variables)
-        self._loop_lines, self.open_variables = [], frozenset()
-
-    def forget(self, loops: frozenset[str]) -> None:
-        """Terms that vary over `loops` are out of date, or out of scope."""
-        for key in [key for key, term in self.memo.items() if term.loops & loops]:
-            del self.memo[key]
+    def is_masked(self, loop: str) -> bool:
+        """Whether the loop's current block may be ragged."""
+        return loop in self.schedule.masked and not any(loop in x.whole for x in self._scopes)
 
     def block(self, loop: str) -> str:
-        return f"{block_name(loop)} // 2" if loop in self.subtiled else block_name(loop)
+        return f"{block_name(loop)} // 2" if loop in self.halved else block_name(loop)
 
     def count_blocks(self, loop: str) -> str:
         block = block_name(loop)
         return f"({self.index(self.extents[loop]).code} + {block} - 1) // {block}"
 
     def index(self, size: Size) -> Term:
-        """Integer arithmetic. Unlike other terms, its code may need parentheses."""
+        """The source of integer arithmetic. Unlike other terms, it may need parentheses."""
         for name in sorted(self.open_variables.intersection(STREAMED, variables_of([size]))):
             if (loop := VARIABLES[name][0]) in self.ends:  # its blocks start anywhere
                 continue
@@ -203,7 +244,7 @@ class Writer:
                 size, name, block, variable(f"{loop}_step", ceil_divide(extent, block))
             )
         names: Any = () if isinstance(size, int) else size.variables
-        loops = frozenset().union(*(self.loaded_indices.get(name, [name]) for name in names))
+        loops = frozenset().union(*(self._computed_indices.get(name, [name]) for name in names))
         return Term(render(size, self._render_atom), self.index_dtype, loops)
 
     def size_parameter(self, size: Expr, name: str = "") -> str:
@@ -225,7 +266,7 @@ class Writer:
         return [
             Term(f"{name}_mask", torch.bool, frozenset([name]))
             for name in VARIABLES
-            if name in loops and VARIABLES[name][0] in self.masked
+            if name in loops and self.is_masked(VARIABLES[name][0])
         ]
 
     def mask_for(self, loops: frozenset[str], guards: Sequence[Term] = ()) -> Term | None:
@@ -237,6 +278,14 @@ class Writer:
         if len(masks) == 1:
             return masks[0]
         return self.assign(" & ".join(m.code for m in masks), torch.bool, loops_of(masks), "mask")
+
+    def where(self, masks: Sequence[Term], term: Term, other: Term) -> Term:
+        """`term` where all the `masks` hold, and `other` elsewhere."""
+        if not masks:
+            return term
+        mask = self.all_of(masks)
+        code = f"tl.where({mask.code}, {term.code}, {other.code})"
+        return self.assign(code, term.dtype, loops_of([mask, term, other]))
 
     def block_shape(self, loops: Iterable[str]) -> str:
         sizes = ["1"] * min(len(self.extents), 2)
@@ -251,9 +300,9 @@ class Writer:
         loops |= term.loops
         return Term(f"tl.broadcast_to({term.code}, {self.block_shape(loops)})", term.dtype, loops)
 
-    def address(self, pointer: str, offset: Size, loops: frozenset[str]) -> Term:
+    def address(self, tensor: Value, offset: Size, loops: frozenset[str]) -> Term:
         """The pointers at `offset`, with a lane for each iteration of `loops`."""
-        term = self.index(offset)
+        pointer, term = self.pointers[tensor], self.index(offset)
         code = pointer if offset == 0 else f"{pointer} + {_parenthesised(term)}"
         return self.broadcast(term._replace(code=code), loops)
 
@@ -284,10 +333,16 @@ class Writer:
         code = self.index(extent).code
         return f"tl.cast({code}, tl.int64)" if self.schedule.uses_int64 else code
 
-    def _assertion(self, test: str, message: str) -> str:
-        """An assert calls a function, and ptxas then makes each `wgmma` wait for the one before.
+    def _forget(self, loops: frozenset[str]) -> None:
+        """Drop the terms that vary over `loops`, which are out of date or out of scope."""
+        for key in [key for key, term in self.memo.items() if term.loops & loops]:
+            del self.memo[key]
 
-        So such a kernel only traps, unless the user follows CUDA's advice for finding the cause.
+    def _assertion(self, test: str, message: str) -> str:
+        """The statement that fails with `message` unless `test` holds.
+
+        An assert calls a function, and ptxas then makes each `wgmma` wait for the one before. So
+        such a kernel only traps, unless the user follows CUDA's advice for finding the cause.
         """
         known, rows = self.schedule.specialisation, self.schedule.config.blocks.get("m", 0)
         has_wgmma = isinstance(gpu := known.target, GpuTarget) and gpu.has_tma and known.may_use_ptx

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from triweld.codegen_triton.emit.emitter import Emitter
 from triweld.codegen_triton.emit.helpers import helpers_called_by
 from triweld.codegen_triton.emit.writer import Descriptor, Writer, block_name
 from triweld.codegen_triton.kernels.attention import emit_attention
@@ -28,7 +27,7 @@ from triweld.graph.nodes import Node, Origin, Value
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import Expr, Size
 
-EMITTERS: dict[type[LoopNest], Callable[[Emitter, Any], None]] = {
+EMITTERS: dict[type[LoopNest], Callable[[Writer, Any], None]] = {
     PointwiseNest: emit_pointwise,
     ScatterNest: emit_pointwise,
     TransposeNest: emit_tiled,
@@ -48,7 +47,7 @@ IMPORTS = (
 
 @dataclass(frozen=True)
 class KernelCode:
-    """Equal for groups that can share a kernel."""
+    """The source of a kernel. Groups for which it is equal share one definition."""
 
     parameters: tuple[str, ...]
     lines: tuple[str, ...]
@@ -61,8 +60,9 @@ class KernelCode:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Its arguments are `tensors`, `descriptors`, `sizes`, `streams` and `blocks`, in that order.
+    """A Triton function, and what it is launched with.
 
+    Its arguments are `tensors`, `descriptors`, `sizes`, `streams` and `blocks`, in that order.
     The tensors are the inputs and then the new outputs. Streams are those of random numbers.
     """
 
@@ -78,7 +78,7 @@ class Kernel:
 
 
 def pointer_names(body: Program) -> dict[Value, str]:
-    """An output that takes over an input's storage goes by that input's name."""
+    """Each tensor's parameter. An output that overwrites an input shares that input's."""
     fresh = [value for value in body.outputs if overwritten(value) is None]
     names: dict[Value, str] = {value: f"in{k}" for k, value in enumerate(body.inputs)}
     names |= {value: f"out{k}" for k, value in enumerate(fresh)}
@@ -90,9 +90,9 @@ def passed_tensors(pointers: Mapping[Value, str]) -> dict[Value, str]:
 
 
 def generate_kernel(schedule: Schedule, program_id: str = PROGRAM_ID) -> Kernel:
-    pointers, writer = pointer_names(schedule.body), Writer(schedule, program_id)
-    tensors, config = passed_tensors(pointers), schedule.config
-    EMITTERS[type(schedule.nest)](Emitter(writer, pointers), schedule.nest)
+    writer = Writer(schedule, program_id, pointer_names(schedule.body))
+    tensors, config, nest = passed_tensors(writer.pointers), schedule.config, schedule.nest
+    EMITTERS[type(nest)](writer, nest)
     blocks = {block_name(loop): block for loop, block in config.blocks.items()}
     parameters = (*tensors.values(), *writer.descriptors.values(), *writer.sizes.values())
     parameters += (*writer.streams.values(), *(f"{name}: tl.constexpr" for name in blocks))
@@ -100,7 +100,8 @@ def generate_kernel(schedule: Schedule, program_id: str = PROGRAM_ID) -> Kernel:
         "num_warps": config.warps,
         "num_stages": config.stages,
         "enable_fp_fusion": False,  # a fused multiply-add would skip one of eager's roundings
-        "enable_reflect_ftz": writer.may_flush_subnormals,
+        # In 16 bits a subnormal weight is lost anyway, and `exp2` is then one instruction.
+        "enable_reflect_ftz": isinstance(nest, AttentionNest) and nest.is_16_bit,
     }
     if config.most_registers:
         options["maxnreg"] = config.most_registers

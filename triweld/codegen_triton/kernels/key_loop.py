@@ -8,14 +8,14 @@ loop of their own, which evaluates no mask.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import torch
 
-from triweld.codegen_triton.emit.emitter import Emitter, Guards
+from triweld.codegen_triton.emit.emitter import Guards
 from triweld.codegen_triton.emit.reducer import Reducer
-from triweld.codegen_triton.emit.terms import Term, arithmetic_dtype, convert
-from triweld.codegen_triton.emit.writer import Writer, indented
+from triweld.codegen_triton.emit.terms import Term, arithmetic_dtype, constant, convert
+from triweld.codegen_triton.emit.writer import T, Writer
 from triweld.fusion.attention.block_mask import LOW_ROW_MAX, WholeBlocks, ruled_out, whole_blocks
 from triweld.fusion.attention.intervals import (
     LoadedBound,
@@ -32,15 +32,18 @@ from triweld.graph.symbolic.expressions import substitute, variable, variables_o
 from triweld.graph.symbolic.indexing import Index, next_power_of_two, offset_of
 
 _WHOLE, _MASKED, _RULED_OUT, _UNVISITED = range(4)
+_RUN = frozenset(["run"])
 
 
-def loops_over_keys(emitter: Emitter, nest: AttentionNest, row_max: Term | None) -> Iterator[None]:
-    """The caller writes one step for each loop.
+def loop_over_keys(
+    scores: Reducer, nest: AttentionNest, row_max: Term | None, step: Callable[[Reducer], T]
+) -> T:
+    """Write `step` for each block of keys that counts. It is given the `scores` of such a block.
 
     If a row has seen only masked scores, its program visits the skipped blocks after all. Eager's
     softmax of such a row is uniform or NaN, so every key counts.
     """
-    writer, known = emitter.writer, emitter.writer.schedule.specialisation
+    writer, known = scores.writer, scores.writer.schedule.specialisation
     rows, keys = (known.largest(nest.extents[loop]) for loop in "mj")
     is_decoding = row_max is not None and rows <= known.target.most_decoding_rows
     scans_masks = is_decoding and keys <= known.target.longest_scanned_mask
@@ -49,26 +52,17 @@ def loops_over_keys(emitter: Emitter, nest: AttentionNest, row_max: Term | None)
     # Going back for scores of -inf changes nothing.
     if (is_decoding or (row_max and nest.block_tables)) and not any(nest.conditions.values()):
         is_void = ruled_out(nest, scans_masks, -math.inf)
-    is_peeled = writer.schedule.config.peeled
-    whole = whole_blocks(nest) if is_peeled else WholeBlocks(None, {})
+    whole = whole_blocks(nest) if writer.schedule.config.peeled else WholeBlocks(None, {})
     if (is_out is None and whole.test is None) or keys > MOST_CLASSIFIED_KEYS:
-        if is_peeled and "j" in writer.masked:
-            yield from writer.peeled_loop("j")
-        else:
-            with writer.loop("j"):
-                yield
-        return
+        return writer.loop("j", lambda: step(scores))
     visits_all = row_max is not None and is_out is not None
-    lanes = _classify_the_blocks(emitter, whole.test, is_out, is_void)
+    lanes = _classify_the_blocks(scores, whole.test, is_out, is_void)
     first = "0" if whole.test is None else _number_the_runs(writer, _WHOLE, "0")
     live = _number_the_runs(writer, _MASKED, first)
     last = _number_the_runs(writer, _RULED_OUT, live) if visits_all else live
     if whole.test is not None:
-        with emitter.assuming(whole.conditions), writer.unmasked("j"), writer.blocks("j") as lines:
-            yield
-        _write_runs(emitter, ("0", first), lanes, lines)
-    with writer.blocks("j") as lines:
-        yield
+        unmasked = scores.given({at: constant(x, torch.bool) for at, x in whole.conditions.items()})
+        _write_runs(writer, ("0", first), lanes, lambda: step(unmasked), whole="j")
     skipping = []
     if visits_all and row_max is not None:
         masks = [f"({row_max.code} < {LOW_ROW_MAX})", *(x.code for x in writer.loop_masks("m"))]
@@ -76,47 +70,54 @@ def loops_over_keys(emitter: Emitter, nest: AttentionNest, row_max: Term | None)
             f"has_low_rows = tl.max(tl.where({' & '.join(masks)}, 1, 0)) != 0",
             f"end = tl.where((run < {live}) | has_low_rows, end, begin)",
         ]
-    _write_runs(emitter, (first, last), lanes, lines, *skipping)
+    return _write_runs(writer, (first, last), lanes, lambda: step(scores), *skipping)
 
 
 def _write_runs(
-    emitter: Emitter, runs: tuple[str, str], lanes: int, step: list[str], *skipping: str
-) -> None:
-    def uniform(number: str) -> str:
-        code = emitter.apply("warp_uniform(tl.cast({0}, tl.int32))", [Term(number, torch.int32)])
-        return number if number == "0" else code + emitter.writer.to_index_type
+    writer: Writer,
+    runs: tuple[str, str],
+    lanes: int,
+    step: Callable[[], T],
+    *skipping: str,
+    whole: str = "",
+) -> T:
+    """Write `step` for each block of a range of runs. `skipping` may cut a run short."""
 
-    # No position is carried from run to run. Before 3.8, Triton drops a carried value that only an
-    # inner loop's bounds read.
-    run = [
-        f"begin = tl.min(tl.where(run_of == run + 1, block, {lanes}))",
-        "end = tl.max(tl.where(run_of == run + 1, block, 0)) + 1",
-        *skipping,
-        f"begin, end = {uniform('begin')}, {uniform('end')}",
-        "for start in range(begin * J_BLOCK, end * J_BLOCK, J_BLOCK):",
-        *indented(step),
-    ]
+    def uniform(number: str) -> str:
+        code = f"warp_uniform(tl.cast({number}, tl.int32)){writer.to_index_type}"
+        return number if number == "0" else code
+
     # A `while` would do, but Triton cannot always carry tiles through one.
-    emitter.writer.lines += [f"for run in range({', '.join(map(uniform, runs))}):", *indented(run)]
+    with writer.scope(f"for run in range({', '.join(map(uniform, runs))})", _RUN):
+        # No position is carried from run to run. Before 3.8, Triton drops a carried value that only
+        # an inner loop's bounds read.
+        writer.write_all(
+            f"begin = tl.min(tl.where(run_of == run + 1, block, {lanes}))",
+            "end = tl.max(tl.where(run_of == run + 1, block, 0)) + 1",
+            *skipping,
+            f"begin, end = {uniform('begin')}, {uniform('end')}",
+            loops=_RUN,
+        )
+        return writer.blocks("j", "begin * J_BLOCK, end * J_BLOCK", step, whole=whole)
 
 
 def _classify_the_blocks(
-    emitter: Emitter, is_whole: Value | None, is_out: Value | None, is_void: Value | None
+    scores: Reducer, is_whole: Value | None, is_out: Value | None, is_void: Value | None
 ) -> int:
     """Define `kind`, with a lane for each block. Gives its length."""
-    writer, schedule = emitter.writer, emitter.writer.schedule
+    writer, schedule = scores.writer, scores.writer.schedule
     rows, keys = (writer.index(writer.extents[name]).code for name in "mj")
     narrowest = min(config.blocks["j"] for config in (schedule.candidates[0], schedule.config))
     blocks = math.ceil(schedule.specialisation.largest(writer.extents["j"]) / narrowest)
     lanes = max(next_power_of_two(blocks), GpuTarget.warp_size)
-    writer.lines += [
+    writer.write_all(
         f"block = tl.arange(0, {lanes})" + writer.to_index_type,
         "m_first, j_first = tile_m * M_BLOCK, block * J_BLOCK",
         f"m_last = tl.minimum(m_first + M_BLOCK, {rows}) - 1",
         f"j_last = tl.minimum(j_first + J_BLOCK, {keys}) - 1",
-    ]
-    for bound in loaded_bounds([x for x in (is_whole, is_out, is_void) if x is not None]):
-        emitter.computed[bound] = _loaded_bound(emitter, bound)
+    )
+    bounds = loaded_bounds([x for x in (is_whole, is_out, is_void) if x is not None])
+    emitter = scores.given({bound: _loaded_bound(scores, bound) for bound in bounds})
     kind = str(_MASKED)
     if is_whole is not None:
         test = f"{emitter.value(is_whole, ()).code} & (j_first + J_BLOCK <= {keys})"
@@ -125,17 +126,17 @@ def _classify_the_blocks(
         kind = f"tl.where({emitter.value(is_out, ()).code}, {_RULED_OUT}, {kind})"
     if is_void is not None:
         kind = f"tl.where({emitter.value(is_void, ()).code}, {_UNVISITED}, {kind})"
-    writer.lines += [
+    writer.write_all(
         "# A block is whole (0), partly masked (1), ruled out (2), or never visited (3).",
         f"kind = tl.where(j_first < {keys}, {kind}, {_UNVISITED})",
         "starts_run = (block == 0) | (kind != tl.gather(kind, tl.maximum(block - 1, 0), 0))",
         f"run_of = tl.zeros([{lanes}], tl.int32)",
-    ]
+    )
     return lanes
 
 
-def _loaded_bound(emitter: Emitter, bound: LoadedBound) -> Term:
-    """A lane that is masked counts as zero, which can only widen the bounds."""
+def _loaded_bound(emitter: Reducer, bound: LoadedBound) -> Term:
+    """A mask's least or greatest element in each block. Masked lanes are 0, which only widens."""
     writer, (value, at, _) = emitter.writer, bound.read
     loops, keys = variables_of([offset_of(at, writer.schedule.strides[value])]), writer.extents["j"]
     if not loops & {"m", "j"}:
@@ -153,7 +154,7 @@ def _loaded_bound(emitter: Emitter, bound: LoadedBound) -> Term:
     tile = emitter.value(value, at, tuple(dict.fromkeys(guards)))
     tile = convert(tile, arithmetic_dtype(value.dtype))
     combine = minimum if bound.name == "least" else maximum
-    code = Reducer(emitter, "m", "j").reduced(combine, tile, int("j" in loops))
+    code = emitter.reduced(combine, tile, int("j" in loops)).code
     code = f"tl.reshape({code}, {'j_first.shape' if 'j' in loops else '[1]'})"
     return convert(writer.assign(code, tile.dtype, frozenset(), bound.name), value.dtype)
 
@@ -177,9 +178,9 @@ def _cells_of_each_block(writer: Writer, table: Value, at: Index) -> tuple[Index
 
 def _number_the_runs(writer: Writer, kind: int, earlier: str) -> str:
     """Count on from `earlier` in `run_of`, which starts at 1. Gives the name of the new count."""
-    writer.lines += [
+    writer.write_all(
         f"starts = tl.where(starts_run & (kind == {kind}), 1, 0)",
         f"run_of = tl.where(kind == {kind}, {earlier} + tl.cumsum(starts), run_of)",
         f"runs{kind} = {earlier} + tl.sum(starts)",
-    ]
+    )
     return f"runs{kind}"

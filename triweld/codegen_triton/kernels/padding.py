@@ -12,21 +12,19 @@ from __future__ import annotations
 import torch
 
 from triweld.codegen_triton.emit.emitter import Emitter
-from triweld.codegen_triton.emit.terms import Term, constant, convert, triton_type
-from triweld.codegen_triton.emit.writer import Writer, indented
+from triweld.codegen_triton.emit.terms import Term, constant, convert
+from triweld.codegen_triton.emit.writer import STEP, Writer
 from triweld.fusion.loops.gemm import GemmNest
 from triweld.graph.nodes import Node
 from triweld.graph.ops.matmul import matmul_steps
 from triweld.graph.ops.parts import look_through_padding
 from triweld.graph.ops.patches import is_windowed
 
-_IN_THE_LOOP = frozenset("g")
-
 
 def sum_again_without_padding(
     emitter: Emitter, nest: GemmNest, node: Node, accumulator: Term, start: str
 ) -> None:
-    """Follows the main loop of `node`, whose accumulator began at `start`."""
+    """Write that loop after the main loop of `node`, whose accumulator began at `start`."""
     writer = emitter.writer
     side = 0 if is_windowed(node.operands[0]) else 1
     if not (writer.schedule.specialisation.runs_on_a_cpu and is_windowed(node.operands[side])):
@@ -36,16 +34,13 @@ def sum_again_without_padding(
     if not any(conditions):
         return
     is_finite, zero = _is_finite(writer, accumulator, side), constant(0, accumulator.dtype).code
-    with writer.loop_body(_IN_THE_LOOP) as lines:
-        writer.write(f"g = tl.cast(step, {triton_type(writer.index_dtype)})", _IN_THE_LOOP)
+    with writer.steps(f"tl.where({is_finite}, 0, {writer.end(writer.extents['k'])})"):
         total = f"tl.where(g == 0, {start}, {accumulator.code})"
         for reads, inside in zip(steps, conditions):
             x, y = (convert(emitter.value(*read[:2]), accumulator.dtype).code for read in reads)
             masks = list(map(writer.condition, inside)) or [constant(True, torch.bool)]
             total += f" + tl.where({writer.all_of(masks).code}, {x} * {y}, {zero})"
-        writer.write(f"{accumulator.code} = {total}", _IN_THE_LOOP)
-    count = f"tl.where({is_finite}, 0, {writer.end(writer.extents['k'])})"
-    writer.lines += [f"for step in range(0, {count}):", *indented(lines)]
+        writer.write(f"{accumulator.code} = {total}", STEP)
 
 
 def _is_finite(writer: Writer, accumulator: Term, side: int) -> str:

@@ -2,95 +2,115 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from triweld.codegen_triton.emit.combiners import scan_tuples
-from triweld.codegen_triton.emit.emitter import Emitter
+from triweld.codegen_triton.emit.emitter import Emission
 from triweld.codegen_triton.emit.online import accumulate_online
 from triweld.codegen_triton.emit.reducer import Reducer
 from triweld.codegen_triton.emit.stores import store_all
-from triweld.codegen_triton.emit.terms import Term
+from triweld.codegen_triton.emit.terms import Term, convert
+from triweld.codegen_triton.emit.writer import Writer
 from triweld.fusion.loops.one_hot import one_hot_sum
-from triweld.fusion.loops.reduction import ReductionNest, needs_a_storing_pass, row_passes
-from triweld.graph.nodes import Node
+from triweld.fusion.loops.reduction import (
+    PassMember,
+    ReductionNest,
+    needs_a_storing_pass,
+    row_passes,
+)
+from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.parts import Partial
 from triweld.graph.ops.reductions import Reduce
 from triweld.graph.scans import associative_scan
+from triweld.graph.symbolic.indexing import Index
 
 
-def emit_reduction(emitter: Emitter, nest: ReductionNest) -> None:
-    writer, reducer = emitter.writer, Reducer(emitter, "x", "r")
-    emitter.scan = partial(_scan, reducer)
+class _Rows(Reducer):
+    """It emits a scan where that is first read, once in each pass over a row."""
+
+    def _emit_anchor(self, node: Node, at: Index) -> Emission:
+        if node not in self.writer.memo:
+            operands = []
+            for operand in node.operands:
+                operands.append((yield operand, at, ()))
+            is_of_tuples = node.op is associative_scan
+            tile = scan_tuples(self, node, operands) if is_of_tuples else self.scan(node, *operands)
+            self.writer.memo[node] = convert(tile, node.result.dtype)
+        return self.writer.memo[node]
+
+
+def emit_reduction(writer: Writer, nest: ReductionNest) -> None:
+    reducer = _Rows(writer, "xr")
     if nest.part_size:
-        _emit_rows_and_columns(emitter, reducer)
+        _emit_rows_and_columns(reducer)
         return
     writer.start_variable("x", f"{writer.program_id} * X_BLOCK")
     if writer.schedule.has_long_rows:
-        _emit_long_rows(emitter, reducer)
+        _emit_long_rows(reducer)
         return
     writer.start_variable("r", "")
-    _reduce_whole_rows(emitter, reducer)
-    store_all(emitter, writer.schedule.body.outputs)
+    _reduce_whole_rows(reducer)
+    store_all(reducer, writer.schedule.body.outputs)
 
 
-def _scan(reducer: Reducer, node: Node, operands: list[Term]) -> Term:
-    if node.op is associative_scan:
-        return scan_tuples(reducer, node, operands)
-    return reducer.scan(node, *operands)
-
-
-def _reduce_whole_rows(emitter: Emitter, reducer: Reducer) -> None:
-    for node in emitter.writer.schedule.body:
-        if one_hot := one_hot_sum(node, emitter.writer.schedule.nest):
+def _reduce_whole_rows(reducer: Reducer) -> None:
+    for node in reducer.writer.schedule.body:
+        if one_hot := one_hot_sum(node, reducer.writer.schedule.nest):
             reducer.sum_one_hot(node, one_hot)
         elif isinstance(node.op, Reduce):
             reducer.finish(node, reducer.operand(node))
 
 
-def _emit_rows_and_columns(emitter: Emitter, reducer: Reducer) -> None:
+def _emit_rows_and_columns(reducer: Reducer) -> None:
     """A program loops over its part of the rows, and accumulates their columns as it goes."""
-    writer, body = emitter.writer, emitter.writer.schedule.body
+    writer, body = reducer.writer, reducer.writer.schedule.body
     column_sums = [node for node in body if isinstance(node.op, Partial)]
+
+    def step() -> list[Term]:
+        _reduce_whole_rows(reducer)
+        accumulators = list(map(reducer.accumulate, column_sums))
+        store_all(reducer, [value for value in body.outputs if value.node not in column_sums])
+        return accumulators
+
     writer.write(f"part = {writer.program_id}")
     writer.start_variable("r", "")
-    with reducer.loop("x", column_sums, writer.schedule.nest.part_size):
-        _reduce_whole_rows(emitter, reducer)
-        accumulators = list(map(reducer.accumulate, column_sums))
-        store_all(emitter, [value for value in body.outputs if value.node not in column_sums])
-    for node, accumulator in zip(column_sums, accumulators):
+    for node, accumulator in zip(column_sums, reducer.loop("x", step, column_sums)):
         reducer.finish(node, accumulator)
-    store_all(emitter, [node.result for node in column_sums])
+    store_all(reducer, [node.result for node in column_sums])
 
 
-def _emit_long_rows(emitter: Emitter, reducer: Reducer) -> None:
+def _emit_long_rows(reducer: Reducer) -> None:
     """A row of several blocks is read once for each pass, and again if its stores must wait."""
-    schedule = emitter.writer.schedule
+    schedule = reducer.writer.schedule
     outputs, passes = schedule.body.outputs, row_passes(schedule.body)
     along_row = [x for x in outputs if schedule.stores[x].loops == schedule.nest.domain]
     stores_wait = needs_a_storing_pass(schedule.body, schedule.nest, schedule.stores)
     for members in passes:
-        finishes: list[Callable[[], None]] = []
-        looped = []
-        for node, online in members:
-            if one_hot := one_hot_sum(node, schedule.nest):
-                reducer.sum_one_hot(node, one_hot)
-            else:
-                looped.append((node, online))
-        if not looped:
-            continue
-        for _ in reducer.along_the_row([node for node, online in looped if online is None]):
-            finishes.clear()
-            for node, online in looped:
-                if online is None:
-                    finishes.append(partial(reducer.finish, node, reducer.accumulate(node)))
-                else:
-                    finishes.append(accumulate_online(reducer, node, online))
-            if members is passes[-1] and not stores_wait:
-                store_all(emitter, along_row)
-        for finish in finishes:
-            finish()
+        _emit_pass(reducer, members, along_row if members is passes[-1] and not stores_wait else [])
     if stores_wait:
-        for _ in reducer.along_the_row():
-            store_all(emitter, along_row)
-    store_all(emitter, [value for value in outputs if value not in along_row])
+        reducer.loop("r", lambda: store_all(reducer, along_row))
+    store_all(reducer, [value for value in outputs if value not in along_row])
+
+
+def _emit_pass(reducer: Reducer, members: list[PassMember], stored: Sequence[Value]) -> None:
+    looped = []
+    for node, online in members:
+        if one_hot := one_hot_sum(node, reducer.writer.schedule.nest):
+            reducer.sum_one_hot(node, one_hot)
+        else:
+            looped.append((node, online))
+
+    def step() -> list[Callable[[], None]]:
+        finishes = [
+            accumulate_online(reducer, node, online)
+            if online
+            else partial(reducer.finish, node, reducer.accumulate(node))
+            for node, online in looped
+        ]
+        store_all(reducer, stored)
+        return finishes
+
+    if looped:
+        for finish in reducer.loop("r", step, [node for node, online in looped if not online]):
+            finish()

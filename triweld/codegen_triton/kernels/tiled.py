@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from triweld.codegen_triton.emit.emitter import Emitter, Guards
+from triweld.codegen_triton.emit.emitter import Guards, Tiles
 from triweld.codegen_triton.emit.reducer import Reducer
 from triweld.codegen_triton.emit.stores import store_all
 from triweld.codegen_triton.emit.terms import Term
@@ -17,12 +17,11 @@ from triweld.graph.ops.parts import Partial
 TILE = frozenset("mn")
 
 
-def emit_tiled(emitter: Emitter, nest: TiledNest) -> None:
-    writer = emitter.writer
+def emit_tiled(writer: Writer, nest: TiledNest) -> None:
     for loop in "mn":
         writer.write(f"tiles_{loop} = {writer.count_blocks(loop)}")
     locate_tile(writer, writer.program_id)
-    emit_epilogue(emitter)
+    emit_epilogue(writer, {})
 
 
 def locate_tile(writer: Writer, number: str) -> None:
@@ -32,7 +31,7 @@ def locate_tile(writer: Writer, number: str) -> None:
 
 
 def place_tile(writer: Writer, number: str) -> None:
-    """Grouped ordering: tiles that run at once share rows and columns, which then stay in L2."""
+    """Find the tile of that number. Those that run at once share rows and columns, for L2."""
     rows = GpuTarget.grouped_tile_rows
     writer.write(f"tile = {number}")
     if writer.extents["b"] != 1:
@@ -47,16 +46,17 @@ def place_tile(writer: Writer, number: str) -> None:
         writer.write(f"part = tile_{loop}")
 
 
-def emit_epilogue(emitter: Emitter) -> None:
-    writer, reducer = emitter.writer, Reducer(emitter, "m", "n")
+def emit_epilogue(writer: Writer, tiles: Tiles) -> None:
+    """Compute and store the outputs at the current `m` and `n`, from the anchors' `tiles`."""
+    reducer = Reducer(writer, "mn", tiles)
     for node in writer.schedule.body:
         if isinstance(node.op, Partial):
             reducer.finish(node, reducer.operand(node))
-    store_all(emitter, writer.schedule.body.outputs, lambda value: _first_tile_only(writer, value))
+    store_all(reducer, writer.schedule.body.outputs, lambda value: _first_tile_only(writer, value))
 
 
 def _first_tile_only(writer: Writer, value: Value) -> Guards:
-    """All tiles of a row or a column compute the same operand sums. The first stores them."""
+    """The guards on a store. Of the tiles that compute the same operand sums, the first stores."""
     loops = writer.schedule.stores[value].loops or frozenset()
     missing = [] if "part" in loops else sorted(TILE - loops)
     return tuple(Term(f"(tile_{name} == 0)", torch.bool) for name in missing)

@@ -56,6 +56,7 @@ class GpuTarget(Target):
     # The share of `flop_rate` that cuBLAS and cuDNN reach: with tensor cores, and without them.
     library_efficiencies: tuple[float, float] = (0.92, 0.92)
 
+    has_tensor_cores = True
     program_start_seconds = 1e-6  # until its first loads arrive, or a descriptor is fetched
     saturating_programs = 2
     coalesced_columns = 8

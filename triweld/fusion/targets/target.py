@@ -33,6 +33,7 @@ class Target(ABC):
     chip: str = ""  # the model at hand, if this target is that of a device
     is_calibrated: bool = False
 
+    has_tensor_cores: ClassVar[bool] = False
     program_start_seconds: ClassVar[float]
     library_call_seconds: ClassVar[float] = 1e-5  # on the host, beyond a direct launch
     saturating_programs: ClassVar[int]  # for each multiprocessor, to use all of the bandwidth
