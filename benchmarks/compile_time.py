@@ -58,7 +58,7 @@ def block_seconds(name: str) -> float:
         for traced in graphs:
             for subgraph in GraphRunner(traced.module, name, Pipeline(Options())).subgraphs:
                 strides = [example(node).stride() for node in subgraph.operands]
-                subgraph.executable.plan(strides, {}, DEFAULT_TARGET)
+                subgraph.executable.module(strides, {}, DEFAULT_TARGET)
 
     return seconds(to_source)
 

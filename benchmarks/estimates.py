@@ -13,8 +13,7 @@ import triweld as tw
 from benchmarks.harness.cpu.rows import all_rows
 from benchmarks.harness.rows import Row, select
 from benchmarks.harness.steps import Step
-from triweld.codegen_triton.host.launch import Launch
-from triweld.runtime.clock import timing_launches
+from triweld.runtime.clock import Lap, timing_launches
 from triweld.tools.calibration import cache_flusher
 
 GROUPS = ("workloads", "gemm", "memory")
@@ -22,9 +21,11 @@ SECONDS, FEWEST_STEPS = 1.0, 9
 TOLERANCE, GOAL = 0.3, 0.9
 
 
-def measured(row: Row, is_warm: bool) -> dict[Hashable, tuple[Launch, float]]:
+def measured(row: Row, is_warm: bool) -> dict[Hashable, Lap]:
     """Each distinct kernel with the least of its times. A model's equal layers count once."""
-    step = Step(row.build(int), tw.backend, shares=True, options={"gemm": "triton"})
+    step = Step(
+        row.build(int), tw.backend, shares=True, options={"gemm": "triton", "tuning": False}
+    )
     step()
     with timing_launches(before=int if is_warm else cache_flusher()) as laps:
         end, steps = time.perf_counter() + SECONDS, 0
@@ -32,7 +33,7 @@ def measured(row: Row, is_warm: bool) -> dict[Hashable, tuple[Launch, float]]:
             step()
             steps += 1
     quickest_last = sorted(laps, key=lambda lap: -lap.seconds)
-    return {(x.source, str(x.kernel.blocks)): (x, seconds) for _, seconds, x in quickest_last if x}
+    return {(x.name, x.launch.estimated_seconds): x for x in quickest_last if x.launch}
 
 
 def main() -> int:
@@ -47,11 +48,11 @@ def main() -> int:
     print("| Row | Kernel | Estimated, µs | Measured, µs | Ratio |\n|---|---|---|---|---|")
     ratios = []
     for row in rows:
-        for launch, seconds in measured(row, asked.warm).values():
-            estimate = launch.estimated_seconds(launch.specialisation.model)
+        for name, seconds, launch in measured(row, asked.warm).values():
+            estimate = launch.estimated_seconds
             ratios.append(estimate / seconds)
             figures = f"{estimate * 1e6:,.1f} | {seconds * 1e6:,.1f} | {ratios[-1]:.2f}"
-            print(f"| {row.name} | {launch.name} | {figures} |", flush=True)
+            print(f"| {row.name} | {name} | {figures} |", flush=True)
     share = statistics.fmean(abs(ratio - 1) <= TOLERANCE for ratio in ratios)
     print(f"\n{share:.0%} of {len(ratios)} kernels are within {TOLERANCE:.0%}; goal: {GOAL:.0%}.")
     return int(share < GOAL)

@@ -162,12 +162,12 @@ def processor_seconds(run: Callable[[int], None], count: int) -> float:
 def figures(job: Job, count: int) -> list[float]:
     """In the order of the table's columns."""
     report = job.plan(count)
-    kernels = {identity(kernel._launch): kernel for kernel in report.kernels}.values()
+    kernels = {identity(kernel._launch.source): kernel for kernel in report.kernels}.values()
     seconds = sum(record.seconds for record in report.passes)
     source = sum(len(kernel.source) for kernel in kernels) / 1e3
     largest = max(kernels, key=lambda kernel: len(kernel.source))
     start = time.perf_counter()
-    compile_all([largest._launch])
+    compile_all([largest._launch.source])
     compiling = time.perf_counter() - start
     return [seconds, report.launches, report.bytes / 1e6, len(kernels), source, compiling]
 

@@ -13,7 +13,7 @@ from benchmarks.workloads import gpu
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.ops.matmul import matmul
-from triweld.runtime.cuda import sass
+from triweld.tools import sass
 from triweld.tools.explain.records import KernelReport
 from triweld.tools.explain.report import Report
 

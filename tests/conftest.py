@@ -13,12 +13,15 @@ from benchmarks.harness import stub_driver
 from tests.helpers import DEVICE
 from tests.ptx.engine import simulating
 from tests.runtime.cuda.emulated_gpu import EmulatedGpu
+from triweld.compiler.choosing import chooser
 
 torch.set_num_threads(1)  # the tests already run side by side
 if DEVICE.type == "cuda":
     # By default cuDNN may round fp32 to tf32, and eager would then be no reference for fp32.
     torch.backends.cudnn.allow_tf32 = False
 os.environ.setdefault("TRIWELD_CHECKED", "1")  # stray accesses, races and unwritten outputs
+# Times taken beside other tests would change which kernels a test meets from run to run.
+chooser.SHORTEST_REGION = float(os.environ.get("SHORTEST_TIMED_REGION", "inf"))
 TEST_PACKAGES = {
     "expecttest",
     "graphviz",
@@ -154,6 +157,12 @@ def gpu():
         yield emulated
     emulated.unplug()
     assert not emulated.failures
+
+
+@pytest.fixture
+def any_region_counts(monkeypatch):
+    """The default mode times a region however short it is."""
+    monkeypatch.setattr(chooser, "SHORTEST_REGION", 0)
 
 
 @pytest.fixture

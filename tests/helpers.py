@@ -7,9 +7,9 @@ import triton
 
 import triweld as tw
 from triweld.codegen_triton.host.single_launch import SingleLaunch
+from triweld.compiler.choosing.kernels import first_that_fits
 from triweld.fusion.targets.gpu import DEFAULT_TARGET
-from triweld.runtime.autotune.search import first_that_fits
-from triweld.runtime.cuda.binary import compile_launch
+from triweld.runtime.cuda.binary import compile_kernel
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -62,8 +62,9 @@ def assert_fits_the_gpu(report, may_replace=False):
     assert report.kernels
     for kernel in {(k.name, str(k.config)): k for k in report.kernels}.values():
         binary, launch = kernel.compile(), kernel._launch
-        if may_replace and (choice := first_that_fits(launch, binary)):
-            binary = compile_launch(SingleLaunch(launch).launch_with(choice.config))
+        if may_replace and not binary.fits(report.target):
+            config = first_that_fits(launch, binary)
+            binary = compile_kernel(SingleLaunch(launch).launch_with(config).source)
         assert binary.spill_bytes == 0, kernel.name
         assert binary.shared_bytes <= report.target.shared_bytes, kernel.name
 

@@ -26,12 +26,12 @@ def planned(case: Case) -> Report:
 
 def findings(report: Report) -> Iterator[str]:
     """Each mark on a distinct kernel of the plan."""
-    kernels = {identity(x._launch): x for x in reversed(report.kernels)}.values()
-    binaries = compile_all(x._launch for x in kernels)
-    for kernel in kernels:
+    kernels = {identity(x._launch.source): x for x in reversed(report.kernels)}.values()
+    binaries = compile_all([x._launch.source for x in kernels])
+    for kernel, binary in zip(kernels, binaries):
         launch = kernel._launch
         model = TimeModel(report.target, kernel._sizes, launch.specialisation.tf32)
-        yield from (f"{kernel.name} {mark}" for mark in marks(launch, binaries[launch], model))
+        yield from (f"{kernel.name} {mark}" for mark in marks(launch, binary, model))
 
 
 def main() -> int:

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 from triweld.codegen_triton.host.launch import Launch
 from triweld.fusion.targets.time_model import TimeModel, Work
-from triweld.runtime.cuda import sass
-from triweld.runtime.cuda.binary import Binary, compiled_seconds
+from triweld.runtime.cuda.binary import Binary
+from triweld.tools import sass
+from triweld.tools.explain.machine_code import compiled_seconds
 
 MOST_SPILL_BYTES = 64  # so few stay in L1, and are seldom in a loop
 SHORT_SECONDS = 5e-6  # by its plan. Reading such a kernel's code would only take time.

@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.nvidia import driver as nvidia
 
-from triweld.compiler import executable
+from triweld.compiler import engines
 from triweld.runtime.cuda.gpu import Gpu
 
 
@@ -34,6 +34,9 @@ class StubGpu(Gpu):
 
     def is_capturing(self) -> bool:
         return False
+
+    def free_bytes(self) -> int:
+        return 80 << 30
 
     def attach_thread(self) -> None:
         """The stub's context is always there."""
@@ -62,5 +65,5 @@ def installed(kind: type[StubGpu] = StubGpu) -> Iterator[StubGpu]:
         driver.get_device_capability = lambda index: (9, 0)
         with mock.patch.object(triton.runtime.driver, "_active", driver):
             gpu = kind()
-            with mock.patch.object(executable, "gpu_of", lambda device: gpu):
+            with mock.patch.object(engines, "gpu_of", lambda device: gpu):
                 yield gpu

@@ -7,15 +7,16 @@ import torch
 
 import triweld as tw
 from tests.helpers import DEVICE, assert_same, sample, small_chip
+from triweld.codegen_triton.host.planning import plan_of
 from triweld.codegen_triton.host.single_launch import SingleLaunch
-from triweld.compiler.variants import interpreted
+from triweld.compiler import Options
+from triweld.compiler.choosing.kernels import KernelRegion
+from triweld.compiler.engines import gpu_of
 from triweld.fusion.rewrites.library_calls import cublas
 from triweld.fusion.targets.gpu import target_of
 from triweld.graph.eager.evaluate import run_program
-from triweld.graph.program import inline
-from triweld.runtime.autotune.choices import library_alternative
 from triweld.runtime.cuda.binary import compile_all
-from triweld.runtime.cuda.gpu import gpu_of
+from triweld.runtime.interpreter.kernel import interpreted
 
 M, K, N = 264, 72, 280  # ragged for every tile, and rows end on 16 bytes
 CASES = {
@@ -47,6 +48,10 @@ def first_launch(shapes, build, target):
     return kernels[0]._launch, sizes
 
 
+def library_alternative(launch):
+    return KernelRegion(launch, Options()).library
+
+
 def variants(launch):
     """The best candidate with each combination of the three switches."""
     candidates = reversed(launch.kernel.schedules[0].candidates)
@@ -57,9 +62,9 @@ def assert_right(single, module, sizes):
     shapes = [[sizes.get(str(n), n) for n in x.shape] for x in single.program.inputs]
     inputs = [sample(*shape, dtype=torch.bfloat16) for shape in shapes]
     if (gpu := gpu_of(inputs[0].device)) is None:
-        got = interpreted(module)(inputs.copy(), sizes, DEVICE)
+        got = interpreted(plan_of(module))(inputs.copy(), sizes, DEVICE)
     else:
-        got = gpu.load(module)(inputs.copy(), sizes, gpu.device, gpu.stream(), ())
+        got = gpu.load(plan_of(module))(inputs.copy(), sizes, gpu.device, gpu.stream(), ())
     assert_same(got, run_program(single.program, inputs, sizes, DEVICE), rtol=2e-2, atol=0.13)
 
 
@@ -79,16 +84,14 @@ def test_cublas_and_an_epilogue_give_them_too_with_no_copy_of_a_factor(name):
     single, library = SingleLaunch(launch), library_alternative(launch)
     calls = [node for node in library if node.op is cublas]
     assert all(x.node is None or x.node.op.library for node in calls for x in node.operands)
-    outputs = inline(library, single.program.nodes[0].operands)
-    assert_right(single, single.module(single.program.replace(nodes=(), outputs=outputs)), sizes)
+    assert_right(single, single.module_of(library), sizes)
 
 
 def test_cublas_gets_a_copy_of_an_operand_whose_symbolic_stride_is_negative():
     shapes = [(M, "k"), ("k", N)]
     launch, sizes = first_launch(shapes, lambda b, x, w: x[::-1] @ w, target_of(DEVICE))
     single = SingleLaunch(launch)
-    outputs = inline(library_alternative(launch), single.program.nodes[0].operands)
-    assert_right(single, single.module(single.program.replace(nodes=(), outputs=outputs)), sizes)
+    assert_right(single, single.module_of(library_alternative(launch)), sizes)
 
 
 def test_cublas_adds_a_linear_layers_bias_itself():
@@ -107,7 +110,7 @@ def test_every_config_compiles_without_spills(target, count):
         flags: SingleLaunch(launch).launch_with(config)
         for flags, config in variants(launch).items()
     }
-    binaries = compile_all(launches.values())
+    binaries = dict(zip(launches.values(), compile_all([x.source for x in launches.values()])))
     assert len(launches) == count
     for (tma, _, _), each in launches.items():
         assert binaries[each].fits(launch.specialisation.target)

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import triweld as tw
 from tests.helpers import compiled
-from triweld.graph.ops.generator import philox_2x32
-from triweld.runtime.cuda import sass
+from triweld.support.philox import philox_2x32
+from triweld.tools import sass
 
 
 def drawing(shape, stream, attrs=", bits=True"):

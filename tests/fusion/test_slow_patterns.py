@@ -9,7 +9,7 @@ from benchmarks.audit.__main__ import findings
 from tests.helpers import DEVICE, assert_fits_the_gpu, assert_same, compiled, sample
 from triweld.codegen_triton.emit import writer
 from triweld.fusion.targets.gpu import GpuTarget
-from triweld.runtime.cuda import sass
+from triweld.tools import sass
 
 
 def image(*shape, dtype=torch.float32):

@@ -20,7 +20,7 @@ from tests.helpers import (
 )
 from triweld.fusion.targets.cpu import this_cpu
 from triweld.fusion.targets.gpu import GPUS, target_of
-from triweld.runtime.cuda import sass
+from triweld.tools import sass
 
 
 @pytest.fixture

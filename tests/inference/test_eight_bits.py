@@ -10,7 +10,7 @@ from tests.helpers import DEVICE, assert_round_trips, assert_same, compiled, sam
 from triweld.__main__ import main
 from triweld.codegen_triton.emit import fp8
 from triweld.graph.types import QUARTER_FLOATS
-from triweld.runtime.cuda import sass
+from triweld.tools import sass
 
 E4M3, E5M2 = QUARTER_FLOATS
 LAYER = """

@@ -19,7 +19,7 @@ from tests.helpers import (
     sample,
 )
 from triweld.fusion.targets.gpu import GPUS
-from triweld.runtime.cuda import sass
+from triweld.tools import sass
 
 
 def nibbles_by_halves(x, packed, scales):

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import itertools
+import re
 from unittest import mock
 
 import pytest
@@ -240,13 +242,15 @@ def test_the_option_gemm_does_not_take_a_convolution(gemm):
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="it stands in for the CPU's clock")
-@pytest.mark.parametrize(("times", "kind"), [([1.0, 2.0], "matmul"), ([2.0, 1.0], "library")])
-def test_max_autotune_times_both_and_later_plans_follow(times, kind, native, empty_cache):
+@pytest.mark.parametrize(("times", "kind"), [([1.0, 3.0], "matmul"), ([3.0, 1.0], "library")])
+def test_both_ways_are_timed_and_later_plans_follow(times, kind, native, empty_cache):
     layer, x = nn.Conv2d(8, 8, 3).requires_grad_(False), sample(2, 8, 6, 6)
-    with mock.patch.object(Processor, "seconds", side_effect=[*times, *[1.0] * 50]):
+    with mock.patch.object(Processor, "seconds", side_effect=itertools.cycle(times)):
         assert_same(compiled(layer, mode="max-autotune", tuning_seconds=0)(x), layer(x))
-    (step,) = (x for x in tw.explain(layer, x, target="cpu").steps if "measured;" in x.choice)
-    assert step.kind == kind
+    steps = tw.explain(layer, x, target="cpu").steps
+    assert [x.kind for x in steps if re.search("(kernel|library): 1.0 s measured", x.choice)] == [
+        kind
+    ]
 
 
 def test_integers_are_still_a_library_call():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import triweld as tw
 from tests.helpers import assert_fits_the_gpu, assert_round_trips, assert_same, compiled, sample
 from triweld.fusion.targets.gpu import DEFAULT_TARGET
-from triweld.runtime.cuda import sass
+from triweld.tools import sass
 
 # On it, toy images are worth copying and taking in strips.
 TINY_CHIP = dataclasses.replace(DEFAULT_TARGET, multiprocessors=1, scalar_rate=1e7)

@@ -1,7 +1,6 @@
 """Grouped GEMMs, and the mixtures of experts that are made of them."""
 
 import copy
-import types
 
 import pytest
 import torch
@@ -19,7 +18,7 @@ from tests.helpers import (
 )
 from tests.ptx.memory import Fault
 from triweld.codegen_triton.host.single_launch import SingleLaunch
-from triweld.runtime.autotune import search
+from triweld.compiler.choosing import kernels
 
 # Empty groups at the start, in the middle and at the end, one of several tiles, and rows left over.
 ENDS = [0, 3, 3, 140, 141, 141]
@@ -177,8 +176,6 @@ def test_hugging_faces_blocks_train_with_no_fallback(family, dtype, native):
 def test_tuning_gives_each_layout_even_groups():
     """Ends that fall would trap on a GPU, and end its context."""
     report = tw.explain(product_with_gradients((96, 32), (12, 32, 32), 12, "bfloat16"))
-    chip = types.SimpleNamespace(device=torch.device("cpu"))
     for kernel in report.kernels:
-        trial = search._Trial(SingleLaunch(kernel._launch), chip, {})
-        ends = [x.tolist() for x in (*trial._exact, *trial._normal) if x.dtype == torch.int32]
-        assert ends == [list(range(8, 97, 8))] * 2
+        (ends,) = kernels._even_groups(SingleLaunch(kernel._launch), {}).values()
+        assert ends.tolist() == list(range(8, 97, 8))

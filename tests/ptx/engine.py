@@ -12,12 +12,12 @@ from tests.ptx.kernel import Kernel
 from tests.ptx.memory import UNSET, require
 from tests.ptx.threads import FailedAssertion
 from tests.ptx.tma import TensorMap
-from triweld.compiler import executable
+from triweld.compiler import engines
 from triweld.fusion.targets.lookup import find_target
 from triweld.fusion.targets.target import Target
-from triweld.graph.eager.evaluate import concrete
 from triweld.runtime.cuda.binary import compile_all
-from triweld.runtime.loader import direct_function
+from triweld.runtime.host import DirectHost
+from triweld.runtime.loader import host_function
 from triweld.support.tensors import span_of
 
 _kernel = functools.lru_cache(256)(Kernel)
@@ -25,59 +25,60 @@ _kernel = functools.lru_cache(256)(Kernel)
 
 @dataclass(frozen=True)
 class Simulator:
-    """It meets `Engine`, and stands in for the `Gpu` that a variant compiles for."""
+    """It meets `Engine`, and is the chip that a variant compiles for."""
 
     target: Target
 
     def adapted(self, specialisation):
         return specialisation
 
-    def prepare(self, variant, sizes):
-        _, run = variant.compiled(self, sizes)
-        return lambda: run
+    def chip_for(self, target):
+        return self
 
     def is_capturing(self):
         return True  # so nothing is timed
 
-    def load(self, module, known=None):
-        binaries = compile_all(module.launches)
-        descriptors = [_encoders(binaries[launch]) for launch in module.launches]
+    def load(self, plan):
+        binaries = compile_all(plan.kernels, plan.binaries)
+        names = {
+            "descriptors": list(map(_encoders, binaries)),
+            "empty": _unset,
+            "temporary": _unset,
+        }
 
         def run(arguments, sizes, device):
-            launchers = [_launcher(x, binaries[x], sizes) for x in module.launches]
-            host = direct_function(
-                module, launchers, descriptors=descriptors, empty=_unset, temporary=_unset
-            )
+            launchers = [_launcher(plan, x, binaries[x.kernel], sizes) for x in plan.launches]
+            host = host_function(plan, DirectHost(plan).source, device, launch=launchers, **names)
             return host(arguments, sizes, device, 0, ())
 
-        return run
+        return lambda: run
 
 
 @contextlib.contextmanager
 def simulating(target="sm_90"):
     """Inside, CPU tensors get the kernels of `target`, or those of a GPU that the options name."""
     engine = Simulator(find_target(target))
-    with mock.patch.object(executable, "cpu_engine", lambda wish, gpu_tiles: engine):
+    with mock.patch.object(engines, "cpu_engine", lambda wish, gpu_tiles: engine):
         yield
 
 
-def _launcher(launch, binary, sizes):
+def _launcher(plan, launch, binary, sizes):
     def run(programs, stream, *arguments):
         if programs == 0:  # Triton's launcher skips these too
             return
         spans = []
-        for value, address in zip(launch.tensors, arguments):
-            if not value.weak:
-                layout = concrete((value.shape, launch.strides[value]), sizes)
-                spans.append((address, address + span_of(*layout) * value.dtype.itemsize))
-        excess = binary.excess_over(launch.specialisation.target)
-        require(excess is None, f"{launch.name} {excess}")
+        for buffer, address in zip(map(plan.buffers.get, launch.tensors), arguments):
+            if not buffer.is_number:
+                layout = (plan.evaluate(x, sizes) for x in (buffer.shape, buffer.strides))
+                spans.append((address, address + span_of(*layout) * buffer.dtype.itemsize))
+        excess = binary.excess_over(find_target(plan.target))
+        require(excess is None, f"{plan.kernels[launch.kernel].name} {excess}")
         try:
             _kernel(binary.ptx, binary.shared_bytes).launch(programs, arguments, spans)
         except FailedAssertion as failed:
             raise tw.TriweldError(str(failed)) from None
         except Exception as error:
-            error.add_note(launch.source)
+            error.add_note(plan.kernels[launch.kernel].module)
             raise
 
     return run

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import triweld as tw
 from tests.helpers import assert_fits_the_gpu, assert_same, compiled, on_triton, small_chip
 from tests.ptx import memory
-from triweld.runtime.cuda import sass
+from triweld.tools import sass
 
 pytestmark = pytest.mark.usefixtures("simulated")
 LAYOUTS = ["nn", "nt", "tn", "tt"]

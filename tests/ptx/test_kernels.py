@@ -12,6 +12,7 @@ from tests.codegen_triton.test_configs import CASES, first_launch, variants
 from tests.helpers import FLOATS, INTEGERS, assert_same, compiled, small_chip
 from tests.ptx.engine import Simulator
 from tests.runtime.cpu.programs import PROGRAMS, check
+from triweld.codegen_triton.host.planning import plan_of
 from triweld.codegen_triton.host.single_launch import SingleLaunch
 from triweld.graph.eager.evaluate import run_program
 from triweld.graph.nodes import OPS
@@ -40,7 +41,7 @@ def test_each_config_of_a_matmul(name, capability):
     want = run_program(alone.program, inputs, sizes, CPU)
     configs = list(variants(launch).values())
     for tiles in configs if name == "plain" else (configs[0], configs[-1]):
-        got = Simulator(chip).load(alone.module_with(tiles))(inputs.copy(), sizes, CPU)
+        got = Simulator(chip).load(plan_of(alone.module_with(tiles)))()(inputs.copy(), sizes, CPU)
         assert_same(got, want, rtol=2e-2, atol=0.13)
 
 

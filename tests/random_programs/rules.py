@@ -4,7 +4,8 @@ import contextlib
 from unittest import mock
 
 from triweld.codegen_triton.host.launch import Launch
-from triweld.compiler.pipeline import GROUP, SIMPLIFY
+from triweld.compiler.grouping import GROUP, LAY_OUT
+from triweld.compiler.pipeline import SIMPLIFY
 from triweld.fusion.attention.block_mask import ruled_out
 from triweld.fusion.attention.intervals import loaded_bounds
 from triweld.fusion.loops.elementwise import computes
@@ -82,7 +83,7 @@ GROUPINGS = {
 
 def every_rule():
     rules = {*FEATURES, *ATTENTION_FEATURES, *GROUPINGS}
-    for each in (PASSES[name] for name in (*SIMPLIFY, *GROUP)):
+    for each in (PASSES[name] for name in (*SIMPLIFY, *LAY_OUT, *GROUP)):
         if isinstance(each, RuleSet):
             rules.update(rule.name for listed in each.rules.values() for rule in listed)
         else:

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import triweld as tw
+from tests.compiler.test_choosing import TUNED, Stopwatch, layer, running
 from tests.helpers import DEVICE, assert_same, compiled, sample
 from tests.ptx.engine import simulating
-from tests.runtime.autotune.test_tuning import TUNED, Stopwatch, layer, running
 from tests.runtime.cuda.real import count_replays, on_a_gpu, relative_error
 from tests.tools.export.test_export import exported_to, imported
 from triweld.fusion.targets import calibration
@@ -189,8 +189,8 @@ def test_a_backward_orders_its_scatter_whenever_that_is_asked_for(way):
 
 
 def test_a_deterministic_call_neither_times_nor_uses_a_timing(gpu, empty_cache):
-    watch, (program, inputs) = Stopwatch(gpu, [3e-6, 1e-6, *[2e-6] * 20]), layer()
-    with mock.patch("triweld.runtime.autotune.search.MOST_CANDIDATES", 2):
+    watch, (program, inputs) = Stopwatch(gpu, [3e-3, 1e-3]), layer()
+    with mock.patch("triweld.compiler.choosing.chooser.MOST_WAYS", 3):
         torch.use_deterministic_algorithms(True)
         untimed = running(gpu, program, inputs, mode=TUNED)
         assert not watch.timed

@@ -5,28 +5,29 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
-from triweld.compiler.variants import Variant
+from triweld.compiler.choosing.timing import Chip
+from triweld.compiler.options import Options
 from triweld.fusion.schedule.specialisation import Specialisation
+from triweld.fusion.targets.calibration import calibrated
 from triweld.fusion.targets.cpu import this_cpu
-from triweld.fusion.targets.gpu import DEFAULT_TARGET, GpuTarget
+from triweld.fusion.targets.gpu import DEFAULT_TARGET, GpuTarget, refusal_of, target_of
 from triweld.fusion.targets.target import Target
-from triweld.runtime.autotune.search import Chip
 from triweld.runtime.cpu.building import HOW_TO_INSTALL
 from triweld.runtime.cpu.processor import Processor
 from triweld.runtime.cpu.toolchain import find_toolchain
 from triweld.runtime.cuda.gpu import Gpu
-from triweld.runtime.cuda.graphs import Replayer, gains_from_a_graph, may_draw
+from triweld.runtime.cuda.graphs import Replayer, gains_from_a_graph
 from triweld.runtime.interpreter.checking import is_checked
+from triweld.runtime.interpreter.kernel import interpreted
 from triweld.runtime.loader import DirectFunction, HostFunction
+from triweld.runtime.plan import Plan
 from triweld.support.errors import TriweldError
-
-ENGINES = ("auto", "native", "interpreter")
 
 
 class Engine(Hashable, Protocol):
@@ -37,7 +38,10 @@ class Engine(Hashable, Protocol):
     def adapted(self, specialisation: Specialisation) -> Specialisation:
         """The nearest specialisation whose kernels run well here."""
 
-    def prepare(self, variant: Variant, sizes: Mapping[str, int]) -> Callable[[], HostFunction]:
+    def chip_for(self, target: Target) -> Chip | None:
+        """What a plan for `target` can be compiled and timed on."""
+
+    def load(self, plan: Plan) -> Callable[[], HostFunction]:
         """What gives each kind of call its function."""
 
 
@@ -47,24 +51,27 @@ class Cuda:
     uses_graphs: bool
 
     @property
-    def target(self) -> Target:
-        return self.gpu.target
+    def target(self) -> GpuTarget:
+        return calibrated(target_of(self.gpu.device))
 
     def adapted(self, specialisation: Specialisation) -> Specialisation:
         """Another chip's rates may guide the choices, but the binaries have to load on this one."""
         if not isinstance(wanted := specialisation.target, GpuTarget):
             raise TriweldError(f'the target "cpu" cannot run tensors on {self.gpu.device}')
-        own = self.gpu.target
+        own = self.target
         shared = min(wanted.shared_bytes, own.shared_bytes)
         target = dataclasses.replace(wanted, capability=own.capability, shared_bytes=shared)
         return dataclasses.replace(specialisation, target=target)
 
-    def prepare(self, variant: Variant, sizes: Mapping[str, int]) -> Callable[[], HostFunction]:
-        """Graphs hold sizes, so they are not shared."""
-        with self.gpu.as_current():
-            module, run = variant.compiled(self.gpu, sizes)
-        if self.uses_graphs and gains_from_a_graph(module):
-            return lambda: Replayer(run, self.gpu, may_draw(module))
+    def chip_for(self, target: Target) -> Chip | None:
+        return self.gpu
+
+    def load(self, plan: Plan) -> Callable[[], HostFunction]:
+        """Each kind of call gets graphs of its own, since they hold sizes."""
+        run = self.gpu.load(plan)
+        if self.uses_graphs and gains_from_a_graph(plan):
+            may_draw = any(call.may_draw for call in plan.torch_calls)
+            return lambda: Replayer(run, self.gpu, may_draw)
         return lambda: functools.partial(_on_the_current_stream, run, self.gpu.stream)
 
 
@@ -76,8 +83,12 @@ class Native:
     def adapted(self, specialisation: Specialisation) -> Specialisation:
         return dataclasses.replace(specialisation, is_portable=True)
 
-    def prepare(self, variant: Variant, sizes: Mapping[str, int]) -> Callable[[], HostFunction]:
-        run = variant.native(self.processor, sizes)
+    def chip_for(self, target: Target) -> Chip | None:
+        """A CPU's times say nothing of a GPU."""
+        return None if isinstance(target, GpuTarget) else self.processor
+
+    def load(self, plan: Plan) -> Callable[[], HostFunction]:
+        run = self.processor.load(plan)
         return lambda: functools.partial(_on_the_current_stream, run, self.processor.stream)
 
 
@@ -89,20 +100,34 @@ class Interpreter:
     def adapted(self, specialisation: Specialisation) -> Specialisation:
         return dataclasses.replace(specialisation, large_blocks=not self.keeps_blocks)
 
-    def prepare(self, variant: Variant, sizes: Mapping[str, int]) -> Callable[[], HostFunction]:
-        run = variant.interpreted()
+    def chip_for(self, target: Target) -> Chip | None:
+        return None
+
+    def load(self, plan: Plan) -> Callable[[], HostFunction]:
+        run = interpreted(plan)
         return lambda: run
 
 
-def chip_of(engine: Engine, target: Target) -> Chip | None:
-    """What a plan for `target` can be timed on. A CPU's times say nothing of a GPU."""
-    if isinstance(engine, Native) and not isinstance(target, GpuTarget):
-        return engine.processor
-    return engine.gpu if isinstance(engine, Cuda) else None
+def engine_for(device: torch.device, options: Options) -> Engine:
+    if (gpu := gpu_of(device)) is None:
+        return cpu_engine(options.engine, options.gpu_tiles)
+    if options.engine == "interpreter":
+        raise TriweldError(f"the interpreter runs CPU tensors, and these are on {device}")
+    return Cuda(gpu, options.uses_graphs)
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu | None:
+    if device.type != "cuda":
+        return None
+    if refusal := refusal_of(device):
+        hint = "CPU tensors run, and tw.explain still plans for an H100"
+        raise TriweldError(f"Triweld cannot run on {device}: {refusal}", hint=hint)
+    return Gpu(device)
 
 
 def cpu_engine(wish: str, gpu_tiles: bool) -> Engine:
-    """`wish` is one of `ENGINES`. The checked mode interprets whatever it is."""
+    """The engine that the option `engine` asks for. The checked mode always interprets."""
     if wish == "interpreter" or is_checked():
         return Interpreter(gpu_tiles)
     if (toolchain := find_toolchain()) is not None:

@@ -1,14 +1,14 @@
-"""A grouped program, ready to run at any sizes and on inputs of any strides.
+"""A simplified program, ready to run at any sizes and on inputs of any strides.
 
-A call picks a variant of the generated module by engine, by torch's flags, by the layout and
-alignment of each input, and by each symbolic size's class: the power of two at or above it, and
-whether it is a multiple of 16. A new variant is scheduled and generated anew, but shares the
-binaries of equal kernels. It is grouped anew only under other flags, or if its sizes or layouts are
-far from those that guided grouping.
+A call picks a plan by engine, by torch's flags, by the layout and alignment of each input, and by
+each symbolic size's class: the power of two at or above it, and whether it is a multiple of 16. A
+new plan is scheduled and generated anew, but shares the binaries of equal kernels. It is grouped
+anew only under other flags, or if its sizes or layouts are far from those that guided grouping.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -19,20 +19,28 @@ from typing import Any, NamedTuple
 import torch
 
 from triweld.codegen_triton.host.module import Module
-from triweld.compiler.engines import Cuda, Engine, cpu_engine
+from triweld.codegen_triton.host.planning import plan_of
+from triweld.compiler import engines
+from triweld.compiler.choosing.chooser import Chooser
+from triweld.compiler.grouping import Grouping, Passes, group
 from triweld.compiler.hints import Hints
 from triweld.compiler.layouts import Layout, Layouts, ranges_of
 from triweld.compiler.variants import Variant
+from triweld.fusion.offers import Offers
 from triweld.fusion.schedule.specialisation import Specialisation
+from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.lookup import find_target
 from triweld.fusion.targets.target import ALIGNMENT, Target
+from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Value
-from triweld.graph.passes.base import Remarks
 from triweld.graph.program import Program
-from triweld.runtime.cuda.gpu import Gpu, gpu_of
+from triweld.graph.symbolic.indexing import dense_strides
+from triweld.runtime.constants import Setup
+from triweld.runtime.cuda.gpu import Gpu
 from triweld.runtime.interpreter.checking import is_checked
 from triweld.runtime.loader import HostFunction
+from triweld.runtime.plan import Plan
 from triweld.support.compat.of_torch import matcher_of, numeric_settings, with_its_data
 from triweld.support.errors import TriweldError
 from triweld.support.flags import Flags
@@ -41,10 +49,17 @@ MOST_REMEMBERED_CALLS = 1024
 MOST_VARIANTS = 128
 
 
+class _Loaded(NamedTuple):
+    guards: Plan
+    function: Callable[[], HostFunction]
+    setup: Setup | None
+
+
 class _Call(NamedTuple):
     """How to run one kind of call, and how to know another of its kind."""
 
     run: HostFunction
+    setup: Setup | None
     sizes: Mapping[str, int]
     gpu: Gpu | None
     context: Hashable  # False if a tensor is misaligned, so that it serves no other call
@@ -52,47 +67,47 @@ class _Call(NamedTuple):
 
 
 class Executable:
-    """`target` overrides the device's own. With `gpu_tiles` a CPU keeps a GPU's block sizes.
-
-    `regroup` gives the program to run for a call, in place of `program`.
-    """
+    """`hints` and `target` guide grouping. With `has_setup`, work on constants runs only once."""
 
     def __init__(
-        self,
-        program: Program,
-        target: str | Target | None = None,
-        gpu_tiles: bool = False,
-        tuning_budget: float | None = None,
-        uses_graphs: bool = False,
-        remarks: Remarks | None = None,
-        engine: str = "auto",
-        gemm: str = "auto",
-        regroup: Callable[[Hints], Program] | None = None,
+        self, source: Program, passes: Passes, hints: Hints, target: Target, has_setup: bool
     ) -> None:
-        self.program, self.target, self.gpu_tiles = program, target, gpu_tiles
-        self.tuning_budget, self.uses_graphs = tuning_budget, uses_graphs
-        self.remarks, self.engine = remarks or {}, engine
-        self.gemm, self._regroup = gemm, regroup
-        self._variants: dict[Hashable, Callable[[], HostFunction]] = {}
-        self._layouts = Layouts(program.inputs)
+        self.source, self.options, self._passes = source, passes.options, passes
+        self._hints, self._target, self._has_setup = hints, target, has_setup
+        self._first = functools.cache(lambda: self._group(hints, {}))
+        self._variants: dict[Hashable, _Loaded] = {}
+        self._layouts = Layouts(source.inputs)
         self._calls: dict[Hashable, _Call] = {}
         self._last: _Call | None = None
-        self._is_tensor = [not value.weak for value in program.inputs]
+        self._is_tensor = [not value.weak for value in source.inputs]
+        if passes.keep_records:
+            self._first()
+
+    @property
+    def program(self) -> Program:
+        """The source, as the estimates group it."""
+        return self._first().program
 
     def __call__(
-        self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
+        self,
+        arguments: list[Any],
+        sizes: Mapping[str, int],
+        device: torch.device,
+        kept: dict[Hashable, Any] | None = None,
     ) -> list[torch.Tensor]:
-        """Run, and empty `arguments`."""
+        """Run, and empty `arguments`. `kept` holds the work on the constant inputs among them."""
         call = self._last = self._look_up(arguments, sizes, device)
-        if call.gpu is None or call.gpu.is_current():
-            return call.run(arguments, call.sizes, device)
-        with call.gpu.as_current():
-            return call.run(arguments, call.sizes, device)
+        if call.gpu is not None and not call.gpu.is_current():
+            with call.gpu.as_current():
+                return self(arguments, sizes, device, kept)
+        if call.setup is not None:
+            arguments += call.setup.results(arguments, call.sizes, device, kept)
+        return call.run(arguments, call.sizes, device)
 
     def _look_up(
         self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
     ) -> _Call:
-        """This is the only guard that the kernels have. Most calls are like the one before."""
+        """The call of this kind, which has passed its plan's guards. Most are like the last."""
         on_a_cpu = device.type == "cpu" and (is_checked(), torch.get_num_threads())
         # A CUDA graph holds the libraries' settings too, and each kind of call has its own graphs.
         context = device, numeric_settings(), on_a_cpu, *sizes.items()
@@ -105,67 +120,98 @@ class Executable:
         if (found := self._calls.get(key)) is None:
             if len(self._calls) >= MOST_REMEMBERED_CALLS:
                 self._calls.clear()
-            run, sizes = self._prepare(arguments, sizes, device)
+            gpu = engines.gpu_of(device)
+            with gpu.as_current() if gpu else contextlib.nullcontext():
+                loaded, sizes = self._prepare(arguments, sizes, device)
+            if objection := loaded.guards.objection(arguments, sizes, device):
+                raise TriweldError(objection)
+            run = loaded.function()
             if any(x.numel() and not x.data_ptr() for x in tensors):
                 run = functools.partial(_with_their_data, run)
             is_aligned = all(x.data_ptr() % ALIGNMENT == 0 for x in tensors)
-            found = _Call(run, sizes, gpu_of(device), is_aligned and context, matcher_of(tensors))
+            found = _Call(
+                run, loaded.setup, sizes, gpu, is_aligned and context, matcher_of(tensors)
+            )
             self._calls[key] = found
         return found
 
-    def plan(
+    def module(
         self, strides: Sequence[Sequence[int]], sizes: Mapping[str, int], target: str | Target
     ) -> tuple[Module, dict[str, int]]:
-        """The module that `target` would run for such a call, and the sizes it would be given."""
-        layout, sizes = Layouts(self.program.inputs).of(strides, sizes)
-        specialisation = Specialisation(find_target(target), ranges_of(sizes, layout), Flags.now())
-        module = self._variant(layout, sizes, specialisation).planned()
-        return dataclasses.replace(module, remarks=self.remarks), sizes
+        """What `target` would run for such a call, and with which sizes. Nothing is timed."""
+        layout, sizes = Layouts(self.source.inputs).of(strides, sizes)
+        known = Specialisation(find_target(target), ranges_of(sizes, layout), Flags.now())
+        chooser = Chooser(self.options, known.target, known.flags)
+        return self.variant(layout, sizes, known).module(chooser), sizes
+
+    def variant(self, layout: Layout, sizes: Mapping[str, int], known: Specialisation) -> Variant:
+        strides: dict[Value, Any] = dict(zip(self.source.inputs, concrete(layout.strides, sizes)))
+        call = Hints({name: sizes[name] for name in self.source.symbols}, strides, known.flags)
+        grouped = functools.partial(self.grouped, call)
+        return Variant(grouped, layout.strides, known, layout.misaligned, self.options)
+
+    def grouped(self, call: Hints | None, answers: Mapping[str, str]) -> Grouping:
+        """The source, grouped by the first hints if they suit the call."""
+        if call is not None and not self._hints.suit(call, self.source):
+            return self._group(call, answers)
+        return self._group(self._hints, answers) if answers else self._first()
+
+    def _group(self, hints: Hints, answers: Mapping[str, str]) -> Grouping:
+        options, model = self.options, TimeModel(self._target, hints.sizes, hints.flags.tf32)
+        chosen = {
+            name: getattr(options, name) for name in ("fuse", "gemm", "convolution", "attention")
+        }
+        settings = FusionSettings(
+            model, strides=hints.strides, offers=Offers(answers), flags=hints.flags, **chosen
+        )
+        return group(self.source, settings, self._passes, self._has_setup)
 
     def _prepare(
         self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
-    ) -> tuple[HostFunction, dict[str, int]]:
+    ) -> tuple[_Loaded, dict[str, int]]:
         if device.type not in ("cpu", "cuda"):
             hint = "tw.explain plans a program from meta tensors" if device.type == "meta" else None
             raise TriweldError(f"Triweld runs on cuda and cpu tensors, not on {device}", hint=hint)
-        pairs = list(zip(self.program.inputs, arguments, strict=True))
-        tensors = {value: x for value, x in pairs if not value.weak}
-        for value, x in tensors.items():
-            _check_argument(value, x, sizes, device)
-        strides = [() if value.weak else x.stride() for value, x in pairs]
+        inputs = self.source.inputs
+        tensors = {  # the guards refuse any other
+            value: x
+            for value, x in zip(inputs, arguments, strict=True)
+            if torch.is_tensor(x) and not value.weak and x.shape == concrete(value.shape, sizes)
+        }
+        strides = [
+            tensors[x].stride() if x in tensors else concrete(dense_strides(x.shape), sizes)
+            for x in inputs
+        ]
         misaligned = frozenset(value for value, x in tensors.items() if x.data_ptr() % ALIGNMENT)
         layout, sizes = self._layouts.of(strides, sizes, misaligned)
-        engine = engine_for(device, self.engine, self.gpu_tiles, self.uses_graphs)
+        engine = engines.engine_for(device, self.options)
         ranges, flags = ranges_of(sizes, layout), Flags.now()
         key = engine, layout, frozenset(ranges.items()), flags
         if (found := self._variants.pop(key, None)) is None:
-            target = find_target(self.target or engine.target)
-            specialisation = engine.adapted(Specialisation(target, ranges, flags))
-            found = engine.prepare(self._variant(layout, sizes, specialisation), sizes)
+            target = find_target(self.options.target or engine.target)
+            found = self._load(engine, layout, sizes, Specialisation(target, ranges, flags))
         self._variants[key] = found  # the one that was wanted last comes last
         if len(self._variants) > MOST_VARIANTS:
             self._variants.pop(next(iter(self._variants)), None)
             self._calls.clear()  # some of them hold it
-        return found(), sizes
+        return found, sizes
 
-    def _variant(
-        self, layout: Layout, sizes: Mapping[str, int], specialisation: Specialisation
-    ) -> Variant:
-        layouts, misaligned, _ = layout
-        program = self.program
-        if self._regroup is not None:
-            strides: dict[Value, Any] = dict(zip(program.inputs, concrete(layouts, sizes)))
-            own = {name: sizes[name] for name in program.symbols}
-            program = self._regroup(Hints(own, strides, specialisation.flags))
-        return Variant(program, layouts, specialisation, misaligned, self.tuning_budget, self.gemm)
-
-
-def engine_for(device: torch.device, wish: str, gpu_tiles: bool, uses_graphs: bool) -> Engine:
-    if (gpu := gpu_of(device)) is None:
-        return cpu_engine(wish, gpu_tiles)
-    if wish == "interpreter":
-        raise TriweldError(f"the interpreter runs CPU tensors, and these are on {device}")
-    return Cuda(gpu, uses_graphs)
+    def _load(
+        self,
+        engine: engines.Engine,
+        layout: Layout,
+        sizes: Mapping[str, int],
+        known: Specialisation,
+    ) -> _Loaded:
+        known = engine.adapted(known)
+        chip, is_first = engine.chip_for(known.target), not self._variants
+        chooser = Chooser(self.options, known.target, known.flags, sizes, chip, is_first)
+        variant = self.variant(layout, sizes, known)
+        variant = dataclasses.replace(variant, checks_the_fit=bool(chip) and known.may_use_ptx)
+        plan = plan_of(variant.module(chooser))
+        function = engine.load(dataclasses.replace(plan, binaries=chooser.binaries))
+        setup = plan.setup and Setup(plan, engine.load(plan.setup))
+        return _Loaded(dataclasses.replace(plan, kernels=(), steps=()), function, setup)
 
 
 def _facts_of(x: Any) -> Hashable:
@@ -181,12 +227,3 @@ def _with_their_data(run: HostFunction, arguments: list[Any], *where: Any) -> li
     if any(torch.is_tensor(x) and x.numel() and not x.data_ptr() for x in arguments):
         raise TriweldError("a kernel's input has no memory: its storage was resized to nothing")
     return run(arguments, *where)
-
-
-def _check_argument(value: Value, x: Any, sizes: Mapping[str, int], device: torch.device) -> None:
-    """A kernel is given bare addresses, so it would read any other tensor as this one."""
-    expected = value.dtype, concrete(value.shape, sizes), device
-    given = (x.dtype, tuple(x.shape), x.device) if isinstance(x, torch.Tensor) else (type(x),)
-    if given != expected:
-        was, now = (", ".join(map(str, facts)) for facts in (expected, given))
-        raise TriweldError(f"a kernel's input was compiled as {was}, and is given as {now}")

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from triweld.compiler.engines import ENGINES
 from triweld.fusion.attention.fusing import fuse_attention
 from triweld.fusion.targets.calibration import calibrated
 from triweld.fusion.targets.gpu import target_of
@@ -26,8 +25,9 @@ CHOICES: dict[str, Sequence[Any]] = {
     "gpu_tiles": (False, True),
     "debug": (False, True),
     "mode": MODES,
+    "tuning": (False, True),
     "attention": ("auto", "kernel", "library"),
-    "engine": ENGINES,
+    "engine": ("auto", "native", "interpreter"),
     "gemm": ("auto", "triton", "library"),
     "convolution": ("auto", "triton", "library"),
 }
@@ -35,7 +35,7 @@ CHOICES: dict[str, Sequence[Any]] = {
 
 @dataclass(frozen=True)
 class Options:
-    """Described in docs/torch-compile.md."""
+    """What users may set, as docs/torch-compile.md describes it."""
 
     fallback: str = "allow"
     fuse: bool = True
@@ -51,6 +51,7 @@ class Options:
     engine: str = "auto"
     gemm: str = "auto"
     convolution: str = "auto"
+    tuning: bool = True
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> Options:
@@ -74,6 +75,7 @@ class Options:
 
     @property
     def tuning_budget(self) -> float | None:
+        """The seconds of a wide search for each region, in the modes that make one."""
         return self.tuning_seconds if self.mode.startswith("max-autotune") else None
 
     @property

@@ -16,12 +16,9 @@ from triweld.graph.eager.as_an_op import Backward
 from triweld.graph.eager.checks import sent_to
 from triweld.graph.eager.interface import GRAPH_BREAK, Call, Interface
 from triweld.graph.nodes import Value
-from triweld.graph.ops.memory import materialize
-from triweld.graph.passes.folding import split_constant_work
 from triweld.graph.program import Program
 from triweld.runtime.constants import Constant, Constants
-from triweld.runtime.cuda.streams import Kept, is_only_recorded
-from triweld.support.compat.of_torch import numeric_settings
+from triweld.runtime.cuda.streams import is_only_recorded
 from triweld.support.errors import TriweldError, blaming_the_caller, unknown
 
 
@@ -31,9 +28,9 @@ class CompiledProgram:
     def __init__(self, program: Program, pipeline: Pipeline) -> None:
         self.program, self.pipeline = program, pipeline
         self.interface = Interface(program, pipeline.options.device)
-        once, self._each_run = split_constant_work(pipeline.simplify(self.interface.core))
-        self._once = once.replace(outputs=map(materialize, once.outputs))
-        self._executables: tuple[Executable, Executable] | None = None
+        self._simplified = pipeline.simplify(self.interface.core)
+        self._has_constants = any(value.const for value in program.inputs)
+        self._executable: Executable | None = None
         self._constants = Constants({})
         self._backward: Backward | None = None
 
@@ -50,11 +47,10 @@ class CompiledProgram:
         return CompiledProgram, (self.program, Pipeline(self.pipeline.options)), state
 
     def _run(self, constants: Constants, call: Call) -> list[torch.Tensor]:
-        once, each_run = self.executables(call.sizes, call.device, call.arguments)
-        known: list[torch.Tensor] = []
-        if self._once.inputs or self._once.outputs:
-            known = self._constant_work(once, self._as_given(constants, call), call)
-        return each_run([*call.arguments, *known], call.sizes, call.device)
+        executable = self.executable(call.sizes, call.device, call.arguments)
+        if self._has_constants:
+            constants = self._as_given(constants, call)
+        return executable(list(call.arguments), call.sizes, call.device, constants.work)
 
     def _as_given(self, constants: Constants, call: Call) -> Constants:
         """The constants with a copy of each new value. The copies become the call's arguments."""
@@ -77,19 +73,6 @@ class CompiledProgram:
             call.arguments[k] = sent_to(call.device, kept.copy)
         return constants
 
-    def _constant_work(
-        self, once: Executable, constants: Constants, call: Call
-    ) -> list[torch.Tensor]:
-        """What the constant inputs alone decide. It is computed again under other flags."""
-        key = call.device, numeric_settings()
-        if (kept := constants.work.get(key)) is None:
-            copies = [x for value, x in zip(self.program.inputs, call.arguments) if value.const]
-            results = once(copies.copy(), call.sizes, call.device) if self._once.outputs else []
-            kept = Kept(results, copies, call.device)
-            if not is_only_recorded(call.device):
-                constants.work[key] = kept
-        return kept.on_the_current_stream()
-
     def _compiled_backward(self) -> Backward:
         if self._backward is None:
             pipeline = Pipeline(self.pipeline.options)
@@ -108,18 +91,17 @@ class CompiledProgram:
             check([inputs[name] for name in bound.copies], list(bound.copies.values()))
         self._constants = bound
 
-    def executables(
+    def executable(
         self, sizes: Mapping[str, int], device: torch.device, arguments: Sequence[Any] = ()
-    ) -> tuple[Executable, Executable]:
-        """The work that runs once, and that of each run. The first call guides grouping."""
-        if self._executables is None:
+    ) -> Executable:
+        """What runs the program's core. The first call guides its grouping."""
+        if self._executable is None:
             given = zip(self.interface.core.inputs, arguments)
             strides: dict[Value, Any] = {v: x.stride() for v, x in given if not (v.weak or v.const)}
-            group = functools.partial(self.pipeline.group, sizes=sizes, device=device)
-            once = group(self._once)
-            once.tuning_budget, once.uses_graphs = None, False  # neither pays in one run
-            self._executables = once, group(self._each_run, strides=strides)
-        return self._executables
+            self._executable = self.pipeline.group(
+                self._simplified, sizes, device, strides, has_setup=True
+            )
+        return self._executable
 
 
 @blaming_the_caller

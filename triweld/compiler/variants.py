@@ -1,168 +1,196 @@
-"""From a grouped program and the facts about a call, to the function that runs it."""
+"""From a program and the facts about a call to its module: group, schedule, generate and choose.
+
+Each runs by the estimates first. Where a measurement overrules those, it runs again.
+"""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Collection, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-
-import torch
 
 from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.module import Module, generate_module
+from triweld.compiler.choosing.chooser import Choice, Chooser, Region
+from triweld.compiler.choosing.contenders import contender_of
+from triweld.compiler.choosing.kernels import KernelRegion
+from triweld.compiler.choosing.timing import Contender
+from triweld.compiler.grouping import Grouping, Passes, group
+from triweld.compiler.options import Options
+from triweld.fusion.loops.kinds import nest_type
+from triweld.fusion.memory.layout import strides_of
+from triweld.fusion.offers import Offer, Offers
 from triweld.fusion.rewrites.unfuse_attention import unfused_where_too_wide
 from triweld.fusion.schedule.config import KernelConfig
 from triweld.fusion.schedule.program import schedule_program
 from triweld.fusion.schedule.specialisation import Specialisation
-from triweld.fusion.targets.cpu import CpuTarget
-from triweld.graph.nodes import Value
+from triweld.fusion.settings import FusionSettings
+from triweld.graph.nodes import Node, Origin, Value
+from triweld.graph.ops.convolution import Convolution
+from triweld.graph.ops.group import all_nodes
+from triweld.graph.ops.memory import alias
+from triweld.graph.ops.patches import Window
+from triweld.graph.passes.assembly import Assembly
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import Shape
-from triweld.runtime.autotune import choices, search
-from triweld.runtime.autotune.library import Decision
-from triweld.runtime.cpu.processor import Processor
-from triweld.runtime.cuda.binary import Binary, compile_all
-from triweld.runtime.cuda.gpu import Gpu
-from triweld.runtime.interpreter.kernel import InterpretedKernel
-from triweld.runtime.loader import DirectFunction, HostFunction, eager_steps, execute, load_kernel
+from triweld.graph.text.printer import fingerprint
+from triweld.runtime.cuda.binary import compile_all
+from triweld.support import cache
 from triweld.support.errors import TriweldError
-from triweld.support.progress import with_progress
 
 
 @dataclass(frozen=True)
 class Variant:
-    """With a `tuning_budget`, in seconds for each kernel, configs are chosen by measurement.
+    """One specialisation of a program. `grouped` groups it, given answers to the passes' offers.
 
-    Not under the deterministic flag, since another config adds in another order.
+    With `checks_the_fit` it compiles each kernel, to be sure that the GPU can launch it.
     """
 
-    program: Program
+    grouped: Callable[[Mapping[str, str]], Grouping]
     layouts: Sequence[Shape]
     specialisation: Specialisation
     misaligned: Collection[Value]
-    tuning_budget: float | None
-    gemm: str = "auto"
+    options: Options
+    checks_the_fit: bool = False
 
-    def planned(self) -> Module:
-        """With what the cache knows. It compiles nothing and times nothing."""
-        return self._with_choices(*self._recalled())
-
-    def interpreted(self) -> HostFunction:
-        return interpreted(self._with_choices(self._generate(self.program, {}), {}, {}))
-
-    def fitted(self) -> Module:
-        """As `planned`, but compiled to be sure that each kernel can be launched on the target."""
-        module, keys, found = self._recalled()
-        wanted = [x for x in self._kernels(module, keys, found) if x in keys]
-        _replace_misfits(keys, found, compile_all(x for x in wanted if keys[x] not in found))
-        module = self._with_choices(module, keys, found)
-        for launch, binary in compile_all(x for x in module.launches if _has_gemms(x)).items():
-            if excess := binary.excess_over(target := self.specialisation.target):
-                raise TriweldError(
-                    f"the kernel {launch.name} cannot run on {target.name}: it {excess}"
-                )
-        return module
-
-    def compiled(self, gpu: Gpu, sizes: Mapping[str, int]) -> tuple[Module, DirectFunction]:
-        module, keys, found = self._recalled()
-        may_tune = self._is_tuning and not gpu.is_capturing()
-        wanted = module.launches if may_tune else self._kernels(module, keys, found)
-        binaries = compile_all(x for x in wanted if keys.get(x) not in found)
-        _replace_misfits(keys, found, binaries)
-        if may_tune:
-            self._tune(keys, found, gpu, sizes)
-        module = self._with_choices(module, keys, found)
-        return module, gpu.load(module, binaries)
-
-    def native(self, processor: Processor, sizes: Mapping[str, int]) -> DirectFunction:
-        """A GPU's plan runs as it is: times taken here would say nothing of that GPU."""
-        if not isinstance(self.specialisation.target, CpuTarget):
-            return processor.load(self._with_choices(self._generate(self.program, {}), {}, {}))
-        module, keys, found = self._recalled()
-        self._tune(keys, found, processor, sizes)
-        return processor.load(self._with_choices(module, keys, found))
-
-    @property
-    def _is_tuning(self) -> bool:
-        return self.tuning_budget is not None and not self.specialisation.flags.deterministic
-
-    def _recalled(self) -> tuple[Module, dict[Launch, str], dict[str, choices.Choice]]:
-        """The time model's module, the keys of its tunable launches, and their records."""
-        module = self._generate(self.program, {})
-        keys = choices.tunable_launches(module)
-        return module, keys, choices.recall(keys)
-
-    def _decisions(
-        self, module: Module, keys: Mapping[Launch, str], found: Mapping[str, choices.Choice]
-    ) -> dict[Launch, Decision]:
-        made = {
-            x: choices.decide(x, found.get(keys.get(x, "")), self.gemm, self._is_tuning)
-            for x in module.launches
-        }
-        return {launch: decision for launch, decision in made.items() if decision is not None}
-
-    def _kernels(
-        self, module: Module, keys: Mapping[Launch, str], found: Mapping[str, choices.Choice]
-    ) -> list[Launch]:
-        """The launches that the library does not take over."""
-        decisions = self._decisions(module, keys, found)
-        return [x for x in module.launches if x not in decisions or decisions[x].program is None]
-
-    def _tune(
-        self,
-        keys: Mapping[Launch, str],
-        found: dict[str, choices.Choice],
-        chip: search.Chip,
-        sizes: Mapping[str, int],
-    ) -> None:
-        if (budget := self.tuning_budget) is None or not self._is_tuning:
-            return
-        is_library = self.gemm == "library"
-        launches = {key: x for x, key in keys.items() if not (is_library and _is_a_gemm(x))}
-        wanted = [key for key in launches if _needs_a_search(launches[key], found.get(key), budget)]
-        for key in with_progress(wanted, "tuning", len(wanted)):
-            launch = launches[key]
-            start = found[key].config if key in found else launch.kernel.schedules[0].config
-            with contextlib.suppress(torch.OutOfMemoryError):  # the run itself may still fit
-                found[key] = choices.record(key, search.fastest(launch, start, chip, sizes, budget))
-
-    def _generate(self, program: Program, chosen: Mapping[Program, KernelConfig]) -> Module:
-        program = unfused_where_too_wide(program, self.specialisation)
-        return generate_module(
-            schedule_program(program, self.layouts, self.specialisation, self.misaligned, chosen)
+    def module(self, chooser: Chooser) -> Module:
+        grouping = self.grouped({})
+        regions = self._regions(module := self._generate(grouping))
+        offered = [_OfferedRegion(x, self) for x in grouping.offers if x.ways[1:] and chooser.is_on]
+        choices = chooser.choose(offered, beside=regions)
+        measured = {x.offer.text: choices[x.key] for x in offered if x.key in choices}
+        if any(x.key in choices and choices[x.key].way != x.default for x in offered):
+            grouping = self.grouped({text: choice.way for text, choice in measured.items()})
+            regions = self._regions(module := self._generate(grouping))
+        self._fit(regions, chooser)
+        module = self._as_chosen(grouping, module, regions, chooser.choose(regions))
+        if self.checks_the_fit:
+            _require_a_fit(module.launches, chooser)
+        return dataclasses.replace(
+            module,
+            choices=_with_the_offers(module, grouping.offers, measured),
+            remarks=grouping.remarks,
+            setup=grouping.setup and self._setup(grouping, chooser),
         )
 
-    def _with_choices(
-        self, module: Module, keys: Mapping[Launch, str], found: Mapping[str, choices.Choice]
+    def _regions(self, module: Module) -> list[KernelRegion]:
+        return [KernelRegion(launch, self.options) for launch in module.launches]
+
+    def _generate(self, grouping: Grouping, configs: Mapping[Program, KernelConfig] = {}) -> Module:
+        program = unfused_where_too_wide(grouping.program, self.specialisation)
+        layouts = [
+            *self.layouts,
+            *map(strides_of, grouping.setup.outputs if grouping.setup else ()),
+        ]
+        return generate_module(
+            schedule_program(program, layouts, self.specialisation, self.misaligned, configs)
+        )
+
+    def _fit(self, regions: Sequence[KernelRegion], chooser: Chooser) -> None:
+        kernels = [x for x in regions if self.checks_the_fit and not x.takes_the_library]
+        binaries = dict(
+            zip(kernels, compile_all([x.launch.source for x in kernels], chooser.binaries))
+        )
+        for region in regions if self.specialisation.may_use_ptx else ():
+            region.fit(chooser, binaries.get(region))
+
+    def _as_chosen(
+        self,
+        grouping: Grouping,
+        module: Module,
+        regions: Sequence[KernelRegion],
+        choices: Mapping[str, Choice],
     ) -> Module:
-        chosen = {launch: found[key] for launch, key in keys.items() if key in found}
-        return choices.applied(module, chosen, self._decisions(module, keys, found), self._generate)
+        """The module with each kernel's config or its library calls, and a description of each."""
+        of_nodes, assembly, is_changed = {x.launch.node: x for x in regions}, Assembly(), False
+        configs: dict[Program, KernelConfig] = {}
+        descriptions: dict[Node, str] = {}
+        for node in module.program:
+            if (region := of_nodes.get(node)) is None:
+                assembly.add(node)
+                continue
+            way = choice.way if (choice := choices.get(region.key)) else region.default
+            if way == region.library_way and region.library is not None:
+                nodes = [x for x in assembly.inline(region.library, node) if x.op.library]
+            else:
+                nodes, configs[node.attrs["body"]] = [assembly.add(node)], region.configs[way]
+            descriptions |= dict.fromkeys(nodes, region.description(choice))
+            is_changed |= way != str(region.schedule.planned)
+        if is_changed:
+            module = self._generate(
+                grouping._replace(program=assembly.program(module.program)), configs
+            )
+        return dataclasses.replace(module, choices=descriptions)
+
+    def _setup(self, grouping: Grouping, chooser: Chooser) -> Module:
+        """Nothing is timed for it, since that would not pay in one run."""
+        assert grouping.setup is not None
+        layouts = [each for x, each in zip(grouping.program.inputs, self.layouts) if x.const]
+        alone = Grouping(grouping.setup, None, (), grouping.remarks)
+        variant = dataclasses.replace(self, grouped=lambda _: alone, layouts=layouts)
+        key = cache.key_of(fingerprint(grouping.setup), layouts)
+        return dataclasses.replace(variant.module(chooser.untimed()), key=key)
 
 
-def interpreted(module: Module) -> HostFunction:
-    kernels = {x.name: InterpretedKernel(load_kernel(x.source, x.name)) for x in module.launches}
-    return execute(module.host_source, {**kernels, "eager": eager_steps(module)})["run"]
+class _OfferedRegion(Region):
+    """A pass's offer. Each way is its anchors and their neighbours, compiled alone."""
+
+    def __init__(self, offer: Offer, whole: Variant) -> None:
+        self.offer, self._whole, known = offer, whole, whole.specialisation
+        self.seconds, self.flops, self.default = offer.seconds, offer.flops, offer.ways[0]
+        sizes = sorted((name, known.ranges[name]) for name in offer.alone[0].symbols)
+        self.key = cache.key_of(offer.text, sizes, known.target, known.flags, whole.options.gemm)
+
+    def ways(self) -> Mapping[str, float]:
+        return dict.fromkeys(self.offer.ways[1:], 1)
+
+    def contender(self, way: str, chooser: Chooser) -> Contender | None:
+        (program, layouts), whole = self.offer.alone, self._whole
+        gemm = "library" if way == "library" else "triton"
+        settings = FusionSettings(
+            self.offer.model,
+            strides=dict(zip(program.inputs, layouts)),
+            gemm=gemm,
+            offers=Offers({self.offer.kind: way}),
+            flags=whole.specialisation.flags,
+        )
+        grouping = group(program, settings, Passes(Options(level=whole.options.level)))
+        options = dataclasses.replace(whole.options, gemm=gemm)
+        alone = Variant(
+            lambda _: grouping, layouts, whole.specialisation, (), options, whole.checks_the_fit
+        )
+        return contender_of(alone.module(chooser.untimed()), chooser, may_spill=True)
 
 
-def _replace_misfits(
-    keys: Mapping[Launch, str], found: dict[str, choices.Choice], binaries: Mapping[Launch, Binary]
-) -> None:
-    for key, launch in {key: x for x, key in keys.items() if x in binaries}.items():
-        if key not in found and (choice := search.first_that_fits(launch, binaries[launch])):
-            found[key] = choices.record(key, choice)
+def _require_a_fit(launches: Sequence[Launch], chooser: Chooser) -> None:
+    target = chooser.target
+    for launch, binary in zip(
+        launches, compile_all([x.source for x in launches], chooser.binaries)
+    ):
+        if excess := binary.excess_over(target):
+            raise TriweldError(f"the kernel {launch.name} cannot run on {target.name}: it {excess}")
 
 
-def _has_gemms(launch: Launch) -> bool:
-    return any(each.nest.gemms for each in launch.kernel.schedules)
+def _with_the_offers(
+    module: Module, offers: Sequence[Offer], measured: Mapping[str, Choice]
+) -> dict[Node, str]:
+    """The module's descriptions, with that of each offer at the steps that came of its anchors."""
+    reasons: dict[tuple[str, Origin | None], list[str]] = {}
+    for offer in offers:
+        choice = measured.get(offer.text) if measured and offer.ways[1:] else None
+        reasons.setdefault((offer.kind, offer.anchors[0].origin), []).append(
+            str(choice or offer.reason)
+        )
+    found = dict(module.choices)
+    for node in module.program if reasons else ():
+        texts = [
+            text for x in all_nodes([node]) for text in reasons.get((_kind_of(x), x.origin), ())
+        ]
+        found[node] = "; ".join(dict.fromkeys(filter(None, [found.get(node), *texts])))
+    return found
 
 
-def _is_a_gemm(launch: Launch) -> bool:
-    return launch.node.attrs["spec"].kind == "matmul"
-
-
-def _needs_a_search(launch: Launch, known: choices.Choice | None, budget: float) -> bool:
-    if launch.kernel.options.get("debug"):
-        return False  # it checks indices, and made-up ones could fail
-    if known is None or known.seconds is None:
-        return True
-    return known.cut_at is not None and known.cut_at < budget
+def _kind_of(node: Node) -> str:
+    if isinstance(node.op, Window | Convolution):
+        return "convolution"
+    return "split" if nest_type(node.op) or (node.op.library and node.op is not alias) else ""

@@ -54,7 +54,7 @@ def through_autograd(
 
     guard_storage_offsets(module)
     route_higher_order_ops(module)
-    route_attention(module, functools.partial(route_of, options=options), is_run)
+    route_attention(module, functools.partial(route_of, options=options, is_run=is_run), is_run)
     compiled = aot_autograd(
         fw_compiler=compile_forward,
         bw_compiler=lambda graph, inputs: boxed(compile_graph(graph, "backward")),

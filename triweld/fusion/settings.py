@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from triweld.fusion.offers import Offers
 from triweld.fusion.targets.gpu import DEFAULT_TARGET
 from triweld.fusion.targets.lookup import find_target
 from triweld.fusion.targets.time_model import TimeModel
-from triweld.graph.nodes import Node, Value
+from triweld.graph.nodes import Value
 from triweld.graph.passes.base import PassContext
 from triweld.graph.symbolic.indexing import Shape
 from triweld.support.flags import DEFAULT_FLAGS, Flags
 
-_NAMED = ("fuse", "strides", "gemm", "convolution", "convolution_times", "attention", "flags")
+_NAMED = ("fuse", "strides", "gemm", "convolution", "offers", "attention", "flags")
 
 
 @dataclass(frozen=True)
 class FusionSettings:
-    """Without `fuse`, each op that computes anything gets a kernel of its own.
+    """What guides the fusion passes. Without `fuse`, each op that computes gets a kernel.
 
     `strides` are the likely ones of the inputs that are not dense. `gemm`, `convolution` and
-    `attention` are the user's options. `convolution_times` gives the seconds of a convolution as a
-    kernel and as a library call, if they have been measured. `flags` are torch's.
+    `attention` are the user's options, and `flags` are torch's.
     """
 
     model: TimeModel
@@ -30,7 +30,7 @@ class FusionSettings:
     strides: Mapping[Value, Shape] = field(default_factory=dict)
     gemm: str = "auto"
     convolution: str = "auto"
-    convolution_times: Callable[[Node, FusionSettings], Sequence[float] | None] = lambda *_: None
+    offers: Offers = field(default_factory=Offers)
     attention: str = "auto"
     flags: Flags = DEFAULT_FLAGS
 

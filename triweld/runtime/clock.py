@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from triweld.codegen_triton.host.launch import Launch
+from triweld.runtime.plan import KernelCall
 
 
 class Lap(NamedTuple):
@@ -15,7 +15,7 @@ class Lap(NamedTuple):
 
     name: str
     seconds: float
-    launch: Launch | None
+    launch: KernelCall | None
 
 
 class _Clock(NamedTuple):
@@ -39,7 +39,7 @@ def timing_launches(
         RUNNING.pop()
 
 
-def clocked(name: str, work: Callable[..., Any], launch: Launch | None = None) -> Any:
+def clocked(name: str, work: Callable[..., Any], launch: KernelCall | None = None) -> Any:
     """`work`, timed while a clock runs. Launches within it get no laps of their own."""
 
     def timed(*args: Any, **kwargs: Any) -> Any:

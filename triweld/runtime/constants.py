@@ -1,15 +1,17 @@
-"""A compiled program's copies of its constant inputs, and how it notices that one is new."""
+"""A compiled program's copies of its constant inputs, and the work that is done on them once."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 
-from triweld.runtime.cuda.streams import is_only_recorded
-from triweld.support.compat.of_torch import version_of
+from triweld.runtime.cuda.streams import Kept, is_only_recorded
+from triweld.runtime.loader import HostFunction
+from triweld.runtime.plan import Plan
+from triweld.support.compat.of_torch import numeric_settings, version_of
 
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -55,6 +57,30 @@ class Constants:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Constants, (self.values,)
+
+
+class Setup:
+    """A plan's work on its constant inputs, which is done again only under other flags."""
+
+    def __init__(self, plan: Plan, loaded: Callable[[], HostFunction]) -> None:
+        assert plan.setup is not None
+        self._key, self._positions, self._loaded = plan.setup.key, plan.constant_inputs, loaded
+
+    def results(
+        self,
+        arguments: list[Any],
+        sizes: Mapping[str, int],
+        device: torch.device,
+        work: dict[Hashable, Any] | None,
+    ) -> list[torch.Tensor]:
+        """Plans with equal setups share them through `work`, which belongs to these constants."""
+        work = {} if work is None else work
+        if (kept := work.get(key := (self._key, device, numeric_settings()))) is None:
+            constants = [arguments[k] for k in self._positions]
+            kept = Kept(self._loaded()(constants.copy(), sizes, device), constants, device)
+            if not is_only_recorded(device):
+                work[key] = kept
+        return kept.on_the_current_stream()
 
 
 def _state_of(x: Any) -> Hashable:

@@ -1,4 +1,4 @@
-"""Turning a generated module into Python objects: its kernels, and the steps that torch runs."""
+"""Turning a plan's generated Python into functions."""
 
 from __future__ import annotations
 
@@ -6,22 +6,17 @@ import functools
 import hashlib
 import itertools
 import linecache
+import types
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from triweld.codegen_triton.host.launch import Launch
-from triweld.codegen_triton.host.module import Module
-from triweld.fusion.memory.layout import strides_of
-from triweld.graph.eager.checks import as_planned
-from triweld.graph.eager.evaluate import concrete, run_node
-from triweld.graph.nodes import Node
-from triweld.graph.ops.calls import display_name
-from triweld.graph.ops.creation import constant
-from triweld.graph.ops.memory import alias
 from triweld.runtime import clock
+from triweld.runtime.host import DirectHost
+from triweld.runtime.plan import Plan
+from triweld.support import torch_calls
 from triweld.support.compat.of_torch import is_profiling
 from triweld.support.compat.of_triton import let_go
 
@@ -51,26 +46,37 @@ def load_kernel(source: str, name: str) -> Any:
     return execute(source, {})[name]
 
 
+def host_function(plan: Plan, source: str, device: torch.device, **names: Any) -> DirectFunction:
+    """`run` of that source, with the plan's constants on `device`."""
+    constants = [
+        x.to(device, memory_format=torch.contiguous_format, copy=True) for x in plan.constants
+    ]
+    return execute(source, names | {"constants": constants, "functions": plan.functions})["run"]
+
+
 def direct_function(
-    module: Module, launchers: Sequence[Callable[..., None]], **names: Any
+    plan: Plan, device: torch.device, launchers: Sequence[Callable[..., None]], **names: Any
 ) -> DirectFunction:
-    """The module's host function. While torch's profiler is on, a copy that reports to it runs."""
-    names["eager"] = eager_steps(module)
-    source, kernels = module.direct_source, [launch.name for launch in module.launches]
-    plain = execute(source, names | {"launch": launchers})["run"]
+    """The host function over a launcher for each kernel. Profilers and clocks see each launch."""
+    launches = plan.launches
+    kernels = [plan.kernels[launch.kernel].name for launch in launches]
+    each = [launchers[launch.kernel] for launch in launches]
+    plain: Any = host_function(plan, DirectHost(plan).source, device, launch=each, **names)
+
+    def with_names(**changed: Any) -> DirectFunction:
+        return types.FunctionType(plain.__code__, plain.__globals__ | changed)
 
     @functools.cache
     def reporting() -> DirectFunction:
-        return execute(source, names | {"launch": list(map(profiled, kernels, launchers))})["run"]
+        return with_names(launch=list(map(profiled, kernels, each)))
 
     @functools.cache
     def timing() -> DirectFunction:
-        calls = (display_name(step) for step in module.steps if not isinstance(step, Launch))
-        timed = {
-            "launch": list(map(clock.clocked, kernels, launchers, module.launches)),
-            "eager": list(map(clock.clocked, calls, names["eager"])),
-        }
-        return execute(source, names | timed)["run"]
+        calls = types.SimpleNamespace(**vars(torch_calls))
+        calls.call = lambda name, *rest: clock.clocked(name, torch_calls.call)(name, *rest)
+        return with_names(
+            launch=list(map(clock.clocked, kernels, each, launches)), torch_calls=calls
+        )
 
     clocks = clock.RUNNING
     return lambda *call: (reporting() if is_profiling() else timing() if clocks else plain)(*call)
@@ -82,29 +88,3 @@ def profiled(kernel_name: str, launcher: Callable[..., None]) -> Callable[..., N
             launcher(*arguments, **keywords)
 
     return launch
-
-
-def eager_steps(module: Module) -> list[HostFunction]:
-    return [_eager_step(step) for step in module.steps if not isinstance(step, Launch)]
-
-
-def _eager_step(node: Node) -> HostFunction:
-    layouts: Any = [value.shape for value in node.results], list(map(strides_of, node.results))
-    dtypes = [value.dtype for value in node.results]
-    names = [f"the result of {display_name(node)}"] * len(dtypes)
-    kept: list[torch.Tensor] = []  # a constant's
-
-    def step(
-        operands: list[Any], sizes: Mapping[str, int], device: torch.device
-    ) -> list[torch.Tensor]:
-        if kept:
-            return kept
-        results = list(run_node(node, operands, sizes, device))
-        shapes, strides = concrete(layouts, sizes) if sizes else layouts
-        if node.op is not alias:
-            results = list(map(as_planned, names, results, dtypes, shapes, strides))
-        if node.op is constant:
-            kept[:] = results
-        return results
-
-    return step

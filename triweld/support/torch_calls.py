@@ -1,15 +1,69 @@
-"""How torch runs each op that can be left outside the kernels.
+"""How torch runs each op that can be left outside the kernels. Plans call these by name."""
 
-An exported module holds a copy of this file, so it may need nothing but torch and the errors.
-"""
-
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from triweld.support.errors import TriweldError
+from triweld.support.errors import ShapeError, TriweldError
 
 _WHOLE = 16  # cuBLAS's quick kernels take sizes that are multiples of so many elements
+_OPERATOR_TYPES = (type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor))
+
+
+def call(
+    name: str,
+    device: torch.device,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    planned: Sequence[tuple[int, torch.dtype, Any, Any]],
+) -> list[torch.Tensor]:
+    """An op's results, each from its position and with the dtype, shape and strides of the plan."""
+    if torch.is_autocast_enabled(device.type):
+        with torch.autocast(device.type, enabled=False):  # a program has settled its dtypes
+            return call(name, device, function, args, kwargs, planned)
+    results = _flattened(function(*args, **kwargs))
+    return [as_planned(f"the result of {name}", results[k], *layout) for k, *layout in planned]
+
+
+def on(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` with that default device, for an op that no operand tells where to run."""
+
+    def there(*args: Any, **kwargs: Any) -> Any:
+        with device:
+            return function(*args, **kwargs)
+
+    return there
+
+
+@functools.cache
+def find_operator(target: str) -> Any:
+    """The operator of that name. `torch.ops` also leads to functions such as `load_library`."""
+    names = target.split(".")
+    found: Any = torch.ops
+    for name in names:
+        found = getattr(found, name, None)
+    if len(names) > 3 or not isinstance(found, _OPERATOR_TYPES):
+        raise TriweldError(f"torch has no operator {target!r}")
+    return found
+
+
+def as_planned(
+    what: str, x: torch.Tensor, dtype: torch.dtype, shape: Any, strides: Any
+) -> torch.Tensor:
+    """`x`, or a copy if a kernel could not read it: that needs these strides, and alignment."""
+    if (x.dtype, x.shape) != (dtype, shape):
+        planned = f"{dtype} of shape {list(shape)}"
+        raise ShapeError(f"{what} has to be {planned}, but is {x.dtype} of shape {list(x.shape)}")
+    address = x.data_ptr()  # 0 for the zeros that autograd hands out without storage
+    return with_strides(x.clone() if address % 16 or not address else x, strides)
+
+
+def _flattened(results: Any) -> list[Any]:
+    is_nested = isinstance(results, list | tuple)
+    return [x for item in results for x in _flattened(item)] if is_nested else [results]
 
 
 def strided_copy(x: torch.Tensor, *, strides: Any) -> torch.Tensor:

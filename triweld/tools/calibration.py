@@ -114,10 +114,10 @@ def _probe(text: str, fuse: bool, device: torch.device, target: Target) -> _Prob
         torch.randn(concrete(x.shape, {}), dtype=x.dtype, device=device, generator=generator)
         for x in program.inputs
     ]
-    compiled = CompiledProgram(program, Pipeline(Options(gemm="triton", fuse=fuse)))
+    compiled = CompiledProgram(program, Pipeline(Options(gemm="triton", fuse=fuse, tuning=False)))
     compiled(*inputs)
-    executable = compiled.executables({}, device)[1]
-    module, _ = executable.plan([x.stride() for x in inputs], {}, target)
+    executable = compiled.executable({}, device)
+    module, _ = executable.module([x.stride() for x in inputs], {}, target)
     works = [launch.work(TimeModel(target)) for launch in module.launches]
     return _Probe(lambda: executable(inputs.copy(), {}, device), works, inputs)
 

@@ -14,6 +14,7 @@ from triweld.compiler import Options, Pipeline
 from triweld.frontend.backend import through_autograd
 from triweld.frontend.fx.queries import example
 from triweld.frontend.fx.runner import GraphRunner
+from triweld.frontend.sdpa.choice import CHOICES
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.support.compat.of_torch import (
     backend_error_in,
@@ -24,7 +25,7 @@ from triweld.support.compat.of_torch import (
     tree_map_only,
     updates_among_outputs,
 )
-from triweld.support.errors import TriweldError
+from triweld.support.errors import SourceLine, TriweldError
 from triweld.support.tensors import span_of
 from triweld.tools.cpu_operators import neutral_name, with_neutral_operators
 from triweld.tools.eager_work import EagerOp, EagerWork, GraphBreak, as_graph_break
@@ -35,6 +36,7 @@ class Trace(NamedTuple):
 
     steps: list[GraphRunner | EagerOp]
     graph_breaks: list[GraphBreak]
+    attention_choices: dict[SourceLine, str]
 
     @property
     def runners(self) -> list[GraphRunner]:
@@ -92,7 +94,7 @@ def trace(
     dynamic: bool,
 ) -> Trace:
     """What a call runs, and then with `train` the backward of each graph that it has run."""
-    found, backwards = Trace([], []), list[GraphRunner]()
+    found, backwards = Trace([], [], {}), list[GraphRunner]()
     is_for_a_gpu = isinstance(pipeline.options.target_for(torch.device("meta")), GpuTarget)
 
     def recording(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -113,7 +115,9 @@ def trace(
                 results[output] = arguments[position].detach().clone()
             return results
 
-        return through_autograd(module, inputs, compile_graph, pipeline.options, is_run=False)
+        compiled = through_autograd(module, inputs, compile_graph, pipeline.options, is_run=False)
+        found.attention_choices.update(module.meta.get(CHOICES, {}))
+        return compiled
 
     def note(op: EagerOp) -> None:
         found.steps.append(op._replace(name=neutral_name(op.name)) if is_for_a_gpu else op)

@@ -1,21 +1,16 @@
 import pytest
 
-from triweld.compiler import variants
+from triweld.compiler import executable
 
 
 @pytest.fixture
 def kinds(monkeypatch):
     """The kind of each kernel in the modules that have been loaded, in order."""
-    found, interpreted, compiled = [], variants.interpreted, variants.Variant.compiled
+    found, plan_of = [], executable.plan_of
 
-    def note(module):
+    def noted(module):
         found.extend(x.kernel.schedules[0].nest.kind for x in module.launches)
-        return module
+        return plan_of(module)
 
-    def compiled_and_noted(*arguments):
-        module, run = compiled(*arguments)
-        return note(module), run
-
-    monkeypatch.setattr(variants, "interpreted", lambda module: interpreted(note(module)))
-    monkeypatch.setattr(variants.Variant, "compiled", compiled_and_noted)
+    monkeypatch.setattr(executable, "plan_of", noted)
     return found

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import triweld as tw
 from tests.fusion.attention.accuracy import assert_errs_like_eager, with_gradients
 from tests.helpers import assert_same, compiled, sample, small_chip
-from triweld.runtime.cuda import sass
+from triweld.tools import sass
 
 sdpa = F.scaled_dot_product_attention
 QUICK_MEMORY = dataclasses.replace(small_chip(), bandwidth=3e12, launch_seconds=0)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import triweld as tw
 from tests.fusion.attention import spellings
 from tests.helpers import DEVICE, assert_same, compiled, sample
-from triweld.runtime.autotune import search
+from triweld.compiler.choosing import kernels
 
 
 def test_it_takes_the_kernel_on_a_cpu_and_stays_a_library_call_in_a_plan(kinds):
@@ -46,7 +46,7 @@ def test_max_autotune_takes_the_kernel_only_if_it_is_faster(
         return 2.0 if not gpu.launched else 1.0 if is_faster else 3.0
 
     gpu.seconds = seconds
-    monkeypatch.setattr(search, "MOST_CANDIDATES", 1)
+    monkeypatch.setattr(kernels.KernelRegion, "ways", lambda region: {})
     inputs, state = [sample(1, 2, 16, 16, grad=is_faster) for _ in range(3)], torch.get_rng_state()
     options = {"mode": "max-autotune-no-cudagraphs"}
     fast = compiled(spellings.sdpa, **options)
@@ -57,6 +57,7 @@ def test_max_autotune_takes_the_kernel_only_if_it_is_faster(
     assert len(gpu.launched) == is_faster
     first = tw.explain(spellings.sdpa, *inputs, train=is_faster, **options).steps[0]
     assert first.kind == ("attention" if is_faster else "library")
+    assert first.choice.startswith("kernel: 1.0 s measured" if is_faster else "library: 2.0 s")
 
 
 @pytest.mark.parametrize(("name", "layers"), [("gpt2", 2), ("bert", 2), ("llama", 2), ("t5", 6)])

@@ -10,8 +10,8 @@ import triweld as tw
 from tests.helpers import assert_same, compiled, sample, small_chip
 from triweld.fusion.memory.layout import strides_of
 from triweld.fusion.targets.gpu import GpuTarget
-from triweld.runtime.cuda import sass
 from triweld.support import torch_calls
+from triweld.tools import sass
 
 
 def loss(x, w, labels):

@@ -10,9 +10,9 @@ import triweld as tw
 from tests.codegen_triton.test_configs import first_launch
 from tests.helpers import assert_same, sample, small_chip
 from triweld.codegen_triton.host.single_launch import SingleLaunch
+from triweld.compiler.engines import gpu_of
 from triweld.fusion.targets.gpu import GPUS, target_of
-from triweld.runtime.cuda.binary import compile_launch
-from triweld.runtime.cuda.gpu import gpu_of
+from triweld.runtime.cuda.binary import compile_kernel
 
 
 def attention(dtype, shape):
@@ -44,7 +44,7 @@ def test_no_candidate_outgrows_blackwells_tensor_memory():
     for launch in (product, report.kernels[-1]._launch):
         candidates = launch.kernel.schedules[0].candidates
         largest = max(candidates, key=lambda tiles: tiles.elements_per_thread * tiles.warps)
-        binary = compile_launch(SingleLaunch(launch).launch_with(largest))
+        binary = compile_kernel(SingleLaunch(launch).launch_with(largest).source)
         assert binary.excess_over(GPUS["sm_100"]) is None and binary.metadata["tmem_size"]
 
 

@@ -8,7 +8,8 @@ import torch
 
 from triweld.runtime.cpu.binary import lowered
 from triweld.runtime.cpu.toolchain import FLAGS, INCLUDE
-from triweld.runtime.loader import eager_steps, execute
+from triweld.runtime.host import TritonHost
+from triweld.runtime.loader import host_function
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 # Its input is a count of programs, then each argument: a size, and so many bytes or else a number.
@@ -54,17 +55,17 @@ class Arm:
             for bits in (32, 64)
         ]
 
-    def load(self, module):
+    def load(self, plan):
         """In place of the interpreter."""
-        kernels = {launch.name: _Kernel(self, launch) for launch in module.launches}
-        return execute(module.host_source, {**kernels, "eager": eager_steps(module)})["run"]
+        kernels = {kernel.name: _Kernel(self, kernel) for kernel in plan.kernels}
+        return host_function(plan, TritonHost(plan).source, torch.device("cpu"), **kernels)
 
 
 class _Kernel:
-    def __init__(self, arm, launch):
-        kernel, self.arm = lowered(launch), arm
+    def __init__(self, arm, source):
+        kernel, self.arm = lowered(source), arm
         flags = "-static", f"-DSCRATCH_BYTES={kernel.scratch_bytes}", *arm.gemms
-        self.file = _build(kernel.source + DRIVER, arm.folder / launch.name, *flags)
+        self.file = _build(kernel.source + DRIVER, arm.folder / source.name, *flags)
 
     def __getitem__(self, grid):
         return lambda *arguments, **blocks: self._run(*grid, arguments)

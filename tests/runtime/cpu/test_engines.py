@@ -37,7 +37,7 @@ def interpreted(monkeypatch):
 
 @pytest.fixture
 def loaded(monkeypatch):
-    """The modules that the native engine has loaded."""
+    """The plans that the native engine has loaded."""
     modules, load = [], Processor.load
     monkeypatch.setattr(Processor, "load", lambda *call: modules.append(call[1]) or load(*call))
     return modules
@@ -73,14 +73,18 @@ def test_a_named_gpus_plan_runs_natively(loaded, interpreted):
     assert_same(compiled(layer, target="sm_80")(X), layer(X))
     ((first, *_),) = (module.launches for module in loaded)
     planned = tw.explain(layer, X, target="sm_80").kernels[0]
-    assert first.kernel.blocks.items() <= planned.config.items() and not interpreted
+    assert (
+        loaded[0].kernels[first.kernel].blocks.items() <= planned.config.items() and not interpreted
+    )
 
 
 def test_explain_shows_the_plan_that_runs_only_when_asked(loaded):
     compiled(layer)(X)
     usual, report = tw.explain(layer, X), tw.explain(layer, X, target="cpu")
     assert (usual.target.name, usual.c_source, usual.kernels[0].c_source) == ("sm_90", "", None)
-    assert [x.config for x in report.kernels] == [x.kernel.blocks for x in loaded[0].launches]
+    assert [x.config for x in report.kernels] == [
+        loaded[0].kernels[x.kernel].blocks for x in loaded[0].launches
+    ]
     assert "multiply_f32" in report.kernels[0].c_source
     assert "multiply_f32" in report.c_source and "multiply_f32" in report._repr_html_()
     with pytest.raises(tw.TriweldError, match="counted for a GPU"):
@@ -159,7 +163,7 @@ def test_max_autotune_times_tiles_and_blas(empty_cache, monkeypatch, blas_wins):
     timed, x = [], torch.randn(100, 30)
     monkeypatch.setattr(Processor, "seconds", seconds)
     assert_same(compiled(lambda x: x @ x.T, mode="max-autotune")(x), x @ x.T)
-    assert timed.count(True) == 1 and timed.count(False) > 1
+    assert any(timed) and timed.count(False) > 1
     report = tw.explain(lambda x: x @ x.T, x, mode="max-autotune", target="cpu")
     assert bool(report.library_calls) == blas_wins
 

@@ -9,6 +9,7 @@ import torch
 
 import triweld as tw
 from tests.helpers import assert_same, compiled
+from triweld.runtime.cpu.launching import GEMM_LIBRARIES
 from triweld.runtime.cpu.processor import Processor
 from triweld.runtime.cpu.toolchain import find_toolchain
 
@@ -28,7 +29,7 @@ def laid_out(rows, columns, layout, dtype):
 @pytest.mark.parametrize("layouts", [*map("".join, itertools.product("nt", repeat=3)), "ssn"])
 def test_every_form_is_exact_and_stays_inside_its_memory(layouts, dtype):
     processor = Processor(find_toolchain())
-    multiply = processor.gemm(f"f{dtype.itemsize * 8}")
+    multiply = processor.shared_library(*GEMM_LIBRARIES[f"f{dtype.itemsize * 8}"]).multiply
     scratch = torch.zeros(PACKING_BYTES + 128, dtype=torch.uint8)
     shapes = [*itertools.product([1, 2, 5, 16, 17], [1, 7, 16, 70], [0, 1, 33, 600])]
     for number, (m, n, k) in enumerate([*shapes, (1100, 130, 520), (70, 1100, 257)]):

@@ -108,7 +108,7 @@ def test_loading_a_library_does_not_make_the_thread_flush_subnormals():
 def test_every_kind_of_kernel_is_right_with_neon(tmp_path, monkeypatch):
     require(emulated_arm.COMPILER, emulated_arm.EMULATOR)
     arm = emulated_arm.Arm(tmp_path)
-    monkeypatch.setattr("triweld.compiler.variants.interpreted", arm.load)
+    monkeypatch.setattr("triweld.compiler.engines.interpreted", arm.load)
     for function in PROGRAMS:
         check(function, engine="interpreter", target="cpu", gpu_tiles=True)
     assert arm.launches >= len(PROGRAMS)

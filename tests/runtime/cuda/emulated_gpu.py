@@ -5,6 +5,7 @@ grid, the addresses, the descriptors and the sizes all arrived.
 """
 
 import ctypes
+import json
 import threading
 import weakref
 from collections import defaultdict
@@ -17,12 +18,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from benchmarks.harness import stub_driver
-from triweld.runtime.compilation import parameters_of
+from triweld.codegen_triton.host.launch import _FP8, _POINTEES
 from triweld.runtime.interpreter.checking import checked
 from triweld.runtime.interpreter.kernel import InterpretedKernel
 from triweld.runtime.loader import load_kernel
 from triweld.support.tensors import span_of
 
+DTYPES = {name: dtype for dtype, name in (_POINTEES | _FP8).items()}
 WORDS = {"i32": ctypes.c_int32, "i64": ctypes.c_int64}
 LISTENER = ctypes.CFUNCTYPE(
     None, *[ctypes.c_uint] * 3, *[ctypes.c_void_p] * 2, ctypes.POINTER(ctypes.c_void_p)
@@ -30,7 +32,7 @@ LISTENER = ctypes.CFUNCTYPE(
 
 
 class Launched(NamedTuple):
-    launch: object
+    kernel: object
     programs: int
     threads: int
     shared_bytes: int
@@ -93,8 +95,8 @@ class EmulatedGpu(stub_driver.StubGpu):
 
         return replay
 
-    def load(self, module, known=None):
-        run = super().load(module, known)
+    def load(self, plan):
+        run = super().load(plan)
 
         def watched(*call):
             with _NotingAddresses() as self._thread.noted:
@@ -102,28 +104,28 @@ class EmulatedGpu(stub_driver.StubGpu):
 
         return watched
 
-    def _bind(self, launch, binary, run):
-        bound = super()._bind(launch, binary, run)
+    def _bind(self, kernel, binary, run):
+        bound = super()._bind(kernel, binary, run)
         number = ctypes.c_size_t.in_dll(stub_driver.library(), "functions_loaded").value
-        self._functions[number] = launch
+        self._functions[number] = kernel
         return bound
 
     def _on_launch(self, programs, threads, shared_bytes, stream, function, parameters):
-        launch, pointers = self._functions[function], map(parameters.__getitem__, range(4096))
+        kernel, pointers = self._functions[function], map(parameters.__getitem__, range(4096))
 
         def read(type):
             return WORDS.get(type, ctypes.c_uint64).from_address(next(pointers)).value
 
         words = []
-        for type, divisor in parameters_of(launch):
+        for type, divisor, _ in kernel.parameters:
             words.append(read(type))
             if words[-1] % divisor:
-                self.failures.append(f"{launch.name} assumes that {divisor} divides {words[-1]}")
+                self.failures.append(f"{kernel.name} assumes that {divisor} divides {words[-1]}")
             if type.startswith("tensordesc"):
                 axes = range(type.count(",") + 1)
                 words[-1] = words[-1], [read("i32") for _ in axes], [read("i64") for _ in axes]
         bytes_from = dict(self._thread.noted.bytes_from)
-        launched = Launched(launch, programs, threads, shared_bytes, stream or 0, words, bytes_from)
+        launched = Launched(kernel, programs, threads, shared_bytes, stream or 0, words, bytes_from)
         if self._recording is None:
             self.launched.append(launched)
             self._interpret(launched)
@@ -133,20 +135,23 @@ class EmulatedGpu(stub_driver.StubGpu):
     def _interpret(self, launched):
         if not self.runs_kernels:
             return
-        launch, words = launched.launch, iter(launched.words)
+        source = launched.kernel
 
-        def tensor(address, like):
-            count = launched.bytes_from[address] // like.dtype.itemsize
-            return at_address(address, like.dtype, count)
+        def tensor(address, type):
+            dtype = DTYPES[type]
+            return at_address(address, dtype, launched.bytes_from[address] // dtype.itemsize)
 
-        kernel = InterpretedKernel(load_kernel(launch.source, launch.name))
+        def argument(type, word):
+            if type.startswith("tensordesc"):
+                element, box = type.removeprefix("tensordesc<")[:-1].split("[")
+                return TensorDescriptor(tensor(word[0], element), *word[1:], json.loads(f"[{box}"))
+            return tensor(word, type[1:]) if type.startswith("*") else word
+
+        kernel = InterpretedKernel(load_kernel(source.module, source.name))
         try:
-            arguments = [next(words) if x.weak else tensor(next(words), x) for x in launch.tensors]
-            for (x, _, _, box), (address, *layout) in zip(launch.kernel.descriptors, words):
-                base = tensor(address, x).view(torch.uint8 if x.dtype == torch.bool else x.dtype)
-                arguments.append(TensorDescriptor(base, *layout, list(box)))
+            arguments = map(argument, (x.type for x in source.parameters), launched.words)
             with checked(False):
-                kernel[(launched.programs,)](*arguments, *words, **launch.kernel.blocks)
+                kernel[(launched.programs,)](*arguments, **source.blocks)
         except Exception as error:  # it cannot pass through the driver
             self.failures.append(error)
 

@@ -53,7 +53,7 @@ def test_a_misaligned_input_gets_a_kernel_of_its_own(gpu):
     flat, w = torch.randn(136 * 1024 + 1).half() / 32, torch.randn(1024, 136).half()
     for x in (flat[:-1], flat[1:]):
         assert_same(run(x.view(136, 1024), w), (x.view(136, 1024) @ w).relu())
-    assert [bool(each.launch.kernel.descriptors) for each in gpu.launched] == [True, False]
+    assert ["tensordesc" in str(each.kernel.parameters) for each in gpu.launched] == [True, False]
 
 
 def test_symbolic_sizes_reach_the_kernel_with_no_false_promise(gpu):
@@ -65,7 +65,7 @@ def test_symbolic_sizes_reach_the_kernel_with_no_false_promise(gpu):
     for size in (1, 15, 16):
         inputs = torch.randn(size, size), torch.randint(size, (size,))
         assert_same(run(*inputs), tw.evaluate(program, *inputs), atol=1e-4)
-    assert sum(each.launch.kernel.options.get("debug", 0) for each in gpu.launched) == 6
+    assert sum(each.kernel.options.get("debug", 0) for each in gpu.launched) == 6
 
 
 def test_numbers_are_passed_in_full(gpu):
@@ -82,7 +82,7 @@ def test_numbers_are_passed_in_full(gpu):
 )
 def test_a_tensor_of_another_kind_never_reaches_a_kernel(gpu, wrong):
     device = torch.device("cpu")
-    _, run = tw.compile(tw.parse("x: f32[8]; return exp(x)")).executables({}, device)
+    run = tw.compile(tw.parse("x: f32[8]; return exp(x)")).executable({}, device)
     run([torch.zeros(8)], {}, device)
     with pytest.raises(tw.TriweldError, match=r"compiled as torch.float32, \(8,\), cpu, and is"):
         run([wrong], {}, device)

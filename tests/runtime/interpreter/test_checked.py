@@ -7,7 +7,7 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import triweld as tw
-from triweld.compiler import variants
+from triweld.runtime.interpreter import kernel
 from triweld.runtime.interpreter.checking import checked
 from triweld.runtime.interpreter.kernel import InterpretedKernel
 from triweld.runtime.loader import load_kernel
@@ -180,7 +180,7 @@ def test_a_fault_in_generated_code(sound, faulty, message, monkeypatch):
         assert sound in source
         return load_kernel(source.replace(sound, faulty), name)
 
-    monkeypatch.setattr(variants, "load_kernel", with_fault)
+    monkeypatch.setattr(kernel, "load_kernel", with_fault)
     b = tw.NetBuilder()
     run = tw.compile(b.build(b.create_input("float32", (300,)) + 1), gpu_tiles=True)
     with checked(False):

@@ -30,7 +30,7 @@ def saved(report, folder):
 
 
 def test_both_forms_give_each_fact_of_each_launch(report):
-    report.steps[0] = replace(report.steps[0], choice="wide tiles, by the cost model")
+    report.steps[0] = replace(report.steps[0], choice="wide tiles, by the time model")
     assert [step.kind for step in report.steps] == ["matmul", "reduction", "library"]
     for text in (" ".join(str(report).split()), Page(report._repr_html_()).text):
         for step in (*report.steps, *report.setup):

@@ -22,9 +22,9 @@ from tests.graph.text.test_saving import FIRST_FORMAT, calling
 from tests.graph.text.test_text import PROGRAMS, inputs_for, outcome, training_step
 from tests.helpers import DEVICE, assert_same, sample, small_chip
 from triweld.__main__ import main
+from triweld.compiler.choosing.chooser import Choice, Chooser
 from triweld.graph.nodes import OPS
 from triweld.graph.ops.calls import CALLS
-from triweld.runtime.autotune import choices
 from triweld.runtime.interpreter.kernel import InterpretedKernel
 from triweld.support import torch_calls
 
@@ -207,11 +207,8 @@ def test_tritons_jit_compiles_and_launches_a_module_with_descriptors(tmp_path):
 
 
 def test_a_module_keeps_what_tuning_has_chosen(exported, monkeypatch):
-    def recall(launches):
-        tiles = {key: launch.kernel.schedules[0].config for launch, key in launches.items()}
-        return {key: choices.Choice(tiles[key], seconds=2, library_seconds=1) for key in tiles}
-
-    monkeypatch.setattr(choices, "recall", recall)
+    way = "cuBLAS and separate kernels"
+    monkeypatch.setattr(Chooser, "recall", lambda *_: Choice(way, {way: 1}, float("inf")))
     module, (x, w) = exported(linear(8), mode="max-autotune"), halves(8)
     assert "tl.dot" not in Path(module.__file__).read_text("utf-8")
     assert_same(module.forward(x, w), (x @ w).relu())

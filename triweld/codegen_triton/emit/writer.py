@@ -128,6 +128,8 @@ class Writer:
 
     def require(self, test: Term, message: str) -> None:
         """Assert `test`. Triton pipelines no loop with an assert, so a main loop defers it."""
+        if not self.schedule.specialisation.checks_indices:
+            return
         self.has_asserts = True
         is_in_a_main_loop = test.loops & self.open_variables and self.schedule.nest.gemms
         if not (is_in_a_main_loop and self.schedule.specialisation.may_use_ptx):

@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+import torch
+
 from triweld.codegen_triton.kernels.kernel import Kernel
 from triweld.fusion.schedule.specialisation import Specialisation
+from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work, in_one_launch
 from triweld.graph.nodes import Node, Value
 from triweld.graph.symbolic.indexing import Shape
+from triweld.graph.types import DTYPE_NAMES
+from triweld.runtime.plan import ALIGNMENT, KernelSource, Parameter
+from triweld.support import cache
+from triweld.support.compat import of_triton
+
+_POINTEES = DTYPE_NAMES | {
+    torch.bool: "i1",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+_FP8 = {torch.float8_e4m3fn: "fp8e4nv", torch.float8_e5m2: "fp8e5"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +33,7 @@ class Launch:
     node: Node
     kernel: Kernel
     name: str
-    source: str  # a module that defines just this kernel
+    function: str  # the kernel's definition
     tensors: tuple[Value, ...]  # what the kernel's tensors are in the whole program
     strides: Mapping[Value, Shape]
     misaligned: Collection[Value]  # those that may not start on 16 bytes
@@ -26,8 +42,59 @@ class Launch:
     def specialisation(self) -> Specialisation:
         return self.kernel.schedules[0].specialisation
 
+    @property
+    def gemms(self) -> list[Node]:
+        return [node for schedule in self.kernel.schedules for node in schedule.nest.gemms]
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        """The estimate, with each size at its largest."""
+        return self.estimated_seconds(self.specialisation.model)
+
     def work(self, model: TimeModel) -> Work:
         return in_one_launch([x.scheduler.work(x.planned, model) for x in self.kernel.schedules])
 
     def estimated_seconds(self, model: TimeModel) -> float:
         return model.seconds(self.work(model))
+
+    @functools.cached_property
+    def source(self) -> KernelSource:
+        kernel, known, bodies = (
+            self.kernel,
+            self.specialisation,
+            (x.body for x in self.kernel.schedules),
+        )
+        return KernelSource(
+            name=self.name,
+            digest=cache.key_of(kernel.code),
+            function=self.function,
+            helpers=kernel.code.helpers,
+            parameters=tuple(self._parameters()),
+            blocks=kernel.blocks,
+            options=kernel.options,
+            target=known.target.name,
+            most_programs=known.largest(kernel.programs),
+            most_tensors=max(len(body.inputs) + len(body.outputs) for body in bodies),
+            gemm_dtypes=tuple(dict.fromkeys(node.operands[0].dtype for node in self.gemms)),
+            has_bf16_dot=isinstance(known.target, CpuTarget) and known.target.has_bf16_dot,
+        )
+
+    def _parameters(self) -> list[Parameter]:
+        kernel, known = self.kernel, self.specialisation
+        pointees = _POINTEES | (_FP8 if known.gpu_with_fp8 else dict.fromkeys(_FP8, "u8"))
+        found = [
+            Parameter("i64")
+            if value.weak
+            else Parameter(
+                f"*{pointees[value.dtype]}", 1 if value in self.misaligned else ALIGNMENT
+            )
+            for value in self.tensors
+        ]
+        for tensor, _, _, box in kernel.descriptors:
+            element = "u8" if tensor.dtype == torch.bool else pointees[tensor.dtype]
+            found.append(Parameter(f"{of_triton.DESCRIPTOR}<{element}{list(box)}>"))
+        for size in kernel.sizes:
+            low, high = known.smallest(size), known.largest(size)
+            is_narrow = low >= -(2**31) and high < 2**31
+            found.append(Parameter("i32" if is_narrow else "i64", known.divisor(size), (low, high)))
+        return found + [Parameter("i64")] * len(kernel.streams)

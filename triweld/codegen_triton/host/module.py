@@ -1,63 +1,58 @@
-"""A scheduled program as one Python module: its kernels, and a function that launches them."""
+"""A scheduled program with the Triton source of each kernel."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from triweld.codegen_triton.host.function import RESERVED, DirectHost, TritonHost
+from triweld.codegen_triton.emit.helpers import HELPERS
 from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.kernels.horizontal import generate_horizontal_fusion
-from triweld.codegen_triton.kernels.kernel import IMPORTS, KernelCode, generate_kernel, origins
+from triweld.codegen_triton.kernels.kernel import KernelCode, generate_kernel, origins
 from triweld.fusion.loops.elementwise import computes
 from triweld.fusion.loops.kinds import nest_type
 from triweld.fusion.schedule.program import ScheduledProgram
+from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.graph.nodes import Node, Origin, Value
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.memory import write
 from triweld.graph.passes.base import Remarks
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import Shape
+from triweld.runtime.host import RESERVED
 from triweld.support.formatting import printable
 from triweld.support.names import Namer
 
 
 @dataclass(frozen=True)
 class Module:
-    """`steps` are the launches, and the ops that torch runs. `choices` says how each was tuned."""
+    """`steps` are the launches, and the ops that torch runs. `choices` says why each is as it is.
+
+    `setup` is the work on constants, and has a `key` that is equal for equal work.
+    """
 
     program: Program
     steps: list[Launch | Node]
     strides: Mapping[Value, Shape]
-    definitions: Sequence[str]  # of the device functions and the kernels
+    misaligned: Collection[Value]
+    specialisation: Specialisation
     choices: Mapping[Node, str] = field(default_factory=dict)
     remarks: Remarks = field(default_factory=dict)
+    setup: Module | None = None
+    key: str = ""
 
     @property
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
 
-    @functools.cached_property
-    def source(self) -> str:
-        """The whole module, as reports show it and as it is exported."""
-        host = TritonHost(self.program, self.steps, self.strides)
-        return "\n\n".join([host.imports + IMPORTS, *self.definitions, host.function])
 
-    @functools.cached_property
-    def host_source(self) -> str:
-        """Its host function alone. The caller binds the kernels' names."""
-        return TritonHost(self.program, self.steps, self.strides).source
-
-    @functools.cached_property
-    def direct_source(self) -> str:
-        """The host function for kernels that are compiled already."""
-        return DirectHost(self.program, self.steps, self.strides).source
+def host_namer(taken: Iterable[str] = ()) -> Namer:
+    return Namer([*RESERVED, *HELPERS, *taken])
 
 
 def generate_module(scheduled: ScheduledProgram) -> Module:
     program, strides, misaligned = scheduled.program, scheduled.strides, scheduled.misaligned
-    namer = Namer(RESERVED)
+    namer = host_namer()
     for value in program.inputs:  # the host function will want these names
         namer.like(value.name)
     defined: dict[KernelCode, tuple[str, str]] = {}  # groups with equal code share one definition
@@ -77,10 +72,8 @@ def generate_module(scheduled: ScheduledProgram) -> Module:
             name, text = defined[kernel.code]
             outer = dict(zip((*body.inputs, *body.outputs), (*node.operands, *node.results)))
             tensors = tuple(outer[value] for value in kernel.tensors)
-            source = "\n\n".join([IMPORTS, *kernel.code.helpers, text])
-            steps.append(Launch(node, kernel, name, source, tensors, strides, misaligned))
-    helpers = dict.fromkeys(helper for code in defined for helper in code.helpers)
-    return Module(program, steps, strides, [*helpers, *(text for _, text in defined.values())])
+            steps.append(Launch(node, kernel, name, text, tensors, strides, misaligned))
+    return Module(program, steps, strides, misaligned, scheduled.specialisation)
 
 
 def _stem(nodes: Sequence[Node]) -> str:

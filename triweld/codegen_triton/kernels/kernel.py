@@ -40,9 +40,6 @@ EMITTERS: dict[type[LoopNest], Callable[[Writer, Any], None]] = {
     AttentionNest: emit_attention,
 }
 PROGRAM_ID = "tl.program_id(0)"
-IMPORTS = (
-    "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
-)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Whether a call of `scaled_dot_product_attention` takes Triweld's kernel or stays torch's."""
+"""Whether a call of `scaled_dot_product_attention` takes Triweld's kernel or stays torch's.
+
+This region is chosen before AOTAutograd runs, since a forward and its backward go the same way.
+"""
 
 from __future__ import annotations
 
@@ -6,119 +9,182 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 
-from triweld.compiler import Options, Pipeline, executable
-from triweld.compiler.engines import Native
+from triweld.compiler import Options, Pipeline
+from triweld.compiler.choosing.chooser import Chooser, Region
+from triweld.compiler.choosing.timing import Contender
+from triweld.compiler.engines import Interpreter
 from triweld.frontend.aten.decompositions import decompositions
-from triweld.frontend.fx.queries import tensors_in
+from triweld.frontend.fx.queries import origin_of, tensors_in
 from triweld.frontend.fx.runner import GraphRunner
+from triweld.frontend.sdpa.backends import SdpaCall, is_fused_on_a_gpu
 from triweld.frontend.sdpa.routing import Route, decomposed_sdpa
-from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import TimeModel, Work
-from triweld.runtime.autotune.search import Chip
-from triweld.runtime.cuda.gpu import Gpu
+from triweld.runtime.plan import Buffer
 from triweld.support import cache
 from triweld.support.compat.of_torch import example_value, make_fx
 from triweld.support.flags import Flags
-from triweld.support.tensors import random_tensor
 
 FEW_QUERIES, FEW_ROWS, MANY_KEYS = 4, 16, 512
+CHOICES = "triweld_attention_choices"  # in a module's meta: for each source line, what was measured
 
 
-@dataclasses.dataclass(frozen=True)
-class _Like:
-    """A tensor, without its data."""
+def route_of(node: Node, options: Options, is_run: bool) -> Route:
+    """By the user's option, then by measurement, then by estimate.
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    requires_grad: bool
-
-
-def route_of(node: Node, options: Options) -> Route:
-    """On a GPU the kernel also stands in for torch's math backend, which computes in fp32."""
-    result = tensors_in(node.meta["example_value"])[0]
-    device = result.device
-    target, chip = Pipeline(options).target_for(device), _chip_at(device, options)
-    is_interpreted = device.type == "cpu" and chip is None and options.target is None
+    On a GPU the kernel also stands in for torch's math backend, which computes in fp32.
+    """
+    result, pipeline = tensors_in(node.meta["example_value"])[0], Pipeline(options)
+    target, engine = pipeline.target_for(result.device), pipeline.engine_for(result.device)
+    is_interpreted = result.is_cpu and isinstance(engine, Interpreter) and options.target is None
     gpu = target if isinstance(target, GpuTarget) and not is_interpreted else None
     if options.attention != "auto":
         return Route("always" if options.attention == "kernel" else "never", gpu)
-    if options.fuses_attention if is_interpreted else _is_faster(node, options, target, chip):
+    if not options.fuses_attention:
+        return Route("never", gpu)
+    is_a_subclass = hasattr(result, "__tensor_flatten__")  # such as DTensor, with rules of its own
+    by_torchs_rules = Route("never") if is_a_subclass else Route("instead of math", gpu)
+    if is_interpreted or node.target is F.multi_head_attention_forward:
+        return by_torchs_rules if gpu else Route("always")
+    region = _Attention(node, result, target, options)
+    chip = engine.chip_for(target) if is_run and not (result.is_meta or is_a_subclass) else None
+    chooser = Chooser(options, target, Flags.now(), chip=chip)
+    # torch keeps the state of a trace for each thread, and one is under way on this one.
+    with ThreadPoolExecutor(1) as thread:
+        choices = thread.submit(_choose, chooser, region, result.device).result()
+    if (choice := None if is_a_subclass else choices.get(region.key)) is not None:
+        module: Any = node.graph.owning_module
+        module.meta.setdefault(CHOICES, {})[origin_of(node).line] = str(choice)
+        return Route("always" if choice.way == "kernel" else "never", gpu)
+    if region.is_estimated_faster:
         return Route("always", gpu)
-    if hasattr(result, "__tensor_flatten__"):  # a subclass, such as DTensor, has rules of its own
-        return Route("never")
-    return Route("instead of math" if gpu and options.fuses_attention else "never", gpu)
+    return by_torchs_rules if gpu else Route("never")
 
 
-def _chip_at(device: torch.device, options: Options) -> Chip | None:
-    """What could time a call on that device."""
-    gpu = executable.gpu_of(device)
-    is_for_a_cpu = options.target is None or isinstance(options.target_for(device), CpuTarget)
-    if gpu is not None or device.type != "cpu" or not is_for_a_cpu:
-        return gpu
-    engine = Pipeline(options).engine_for(device)
-    return engine.processor if isinstance(engine, Native) else None
+def _choose(chooser: Chooser, region: Region, device: torch.device) -> Mapping[str, Any]:
+    with (
+        torch.cuda.device(device)
+        if device.type == "cuda" and chooser.chip
+        else contextlib.nullcontext()
+    ):
+        return chooser.choose([region])
 
 
-def _is_faster(node: Node, options: Options, target: Target, chip: Chip | None) -> bool:
-    """Than torch's own kernel: as timed under max-autotune, and else on a GPU only for decoding."""
-    result = tensors_in(node.meta["example_value"])[0]
-    by_default = isinstance(target, CpuTarget) and options.fuses_attention
-    if node.target is F.multi_head_attention_forward:
-        return by_default
-    examples = map_arg((node.args, node.kwargs), lambda x: x.meta["example_value"])
-    call = map_aggregate(examples, functools.partial(_described, trains=result.requires_grad))
-    if options.tuning_budget is not None and not (flags := Flags.now()).deterministic:
-        times = cache.read(key := cache.key_of("attention", call, result.dtype, target, flags))
-        if times is None and chip is not None and result.dtype == tensors_in(examples)[0].dtype:
-            # torch keeps the state of a trace for each thread, and this is another trace.
-            with ThreadPoolExecutor(1) as thread, contextlib.suppress(torch.OutOfMemoryError):
-                times = thread.submit(_timed, call, chip, options).result()
-                cache.write(key, times)
-        if times is not None:
-            return bool(times["kernel"] < times["library"])
-    if isinstance(target, CpuTarget):
-        return by_default and not _library_is_faster(node, call, result, target)
-    return options.fuses_attention and _decodes_faster(node, call, result, target)
+class _Attention(Region):
+    """One call, with its backward if it has one. `call` has a `Buffer` for each tensor."""
+
+    def __init__(self, node: Node, result: torch.Tensor, target: Target, options: Options) -> None:
+        args, kwargs = map_arg((node.args, node.kwargs), lambda x: x.meta["example_value"])
+        examples, self._nodes = SdpaCall(*args, **kwargs), SdpaCall(*node.args, **node.kwargs)  # type: ignore[arg-type]
+        self.call: Any = SdpaCall(*(_described(x, result.dtype) for x in examples))
+        self._trained = [result.requires_grad and x.requires_grad for x in tensors_in(examples)]
+        self._target, self._options, self._trains = target, options, result.requires_grad
+        self._buffers = [x for x in self.call if isinstance(x, Buffer)]
+        self._scores = math.prod(self.call.query.shape[:-1]) * self.call.key.shape[-2]
+        self.flops = 4 * self._scores * self.call.query.shape[-1] * (3.5 if self._trains else 1)
+        work = Work(sum(map(_bytes_of, self._buffers)), flops=self.flops, dtype=result.dtype)
+        self.seconds = TimeModel(target).seconds(work)
+        self._is_math = isinstance(target, GpuTarget) and not is_fused_on_a_gpu(
+            examples, target.capability
+        )
+        is_a_gpu = isinstance(target, GpuTarget)
+        self.is_estimated_faster = (
+            self._decodes_faster() if is_a_gpu else not self._suits_the_library()
+        )
+        self.default = "kernel" if self.is_estimated_faster or self._is_math else "library"
+        self.key = cache.key_of("attention", self.call, self._trained, target, Flags.now())
+
+    def ways(self) -> Mapping[str, float]:
+        """A GPU's fused library was measured to win, so only a wide search tries the kernel."""
+        if self.default == "kernel":
+            return {"library": 1}
+        return {"kernel": 0.001 if isinstance(self._target, GpuTarget) else 1}
+
+    def contender(self, way: str, chooser: Chooser) -> Contender:
+        assert chooser.chip is not None
+        device, held = chooser.chip.device, 3 * sum(map(_bytes_of, self._buffers))
+        facts = {"inputs": self._buffers, "is_random": bool(self.call.dropout_p)}
+        if way == "library":
+            stores_scores = self._is_math or self.call.dropout_p
+            step = functools.partial(self._step, F.scaled_dot_product_attention)
+            return Contender(
+                lambda xs, _: step(*xs),
+                bytes=held + 12 * self._scores * bool(stores_scores),
+                **facts,
+            )  # type: ignore[arg-type]
+        widens = self._is_math and self.call.query.dtype.itemsize == 2
+        step = functools.partial(self._step, functools.partial(decomposed_sdpa, widens=widens))
+        examples = [
+            torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=device)
+            for x in self._buffers
+        ]  # type: ignore[arg-type]
+        graph = make_fx(lambda *xs: step(*xs), decompositions(), tracing_mode="fake")(*examples)
+        graph.graph.eliminate_dead_code()
+        plain = dataclasses.replace(
+            self._options, mode="default", tuning=False, fallback="allow", debug=False
+        )
+        runner = GraphRunner(graph, "attention", Pipeline(plain))
+        return Contender(lambda xs, _: runner(xs.copy()), bytes=held, **facts)  # type: ignore[arg-type]
+
+    def _step(self, attend: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> Sequence[Any]:
+        leaves = [x.detach().requires_grad_(trains) for x, trains in zip(tensors, self._trained)]
+        given, trained = iter(leaves), [x for x in leaves if x.requires_grad]
+        call = SdpaCall(*(next(given) if isinstance(x, Buffer) else x for x in self.call))
+        drawing = [leaves[0].device] * leaves[0].is_cuda
+        # Autograd's own thread may be the one that waits for this, in a checkpoint's backward.
+        with (
+            torch.autograd.set_multithreading_enabled(False),
+            torch.random.fork_rng(drawing, enabled=bool(call.dropout_p)),
+        ):
+            result = attend(**call._asdict())
+            return [
+                result.detach(),
+                *(torch.autograd.grad(result, trained, result) if trained else ()),
+            ]
+
+    def _decodes_faster(self) -> bool:
+        """Whether a GPU's kernel wins, for so few queries that the time goes to reading K and V.
+
+        The library needs those in memory, and under a mask it gives each query head one program.
+        """
+        call, gpu = self.call, self._target
+        *batch, queries, _ = call.query.shape
+        widest = max(call.key.shape[-1], call.value.shape[-1])
+        if (
+            not (0 < queries <= FEW_ROWS and widest <= gpu.widest_head)
+            or self._trains
+            or call.dropout_p
+        ):
+            return False
+        sizes, heads = [_bytes_of(call.key), _bytes_of(call.value)], math.prod(batch)
+        library = [Work(sum(sizes), programs=None if call.attn_mask is None else heads)]
+        library += [Work(n) for n, x in zip(sizes, self._nodes[1:3]) if _is_made_to_be_read(x)]
+        kernel = [Work(sum(sizes)), *[Work()] * gpu.is_starved_by(heads)]
+        return sum(map(TimeModel(gpu).seconds, kernel)) < sum(map(TimeModel(gpu).seconds, library))
+
+    def _suits_the_library(self) -> bool:
+        """Whether a CPU's library wins, as it was measured to for few queries and many keys.
+
+        The kernel reads fewer bytes if heads share keys, or if a mask may spare it blocks.
+        """
+        call = self.call
+        is_whole = call.key.shape[:-2] == call.query.shape[:-2] and call.attn_mask is None
+        is_long = call.query.shape[-2] <= FEW_QUERIES and call.key.shape[-2] >= MANY_KEYS
+        is_plain = call.query.dtype == torch.float32 and not (self._trains or call.dropout_p)
+        return is_whole and is_long and is_plain and not _is_made_to_be_read(self._nodes.key)
 
 
-def _by_name(args: Any, kwargs: Any) -> dict[str, Any]:
-    names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
-    return dict(zip(names, args)) | dict(kwargs)
-
-
-def _decodes_faster(node: Node, call: Any, result: torch.Tensor, gpu: Target) -> bool:
-    """By the time model, for so few queries that the time goes to reading keys and values.
-
-    The library needs those in memory, and under a mask it gives each query head one program.
-    """
-    given, nodes, model = _by_name(*call), _by_name(node.args, node.kwargs), TimeModel(gpu)
-    *batch, queries, _ = given["query"].shape
-    widest = max(given[name].shape[-1] for name in ("key", "value"))
-    is_decoding = 0 < queries <= FEW_ROWS and widest <= gpu.widest_head
-    if not is_decoding or result.requires_grad or given.get("dropout_p"):
-        return False
-    sizes = {x: math.prod(given[x].shape) * given[x].dtype.itemsize for x in ("key", "value")}
-    streamed, heads = sum(sizes.values()), math.prod(batch)
-    programs = heads if given.get("attn_mask") is not None else None
-    library = [Work(streamed, programs=programs)]
-    library += [Work(size) for name, size in sizes.items() if _is_made_to_be_read(nodes[name])]
-    kernel = [Work(streamed), *[Work()] * gpu.is_starved_by(heads)]
-    return sum(map(model.seconds, kernel)) < sum(map(model.seconds, library))
-
-
-def _is_made_to_be_read(node: Node) -> bool:
+def _is_made_to_be_read(node: Any) -> bool:
     """Whether a K or V is a copy, such as of expanded heads, rather than a view of a cache."""
     graph_inputs = node.graph.find_nodes(op="placeholder")
     cached = (x for each in graph_inputs for x in tensors_in(each.meta.get("example_value")))
@@ -126,60 +192,13 @@ def _is_made_to_be_read(node: Node) -> bool:
     return len(node.users) == 1 and all(x.untyped_storage() is not own for x in cached)
 
 
-def _library_is_faster(node: Node, call: Any, result: torch.Tensor, cpu: Any) -> bool:
-    """The cases in which it was measured to be, on a CPU. docs/attention.md has the figures."""
-    given = _by_name(*call)
-    queries, keys = given["query"].shape[-2], given["key"].shape[-2]
-    if keys < MANY_KEYS or given.get("dropout_p"):
-        return False
-    if result.requires_grad:  # the kernels make the scores twice, unless a mask spares them half
-        return cpu.vector_bytes < 64 and not given.get("is_causal")
-    # The kernel would read fewer bytes if heads share keys, or if a mask may spare it blocks.
-    is_whole = given["key"].shape[:-2] == given["query"].shape[:-2] and not given.get("attn_mask")
-    is_plain = is_whole and not _is_made_to_be_read(_by_name(node.args, node.kwargs)["key"])
-    return queries <= FEW_QUERIES and result.dtype == torch.float32 and is_plain
+def _described(x: Any, dtype: torch.dtype) -> Any:
+    """An argument at its example sizes. Floats get the result's `dtype`, as under autocast."""
+    if not isinstance(x, torch.Tensor):
+        return example_value(x, 1)
+    shape, strides = (tuple(example_value(n, 1) for n in sizes) for sizes in (x.shape, x.stride()))
+    return Buffer(dtype if x.is_floating_point() else x.dtype, shape, strides)
 
 
-def _described(x: Any, trains: bool) -> Any:
-    if isinstance(x, torch.Tensor):
-        shape, strides = (
-            tuple(example_value(n, 1) for n in sizes) for sizes in (x.shape, x.stride())
-        )
-        return _Like(shape, strides, x.dtype, trains and x.requires_grad)
-    return example_value(x, 1)
-
-
-def _timed(call: Any, chip: Chip, options: Options) -> dict[str, float]:
-    """Both ways on made-up tensors, with the backward if there is one."""
-    likes: list[_Like] = []
-    map_aggregate(call, lambda x: likes.append(x) if isinstance(x, _Like) else None)
-
-    def step(attend: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> list[torch.Tensor]:
-        given = iter(tensors)
-        args, kwargs = map_aggregate(call, lambda x: next(given) if isinstance(x, _Like) else x)
-        result, trained = attend(*args, **kwargs), [x for x in tensors if x.requires_grad]
-        return [result, *(torch.autograd.grad(result, trained, result) if trained else ())]
-
-    devices = [chip.device] if chip.device.type == "cuda" else []
-    on_the_chip = chip.as_current() if isinstance(chip, Gpu) else contextlib.nullcontext()
-    # Autograd's own thread may be the one that waits for this, in a checkpoint's backward.
-    on_this_thread = torch.autograd.set_multithreading_enabled(False)
-    with on_the_chip, torch.random.fork_rng(devices), on_this_thread:
-        tensors = [_drawn(like, chip.device) for like in likes]
-        tracer = make_fx(
-            lambda *xs: step(decomposed_sdpa, *xs), decompositions(), tracing_mode="fake"
-        )
-        plain = dataclasses.replace(options, mode="max-autotune-no-cudagraphs", fallback="allow")
-        graph = tracer(*tensors)
-        graph.graph.eliminate_dead_code()
-        ours = GraphRunner(graph, "attention", Pipeline(plain))
-        with torch.no_grad():
-            ours(tensors.copy())
-            kernel = chip.seconds(lambda: ours(tensors.copy()))
-        library = chip.seconds(lambda: step(F.scaled_dot_product_attention, *tensors))
-    return {"kernel": kernel, "library": library}
-
-
-def _drawn(like: _Like, device: torch.device) -> torch.Tensor:
-    x = random_tensor(like.shape, like.strides, like.dtype, torch.Generator(device))
-    return x.requires_grad_(like.requires_grad)
+def _bytes_of(x: Any) -> int:
+    return math.prod(x.shape) * x.dtype.itemsize

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
 
 import torch
 
 from triweld.fusion.convolution.direct import is_direct
+from triweld.fusion.convolution.layouts import images_of
 from triweld.fusion.convolution.padding import with_padded_channels
+from triweld.fusion.offers import Offer
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.cpu import CpuTarget
@@ -23,42 +24,61 @@ from triweld.graph.ops.convolution import (
     geometry_of,
 )
 from triweld.graph.ops.patches import Axis
+from triweld.graph.ops.views import view_base
+from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import product
+from triweld.graph.symbolic.indexing import channels_last_strides
 from triweld.support.formatting import in_seconds
 
-
-class Choice(NamedTuple):
-    takes_the_kernel: bool
-    reason: str
+Estimate = tuple[bool, str]  # whether it takes the kernel, and why
 
 
-def choose(node: Node, settings: FusionSettings) -> Choice:
+def takes_the_kernel(node: Node, program: Program, settings: FusionSettings) -> bool:
     """By torch's precision, then by the user's option, then by measurement, then by estimate."""
     model, may_round = settings.model, settings.flags.tf32_convolutions
-    is_a_gpu = isinstance(model.target, GpuTarget)
+    target, is_open = model.target, False
+    is_a_gpu = isinstance(target, GpuTarget)
     if is_a_gpu and model.tf32 and node.result.dtype == torch.float32 and not may_round:
-        return Choice(False, "tf32 is allowed for GEMMs, but not for convolutions")
-    if settings.convolution != "auto":
+        is_kernel, reason = False, "tf32 is allowed for GEMMs, but not for convolutions"
+    elif settings.convolution != "auto":
         is_kernel = settings.convolution == "triton"
-        return Choice(is_kernel, f'convolution="{settings.convolution}" asks for it')
-    if (times := settings.convolution_times(node, settings)) is not None:
-        kernel, library = map(in_seconds, times)
-        reason = f"Triweld's kernel: {kernel} measured; the library's: {library} measured"
-        return Choice(times[0] < times[1], reason)
-    if isinstance(model.target, GpuTarget):
-        return _on_a_gpu(node, model, model.target, may_round)
-    assert isinstance(model.target, CpuTarget)
-    return _on_a_cpu(node, model, model.target)
+        reason = f'convolution="{settings.convolution}" asks for it'
+    elif isinstance(target, GpuTarget):
+        (is_kernel, reason), is_open = _on_a_gpu(node, model, target, may_round), True
+    else:
+        assert isinstance(target, CpuTarget)
+        (is_kernel, reason), is_open = _on_a_cpu(node, model, target), True
+    # A constant weight is laid out once, which no run pays for.
+    stored = [
+        *images_of(node),
+        node.result,
+        *(x for x in node.operands[1:2] if getattr(view_base(x), "const", False)),
+    ]
+    flops = 2 * model.guess(geometry_of(node).products)
+    ways = ("kernel", "library") if is_kernel else ("library", "kernel")
+    layouts = {x: channels_last_strides(x.shape) for x in stored}
+    offer = Offer(
+        "convolution",
+        program,
+        [node],
+        ways[: 2 if is_open and flops else 1],
+        model,
+        settings.strides,
+        flops,
+        reason,
+        layouts,
+    )
+    return settings.offers.way_for(offer) == "kernel"
 
 
-def _on_a_gpu(node: Node, model: TimeModel, gpu: GpuTarget, library_rounds: bool) -> Choice:
+def _on_a_gpu(node: Node, model: TimeModel, gpu: GpuTarget, library_rounds: bool) -> Estimate:
     """The library's result is taken to need one more pass, which a kernel's epilogue spares."""
     geometry, dtype = geometry_of(node), node.result.dtype
     products, moved = model.guess(geometry.products), sum(map(model.bytes, node.operands))
     work, widths = Work(bytes=moved + model.bytes(node.result)), _widths(geometry, model)
     is_depthwise = is_direct(geometry, gpu) and widths == (1, 1)
     if geometry.groups > 1 and not is_depthwise and model.seconds(work) > gpu.library_call_seconds:
-        return Choice(False, "cuDNN: a kernel would fill few lanes with each group's channels")
+        return False, "cuDNN: a kernel would fill few lanes with each group's channels"
     if is_direct(geometry, gpu):
         own = model.seconds(work._replace(instructions=products * gpu.direct_instructions))
         other = model.seconds(
@@ -78,9 +98,7 @@ def _on_a_gpu(node: Node, model: TimeModel, gpu: GpuTarget, library_rounds: bool
     if node.op is not convolution_weight_grad:
         other += model.seconds(Work(bytes=2 * model.bytes(node.result)))
     kernel, library = map(in_seconds, (own, other))
-    return Choice(
-        own < other, f"Triweld's kernel: {kernel} estimated; cuDNN's: {library} estimated"
-    )
+    return own < other, f"Triweld's kernel: {kernel} estimated; cuDNN's: {library} estimated"
 
 
 def _own_slowdown(node: Node, model: TimeModel, gpu: GpuTarget) -> float:
@@ -100,15 +118,15 @@ def _own_slowdown(node: Node, model: TimeModel, gpu: GpuTarget) -> float:
     return waste / (gpu.one_tap_efficiency if has_one_tap else gpu.window_efficiency)
 
 
-def _on_a_cpu(node: Node, model: TimeModel, cpu: CpuTarget) -> Choice:
+def _on_a_cpu(node: Node, model: TimeModel, cpu: CpuTarget) -> Estimate:
     """The library takes the shapes for which it was measured to be faster."""
     geometry, dtype = geometry_of(node), node.result.dtype
     filters, channels = _widths(geometry, model)
     work = Work(flops=2 * model.guess(geometry.products), dtype=dtype, launches=0)
     if model.seconds(work) < cpu.library_call_seconds:
-        return Choice(True, "it is too small for the library")
+        return True, "it is too small for the library"
     if cpu.library_speedup(dtype, model.tf32) > SPLIT_MARGIN:
-        return Choice(False, "the library's GEMM is faster for this dtype")
+        return False, "the library's GEMM is faster for this dtype"
     if geometry.groups > 1 and min(filters, channels) < cpu.narrowest_group:
         taps = model.guess(product(geometry.window))
         if (
@@ -116,11 +134,11 @@ def _on_a_cpu(node: Node, model: TimeModel, cpu: CpuTarget) -> Choice:
             and filters == channels == 1
             and taps <= cpu.most_depthwise_taps
         ):
-            return Choice(True, "the library is no faster")
-        return Choice(False, "the library is faster for narrow groups and wide depthwise windows")
+            return True, "the library is no faster"
+        return False, "the library is faster for narrow groups and wide depthwise windows"
     if (channels if node.op is convolution_input_grad else filters) < cpu.lanes:
-        return Choice(False, "the library is faster for a result with so few channels")
-    return Choice(True, "the library is no faster")
+        return False, "the library is faster for a result with so few channels"
+    return True, "the library is no faster"
 
 
 def _widths(geometry: Geometry, model: TimeModel) -> tuple[int, int]:

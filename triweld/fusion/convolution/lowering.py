@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-
-from triweld.fusion.convolution.choice import choose
+from triweld.fusion.convolution.choice import takes_the_kernel
 from triweld.fusion.convolution.kernels import as_kernel_ops
 from triweld.fusion.convolution.layouts import ChannelsLast, images_of
 from triweld.fusion.convolution.library import as_library_call, gains_from_channels_last
@@ -21,22 +19,21 @@ from triweld.graph.program import Program
 def lower_convolutions(program: Program, context: PassContext) -> Program:
     """Make each convolution an implicit GEMM, a direct sum, or a library call in a good layout."""
     primitive, settings = decompose(program), FusionSettings.of(context)
-    choices = {x: choose(x, settings) for x in primitive if isinstance(x.op, Convolution)}
-    if not choices:
+    convolutions = (node for node in primitive if isinstance(node.op, Convolution))
+    is_a_kernel = {node: takes_the_kernel(node, primitive, settings) for node in convolutions}
+    if not is_a_kernel:
         return program
-    for origin, nodes in itertools.groupby(choices, lambda x: x.origin):  # gradients share one
-        context.remarks[origin] = "; ".join(dict.fromkeys(choices[x].reason for x in nodes))
-    readers = {node: primitive.users(node.result) for node in choices}
+    readers = {node: primitive.users(node.result) for node in is_a_kernel}
     channels_last, target = ChannelsLast(settings), settings.model.target
     images = {
         x
-        for node, choice in choices.items()
-        if choice.takes_the_kernel or gains_from_channels_last(node, readers[node], target)
+        for node in is_a_kernel
+        if is_a_kernel[node] or gains_from_channels_last(node, readers[node], target)
         for x in images_of(node)
     } - set(primitive.outputs)
 
     def lowered(node: Node, original: Node) -> Value:
-        if choices[original].takes_the_kernel:
+        if is_a_kernel[original]:
             return as_kernel_ops(node, channels_last)
         result = as_library_call(node, readers[original], channels_last)
         return materialize(result) if original.result in primitive.outputs else result
@@ -45,9 +42,9 @@ def lower_convolutions(program: Program, context: PassContext) -> Program:
         """An image is stored where it is computed, so that all its readers share the buffer."""
         if channels_last.claim(node):
             return list(node.operands)
-        if original not in choices and images.isdisjoint(original.results):
+        if original not in is_a_kernel and images.isdisjoint(original.results):
             return None
-        results = [lowered(node, original)] if original in choices else node.results
+        results = [lowered(node, original)] if original in is_a_kernel else node.results
         pairs = zip(results, original.results)
         return [channels_last.stored(x) if old in images else x for x, old in pairs]
 

@@ -52,21 +52,6 @@ def plan_arena(plan: Sequence[Step], strides: Mapping[Value, Shape]) -> Arena | 
     )
 
 
-def outside_of(arena: Arena, plan: Sequence[Step]) -> list[Step]:
-    """The steps that are still needed."""
-    steps: list[Step] = []
-    for step in plan:
-        is_placed = isinstance(step, Allocate) and step.value in arena.offsets
-        if is_placed or isinstance(step, Free):
-            freed = [x for x in _ending_at(step) if x not in arena.offsets]
-            steps += [Free(freed)] if freed else []
-        elif isinstance(step, Allocate) and step.reused in arena.offsets:
-            steps.append(step._replace(reused=None))
-        else:
-            steps.append(step)
-    return steps
-
-
 def _ending_at(step: Step) -> list[Value]:
     if isinstance(step, Allocate):
         return [] if step.reused is None else [step.reused]

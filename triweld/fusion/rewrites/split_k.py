@@ -19,12 +19,13 @@ from triweld.fusion.loops.gemm import (
 )
 from triweld.fusion.loops.library import bare_library_seconds
 from triweld.fusion.loops.parts import cut, unflattened
+from triweld.fusion.offers import Offer
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS
 from triweld.fusion.schedule.gemm_configs import best_work
 from triweld.fusion.schedule.gemm_work import GemmProblem
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.target import ALIGNMENT
-from triweld.fusion.targets.time_model import Work
+from triweld.fusion.targets.time_model import SPLIT_MARGIN, Work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.matmul import Packing, contracted_size, matmul
 from triweld.graph.ops.pointwise import converted, widen
@@ -50,7 +51,7 @@ def split_k(program: Program, context: PassContext) -> Program:
     summed, wanted = set(map(summed_operand_key, program)), {}
     for node in (node for node in gemms if node.attrs["packing"] == Packing()):
         beside = sum(siblings[key] for key in operand_keys(node)[:1])
-        if found := _best_cut(node, settings, beside, summed):
+        if found := _best_cut(node, program, settings, beside, summed):
             wanted[node] = found
     if not wanted:
         return program
@@ -73,10 +74,15 @@ def split_k(program: Program, context: PassContext) -> Program:
 
 
 def _best_cut(
-    node: Node, settings: FusionSettings, siblings: int, summed: Collection[Hashable]
+    node: Node,
+    program: Program,
+    settings: FusionSettings,
+    siblings: int,
+    summed: Collection[Hashable],
 ) -> Cut | None:
-    """So many GEMMs have its left operand. With few rows they share a launch, and so the chip.
+    """How to split a GEMM, if at all.
 
+    `siblings` GEMMs have its left operand. With few rows they share a launch, and so the chip.
     `summed` has the keys of the operands whose sums the program wants too.
     """
     model = settings.model
@@ -103,15 +109,21 @@ def _best_cut(
         is_large = options[each][0].bytes > target.largest_starved_bytes
         return is_starved and is_large, sum(map(model.seconds, options[each]))
 
-    best = min(options, key=rank, default=None)
-    if not (best and model.prefers_split(gemm(1, extents["k"]), options[best])):
+    if (best := min(options, key=rank, default=None)) is None:
         return None
-    seconds = sum(map(model.seconds, options[best]))
+    whole, seconds = gemm(1, extents["k"]), sum(map(model.seconds, options[best]))
     library = bare_library_seconds([node], seconds, settings)
     for key, x in zip(operand_keys(node), node.operands):
         if key in summed and key in summable_operands(node, model):
             library += model.seconds(Work(model.bytes(x)))
-    return None if library < seconds else best
+    others = ["library"] * (settings.gemm == "auto")
+    if model.prefers_split(whole, options[best]) and seconds <= library:
+        ways = ["split", "whole", *others]
+    else:
+        is_close = seconds < min(model.seconds(whole), SPLIT_MARGIN * library)
+        ways = ["whole", "split", *others] if is_close else ["whole"]
+    offer = Offer("split", program, [node], ways, model, settings.strides, whole.flops)
+    return best if settings.offers.way_for(offer) == "split" else None
 
 
 def _is_depth_first(gemm: Node, side: int) -> bool:

@@ -18,6 +18,7 @@ from triweld.fusion.loops.reduction import operand_index, reduction_extents
 from triweld.fusion.memory.buffers import plan_buffers
 from triweld.fusion.memory.image_layouts import image_layouts
 from triweld.fusion.memory.order import Subloop, likely_loads, subloops_of
+from triweld.fusion.offers import Offer
 from triweld.fusion.rewrites.two_steps import Split, reduced_in_parts, scanned_in_parts
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.target import ALIGNMENT
@@ -72,8 +73,15 @@ def _wanted_splits(program: Program, settings: FusionSettings) -> dict[Node, Spl
     for node in nodes:
         # Partial results are in the cache, and their sums share a launch with many others.
         loaded[kernels[node]] |= {x for x, _ in loads[node] if not x.made_by(*PARTIALS.values())}
-    splits = ((x, _best_split(x, loads[x], loaded[kernels[x]], model)) for x in nodes)
-    return {node: split for node, split in splits if split}
+    splits: defaultdict[Cluster, dict[Node, Split]] = defaultdict(dict)
+    for node in nodes:
+        if split := _best_split(node, loads[node], loaded[kernels[node]], model):
+            splits[kernels[node]][node] = split
+    wanted: dict[Node, Split] = {}
+    for each in splits.values():  # the reductions of one kernel go the same way
+        offer = Offer("split", program, list(each), ("split", "whole"), model, strides)
+        wanted |= each if settings.offers.way_for(offer) == "split" else {}
+    return wanted
 
 
 def _long_reductions(program: Program, model: TimeModel) -> list[Node]:

@@ -75,6 +75,7 @@ class ScheduledProgram:
     misaligned: Collection[Value]  # those that may not start on 16 bytes
     # For each group that has any work to do. A horizontal fusion has one for each of its kernels.
     schedules: Mapping[Node, Sequence[Schedule]]
+    specialisation: Specialisation
 
 
 def scheduler_for(
@@ -120,4 +121,4 @@ def schedule_program(
             found = schedule(node, misaligned.isdisjoint(node.operands))
             if any(each.programs != 0 for each in found):
                 schedules[node] = found
-    return ScheduledProgram(program, strides, misaligned, schedules)
+    return ScheduledProgram(program, strides, misaligned, schedules, specialisation)

@@ -24,6 +24,7 @@ class Specialisation:
     flags: Flags = DEFAULT_FLAGS
     large_blocks: bool = False  # for the interpreter
     is_portable: bool = False  # no TMA, epilogue subtiling or PTX, so a CPU can run a GPU's plan
+    checks_indices: bool = True  # a kernel that is timed on made-up indices only masks them
 
     @property
     def tf32(self) -> bool:

@@ -13,8 +13,10 @@ from typing import ClassVar
 
 import torch
 
-# Triton vectorises an access whose address is a multiple of 16 bytes, and sizes of 16 elements.
-ALIGNMENT = 16
+from triweld.runtime.plan import ALIGNMENT, LARGEST_RECYCLED
+
+__all__ = ["ALIGNMENT", "Target"]
+
 # Configs to time beside the best, most promising first: factors on its blocks, then on its warps.
 Scalings = tuple[tuple[float, ...], ...]
 
@@ -47,7 +49,7 @@ class Target(ABC):
     library_function_instructions: ClassVar[int] = 20  # other functions of floats
     random_instructions: ClassVar[int] = 100  # Philox
 
-    largest_recycled_bytes: ClassVar[int] = 32 << 20  # malloc takes fresh pages for a larger buffer
+    largest_recycled_bytes: ClassVar[int] = LARGEST_RECYCLED
 
     # What one program can hold.
     longest_resident_row: ClassVar[int] = 8192  # elements, if it is loaded only once

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +11,7 @@ from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops.convolution import Convolution
 from triweld.graph.types import TensorType
 from triweld.support.compat.of_torch import tree_leaves, tree_map_only
-from triweld.support.errors import TriweldError
-
-_OPERATOR_TYPES = (type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor))
+from triweld.support.torch_calls import find_operator
 
 
 @dataclass(frozen=True)
@@ -25,18 +22,6 @@ class Slot:
 
     def __repr__(self) -> str:
         return f"operand({self.position})"
-
-
-@functools.cache
-def find_operator(target: str) -> Any:
-    """The torch operator of that name, and never a function of `torch.ops` like `load_library`."""
-    names = target.split(".")
-    found: Any = torch.ops
-    for name in names:
-        found = getattr(found, name, None)
-    if len(names) > 3 or not isinstance(found, _OPERATOR_TYPES):
-        raise TriweldError(f"torch has no operator {target!r}")
-    return found
 
 
 def _call_types(

@@ -12,8 +12,7 @@ from triweld.graph.symbolic.indexing import Shape
 from triweld.graph.types import TensorType
 from triweld.support import torch_calls
 from triweld.support.errors import DTypeError
-
-_LOW = 0xFFFFFFFF
+from triweld.support.philox import philox_2x32, philox_4x32
 
 
 def _random_type(seed: Value, *, shape: Shape, stream: int, bits: bool = False) -> TensorType:
@@ -25,37 +24,14 @@ def _random_type(seed: Value, *, shape: Shape, stream: int, bits: bool = False) 
 def _draw(seed: torch.Tensor, *, shape: tuple[int, ...], stream: int, bits: bool) -> torch.Tensor:
     """Floats in [0, 1) with 24 random bits, or with `bits` any int32, at a third of the cost."""
     element: Any = np.arange(np.prod(shape, dtype=np.int64), dtype=np.uint64)
-    low, high = element & _LOW, element >> 32
+    low, high = element & 0xFFFFFFFF, element >> 32
     if bits:
-        key, offset = _philox_4x32(int(seed), 0, 0, stream, 1)
+        key, offset = philox_4x32(int(seed), 0, 0, stream, 1)
         drawn = philox_2x32(key, low, high ^ offset).astype(np.uint32).view(np.int32)
     else:
-        word, _ = _philox_4x32(int(seed), low, high, element * 0 + stream, element * 0)
+        word, _ = philox_4x32(int(seed), low, high, element * 0 + stream, element * 0)
         drawn = (word >> 8).astype(np.float32) / 2**24
     return torch.from_numpy(drawn).reshape(shape).to(seed.device)
-
-
-def _philox_4x32(seed: int, a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
-    """Philox 4x32's first two words after ten rounds, as Triton computes them."""
-    key0, key1 = seed & _LOW, seed >> 32
-    for _ in range(10):
-        first, second = a * 0xD2511F53, c * 0xCD9E8D57
-        a, b, c, d = (
-            (second >> 32) ^ b ^ key0,
-            second & _LOW,
-            (first >> 32) ^ d ^ key1,
-            first & _LOW,
-        )
-        key0, key1 = (key0 + 0x9E3779B9) & _LOW, (key1 + 0xBB67AE85) & _LOW
-    return a, b
-
-
-def philox_2x32(key: Any, a: Any, b: Any) -> Any:
-    """Philox 2x32's first word after seven rounds. A kernel's lane uses no more than one."""
-    for _ in range(7):
-        product = a * 0xD256D193
-        a, b, key = (product >> 32) ^ b ^ key, product & _LOW, (key + 0x9E3779B9) & _LOW
-    return a
 
 
 def largest_dropped(probability: float) -> int:

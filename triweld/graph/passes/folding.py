@@ -10,10 +10,11 @@ from triweld.graph.eager.evaluate import run_node
 from triweld.graph.nodes import Input, Literal, Node, Value, exact_key
 from triweld.graph.ops.creation import constant, fill_constant, iota, number_in, number_tensor
 from triweld.graph.ops.group import body_of
-from triweld.graph.ops.memory import Copy
+from triweld.graph.ops.memory import Copy, alias, materialize
 from triweld.graph.ops.parts import Padded
+from triweld.graph.ops.patches import Window
 from triweld.graph.ops.pointwise import Pointwise, fmod, quotient, select
-from triweld.graph.ops.views import View, is_plain_view
+from triweld.graph.ops.views import View, is_plain_view, view_base
 from triweld.graph.passes.base import graph_pass
 from triweld.graph.passes.cleanup import dce
 from triweld.graph.program import Program, node_symbols
@@ -71,7 +72,8 @@ def split_constant_work(program: Program) -> tuple[Program, Program]:
     The first program takes the constant inputs. What a kernel gets for nothing (a view, a fill,
     index arithmetic) stays in the second.
     """
-    cached = _worth_caching(program)
+    if not (cached := _worth_caching(program)):
+        return Program(program.name, (), ()), program
     stand_ins = {value: Input(f"<cached {k}>", value.type) for k, value in enumerate(cached)}
 
     def read_cache(node: Node, original: Node) -> list[Value] | None:
@@ -82,7 +84,8 @@ def split_constant_work(program: Program) -> tuple[Program, Program]:
     rest = dce(rest)
     read = {*rest.outputs, *(value for node in rest for value in node.operands)}
     needed = {value: stand_in for value, stand_in in stand_ins.items() if stand_in in read}
-    once = Program(f"{program.name}_constants", (x for x in program.inputs if x.const), needed)
+    buffers = (x if x.made_by(materialize) else materialize(x) for x in needed)
+    once = Program(f"{program.name}_constants", (x for x in program.inputs if x.const), buffers)
     return once, rest.replace(inputs=[*program.inputs, *needed.values()])
 
 
@@ -92,22 +95,25 @@ def _worth_caching(program: Program) -> list[Value]:
     known_sizes = symbols_of(size for value in fixed for size in value.shape)
     in_registers: set[Value] = set()
     found: list[Value] = []
+    aliased = (node.operands[0] for node in program if node.op is alias)
+    handed_out = set(map(view_base, (*program.outputs, *aliased)))
     for node in program:
         operands = [value for value in node.operands if not isinstance(value, Literal)]
-        if not (
-            _is_pure(node) and fixed.issuperset(operands) and node_symbols(node) <= known_sizes
-        ):
+        is_fixed = fixed.issuperset(operands) and node_symbols(node) <= known_sizes
+        if not (is_fixed and _is_pure(node, handed_out)):
             continue
         fixed.update(node.results)
         is_light = isinstance(node.op, Pointwise | View) or node.op in (fill_constant, iota)
         if is_light and in_registers.issuperset(operands):
             in_registers.update(node.results)
-        elif node.op is not constant and not is_plain_view(node.result):
+        elif not (node.op is constant or is_plain_view(node.result) or isinstance(node.op, Window)):
             found += node.results
     return found
 
 
-def _is_pure(node: Node) -> bool:
-    """A buffer is not: a scatter or the caller may go on to change it."""
+def _is_pure(node: Node, handed_out: set[Value]) -> bool:
+    """Whether its result may be kept. A caller's buffer may not, since the caller may change it."""
+    if node.op is materialize:
+        return node.result not in handed_out
     inside = body_of(node) or [node]
-    return not any(inner.op.effect or isinstance(inner.op, Copy) for inner in inside)
+    return not any(x.op.effect or isinstance(x.op, Copy) for x in inside)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import keyword
 import math
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from triweld.graph.program import PRESENTERS, Program
 from triweld.graph.symbolic.expressions import Atom, Expr, render, symbols_of
 from triweld.graph.types import DTYPE_NAMES, TensorType
 from triweld.support.names import Namer
+from triweld.support.tensors import bytes_of
 
 # What these names mean in the text, so no value may take one.
 WORDS = {"inf": math.inf, "nan": math.nan} | {name: dtype for dtype, name in DTYPE_NAMES.items()}
@@ -25,6 +27,15 @@ INDENT = "    "
 def format_program(program: Program, stored: dict[str, torch.Tensor] | None = None) -> str:
     """The program's text. With `stored`, constants go there, and the text has only their keys."""
     return "\n".join(_Printer(program, stored).lines()) + "\n"
+
+
+def fingerprint(program: Program) -> str:
+    """A digest of the program's text and of its constants' bytes."""
+    stored: dict[str, torch.Tensor] = {}
+    digest = hashlib.sha256(ascii(format_program(program, stored)).encode())
+    for tensor in stored.values():
+        digest.update(bytes_of(tensor).data)
+    return digest.hexdigest()
 
 
 def _is_plain(name: str) -> bool:

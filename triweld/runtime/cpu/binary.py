@@ -1,19 +1,16 @@
-"""From a launch's Triton source to its C, and on to machine code."""
+"""From a kernel's Triton source to its C, and on to machine code."""
 
 from __future__ import annotations
 
 import ctypes
 import dataclasses
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from triweld.codegen_c.kernel import CKernel, lower
-from triweld.codegen_triton.host.launch import Launch
-from triweld.fusion.targets.cpu import CpuTarget
-from triweld.fusion.targets.target import Target
-from triweld.runtime.compilation import parameters_of
-from triweld.runtime.cpu.launching import Signature
+from triweld.runtime.compilation import stored
 from triweld.runtime.cpu.toolchain import Toolchain, shared_sources
 from triweld.runtime.loader import load_kernel
+from triweld.runtime.plan import KernelSource
 from triweld.support import cache
 from triweld.support.compat import of_triton
 
@@ -27,61 +24,40 @@ LESS_ALIAS_ANALYSIS = (
 )
 
 
-@dataclass(frozen=True)
-class CpuBinary:
-    kernel: CKernel
+class CpuBinary(NamedTuple):
+    code: CKernel
     library: ctypes.CDLL
+    spill_bytes: int = 0
 
-    def fits(self, target: Target) -> bool:
+    def excess_over(self, target: object) -> None:
         """Tiles lie in memory, so any size will run."""
-        return True
 
 
-def identity(launch: Launch) -> str:
-    """Equal for launches that have the same C, whatever their kernels are called."""
-    kernel = launch.kernel
-    lowered = kernel.code, _types(launch), kernel.blocks, _ranges(launch), _most_programs(launch)
-    return cache.key_of("c", lowered, has_bf16_dot(launch), shared_sources())
+def identity(kernel: KernelSource) -> str:
+    """Equal for kernels that have the same C, whatever they are called."""
+    settings = [(x.type, x.bounds) for x in kernel.parameters], dict(kernel.blocks)
+    facts = kernel.most_programs, kernel.has_bf16_dot, shared_sources()
+    return cache.key_of("c", kernel.digest, settings, facts)
 
 
-def lowered(launch: Launch) -> CKernel:
-    """It needs no C compiler."""
-    if (entry := cache.read(key := identity(launch))) is not None:
-        return CKernel(**entry)
-    function = load_kernel(launch.source, launch.name)
-    text = of_triton.triton_ir(function, _types(launch), launch.kernel.blocks)
-    kernel = lower(text, _ranges(launch), _most_programs(launch), has_bf16_dot(launch))
-    cache.write(key, dataclasses.asdict(kernel))
-    return kernel
+def lowered(kernel: KernelSource, binaries: dict[str, Any] | None = None) -> CKernel:
+    """The kernel as C, which takes no C compiler."""
+
+    def build() -> dict[str, Any]:
+        function, types = (
+            load_kernel(kernel.module, kernel.name),
+            [x.type for x in kernel.parameters],
+        )
+        text = of_triton.triton_ir(function, types, kernel.blocks)
+        ranges = {k: x.bounds for k, x in enumerate(kernel.parameters) if x.bounds}
+        return dataclasses.asdict(lower(text, ranges, kernel.most_programs, kernel.has_bf16_dot))
+
+    return CKernel(**stored(identity(kernel), build, {} if binaries is None else binaries))
 
 
-def compile_launch(launch: Launch, toolchain: Toolchain) -> CpuBinary:
-    kernel = lowered(launch)
-    widest = max(len(x.body.inputs) + len(x.body.outputs) for x in launch.kernel.schedules)
-    is_wide = widest > MOST_ANALYSED_TENSORS and "__clang__" not in toolchain.macros
-    return CpuBinary(kernel, toolchain.library(kernel.source, LESS_ALIAS_ANALYSIS * is_wide))
-
-
-def signature_of(launch: Launch, kernel: CKernel) -> Signature:
-    facts = kernel.scratch_bytes, kernel.is_serial, kernel.product_types, kernel.messages
-    return Signature(launch.name, len(parameters_of(launch)), *facts)
-
-
-def has_bf16_dot(launch: Launch) -> bool:
-    return isinstance(cpu := launch.specialisation.target, CpuTarget) and cpu.has_bf16_dot
-
-
-def _types(launch: Launch) -> list[str]:
-    return [type for type, _ in parameters_of(launch)]
-
-
-def _ranges(launch: Launch) -> dict[int, tuple[int, int]]:
-    specialisation, sizes = (
-        launch.specialisation,
-        enumerate(launch.kernel.sizes, len(launch.tensors)),
-    )
-    return {k: (specialisation.smallest(size), specialisation.largest(size)) for k, size in sizes}
-
-
-def _most_programs(launch: Launch) -> int:
-    return launch.specialisation.largest(launch.kernel.programs)
+def compile_kernel(
+    kernel: KernelSource, toolchain: Toolchain, binaries: dict[str, Any]
+) -> CpuBinary:
+    code = lowered(kernel, binaries)
+    is_wide = kernel.most_tensors > MOST_ANALYSED_TENSORS and "__clang__" not in toolchain.macros
+    return CpuBinary(code, toolchain.library(code.source, LESS_ALIAS_ANALYSIS * is_wide, binaries))

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import torch
 
-from triweld.fusion.targets.cpu import CpuTarget
+from triweld.runtime.plan import LARGEST_RECYCLED
 from triweld.support.compat.of_torch import empty_on_the_cpu, holders_of
 
 HUGE_PAGE = 2 << 20
@@ -57,7 +57,7 @@ class Temporary:
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     if _idle and (wanted := math.prod(shape) * dtype.itemsize) >= SMALLEST_POOLED:
-        _free(wanted, CpuTarget.largest_recycled_bytes)  # or idle blocks would add to the peak
+        _free(wanted, LARGEST_RECYCLED)  # or idle blocks would add to the peak
     tensor = empty_on_the_cpu(shape, strides, dtype)
     if (size := tensor.nbytes) >= 2 * HUGE_PAGE:
         start = tensor.data_ptr()

@@ -12,7 +12,9 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from triweld.runtime.compilation import stored
 from triweld.runtime.cpu.building import FLAGS, build_library, find_compiler, load_library
 from triweld.support import cache
 
@@ -31,18 +33,24 @@ class Toolchain:
     def version(self) -> str:
         return self.macros.partition('__VERSION__ "')[2].partition('"')[0]
 
-    def library(self, source: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
-        """Built or read from the disk cache. It stays loaded for as long as it is referred to."""
+    def library(
+        self, source: str, flags: Sequence[str] = (), binaries: dict[str, Any] | None = None
+    ) -> ctypes.CDLL:
+        """Build and load C. It stays loaded for as long as it is referred to."""
         key = cache.key_of("library", source, flags, self.command, self.macros, shared_sources())
+        binaries = {} if binaries is None else binaries
         if (library := _LOADED.get(key)) is None:
             with tempfile.TemporaryDirectory(prefix="triweld-") as folder:
                 file = Path(folder, f"{key}.so")
-                if (entry := cache.read(key)) is None:
+
+                def build() -> str:
                     build_library(self.command, self.macros, source, flags, INCLUDE, file)
-                    cache.write(key, base64.b64encode(file.read_bytes()).decode())
-                else:
-                    file.write_bytes(base64.b64decode(entry))
-                library = _LOADED[key] = load_library(file)
+                    return base64.b64encode(file.read_bytes()).decode()
+
+                file.write_bytes(base64.b64decode(code := stored(key, build, binaries)))
+                vars(library := load_library(file))["code"] = code
+                _LOADED[key] = library
+        binaries[key] = vars(library)["code"]
         return library
 
 

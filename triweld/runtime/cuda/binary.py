@@ -3,32 +3,25 @@
 from __future__ import annotations
 
 import base64
-import dataclasses
+import functools
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from triweld.codegen_triton.host.launch import Launch
-from triweld.codegen_triton.host.single_launch import SingleLaunch
-from triweld.fusion.targets.compiled import CodeProfile, Mix, as_compiled
-from triweld.fusion.targets.gpu import GpuTarget
-from triweld.fusion.targets.target import Target
-from triweld.fusion.targets.time_model import TimeModel
-from triweld.runtime.compilation import in_parallel, parameters_of
-from triweld.runtime.cuda import sass
+from triweld.runtime.compilation import compiled_side_by_side, stored
 from triweld.runtime.loader import load_kernel
+from triweld.runtime.plan import KernelSource
 from triweld.support import cache
 from triweld.support.compat import of_triton
-from triweld.support.progress import with_progress
 
 
 @dataclass(frozen=True)
 class Binary:
-    """`registers` and `spill_bytes` are for one thread, `shared_bytes` for one program."""
+    """A kernel for a GPU. Registers and spills are one thread's, and shared memory a program's."""
 
     target: str
     registers: int
@@ -38,12 +31,11 @@ class Binary:
     cubin: bytes = field(default=b"", repr=False)
     metadata: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
-    def fits(self, target: Target) -> bool:
+    def fits(self, target: Any) -> bool:
         return not self.spill_bytes and self.excess_over(target) is None
 
-    def excess_over(self, target: Target) -> str | None:
+    def excess_over(self, target: Any) -> str | None:
         """Why it cannot be launched there. Triton turns too much tensor memory into a trap."""
-        assert isinstance(target, GpuTarget)
         needs = (
             (self.shared_bytes, target.shared_bytes, "bytes of shared memory"),
             (
@@ -56,72 +48,41 @@ class Binary:
         return next(reasons, None)
 
 
-def profile_of(binary: Binary, parts: int = 1, is_persistent: bool = False) -> CodeProfile:
-    """A program runs one of the launch's `parts`. A persistent one's loop holds its epilogue."""
-    code = sass.disassembled(binary.cubin)
-    loops = [] if is_persistent else sass.innermost_loops(code)
-    looped = [each for body in loops for each in body]
-    outside = (a - b for a, b in zip(sass.mix_of(code), sass.mix_of(looped)))
-    return CodeProfile(
-        binary.registers,
-        binary.spill_bytes,
-        binary.shared_bytes,
-        once=Mix(*(n / parts for n in outside)),
-        step=Mix(*(n / max(len(loops), 1) for n in sass.mix_of(looped))),
-        waits=bool(sass.matching(looped, "LDG.")),
-    )
+def identity(kernel: KernelSource) -> str:
+    """Equal for kernels that can share a binary, whatever they are called."""
+    settings = _signature(kernel), dict(kernel.blocks), dict(kernel.options), kernel.target
+    return cache.key_of("binary", kernel.digest, settings, of_triton.compiler_environment())
 
 
-def compiled_seconds(launch: Launch, binary: Binary, model: TimeModel) -> float:
-    """The time model's estimate, once it has read the launch's machine code."""
-    assert isinstance(model.target, GpuTarget)
-    work = launch.work(model)
-    code = profile_of(binary, len(launch.kernel.schedules), work.is_persistent)
-    return model.seconds(as_compiled(work, code, model.target))
+def compile_kernel(kernel: KernelSource, binaries: dict[str, Any] | None = None) -> Binary:
+    entry = stored(identity(kernel), lambda: _built(kernel), {} if binaries is None else binaries)
+    return Binary(**entry | {"cubin": base64.b64decode(entry["cubin"])})
 
 
-def identity(launch: Launch) -> str:
-    """Equal for launches that can share a binary, whatever their kernels are called."""
-    kernel, target = launch.kernel, launch.specialisation.target.name
-    compiled = kernel.code, parameters_of(launch), kernel.blocks, kernel.options
-    return cache.key_of("binary", compiled, target, of_triton.compiler_environment())
+def compile_all(
+    kernels: Sequence[KernelSource], binaries: dict[str, Any] | None = None
+) -> list[Binary]:
+    """Compile side by side, and each distinct kernel once."""
+    keys = list(map(identity, kernels))
+    jobs = {key: functools.partial(compile_kernel, x, binaries) for key, x in zip(keys, kernels)}
+    return list(map(compiled_side_by_side(jobs).__getitem__, keys))
 
 
-def compile_for(launch: Launch, target: Target) -> Binary:
-    """For another target than the one that it was planned for, the kernel is scheduled anew."""
-    if target != launch.specialisation.target:
-        launch = SingleLaunch(launch, target).launch_with(None)
-    return compile_launch(launch)
+def _signature(kernel: KernelSource) -> list[tuple[str, int]]:
+    return [(x.type, x.divisor) for x in kernel.parameters]
 
 
-def compile_launch(launch: Launch) -> Binary:
-    key = identity(launch)
-    if (entry := cache.read(key)) is not None:
-        return Binary(**entry | {"cubin": base64.b64decode(entry["cubin"])})
-    kernel, target = launch.kernel, launch.specialisation.target
-    assert isinstance(target, GpuTarget)
+def _built(kernel: KernelSource) -> dict[str, Any]:
     cubin, ptx, metadata = of_triton.compile_kernel(
-        load_kernel(launch.source, launch.name),
-        parameters_of(launch),
+        load_kernel(kernel.module, kernel.name),
+        _signature(kernel),
         kernel.blocks,
         kernel.options,
-        target.capability,
+        int(kernel.target.removeprefix("sm_")),
     )
     usage = _resource_usage(cubin)
-    binary = Binary(
-        target.name, usage["REG"], usage["STACK"], metadata["shared"], ptx, cubin, metadata
-    )
-    cache.write(key, dataclasses.asdict(binary) | {"cubin": base64.b64encode(cubin).decode()})
-    return binary
-
-
-def compile_all(launches: Iterable[Launch]) -> dict[Launch, Binary]:
-    """Side by side, and each distinct kernel once."""
-    keys = {launch: identity(launch) for launch in launches}
-    distinct = {key: launch for launch, key in reversed(keys.items())}
-    with in_parallel(compile_launch, list(distinct.values())) as compiled:
-        binaries = dict(zip(distinct, with_progress(compiled, "compiling", len(distinct))))
-    return {launch: binaries[key] for launch, key in keys.items()}
+    binary = Binary(kernel.target, usage["REG"], usage["STACK"], metadata["shared"], ptx)
+    return vars(binary) | {"cubin": base64.b64encode(cubin).decode(), "metadata": metadata}
 
 
 def _resource_usage(cubin: bytes) -> dict[str, int]:

@@ -14,15 +14,10 @@ from typing import Any
 
 import torch
 
-from triweld.codegen_triton.host.launch import Launch
-from triweld.codegen_triton.host.module import Module
-from triweld.graph.ops.calls import CALLS
-from triweld.graph.ops.creation import constant
-from triweld.graph.ops.generator import seed
-from triweld.graph.ops.memory import alias
 from triweld.runtime.cuda.gpu import Gpu
 from triweld.runtime.cuda.recording import is_alone_with_torch
 from triweld.runtime.loader import DirectFunction
+from triweld.runtime.plan import Plan
 
 MOST_GRAPHS = 64
 MOST_REMEMBERED_ADDRESSES = 1024
@@ -30,17 +25,10 @@ MOST_REMEMBERED_ADDRESSES = 1024
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
 
-def gains_from_a_graph(module: Module) -> bool:
-    """A fallback may wait for the device or work on the host, which no graph can hold."""
-    eager = [step.op for step in module.steps if not isinstance(step, Launch)]
-    launches = len(module.steps) - sum(op in (alias, constant) for op in eager)
-    return launches > 1 and all(op.library or op in (constant, seed) for op in eager)
-
-
-def may_draw(module: Module) -> bool:
-    """Whether torch's generator may be used, by a step of Triweld's or inside a library."""
-    eager = (step.op for step in module.steps if not isinstance(step, Launch))
-    return any(op is seed or op in CALLS.values() for op in eager)
+def gains_from_a_graph(plan: Plan) -> bool:
+    """Whether a plan has several launches, and no fallback, which may wait for the device."""
+    kinds = [call.kind for call in plan.torch_calls]
+    return len(plan.launches) + kinds.count("library") > 1 and "fallback" not in kinds
 
 
 class _Thread(threading.local):

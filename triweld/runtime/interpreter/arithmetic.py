@@ -12,7 +12,6 @@ import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from triweld.graph.ops.generator import philox_2x32
 from triweld.support.compat.of_triton import (
     HOOKS,
     Handle,
@@ -21,6 +20,7 @@ from triweld.support.compat.of_triton import (
     numpy_type,
 )
 from triweld.support.errors import TriweldError
+from triweld.support.philox import philox_2x32
 
 Arrays = list[np.ndarray]
 _INDEX_TYPES = {("int32", "int32"), ("int64", "int64"), ("int64", "int32")}

@@ -18,10 +18,12 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from triweld.runtime.host import TritonHost
 from triweld.runtime.interpreter.arithmetic import act_like_a_gpu, hurry_index_arithmetic
 from triweld.runtime.interpreter.checking import memory_for
 from triweld.runtime.interpreter.memory import Memory
-from triweld.runtime.loader import profiled
+from triweld.runtime.loader import HostFunction, host_function, load_kernel, profiled
+from triweld.runtime.plan import Plan
 from triweld.support.compat.of_torch import is_profiling
 from triweld.support.compat.of_triton import (
     BUILDER,
@@ -36,6 +38,11 @@ from triweld.support.compat.of_triton import (
 from triweld.support.errors import TriweldError
 
 LARGEST_GRID = (2**31 - 1, 65535, 65535)  # CUDA's
+
+
+def interpreted(plan: Plan) -> HostFunction:
+    kernels = {x.name: InterpretedKernel(load_kernel(x.module, x.name)) for x in plan.kernels}
+    return host_function(plan, TritonHost(plan).source, torch.device("cpu"), **kernels)
 
 
 class InterpretedKernel:

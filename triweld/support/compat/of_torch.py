@@ -411,6 +411,9 @@ def base_of(view: torch.Tensor) -> Any:
     return view._base
 
 
+without_modes = _disable_current_modes  # hides ops from the user's dispatch modes
+
+
 def version_of(x: torch.Tensor) -> int:
     """How many writes to its storage torch has counted."""
     return x._version

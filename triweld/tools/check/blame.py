@@ -6,6 +6,7 @@ in. Each kernel then runs alone, on eager's values, beside its own group.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,8 @@ from typing import Any
 
 import torch
 
-from triweld.codegen_triton.host.launch import Launch
-from triweld.compiler.executable import Executable, engine_for
+from triweld.compiler import Pipeline
+from triweld.compiler.executable import Executable
 from triweld.graph.eager.evaluate import run_node, run_program
 from triweld.graph.nodes import Node
 from triweld.graph.ops.group import body_of
@@ -74,16 +75,17 @@ class Evidence:
         if whole is None:
             return None
         strides = [x.stride() if isinstance(x, torch.Tensor) else () for x in self.arguments]
-        engine = engine_for(self.device, whole.engine, whole.gpu_tiles, uses_graphs=False)
-        module, _ = whole.plan(strides, self.sizes, whole.target or engine.target)
-        names = {step.node: step.name for step in module.steps if isinstance(step, Launch)}
+        pipeline = Pipeline(dataclasses.replace(whole.options, passes=(), debug=False))
+        module, _ = whole.module(strides, self.sizes, pipeline.target_for(self.device))
+        modules = filter(None, (module.setup, module))
+        names = {launch.node: launch.name for each in modules for launch in each.launches}
 
         def run_both(node: Node, operands: list[Any], *where: Any) -> Sequence[torch.Tensor]:
             if found or body_of(node) is None or node not in names:
                 return run_node(node, operands, *where)
             alone, free = extract("kernel", [node], node.results)
             given = [copied(operands[node.operands.index(value)]) for value in free]
-            kernel = Executable(alone, whole.target, whole.gpu_tiles, engine=whole.engine)
+            kernel = pipeline.group(alone, self.sizes, self.device)
             got = kernel(list(map(copied, given)), *where)
             want = run_node(node, operands, *where)
             sides = numbered("result", got), numbered("result", want)
@@ -93,5 +95,9 @@ class Evidence:
                 found.append(f"the kernel {names[node]!r}: {difference}\n{body_of(node)}")
             return want
 
-        self._evaluated(whole.program, run=run_both)
+        run, arguments = functools.partial(run_program, run=run_both), list(self.arguments)
+        if module.setup is not None:
+            constants = [x for value, x in zip(module.program.inputs, arguments) if value.const]
+            arguments += run(module.setup.program, constants, self.sizes, self.device)
+        self._outcome(run, module.program, arguments)
         return next(iter(found), None)

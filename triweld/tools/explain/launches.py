@@ -16,13 +16,12 @@ from triweld.fusion.rewrites.library_calls import cublas, cublas_seconds
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.eager.evaluate import concrete, run_node
-from triweld.graph.nodes import Node, Origin, Value
+from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.calls import display_name
-from triweld.graph.ops.convolution import Convolution
 from triweld.graph.ops.creation import constant
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.memory import alias
-from triweld.graph.ops.patches import Window
+from triweld.runtime.plan import KernelCall, Plan, TorchCall
 from triweld.support.errors import SourceLine
 from triweld.support.tensors import distinct_elements
 from triweld.tools.explain.library_work import with_arithmetic
@@ -31,27 +30,21 @@ from triweld.tools.explain.records import KernelReport, LaunchReport
 INDEPENDENT = "it reads nothing from earlier launches, and sharing one would gain no time"
 
 
-def describe(module: Module, model: TimeModel) -> Iterator[LaunchReport]:
-    """At the sizes of `model`."""
+def describe(module: Module, plan: Plan, model: TimeModel) -> Iterator[LaunchReport]:
+    """Each launch of the plan, explained by the module that it came from, at the model's sizes."""
     names: dict[Node | None, str] = {}
-    convolutions = {origin for step in module.steps for origin in _convolutions_in(step)}
-    for step in module.steps:
+    calls = (step for step in plan.steps if isinstance(step, KernelCall | TorchCall))
+    for step, call in zip(module.steps, calls, strict=True):
         node = step.node if isinstance(step, Launch) else step
         if node.op in (alias, constant):
             continue
         reasons = tuple(dict.fromkeys(_reasons(node, names))) or ((INDEPENDENT,) if names else ())
         if isinstance(step, Launch):
-            report: LaunchReport = _describe_kernel(
-                step, reasons + _remarks(step, module, convolutions), model
-            )
+            report: LaunchReport = _describe_kernel(step, reasons + _remarks(step, module), model)
         else:
             report = _describe_call(step, reasons, module, model)
         names[node] = report.name
-        choices = [
-            module.choices.get(node) or report.choice,
-            *map(module.remarks.get, _convolutions_in(step)),
-        ]
-        yield replace(report, choice="; ".join(dict.fromkeys(filter(None, choices))))
+        yield replace(report, choice=call.choice)
 
 
 def _reasons(node: Node, names: Mapping[Node | None, str]) -> Iterator[str]:
@@ -77,16 +70,11 @@ def _recorded_reason(group: Node, operand: Value) -> str | None:
     return (group.attrs["reasons"] or {}).get(inner.name) or next(filter(None, of_parts), None)
 
 
-def _remarks(launch: Launch, module: Module, convolutions: set[Origin]) -> tuple[str, ...]:
+def _remarks(launch: Launch, module: Module) -> tuple[str, ...]:
+    """What the passes have said of the user's ops that a kernel holds."""
     ordinary = (each for each in launch.kernel.schedules if each.nest.kind != "attention")
-    found = (x for x in origins(n for each in ordinary for n in each.body) if x not in convolutions)
+    found = origins(node for each in ordinary for node in each.body)
     return tuple(dict.fromkeys(filter(None, map(module.remarks.get, found))))
-
-
-def _convolutions_in(step: Launch | Node) -> list[Origin]:
-    """The remark on one says why it is a kernel or a library call."""
-    bodies = [[step]] if isinstance(step, Node) else [each.body for each in step.kernel.schedules]
-    return origins(x for body in bodies for x in body if isinstance(x.op, Window | Convolution))
 
 
 def _describe_call(
@@ -151,7 +139,7 @@ def _bytes_moved(launch: Launch, model: TimeModel) -> int:
 
 
 def _describe_kernel(launch: Launch, reasons: tuple[str, ...], model: TimeModel) -> KernelReport:
-    kernel, first = launch.kernel, launch.kernel.schedules[0]
+    kernel = launch.kernel
     users = origins(node for schedule in kernel.schedules for node in schedule.body)
     source_lines = tuple(dict.fromkeys(origin.line for origin in users if origin.line))
     launch_options = ("num_warps", "num_stages") if isinstance(model.target, GpuTarget) else ()
@@ -166,8 +154,7 @@ def _describe_kernel(launch: Launch, reasons: tuple[str, ...], model: TimeModel)
         reasons=reasons,
         estimated_seconds=model.seconds(work),
         roofline_seconds=model.roofline_seconds(work._replace(bytes=moved)),
-        choice=f"{first.config}: by the cost model" if first.candidates[1:] else "",
-        source=launch.source,
+        source=launch.source.module,
         programs=model.guess(kernel.programs),
         config=kernel.blocks | {name: kernel.options[name] for name in launch_options},
         target=model.target,

@@ -15,9 +15,10 @@ import torch
 from torch.fx import GraphModule
 
 from triweld.compiler import CompiledProgram, Options, Pipeline
-from triweld.compiler.engines import Interpreter, chip_of
+from triweld.compiler.engines import Interpreter
 from triweld.frontend.backend import through_autograd
 from triweld.frontend.fx.runner import GraphRunner
+from triweld.frontend.sdpa.choice import CHOICES
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.graph.eager.interface import evaluate
 from triweld.runtime.clock import timing_launches
@@ -27,7 +28,7 @@ from triweld.support.tensors import as_device, per_tensor
 from triweld.tools.arguments import fastest_device
 from triweld.tools.check.state import leaves_of, leaves_only_where, own_copy, same_random_numbers
 from triweld.tools.eager_work import EagerWork
-from triweld.tools.explain.records import Plan
+from triweld.tools.explain.records import Launches
 from triweld.tools.explain.restoring import Restorer
 from triweld.tools.tracing import Trace, compile_afresh, refuse_eager_work
 
@@ -43,7 +44,7 @@ class Times:
     eager: list[float] = field(default_factory=list)
     launches: list[dict[str, list[float]]] = field(default_factory=list)
 
-    def add_to(self, plan: Plan) -> None:
+    def add_to(self, plan: Launches) -> None:
         """Launches of one name come in the same order in the plan and in a run."""
         rounds = [defaultdict(list, each) for each in self.launches]
         for k, step in enumerate(plan.steps):
@@ -69,7 +70,7 @@ def options_to_measure_with(options: Options, device: torch.device) -> Options:
     if isinstance(engine, Interpreter):
         raise TriweldError("the interpreter's times say nothing; measuring needs compiled kernels")
     target = engine.target if options.target is None else options.target_for(device)
-    if chip_of(engine, target) is None:
+    if engine.chip_for(target) is None:
         hint = "leave the target out"
         raise TriweldError(f"a plan for {target.name} cannot be measured on {device}", hint=hint)
     mode = "default" if options.tuning_budget is None else "max-autotune-no-cudagraphs"
@@ -96,7 +97,7 @@ def time_function(
     dynamic: bool,
 ) -> tuple[Trace, Times]:
     """The trace is of a real run, so it takes the branches that the inputs' values take."""
-    function, found = own_copy(function), Trace([], [])
+    function, found = own_copy(function), Trace([], [], {})
     restorer, watch = Restorer(), EagerWork(found.steps.append)
 
     def compile_graph(half: GraphModule, name: str) -> Callable[[list[Any]], list[Any]]:
@@ -109,7 +110,9 @@ def time_function(
         return run
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Run:
-        return through_autograd(module, inputs, compile_graph, pipeline.options)
+        compiled = through_autograd(module, inputs, compile_graph, pipeline.options)
+        found.attention_choices.update(module.meta.get(CHOICES, {}))
+        return compiled
 
     def step(run: Run, around: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         given = leaves_of((args, kwargs))
@@ -127,7 +130,7 @@ def time_function(
         step(function, restorer, *fresh())
         with noting_graph_breaks(found.note_break):
             watched(*fresh())
-        first = Trace(list(found.steps), found.graph_breaks)
+        first = found._replace(steps=list(found.steps))
         refuse_eager_work(first.steps, pipeline.options)
         eager = functools.partial(step, function, _AS_IT_IS)
         return first, _timed(plain, watched, eager, fresh, device)

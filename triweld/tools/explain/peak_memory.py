@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Mapping
 
-from triweld.codegen_triton.host.launch import Launch
-from triweld.codegen_triton.host.module import Module
-from triweld.fusion.memory.layout import overwritten
-from triweld.graph.eager.evaluate import concrete
-from triweld.graph.nodes import Value
-from triweld.graph.ops.memory import alias
-from triweld.graph.program import Program
+from triweld.runtime.plan import Allocate, KernelCall, Plan, Rename, TorchCall
 from triweld.support.algorithms import dead_after
 
 
@@ -28,28 +23,30 @@ class Lifetimes:
         self._allocated.append(sum(new.values()))
         self._bytes |= new
 
-    def run(
-        self,
-        program: Program,
-        module: Module,
-        sizes: Mapping[str, int],
-        keys: Mapping[Value, Hashable],
-    ) -> None:
-        """`keys` names the inputs and outputs that other programs share."""
-        names: dict[Value, Hashable] = dict(keys)
-        tuned = zip(program.outputs, module.program.outputs)  # tuning may have rebuilt the program
-        names |= {new: keys[old] for old, new in tuned if old in keys}
-        for node in (step.node if isinstance(step, Launch) else step for step in module.steps):
-            allocated: dict[Hashable, int] = {}
-            for value in node.results:
-                base = node.operands[0] if node.op is alias else overwritten(value)
-                names[value] = names.get(value, value) if base is None else names.get(base, base)
-                if base is None:
-                    allocated[names[value]] = (
-                        concrete(value.type.numel, sizes) * value.dtype.itemsize
-                    )
-            self.launch((names.get(x, x) for x in node.operands), allocated)
-        self.launch((names.get(x, x) for x in module.program.outputs), {})
+    def run(self, plan: Plan, sizes: Mapping[str, int], shared: Mapping[int, Hashable]) -> None:
+        """`shared` has the keys that other plans know some inputs and outputs by, by position."""
+        ends = [*plan.inputs, *plan.outputs]
+        keys: dict[str, Hashable] = {name: object() for name in plan.buffers}
+        keys |= {ends[position]: key for position, key in shared.items()}
+
+        def size(name: str) -> int:
+            buffer = plan.buffers[name]
+            return math.prod(plan.evaluate(buffer.shape, sizes)) * buffer.dtype.itemsize
+
+        fresh: list[str] = []
+        for step in plan.steps:
+            if isinstance(step, Allocate):
+                fresh.append(step.buffer)
+            elif isinstance(step, Rename):
+                keys[step.buffer] = keys[step.earlier]
+            elif isinstance(step, TorchCall) and step.kind == "view":
+                keys[step.results[0]] = keys[step.operands[0]]
+            elif isinstance(step, KernelCall | TorchCall):
+                read = step.tensors if isinstance(step, KernelCall) else step.operands
+                fresh += step.results if isinstance(step, TorchCall) else ()
+                self.launch(map(keys.get, read), {keys[name]: size(name) for name in fresh})
+                fresh = []
+        self.launch(map(keys.get, plan.outputs), {})
 
     @property
     def peak(self) -> int:

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from triweld.codegen_triton.host.planning import plan_of
 from triweld.compiler import CompiledProgram, Options, Pipeline
 from triweld.compiler.executable import Executable
 from triweld.frontend.fx.queries import (
@@ -28,7 +29,6 @@ from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import UNKNOWN_SIZE, TimeModel, Work
 from triweld.graph.eager.arguments import by_name
 from triweld.graph.eager.evaluate import concrete
-from triweld.graph.nodes import Value
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import dense_strides
 from triweld.runtime.interpreter.checking import checked
@@ -153,13 +153,12 @@ def _explain_program(
             call.sizes,
             {v: x.stride() for v, x in given_inputs if not (v.weak or v.const)},
         )
-    executables = compiled.executables(sizes, torch.device("meta"), arguments)
-    for executable, steps in zip(executables, (report.setup, report.steps)):
-        if executable.program.nodes:
-            inputs = executable.program.inputs
-            layouts = [strides.get(v) or concrete(dense_strides(v.shape), sizes) for v in inputs]
-            steps += _plan(executable, layouts, sizes, report, lifetimes := Lifetimes(), {})
-            report.peak_bytes = lifetimes.peak
+    executable = compiled.executable(sizes, torch.device("meta"), arguments)
+    if executable.source.nodes:
+        inputs = executable.source.inputs
+        layouts = [strides.get(v) or concrete(dense_strides(v.shape), sizes) for v in inputs]
+        report.steps += _plan(executable, layouts, sizes, report, lifetimes := Lifetimes(), {})
+        report.peak_bytes = lifetimes.peak
 
 
 def _explain_graphs(traced: Trace, report: Report) -> None:
@@ -186,6 +185,11 @@ def _explain_graphs(traced: Trace, report: Report) -> None:
         kept += [node for node in runner.results_for_the_caller if isinstance(node, Node)]
     lifetimes.launch(_storages(kept), {})
     report.peak_bytes = lifetimes.peak
+    for k, launch in enumerate(report.steps if traced.attention_choices else ()):
+        choices = map(traced.attention_choices.get, launch.source_lines)
+        if launch.kind == "attention" or "attention" in launch.name:
+            texts = dict.fromkeys(filter(None, [*choices, launch.choice]))
+            report.steps[k] = replace(launch, choice="; ".join(texts))
 
 
 def _storages(nodes: Sequence[Node]) -> list[Hashable]:
@@ -195,14 +199,14 @@ def _storages(nodes: Sequence[Node]) -> list[Hashable]:
 
 
 def _explain_subgraph(step: Subgraph, report: Report, lifetimes: Lifetimes) -> list[LaunchReport]:
-    program = step.executable.program
+    program = step.executable.source
     sizes = {name: step.symbols.hints[name] for name in program.symbols}
     strides = [
         () if value.weak else at_example_sizes(example(node).stride())
         for value, node in zip(program.inputs, step.operands, strict=True)
     ]
-    pairs = zip((*program.inputs, *program.outputs), (*step.operands, *step.results))
-    keys = {value: storage for value, node in pairs for storage in _storages([node])}
+    ends = enumerate([*step.operands, *step.results])
+    keys = {position: storage for position, node in ends for storage in _storages([node])}
     return _plan(step.executable, strides, sizes, report, lifetimes, keys)
 
 
@@ -236,11 +240,16 @@ def _plan(
     sizes: Mapping[str, int],
     report: Report,
     lifetimes: Lifetimes,
-    keys: Mapping[Value, Hashable],
+    keys: Mapping[int, Hashable],
 ) -> list[LaunchReport]:
-    module, sizes = executable.plan(strides, sizes, report.target)
+    module, sizes = executable.module(strides, sizes, report.target)
+    plan, model = plan_of(module), _model(report, sizes)
+    if module.setup is not None and plan.setup is not None:
+        report.setup += describe(module.setup, plan.setup, model)
+        report.plans.append(plan.setup)
+        report.programs.append(module.setup.program)
     if module.program not in report.programs:  # a graph may be called many times
-        report.sources.append(module.source)
+        report.plans.append(plan)
         report.programs.append(module.program)
-    lifetimes.run(executable.program, module, sizes, keys)
-    return list(describe(module, _model(report, sizes)))
+    lifetimes.run(plan, sizes, keys)
+    return list(describe(module, plan, model))

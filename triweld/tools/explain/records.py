@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from triweld.codegen_triton.host.launch import Launch
+from triweld.codegen_triton.host.single_launch import SingleLaunch
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.lookup import find_target
 from triweld.fusion.targets.target import Target
@@ -13,10 +14,13 @@ from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.passes.manager import PassRecord
 from triweld.graph.program import Program
 from triweld.runtime.cpu.binary import lowered
-from triweld.runtime.cuda.binary import Binary, compile_for, compiled_seconds
+from triweld.runtime.cuda.binary import Binary, compile_kernel
+from triweld.runtime.host import TritonHost
+from triweld.runtime.plan import Plan
 from triweld.support.errors import SourceLine, TriweldError
 from triweld.tools.eager_work import GraphBreak
 from triweld.tools.explain.advice import advice_for
+from triweld.tools.explain.machine_code import compiled_seconds
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class KernelReport(LaunchReport):
     @property
     def c_source(self) -> str | None:
         """What `source` is lowered to, in a plan for the CPU. It takes no C compiler."""
-        return lowered(self._launch).source if isinstance(self.target, CpuTarget) else None
+        return lowered(self._launch.source).source if isinstance(self.target, CpuTarget) else None
 
     def compile(self, target: str | Target | None = None) -> Binary:
         """Compile for the report's GPU. For another one, the kernel is scheduled anew."""
@@ -72,7 +76,10 @@ class KernelReport(LaunchReport):
         if isinstance(chip, CpuTarget):
             hint = 'name one, such as "sm_90"; c_source shows a kernel for the CPU'
             raise TriweldError("registers and shared memory are counted for a GPU", hint=hint)
-        return compile_for(self._launch, chip)
+        launch = self._launch
+        if chip != launch.specialisation.target:
+            launch = SingleLaunch(launch, target=chip).launch_with(None)
+        return compile_kernel(launch.source)
 
     def estimate_compiled(self) -> float:
         """Compile it, and estimate its seconds anew from the machine code."""
@@ -81,11 +88,11 @@ class KernelReport(LaunchReport):
 
 
 @dataclass(repr=False)
-class Plan:
+class Launches:
     """`steps` are the launches of one run, in order; `setup` are those that run once.
 
     `peak_bytes` is the most memory that a run holds at once, beyond its inputs and parameters.
-    `programs` are the grouped programs that `sources` were generated from. `graph_breaks` are
+    `programs` are the grouped programs that the `plans` were made from. `graph_breaks` are
     where Dynamo ends a graph or gives up on one; tensor work that it leaves out is a fallback.
     With `measure=True`, `measured_seconds` is a whole call's, and `eager_seconds` is eager's.
     """
@@ -93,7 +100,7 @@ class Plan:
     target: Target
     steps: list[LaunchReport] = field(default_factory=list)
     setup: list[LaunchReport] = field(default_factory=list)
-    sources: list[str] = field(default_factory=list)
+    plans: list[Plan] = field(default_factory=list)
     passes: list[PassRecord] = field(default_factory=list)
     peak_bytes: int = 0
     programs: list[Program] = field(default_factory=list)
@@ -131,6 +138,10 @@ class Plan:
     @property
     def fallbacks(self) -> list[str]:
         return [step.name for step in (*self.setup, *self.steps) if step.kind == "fallback"]
+
+    @property
+    def sources(self) -> list[str]:
+        return [TritonHost(plan).module for plan in self.plans]
 
     @property
     def source(self) -> str:

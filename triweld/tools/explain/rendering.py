@@ -16,7 +16,7 @@ from triweld.support.formatting import abridged, counted, in_bytes, in_seconds, 
 from triweld.tools.explain.advice import cause_of
 from triweld.tools.explain.pages import MOST_LINES, picture_of, render
 from triweld.tools.explain.picture import COLOURS, GREY, Caption
-from triweld.tools.explain.records import LaunchReport, Plan
+from triweld.tools.explain.records import Launches, LaunchReport
 
 MOST_ROWS, MOST_ADVICE = 60, 12
 # What a notebook's output holds: lines of source and of programs, and pictures.
@@ -81,7 +81,7 @@ def rows_of(steps: Sequence[LaunchReport], most: int | None) -> tuple[list[Row],
     return rows, " ".join(notes)
 
 
-def as_text(report: Plan) -> str:
+def as_text(report: Launches) -> str:
     width = max(shutil.get_terminal_size((100, 24)).columns, 60)
     kinds = Counter(step.kind for step in report.steps)
     totals = (
@@ -106,7 +106,7 @@ def as_text(report: Plan) -> str:
     return "\n".join(lines)
 
 
-def _times_of(report: Plan) -> str:
+def _times_of(report: Launches) -> str:
     estimated = in_seconds(report.estimated_seconds)
     if report.measured_seconds is None or report.eager_seconds is None:
         return f"Estimated time {estimated}, not measured"
@@ -150,7 +150,7 @@ def _text_table(title: str, rows: Sequence[Row], width: int) -> Iterator[str]:
             yield from detail("why", f"and {len(row.reasons) - 4} more")
 
 
-def as_html(report: Plan, is_whole: bool) -> str:
+def as_html(report: Launches, is_whole: bool) -> str:
     """A whole page, or a fragment that is small enough to keep in a notebook."""
     most_rows = None if is_whole else MOST_ROWS
     steps, setup = rows_of(report.steps, most_rows), rows_of(report.setup, most_rows)

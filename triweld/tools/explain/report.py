@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from triweld.support.files import PathLike, replacing
-from triweld.tools.explain.records import Plan
+from triweld.tools.explain.records import Launches
 from triweld.tools.explain.rendering import as_html, as_text
 
 
-class Report(Plan):
+class Report(Launches):
     """A plan that shows itself in a terminal, in a notebook, and as a page."""
 
     def save(self, path: PathLike) -> None:

@@ -6,12 +6,14 @@ import inspect
 import re
 from types import ModuleType
 
-from triweld.codegen_triton.host.module import Module
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.target import Target
 from triweld.runtime.cpu import building, launching, threads
-from triweld.runtime.cpu.binary import lowered, signature_of
+from triweld.runtime.cpu.binary import lowered
+from triweld.runtime.cpu.processor import signature_of
 from triweld.runtime.cpu.toolchain import INCLUDE
+from triweld.runtime.host import DirectHost, TritonHost
+from triweld.runtime.plan import Plan
 from triweld.tools.export import on_a_cpu, on_a_gpu
 
 
@@ -26,15 +28,15 @@ def runtime_parts(target: Target) -> list[str]:
     ]
 
 
-def kernel_parts(module: Module, target: Target) -> list[str]:
+def kernel_parts(plan: Plan, target: Target) -> list[str]:
     """The kernels, and the function `run` that launches them."""
     if not isinstance(target, CpuTarget):
-        return [module.source]
-    kernels = {launch: lowered(launch) for launch in module.launches}
-    sources = list(dict.fromkeys(kernel.source for kernel in kernels.values()))
-    launches = ((sources.index(x.source), signature_of(launch, x)) for launch, x in kernels.items())
+        return [TritonHost(plan).module]
+    kernels = [(x := plan.kernels[launch.kernel], lowered(x)) for launch in plan.launches]
+    sources = list(dict.fromkeys(code.source for _, code in kernels))
+    launches = ((sources.index(code.source), signature_of(x, code)) for x, code in kernels)
     return [
-        module.direct_source,
+        DirectHost(plan).source,
         "_SOURCES = [\n" + "".join(f"{_text(source)},\n" for source in sources) + "]",
         "launch = _launchers(_HEADERS, _SOURCES, [\n"
         + "".join(f"    {x},\n" for x in launches)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -17,7 +18,9 @@ import torch
 
 from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.module import Module
+from triweld.codegen_triton.host.planning import plan_of
 from triweld.compiler import CompiledProgram, Options, Pipeline
+from triweld.compiler.choosing.chooser import Chooser
 from triweld.compiler.variants import Variant
 from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.fusion.targets.cpu import CpuTarget
@@ -81,11 +84,12 @@ def export(
     simplified = pipeline.simplify(interface.core)
 
     def planned(flags: Flags) -> Module:
-        grouped = pipeline.group(simplified, typical, device, flags=flags).program
-        specialisation = Specialisation(target, bounds, flags, is_portable=is_for_the_cpu)
-        layouts = [dense_strides(x.shape) for x in grouped.inputs]
-        variant = Variant(grouped, layouts, specialisation, (), given.tuning_budget, given.gemm)
-        return variant.planned() if is_for_the_cpu else variant.fitted()
+        executable = pipeline.group(simplified, typical, device, flags=flags)
+        known = Specialisation(target, bounds, flags, is_portable=is_for_the_cpu)
+        layouts = [dense_strides(x.shape) for x in simplified.inputs]
+        grouped = functools.partial(executable.grouped, None)
+        variant = Variant(grouped, layouts, known, (), pipeline.options, not is_for_the_cpu)
+        return variant.module(Chooser(pipeline.options, target, flags))
 
     module = planned(Flags.now())
     strict = planned(STRICTEST) if objections_to(module) else None
@@ -135,6 +139,7 @@ class _Writer:
             f'"""Exported by Triweld {VERSION} for {target.name}. Call `forward`."""',
             *map(source_of, (standalone, torch_calls, checks, overlaps, as_an_op)),
             *map(inspect.getsource, list[Any]([base_of, tracer_at_work, wraps_its_data])),
+            "import types\ntorch_calls = types.SimpleNamespace(**globals())",
             "_entry = _outside_dynamo(run_as_an_op)",
             *runtime_parts(target),
             *plans,
@@ -151,13 +156,20 @@ class _Writer:
                     _save(tensors | {"checksum": checksum}, stream)
 
     def _plan(self, module: Module, target: Target) -> str:
-        nodes = [step for step in module.steps if not isinstance(step, Launch)]
-        steps = [
-            _function(f"_step{k}(x, sizes, device)", step_lines(node, self.constants))
-            for k, node in enumerate(nodes)
-        ]
-        eager = f"eager = [{', '.join(f'_step{k}' for k in range(len(steps)))}]"
-        return _joined([*kernel_parts(module, target), *steps, eager])
+        plan = plan_of(module)
+        for node in (step for step in module.steps if not isinstance(step, Launch)):
+            list(step_lines(node, {}))  # it refuses what cannot be exported
+        kept = {x.data_ptr(): key for key, x in self.constants.items()}
+        keys = [kept.setdefault(x.data_ptr(), str(len(kept))) for x in plan.constants]
+        self.constants |= dict(zip(keys, plan.constants))
+        source = _joined(kernel_parts(plan, target))
+        source = source.replace(f"import {torch_calls.__name__} as torch_calls\n", "")
+        source = re.sub(
+            r"\bconstants\[(\d+)\]",
+            lambda x: f"_kept_on(device, _constants, {keys[int(x[1])]!r})",
+            source,
+        )
+        return source
 
     def _forward(self) -> str:
         namer = Namer()

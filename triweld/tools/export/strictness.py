@@ -8,8 +8,8 @@ import tokenize
 
 from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.module import Module
+from triweld.compiler.choosing.estimates import is_a_convolution
 from triweld.graph.ops.lookup import put
-from triweld.runtime.autotune.library import is_a_convolution
 from triweld.support.flags import Flags
 
 STRICTEST = Flags(tf32=False, tf32_convolutions=False, deterministic=True)

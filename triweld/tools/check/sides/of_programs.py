@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -97,13 +99,19 @@ class ProgramSides(Sides):
         yield Evidence(list(pipeline.records), None, arguments, sizes, device)
 
         pipeline.records.clear()
-        once, each_run = compiled.executables(sizes, device)
+        executable = compiled.executable(sizes, device)
         constants = [x for value, x in zip(self.second.inputs, arguments) if value.const]
-        cached = run_program(once.program, constants, sizes, device)
-        for executable, given in ((once, constants), (each_run, [*arguments, *cached])):
-            records = [r for r in pipeline.records if r.before.name == executable.program.name]
-            if records:
-                yield Evidence(records, executable, given, sizes, device)
+        given = {executable.source.inputs: arguments}
+        stage = operator.attrgetter("before.name", "before.inputs")
+        for (name, inputs), group in itertools.groupby(list(pipeline.records), stage):
+            records = list(group)
+            if name != executable.source.name:  # the work on constants
+                cached = run_program(records[0].before, constants, sizes, device)
+                given |= {executable.program.inputs: [*arguments, *cached]}
+                yield Evidence(records, None, constants, sizes, device)
+            else:
+                yield Evidence(records, None, given[inputs], sizes, device)
+        yield Evidence([], executable, arguments, sizes, device)
 
     def _run(self, program: Program, function: Callable[..., Any]) -> Run:
         """Each side has its own inputs and parameters, since a program may change either."""

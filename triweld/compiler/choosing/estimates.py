@@ -1,14 +1,14 @@
-"""Which GEMM kernels give way to cuBLAS or the CPU's BLAS, and why."""
+"""Whether the estimates give a GEMM to cuBLAS or the CPU's BLAS, and why."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 
 from triweld.codegen_triton.host.launch import Launch
 from triweld.fusion.loops.library import bare_library_seconds
-from triweld.fusion.rewrites.library_calls import blas, cublas, cublas_seconds, with_library_gemms
+from triweld.fusion.rewrites.library_calls import blas, cublas, cublas_seconds
 from triweld.fusion.schedule.program import schedule_program
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.cpu import CpuTarget
@@ -20,59 +20,45 @@ from triweld.graph.ops.patches import is_windowed
 from triweld.graph.program import Program
 from triweld.support.formatting import in_seconds
 
-
-class Decision(NamedTuple):
-    """With a `program`, that runs in the place of the kernel."""
-
-    reason: str
-    program: Program | None = None
-
-
-def library_alternative(launch: Launch) -> Program | None:
-    """Attention has none, since that would store its scores.
-
-    Nor have GEMMs that are grouped, that share a launch, or that are convolutions.
-    """
-    schedule, *others = launch.kernel.schedules
-    if others or schedule.nest.kind != "matmul" or is_a_convolution(launch):
-        return None
-    return with_library_gemms(schedule.body, schedule.strides, launch.specialisation.model)
+Decision = tuple[bool, str]  # whether the library takes it, and the reason
+Alternative = Callable[[], Program | None]
 
 
 def is_a_convolution(launch: Launch) -> bool:
-    """The choice of the library has been made for those before grouping."""
-    gemms = (node for each in launch.kernel.schedules for node in each.nest.gemms)
-    return any(is_windowed(x) for node in gemms for x in node.operands[:2])
+    """Whether its GEMMs are implicit ones, which have no library alternative after grouping."""
+    return any(is_windowed(x) for node in launch.gemms for x in node.operands[:2])
 
 
 def library_of(launch: Launch) -> str:
     return "BLAS" if launch.specialisation.target.name == "cpu" else "cuBLAS"
 
 
-def by_estimate(launch: Launch) -> Decision:
+def by_estimate(launch: Launch, alternative: Alternative) -> Decision:
     """The library takes a GEMM if it is estimated to be faster, with what it leaves to kernels."""
     schedule, library = launch.kernel.schedules[0], library_of(launch)
     if schedule.uses_int64:
-        return Decision(f"{library} counts in 32 bits")
+        return False, f"{library} counts in 32 bits"
     target = launch.specialisation.target
-    return _on_a_cpu(launch, target) if isinstance(target, CpuTarget) else _on_a_gpu(launch)
+    if isinstance(target, CpuTarget):
+        return _on_a_cpu(launch, alternative, target)
+    return _on_a_gpu(launch, alternative)
 
 
-def _on_a_gpu(launch: Launch) -> Decision:
+def _on_a_gpu(launch: Launch, alternative: Alternative) -> Decision:
     model = launch.specialisation.model
-    own, gemms = launch.estimated_seconds(model), launch.kernel.schedules[0].nest.gemms
+    own, gemms = launch.seconds, launch.gemms
     if bare_library_seconds(gemms, own, FusionSettings(model)) >= own:
-        return Decision("cuBLAS saves little")
-    if (other := library_alternative(launch)) is None:
-        return Decision("it updates an input in place, which a library call cannot")
+        return False, "cuBLAS saves little"
+    if (other := alternative()) is None:
+        return False, "it updates an input in place, which a library call cannot"
     if launch.specialisation.flags.fp16_accumulation and any(map(_widens_fp16, other)):
-        return Decision("with fp16 accumulation allowed, cuBLAS gives no fp32 result")
+        return False, "with fp16 accumulation allowed, cuBLAS gives no fp32 result"
     products = sum(model.bytes(x.result) for x in other if x.op is cublas)
     if products - sum(map(model.bytes, other.outputs)) > GpuTarget.largest_added_product:
-        return Decision("with cuBLAS, a very large product would have to be stored")
+        return False, "with cuBLAS, a very large product would have to be stored"
     apart = _seconds_of(other, launch)
     estimates = f"fused: {in_seconds(own)} estimated; with cuBLAS: {in_seconds(apart)} estimated"
-    return Decision(estimates, other if apart < own * LIBRARY_MARGIN else None)
+    return apart < own * LIBRARY_MARGIN, estimates
 
 
 def _widens_fp16(node: Node) -> bool:
@@ -88,21 +74,18 @@ def _seconds_of(alternative: Program, launch: Launch) -> float:
     return sum(calls) + sum(model.seconds(x.scheduler.work(x.planned, model)) for x in kernels)
 
 
-def _on_a_cpu(launch: Launch, cpu: CpuTarget) -> Decision:
-    """Only if that takes no further launch, and gains more than its call costs."""
-    model, dtype = (
-        launch.specialisation.model,
-        launch.kernel.schedules[0].nest.gemms[0].operands[0].dtype,
-    )
+def _on_a_cpu(launch: Launch, alternative: Alternative, cpu: CpuTarget) -> Decision:
+    """BLAS takes it only if that needs no further launch, and gains more than its call costs."""
+    model, dtype = launch.specialisation.model, launch.gemms[0].operands[0].dtype
     speedup = cpu.library_speedup(dtype, model.tf32)
     if speedup <= 1:
-        return Decision("BLAS is no faster")
-    if launch.estimated_seconds(model) * (1 - 1 / speedup) <= cpu.library_call_seconds:
-        return Decision("BLAS saves little")
-    other = library_alternative(launch)
+        return False, "BLAS is no faster"
+    if launch.seconds * (1 - 1 / speedup) <= cpu.library_call_seconds:
+        return False, "BLAS saves little"
+    other = alternative()
     steps = [node for node in other or () if node.op is not alias]
     is_one_call = len(steps) == 1 and steps[0].op is blas
     if not (is_one_call and steps[0].result.dtype == steps[0].operands[0].dtype):
-        return Decision("with BLAS, what is fused here would take more launches")
+        return False, "with BLAS, what is fused here would take more launches"
     faster = f"it is estimated to be {speedup - 1:.0%} faster"
-    return Decision(f"BLAS: this GEMM is large, fusion saves no launch, and {faster}", other)
+    return True, f"BLAS: this GEMM is large, fusion saves no launch, and {faster}"

@@ -1,0 +1,208 @@
+"""Which regions are timed, in which of their ways, and the record of what was found.
+
+What is timed depends only on the program, never on the cache or on a clock. So a second process
+asks the same questions, finds them answered, and gives the same bits.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from triweld.compiler.choosing.timing import Chip, Contender, fastest
+from triweld.compiler.options import Options
+from triweld.fusion.targets.target import Target
+from triweld.runtime.compilation import in_parallel
+from triweld.support import cache
+from triweld.support.flags import Flags
+from triweld.support.formatting import in_seconds
+from triweld.support.progress import with_progress
+
+# A way is timed if its promise, times its region's share of the step, is at least this.
+LEAST_STAKE, LEAST_WIDE_STAKE = 0.01, 0.0001
+SHORTEST_REGION = 25  # in launches' worth of time, over all its occurrences
+SMALLEST_BUDGET = 8  # ways that the default mode may add; a large program gets one for each kernel
+MOST_WAYS = 17
+MARGIN = 1.03  # by which a way has to beat the estimate's
+_NOT_WIDE = -1
+
+
+class Region(ABC):
+    """A part of a program that can run in several ways. Equal regions have the same `key`."""
+
+    key: str
+    seconds: float  # estimated
+    flops: float
+    default: str  # the way that the estimates favour
+
+    @abstractmethod
+    def ways(self) -> Mapping[str, float]:
+        """Each other way, with its promise: 1 for another algorithm, and less for a config."""
+
+    @abstractmethod
+    def contender(self, way: str, chooser: Chooser) -> Contender | None:
+        """That way, compiled for the chooser's chip. None if it does not fit."""
+
+
+class Choice(NamedTuple):
+    """The record of a region: its way, and the time of each that was right."""
+
+    way: str
+    seconds: Mapping[str, float]
+    effort: float = _NOT_WIDE  # the seconds that a wide search had, or infinity if it ended
+
+    def __str__(self) -> str:
+        others = sorted(self.seconds.keys() - {self.way}, key=self.seconds.__getitem__)
+        own, *rest = (f"{way}: {in_seconds(self.seconds[way])}" for way in (self.way, *others))
+        return f"{own} measured" + f", against {'; '.join(rest)}" * bool(rest)
+
+
+@dataclass
+class Chooser:
+    """With no `chip` it only reads records. `sizes` are those of the call that it serves.
+
+    Unless `is_first_call`, the default mode times nothing, so that new sizes wait for no timer.
+    `consulted` has each record that it has looked for, and `is_complete` says that none is wanting.
+    """
+
+    options: Options
+    target: Target
+    flags: Flags
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    chip: Chip | None = None
+    is_first_call: bool = True
+    binaries: dict[str, Any] = field(default_factory=dict)
+    consulted: dict[str, Any] = field(default_factory=dict)
+    is_complete: bool = True
+
+    @property
+    def is_on(self) -> bool:
+        """Not under the deterministic flag, since another way adds in another order."""
+        return self.options.tuning and not self.flags.deterministic
+
+    def untimed(self) -> Chooser:
+        """One that leaves all to the estimates, and shares the binaries."""
+        options = dataclasses.replace(self.options, tuning=False)
+        return Chooser(options, self.target, self.flags, binaries=self.binaries)
+
+    def choose(self, regions: Sequence[Region], beside: Sequence[Region] = ()) -> dict[str, Choice]:
+        """The measured choices, by key. The regions `beside` these only count towards the step."""
+        if not self.is_on or not regions:
+            return {}
+        distinct, shortlist = {x.key: x for x in regions}, self._shortlist(regions, beside)
+        known = {key: self.recall(key) for key in distinct}
+        effort = _NOT_WIDE if self.options.tuning_budget is None else self.options.tuning_budget
+        wanted = {
+            distinct[key]: [distinct[key].default, *ways]
+            for key, ways in shortlist.items()
+            if (choice := known[key]) is None or choice.effort < effort
+        }
+        if wanted and self.chip is not None and not self.chip.is_capturing():
+            known |= self._measured(wanted, effort)
+        self.is_complete &= all(known[region.key] for region in wanted)
+        return {
+            key: choice
+            for key, choice in known.items()
+            if choice and (key in shortlist or choice.effort != _NOT_WIDE)
+            if choice.way == distinct[key].default or choice.way in distinct[key].ways()
+        }
+
+    def recall(self, key: str) -> Choice | None:
+        entry = self.consulted[key] = cache.read(key)
+        return entry and Choice(*entry)
+
+    def record(self, key: str, choice: Choice) -> Choice:
+        """Another process may have been quicker, and then its answer stands."""
+        if (other := self.recall(key)) is not None and other.effort >= choice.effort:
+            return other
+        cache.write(key, entry := list(choice))
+        self.consulted[key] = entry
+        return choice
+
+    def _shortlist(
+        self, regions: Sequence[Region], beside: Sequence[Region]
+    ) -> dict[str, list[str]]:
+        """The ways to time beside each default. A share of the flops counts whatever the rates."""
+        is_wide, step = self.options.tuning_budget is not None, [*regions, *beside]
+        if not (is_wide or self.is_first_call):
+            return {}
+        seconds, flops = sum(x.seconds for x in step), sum(x.flops for x in step)
+        counts, least = (
+            Counter(x.key for x in regions),
+            LEAST_WIDE_STAKE if is_wide else LEAST_STAKE,
+        )
+        stakes: list[tuple[float, str, str]] = []
+        for key, region in {x.key: x for x in regions}.items():
+            share = counts[key] * max(region.seconds / seconds, region.flops / (flops or 1))
+            is_long = counts[key] * region.seconds >= SHORTEST_REGION * self.target.launch_seconds
+            if share >= least and (is_long or is_wide):
+                ways = list(region.ways().items())[: MOST_WAYS - 1]
+                stakes += [(share * promise, key, way) for way, promise in ways]
+        budget = None if is_wide else max(SMALLEST_BUDGET, len({x.key for x in step}))
+        found: dict[str, list[str]] = {}
+        for stake, key, way in sorted(stakes, key=lambda x: -x[0])[:budget]:
+            if stake >= least:
+                found.setdefault(key, []).append(way)
+        return found
+
+    def _measured(self, wanted: Mapping[Region, list[str]], effort: float) -> dict[str, Choice]:
+        """All compile before any is timed. A wide search compiles for one region at a time."""
+        assert self.chip is not None
+        is_wide, found = effort != _NOT_WIDE, {}
+        ready = {} if is_wide else self._contenders(wanted, math.inf)
+        for region, ways in with_progress(wanted.items(), "tuning", len(wanted)):
+            tried = ready.pop(region, None) or self._contenders({region: ways}, effort)[region]
+            contenders = {way: each for way, each in tried.items() if each is not None}
+            try:
+                times = fastest(contenders, self.chip) if region.default in contenders else None
+            except torch.OutOfMemoryError:  # the run itself may still fit
+                continue
+            if times:
+                way = self._winner(times, contenders, region.default)
+                reached = math.inf if is_wide and len(tried) == len(ways) else effort
+                found[region.key] = self.record(region.key, Choice(way, times, reached))
+        return found
+
+    def _contenders(
+        self, wanted: Mapping[Region, list[str]], budget: float
+    ) -> dict[Region, dict[str, Contender | None]]:
+        """Compile side by side. Past the budget, only a default and its first rival start."""
+        deadline, found = time.monotonic() + budget, {region: {} for region in wanted}  # type: ignore[var-annotated]
+
+        def prepare(job: tuple[Region, str]) -> None:
+            region, way = job
+            if time.monotonic() < deadline or way in wanted[region][:2]:
+                found[region][way] = self._attempt(region, way)
+
+        jobs = [(region, way) for region, ways in wanted.items() for way in ways]
+        with in_parallel(prepare, jobs) as done:
+            list(with_progress(done, "compiling", len(jobs)))
+        return {x: {way: found[x][way] for way in wanted[x] if way in found[x]} for x in wanted}
+
+    def _attempt(self, region: Region, way: str) -> Contender | None:
+        """A way that cannot be compiled is one way fewer. A default fails again as it loads."""
+        try:
+            return region.contender(way, self)
+        except Exception as error:
+            logging.getLogger("triweld").warning("Triweld cannot time %s: %s", way, error)
+            return None
+
+    def _winner(
+        self, times: Mapping[str, float], contenders: Mapping[str, Contender], default: str
+    ) -> str:
+        """A library call costs the host more than a launch, which a short one would not hide."""
+
+        def cost(way: str) -> float:
+            host = 2 * self.target.library_call_seconds * contenders[way].library_calls
+            return max(times[way], host) * (1 if way == default else MARGIN)
+
+        return min(times, key=cost)

@@ -1,1 +1,0 @@
-"""Choosing among a kernel's configs by compiling and timing them."""
