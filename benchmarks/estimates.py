@@ -10,7 +10,7 @@ import time
 from collections.abc import Hashable
 
 import triweld as tw
-from benchmarks.harness.cpu.rows import all_rows
+from benchmarks.devices.cpu.rows import all_rows
 from benchmarks.harness.rows import Row, select
 from benchmarks.harness.steps import Step
 from triweld.runtime.clock import Lap, timing_launches

@@ -18,37 +18,28 @@ from unittest import mock
 
 import torch
 
-from benchmarks.harness import contenders
-from benchmarks.harness.cpu import contenders as cpu_contenders
-from benchmarks.harness.cpu import machine as cpu_machine
-from benchmarks.harness.cpu import rows as cpu_rows
-from benchmarks.harness.cpu import schedule as cpu_schedule
-from benchmarks.harness.machine import Gpu, Machine, describe
+from benchmarks.devices.cpu.device import CPU
+from benchmarks.devices.gpu.device import GPU
+from benchmarks.harness.contenders import INDUCTOR
+from benchmarks.harness.device import Device
 from benchmarks.harness.pool import Job, Limits, Pool
 from benchmarks.harness.results import Results, RowResults
-from benchmarks.harness.rows import GROUPS, Row, all_rows, select
-from benchmarks.harness.schedule import CLAIMABLE_SHARE, Schedule, trials_for
-from benchmarks.harness.workers import Workers
+from benchmarks.harness.rows import Row, select
+from benchmarks.harness.schedule import CLAIMABLE_SHARE, Schedule
 from benchmarks.reporting import tables
-from benchmarks.reporting.cpu import tables as cpu_tables
 from benchmarks.reporting.plans import print_plans
 from benchmarks.workloads import gpu
 
 QUICK_MINUTES = 8
 SECONDS_TO_START_AND_FINISH = 30  # imports before the clock starts, and the chart after it stops
 TRIAL_SECONDS, QUICK_TRIAL_SECONDS = 900, 180
-WORKER_ENVIRONMENT = {
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the usual check starts CUDA, which no fork survives
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a worker has one core
-    "OMP_NUM_THREADS": "1",
-}
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     add, flag = parser.add_argument, functools.partial(parser.add_argument, action="store_true")
-    groups = ", ".join(dict.fromkeys([*GROUPS, *cpu_rows.GROUPS]))
-    names = list(dict.fromkeys([*contenders.NAMES, *cpu_contenders.NAMES]))
+    groups = ", ".join(dict.fromkeys([*GPU.groups, *CPU.groups]))
+    names = list(GPU.contenders() | CPU.contenders())
     add("names", nargs="*", help=f"rows, with wildcards, or groups: {groups}")
     flag("--list", help="print the rows, with their arithmetic and bytes")
     flag("--plans", help="print the plans for an H100, and time nothing")
@@ -77,11 +68,14 @@ def _settle(asked: argparse.Namespace) -> None:
     if asked.cpu and for_a_gpu:
         raise LookupError(f"{for_a_gpu} is for a run on a GPU, and this one is on a CPU")
     asked.cpu = asked.cpu or not (for_a_gpu or asked.rehearse or torch.cuda.is_available())
-    names = cpu_contenders.NAMES if asked.cpu else contenders.NAMES
-    usual = [name for name in names if asked.thorough or name not in contenders.TUNED_NAMES]
-    asked.only = asked.only or usual
-    if misfits := [name for name in asked.only if name not in names]:
+    known = _device(asked).contenders()
+    asked.only = asked.only or [name for name, x in known.items() if asked.thorough or not x.tunes]
+    if misfits := [name for name in asked.only if name not in known]:
         raise LookupError(f"--only {misfits[0]} is for a run on a CPU, and this one is on a GPU")
+
+
+def _device(asked: argparse.Namespace) -> Device:
+    return CPU if asked.cpu else GPU
 
 
 def _first_for_a_gpu(asked: argparse.Namespace) -> str | None:
@@ -92,10 +86,10 @@ def _first_for_a_gpu(asked: argparse.Namespace) -> str | None:
         "--thorough": asked.thorough,
     }
     found = [flag for flag, is_given in flags.items() if is_given]
-    found += [f"--only {name}" for name in asked.only or () if name not in cpu_contenders.NAMES]
-    rows = cpu_rows.all_rows()
+    found += [f"--only {name}" for name in asked.only or () if name not in CPU.contenders()]
+    rows = CPU.rows()
     strange = [name for name in asked.names if not any(row.matches(name) for row in rows)]
-    found += [name for name in strange if any(row.matches(name) for row in all_rows())]
+    found += [name for name in strange if any(row.matches(name) for row in GPU.rows())]
     return next(iter(found), None)
 
 
@@ -105,7 +99,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     asked = parser.parse_intermixed_args(arguments)
     try:
         _settle(asked)
-        rows = cpu_rows.all_rows() if asked.cpu else all_rows()
+        rows = _device(asked).rows()
         chosen = select(rows, asked.names)
         results = _earlier_results(asked) if asked.resume else _no_results(rows, asked)
     except LookupError as error:
@@ -118,7 +112,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     elif asked.plans or not (asked.cpu or asked.rehearse or torch.cuda.is_available()):
         print_plans(row.name for row in chosen if row.name in gpu.NAMES)
         if not asked.plans:
-            print(tables.goal_table(results))
+            print(tables.goal_table(results, GPU))
             print("\nThese arguments are for a GPU and none was found, so nothing was timed.")
             print("The plans are for an H100.")
     else:
@@ -128,15 +122,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _size(asked: argparse.Namespace) -> gpu.Resize:
-    return gpu.small if asked.rehearse else int
-
-
 def _no_results(rows: Sequence[Row], asked: argparse.Namespace) -> Results:
-    if asked.cpu:
-        counted = [cpu_rows.unmeasured(row, _size(asked)) for row in rows]
-    else:
-        counted = [RowResults(row.name, row.group, *row.work(_size(asked))[:2]) for row in rows]
+    size = _device(asked).timer(asked.rehearse).size
+    counted = [RowResults(row.name, row.group, *row.work(size)[:2]) for row in rows]
     return Results(counted, asked.cuda_graphs, asked.rehearse, on_cpu=asked.cpu)
 
 
@@ -161,70 +149,54 @@ def _run(rows: Sequence[Row], results: Results, deadline: float, asked: argparse
     except OSError as error:
         raise SystemExit(f"The results cannot go to {asked.out}: {error.strerror}") from None
     try:
-        (_time_the_cpu if asked.cpu else _time_the_gpu)(rows, results, deadline, asked)
+        _measure(rows, results, deadline, asked)
     except KeyboardInterrupt:
         if not results.machine:
             raise
         print("Interrupted; --resume goes on.")
-    text = (cpu_tables if asked.cpu else tables).render(results)
+    text = tables.render(results, _device(asked))
     (asked.out / "results.md").write_text(text + "\n", "utf-8")
-    shown = cpu_tables.summary(results) if asked.times_only else text
-    print(f"\nThe results are in {asked.out}.\n\n{shown}", flush=True)
-    if not asked.times_only:
-        _draw(results, asked.out / "chart.png")
+    print(f"\nThe results are in {asked.out}.\n\n{text}", flush=True)
+    _draw(results, _device(asked), asked.out / "chart.png")
     return int(any("failed" in found for row in results.rows for found in row.trials.values()))
 
 
-def _draw(results: Results, path: Path) -> None:
+def _draw(results: Results, device: Device, path: Path) -> None:
     if importlib.util.find_spec("matplotlib"):
-        module = (
-            "benchmarks.reporting.cpu.chart" if results.on_cpu else "benchmarks.reporting.chart"
-        )
-        importlib.import_module(module).draw(results, path)
+        importlib.import_module("benchmarks.reporting.chart").draw(results, device, path)
     else:
         print("\nThere is no chart: it needs matplotlib.")
 
 
-def _time_the_gpu(
+def _measure(
     rows: Sequence[Row], results: Results, deadline: float, asked: argparse.Namespace
 ) -> None:
-    machine = Machine() if asked.rehearse else Gpu()
+    device = _device(asked)
+    timer = device.timer(asked.rehearse)
     limit = QUICK_TRIAL_SECONDS if asked.quick else TRIAL_SECONDS
+    names = {each.name for row in rows for each in device.groups[row.group].contenders}
+    runs_inductor = INDUCTOR.name in names.intersection(asked.only)
     limits = Limits(sorted(os.sched_getaffinity(0)), math.inf, limit, deadline)
-    with mock.patch.dict(os.environ, WORKER_ENVIRONMENT):
-        pool, found = _working_pool(machine, limits, asked.out / "workers.log")
+    with mock.patch.dict(os.environ, timer.environment(runs_inductor)):
+        describing = Job(functools.partial(timer.describe, runs_inductor))
+        pool, found = _working_pool(describing, limits, asked.out / "workers.log")
         _note_the_machine(results, found)
         pool.limits = limits._replace(device_bytes=CLAIMABLE_SHARE * found["free_bytes"])
-        trials = trials_for(rows, asked.only, machine, asked.cuda_graphs)
-        Schedule(pool, results, asked.thorough).run(trials, asked.out / "results.json")
+        Schedule(device, timer, pool, results, asked).run(rows, asked.out / "results.json")
 
 
-def _working_pool(machine: Machine, limits: Limits, log: Path) -> tuple[Pool, dict[str, Any]]:
+def _working_pool(describing: Job, limits: Limits, log: Path) -> tuple[Pool, dict[str, Any]]:
     """A pool whose workers can use the device, and what the first of them found out about it."""
     found = {"unfinished": "the run's time was up"}
     # Forks start at once, but cannot use CUDA if an import has started it in their parent.
     for start, module in (("forkserver", "preload"), ("spawn", "trials")):
         pool = Pool(f"benchmarks.harness.{module}", log, start, limits)
-        pool.queue.append(Job(functools.partial(describe, machine)))
+        pool.queue.append(describing)
         found = next((x for _, x in list(pool.run())), found)
         if "name" in found:
             return pool, found
-        print(f"A worker from {start} did not measure the ceilings: {next(iter(found.values()))}")
-    raise SystemExit("The ceilings could not be measured: " + "\n".join(found.values()))
-
-
-def _time_the_cpu(
-    rows: Sequence[Row], results: Results, deadline: float, asked: argparse.Namespace
-) -> None:
-    _note_the_machine(results, cpu_machine.describe(asked.rehearse))
-    has_starts = not asked.times_only and any(row.group == "workloads" for row in rows)
-    module = "preload" if has_starts and not asked.rehearse else "trials"
-    workers = Workers(f"benchmarks.harness.cpu.{module}", asked.out / "workers.log")
-    limit = QUICK_TRIAL_SECONDS if asked.quick else TRIAL_SECONDS
-    schedule = cpu_schedule.Schedule(
-        workers, deadline, limit, _size(asked), asked.only, asked.times_only
-    )
-    schedule.run(rows, results, asked.out / "results.json")
+        print(f"A worker from {start} could not use the device: {next(iter(found.values()))}")
+    raise SystemExit("No worker could use the device: " + "\n".join(found.values()))
 
 
 def _note_the_machine(results: Results, found: dict[str, Any]) -> None:

@@ -1,1 +1,1 @@
-"""Running trials in worker processes, and measuring them."""
+"""Running trials in worker processes, on any device."""

@@ -1,10 +1,9 @@
-"""Who runs each group of rows, and how."""
+"""A contender is one way to run a workload. These three are on every device."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import triweld as tw
-from benchmarks.workloads import attention, launch_chain
 from benchmarks.workloads.gpu import Workload
 
 # By (tunes, uses CUDA graphs). Both compilers take these.
@@ -23,31 +22,20 @@ class Contender(NamedTuple):
     backend: Any = None
     tunes: bool = False
     respell: Callable[[Workload], Callable[..., Any] | None] | None = None
+    avoids_the_library: bool = False  # or cuBLAS would race itself
+    is_checked: bool = True
+    is_yardstick: bool = False  # it does other work than the row's, so speeds do not compare
 
-    def mode(self, cuda_graphs: bool) -> str:
-        return _MODES[self.tunes, cuda_graphs]
+    def settings(self, cuda_graphs: bool) -> dict[str, Any]:
+        """The arguments for `torch.compile`."""
+        mode = {"mode": _MODES[self.tunes, cuda_graphs]}
+        return {"options": mode | {"gemm": "triton"}} if self.avoids_the_library else mode
+
+    @property
+    def is_ours(self) -> bool:
+        return self.name.startswith("triweld")
 
 
 EAGER = Contender("eager")
 INDUCTOR = Contender("inductor", "inductor")
-INDUCTOR_TUNED = Contender("inductor-max-autotune", "inductor", tunes=True)
 TRIWELD = Contender("triweld", tw.backend)
-TRIWELD_TUNED = Contender("triweld-max-autotune", tw.backend, tunes=True)
-LIBRARY_ATTENTION = Contender("sdpa", respell=attention.library_call)
-FLEX = Contender("flex", "inductor", respell=attention.flex)
-CUBLAS = Contender("cublas")
-TRITON_LAUNCHES = Contender("triton-jit", respell=launch_chain.through_triton)
-TRIWELD_LAUNCHES = Contender("triweld", respell=launch_chain.through_triweld)
-
-_FIVE = (EAGER, INDUCTOR, TRIWELD, INDUCTOR_TUNED, TRIWELD_TUNED)
-CONTENDERS = {
-    "models": (EAGER, INDUCTOR, TRIWELD),
-    "workloads": _FIVE,
-    "attention": (*_FIVE, LIBRARY_ATTENTION, FLEX),
-    "gemm": (CUBLAS, TRIWELD, TRIWELD_TUNED),
-    "skinny": (CUBLAS, TRIWELD, TRIWELD_TUNED),
-    "memory": (EAGER, TRIWELD),
-    "launch": (TRITON_LAUNCHES, TRIWELD_LAUNCHES),
-}
-NAMES = list(dict.fromkeys(each.name for group in CONTENDERS.values() for each in group))
-TUNED_NAMES = (INDUCTOR_TUNED.name, TRIWELD_TUNED.name)

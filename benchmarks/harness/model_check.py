@@ -17,10 +17,11 @@ from benchmarks.workloads.whole_models import Task
 LEAST_ALLOWED_ERROR = 2e-3
 
 
-def check_model(step: Step, run: Run, settle: Callable[[Run], None]) -> float:
+def check_model(step: Step, run: Run, workload: Workload, settle: Callable[[Run], None]) -> float:
     """Give `step` other inputs, and the error of all results of `run` together, against fp32.
 
-    The references are copies of the step as it is by then, since a step may change its state.
+    The references are copies of the step as it is by then, and not of `workload`, since a step may
+    change its state.
     """
     settle(run)
     _rearrange_inputs(step)

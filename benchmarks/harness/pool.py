@@ -20,7 +20,6 @@ from typing import Any, NamedTuple
 from benchmarks.harness import workers
 from benchmarks.harness.turns import State, Turns, use_cores
 
-Findings = dict[str, Any]
 JOBS_PER_CORE = 2  # one that waits needs no core, but it holds the host's memory
 POLLING_SECONDS = 0.5
 _RUNNING = (State.WORKING, State.HAS_DEVICE, State.HAS_MACHINE)
@@ -31,7 +30,7 @@ _COMPILING = (State.WORKING, State.WANTS_DEVICE, State.HAS_DEVICE)
 class Job:
     """`work` yields its findings in parts, and those that it has yielded outlive a setback."""
 
-    work: Callable[[Turns], Iterator[Findings]]
+    work: Callable[[Turns], Iterator[dict[str, Any]]]
     device_bytes: float = 0
 
 
@@ -59,7 +58,7 @@ class Worker:
     state: State = State.WORKING
     seconds: float = 0.0
     was_alone: bool = False
-    found: Findings = field(default_factory=dict)
+    found: dict[str, Any] = field(default_factory=dict)
 
 
 class Pool:
@@ -72,7 +71,7 @@ class Pool:
         self._ended: list[Worker] = []
         self._is_timing = self._is_closing = False
 
-    def run(self) -> Iterator[tuple[Job, Findings]]:
+    def run(self) -> Iterator[tuple[Job, dict[str, Any]]]:
         """Each job as it ends, with what it found, or why it "failed" or is "unfinished".
 
         The caller may add to `queue` meanwhile. Jobs that there was no time to start stay there.
@@ -187,7 +186,7 @@ class Pool:
 def _work(
     job: Job, pool: Connection, core: int, all_cores: Sequence[int], module: str, log: Path
 ) -> None:
-    def report() -> Findings:
+    def report() -> dict[str, Any]:
         for part in job.work(Turns(pool, all_cores)):
             pool.send(part)
         return {}

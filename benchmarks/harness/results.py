@@ -7,23 +7,27 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness.contenders import EAGER, TRIWELD, Contender
+from benchmarks.harness.contenders import EAGER, INDUCTOR, TRIWELD, Contender
 from triweld.support.files import replacing
 
+Findings = dict[str, dict[str, Any]]  # by the contender's name
+SETBACKS = ("failed", "unfinished")
+TROUBLES = (*SETBACKS, "skipped")
 SHORTEST_COMPILE = 0.01  # a difference of two timings can come out at nothing, or less
-# A loop of steps waits for the slower of host and device. Bare rows are about one of them.
-_CLOCKS = {"models": "step", "workloads": "step", "attention": "step", "launch": "host"}
+LEAST_PEAK_BYTES = 1e6  # the resident size is too coarse to compare smaller peaks
+# A loop of steps waits for the slower of a GPU and its host. Other rows go by the GPU's time.
+_CLOCKS = {"workloads": "step", "attention": "step", "launch": "host"}
 
 
 @dataclass
 class RowResults:
-    """A figure that has not been measured is None. `trials` go by the contender's name."""
+    """A figure that has not been measured is None."""
 
     name: str
     group: str
     flops: int
     bytes: int
-    trials: dict[str, dict[str, Any]] = field(default_factory=dict)
+    trials: Findings = field(default_factory=dict)
 
     def get(self, contender: Contender, *path: str | int) -> Any:
         found: Any = self.trials
@@ -34,23 +38,19 @@ class RowResults:
             return None
         return found
 
-    def quartiles(self, contender: Contender) -> list[float] | None:
-        """A CPU has the one clock, "wall"."""
+    def quartiles(self, contender: Contender, clock: str | None = None) -> list[float] | None:
+        """By the group's usual clock, unless another is named. A CPU has only "wall"."""
         clocks = self.get(contender, "seconds") or {}
-        return clocks.get("wall") or clocks.get(_CLOCKS.get(self.group, "device"))
+        return clocks.get("wall") or clocks.get(clock or _CLOCKS.get(self.group, "device"))
 
-    def seconds(self, contender: Contender) -> float | None:
-        quartiles = self.quartiles(contender)
+    def seconds(self, contender: Contender, clock: str | None = None) -> float | None:
+        quartiles = self.quartiles(contender, clock)
         return quartiles and quartiles[1]
 
-    def speedup(self, contender: Contender, over: Contender) -> float | None:
-        return ratio(self.seconds(over), self.seconds(contender))
-
-    def device_seconds(self, contender: Contender) -> float | None:
-        return self.get(contender, "seconds", "device", 1)
-
-    def device_speedup(self, contender: Contender, over: Contender) -> float | None:
-        return ratio(self.device_seconds(over), self.device_seconds(contender))
+    def speedup(
+        self, contender: Contender, over: Contender, clock: str | None = None
+    ) -> float | None:
+        return ratio(self.seconds(over, clock), self.seconds(contender, clock))
 
     def compile_seconds(self, contender: Contender) -> float | None:
         """The cold first call, less a first call that only traces."""
@@ -60,9 +60,12 @@ class RowResults:
         )
         return None if cold is None or tracing is None else max(cold - tracing, SHORTEST_COMPILE)
 
-    @property
-    def is_memory_bound(self) -> bool:
-        return self.group in ("workloads", "memory") and not self.flops
+    def peak_over_inductors(self) -> float | None:
+        peaks = (self.get(each, "peak_bytes") for each in (TRIWELD, INDUCTOR))
+        return ratio(*(None if peak is None else max(peak, LEAST_PEAK_BYTES) for peak in peaks))
+
+    def compile_time_over_inductors(self) -> float | None:
+        return ratio(self.compile_seconds(TRIWELD), self.compile_seconds(INDUCTOR))
 
 
 @dataclass
@@ -86,21 +89,11 @@ class Results:
         with replacing(path) as draft:
             draft.write_text(json.dumps({"goals": goals} | asdict(self), indent=1), "utf-8")
 
+    def of(self, *groups: str) -> list[RowResults]:
+        return [row for row in self.rows if row.group in groups]
+
     def tried(self, *groups: str) -> list[RowResults]:
-        return [row for row in self.rows if row.group in groups and row.trials]
-
-    def floor(self, row: RowResults) -> tuple[float, str]:
-        """The roofline: the least seconds that the ceilings allow, and which of them decides."""
-        return max(
-            (row.bytes / self.machine["bytes_per_second"], "memory"),
-            (row.flops / self.machine["flops_per_second"], "arithmetic"),
-        )
-
-    def share_of_bandwidth(self, row: RowResults) -> float | None:
-        """Of Triweld's kernels. A workload's launches move more than the floor's bytes."""
-        moved = row.get(TRIWELD, "planned_bytes") or row.bytes
-        rate = ratio(moved, row.device_seconds(TRIWELD))
-        return ratio(rate, self.machine.get("bytes_per_second"))
+        return [row for row in self.of(*groups) if row.trials]
 
 
 def ratio(above: float | None, below: float | None) -> float | None:

@@ -38,6 +38,7 @@ class Step:
         self.parameters = list(self.function.parameters()) if is_module else []
         self.leaves = [x for x in self.tensors + self.parameters if x.requires_grad]
         self.upstream: list[torch.Tensor] = []
+        self.backend = backend
         if backend is not None:
             torch.compiler.reset()
             options.setdefault("dynamic", False)

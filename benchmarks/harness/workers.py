@@ -1,62 +1,16 @@
-"""Calls in other processes, so that a crash, a hang or a spoilt CUDA context costs one result."""
+"""Starting and ending worker processes, so that a crash or a hang costs one result."""
 
 import contextlib
-import gc
 import importlib
-import logging
 import multiprocessing
 import os
 import signal
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 from unittest import mock
-
-SETBACKS = ("failed", "unfinished")
-
-
-class Workers:
-    """One process works at a time. Each is a fork of one that has only imported `module`."""
-
-    def __init__(self, module: str, log: Path) -> None:
-        self.module, self.log = module, log
-        self._current: tuple[ProcessPoolExecutor, BaseProcess] | None = None
-
-    def call(self, job: Callable[[], dict[str, Any]], seconds: float, new: bool) -> dict[str, Any]:
-        """What `job` gives, or else why it "failed" or is "unfinished".
-
-        With `new`, its process has run no other job.
-        """
-        if new:
-            self.close()
-        pool, process = self._current = self._current or self._start()
-        try:
-            found = pool.submit(attempt, job).result(seconds)
-        except TimeoutError:
-            found = {"unfinished": f"over {seconds:.0f} s"}
-        except BrokenExecutor:
-            pool.shutdown()
-            found = death(process, self.log)
-        if found.keys() & SETBACKS:
-            self.close()
-        return found
-
-    def close(self) -> None:
-        if self._current:
-            (pool, process), self._current = self._current, None
-            kill(process)
-            pool.shutdown()
-
-    def _start(self) -> tuple[ProcessPoolExecutor, BaseProcess]:
-        others = multiprocessing.active_children()
-        with starting("forkserver", self.module) as context:
-            pool = ProcessPoolExecutor(1, context, prepare, (self.module, self.log))
-            pool.submit(int)  # this starts its process
-        (process,) = set(multiprocessing.active_children()).difference(others)
-        return pool, process
 
 
 @contextlib.contextmanager
@@ -67,17 +21,6 @@ def starting(method: str, module: str) -> Iterator[Any]:
     # Python frees the semaphores of a killed process, and would say so below the results.
     with mock.patch.dict(os.environ, PYTHONWARNINGS="ignore:resource_tracker"):
         yield context
-
-
-def import_ahead(modules: Iterable[str]) -> None:
-    """Import what is slow to import in the process that workers are forks of, as its last act."""
-    logging.disable(logging.WARNING)  # this process writes to the terminal, and not to the log
-    for module in modules:
-        # What fails here fails again in the row that needs it, and is reported there.
-        with contextlib.suppress(Exception):
-            importlib.import_module(module)
-    logging.disable(logging.NOTSET)
-    gc.freeze()  # or each worker's collector would walk, and so copy, all that was imported
 
 
 def prepare(module: str, log: Path) -> None:
@@ -101,6 +44,7 @@ def death(process: BaseProcess, log: Path) -> dict[str, Any]:
 
 
 def attempt(job: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """What `job` gives, or else why it "failed"."""
     try:
         return job()
     except Exception as error:

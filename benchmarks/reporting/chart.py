@@ -1,26 +1,28 @@
-"""A run's results as one picture, with a panel for each kind of figure that it has."""
+"""A run's results as one picture: a panel of speeds for each group, and one of compile times."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.harness import contenders
-from benchmarks.harness.contenders import (
-    CONTENDERS,
-    CUBLAS,
-    EAGER,
-    INDUCTOR,
-    TRIWELD,
-    TRIWELD_TUNED,
-    Contender,
-)
+from benchmarks.harness.contenders import INDUCTOR, TRIWELD, Contender
+from benchmarks.harness.device import Device
 from benchmarks.harness.results import Results, RowResults
-from benchmarks.harness.trials import WHOLE_GROUPS
 
-INCHES_PER_BAR = 0.09
+INCHES_PER_BAR = 0.13
+_COLOURS = {
+    "triweld": "#1f6fb5",
+    "triweld-max-autotune": "#7db4e0",
+    "triweld-int8": "#7db4e0",
+    "inductor": "#d9822b",
+    "inductor-max-autotune": "#efbf8f",
+    "sdpa": "#4c9a5b",
+    "flex": "#a3cfa9",
+}
+_OTHERS = "#b9bec5"
 
 
 class Panel(NamedTuple):
@@ -33,53 +35,15 @@ class Panel(NamedTuple):
     mark: float | None = None
 
     def filled(self) -> "Panel":
-        """Without the rows and contenders that have no figure."""
+        """Only the rows and contenders that have a figure, with Triweld's highest first."""
         rows = [row for row in self.rows if any(self.figure(row, c) for c in self.contenders)]
+        rows.sort(key=lambda row: self.figure(row, TRIWELD) or 0, reverse=True)
         present = [c for c in self.contenders if any(self.figure(row, c) for row in rows)]
         return self._replace(rows=rows, contenders=present)
 
 
-def draw(results: Results, path: Path) -> None:
-    panels = [
-        Panel(
-            "Whole models: speed over Inductor on the device",
-            results.tried("models"),
-            (EAGER, TRIWELD),
-            lambda row, contender: row.device_speedup(contender, INDUCTOR),
-            1,
-        ),
-        *(
-            Panel(
-                f"{group.capitalize()}: speed over eager",
-                results.tried(group),
-                CONTENDERS[group][1:],
-                lambda row, contender: row.speedup(contender, EAGER),
-                1,
-            )
-            for group in ("workloads", "attention")
-        ),
-        Panel(
-            "Cold compile in seconds, tracing aside",
-            results.tried(*WHOLE_GROUPS),
-            CONTENDERS["workloads"][1:],
-            RowResults.compile_seconds,
-        ),
-        Panel(
-            "Bare GEMMs: speed over cuBLAS",
-            results.tried("gemm", "skinny"),
-            (TRIWELD, TRIWELD_TUNED),
-            lambda row, contender: row.speedup(contender, CUBLAS),
-            1,
-        ),
-        Panel(
-            "Memory-bound rows: share of the copy bandwidth",
-            [row for row in results.rows if row.is_memory_bound],
-            (TRIWELD,),
-            lambda row, contender: results.share_of_bandwidth(row),
-            1,
-        ),
-    ]
-    panels = [panel for panel in map(Panel.filled, panels) if panel.rows]
+def draw(results: Results, device: Device, path: Path) -> None:
+    panels = [panel for panel in map(Panel.filled, _panels(results, device)) if panel.rows]
     heights = [0.7 + INCHES_PER_BAR * len(p.rows) * (len(p.contenders) + 1) for p in panels]
     figure = Figure(figsize=(10, 0.6 + sum(heights)), layout="constrained")
     figure.suptitle(f"{results.machine['name']}\n{results.machine['versions']}", fontsize=10)
@@ -90,19 +54,30 @@ def draw(results: Results, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def _panels(results: Results, device: Device) -> Iterator[Panel]:
+    """Speeds are over Inductor, or in a group without it over the first contender."""
+    for name, group in device.groups.items():
+        contenders = [each for each in group.contenders if not each.is_yardstick]
+        baseline = next((x for x in contenders if x.name == INDUCTOR.name), contenders[0])
+        contenders.remove(baseline)
+        title, speed = f"speed over {baseline.name}", partial(RowResults.speedup, over=baseline)
+        yield Panel(f"{group.title}: {title}", results.of(name), contenders, speed, mark=1)
+    compilers, seconds = list(device.contenders().values()), RowResults.compile_seconds
+    yield Panel("Cold compile in seconds, tracing aside", results.rows, compilers, seconds)
+
+
 def _draw_panel(axes: Axes, panel: Panel) -> None:
     count = len(panel.contenders)
     for k, contender in enumerate(panel.contenders):
-        axes.barh(
-            [line * (count + 1) + k for line in range(len(panel.rows))],
-            [panel.figure(row, contender) or 0 for row in panel.rows],
-            height=1,
-            label=contender.name,
-            color=f"C{contenders.NAMES.index(contender.name)}",
-        )
+        figures = [panel.figure(row, contender) or 0 for row in panel.rows]
+        lines = [line * (count + 1) + k for line in range(len(panel.rows))]
+        colour = _COLOURS.get(contender.name, _OTHERS)
+        bars = axes.barh(lines, figures, height=1, label=contender.name, color=colour)
+        axes.bar_label(bars, [f"{x:.2f}" if x else "" for x in figures], padding=3, fontsize=7)
     middles = [line * (count + 1) + (count - 1) / 2 for line in range(len(panel.rows))]
     axes.set_yticks(middles, [row.name for row in panel.rows], fontsize=8)
     axes.set_ylim(len(panel.rows) * (count + 1) - 1, -1)
+    axes.margins(x=0.08)
     axes.set_title(panel.title, fontsize=10, loc="left")
     if panel.mark is not None:
         axes.axvline(panel.mark, color="black", linestyle="--", linewidth=0.8)

@@ -4,6 +4,8 @@ import os
 import signal
 import time
 
+from benchmarks.devices.cpu import peak
+
 
 def note(path, *words):
     with path.open("a") as file:
@@ -40,6 +42,7 @@ def troubled(trouble, turns):
         if trouble == "dies":
             os.kill(os.getpid(), signal.SIGKILL)
         if trouble == "raises":
+            print("noise", flush=True)
             raise MemoryError("no room")
         if trouble == "hangs":
             signal.pause()
@@ -49,3 +52,10 @@ def troubled(trouble, turns):
 def compiles_for_ever(turns):
     signal.pause()
     yield {}
+
+
+def peak_of_20_megabytes(turns):
+    """A step makes them and frees them, beside 30 MB that were there before."""
+    peak.unmap_freed_blocks()
+    held = b"x" * 30_000_000
+    yield {"peak": peak.peak_bytes(lambda: b"x" * 20_000_000), "held": len(held)}

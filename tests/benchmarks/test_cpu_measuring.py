@@ -8,11 +8,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from benchmarks.devices.cpu import rounds, rows
 from benchmarks.harness import steps
-from benchmarks.harness.cpu import peak, rounds, rows
-from benchmarks.harness.workers import Workers
+from benchmarks.harness.pool import Job
 from benchmarks.workloads import cpu as cpu_workloads
 from benchmarks.workloads import gpu, pretrained
+from tests.benchmarks import pool_jobs
+from tests.benchmarks.test_pool import pool_of
 
 
 def test_the_rows_are_distinct_and_the_gemms_have_the_layouts_that_they_name():
@@ -48,22 +50,9 @@ def test_each_contender_takes_each_place_in_a_round_equally_often():
     assert rounds.alternate({}, least_rounds=6, seconds=0) == {}
 
 
-# A step that makes 20 MB and frees them, beside 30 MB that were there before.
-PEAK = """(
-    peak := __import__('importlib').import_module('benchmarks.harness.cpu.peak'),
-    peak.unmap_freed_blocks(),
-    held := b'x' * 30_000_000,
-    {'peak': peak.peak_bytes(lambda: b'x' * 20_000_000)},
-)[-1]"""
-
-
 def test_the_peak_is_what_steps_add_in_a_forked_worker(tmp_path):
-    workers = Workers(peak.__name__, tmp_path / "log")
-    try:
-        found = workers.call(functools.partial(eval, PEAK, {}), 60, new=True)
-    finally:
-        workers.close()
-    assert found == {"peak": pytest.approx(20e6, rel=0.15)}
+    ((_, found),) = pool_of([Job(pool_jobs.peak_of_20_megabytes)], tmp_path).run()
+    assert found["peak"] == pytest.approx(20e6, rel=0.15)
 
 
 def test_a_model_that_cannot_be_had_gives_the_cause(monkeypatch):

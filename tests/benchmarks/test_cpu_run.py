@@ -1,22 +1,22 @@
 """Whole runs for a CPU, rehearsed in this process, and their goals on figures that are made up."""
 
+import functools
 import json
 import os
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
 from benchmarks import run
-from benchmarks.harness import trials
-from benchmarks.harness.cpu import contenders, peak, rows, schedule
+from benchmarks.devices.cpu import goals, peak, timer
+from benchmarks.devices.cpu.device import CPU
 from benchmarks.harness.results import Results, RowResults
-from benchmarks.harness.workers import attempt
-from benchmarks.reporting.cpu import goals, tables
-from tests.benchmarks.test_run import doubling
+from benchmarks.harness.turns import State
+from benchmarks.reporting import tables
+from tests.benchmarks.test_run import doubling, rehearsing, replace_backend
 
 GEMM = "gemm_333x777x555_tn"
 NAMES = ("softmax", "minilm", GEMM, "widen", "bf16_softmax", "dynamic_softmax")
@@ -33,42 +33,23 @@ def building_a_library(module, inputs):
     return module
 
 
-class InThisProcess:
-    def __init__(self):
-        self.calls = []
-
-    def call(self, job, seconds, new):
-        self.calls.append((job.args[0].__name__, new))
-        return attempt(job)
-
-    def close(self):
-        pass
+def specialising(module, inputs):
+    for size in (x for x in inputs if isinstance(x, torch.SymInt)):
+        int(size)
+    return module
 
 
 @pytest.fixture
 def rehearse(monkeypatch, tmp_path):
-    def rehearse(*arguments):
-        code = run.main(["--cpu", "--rehearse", "--out", str(tmp_path), *arguments])
-        return code, {row.name: row.trials for row in Results.load(tmp_path / "results.json").rows}
-
-    def replace(name, backend):
-        for group, members in contenders.CONTENDERS.items():
-            new = [
-                x._replace(backend=backend) if x.name == name and x.backend else x for x in members
-            ]
-            monkeypatch.setitem(contenders.CONTENDERS, group, tuple(new))
-
-    for variable in trials.CACHE_VARIABLES:
-        monkeypatch.setenv(variable, str(tmp_path))  # so that it is restored
-    chosen = [row for row in rows.all_rows() if row.name in NAMES]
-    rehearse.workers, rehearse.replace, rehearse.pool = InThisProcess(), replace, mock.Mock()
-    replace("inductor", "eager")  # Inductor itself would build C++
-    monkeypatch.setattr(rows, "all_rows", lambda: chosen)
-    monkeypatch.setattr(run, "Workers", lambda *args, **options: rehearse.workers)
-    monkeypatch.setattr(schedule, "prime", lambda caches: {})
+    rehearse = rehearsing(monkeypatch, tmp_path, "--cpu")
+    rehearse.replace = functools.partial(replace_backend, monkeypatch, CPU)
+    rehearse.replace("inductor", "eager")  # Inductor itself would build C++
+    monkeypatch.setattr(timer, "precompile_the_header", lambda: None)
+    chosen = [row for row in CPU.rows() if row.name in NAMES]
+    monkeypatch.setattr(run, "CPU", CPU._replace(rows=lambda: chosen))
     # It would change the allocator of the process that runs the tests.
     monkeypatch.setattr(peak, "unmap_freed_blocks", lambda: None)
-    monkeypatch.setattr(peak, "empty_triwelds_pool", rehearse.pool.release)
+    monkeypatch.setattr(timer, "buffers", mock.Mock())
     return rehearse
 
 
@@ -77,18 +58,20 @@ def test_a_run_measures_every_kind_of_row(rehearse, tmp_path, capsys):
     printed = capsys.readouterr().out
     assert code == 0
     assert "- minilm, triweld: skipped: a pretrained model has no small size" in printed
-    assert "| minilm | not run | not run | not run |" in printed
+    assert "| minilm | skipped | skipped | skipped |" in printed
     del found["minilm"]
     assert [len(row) for row in found.values()] == [3, 2, 4, 3, 3]
     for row in found.values():
         assert row["triweld"]["relative_error"] < 1e-2
         assert all(len(trial["seconds"]["wall"]) == 3 for trial in row.values())
     assert all("peak_bytes" in trial for trial in found["softmax"].values())
-    rehearse.pool.release.assert_called_once()
+    assert timer.buffers.release.call_count == 3  # before each peak
     assert set(found[GEMM]["triweld"]["threads"]) == {"1", "2"}
     assert torch.get_num_threads() == 1
-    jobs = ["start_cold", "start_cold", "start_cold", "start_warm", "time"]
-    assert rehearse.workers.calls[1:6] == [(job, True) for job in jobs]
+    starts = [(call.start, call.is_timed) for call in rehearse.pool.calls[:5]]
+    assert starts == [*[("cold", False)] * 3, ("warm", False), (None, True)]
+    assert all(call.turns == [State.WANTS_MACHINE] for call in rehearse.pool.calls)
+    assert rehearse.pool.limits.device_bytes == 0  # so no two trials run at once
     assert (tmp_path / "results.md").read_text("utf-8") in printed
     saved = json.loads((tmp_path / "results.json").read_bytes())
     assert {goal["verdict"] for goal in saved["goals"]} == {"unmeasured"}
@@ -100,34 +83,41 @@ def test_libraries_are_counted_in_a_cold_and_a_warm_start(rehearse):
     assert [found[start]["kernels_compiled"] for start in ("cold", "warm")] == [1, 0]
 
 
-def test_times_alone_take_one_job_and_a_wrong_contender_is_not_timed(rehearse, tmp_path, capsys):
+def test_times_alone_take_one_job_and_a_wrong_contender_is_not_timed(rehearse, capsys):
     rehearse.replace("inductor", doubling)
     code, found = rehearse("softmax", "--times-only")
     printed = capsys.readouterr().out
-    assert code == 1 and rehearse.workers.calls == [("time", False)]
+    assert code == 1 and [call.start for call in rehearse.pool.calls] == [None]
     assert ["seconds" in trial for trial in found["softmax"].values()] == [True, False, True]
-    assert " ms ±" in printed and "inductor failed; " in printed and "over eager" in printed
-    assert "WrongValues" in printed and not (tmp_path / "chart.png").exists()
+    assert "s ±" in printed and "inductor failed; " in printed and "over eager" in printed
+    assert "WrongValues" in printed
+
+
+def test_a_contender_that_fails_to_start_is_left_out_of_the_rounds(rehearse):
+    rehearse.replace("inductor", "no such backend")
+    code, found = rehearse("softmax", "--only=eager", "--only=inductor")
+    assert code == 1 and ["seconds" in trial for trial in found["softmax"].values()] == [
+        True,
+        False,
+    ]
+
+
+def test_a_resumed_row_times_its_earlier_contenders_again(rehearse):
+    first = rehearse("memory", "--only=clone")[1]["widen"]
+    second = rehearse("memory", "--only=eager", "--resume")[1]["widen"]
+    assert list(second) == ["clone", "eager"] and second["clone"] != first["clone"]
 
 
 def test_a_dynamic_row_fails_if_another_size_compiles_again(rehearse):
-    def specialising(module, inputs):
-        for size in (x for x in inputs if isinstance(x, torch.SymInt)):
-            int(size)
-        return module
-
     rehearse.replace("triweld", specialising)
     code, found = rehearse("dynamic", "--only=triweld")
     assert code == 1 and "recompile" in found["dynamic_softmax"]["triweld"]["failed"]
 
 
-def test_a_run_stops_at_its_deadline_and_can_be_resumed(rehearse, monkeypatch, capsys):
-    clock = SimpleNamespace(monotonic=lambda: 500.0 * len(rehearse.workers.calls))
-    for module in (run, schedule):
-        monkeypatch.setattr(module, "time", clock)
+def test_a_run_stops_at_its_deadline_and_can_be_resumed(rehearse, capsys):
     arguments = "--quick", "--times-only", "gemm", "memory", "--only=torch.mm", "--only=clone"
     _, first = rehearse(*arguments)
-    assert "Time is up after 1 of 2 rows" in capsys.readouterr().out and not first["widen"]
+    assert "Time is up after 1 of 2 trials" in capsys.readouterr().out and not first["widen"]
     _, second = rehearse(*arguments, "--resume")
     assert second["widen"] and second[GEMM] == first[GEMM]
 
@@ -169,10 +159,12 @@ def made_up():
     names = {"workloads": ("softmax", "minilm", "resnet18"), "memory": ("add", "row_sums")}
     names |= {"narrow": ("int8_1", "int8_16")}
     found = [
-        RowResults(name, group, 10**8, 10**7, {x.name: trial(*figures[x.name]) for x in members})
-        for group, members in contenders.CONTENDERS.items()
+        RowResults(name, group, 10**8, goals.COPY_BYTES)
+        for group in CPU.groups
         for name in names.get(group, [f"{group}0"])
     ]
+    for row in found:
+        row.trials = {x.name: trial(*figures[x.name]) for x in CPU.groups[row.group].contenders}
     by_name = {row.name: row.trials for row in found}
     by_name["row_sums"]["triweld"] = trial(0.58)
     for name in names["narrow"]:
@@ -210,24 +202,23 @@ SPEED = "workloads: speed of triweld over inductor"
 def test_each_goal_is_met_missed_or_unmeasured_by_its_own_rows(name, change, expected):
     results, by_name = made_up()
     by_name[name]["triweld"] |= change
-    unmet = [f"{x['verdict']} {x['goal']}" for x in goals.judge(results) if x["verdict"] != "met"]
+    unmet = [f"{x['verdict']} {x['goal']}" for x in CPU.judge(results) if x["verdict"] != "met"]
     assert len(unmet) == len(expected) and all(map(str.startswith, unmet, expected)), unmet
 
 
-def test_the_tables_and_the_summary_give_times_and_ratios():
-    results, _ = made_up()
-    text = tables.render(results)
-    assert "| softmax | 2.000 ms ±1% | 1.260 ms ±1% | 1.000 ms ±1% | 2.00 | 1.26 |" in text
-    assert "| 100.0 | 0.96 | 1.71 | 1.71 |" in text and "| 10.0 | 86% | 50% |" in text
+def test_the_tables_give_times_and_ratios():
+    text = tables.render(made_up()[0], CPU)
+    assert "| softmax | 2.000 ms ±1.0% | 1.260 ms ±1.0% | 1.000 ms ±1.0% | 2.00 | 1.26 |" in text
+    assert "| Geometric mean |  |  |  | 2.00 | 1.26 |" in text
+    assert "| 0.96 | 100.0 | 1.71 | 1.71 |" in text and "| 268.4 | 86% | 50% |" in text
     assert "| softmax | 100.0 | 100.0 | 109.0 | 1.09 |" in text
-    assert "| 2.00 | 4.10 | 3.00 | 2.10 | 1.00 | 0.48 | 0.73 | 2.00 | 3 | 0 |" in text
-    assert tables.summary(results).startswith("workloads, 2 timed: 1.26 times inductor")
+    assert "| 2.10 / 2.00 | 1.00 / 2.00 | 2.00 | 0.48 | 0.73 | 3 | 0 |" in text
 
 
 def test_the_chart_names_every_workload_that_was_timed(tmp_path):
     pytest.importorskip("matplotlib")
-    from benchmarks.reporting.cpu import chart
+    from benchmarks.reporting import chart
 
-    chart.draw(made_up()[0], tmp_path / "chart.svg")
+    chart.draw(made_up()[0], CPU, tmp_path / "chart.svg")
     drawn = (tmp_path / "chart.svg").read_text("utf-8")
     assert all(f"<!-- {text} -->" in drawn for text in ("softmax", "resnet18", "1.26", "0.63"))

@@ -1,22 +1,21 @@
-"""The parts of a trial: its rows, the check of values, the clocks and the processes."""
+"""The parts of a trial: its rows, the check of values and a GPU's clocks."""
 
 import functools
-import os
-import time
 from unittest import mock
 
 import pytest
 import torch
 
-from benchmarks.harness import kernel_times, machine, rows, steps
-from benchmarks.harness.workers import Workers
+from benchmarks.devices.gpu import kernel_times, machine
+from benchmarks.devices.gpu.device import GPU
+from benchmarks.harness import rows, steps
 from benchmarks.workloads import attention, gpu, models
 from benchmarks.workloads.gpu import Workload
 
 
 @functools.cache
 def all_rows():
-    return {row.name: row for row in rows.all_rows()}
+    return {row.name: row for row in GPU.rows()}
 
 
 def test_the_gemms_are_those_of_the_workloads_with_their_layouts():
@@ -190,24 +189,3 @@ def test_a_captured_training_step_follows_its_inputs_on_a_gpu():
     assert gpu.peak_bytes(replay) > gpu.held_bytes()
     launches = kernel_times.launches_in(kernel_times.record(step, gpu), gpu)
     assert any("silu" in name for name, _ in launches)
-
-
-def test_a_worker_that_raises_dies_or_hangs_costs_one_result(tmp_path):
-    def job(text):
-        return functools.partial(eval, text.replace("os.", "__import__('os')."), {})
-
-    workers, whose = Workers("json", tmp_path / "log"), job("{'pid': os.getpid()}")
-    try:
-        first = workers.call(whose, 60, new=True)
-        assert workers.call(whose, 60, new=False) == first != workers.call(whose, 60, new=True)
-        raised = workers.call(job("print('noise', flush=True) or 1 / 0"), 60, new=False)
-        assert raised["failed"] == "ZeroDivisionError: division by zero"
-        assert "code 3" in workers.call(job("os._exit(3)"), 60, new=False)["failed"]
-        hanging = workers.call(whose, 60, new=False)["pid"]
-        assert "unfinished" in workers.call(functools.partial(time.sleep, 600), 0.1, new=False)
-        last = workers.call(whose, 60, new=False)["pid"]
-    finally:
-        workers.close()
-    assert (tmp_path / "log").read_text() == "noise\n"
-    for pid in (first["pid"], hanging, last):
-        assert not os.path.exists(f"/proc/{pid}")

@@ -82,6 +82,7 @@ def test_a_job_that_dies_raises_or_hangs_with_the_machine_costs_only_itself(tmp_
     died, raised, hung, fine = map(dict(running.run()).get, jobs)
     assert "ended with code -9" in died["failed"] and raised["failed"] == "MemoryError: no room"
     assert hung["unfinished"] == "over 60 s" and fine.keys() == {"pid", "timed"}
+    assert (tmp_path / "log").read_text() == "noise\n"
     assert not any(os.path.exists(f"/proc/{x['pid']}") for x in (died, raised, hung, fine))
 
 

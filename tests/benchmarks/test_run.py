@@ -7,6 +7,7 @@ import math
 import os
 import pickle
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -14,11 +15,14 @@ import torch
 from torch._inductor.runtime.benchmarking import benchmarker
 
 from benchmarks import run
-from benchmarks.harness import contenders, trials
+from benchmarks.devices.gpu import groups
+from benchmarks.devices.gpu.device import GPU
+from benchmarks.devices.gpu.machine import Machine
+from benchmarks.harness import trials
 from benchmarks.harness.results import Results, RowResults
 from benchmarks.harness.turns import State, Turns
 from benchmarks.harness.workers import attempt
-from benchmarks.reporting import goals, tables
+from benchmarks.reporting import tables
 from benchmarks.workloads import launch_chain
 from tests.benchmarks.test_measuring import all_rows
 
@@ -40,18 +44,25 @@ def doubling(module, inputs, mode="default"):
     return lambda *args: [y * 2 for y in module(*args)]
 
 
+class Call(NamedTuple):
+    start: str | None
+    is_timed: bool
+    turns: list[State]
+    device_bytes: float
+
+
 class InThisProcess:
     """In place of the pool. Each job takes 230 seconds by its clock, and every turn is granted."""
 
     def __init__(self):
-        self.calls = []
+        self.jobs, self.calls = 0, []
 
     def __call__(self, module, log, start, limits):
         self.queue, self.limits = collections.deque(), limits
         return self
 
     def monotonic(self):
-        return 230.0 * len(self.calls)
+        return 230.0 * self.jobs
 
     def run(self):
         while self.queue and self.monotonic() < self.limits.deadline:
@@ -59,7 +70,9 @@ class InThisProcess:
             parts = pickle.loads(pickle.dumps(job.work))(Turns(pool, os.sched_getaffinity(0)))
             found |= attempt(functools.partial(collect, parts, found))
             turns = [call.args[0] for call in pool.send.call_args_list][::2]
-            self.calls.append((job.work.func.__name__, turns, job.device_bytes))
+            if trial := getattr(job.work, "__self__", None):
+                self.calls.append(Call(trial.start, trial.is_timed, turns, job.device_bytes))
+            self.jobs += 1
             yield job, found
 
 
@@ -69,20 +82,35 @@ def collect(parts, found):
     return found
 
 
-@pytest.fixture
-def rehearse(monkeypatch, tmp_path):
-    def rehearse(*arguments):
-        code = run.main(["--rehearse", "--out", str(tmp_path), *arguments])
-        return code, {row.name: row.trials for row in Results.load(tmp_path / "results.json").rows}
+def rehearsing(monkeypatch, folder, *flags):
+    """A function that runs the benchmark in this process, and gives its status and its findings."""
 
-    def swapped(each):
-        stand_in = doubling if each.tunes else in_place_of_inductor
-        return each._replace(backend=stand_in) if each.backend == "inductor" else each
+    def rehearse(*arguments):
+        code = run.main([*flags, "--rehearse", "--out", str(folder), *arguments])
+        return code, {row.name: row.trials for row in Results.load(folder / "results.json").rows}
 
     for variable in trials.CACHE_VARIABLES:
-        monkeypatch.setenv(variable, str(tmp_path))  # so that it is restored
-    for group, members in contenders.CONTENDERS.items():
-        monkeypatch.setitem(contenders.CONTENDERS, group, tuple(map(swapped, members)))
+        monkeypatch.setenv(variable, str(folder))  # so that it is restored
+    rehearse.pool = InThisProcess()
+    monkeypatch.setattr(run, "Pool", rehearse.pool)
+    monkeypatch.setattr(run, "time", rehearse.pool)
+    return rehearse
+
+
+def replace_backend(monkeypatch, device, name, backend):
+    for key, group in device.groups.items():
+        new = (
+            x._replace(backend=backend) if x.name == name and x.backend else x
+            for x in group.contenders
+        )
+        monkeypatch.setitem(device.groups, key, group._replace(contenders=tuple(new)))
+
+
+@pytest.fixture
+def rehearse(monkeypatch, tmp_path):
+    for name in ("inductor", "flex"):
+        replace_backend(monkeypatch, GPU, name, in_place_of_inductor)
+    replace_backend(monkeypatch, GPU, "inductor-max-autotune", doubling)
     names = (
         "mlp_tf32_train",
         "softmax",
@@ -91,15 +119,12 @@ def rehearse(monkeypatch, tmp_path):
         "widen",
         "launch_chain",
     )
-    rehearse.pool = InThisProcess()
-    monkeypatch.setattr(run, "all_rows", lambda: [all_rows()[name] for name in names])
-    monkeypatch.setattr(run, "Pool", rehearse.pool)
-    monkeypatch.setattr(run, "time", rehearse.pool)
+    monkeypatch.setattr(run, "GPU", GPU._replace(rows=lambda: [all_rows()[x] for x in names]))
     monkeypatch.setattr(benchmarker, "benchmark_gpu", lambda _: torch.cuda.Event.elapsed_time(0, 0))
     monkeypatch.setattr(launch_chain, "LENGTH", 3)
     monkeypatch.setattr(torch.cuda.Event, "elapsed_time", lambda start, end: 1.0)
     MODES.clear()
-    return rehearse
+    return rehearsing(monkeypatch, tmp_path)
 
 
 def test_a_run_measures_every_kind_of_row_and_survives_a_wrong_contender(
@@ -120,9 +145,9 @@ def test_a_run_measures_every_kind_of_row_and_survives_a_wrong_contender(
     assert softmax["eager"]["tracing"]["seconds"] > 0
     assert softmax["triweld"]["planned_bytes"] == 2 * 2 * 37 * 48
     device, machine = State.WANTS_DEVICE, State.WANTS_MACHINE
-    assert [call[:2] for call in rehearse.pool.calls[2:4]] == [
-        ("measure", [device, device, machine, machine]),  # Inductor tunes, is checked and timed
-        ("start_warm", [device]),
+    assert [call[:3] for call in rehearse.pool.calls[1:3]] == [
+        ("cold", True, [device, device, machine, machine]),  # Inductor tunes, is checked and timed
+        ("warm", False, [device]),
     ]
     assert MODES == ["default"] * 2
     assert (tmp_path / "results.md").read_text("utf-8") in printed
@@ -132,7 +157,7 @@ def test_a_run_measures_every_kind_of_row_and_survives_a_wrong_contender(
 
 def test_cuda_graphs_are_on_for_every_contender(rehearse, monkeypatch, tmp_path):
     captured = []
-    monkeypatch.setattr(run.Machine, "captured", lambda self, step: captured.append(1) or step)
+    monkeypatch.setattr(Machine, "captured", lambda self, step: captured.append(1) or step)
     only = [f"--only={name}" for name in ("inductor", "sdpa", "flex")]
     code, found = rehearse("attention", "--cuda-graphs", *only)
     assert code == 0 and MODES == ["reduce-overhead"] * 2
@@ -141,13 +166,15 @@ def test_cuda_graphs_are_on_for_every_contender(rehearse, monkeypatch, tmp_path)
     rehearse("softmax", "memory", "--cuda-graphs", "--only=eager")
     assert len(captured) == 1  # softmax, but no bare kernel
     assert len(list(tmp_path.glob("results*.json"))) == 2  # the first run's are kept
-    assert contenders.TRIWELD_TUNED.mode(cuda_graphs=False) == "max-autotune-no-cudagraphs"
+    assert groups.TRIWELD_TUNED.settings(cuda_graphs=False) == {
+        "mode": "max-autotune-no-cudagraphs"
+    }
 
 
 def test_whole_models_come_first_and_nothing_autotunes_unless_asked(rehearse, capsys):
     code, found = rehearse("softmax", "models")
     printed = capsys.readouterr().out
-    assert code == 0 and printed.startswith("[1/6] mlp_tf32_train, eager")
+    assert code == 0 and printed.startswith("[1/6] mlp_tf32_train: eager")
     assert printed.index("Whole models") < printed.index("Workloads")
     assert (
         list(found["softmax"]) == list(found["mlp_tf32_train"]) == ["eager", "inductor", "triweld"]
@@ -162,10 +189,10 @@ def test_a_trial_that_runs_out_of_memory_is_tried_once_more_alone(rehearse, monk
         if error := next(errors):
             raise error
 
-    monkeypatch.setattr(run.Machine, "start_libraries", allocate)
+    monkeypatch.setattr(Machine, "start_libraries", allocate)
     code, found = rehearse("memory", "gemm", "--only=eager", "--only=cublas")
     assert code == 0 and "seconds" in found["widen"]["eager"]
-    assert [claim for *_, claim in rehearse.pool.calls[1:]] == [2e9, 2e9, math.inf]
+    assert [claim for *_, claim in rehearse.pool.calls] == [2e9, 2e9, math.inf]
     code, found = rehearse("memory", "--only=eager")
     assert code == 1 and "OutOfMemoryError" in found["widen"]["eager"]["failed"]
 
@@ -217,11 +244,11 @@ def made_up():
     figures |= {"triweld": (1, 1), "triweld-max-autotune": (1, 1), "cublas": (0.96, 0)}
     rows = [
         RowResults(name, group, 0 if group == "memory" else 10**9, 910 * 10**6)
-        for group in contenders.CONTENDERS
+        for group in GPU.groups
         for name in (f"{group}0", f"{group}1")
     ]
     for row in rows:
-        for each in contenders.CONTENDERS[row.group]:
+        for each in GPU.groups[row.group].contenders:
             row.trials[each.name] = trial(*figures.get(each.name, (1, 0)))
     ceilings = {"bytes_per_second": 1e12, "flops_per_second": 1e14}
     return Results(rows, machine={"name": "made up", "versions": "none"} | ceilings), trial
@@ -232,7 +259,7 @@ def test_each_goal_is_met_missed_or_unmeasured_by_its_own_rows():
         results, trial = made_up()
         row = next(row for row in results.rows if row.name == name)
         row.trials[contender] = new(trial)
-        verdicts = ((goal["goal"], goal["verdict"]) for goal in goals.judge(results))
+        verdicts = ((goal["goal"], goal["verdict"]) for goal in GPU.judge(results))
         return [f"{verdict} {text}" for text, verdict in verdicts if verdict != "met"]
 
     def tuning_again(trial):
@@ -263,18 +290,19 @@ def test_each_goal_is_met_missed_or_unmeasured_by_its_own_rows():
 
 
 def test_the_tables_give_medians_spreads_and_the_distance_from_the_roofline():
-    text = tables.render(made_up()[0])
-    assert "| models0 | 1,000 | 3,010 | 1,000 | 3.01 | 3.01 |" in text
-    assert "| Geometric mean of 2 | | | | 3.01 | 3.01 |" in text
-    assert "| workloads0 | 1,000.0 ±1.0% | 3,010.0 ±1.0% | 1,000.0 ±1.0% |" in text
-    assert "| 910.0 (memory) | 1.10 |" in text and "| 91% |" in text
-    assert "| workloads0 | 2.00 | 1.00 / 3.00 | 1.00 / 3.00 | 5.10 / 7.10 |" in text
+    text = tables.render(made_up()[0], GPU)
+    times = "1.000 ms ±1.0% | 3.010 ms ±1.0% | 1.000 ms ±1.0%"
+    assert f"| models0 | {times} | 1.00 | 3.01 | 3.01 |" in text
+    assert "| Geometric mean |  |  |  | 1.00 | 3.01 | 3.01 |" in text
+    assert f"| workloads0 | {times} |" in text and "| gemm0 | 960.0 µs ±1.0% |" in text
+    assert "| 910.0 | 1.10 |" in text and "| 91% |" in text
+    assert "| workloads0 | 0.01 / 2.00 | 1.00 / 3.00 | 1.00 / 3.00 | 5.10 / 7.10 |" in text
     assert text.endswith("| met |")
 
 
-def test_the_chart_has_a_panel_for_each_kind_of_figure(tmp_path):
+def test_the_chart_has_a_panel_for_each_group_and_one_for_compiling(tmp_path):
     pytest.importorskip("matplotlib")
     from benchmarks.reporting import chart
 
-    chart.draw(made_up()[0], tmp_path / "chart.svg")
-    assert (tmp_path / "chart.svg").read_text("utf-8").count('id="axes_') == 6
+    chart.draw(made_up()[0], GPU, tmp_path / "chart.svg")
+    assert (tmp_path / "chart.svg").read_text("utf-8").count('id="axes_') == len(GPU.groups) + 1

@@ -12,7 +12,7 @@ from benchmarks.workloads import gpu, whole_models
 
 def checked(name, wrap=lambda step: step):
     step = steps.Step(whole_models.build(name, gpu.small), shares=True)
-    return check_model(step, wrap(step), settle=lambda run: run())
+    return check_model(step, wrap(step), step.workload, settle=lambda run: run())
 
 
 @pytest.mark.parametrize("name", whole_models.NAMES)
@@ -51,7 +51,7 @@ def test_tf32_is_allowed_for_the_step_alone_and_not_for_its_reference():
         lambda *_: seen.append(torch.get_float32_matmul_precision())
     )
     step = steps.Step(workload)
-    check_model(step, step, settle=lambda run: None)
+    check_model(step, step, workload, settle=lambda run: None)
     assert seen == ["high", "high", "highest"] and torch.get_float32_matmul_precision() == "highest"
 
 

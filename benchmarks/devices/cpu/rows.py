@@ -1,28 +1,16 @@
 """The rows on a CPU, in their groups."""
 
 import itertools
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from benchmarks.harness.results import RowResults
 from benchmarks.harness.roofline import Gemm
 from benchmarks.harness.rows import MEMORY_BOUND, SKINNY_ROWS, TALL, WIDE, Row, bare_gemm
 from benchmarks.workloads import cpu, gpu, pretrained
 from benchmarks.workloads.gpu import Resize, Workload
 
-# In the order they run.
-GROUPS = (
-    "workloads",
-    "gemm",
-    "memory",
-    "bf16",
-    "dynamic",
-    "structured",
-    "images",
-    "narrow",
-    "generate",
-)
 LAYOUTS = ("nn", "nt", "tn", "tt")
 
 _SQUARE = [
@@ -63,26 +51,24 @@ _DYNAMIC = ("softmax", "linear_gelu", "residual_layer_norm_train", "gpt2_block_t
 def all_rows() -> list[Row]:
     return [
         *(Row(name, "workloads", partial(cpu.build, name)) for name in cpu.NAMES),
-        *(Row(name, "workloads", partial(pretrained.build, name)) for name in pretrained.NAMES),
+        *(_whole_model(name, "workloads", pretrained.build) for name in pretrained.NAMES),
         *(Row("gemm_{}x{}x{}_{}".format(*gemm), "gemm", partial(_gemm, gemm)) for gemm in GEMMS),
         *(Row(name, "memory", partial(_memory_bound, name)) for name in MEMORY_BOUND),
         *(Row(f"bf16_{name}", "bf16", partial(_in_bf16, name)) for name in _BF16),
         *(Row(f"dynamic_{name}", "dynamic", partial(cpu.build, name)) for name in _DYNAMIC),
         *(Row(name, "structured", partial(cpu.build, name)) for name in gpu.STRUCTURED),
-        *(Row(x, "images", partial(pretrained.untrained, x)) for x in pretrained.UNTRAINED),
+        *(_whole_model(x, "images", pretrained.untrained) for x in pretrained.UNTRAINED),
         *(
             Row(f"int{bits}_linear_{tokens}", "narrow", partial(cpu.narrow_layer, bits, tokens))
             for bits, tokens in itertools.product((8, 4), (1, 16))
         ),
-        Row(pretrained.CHAT_MODEL, "generate", partial(pretrained.build, pretrained.CHAT_MODEL)),
+        _whole_model(pretrained.CHAT_MODEL, "generate", pretrained.build),
     ]
 
 
-def unmeasured(row: Row, size: Resize) -> RowResults:
-    """A pretrained model's work is not counted, since that would download it."""
-    is_pretrained = row.name in (*pretrained.NAMES, *pretrained.UNTRAINED, pretrained.CHAT_MODEL)
-    flops, moved = (0, 0) if is_pretrained else row.work(size)[:2]
-    return RowResults(row.name, row.group, flops, moved)
+def _whole_model(name: str, group: str, build: Callable[[str, Resize], Workload]) -> Row:
+    """A row whose work is not counted, since that would load the model."""
+    return Row(name, group, partial(build, name), has_counted_work=False)
 
 
 def _gemm(gemm: Gemm, size: Resize) -> Workload:

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import importlib
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +14,6 @@ _M_MMAP_THRESHOLD, _LARGE_BLOCK = -3, 16 << 10
 def unmap_freed_blocks() -> None:
     """From now on a freed tensor leaves the resident size. That slows steps: time none after it."""
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
-
-
-def empty_triwelds_pool() -> None:
-    importlib.import_module("triweld.runtime.cpu.buffers").release()
 
 
 def peak_bytes(run: Callable[[], object]) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from torch.profiler import profile
 
-from benchmarks.harness.machine import SPIN_KERNEL, Machine, Stopwatch
+from benchmarks.devices.gpu.machine import SPIN_KERNEL, Machine, Stopwatch
 
 Launch = tuple[str, float]  # a kernel's name and its microseconds
 STEPS = 3

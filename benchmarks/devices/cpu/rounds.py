@@ -4,8 +4,6 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-Runs = Mapping[str, Callable[[], object]]
-
 
 def orders(names: Sequence[str]) -> Iterator[list[str]]:
     """Each goes first in turn. Then the order is reversed, so none always follows the same one."""
@@ -14,7 +12,9 @@ def orders(names: Sequence[str]) -> Iterator[list[str]]:
             yield order[first:] + order[:first]
 
 
-def alternate(runs: Runs, least_rounds: int, seconds: float) -> dict[str, list[float]]:
+def alternate(
+    runs: Mapping[str, Callable[[], object]], least_rounds: int, seconds: float
+) -> dict[str, list[float]]:
     """The seconds of each call, after a round that is not timed. They include freeing a result."""
     for run in runs.values():
         run()

@@ -2,21 +2,16 @@
 
 import gc
 import math
-import platform
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-import triton
 from torch.profiler import ProfilerActivity, record_function
 
-import triweld as tw
 from benchmarks.harness.steps import Run
-from benchmarks.harness.turns import Turns
-from benchmarks.workloads import gpu
 
 SETTLING_STEPS = 12
 SPIN_KERNEL, SPIN_CYCLES = "spin_kernel", 100_000  # the name is torch's
@@ -24,12 +19,11 @@ Quartiles = list[float]
 
 
 class Machine:
-    """A CPU, at small sizes. It rehearses a run, and its figures mean nothing."""
+    """A CPU in place of a GPU. It rehearses a run, and its figures mean nothing."""
 
     device, activity = "cpu", ProfilerActivity.CPU
     flush_bytes = 1 << 10
     least_samples, sampling_seconds = 2, 0.0
-    size = staticmethod(gpu.small)
 
     def name(self) -> str:
         return "a rehearsal on a CPU"
@@ -80,7 +74,6 @@ class Gpu(Machine):
     device, activity = "cuda", ProfilerActivity.CUDA
     flush_bytes = 256 << 20  # several times any L2 cache
     least_samples, sampling_seconds = 10, 0.1
-    size = int
 
     def name(self) -> str:
         return torch.cuda.get_device_name()
@@ -177,29 +170,3 @@ def time_steps(run: Callable[[], object], machine: Machine) -> dict[str, Quartil
         taken.append((watch.on_the_device(run, host), host))
     columns = zip(("device", "host", "step"), (*zip(*taken), map(max, taken)))
     return {clock: statistics.quantiles(seconds, n=4) for clock, seconds in columns}
-
-
-def versions() -> str:
-    return (
-        f"Triweld {tw.__version__}, torch {torch.__version__}, "
-        f"Triton {triton.__version__}, Python {platform.python_version()}"
-    )
-
-
-def describe(machine: Machine, turns: Turns) -> Iterator[dict[str, Any]]:
-    """The card, the versions, and the ceilings: a large copy and a large bf16 product."""
-    size, free = machine.size, machine.free_bytes()
-    with torch.device(machine.device):
-        source = torch.randn(size(65536), size(8192), dtype=torch.bfloat16)
-        a, b = torch.randn(2, size(8192), size(8192), dtype=torch.bfloat16)
-    target = torch.empty_like(source)
-    with turns.alone(machine.wait):
-        copy = time_steps(lambda: target.copy_(source), machine)["device"][1]
-        product = time_steps(lambda: a @ b, machine)["device"][1]
-    yield {
-        "name": machine.name(),
-        "versions": versions(),
-        "free_bytes": free,
-        "bytes_per_second": 2 * source.nbytes / copy,
-        "flops_per_second": 2 * len(a) ** 3 / product,
-    }

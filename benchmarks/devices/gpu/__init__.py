@@ -1,0 +1,1 @@
+"""The benchmark on a GPU, where contenders compile side by side and are timed one at a time."""

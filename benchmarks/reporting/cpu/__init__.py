@@ -1,1 +1,0 @@
-"""The tables, chart and goals of a run on a CPU."""
