@@ -17,7 +17,6 @@ import torch
 
 from triweld.codegen_triton.emit.terms import Term, triton_type
 from triweld.fusion.schedule.program import Schedule
-from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Value
 from triweld.graph.symbolic.expressions import (
     Atom,
@@ -346,9 +345,8 @@ class Writer:
         An assert calls a function, and ptxas then makes each `wgmma` wait for the one before. So
         such a kernel only traps, unless the user follows CUDA's advice for finding the cause.
         """
-        known, rows = self.schedule.specialisation, self.schedule.config.blocks.get("m", 0)
-        has_wgmma = isinstance(gpu := known.target, GpuTarget) and gpu.has_tma and known.may_use_ptx
-        has_wgmma &= bool(self.schedule.nest.gemms) and rows >= GpuTarget.wgmma_rows
+        gpu, rows = self.schedule.specialisation.gpu, self.schedule.config.blocks.get("m", 0)
+        has_wgmma = gpu and gpu.has_tma and self.schedule.nest.gemms and rows >= gpu.wgmma_rows
         if has_wgmma and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1":
             return f"trap_unless(({test}).to(tl.int32))  # {message!a}"
         return f"tl.device_assert({test}, {message!a})"

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from triweld.fusion.convolution.implicit_gemm import ImplicitGemm, moved
-from triweld.fusion.limits import MOST_DIRECT_TERMS, MOST_STRIP_PRODUCTS, MOST_WRITTEN_OUT_TAPS
+from triweld.fusion.limits import MOST_STRIP_PRODUCTS, MOST_WRITTEN_OUT_TAPS
 from triweld.fusion.loops.parts import cut, unflattened
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS
 from triweld.fusion.targets.gpu import GpuTarget
@@ -34,10 +34,8 @@ def is_direct(geometry: Geometry, target: Target) -> bool:
     filters, channels = geometry.weight[0] // geometry.groups, geometry.weight[1]
     terms = [n * product(geometry.window) for n in (filters, channels)]
     is_narrow = all(n in range(SMALLEST_DOT_AXIS // 2) for n in (filters, channels))
-    most = math.inf if isinstance(target, GpuTarget) else MOST_DIRECT_TERMS
-    return (
-        geometry.groups > 1 and is_narrow and all(isinstance(n, int) and n <= most for n in terms)
-    )
+    is_short = all(isinstance(n, int) and n <= target.most_direct_terms for n in terms)
+    return geometry.groups > 1 and is_narrow and is_short
 
 
 def summed_over_the_window(gemm: ImplicitGemm, is_inside: Value) -> Value:
@@ -119,8 +117,8 @@ def summed_over_the_pixels(
     products over a strip of rows, and so they share most of their loads.
     """
     (_, groups, filters, pixels), (batch, _, rows, *others) = gemm.left.shape, geometry.output
-    is_a_gpu = isinstance(model.target, GpuTarget)
-    down, across = _written_out(geometry.window, MOST_STRIP_PRODUCTS // 4 if is_a_gpu else 0)
+    in_strips = model.target.convolves_in_strips
+    down, across = _written_out(geometry.window, MOST_STRIP_PRODUCTS // 4 if in_strips else 0)
     assert isinstance(down, int)
     tallest = min(max(GpuTarget.tallest_strip, down), MOST_STRIP_PRODUCTS // max(down, 1))
     is_shared = down != 1 and isinstance(rows, int)
@@ -138,10 +136,11 @@ def summed_over_the_pixels(
         return widen(reshaped(x, (pixels // height, *x.shape[2:5])))
 
     gradients, sums = [piece(left, row, 0) for row in range(height)], []
-    parts = _parts(pixels // height, columns * groups * filters, model) if is_a_gpu else (1, pixels)
+    results = columns * groups * filters
+    parts = _parts(pixels // height, results, model) if in_strips else (1, pixels)
     for tap in range(down):
         total = gradients[0] * piece(right, 0, tap)
-        total = total if is_a_gpu else select(piece(is_inside, 0, tap), total, 0.0)
+        total = total if in_strips else select(piece(is_inside, 0, tap), total, 0.0)
         for row in range(1, height):
             total = multiply_add(gradients[row], piece(right, row, tap), total)
         sums.append(reduce_sum(unflattened(total, 0, parts, 0), axes=1))

@@ -11,7 +11,6 @@ from triweld.fusion.convolution.direct import (
 from triweld.fusion.convolution.implicit_gemm import ImplicitGemm, as_a_gemm, outside_the_padding
 from triweld.fusion.convolution.layouts import ChannelsLast, images_of, is_computed
 from triweld.fusion.convolution.padding import with_padded_channels, without_the_padding
-from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.convolution import convolution, convolution_weight_grad, geometry_of
@@ -41,33 +40,18 @@ def _sum_of_products(node: Node, channels_last: ChannelsLast) -> Value:
     target, has_weights = settings.model.target, len(images_of(node)) == 1
     is_narrow = is_direct(geometry, target) and settings.fuse
     is_large = _is_large(node, settings.model, is_narrow)
-    if isinstance(target, GpuTarget) and is_large and (padded := with_padded_channels(node)):
+    if target.aligns_rows and is_large and (padded := with_padded_channels(node)):
         return without_the_padding(_sum_of_products(padded, channels_last), node)
     # With one tap, a GEMM loads either layout well.
     may_copy = (is_narrow or product(geometry.window) != 1) and is_large
     if may_copy:
         operands[: len(images_of(node))] = map(channels_last.copied, images_of(node))
     gemm = as_a_gemm(node := node.with_operands(operands))
-    if is_narrow and node.op is convolution_weight_grad:
-        return summed_over_the_pixels(
-            gemm, outside_the_padding(node).right, geometry, settings.model
-        )
-    if is_narrow and isinstance(target, GpuTarget):
-        is_long = settings.model.guess(gemm.left.shape[3]) > target.most_written_out_terms
-        if is_large or is_long:
-            return looped_over_the_window(node)
-        return summed_over_the_window(gemm, outside_the_padding(node).left)
     if is_narrow:
-        # In phases, neighbouring pixels have different weights, which each loads for itself.
-        has_phases = may_copy and gemm.right.shape[0] != 1
-        gemm = _with_stored_weights(gemm, _BY_TAPS) if has_phases else gemm
-        return summed_over_the_window(gemm, outside_the_padding(node).left)
+        return _direct(node, gemm, settings.model, is_large)
     weights = operands[1]
-    if (
-        has_weights
-        and may_copy
-        and (is_computed(weights) or not channels_last.is_layout_of(weights))
-    ):
+    may_store = has_weights and may_copy
+    if may_store and (is_computed(weights) or not channels_last.is_layout_of(weights)):
         by_depth = _prefers_weights_by_depth(node, settings.model)
         gemm = _with_stored_weights(gemm, (0, 1, 3, 2) if by_depth else (0, 1, 2, 3))
     is_single = product(gemm.left.shape[:2]) == 1
@@ -75,22 +59,33 @@ def _sum_of_products(node: Node, channels_last: ChannelsLast) -> Value:
     return gemm.arranged(matmul(left, right, dtype=widened(left.dtype) if operands[2:] else None))
 
 
+def _direct(node: Node, gemm: ImplicitGemm, model: TimeModel, is_large: bool) -> Value:
+    is_inside = outside_the_padding(node)
+    if node.op is convolution_weight_grad:
+        return summed_over_the_pixels(gemm, is_inside.right, geometry_of(node), model)
+    is_long = model.guess(gemm.left.shape[3]) > model.target.most_written_out_terms
+    if model.target.convolves_in_strips and (is_large or is_long):
+        return looped_over_the_window(node)
+    if is_large and gemm.right.shape[0] != 1:  # in phases, each pixel loads weights of its own
+        gemm = _with_stored_weights(gemm, _BY_TAPS)
+    return summed_over_the_window(gemm, is_inside.left)
+
+
 def _is_large(node: Node, model: TimeModel, is_narrow: bool) -> bool:
     """Otherwise a copy's launch takes longer than loading each element of the operands alone."""
     products = model.guess(geometry_of(node).products)
-    if is_narrow and isinstance(gpu := model.target, GpuTarget):  # each product has its own loads
-        products *= round(gpu.costs.global_access)
+    if is_narrow:  # each product has its own loads
+        products *= round(model.target.access_cost)
     return model.seconds(Work(instructions=products, launches=0)) > model.target.launch_seconds
 
 
 def _prefers_weights_by_depth(node: Node, model: TimeModel) -> bool:
     """A CPU's GEMM takes either order, and its copy is quickest with the channels innermost."""
-    if isinstance(model.target, GpuTarget):
+    if model.target.has_tensor_cores:
         return model.target.uses_tensor_cores(node.result.dtype, model.tf32)
     return node.op is convolution
 
 
 def _with_stored_weights(gemm: ImplicitGemm, order: tuple[int, ...]) -> ImplicitGemm:
-    return gemm._replace(
-        right=materialize(gemm.right, strides=dense_strides(gemm.right.shape, order))
-    )
+    strides = dense_strides(gemm.right.shape, order)
+    return gemm._replace(right=materialize(gemm.right, strides=strides))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from triweld.fusion.convolution.layouts import ChannelsLast
 from triweld.fusion.loops.kinds import is_fusible
-from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import Target
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.memory import materialize
@@ -17,7 +16,7 @@ def gains_from_channels_last(node: Node, readers: list[Node], target: Target) ->
     wanted = [x.attrs["strides"] if x.op is materialize else None for x in readers]
     if node.result.rank == 3 or wanted == [dense_strides(node.result.shape)]:
         return False
-    return not isinstance(target, GpuTarget) or target.uses_tensor_cores(node.result.dtype, True)
+    return not target.has_tensor_cores or target.uses_tensor_cores(node.result.dtype, True)
 
 
 def as_library_call(node: Node, readers: list[Node], channels_last: ChannelsLast) -> Value:

@@ -21,7 +21,6 @@ from triweld.fusion.schedule.program import scheduler_for
 from triweld.fusion.schedule.scheduler import Scheduler
 from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.fusion.settings import FusionSettings
-from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import BUNDLING_MARGIN, Work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.group import spec_of
@@ -104,7 +103,7 @@ class _Times:
 
     def gains_by_joining(self, earlier: list[Node], later: list[Node]) -> bool:
         both, target = earlier + later, self.model.target
-        if not isinstance(target, GpuTarget):  # threads steal work, so only the launch counts
+        if not target.runs_in_waves:  # then only the launch counts
             times = (self._seconds([node]) for node in both)
             return _are_siblings(both) and max(times) <= target.small_kernel_seconds
         if not (_are_siblings(both) or all(map(self._has_an_idle_wave, both))):

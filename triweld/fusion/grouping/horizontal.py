@@ -16,7 +16,6 @@ from triweld.fusion.loops.nest import NotOneKernel
 from triweld.fusion.loops.spec import make_kernel
 from triweld.fusion.memory.layout import overwritten
 from triweld.fusion.settings import FusionSettings
-from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.group import SPEC_RULES, KernelSpec, spec_of
@@ -103,7 +102,7 @@ def _may_join(node: Node, model: TimeModel) -> bool:
     if len(tensors) > most_tensors or any(0 in x.shape for x in tensors):
         return False
     only_updates = all(x is not None and x.node is None for x in map(overwritten, node.results))
-    if isinstance(target, GpuTarget) and spec.kind == "pointwise" and only_updates:
+    if target.bundles_updates and spec.kind == "pointwise" and only_updates:
         return True  # it takes no memory, and an optimizer has dozens that each end on an idle wave
     # A scatter touches no more of any tensor than it has updates, as when a cache gets one token.
     most = min((model.guess(x.operands[1].type.numel) for x in puts), default=math.inf)
@@ -117,11 +116,9 @@ def as_launches(program: Program, launches: list[list[Node]]) -> Program:
     assembly = Assembly()
     for members in launches:
         results = [value for member in members for value in member.results]
-        is_alone = len(members) == 1
-        node = (
-            members[0] if is_alone else make_kernel(*extract("bundle", members, results), "bundle")
-        )
-        assembly.add(node, results)
+        if len(members) > 1:
+            members = [make_kernel(*extract("bundle", members, results), "bundle")]
+        assembly.add(members[0], results)
     return assembly.program(program)
 
 

@@ -27,7 +27,6 @@ from triweld.fusion.loops.operands import fused_operands
 from triweld.fusion.loops.pointwise import PointwiseNest
 from triweld.fusion.memory.layout import after_reading, strides_of
 from triweld.fusion.settings import FusionSettings
-from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.calls import display_name
 from triweld.graph.ops.creation import fill_constant
@@ -104,10 +103,7 @@ class _Sweep:
             owner.cluster.outputs.append(value)
             for reader, _ in others:
                 reader.reasons.setdefault(owner.cluster, reason)
-            uses = [
-                owner,
-                *(use for use in others if use != owner and _widens_an_operand(node, use)),
-            ]
+            uses = [owner, *(x for x in others if x != owner and _widens_an_operand(node, x))]
         for cluster in dict.fromkeys(use.cluster for use in uses):
             cluster.nodes.append(node)
             cluster.reasons |= self.anchors.refusals.get(node, {})
@@ -132,12 +128,8 @@ class _Sweep:
             return None
         first = min((use.cluster for use in uses), key=lambda cluster: cluster.rank)
         (use, *more) = (use for use in uses if use.cluster is first)
-        if (
-            use.index_map.loops is None
-            or more
-            or use.is_full
-            or self._crowds_an_epilogue(node, use)
-        ):
+        is_computed_once = use.index_map.loops is not None and not more
+        if not is_computed_once or use.is_full or self._crowds_an_epilogue(node, use):
             return None
         return use if self.fuse or not any(map(computes, first.nodes)) else None
 
@@ -172,26 +164,24 @@ class _Sweep:
 
     def _peer_key(self, node: Node) -> Hashable | None:
         """Equal for a GPU's small results of one op that are ready together, as for each layer."""
-        gpu, value = self.model.target, node.result
-        if not isinstance(gpu, GpuTarget) or self.model.guess(value.type.numel) > gpu.looped_tile:
+        if self.model.guess(node.result.type.numel) > self.model.target.largest_peer:
             return None
-        return node.op, self.anchors.rank_of_last_dependency(value)
+        return node.op, self.anchors.rank_of_last_dependency(node.result)
 
     def _crowds_an_epilogue(self, node: Node, use: Use) -> bool:
         in_one = isinstance(use.cluster.nest, GemmNest) and use.index_map.loops is not None
         return in_one and _is_arithmetic(node) and self.recomputation.loads_many_tiles(node.result)
 
     def _as_a_reader(self, use: Use) -> Reader:
-        nest, gpu = use.cluster.nest, self.model.target
+        nest = use.cluster.nest
         assert nest is not None
         extents = {name: self.model.guess(size) for name, size in nest.extents.items()}
         names = nest.loops_in(use.index_map.at)
         evaluations = math.prod(extents[x] for x in (names if names <= extents.keys() else extents))
-        if isinstance(gpu, GpuTarget):
-            # Each thread computes a broadcast value for itself, but outside a loop over a long row.
-            hoisted = {x: min(extents[x], gpu.looped_tile) for x in nest.domain - nest.grid - names}
-            points = math.prod(hoisted.get(x, extents[x]) for x in nest.domain)
-            evaluations = max(evaluations, points // gpu.thread_elements)
+        looped = nest.domain - nest.grid - names
+        points = math.prod(extents[x] for x in nest.domain - looped)
+        repeated = self.model.target.broadcast_evaluations(points, (extents[x] for x in looped))
+        evaluations = max(evaluations, repeated)
         return Reader(evaluations, () if use.index_map.loops is None else use.cluster.sources)
 
     def _with_repeats(self, node: Node, uses: list[Reader]) -> list[Reader]:
@@ -200,7 +190,7 @@ class _Sweep:
         once = max(*evaluations, self.model.guess(node.result.type.numel))
         repeats = sum(evaluations) - once
         is_dense = repeats > 2 * once  # a window with a stride repeats too little to show
-        if not (is_dense and _is_arithmetic(node) and isinstance(self.model.target, GpuTarget)):
+        if not (is_dense and _is_arithmetic(node) and self.model.target.access_instructions):
             return uses
         return [Reader(sum(evaluations), {x for each in uses for x in each.sources}, repeats)]
 
@@ -229,10 +219,9 @@ class _Sweep:
         Each thread would otherwise update many of an optimizer's tensors one after another, for
         the sake of one learning rate.
         """
-        gpu, size = self.model.target, self.model.guess(node.result.type.numel)
-        is_bundled = isinstance(gpu, GpuTarget) and (
-            node.result in self.updates or gpu.is_starved_by(size // gpu.pointwise_block)
-        )
+        target, size = self.model.target, self.model.guess(node.result.type.numel)
+        is_small = target.is_starved_by(size // target.pointwise_block)
+        is_bundled = target.bundles_updates and (is_small or node.result in self.updates)
         sources = self.anchors.roots_of(node)
         common = (x for x in sources if size > 1 or self.reader_counts[x] > MOST_TRACKED)
         numbers = {x for x in common if is_bundled and x.type.numel == 1}

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from triweld.fusion.limits import MOST_PIECES, MOST_RECOMPUTED_INSTRUCTIONS, MOST_TRACKED
 from triweld.fusion.loops.elementwise import is_elementwise
-from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Value
 from triweld.graph.ops.views import is_plain_view, narrow, view_base
@@ -66,7 +65,7 @@ class Recomputation:
         evaluations = sum(each.evaluations for each in readers)
         hidden = min(instructions, model.target.hidden_instructions)
         # A repeat finds its sources in the cache, so no wait hides its arithmetic or its loads.
-        repeating = hidden + GpuTarget.access_instructions * max(len(sources) - 1, 0)
+        repeating = hidden + model.target.access_instructions * max(len(sources) - 1, 0)
         repeats = sum(each.repeats for each in readers)
         recomputing = Work(
             exposed_bytes=again + written,
@@ -85,7 +84,7 @@ class Recomputation:
         """Whether it loads too many tiles to fit beside a GPU's accumulator, as pooling does."""
         model, slices = self.model, self.recipes[value].slices
         tiles = sum(x.type.numel == value.type.numel for x in slices)
-        if not isinstance(model.target, GpuTarget) or tiles <= model.target.loaded_tiles:
+        if tiles <= model.target.loaded_tiles:
             return False
         loading = Work(bytes=tiles * model.bytes(value), launches=0)
         return model.seconds(loading) > model.target.launch_seconds

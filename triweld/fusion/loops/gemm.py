@@ -15,7 +15,6 @@ from collections.abc import Hashable
 from triweld.fusion.loops.nest import IndexMap, LoopNest
 from triweld.fusion.loops.reduction import operand_index, reduction_extents, result_index
 from triweld.fusion.loops.tiled import TiledNest
-from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
@@ -192,13 +191,13 @@ def summable_operands(gemm: Node, model: TimeModel) -> list[Hashable]:
 
     A sum in the main loop holds up the tensor cores, so it pays where those wait for memory.
     """
-    keys, gpu = operand_keys(gemm), model.target
-    if not (keys and isinstance(gpu, GpuTarget) and gemm.operands[0].dtype.itemsize == 2):
+    keys, cost = operand_keys(gemm), model.target.operand_sum_cost(gemm.operands[0].dtype)
+    if not (keys and cost):
         return keys
     batch, *sides, depth = map(model.guess, average_extents(gemm).values())
     flops, sizes = 2 * batch * math.prod(sides) * depth, [2 * batch * n * depth for n in sides]
     alone = Work(sum(sizes), flops=flops, dtype=gemm.operands[0].dtype)
-    summing = alone._replace(flops=flops * (1 + gpu.costs.operand_sum))
+    summing = alone._replace(flops=flops * (1 + cost))
     delay = model.seconds(summing) - model.seconds(alone)
     return [key for key, size in zip(keys, sizes) if delay < model.seconds(Work(size))]
 

@@ -40,7 +40,7 @@ def has_ragged_rows(x: Value, model: TimeModel) -> bool:
 def padded_results(program: Program, model: TimeModel) -> dict[Value, Shape]:
     """The strides of each ragged result of a GEMM, and of what its epilogue may make of that."""
     found: set[Value] = set()
-    for node in program if isinstance(model.target, GpuTarget) else ():
+    for node in program if model.target.aligns_rows else ():
         if node.op is matmul and not any(map(is_windowed, node.operands)):
             found.update([node.result] if has_ragged_rows(node.result, model) else [])
         elif isinstance(node.op, Pointwise) or node.op is reshape:

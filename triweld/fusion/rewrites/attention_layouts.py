@@ -10,7 +10,6 @@ Every block of queries loads K and V again, and a batch shares its bias, so one 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -22,6 +21,8 @@ from triweld.fusion.attention.legality import AttentionNest
 from triweld.fusion.attention.nest import HEAD_LOOPS
 from triweld.fusion.loops.spec import nest_of
 from triweld.fusion.memory.order import likely_steps
+from triweld.fusion.memory.padded_rows import padded_strides
+from triweld.fusion.memory.places import viewed
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import ALIGNMENT
@@ -33,8 +34,8 @@ from triweld.graph.ops.pointwise import converted
 from triweld.graph.ops.views import View, broadcast_to, is_plain_view, view_base
 from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.program import Program, extract
-from triweld.graph.symbolic.expressions import ceil_divide, variables_of
-from triweld.graph.symbolic.indexing import Index, Shape, dense_strides, replaced
+from triweld.graph.symbolic.expressions import variables_of
+from triweld.graph.symbolic.indexing import Index
 
 
 @graph_pass(level=2, built_in=True)
@@ -74,15 +75,13 @@ class _Layouts:
             copy = self._copy(outside[view_base(x)], source, nest, reader in nest.accumulators)
             if copy is not None:
                 inside = inputs.setdefault(copy, Input(f"copy{len(inputs)}", copy.type))
-                operands[reader, x] = converted(_viewed(inside, source.after), x.dtype)
+                operands[reader, x] = converted(viewed(inside, source.after), x.dtype)
                 outside[inside] = copy
         if not operands:
             return None
 
         def visit(node: Node, original: Node) -> Value | None:
-            new = [
-                operands.get((original, old), x) for old, x in zip(original.operands, node.operands)
-            ]
+            new = [operands.get((original, a), b) for a, b in zip(original.operands, node.operands)]
             return None if new == list(node.operands) else node.with_operands(new).result
 
         body = body.replace(inputs=[*body.inputs, *inputs.values()]).rebuild_with_originals(visit)
@@ -93,7 +92,7 @@ class _Layouts:
         self, base: Value, source: _Source, nest: AttentionNest, is_summed: bool
     ) -> Value | None:
         """Of the source in a better layout, if it has one that is worth the copy."""
-        x, model = _viewed(base, source.before), self.model
+        x, model = viewed(base, source.before), self.model
         loops = [loop for loop in ("m", *HEAD_LOOPS) if loop in variables_of(source.at)]
         if len(loops) != 1 or not {nest.counter("j"), nest.counter(loops[0])} <= set(source.at):
             return None
@@ -111,11 +110,10 @@ class _Layouts:
         if steps[inner] == 1 and not any(n % ALIGNMENT for n in others):
             return None
         x = converted(x, torch.int8) if x.dtype == torch.bool else x  # TMA loads no bools
-        strides = _aligned_strides(x, inner)
+        strides = padded_strides(x.shape, inner)
         key = base, strides, tuple((view.op, exact_key(view.attrs)) for view in source.before)
-        if key not in self.copies and self._gain(nest) > SPLIT_MARGIN * model.seconds(
-            Work(2 * model.bytes(x))
-        ):
+        copying = model.seconds(Work(2 * model.bytes(x)))
+        if key not in self.copies and self._gain(nest) > SPLIT_MARGIN * copying:
             self.copies[key] = materialize(x, strides=strides)
         return self.copies.get(key)
 
@@ -144,14 +142,3 @@ def _without_repeats(x: Value, at: Index) -> _Source:
     repeating = (k for k, view in enumerate(views) if view.op is broadcast_to)
     count = next(repeating, len(views))
     return _Source(views[:count], views[count:], indices[count])
-
-
-def _viewed(x: Value, views: Sequence[Node]) -> Value:
-    return functools.reduce(lambda value, view: view.with_operands([value]).result, views, x)
-
-
-def _aligned_strides(x: Value, inner: int) -> Shape:
-    order = sorted(range(x.rank), key=lambda axis: axis == inner)
-    return dense_strides(
-        replaced(x.shape, inner, ceil_divide(x.shape[inner], ALIGNMENT) * ALIGNMENT), order
-    )

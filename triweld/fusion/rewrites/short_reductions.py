@@ -14,7 +14,6 @@ from triweld.fusion.loops.reduction import operand_index, reduction_extents
 from triweld.fusion.memory.image_layouts import image_layouts
 from triweld.fusion.memory.order import likely_loads, subloops_of
 from triweld.fusion.settings import FusionSettings
-from triweld.fusion.targets.gpu import GpuTarget
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.pointwise import add, converted, widen
 from triweld.graph.ops.reductions import Reduce
@@ -29,12 +28,10 @@ from triweld.graph.symbolic.indexing import counter
 def unroll_reductions(program: Program, context: PassContext) -> Program:
     """Write out the short reductions whose elements are not side by side in memory."""
     settings = FusionSettings.of(context)
-    if not (settings.fuse and isinstance(gpu := settings.model.target, GpuTarget)):
-        return program
-    lengths = range(2, gpu.longest_unrolled_reduction + 1)
+    lengths = range(2, settings.model.target.longest_unrolled_reduction + 1)
     reductions = (node for node in program if isinstance(node.op, Reduce))
     short = [node for node in reductions if reduction_extents(node)[1] in lengths]
-    if not short:
+    if not (short and settings.fuse):
         return program
     strides = {**settings.strides, **image_layouts(program, settings)}
     settings = dataclasses.replace(settings, strides=strides)
@@ -44,8 +41,8 @@ def unroll_reductions(program: Program, context: PassContext) -> Program:
 
 def _is_large(node: Node, settings: FusionSettings) -> bool:
     """Whether its results alone give each multiprocessor a program."""
-    rows = settings.model.guess(reduction_extents(node)[0])
-    return rows >= settings.model.target.multiprocessors * GpuTarget.fewest_unrolled_results
+    rows, target = settings.model.guess(reduction_extents(node)[0]), settings.model.target
+    return rows >= target.multiprocessors * target.fewest_unrolled_results
 
 
 def _lies_apart(node: Node, settings: FusionSettings) -> bool:

@@ -12,7 +12,6 @@ import torch
 
 from triweld.fusion.rewrites.merging import finite
 from triweld.fusion.settings import FusionSettings
-from triweld.fusion.targets.cpu import CpuTarget
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.parts import zero_extend
 from triweld.graph.ops.pointwise import converted
@@ -30,7 +29,7 @@ from triweld.graph.symbolic.indexing import Axes
 @graph_pass(built_in=True)
 def widen_variances(program: Program, context: PassContext) -> Program:
     """On a CPU, take each variance or deviation of fp32, with its mean, in one pass in fp64."""
-    if not isinstance(FusionSettings.of(context).model.target, CpuTarget):
+    if not FusionSettings.of(context).model.target.sums_variances_in_fp64:
         return program
     ends = (node for node in program if node.op in (variance_of, deviation_of))
     sums = {x: x.operands[0].node for x in ends if x.result.dtype == torch.float32}

@@ -33,24 +33,22 @@ class AttentionScheduler(Scheduler[AttentionNest]):
         share = visited_share(self.nest, blocks["m"], blocks["j"], model.hints)
         products = sum(model.guess(x.result.type.numel * contracted_size(x)) for x in gemms)
         scores = model.guess(product(self.nest.extents[loop] for loop in "bmj"))
-        each_score: float = sum(map(model.instructions, self.nest.score_ops))
-        if isinstance(cpu := model.target, CpuTarget):  # each GEMM packs its operands for each tile
-            left, right = cpu.packing_instructions
-            each_product = cpu.lanes * (left / blocks["j"] + right / blocks["m"])
-            each_score += each_product * products / max(scores, 1)
         work = work._replace(
             flops=2 * products * share,
-            instructions=scores * share * each_score,
-            dtype=self.nest.widest_dot_dtype
-            if isinstance(model.target, GpuTarget)
-            else gemms[0].operands[0].dtype,
+            instructions=scores * share * sum(map(model.instructions, self.nest.score_ops)),
+            dtype=gemms[0].operands[0].dtype,
             cached_bytes=work.bytes * share,  # one multiprocessor cannot load at the chip's rate
         )
-        if not isinstance(gpu := model.target, GpuTarget):
-            return work
+        if isinstance(cpu := model.target, CpuTarget):  # each GEMM packs its operands for each tile
+            left, right = cpu.packing_instructions
+            packing = products * share * cpu.lanes * (left / blocks["j"] + right / blocks["m"])
+            return work._replace(instructions=work.instructions + packing)
+        gpu = model.target
+        assert isinstance(gpu, GpuTarget)
         loop = "g" if "g" in self.nest.extents else "j"
         steps = math.ceil(model.guess(self.nest.extents[loop]) / blocks.get(loop, 1)) * share
         work = work._replace(
+            dtype=self.nest.widest_dot_dtype,
             instructions=0,
             loop_instructions=work.instructions,
             takes_turns=True,
@@ -206,9 +204,7 @@ class _Footprint:
         if tensor_cores and self.has_few_rows:
             table = (*gpu.decoding_attention_tiles, *table)
         for rows, keys, warps in table:
-            fixed = gpu.attention_scratch_bytes + (
-                rows * keys * self.itemsize if self.itemsize > 2 else 0
-            )
+            fixed = gpu.attention_scratch_bytes + rows * keys * self.itemsize * (self.itemsize > 2)
             each_stage = keys * (self.key_bytes + rows * self.score_bytes)
             if self.nest.stores_tiles:  # its loop is over the batch, so Q is streamed too
                 each_stage += rows * self.resident_columns * self.itemsize

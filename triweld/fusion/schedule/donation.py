@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from triweld.fusion.loops.pointwise import PointwiseNest
 from triweld.fusion.loops.reduction import ReductionNest
 from triweld.fusion.schedule.program import Schedule
-from triweld.fusion.targets.cpu import CpuTarget
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.lookup import take
 from triweld.graph.program import collect, producers
@@ -16,15 +15,15 @@ from triweld.graph.program import collect, producers
 def overwritable_operands(kernel: Node, schedules: Sequence[Schedule]) -> list[Value]:
     """Those that it loads only at the address where it then stores its one result.
 
-    A CPU's thread does that store last. On a GPU, several threads may hold one element.
+    A CPU's thread does that store last. A GPU donates none: several threads may hold one element.
     """
-    (schedule, *others), cpu = schedules, schedules[0].specialisation.target
-    if others or len(kernel.results) > 1 or not isinstance(cpu, CpuTarget):
+    schedule, *others = schedules
+    if others or len(kernel.results) > 1:
         return []
     (result,), nest, model = schedule.body.outputs, schedule.nest, schedule.specialisation.model
     is_elementwise = type(nest) in (PointwiseNest, ReductionNest) and not nest.part_size
     is_whole = is_elementwise and schedule.stores[result].loops == nest.domain
-    if not is_whole or model.bytes(result) < cpu.smallest_donated_bytes:
+    if not is_whole or model.bytes(result) < model.target.smallest_donated_bytes:
         return []
     # The check of a gather's index may come after the store.
     indices = [x for node in schedule.body if node.op is take for x in node.operands[1:]]

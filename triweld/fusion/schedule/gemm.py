@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 
-import torch
-
 from triweld.fusion.loops.gemm import GemmNest, operand_keys
 from triweld.fusion.loops.operands import Prologue
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS, KernelConfig
@@ -101,17 +99,16 @@ class GemmScheduler(Scheduler[GemmNest]):
 
     def _window_run(self) -> int | None:
         """The deepest block that lies within one tap of a left operand's window, if it is long."""
-        (left, at, conditions), cpu = self._operand_reads[0], self.model.target
+        (left, at, conditions), target = self._operand_reads[0], self.model.target
         is_left = self._gathers_a_window and is_windowed(self.nest.gemms[0].operands[0])
-        if not (is_left and isinstance(cpu, CpuTarget) and left in self.strides):
+        if not (is_left and target.longest_window_run and left in self.strides):
             return None
         offset = offset_of(at, self.strides[left])
-        run, step = cpu.converted_depth, variable("k_step", self.nest.extents["k"])
-        while run and divisors_of(
-            (by_blocks(x, "k", run, step) for x in (offset, *conditions)), "k"
-        ):
+        run, step = target.longest_window_run, variable("k_step", self.nest.extents["k"])
+        indices = offset, *conditions
+        while run and divisors_of((by_blocks(x, "k", run, step) for x in indices), "k"):
             run //= 2
-        is_long = run >= cpu.shortest_window_run and self.addresses.step(offset, "k") == 1
+        is_long = run >= target.shortest_window_run and self.addresses.step(offset, "k") == 1
         return run if is_long else None
 
     def _lengths(self, loop: str) -> list[Size]:
@@ -134,8 +131,8 @@ class GemmScheduler(Scheduler[GemmNest]):
         right = self.addresses.varying_with("k", "n")
         has_extras, is_grouped = nest.operand_sums or nest.part_size, group_ends(nest.gemms[0])
         extents = self._as_dense(self.extents | {"k": self.specialisation.largest(self._depth)})
-        dtype, cpu = operands[0].dtype, self.model.target
-        is_paired = isinstance(cpu, CpuTarget) and cpu.has_bf16_dot and dtype == torch.bfloat16
+        dtype = operands[0].dtype
+        is_paired = self.model.target.multiplies_in_pairs(dtype)
         is_large = min(extents["m"], extents["n"]) > SMALLEST_DOT_AXIS
         is_widened = dtype.itemsize < 4 and not (is_paired and is_large)
         is_converted = is_widened or any(loaded_base(x).node for x in operands)

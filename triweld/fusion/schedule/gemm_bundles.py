@@ -8,7 +8,6 @@ from typing import Any
 
 from triweld.fusion.schedule.config import KernelConfig
 from triweld.fusion.schedule.scheduler import Scheduler
-from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import in_one_launch
 
 
@@ -36,6 +35,6 @@ def joint_configs(schedulers: Sequence[Scheduler[Any]]) -> tuple[float, list[Ker
 def configs_in_one_launch(schedulers: Sequence[Scheduler[Any]]) -> list[KernelConfig]:
     """For any horizontal fusion. A launch has the most warps and the fewest stages of its parts."""
     are_gemms = all(each.nest.kind == "matmul" for each in schedulers)
-    is_a_gpu = isinstance(schedulers[0].model.target, GpuTarget)
-    joint = joint_configs(schedulers)[1] if are_gemms and is_a_gpu else []
+    is_joint = are_gemms and schedulers[0].model.target.runs_in_waves
+    joint = joint_configs(schedulers)[1] if is_joint else []
     return joint or [next(x for x in each.configs() if not x.persistent) for each in schedulers]

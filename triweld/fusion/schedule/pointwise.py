@@ -37,10 +37,8 @@ class PointwiseScheduler(Scheduler[LoopNest]):
         flat = super()._loops(nest)[1]
         if not (isinstance(nest, PointwiseNest) and flat.uncoalesced_bytes()):
             return nest, flat
-        shapes = dict.fromkeys(
-            filter(None, (self._tile_for(offset, nest) for _, offset in flat.offsets))
-        )
-        nests = (TransposeNest(b=b, m=m, n=n) for b, m, n in shapes)
+        shapes = dict.fromkeys(self._tile_for(offset, nest) for _, offset in flat.offsets)
+        nests = (TransposeNest(b=b, m=m, n=n) for b, m, n in filter(None, shapes))
         tiled = (Addresses(self.body, each, self.strides, self.model) for each in nests)
         best = min([flat, *tiled], key=Addresses.uncoalesced_bytes)
         return best.nest, best
@@ -55,8 +53,8 @@ class PointwiseScheduler(Scheduler[LoopNest]):
                 subloops[position + 1 :],
             )
             b, m, n = (product(each.size for each in group) for group in groups)
-            rows = model.guess(m) if isinstance(model.target, CpuTarget) else math.inf
-            if min(rows, model.guess(n)) >= model.target.shortest_tiled_axis:
+            has_rows = model.guess(m) >= model.target.fewest_tiled_rows
+            if has_rows and model.guess(n) >= model.target.shortest_tiled_axis:
                 return b, m, n
         return None
 

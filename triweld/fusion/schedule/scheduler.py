@@ -26,9 +26,8 @@ from triweld.graph.symbolic.indexing import Shape, next_power_of_two, offset_of
 Nest = TypeVar("Nest", bound=LoopNest)
 # The interpreter's time depends on the number of programs far more than on their size.
 INTERPRETER_BLOCKS = {"x": 1 << 16, "r": 1 << 14, "m": 128, "n": 1024, "k": 256, "j": 256}
-LARGEST_INT32_INDEX = (
-    2**31 - 1 - 2 * max(INTERPRETER_BLOCKS.values())
-)  # with room for a ragged tile
+# With room for a ragged tile.
+LARGEST_INT32_INDEX = 2**31 - 1 - 2 * max(INTERPRETER_BLOCKS.values())
 
 
 class Scheduler(ABC, Generic[Nest]):
@@ -81,7 +80,7 @@ class Scheduler(ABC, Generic[Nest]):
             instructions=sum(model.instructions(node) * min(n, elements) for node, n in counts),
             programs=model.guess(self.programs(config)),
             warps=config.warps,
-            resident=self._resident_programs(config),
+            resident=model.target.resident_programs(config.warps),
         )
 
     def masked_loops(self, config: KernelConfig) -> frozenset[str]:
@@ -132,11 +131,6 @@ class Scheduler(ABC, Generic[Nest]):
         return self.nest.parts.get(loop) or max(
             min(block, next_power_of_two(self.extents[loop])), 1
         )
-
-    def _resident_programs(self, config: KernelConfig) -> int:
-        if not isinstance(gpu := self.model.target, GpuTarget):
-            return 1
-        return gpu.resident_programs(config.warps, gpu.typical_registers, 0)
 
     def _loops(self, nest: Nest) -> tuple[Nest, Addresses]:
         return nest, Addresses(self.body, nest, self.strides, self.model)

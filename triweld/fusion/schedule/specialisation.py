@@ -31,8 +31,13 @@ class Specialisation:
         return self.flags.tf32
 
     @property
+    def gpu(self) -> GpuTarget | None:
+        """The chip, if kernels may use what only a GPU can run."""
+        return self.target if isinstance(self.target, GpuTarget) and not self.is_portable else None
+
+    @property
     def may_use_ptx(self) -> bool:
-        return isinstance(self.target, GpuTarget) and not self.is_portable
+        return self.gpu is not None
 
     @property
     def runs_on_a_cpu(self) -> bool:
@@ -41,15 +46,14 @@ class Specialisation:
 
     @property
     def gpu_with_fp8(self) -> GpuTarget | None:
-        gpu = self.target
-        return gpu if isinstance(gpu, GpuTarget) and gpu.has_fp8 and not self.is_portable else None
+        return self.gpu if self.gpu and self.gpu.has_fp8 else None
 
     def dot_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """What `tl.dot` is given. Where it lacks a type of 8 bits, a wider float is exact."""
         is_native = self.gpu_with_fp8 if dtype.is_floating_point else self.may_use_ptx
         if dtype.itemsize > 1 or is_native:
             return dtype
-        return torch.float16 if isinstance(self.target, GpuTarget) else torch.float32
+        return torch.float16 if self.target.has_tensor_cores else torch.float32
 
     def rounds_to_tf32(self, dtype: torch.dtype) -> bool:
         """Whether a GEMM's operands of that dtype are rounded on their way to the tensor cores."""

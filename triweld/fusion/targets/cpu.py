@@ -26,6 +26,12 @@ class CpuTarget(Target):
     # Of the library's GEMM over Triweld's: in 16 bits, and in fp32 or fp64.
     library_speedups: tuple[float, float] = (1.0, 1.0)
 
+    sums_variances_in_fp64 = True
+    most_direct_terms = 64  # the sum is written out
+    longest_window_run = 256
+    smallest_donated_bytes = 256 << 10  # asking who holds a tensor takes a while
+    fewest_tiled_rows = 16
+    pointwise_block = 1 << 14
     program_start_seconds = 3e-7
     saturating_programs = 1
     coalesced_columns = 4096  # the prefetcher works best on long runs of a row
@@ -34,14 +40,10 @@ class CpuTarget(Target):
     computed_operand_penalty = 1.1
     small_kernel_seconds = 4e-4  # all threads wait for each launch
     largest_early_bytes = 256 << 10  # more would leave the cache meanwhile
-
     memory_exposure = 0.6  # a thread seldom computes while it waits
-
-    smallest_donated_bytes: ClassVar[int] = 256 << 10  # asking who holds a tensor takes a while
 
     # In elements.
     smallest_block: ClassVar[int] = 4096  # fewer are done before another thread has woken
-    pointwise_block: ClassVar[int] = 1 << 14
     pixel_tile: ClassVar[tuple[int, int]] = (1024, 128)  # by channels, of a direct convolution
     longest_cached_row: ClassVar[int] = 1 << 16
     block_scalings: ClassVar[Scalings] = ((4,), (1 / 4,))
@@ -51,7 +53,6 @@ class CpuTarget(Target):
     gemm_tile_rows: ClassVar[tuple[int, ...]] = (32, 64, 128, 256, 512)
     gemm_tile_columns: ClassVar[tuple[int, ...]] = (64, 128, 256, 512, 1024, 2048)
     converted_depth: ClassVar[int] = 256  # of operand tiles that are computed or widened first
-    shortest_window_run: ClassVar[int] = 32  # that is multiplied where it lies, a tap at a time
     narrowest_group: ClassVar[int] = 32  # in channels, of a convolution that is worth a GEMM
     most_depthwise_taps: ClassVar[int] = 25  # more, and their weights crowd L1
     few_gemm_rows: ClassVar[int] = 128  # with no more, such a tile is narrow and deep instead
@@ -79,8 +80,11 @@ class CpuTarget(Target):
         """Of fp32, in a vector."""
         return self.vector_bytes // 4
 
+    def multiplies_in_pairs(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.bfloat16 and self.has_bf16_dot
+
     def flop_rate(self, dtype: torch.dtype, tf32: bool) -> float:
-        if dtype == torch.bfloat16 and self.has_bf16_dot:
+        if self.multiplies_in_pairs(dtype):
             return 2 * self.matrix_rate
         return self.matrix_rate * (self.fp64_share if dtype == torch.float64 else 1)
 
@@ -100,7 +104,7 @@ class CpuTarget(Target):
 
 
 def this_cpu() -> CpuTarget:
-    """With as many threads as torch now uses."""
+    """This machine as a target, with as many threads as torch now uses."""
     threads, features = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
     vector_bytes = {"AVX512": 64, "AVX2": 32}.get(features, 16)
     flags = set(_described_as("flags").split())

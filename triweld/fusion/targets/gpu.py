@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -56,7 +56,12 @@ class GpuTarget(Target):
     # The share of `flop_rate` that cuBLAS and cuDNN reach: with tensor cores, and without them.
     library_efficiencies: tuple[float, float] = (0.92, 0.92)
 
-    has_tensor_cores = True
+    has_tensor_cores = runs_in_waves = aligns_rows = bundles_updates = convolves_in_strips = True
+    longest_unrolled_reduction = 32
+    access_instructions = 5  # without TMA
+    pointwise_block = 1024  # eight for each thread make a 16-byte access
+    loaded_tiles = 8  # of a looped tile's size
+    largest_peer = 4096
     program_start_seconds = 1e-6  # until its first loads arrive, or a descriptor is fetched
     saturating_programs = 2
     coalesced_columns = 8
@@ -104,21 +109,15 @@ class GpuTarget(Target):
     grouped_tile_rows: ClassVar[int] = 8  # a GEMM visits so many rows of tiles together, for L2
 
     # Kernels that are bound by memory: elements in a tile, and the warps that they may have.
-    pointwise_block: ClassVar[int] = 1024  # eight for each thread make a 16-byte access
     thread_elements: ClassVar[int] = 8  # of a tile, that share what is broadcast to them
     smallest_pointwise_block: ClassVar[int] = 128
     tensors_at_full_block: ClassVar[int] = 8  # with more, the block is halved to save registers
     reduction_tile: ClassVar[int] = 2048
     looped_tile: ClassVar[int] = 4096  # of a transpose, and of a row that takes several steps
     pixel_tile: ClassVar[tuple[int, int]] = (32, 64)  # by channels, of a direct convolution
-    longest_unrolled_reduction: ClassVar[int] = 32
-    fewest_unrolled_results: ClassVar[int] = 128  # for each multiprocessor
-    # A small direct convolution writes out a sum of so many terms. Any other loops, in strips.
-    most_written_out_terms: ClassVar[int] = 9
     tallest_strip: ClassVar[int] = 7
     strip_warps: ClassVar[int] = 4
     strip_registers: ClassVar[int] = 168  # unless told, ptxas keeps to 32 and spills the rest
-    loaded_tiles: ClassVar[int] = 8  # of a looped tile's size, that one step may load
     accumulator_tiles: ClassVar[int] = 3  # of a looped tile's size, that fit the registers
     unrolled_sum_steps: ClassVar[range] = range(5, 9)
     unrolled_sum_registers: ClassVar[int] = 72
@@ -181,7 +180,6 @@ class GpuTarget(Target):
     tile_instructions: ClassVar[int] = 250  # to find its tile and fill the pipeline
     tf32_instructions: ClassVar[int] = 6  # to round an element and put it back
     step_instructions: ClassVar[int] = 85
-    access_instructions: ClassVar[int] = 5  # for a load's address, without TMA
     block_sum_slowdown: ClassVar[float] = 1.5  # tensor cores wait while a block's sum is added
     large_tile_epilogue: ClassVar[float] = 0.6  # so many elements of a thread hide its latencies
     statistic_instructions: ClassVar[int] = 8
@@ -239,8 +237,19 @@ class GpuTarget(Target):
 
     @property
     def tensor_memory_columns(self) -> float:
-        """Blackwell accumulates there, and other chips in registers."""
+        """How many it has for accumulators. Only Blackwell keeps them there."""
         return 512 if self.capability // 10 in (10, 11) else math.inf
+
+    @property
+    def access_cost(self) -> float:
+        return self.costs.global_access
+
+    def operand_sum_cost(self, dtype: torch.dtype) -> float:
+        return self.costs.operand_sum if dtype.itemsize == 2 else 0
+
+    def broadcast_evaluations(self, points: int, looped: Iterable[int]) -> int:
+        """Each thread computes the value for itself, but outside a loop over a long row."""
+        return points * math.prod(min(n, self.looped_tile) for n in looped) // self.thread_elements
 
     def uses_tensor_cores(self, dtype: torch.dtype, tf32: bool) -> bool:
         return dtype.itemsize <= 2 or (dtype == torch.float32 and tf32)
@@ -251,8 +260,9 @@ class GpuTarget(Target):
             return self.matrix_rate * 2 / (2 if is_widened else dtype.itemsize)
         return 2 * self.scalar_rate * (self.fp64_share if dtype == torch.float64 else 1)
 
-    def resident_programs(self, warps: int, registers: float, shared_bytes: int) -> int:
-        """How many programs fit a multiprocessor at once. Registers come in eights."""
+    def resident_programs(self, warps: int, registers: float = 0, shared_bytes: int = 0) -> int:
+        """By a thread's `registers`, which come in eights, and by the program's shared memory."""
+        registers = registers or self.typical_registers
         by_registers = self.registers // (math.ceil(registers / 8) * 8 * self.warp_size * warps)
         by_shared = (self.shared_bytes + 1024) // (shared_bytes + 1024)  # CUDA keeps 1 kB of each
         most = min(self.resident_warps // warps, self.most_resident_programs)

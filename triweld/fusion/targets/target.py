@@ -1,5 +1,8 @@
 """What the planner knows about a GPU or a CPU. Every hardware number is in this package.
 
+So is the policy for each kind of chip: a pass asks its target a question, and not for its class.
+Only a cost model that is for one kind, such as that of a GPU's registers, takes a subclass.
+
 An H100's rates are fitted to measurements. Those of other chips are round figures, until `triweld
 calibrate` replaces them.
 """
@@ -8,6 +11,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -23,7 +27,7 @@ Scalings = tuple[tuple[float, ...], ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Target(ABC):
-    """A *program* is one instance of a kernel's grid, as in Triton."""
+    """A chip to plan for. A *program* is one instance of a kernel's grid, as in Triton."""
 
     multiprocessors: int  # how many programs run at once: a GPU's SMs, or a CPU's threads
     cache_bytes: int  # of L2, over the whole chip
@@ -35,7 +39,21 @@ class Target(ABC):
     chip: str = ""  # the model at hand, if this target is that of a device
     is_calibrated: bool = False
 
+    # The forms of code that suit it.
     has_tensor_cores: ClassVar[bool] = False
+    runs_in_waves: ClassVar[bool] = False  # of programs, where a CPU's threads steal work
+    aligns_rows: ClassVar[bool] = False  # a row loads well only if it starts on 16 bytes
+    bundles_updates: ClassVar[bool] = False  # those of inputs share a launch at any size
+    convolves_in_strips: ClassVar[bool] = False  # a direct convolution's rows share their loads
+    sums_variances_in_fp64: ClassVar[bool] = False  # as eager does there
+    longest_unrolled_reduction: ClassVar[int] = 0  # that is written out, if it lies apart
+    fewest_unrolled_results: ClassVar[int] = 128  # of such a one, for each multiprocessor
+    most_direct_terms: ClassVar[float] = math.inf  # in the sum of a direct convolution
+    most_written_out_terms: ClassVar[int] = 9  # of a small one that could also loop, in strips
+    longest_window_run: ClassVar[int] = 0  # that a GEMM multiplies where it lies, a tap at a time
+    shortest_window_run: ClassVar[int] = 32
+    smallest_donated_bytes: ClassVar[float] = math.inf  # of an operand that a result may overwrite
+
     program_start_seconds: ClassVar[float]
     library_call_seconds: ClassVar[float] = 1e-5  # on the host, beyond a direct launch
     saturating_programs: ClassVar[int]  # for each multiprocessor, to use all of the bandwidth
@@ -48,6 +66,7 @@ class Target(ABC):
     special_function_instructions: ClassVar[int] = 10  # division, exp and roots
     library_function_instructions: ClassVar[int] = 20  # other functions of floats
     random_instructions: ClassVar[int] = 100  # Philox
+    access_instructions: ClassVar[int] = 0  # for the address of a load
 
     largest_recycled_bytes: ClassVar[int] = LARGEST_RECYCLED
 
@@ -55,6 +74,9 @@ class Target(ABC):
     longest_resident_row: ClassVar[int] = 8192  # elements, if it is loaded only once
     transpose_tile: ClassVar[int] = 64  # a square is contiguous whichever way a tensor lies
     shortest_tiled_axis: ClassVar[int] = 16
+    fewest_tiled_rows: ClassVar[int] = 0
+    pointwise_block: ClassVar[int]
+    loaded_tiles: ClassVar[float] = math.inf  # that one step of a loop, or an epilogue, may load
     widest_head: ClassVar[int] = 256  # the head dimension of attention
     attention_accumulator_columns: ClassVar[int] = 256
     longest_scanned_mask: ClassVar[int] = 8192  # keys, whose mask a program reads to skip blocks
@@ -79,6 +101,7 @@ class Target(ABC):
     span_of_keys: ClassVar[int] = 128  # the parts of split attention take so many in turn
     full_gemm_tile: ClassVar[int] = 64 * 128  # one of these for each multiprocessor fills the chip
     small_kernel_seconds: ClassVar[float]  # a kernel that takes no longer may share a launch
+    largest_peer: ClassVar[int] = -1  # in elements: results of one op that share a launch anyway
     largest_early_bytes: ClassVar[float] = math.inf  # that it makes long before they are read
 
     @property
@@ -89,15 +112,36 @@ class Target(ABC):
     def programs_to_fill(self) -> int:
         return self.saturating_programs * self.multiprocessors
 
+    @property
+    def access_cost(self) -> float:
+        """Of a load that is not vectorised, in instructions."""
+        return 1
+
+    def operand_sum_cost(self, dtype: torch.dtype) -> float:
+        """What summing an operand in a GEMM's main loop adds, as a share of its flops."""
+        return 0
+
+    def multiplies_in_pairs(self, dtype: torch.dtype) -> bool:
+        """Whether a CPU's GEMM takes that dtype two at a time, and so need not widen it."""
+        return False
+
+    def broadcast_evaluations(self, points: int, looped: Iterable[int]) -> int:
+        """How often a kernel repeats a value over so many points, and loops of those extents."""
+        return 0
+
+    def resident_programs(self, warps: int) -> int:
+        """How many programs fit a multiprocessor at once."""
+        return 1
+
     def is_starved_by(self, programs: int) -> bool:
         return programs < self.multiprocessors * 3 / 4
 
     def memory_seconds(self, moved: float, fresh: float) -> float:
-        """For the bytes that a launch moves. `fresh` are those that it writes to large buffers."""
+        """The time to move a launch's bytes. `fresh` are those that it writes to large buffers."""
         return moved / self.bandwidth
 
     def uses_tensor_cores(self, dtype: torch.dtype, tf32: bool) -> bool:
-        """On a CPU: whether the library would use its units for 16 bits."""
+        """Whether a GEMM runs on them. On a CPU they are the library's units for 16 bits."""
         return dtype.itemsize == 2
 
     def columns_at_once(self, dtype: torch.dtype) -> int:
@@ -106,7 +150,7 @@ class Target(ABC):
 
     @abstractmethod
     def flop_rate(self, dtype: torch.dtype, tf32: bool) -> float:
-        """For a GEMM with operands of `dtype`."""
+        """Flops a second, of a GEMM with operands of `dtype`."""
 
     @abstractmethod
     def makespan(self, seconds: float, programs: int, largest_share: float) -> float:
