@@ -25,6 +25,7 @@ from triweld.compiler.choosing.chooser import Chooser
 from triweld.compiler.grouping import Grouping, Passes, group
 from triweld.compiler.hints import Hints
 from triweld.compiler.layouts import Layout, Layouts, ranges_of
+from triweld.compiler.plan_cache import cached_plan, program_key
 from triweld.compiler.variants import Variant
 from triweld.fusion.offers import Offers
 from triweld.fusion.schedule.specialisation import Specialisation
@@ -75,6 +76,7 @@ class Executable:
         self.source, self.options, self._passes = source, passes.options, passes
         self._hints, self._target, self._has_setup = hints, target, has_setup
         self._first = functools.cache(lambda: self._group(hints, {}))
+        self._key = functools.cache(lambda: program_key(source))
         self._variants: dict[Hashable, _Loaded] = {}
         self._layouts = Layouts(source.inputs)
         self._calls: dict[Hashable, _Call] = {}
@@ -145,18 +147,20 @@ class Executable:
         return self.variant(layout, sizes, known).module(chooser), sizes
 
     def variant(self, layout: Layout, sizes: Mapping[str, int], known: Specialisation) -> Variant:
-        strides: dict[Value, Any] = dict(zip(self.source.inputs, concrete(layout.strides, sizes)))
-        call = Hints({name: sizes[name] for name in self.source.symbols}, strides, known.flags)
-        grouped = functools.partial(self.grouped, call)
+        grouped = functools.partial(self.grouped, self._call(layout, sizes, known))
         return Variant(grouped, layout.strides, known, layout.misaligned, self.options)
 
-    def grouped(self, call: Hints | None, answers: Mapping[str, str]) -> Grouping:
+    def grouped(self, call: Hints | None, answers: Mapping[Hashable, str]) -> Grouping:
         """The source, grouped by the first hints if they suit the call."""
         if call is not None and not self._hints.suit(call, self.source):
             return self._group(call, answers)
         return self._group(self._hints, answers) if answers else self._first()
 
-    def _group(self, hints: Hints, answers: Mapping[str, str]) -> Grouping:
+    def _call(self, layout: Layout, sizes: Mapping[str, int], known: Specialisation) -> Hints:
+        strides: dict[Value, Any] = dict(zip(self.source.inputs, concrete(layout.strides, sizes)))
+        return Hints({name: sizes[name] for name in self.source.symbols}, strides, known.flags)
+
+    def _group(self, hints: Hints, answers: Mapping[Hashable, str]) -> Grouping:
         options, model = self.options, TimeModel(self._target, hints.sizes, hints.flags.tf32)
         chosen = {
             name: getattr(options, name) for name in ("fuse", "gemm", "convolution", "attention")
@@ -208,9 +212,30 @@ class Executable:
         chooser = Chooser(self.options, known.target, known.flags, sizes, chip, is_first)
         variant = self.variant(layout, sizes, known)
         variant = dataclasses.replace(variant, checks_the_fit=bool(chip) and known.may_use_ptx)
-        plan = plan_of(variant.module(chooser))
+
+        def planned() -> Plan:
+            return plan_of(variant.module(chooser))
+
+        # An interpreter's user may be debugging a pass, and so may one who prints or adds passes.
+        is_plain = chip and not (
+            self.options.passes or self.options.debug or self._passes.keep_records
+        )
+        if is_plain and (key := self._key()):
+            call = self._call(layout, sizes, known)
+            hints = self._hints if self._hints.suit(call, self.source) else call
+            misaligned = [x in layout.misaligned for x in self.source.inputs]
+            settings = (
+                self.options,
+                self._target,
+                self._has_setup,
+                is_first,
+                hints.by_position(self.source),
+            )
+            plan = cached_plan((key, layout.strides, misaligned, known, settings), chooser, planned)
+        else:
+            plan = planned()
         function = engine.load(dataclasses.replace(plan, binaries=chooser.binaries))
-        setup = plan.setup and Setup(plan, engine.load(plan.setup))
+        setup = None if plan.setup is None else Setup(plan, engine.load(plan.setup))
         return _Loaded(dataclasses.replace(plan, kernels=(), steps=()), function, setup)
 
 

@@ -75,7 +75,8 @@ def group(
     if not program.nodes:
         return Grouping(program, None, (), {})
     added = [each for each in find_passes(passes.options.passes) if each.on_groups]
-    setup, later = None, [*GROUP, *added, *["specify_kernels"] * bool(added)]
+    later: list[str | Pass] = [*GROUP, *added, *["specify_kernels"] * bool(added)]
+    setup = None
     program, remarks = passes.run(LAY_OUT, program, settings.by_name())
     if has_setup:
         once, program = split_constant_work(program)

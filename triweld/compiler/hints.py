@@ -30,6 +30,10 @@ class Hints:
             return False
         return self._are_near(call) or (self._is_small(grouped) and call._is_small(grouped))
 
+    def by_position(self, program: Program) -> object:
+        """As plain values, which print the same in every process."""
+        return sorted(self.sizes.items()), list(map(self.strides.get, program.inputs)), self.flags
+
     def _is_small(self, grouped: Program) -> bool:
         """If so, nothing in it is worth a split."""
         model = TimeModel(hints=self.sizes)

@@ -120,4 +120,5 @@ def size_class(size: int) -> Range:
 
 
 def ranges_of(sizes: Mapping[str, int], layout: Layout) -> dict[str, Range]:
-    return {name: size_class(size) for name, size in sizes.items()} | dict(layout.ranges)
+    ranges = {name: size_class(size) for name, size in sizes.items()} | dict(layout.ranges)
+    return dict(sorted(ranges.items()))

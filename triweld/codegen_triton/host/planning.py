@@ -41,7 +41,7 @@ class _NotCode(Exception):
 
 
 def plan_of(module: Module) -> plan.Plan:
-    return _Planner(module).plan()
+    return _Planner(module).build()
 
 
 class _Planner:
@@ -55,7 +55,7 @@ class _Planner:
         self.constants: list[torch.Tensor] = []
         self.functions: list[Any] = []
 
-    def plan(self) -> plan.Plan:
+    def build(self) -> plan.Plan:
         module, known = self.module, self.module.specialisation
         donors = {
             x.node: overwritable_operands(x.node, x.kernel.schedules) for x in module.launches
@@ -83,14 +83,14 @@ class _Planner:
             arena_bytes=arena.size if arena else None,
             constants=tuple(self.constants),
             functions=tuple(self.functions),
-            setup=module.setup and plan_of(module.setup),
+            setup=None if module.setup is None else plan_of(module.setup),
             constant_inputs=tuple(k for k, x in enumerate(self.program.inputs) if x.const),
         )
 
     def _buffer(self, value: Value) -> plan.Buffer:
-        layout = map(self._sizes, (value.shape, self.module.strides.get(value, ())))
+        shape, strides = map(self._sizes, (value.shape, self.module.strides.get(value, ())))
         is_aligned = value not in self.module.misaligned
-        return plan.Buffer(value.dtype, *layout, is_number=value.weak, is_aligned=is_aligned)
+        return plan.Buffer(value.dtype, shape, strides, value.weak, is_aligned)
 
     def _steps(self, steps: Iterable[allocation.Step], offsets: Any) -> Iterator[plan.Step]:
         names: Any = self.names
@@ -98,7 +98,7 @@ class _Planner:
         for step in steps:
             match step:
                 case allocation.Allocate(value, reused, is_temporary, donor):
-                    buffers = map(names.get, (value, reused, donor))
+                    buffers = names[value], names.get(reused), names.get(donor)
                     yield plan.Allocate(*buffers, is_temporary, offsets.get(value))
                 case allocation.Rename(value, earlier):
                     yield plan.Rename(names[value], names[earlier])

@@ -160,7 +160,7 @@ def _smaller(config: KernelConfig, candidates: list[KernelConfig]) -> list[Kerne
 def _varied(configs: list[KernelConfig]) -> list[KernelConfig]:
     """In their order, but with each repeat of some blocks put back by a few places."""
     counts: Counter[tuple[int, ...]] = Counter()
-    ranks = []
+    ranks: list[tuple[int, int, KernelConfig]] = []
     for config in configs:
         if counts[shape := tuple(config.blocks.values())] < MOST_OF_ONE_SHAPE:
             ranks.append((len(counts) + 2 * counts[shape] - (shape in counts), len(ranks), config))

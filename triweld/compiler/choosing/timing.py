@@ -61,7 +61,7 @@ def fastest(contenders: Mapping[str, Contender], chip: Chip) -> dict[str, float]
         return {}
     most = min(room, first.bytes + MOST_ADDED_BYTES)
     with without_modes():
-        inputs = [_made_up(x, chip.device) for x in first.inputs]
+        inputs = [made_up(x, chip.device) for x in first.inputs]
         _fill(inputs, first.given, chip.device, is_exact=True)
         results = _checked({way: x for way, x in contenders.items() if x.bytes <= most}, inputs)
         _fill(inputs, first.given, chip.device, is_exact=False)
@@ -98,7 +98,7 @@ def _race(runs: Mapping[str, Callable[[], object]], chip: Chip) -> dict[str, flo
     return times
 
 
-def _made_up(buffer: Buffer, device: torch.device) -> Any:
+def made_up(buffer: Buffer, device: torch.device) -> Any:
     dtype, shape, strides, is_number, _ = buffer
     return 1 if is_number else torch.empty_strided(shape, strides, dtype=dtype, device=device)  # type: ignore[arg-type]
 

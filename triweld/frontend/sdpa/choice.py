@@ -6,7 +6,6 @@ This region is chosen before AOTAutograd runs, since a forward and its backward 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +19,7 @@ from torch.fx.node import map_arg
 
 from triweld.compiler import Options, Pipeline
 from triweld.compiler.choosing.chooser import Chooser, Region
-from triweld.compiler.choosing.timing import Contender
+from triweld.compiler.choosing.timing import Contender, made_up
 from triweld.compiler.engines import Interpreter
 from triweld.frontend.aten.decompositions import decompositions
 from triweld.frontend.fx.queries import origin_of, tensors_in
@@ -89,7 +88,7 @@ class _Attention(Region):
         self.call: Any = SdpaCall(*(_described(x, result.dtype) for x in examples))
         self._trained = [result.requires_grad and x.requires_grad for x in tensors_in(examples)]
         self._target, self._options, self._trains = target, options, result.requires_grad
-        self._buffers = [x for x in self.call if isinstance(x, Buffer)]
+        self._buffers: list[Any] = [x for x in self.call if isinstance(x, Buffer)]
         self._scores = math.prod(self.call.query.shape[:-1]) * self.call.key.shape[-2]
         self.flops = 4 * self._scores * self.call.query.shape[-1] * (3.5 if self._trains else 1)
         work = Work(sum(map(_bytes_of, self._buffers)), flops=self.flops, dtype=result.dtype)
@@ -112,34 +111,27 @@ class _Attention(Region):
 
     def contender(self, way: str, chooser: Chooser) -> Contender:
         assert chooser.chip is not None
-        device, held = chooser.chip.device, 3 * sum(map(_bytes_of, self._buffers))
-        facts = {"inputs": self._buffers, "is_random": bool(self.call.dropout_p)}
+        held, is_random = 3 * sum(map(_bytes_of, self._buffers)), bool(self.call.dropout_p)
         if way == "library":
-            stores_scores = self._is_math or self.call.dropout_p
-            step = functools.partial(self._step, F.scaled_dot_product_attention)
-            return Contender(
-                lambda xs, _: step(*xs),
-                bytes=held + 12 * self._scores * bool(stores_scores),
-                **facts,
-            )  # type: ignore[arg-type]
-        widens = self._is_math and self.call.query.dtype.itemsize == 2
-        step = functools.partial(self._step, functools.partial(decomposed_sdpa, widens=widens))
-        examples = [
-            torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=device)
-            for x in self._buffers
-        ]  # type: ignore[arg-type]
-        graph = make_fx(lambda *xs: step(*xs), decompositions(), tracing_mode="fake")(*examples)
-        graph.graph.eliminate_dead_code()
-        plain = dataclasses.replace(
-            self._options, mode="default", tuning=False, fallback="allow", debug=False
-        )
-        runner = GraphRunner(graph, "attention", Pipeline(plain))
-        return Contender(lambda xs, _: runner(xs.copy()), bytes=held, **facts)  # type: ignore[arg-type]
+            held += 12 * self._scores * (self._is_math or is_random)  # it then stores them
+            run: Any = functools.partial(self._step, F.scaled_dot_product_attention)
+        else:
+            run = self._compiled(chooser.chip.device)
+        return Contender(lambda xs, _: run(xs.copy()), self._buffers, held, is_random=is_random)
 
-    def _step(self, attend: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> Sequence[Any]:
+    def _compiled(self, device: torch.device) -> Callable[[list[Any]], Sequence[Any]]:
+        widens = self._is_math and self.call.query.dtype.itemsize == 2
+        attend = functools.partial(decomposed_sdpa, widens=widens)
+        tracer = make_fx(lambda *xs: self._step(attend, xs), decompositions(), tracing_mode="fake")
+        graph = tracer(*(made_up(x, device) for x in self._buffers))
+        graph.graph.eliminate_dead_code()
+        options = Options(target=self._target, engine=self._options.engine, tuning=False)
+        return GraphRunner(graph, "attention", Pipeline(options))
+
+    def _step(self, attend: Callable[..., torch.Tensor], tensors: Sequence[Any]) -> Sequence[Any]:
         leaves = [x.detach().requires_grad_(trains) for x, trains in zip(tensors, self._trained)]
         given, trained = iter(leaves), [x for x in leaves if x.requires_grad]
-        call = SdpaCall(*(next(given) if isinstance(x, Buffer) else x for x in self.call))
+        call = SdpaCall._make(next(given) if isinstance(x, Buffer) else x for x in self.call)
         drawing = [leaves[0].device] * leaves[0].is_cuda
         # Autograd's own thread may be the one that waits for this, in a checkpoint's backward.
         with (

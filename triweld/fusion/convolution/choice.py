@@ -54,20 +54,11 @@ def takes_the_kernel(node: Node, program: Program, settings: FusionSettings) -> 
         node.result,
         *(x for x in node.operands[1:2] if getattr(view_base(x), "const", False)),
     ]
+    strides = {**settings.strides, **{x: channels_last_strides(x.shape) for x in stored}}
     flops = 2 * model.guess(geometry_of(node).products)
-    ways = ("kernel", "library") if is_kernel else ("library", "kernel")
-    layouts = {x: channels_last_strides(x.shape) for x in stored}
-    offer = Offer(
-        "convolution",
-        program,
-        [node],
-        ways[: 2 if is_open and flops else 1],
-        model,
-        settings.strides,
-        flops,
-        reason,
-        layouts,
-    )
+    first, other = ("kernel", "library") if is_kernel else ("library", "kernel")
+    ways = [first, other] if is_open and flops else [first]
+    offer = Offer("convolution", program, [node], ways, strides, flops, reason)
     return settings.offers.way_for(offer) == "kernel"
 
 

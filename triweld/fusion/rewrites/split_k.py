@@ -122,7 +122,7 @@ def _best_cut(
     else:
         is_close = seconds < min(model.seconds(whole), SPLIT_MARGIN * library)
         ways = ["whole", "split", *others] if is_close else ["whole"]
-    offer = Offer("split", program, [node], ways, model, settings.strides, whole.flops)
+    offer = Offer("split", program, [node], ways, settings.strides, whole.flops)
     return best if settings.offers.way_for(offer) == "split" else None
 
 

@@ -79,7 +79,7 @@ def _wanted_splits(program: Program, settings: FusionSettings) -> dict[Node, Spl
             splits[kernels[node]][node] = split
     wanted: dict[Node, Split] = {}
     for each in splits.values():  # the reductions of one kernel go the same way
-        offer = Offer("split", program, list(each), ("split", "whole"), model, strides)
+        offer = Offer("split", program, list(each), ("split", "whole"), strides)
         wanted |= each if settings.offers.way_for(offer) == "split" else {}
     return wanted
 
