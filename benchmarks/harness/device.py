@@ -89,7 +89,7 @@ class Timer(ABC):
 
 
 class Device(NamedTuple):
-    """`name` says what its goals are set for. `columns` has each group's figures beside times."""
+    """A kind of device. `columns` gives each group's own figures, to show beside the times."""
 
     name: str
     rows: Callable[[], list[Row]]

@@ -44,11 +44,11 @@ class Trial:
 
     @property
     def measures_peak(self) -> bool:
-        """It takes a process that has only the one contender."""
+        """Whether it measures peak memory, which takes a process with only one contender."""
         return self.start == "cold" or (self.is_timed and not self.timer.alternates)
 
     def run(self, turns: Turns) -> Iterator[dict[str, Any]]:
-        """Again and again, all that it has found so far. Or else why the row is "skipped"."""
+        """Yield the findings so far after each stage, or else why the row is "skipped"."""
         with turns.alone(self.timer.release) if self.timer.alternates else contextlib.nullcontext():
             if self.caches is not None:
                 use_caches(self.caches)

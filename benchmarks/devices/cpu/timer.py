@@ -32,13 +32,14 @@ LEAST_ROUNDS = 6
 SAMPLING_SECONDS = {"workloads": 3.0, "gemm": 0.6, "memory": 1.5, "bf16": 1.5, "dynamic": 1.5}
 SAMPLING_SECONDS |= {"structured": 3.0, "images": 8.0, "narrow": 3.0, "generate": 0.0}
 THREAD_PASSES = 3  # thread counts alternate in stretches, since idle threads take time to wake
-PROBING_VARIABLE = "TRIWELD_BENCH_PROBES_THE_CPU"  # it has the workers' parent do so
+PROBING_VARIABLE = "TRIWELD_BENCH_PROBES_THE_CPU"  # read by `harness.preload`
 
 
 class CpuTimer(Timer):
-    """A user pays once for a machine when Inductor probes the CPU and precompiles its header.
+    """Times calls by the wall clock, and peaks by the resident size.
 
-    Counting that in each row would flatter Triweld, so both are done beforehand.
+    Inductor probes the CPU and precompiles its header beforehand. A user pays for that once for a
+    machine, so counting it in each row would flatter Triweld.
     """
 
     alternates = True
@@ -47,7 +48,7 @@ class CpuTimer(Timer):
         return {PROBING_VARIABLE: "1"} if runs_inductor else {}
 
     def describe(self, runs_inductor: bool, turns: Turns) -> Iterator[dict[str, Any]]:
-        """It has no bytes to share out, so that each trial runs alone."""
+        """Name the processor. It gives no free bytes, so that each trial runs alone."""
         with turns.alone(self.wait):
             if runs_inductor:
                 precompile_the_header()
@@ -66,7 +67,7 @@ class CpuTimer(Timer):
 
     @contextlib.contextmanager
     def compiling(self, caches: Path | None, turns: Turns) -> Iterator[dict[str, int]]:
-        """A command that builds a shared library counts as one compiled kernel."""
+        """Count the commands that build a shared library, as one compiled kernel each."""
         counts, commands, start_process = {}, [], subprocess.Popen.__init__
 
         def noting(process: subprocess.Popen, args: Any, *rest: Any, **options: Any) -> None:

@@ -38,7 +38,7 @@ class GpuTimer(Timer):
         }
 
     def describe(self, runs_inductor: bool, turns: Turns) -> Iterator[dict[str, Any]]:
-        """It also measures the ceilings: a large copy and a large bf16 product."""
+        """Name the card, and measure its ceilings: a large copy and a large bf16 product."""
         machine, size, free = self.machine, self.size, self.machine.free_bytes()
         with torch.device(machine.device):
             source = torch.randn(size(65536), size(8192), dtype=torch.bfloat16)
@@ -65,7 +65,7 @@ class GpuTimer(Timer):
 
     @contextlib.contextmanager
     def compiling(self, caches: Path | None, turns: Turns) -> Iterator[dict[str, int]]:
-        """A compiler waits for the device before it times a candidate. Its timings are counted."""
+        """Count new binaries and timings, and have a compiler wait for the device to time one."""
 
         def in_turn(timer: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(timer)
