@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from triweld.codegen_c.facts import Facts
-from triweld.codegen_c.ir import WRITES, Axes, Function, Node, limits
+from triweld.codegen_c.ir import WRITES, Function, Node, limits, seen_through
 
 
 @dataclass(frozen=True, order=True)
 class Bound:
-    """Only lanes before the first that fails `comparison` count."""
+    """An end of an axis: only lanes before the first that fails `comparison` count."""
 
     first: int
     limit: int
@@ -54,7 +54,7 @@ class Bounds:
         return *kept[:axis], self._padding(tile, identity(combiner, node.type))[axis], *kept[axis:]
 
     def depth(self, dot: Node) -> frozenset[Bound]:
-        """Both operands have to be zero beyond these, since zero times NaN is NaN."""
+        """The bounds of a GEMM's sum. Both operands are zero beyond, as zero times NaN is NaN."""
         left, right, _ = dot.operands
         return self._padding(left, 0)[1] & self._padding(right, 0)[0]
 
@@ -109,7 +109,7 @@ class Bounds:
             return
         domain = self.domain(node)
         if node.kind == "view":
-            yield node.operands[0], read_through(node.attribute, domain)
+            yield node.operands[0], seen_through(node.attribute, domain, frozenset())
         elif node.kind == "dot":
             (rows, columns), depth = domain, self.depth(node)
             yield from zip(node.operands, [(rows, depth), (depth, columns), domain])
@@ -119,21 +119,13 @@ class Bounds:
             yield from ((x, domain) for x in node.operands)
 
     def _in_scope(self, bounds: frozenset[Bound], node: Node) -> frozenset[Bound]:
-        """A tile that is made in front of a loop has to serve all of its iterations.
+        """The bounds that a tile may stop at. One made before a loop serves all its iterations.
 
         Nor can it stop at a number that is read from memory only later.
         """
-        facts, position = (
-            ((x, self.facts[x.comparison]) for x in bounds),
-            self.facts.positions[node],
-        )
-        return frozenset(
-            x for x, fact in facts if fact.loops <= node.loops and fact.known_after < position
-        )
-
-
-def read_through(axes: Axes, extents: Extents) -> Extents:
-    return tuple(frozenset() if axis is None else extents[axis] for axis in axes)
+        facts, position = self.facts, self.facts.positions[node]
+        known = (x for x in bounds if facts[x.comparison].known_after < position)
+        return frozenset(x for x in known if facts[x.comparison].loops <= node.loops)
 
 
 def identity(combiner: str, type: str) -> float | None:
@@ -142,9 +134,8 @@ def identity(combiner: str, type: str) -> float | None:
         return (floats | {"maxnumf": math.nan, "minnumf": math.nan}).get(combiner)
     lowest, highest = limits(type)
     zeros = dict.fromkeys(["addi", "ori", "xori", "maxui"], 0)
-    return (zeros | {"muli": 1, "andi": -1, "minui": -1, "maxsi": lowest, "minsi": highest}).get(
-        combiner
-    )
+    others = {"muli": 1, "andi": -1, "minui": -1, "maxsi": lowest, "minsi": highest}
+    return (zeros | others).get(combiner)
 
 
 def _whole(node: Node) -> Extents:

@@ -21,7 +21,7 @@ _FROM_MEMORY = ("load", "gather", "copy", "carried", "reduce", "scan", "dot")
 
 @dataclass(frozen=True)
 class Fact:
-    """Steps are exact where a tile is linear. Elsewhere they hold from one quotient to the next."""
+    """What is known of a tile. Unless it is linear, steps hold only between two quotients."""
 
     varies: frozenset[int]  # the axes along which its elements may differ
     steps: Steps  # from one element to the next along each axis, if that is a known number
@@ -35,7 +35,7 @@ class Fact:
 
 
 class Facts(dict[Node, Fact]):
-    """`ranges` holds the ends of each integer parameter, by its position."""
+    """Each node's fact. `ranges` holds the ends of each integer parameter, by its position."""
 
     def __init__(self, function: Function, ranges: Mapping[int, Interval], programs: int) -> None:
         self._ranges, self._programs = ranges, programs
@@ -167,7 +167,7 @@ class Facts(dict[Node, Fact]):
         return None
 
     def _is_a_fixed_scalar(self, node: Node) -> bool:
-        """An integer from memory, such as the end of a group, that later loops can read again."""
+        """Whether it is an integer from memory, such as a group's end, that can be read again."""
         is_addressed = node.kind == "load" and all(self[x].first is not None for x in node.operands)
         return not (node.shape or node.is_float) and (node.kind == "reduce" or is_addressed)
 

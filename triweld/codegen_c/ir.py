@@ -25,14 +25,15 @@ Beside the elementwise kinds, which keep MLIR's names, there are these:
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from triweld.support.errors import TriweldError
 
 # For each axis of a tile, the axis of its reader that walks it. None stays at the first element.
 Axes = tuple[int | None, ...]
+T = TypeVar("T", bound=Any)
 WRITES = ("store", "atomic_add")
 ARITHMETIC_SCANS = {"addf": "+", "addi": "+", "mulf": "*", "muli": "*"}
 
@@ -76,7 +77,7 @@ class Combination(NamedTuple):
 
 @dataclass(frozen=True)
 class Function:
-    """A parameter's type starts with `*` if it is a pointer. `messages` are those of asserts."""
+    """A kernel. A pointer's type starts with `*`, and `messages` are those of its asserts."""
 
     parameters: list[str]
     body: list[Node]
@@ -87,21 +88,21 @@ class Function:
         return list(walk(self.body))
 
 
-def walk(body: Iterable[Node]) -> Iterator[Node]:
+def walk(body: Iterable[T]) -> Iterator[T]:
     for node in body:
         yield node
         yield from walk(node.body)
 
 
-def composed(inner: Axes, outer: Axes) -> Axes:
-    """The axes of a tile that is read through `inner` by one that is read through `outer`."""
-    return tuple(None if axis is None else outer[axis] for axis in inner)
+def seen_through(axes: Axes, items: Sequence[T], fixed: T) -> tuple[T, ...]:
+    """A reader's `items` by the axes of the tile that it reads. `fixed` is for one that stays."""
+    return tuple(fixed if axis is None else items[axis] for axis in axes)
 
 
 def through_views(node: Node) -> tuple[Node, Axes]:
     axes = node.axes
     while node.kind == "view":
-        node, axes = node.operands[0], composed(node.attribute, axes)
+        node, axes = node.operands[0], seen_through(node.attribute, axes, None)
     return node, axes
 
 
@@ -110,7 +111,7 @@ def bits(type: str) -> int:
 
 
 def limits(type: str) -> tuple[int, int]:
-    """Of a signed integer. True is -1."""
+    """The lowest and the highest value of a signed integer type. True is -1."""
     return -(1 << bits(type) - 1), (1 << bits(type) - 1) - 1
 
 

@@ -7,16 +7,8 @@ from dataclasses import dataclass
 
 from triweld.codegen_c.bounds import Bounds
 from triweld.codegen_c.facts import Facts, Interval
-from triweld.codegen_c.ir import Function, Node, through_views
-from triweld.codegen_c.lanes import (
-    ORIGIN,
-    ZERO,
-    Coordinate,
-    Lanes,
-    Term,
-    counter_name,
-    seen_through,
-)
+from triweld.codegen_c.ir import Function, Node, seen_through, through_views
+from triweld.codegen_c.lanes import ORIGIN, ZERO, Coordinate, Lanes, Term, counter_name
 from triweld.codegen_c.layout import Layout
 from triweld.codegen_c.nest import block, extent, nest_code
 from triweld.codegen_c.parser import parse
@@ -28,7 +20,7 @@ from triweld.support.names import Namer
 
 @dataclass(frozen=True)
 class CKernel:
-    """The function returns zero, or one more than the position of a failed assert's message.
+    """A C function. It returns zero, or one more than the position of a failed assert's message.
 
     The source holds no text of the user's, so none can ever be taken for code.
     """
@@ -43,7 +35,7 @@ class CKernel:
 def lower(
     triton_ir: str, ranges: Mapping[int, Interval], programs: int, has_bf16_dot: bool
 ) -> CKernel:
-    """`ranges` holds the ends of the integer parameters. `programs` is the most in a launch."""
+    """Triton IR as C. `ranges` bounds the integer parameters, and `programs` the grid."""
     function = parse(triton_ir, has_bf16_dot)
     storage = Storage(function, Bounds(function, Facts(function, ranges, programs)))
     steps = order(function.body, storage)
@@ -80,7 +72,7 @@ class _Printer:
     def steps(self, steps: list[Step]) -> list[str]:
         lines = []
         for step in steps:
-            if step.sinks:
+            if step.roots:
                 lines += nest_code(step, self.layout, self.namer)
             else:
                 scalars = Lanes(self.layout, self.namer)
@@ -126,7 +118,7 @@ class _Printer:
         return block("", [*self._row_offsets(dot, scalars), *call]) if is_indirect else call
 
     def _row_offsets(self, dot: Node, scalars: Lanes) -> list[str]:
-        """A masked row points at zeros."""
+        """The code for a table of the left operand's rows. A masked row points at zeros."""
         left, (rows, _) = dot.operands[0], self.storage.bounds.domain(dot)
         lanes, count = Lanes(self.layout, self.namer, 1), extent(scalars, dot.shape[0], rows)
         point = Coordinate(Term("i0", 1), rows), Coordinate(ZERO, self.storage.bounds.depth(dot))
@@ -139,7 +131,8 @@ class _Printer:
         """Its address, and its strides from one row and from one column to the next."""
         base, axes = through_views(node)
         one = Coordinate(Term("1"))
-        points = [seen_through(axes, x) for x in ((ORIGIN, ORIGIN), (one, ORIGIN), (ORIGIN, one))]
+        corners = (ORIGIN, ORIGIN), (one, ORIGIN), (ORIGIN, one)
+        points = [seen_through(axes, x, ORIGIN) for x in corners]
         if base in self.storage.stored:
             name = self.layout.tiles[self.storage.owner(base)].name
             first, *nexts = (scalars.tile_offset(base, point)[1].code for point in points)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from triweld.codegen_c.bounds import Bound
 from triweld.codegen_c.facts import LINEAR
-from triweld.codegen_c.ir import Node
+from triweld.codegen_c.ir import Node, seen_through
 from triweld.codegen_c.layout import Layout
 from triweld.codegen_c.routines import MOST_INLINED, is_costly
 from triweld.codegen_c.storage import MOST_INDIRECT
@@ -25,7 +25,7 @@ SHORTEST_RUN = 4  # for shorter ones, a vector of indices is quicker
 
 
 class Term(NamedTuple):
-    """A vector if `step` is None. Otherwise a scalar: the first of the run, and the step."""
+    """A C expression: a vector if `step` is None, and else the first of a run with that step."""
 
     code: str
     level: int = 0  # the innermost loop that it varies with
@@ -43,7 +43,7 @@ ORIGIN = Coordinate(ZERO)
 
 
 class Lanes:
-    """The levels are the nest's top, its outer loops, the loop over runs, and the vector loop."""
+    """A nest's statements by level: its top, its outer loops, the runs, and the vector loop."""
 
     def __init__(
         self, layout: Layout, namer: Namer, outer_loops: int = 0, filled: Collection[Node] = ()
@@ -134,7 +134,7 @@ class Lanes:
         if self._is_in_memory(node) or self._is_within_bounds(node, point):
             return []
         if node.kind == "view":
-            return [(node.operands[0], seen_through(node.attribute, point))]
+            return [(node.operands[0], seen_through(node.attribute, point, ORIGIN))]
         skipped = {"induction": 2, "gather": 1}.get(node.kind, 0)
         return [(x, point) for x in node.operands[skipped:]]
 
@@ -171,7 +171,7 @@ class Lanes:
         return is_short and offset.step == 1 and mask.step == 0 and mask != TRUE
 
     def _read_or_zeros(self, load: Node, offset: Term, mask: Term) -> Term:
-        """The mask picks the address once, so that the vector loop has no branch."""
+        """A load whose mask picks the address once, so that the vector loop has no branch."""
         code = f"{mask.code} ? argument{load.attribute} + {offset.code} : ({load.type} *)zeros"
         first = self.define(f"const {load.type} *", code, max(offset.level, mask.level))
         return self.read(first.code, load.type, Term("0", first.level, 1), TRUE, ZERO)
@@ -207,11 +207,7 @@ class Lanes:
             return TRUE
         if node.kind == "select" and given[0] == TRUE:
             return given[1]
-        if (
-            node.kind == "select"
-            and given[0].step == 0
-            and (given[1].step, given[2].step) != (0, 0)
-        ):
+        if node.kind == "select" and given[0].step == 0 and any(x.step != 0 for x in given):
             yes, no = (self.vector(x, node.type) for x in given[1:])
             code = f"{given[0].code} ? {yes.code} : {no.code}"
             if node.is_float and node.operands[2].is_constant(0):  # one instruction, and no branch
@@ -273,10 +269,6 @@ class Lanes:
         line = f"end = start + MINIMUM(end - start, {length});"
         if line not in self.lines[self.run_level]:
             self.lines[self.run_level].append(line)
-
-
-def seen_through(axes: Sequence[int | None], point: Point) -> Point:
-    return tuple(ORIGIN if axis is None else point[axis] for axis in axes)
 
 
 def counter_name(induction: Node) -> str:

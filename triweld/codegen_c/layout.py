@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from triweld.codegen_c.ir import WRITES, Axes, Node
+from triweld.codegen_c.ir import WRITES, Axes, Node, walk
 from triweld.codegen_c.prefetch import plan_prefetches
 from triweld.codegen_c.routines import Routines
-from triweld.codegen_c.steps import Step, destination, flattened, reads_of
+from triweld.codegen_c.steps import Step, destination, reads_of
 from triweld.codegen_c.storage import Storage
 
 LINE = 64  # bytes
@@ -33,8 +33,8 @@ class Layout:
         self.size = 0  # bytes
         self.prefetches = plan_prefetches(steps, storage)
         self._inner_axis = dict.fromkeys(map(storage.owner, storage.indirect), 1)
-        everything = list(flattened(steps))
-        nests = [step for step in everything if step.sinks]
+        everything = list(walk(steps))
+        nests = [step for step in everything if step.roots]
         # Nests that touch the tensors choose first, and the tiles follow them.
         for nest in sorted(nests, key=lambda nest: not any(self._scattered(nest))):
             self._choose_axis(nest)
@@ -50,8 +50,8 @@ class Layout:
 
     def _choose_axis(self, nest: Step) -> None:
         scattered = self._scattered(nest)
-        reduced = [sink.attribute.axis for sink in nest.sinks if sink.kind == "reduce"]
-        scanned = [sink.attribute.axis for sink in nest.sinks if sink.kind == "scan"]
+        reduced = [root.attribute.axis for root in nest.roots if root.kind == "reduce"]
+        scanned = [root.attribute.axis for root in nest.roots if root.kind == "scan"]
 
         def cost(axis: int) -> float:
             length = nest.shape[axis]
@@ -76,12 +76,12 @@ class Layout:
         return [walked.count(axis) * (size > 1) for axis, size in enumerate(nest.shape)]
 
     def _tiles_of(self, nest: Step) -> Iterator[tuple[Node, Axes]]:
-        for sink in nest.sinks:
-            for leaf, axes in reads_of(sink, self.storage):
+        for root in nest.roots:
+            for leaf, axes in reads_of(root, self.storage):
                 if leaf in self.storage.stored:
                     yield self.storage.owner(leaf), axes
-            if sink.kind not in (*WRITES, "assert", "reduce"):
-                yield destination(sink, self.storage), sink.axes
+            if root.kind not in (*WRITES, "assert", "reduce"):
+                yield destination(root, self.storage), root.axes
 
     def _place(self, node: Node) -> None:
         itemsize = 8 if node.type.endswith("64") else 4

@@ -1,4 +1,4 @@
-"""One loop nest as C: its outer loops, its vector loop, and what each of its sinks writes."""
+"""One loop nest as C: its outer loops, its vector loop, and what each of its roots writes."""
 
 from __future__ import annotations
 
@@ -77,8 +77,8 @@ class _Nest:
     def code(self) -> list[str]:
         step, levels, scalars = self.step, self.lanes.lines, Lanes(self.layout, self.namer)
         counts = [extent(scalars, *pair) for pair in zip(step.shape, step.extents)] or ["1"]
-        for sink in step.sinks:
-            self._emit(sink)
+        for root in step.roots:
+            self._emit(root)
         for prefetch in self.layout.prefetches[step]:
             self._prefetch(prefetch)
         body = [*levels[-1], *self.writes]
@@ -106,24 +106,24 @@ class _Nest:
 
     def _may_repeat(self) -> bool:
         """Whether it only copies from tensors to tiles."""
-        return all(sink.kind == "load" for sink in self.step.sinks)
+        return all(root.kind == "load" for root in self.step.roots)
 
-    def _emit(self, sink: Node) -> None:
-        if sink.kind in WRITES:
-            offset, mask = (self.lanes.value(x, self.point) for x in sink.operands[:2])
-            value, adds = self._vector(sink.operands[2]), sink.kind == "atomic_add"
-            self._write(f"argument{sink.attribute}", sink.type, offset, mask, value, adds)
-        elif sink.kind == "assert":
-            holds = self._vector(sink.operands[0])
-            self.writes.append(f"if (any_false({holds}, count)) return {sink.attribute + 1};")
-        elif sink.kind == "reduce":
-            self._reduce(sink)
-        elif sink.kind == "scan" and sink.attribute.region:
-            self._scan_tuples(sink, sink.attribute.region)
-        elif sink.kind == "scan":
-            self._scan(sink)
-        elif (tile := destination(sink, self.layout.storage)) in self.layout.tiles:
-            source = sink if sink in self.step.filled else inputs_of(sink)[0]
+    def _emit(self, root: Node) -> None:
+        if root.kind in WRITES:
+            offset, mask = (self.lanes.value(x, self.point) for x in root.operands[:2])
+            value, adds = self._vector(root.operands[2]), root.kind == "atomic_add"
+            self._write(f"argument{root.attribute}", root.type, offset, mask, value, adds)
+        elif root.kind == "assert":
+            holds = self._vector(root.operands[0])
+            self.writes.append(f"if (any_false({holds}, count)) return {root.attribute + 1};")
+        elif root.kind == "reduce":
+            self._reduce(root)
+        elif root.kind == "scan" and root.attribute.region:
+            self._scan_tuples(root, root.attribute.region)
+        elif root.kind == "scan":
+            self._scan(root)
+        elif (tile := destination(root, self.layout.storage)) in self.layout.tiles:
+            source = root if root in self.step.filled else inputs_of(root)[0]
             self._write_tile(tile, self.point, self._vector(source))
 
     def _prefetch(self, prefetch: Prefetch) -> None:
@@ -149,7 +149,7 @@ class _Nest:
     def _write(
         self, pointer: str, type: str, offset: Term, mask: Term, value: str, adds: bool = False
     ) -> None:
-        """Sums need no atomic instruction: a kernel that has them runs on one thread."""
+        """Store or add. A sum needs no atomic instruction, as its kernel runs on one thread."""
         wanted = "1" if mask.step == 0 else f"{mask.code}[lane]"
         if mask.step == 0 and offset.step == 1:
             address = first_lane(pointer, offset)
@@ -159,80 +159,80 @@ class _Nest:
             line = f"{macro}({type}, {wanted}, {pointer}[{each_lane(offset)}], {value});"
         self.writes.append(f"if ({mask.code}) {line}" if mask.step == 0 and mask != TRUE else line)
 
-    def _reduce(self, sink: Node) -> None:
-        axis, kind = sink.attribute.axis, register(sink.type)
-        element, neutral = sink.operands[0], _neutral(sink)
+    def _reduce(self, root: Node) -> None:
+        axis, kind = root.attribute.axis, register(root.type)
+        element, neutral = root.operands[0], _neutral(root)
         kept = (*self.point[:axis], *self.point[axis + 1 :])
-        name, offset = self.lanes.tile_offset(sink, kept)
-        size = math.prod(sink.shape)
+        name, offset = self.lanes.tile_offset(root, kept)
+        size = math.prod(root.shape)
         self.before_nest.append(f"for (i32 i = 0; i < {size}; i++) {name}[i] = {neutral};")
         if axis == self.axis:
-            self._reduce_along(sink, f"{name}[{offset.code}]")
+            self._reduce_along(root, f"{name}[{offset.code}]")
             return
         so_far = self.lanes.read(name, kind, offset, TRUE, Term(f"splat_{kind}(0)", 0, None))
-        self._write_tile(sink, kept, _combined(sink, [so_far.code, self._vector(element)]))
-        if _is_an_fp32_sum(sink) and element.shape[axis] > LONGEST_SUM_ACROSS and len(kept) == 1:
+        self._write_tile(root, kept, _combined(root, [so_far.code, self._vector(element)]))
+        if _is_an_fp32_sum(root) and element.shape[axis] > LONGEST_SUM_ACROSS and len(kept) == 1:
             wide = self.namer.numbered("wide")
             self.before_nest.append(f"f64 {wide}[{size}] = {{0}};")
             is_due = f"i{axis} % {STRETCH_ACROSS} == {STRETCH_ACROSS - 1}"
             self.after_step[axis].append(f"if ({is_due}) carry_over({name}, {wide}, {size}, 0);")
             self.after_nest.append(f"carry_over({name}, {wide}, {size}, 1);")
 
-    def _reduce_along(self, sink: Node, result: str) -> None:
-        """Along the vector axis, in registers."""
-        kind, element, length = register(sink.type), sink.operands[0], self.step.shape[self.axis]
+    def _reduce_along(self, root: Node, result: str) -> None:
+        """Reduce along the vector axis, in registers."""
+        kind, element, length = register(root.type), root.operands[0], self.step.shape[self.axis]
         count = 1 if length <= 64 else ACCUMULATORS
         self.takes_turns |= count > 1
         total, *rest = totals = [self.namer.numbered("total") for _ in range(count)]
         turn = " ".join(f"{old} = {new};" for old, new in zip(totals, [*rest, "next"]))
-        if (sink.attribute.combiner, sink.type) == ("addf", "f64"):
+        if (root.attribute.combiner, root.type) == ("addf", "f64"):
             terms = f"first_lanes_f64(count, {self._vector(element)}, splat_f64(0))"
             self.before_row += [f"f64_sums {x} = {{0}};" for x in totals]
             self.writes.append(f"{{ f64_sums next = {total} + added_in_pairs({terms}); {turn} }}")
             self.after_row.append(f"{result} = total_of({' + '.join(totals)});")
             return
-        self.before_row += [f"{kind}v {x} = splat_{kind}({_neutral(sink)});" for x in totals]
-        combined = self._fused(sink, total) or _combined(sink, [total, self._vector(element)])
+        self.before_row += [f"{kind}v {x} = splat_{kind}({_neutral(root)});" for x in totals]
+        combined = self._fused(root, total) or _combined(root, [total, self._vector(element)])
         update = f"first_lanes_{kind}(count, {combined}, {total})"
         self.writes.append(f"{{ {kind}v next = {update}; {turn} }}")
-        if _is_an_fp32_sum(sink) and length > LONGEST_SUM_ALONG:
+        if _is_an_fp32_sum(root) and length > LONGEST_SUM_ALONG:
             wide = self.namer.numbered("wide")
             stretch = f"added_in_pairs(CONVERT({' + '.join(totals)}, f64v))"
             self.before_row.append(f"f64_sums {wide} = {{0}};")
             self.after_stretch += [f"{wide} += {stretch};", f"{' = '.join(totals)} = splat_f32(0);"]
             self.after_row.append(f"{result} = total_of({wide} + {stretch});")
             return
-        self.after_row += [f"{total} = {_combined(sink, [total, x])};" for x in rest]
-        self.after_row.append(f"FOLD({kind}, {total}, {_combined(sink, [total, 'other'])});")
+        self.after_row += [f"{total} = {_combined(root, [total, x])};" for x in rest]
+        self.after_row.append(f"FOLD({kind}, {total}, {_combined(root, [total, 'other'])});")
         self.after_row.append(f"{result} = {total}[0];")
 
-    def _fused(self, sink: Node, total: str) -> str | None:
-        """A sum of chains of `tl.fma` that start from zero can start each from its total."""
-        node, factors = sink.operands[0], []
+    def _fused(self, root: Node, total: str) -> str | None:
+        """`total` plus a chain of `tl.fma` that starts from zero, as that chain from `total`."""
+        node, factors = root.operands[0], []
         if node.kind == "select" and self.lanes.value(node.operands[0], self.point) == TRUE:
             node = node.operands[1]
         while node.kind == "fma" and node not in self.layout.storage.stored:
             *pair, node = node.operands
             factors.append(", ".join(map(self._vector, pair)))
-        if not _is_an_fp32_sum(sink) or not node.is_constant(0):
+        if not _is_an_fp32_sum(root) or not node.is_constant(0):
             return None
         return functools.reduce(lambda sum, x: f"multiply_add({x}, {sum})", factors, total)
 
-    def _scan(self, sink: Node) -> None:
-        """One element after another and floats in fp64, as torch does it on a CPU."""
-        value, kind = self._vector(sink.operands[0]), register(sink.type)
-        running, sign = self.namer.numbered("running"), ARITHMETIC_SCANS[sink.attribute.combiner]
-        self.before_row.append(f"{'f64' if sink.is_float else kind} {running} = {_neutral(sink)};")
-        name, offset = self.lanes.tile_offset(sink, self.point)
+    def _scan(self, root: Node) -> None:
+        """Scan one element after another, and floats in fp64, as torch does on a CPU."""
+        value, kind = self._vector(root.operands[0]), register(root.type)
+        running, sign = self.namer.numbered("running"), ARITHMETIC_SCANS[root.attribute.combiner]
+        self.before_row.append(f"{'f64' if root.is_float else kind} {running} = {_neutral(root)};")
+        name, offset = self.lanes.tile_offset(root, self.point)
         element = f"{name}[{each_lane(offset)}] = {running} {sign}= {value}[lane];"
         self.writes.append(f"for (i32 lane = 0; lane < count; lane++) {element}")
 
-    def _scan_tuples(self, sink: Node, region: Region) -> None:
-        """One element after another. Each is spread over a vector, which is what floats work on."""
+    def _scan_tuples(self, root: Node, region: Region) -> None:
+        """Scan one tuple after another. Each is spread over vectors, which floats work on."""
         names = {x: self.namer.numbered("s") for x in (*region.parameters, *region.body)}
         totals, given = (
-            region.parameters[: len(sink.operands)],
-            region.parameters[len(sink.operands) :],
+            region.parameters[: len(root.operands)],
+            region.parameters[len(root.operands) :],
         )
 
         def named(node: Node) -> str:
@@ -248,11 +248,11 @@ class _Nest:
         combining = [defined(x, expression(x, [*map(named, x.operands)], True)) for x in computed]
         combining += [f"__auto_type next{k} = {named(x)};" for k, x in enumerate(region.results)]
         combining += [f"{names[x]} = next{k};" for k, x in enumerate(given)]
-        name, offset = self.lanes.tile_offset(sink, self.point)
+        name, offset = self.lanes.tile_offset(root, self.point)
         step = [
             *(
                 defined(x, f"splat_{register(x.type)}({self._vector(tile)}[lane])")
-                for x, tile in zip(given, sink.operands)
+                for x, tile in zip(given, root.operands)
             ),
             *block(f"if ({begun})", combining),
             *(f"{names[total]} = {names[x]};" for total, x in zip(totals, given)),

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from triweld.codegen_c.facts import Fact
-from triweld.codegen_c.ir import Node, bits
-from triweld.codegen_c.steps import Step, flattened, inputs_of, tensor_accesses
+from triweld.codegen_c.ir import Node, bits, walk
+from triweld.codegen_c.steps import Step, inputs_of, tensor_accesses
 from triweld.codegen_c.storage import Storage
 
 FIRST_CACHE_SHARE, SECOND_CACHE_SHARE = 32 << 10, 256 << 10  # bytes that the next tiles may take
@@ -30,7 +30,7 @@ class Prefetch(NamedTuple):
 
 def plan_prefetches(steps: list[Step], storage: Storage) -> dict[Step, list[Prefetch]]:
     planned: dict[Step, list[Prefetch]] = defaultdict(list)
-    everything = list(flattened(steps))
+    everything = list(walk(steps))
     if any(step.node.kind == "dot" for step in everything):
         return planned  # a GEMM fetches its own operands, and would push out anything else
     bodies = [(None, steps), *((x.node, x.body) for x in everything if x.node.kind == "for")]
@@ -53,7 +53,7 @@ def _passes(body: list[Step]) -> Iterator[list[Step]]:
     """The nests over each matrix of lanes."""
     alike = defaultdict(list)
     for step in body:
-        if step.sinks and len(step.shape) == 2:
+        if step.roots and len(step.shape) == 2:
             alike[step.shape, step.extents].append(step)
     yield from alike.values()
 
@@ -61,8 +61,8 @@ def _passes(body: list[Step]) -> Iterator[list[Step]]:
 def _streams(passes: list[Step], loop: Node | None, storage: Storage) -> list[Node]:
     """One access for each range of memory that differs from this tile to the next."""
     found: dict[tuple[int, int], Node] = {}
-    for sink in (sink for nest in passes for sink in nest.sinks):
-        for access, axes in tensor_accesses(sink, storage):
+    for root in (root for nest in passes for root in nest.roots):
+        for access, axes in tensor_accesses(root, storage):
             offset = storage.facts[access.operands[0]]
             moves = loop.attribute in offset.loops if loop else offset.has_program
             if moves and offset.is_linear and _is_foreseeable(offset) and axes == (0, 1):
@@ -71,9 +71,9 @@ def _streams(passes: list[Step], loop: Node | None, storage: Storage) -> list[No
 
 
 def _ahead_in_each_run(nest: Step, loop: Node, storage: Storage) -> list[Prefetch]:
-    """For loads whose offsets have quotients, as in the parts of a column sum."""
+    """Prefetches for loads whose offsets have quotients, as in the parts of a column sum."""
     loads = {
-        x for sink in nest.sinks for x, _ in tensor_accesses(sink, storage) if x.kind == "load"
+        x for root in nest.roots for x, _ in tensor_accesses(root, storage) if x.kind == "load"
     }
     moving = (x for x in storage.facts if x in loads and len(x.shape) == 2)  # in the kernel's order
     offsets = ((x, storage.facts[x.operands[0]]) for x in moving)
@@ -85,14 +85,14 @@ def _ahead_in_each_run(nest: Step, loop: Node, storage: Storage) -> list[Prefetc
 
 
 def _is_foreseeable(offset: Fact) -> bool:
-    """Working out the next tile's address must load nothing, since there may be no next tile."""
+    """Whether the next tile's address takes no load. There may be no next tile."""
     return offset.first is not None and offset.known_after < 0
 
 
 def _work(nest: Step, storage: Storage) -> int:
-    seen, pending = set(nest.filled), [x for sink in nest.sinks for x in inputs_of(sink)]
+    seen, pending = set(nest.filled), [x for root in nest.roots for x in inputs_of(root)]
     while pending:
         if (node := pending.pop()) not in seen and node not in storage.stored:
             seen.add(node)
             pending += node.operands
-    return len(nest.sinks) + sum(map(storage.own_work, seen))
+    return len(nest.roots) + sum(map(storage.own_work, seen))

@@ -18,13 +18,13 @@ def is_costly(node: Node) -> bool:
 
 
 class Routines:
-    """One kernel's. Equal ops share one."""
+    """One kernel's routines. Equal ops share one."""
 
     def __init__(self) -> None:
         self._names: dict[tuple[str, str], str] = {}
 
     def name_of(self, node: Node) -> str:
-        """It takes and gives vectors."""
+        """The routine for an op, which takes and gives vectors."""
         names = [f"x{k}" for k in range(len(node.operands))]
         parameters = ", ".join(f"{register(x.type)}v {n}" for x, n in zip(node.operands, names))
         rest = f"({parameters}) {{ return {expression(node, names, as_vectors=True)}; }}"

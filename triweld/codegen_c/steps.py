@@ -1,6 +1,7 @@
 """The order of a kernel's work: loop nests over tiles, GEMMs, and control flow.
 
-Whatever writes a tile is a sink. Sinks over the same lanes share a nest where that is safe.
+Whatever writes to memory is the *root* of a fused nest. Roots over the same lanes share a nest
+where that is safe.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from triweld.codegen_c.storage import STATEMENTS, Storage
 
 
 class Access(NamedTuple):
-    """`place` is equal for two accesses that touch the same element in each iteration of a nest."""
+    """A read or a write. Two with one `place` touch the same element in each iteration."""
 
     memory: Node | int  # a tile, or a pointer's position
     place: Hashable
@@ -24,11 +25,11 @@ class Access(NamedTuple):
 
 @dataclass(eq=False)
 class Step:
-    """A nest if it has sinks. Otherwise `node` is a GEMM, or a loop or branch around `body`."""
+    """A nest if it has roots. Otherwise `node` is a GEMM, or a loop or branch around `body`."""
 
     node: Node
     accesses: set[Access]
-    sinks: list[Node] = field(default_factory=list)
+    roots: list[Node] = field(default_factory=list)
     shape: tuple[int, ...] = ()
     extents: Extents = ()
     strided: list[int] = field(default_factory=list)  # an axis for each access that skips along it
@@ -37,7 +38,7 @@ class Step:
     @property
     def filled(self) -> set[Node]:
         """The stored tiles that the nest computes lane by lane, and so has in registers."""
-        return {x for x in self.sinks if x.kind not in (*STATEMENTS, "reduce", "scan", "dot")}
+        return {x for x in self.roots if x.kind not in (*STATEMENTS, "reduce", "scan", "dot")}
 
 
 def order(body: list[Node], storage: Storage) -> list[Step]:
@@ -48,7 +49,7 @@ def order(body: list[Node], storage: Storage) -> list[Step]:
             accesses = _reads(node.operands, storage).union(*(x.accesses for x in inner))
             steps.append(Step(node, {x._replace(place=None) for x in accesses}, body=inner))
             continue
-        if _is_sink(node, storage):
+        if _is_root(node, storage):
             _join(steps, _nest(node, storage))
         if node.kind == "dot":
             store = storage.direct.get(node)
@@ -58,36 +59,30 @@ def order(body: list[Node], storage: Storage) -> list[Step]:
     return steps
 
 
-def flattened(steps: list[Step]) -> Iterator[Step]:
-    for step in steps:
-        yield step
-        yield from flattened(step.body)
+def inputs_of(root: Node) -> list[Node]:
+    """What a root reads. That of a GEMM sets its tile to the start that it adds to."""
+    return root.operands[2:] if root.kind == "dot" else root.operands
 
 
-def inputs_of(sink: Node) -> list[Node]:
-    """A GEMM's sink sets its tile to the start that it adds to."""
-    return sink.operands[2:] if sink.kind == "dot" else sink.operands
-
-
-def reads_of(sink: Node, storage: Storage) -> Iterator[tuple[Node, Axes]]:
-    if sink.kind == "gather":
-        yield from storage.reads_to_compute(sink)
+def reads_of(root: Node, storage: Storage) -> Iterator[tuple[Node, Axes]]:
+    if root.kind == "gather":
+        yield from storage.reads_to_compute(root)
         return
-    for operand in inputs_of(sink):
+    for operand in inputs_of(root):
         yield from storage.reads(operand)
 
 
-def tensor_accesses(sink: Node, storage: Storage) -> set[tuple[Node, Axes]]:
-    """The loads and stores that happen in a sink's nest."""
-    loads = {(leaf, axes) for leaf, axes in reads_of(sink, storage) if leaf not in storage.stored}
-    return loads | {(sink, sink.axes)} if sink.kind in ("load", *WRITES) else loads
+def tensor_accesses(root: Node, storage: Storage) -> set[tuple[Node, Axes]]:
+    """The loads and stores that happen in a root's nest."""
+    loads = {(leaf, axes) for leaf, axes in reads_of(root, storage) if leaf not in storage.stored}
+    return loads | {(root, root.axes)} if root.kind in ("load", *WRITES) else loads
 
 
-def destination(sink: Node, storage: Storage) -> Node:
-    return storage.owner(sink.attribute if sink.kind == "assign" else sink)
+def destination(root: Node, storage: Storage) -> Node:
+    return storage.owner(root.attribute if root.kind == "assign" else root)
 
 
-def _is_sink(node: Node, storage: Storage) -> bool:
+def _is_root(node: Node, storage: Storage) -> bool:
     if node in storage.direct.values():
         return False
     if node.kind in ("dot", "copy", "assign"):
@@ -97,28 +92,28 @@ def _is_sink(node: Node, storage: Storage) -> bool:
     return node.kind in STATEMENTS or (node in storage.stored and node.kind != "carried")
 
 
-def _nest(sink: Node, storage: Storage) -> Step:
-    shape = sink.operands[0].shape if sink.kind == "reduce" else sink.shape
+def _nest(root: Node, storage: Storage) -> Step:
+    shape = root.operands[0].shape if root.kind == "reduce" else root.shape
     same = tuple(range(len(shape)))
     accesses = {
         Access(storage.owner(leaf), same if axes == same else None)
-        for leaf, axes in reads_of(sink, storage)
+        for leaf, axes in reads_of(root, storage)
         if leaf in storage.stored
     }
-    if sink.kind in ("load", *WRITES):
-        place = None if sink.kind == "atomic_add" else sink.operands[0]
-        accesses.add(Access(sink.attribute, place, sink.kind in WRITES))
-    if sink.kind not in (*WRITES, "assert"):
-        place_in_tile = None if sink.kind in ("reduce", "scan") else same
-        accesses.add(Access(destination(sink, storage), place_in_tile, True))
-    return Step(sink, accesses, [sink], shape, storage.bounds.domain(sink), _strided(sink, storage))
+    if root.kind in ("load", *WRITES):
+        place = None if root.kind == "atomic_add" else root.operands[0]
+        accesses.add(Access(root.attribute, place, root.kind in WRITES))
+    if root.kind not in (*WRITES, "assert"):
+        place_in_tile = None if root.kind in ("reduce", "scan") else same
+        accesses.add(Access(destination(root, storage), place_in_tile, True))
+    return Step(root, accesses, [root], shape, storage.bounds.domain(root), _strided(root, storage))
 
 
-def _strided(sink: Node, storage: Storage) -> list[int]:
-    """The axes along which the sink's loads and stores are not to neighbouring elements."""
+def _strided(root: Node, storage: Storage) -> list[int]:
+    """The axes along which the root's loads and stores are not to neighbouring elements."""
     return [
         axis
-        for node, axes in tensor_accesses(sink, storage)
+        for node, axes in tensor_accesses(root, storage)
         for axis, step in zip(axes, storage.facts[node.operands[0]].steps)
         if axis is not None and step not in (0, 1)
     ]
@@ -130,7 +125,7 @@ def _reads(nodes: list[Node], storage: Storage) -> set[Access]:
 
 
 def _join(steps: list[Step], nest: Step) -> None:
-    """Move a sink back to the last nest over the same lanes, unless something is in its way."""
+    """Move a root back to the last nest over the same lanes, unless something is in its way."""
     for step in reversed(steps):
         conflicts = [
             (old, new)
@@ -139,7 +134,7 @@ def _join(steps: list[Step], nest: Step) -> None:
             if old.memory == new.memory and (old.is_write or new.is_write)
         ]
         if _are_alike(step, nest) and all(_is_harmless(old, new, step) for old, new in conflicts):
-            step.sinks += nest.sinks
+            step.roots += nest.roots
             step.strided += nest.strided
             step.accesses |= nest.accesses
             return
@@ -149,15 +144,15 @@ def _join(steps: list[Step], nest: Step) -> None:
 
 
 def _are_alike(step: Step, nest: Step) -> bool:
-    """Nests that walk memory along different axes stay apart, so that each keeps its vectors."""
-    if not step.sinks or (step.shape, step.extents) != (nest.shape, nest.extents):
+    """Whether two nests have the same lanes, and walk memory along the same axes."""
+    if not step.roots or (step.shape, step.extents) != (nest.shape, nest.extents):
         return False
     old, new = set(step.strided), set(nest.strided)
     return old <= new or new <= old
 
 
 def _is_harmless(old: Access, new: Access, step: Step) -> bool:
-    """A nest computes all of its values for a vector before it writes any."""
+    """Whether two accesses may share a nest, which computes a vector before it writes any."""
     if old.place is None or old.place != new.place:
         return False
     return not old.is_write or (not new.is_write and old.memory in step.filled)

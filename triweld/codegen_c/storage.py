@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from triweld.codegen_c.bounds import Bound, Bounds, read_through
-from triweld.codegen_c.ir import WRITES, Axes, Function, Node, composed, through_views
+from triweld.codegen_c.bounds import Bound, Bounds
+from triweld.codegen_c.ir import WRITES, Axes, Function, Node, seen_through, through_views
 
 ALWAYS_STORED = ("copy", "carried", "reduce", "scan", "dot")
 STATEMENTS = (*WRITES, "assert", "assign", "for", "if", "else")
@@ -69,17 +69,19 @@ class Storage:
         for k, operand in enumerate(node.operands):
             axes = node.attribute if node.kind == "view" else operand.axes
             axes = (None,) if (node.kind, k) == ("gather", 0) else axes
-            found |= {(leaf, composed(inner, axes)) for leaf, inner in self.reads(operand)}
+            found |= {
+                (leaf, seen_through(inner, axes, None)) for leaf, inner in self.reads(operand)
+            }
         return frozenset(found)
 
     def _store_operands(self, dot: Node) -> None:
-        """An operand that lies in memory at fixed strides is multiplied from there."""
+        """Store a GEMM's operands, but for those that lie in memory at fixed strides."""
         (rows, columns), depth = self.bounds.domain(dot), self.bounds.depth(dot)
         for operand, extents in zip(dot.operands, [(rows, depth), (depth, columns)]):
             base, axes = through_views(operand)
             if base.kind == "load" and base.type == dot.attribute:
                 offset, mask, _ = base.operands
-                pairs = zip(self.bounds.of_mask[mask], read_through(axes, extents))
+                pairs = zip(self.bounds.of_mask[mask], seen_through(axes, extents, frozenset()))
                 is_unmasked = mask in self.bounds.pure_masks and all(a <= b for a, b in pairs)
                 if is_unmasked and self.facts[offset].is_linear:
                     continue
@@ -89,7 +91,7 @@ class Storage:
                 self.stored.add(base)
 
     def _has_whole_rows(self, dot: Node, depth: frozenset[Bound]) -> bool:
-        """Each row of the left operand is contiguous in memory, or zero, as in a convolution."""
+        """Whether each row of the left operand is contiguous or zero, as in a convolution."""
         left = dot.operands[0]
         if left.kind != "load" or not left.type == dot.attribute != "bf16":
             return False
@@ -119,7 +121,7 @@ class Storage:
         return is_matrix and is_whole and dot.operands[2].is_constant(0)
 
     def _store_transposed(self, nodes: list[Node]) -> None:
-        """A load that runs across its store is first copied to a tile, whole lines at a time."""
+        """Store each load that runs across its store, so that it copies whole lines."""
         along: dict[Node, set[int]] = defaultdict(set)  # the axes that its stores are contiguous in
         for node in reversed(nodes):
             if node.kind in ("load", "store") and min(node.shape, default=0) >= SHORTEST_LINE:
@@ -133,11 +135,11 @@ class Storage:
                     along[operand] |= along[node]
 
     def _store_costly(self, nodes: list[Node]) -> None:
-        """A float is stored where it would otherwise be computed several times over."""
+        """Store each float that would otherwise be computed several times over."""
         readers: dict[Node, frozenset[Node]] = {}
         for node in reversed(nodes):
-            is_sink = node in self.stored or node.kind in STATEMENTS
-            readers[node] = frozenset([node]) if is_sink else self._readers(node, readers)
+            is_root = node in self.stored or node.kind in STATEMENTS
+            readers[node] = frozenset([node]) if is_root else self._readers(node, readers)
         work: dict[Node, int] = {}
         for node in nodes:
             total = self.own_work(node) + sum(work[x] for x in node.operands)
@@ -169,7 +171,7 @@ class Storage:
         return grows or any(map(self._is_broadcast, self.users[node]))
 
     def _accumulate_in_place(self, assignment: Node) -> None:
-        """A GEMM adds to the loop's variable itself, if nothing else reads the old value."""
+        """Let a GEMM add to the loop's variable itself, if nothing else reads the old value."""
         (copy,), carried = assignment.operands, assignment.attribute
         if copy.kind != "copy" or (dot := copy.operands[0]).kind != "dot":
             return
@@ -181,20 +183,15 @@ class Storage:
             self._shared |= {dot: carried, copy: carried}
 
     def _start_in_place(self, assignment: Node) -> None:
-        """A loop's variable takes over the tile of a product that nothing reads afterwards."""
+        """Let a loop's variable take over the tile of a product that nothing reads afterwards."""
         (start,), carried = assignment.operands, assignment.attribute
         is_own = start.kind in ("dot", "carried") and start.loops == assignment.loops
         if is_own and self._is_read_only_before(start, assignment):
             self._shared[carried] = start
 
     def _is_read_only_before(self, node: Node, last: Node) -> bool:
-        positions = self.facts.positions
-        return all(
-            positions[user] <= positions[last]
-            and (
-                user in self.stored
-                or user.kind in STATEMENTS
-                or self._is_read_only_before(user, last)
-            )
-            for user in self.users[node]
-        )
+        """Whether all that computes from `node` has been stored by the statement `last`."""
+        positions, users = self.facts.positions, self.users[node]
+        inlined = (x for x in users if x not in self.stored and x.kind not in STATEMENTS)
+        are_early = all(positions[user] <= positions[last] for user in users)
+        return are_early and all(self._is_read_only_before(x, last) for x in inlined)

@@ -43,7 +43,7 @@ _PREDICATES = {
     "eq": ("equal", False, False),
     "ne": ("equal", False, True),
 }
-_OPPOSITES = {"lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
+_FLOAT_PREDICATES = ("olt", "ogt", "ole", "oge", "oeq", "une")  # Triton's front end makes no other
 _SIGNS = {"less": "<", "at_most": "<=", "equal": "=="}
 
 
@@ -64,7 +64,7 @@ def literal(number: float, type: str) -> str:
 
 
 def works_on_scalars(node: Node) -> bool:
-    """Floats always go through vectors, so that an element's bits never depend on its place."""
+    """Whether an op can. Floats take vectors, so that their bits never depend on the lane."""
     return node.kind in _ON_SCALARS and not any(x.is_float for x in (node, *node.operands))
 
 
@@ -121,17 +121,12 @@ def _unwrapped(node: Node, operands: Sequence[str], v: str) -> str:
 
 
 def _comparison(predicate: str, operands: Sequence[str], source: str, v: str) -> str:
-    if predicate in ("ord", "uno", "one", "ueq"):
-        both = "(equal_{0}({1}, {1}) & equal_{0}({2}, {2}))"
-        apart = "(less_{0}({1}, {2}) | less_{0}({2}, {1}))"
-        code = (both if predicate in ("ord", "uno") else apart).format(source, *operands)
-        return "~" * (predicate[0] == "u") + code
-    relation = predicate[-2:]
-    holds_for_nan = source[0] + predicate[0] == "fu" and relation in _OPPOSITES
-    name, swaps, negates = _PREDICATES[_OPPOSITES[relation] if holds_for_nan else relation]
+    if source[0] == "f" and predicate not in _FLOAT_PREDICATES:
+        raise unsupported(f"the comparison {predicate}")
+    name, swaps, negates = _PREDICATES[predicate[-2:]]
     left, right = operands[::-1] if swaps else operands
     code = f"{name}_{source}({left}, {right})" if v else f"-({left} {_SIGNS[name]} {right})"
-    return "~" * (negates or holds_for_nan) + code
+    return "~" * negates + code
 
 
 def _function(node: Node, operands: Sequence[str]) -> str:

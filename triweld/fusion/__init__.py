@@ -1,5 +1,6 @@
 """Which ops share a kernel, and how it is scheduled. Importing this registers the passes."""
 
+# ruff: noqa: F401
 from triweld.fusion.attention import fusing
 from triweld.fusion.convolution import lowering
 from triweld.fusion.grouping import cluster, gemm_bundles, horizontal
@@ -16,22 +17,3 @@ from triweld.fusion.rewrites import (
     split_reductions,
     wide_variances,
 )
-
-__all__ = [
-    "attention_layouts",
-    "cluster",
-    "fusing",
-    "gemm_bundles",
-    "horizontal",
-    "in_place",
-    "lowering",
-    "narrow_operands",
-    "operand_layouts",
-    "packed_operands",
-    "partial_reductions",
-    "short_reductions",
-    "split_k",
-    "split_keys",
-    "split_reductions",
-    "wide_variances",
-]

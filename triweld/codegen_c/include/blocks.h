@@ -6,10 +6,12 @@
 
 #if REAL_BITS != 64
 #define FUSED_MULTIPLY_ADD "vfmadd231ps"
+#define EACH_LANE EACH_32_BITS
 typedef f32 real;
 typedef i32 indices __attribute__((vector_size(VECTOR_BYTES)));
 #else
 #define FUSED_MULTIPLY_ADD "vfmadd231pd"
+#define EACH_LANE EACH_64_BITS
 typedef f64 real;
 typedef i64 indices __attribute__((vector_size(VECTOR_BYTES)));
 #endif
@@ -18,16 +20,6 @@ typedef i64 indices __attribute__((vector_size(VECTOR_BYTES)));
 typedef real vector __attribute__((vector_size(VECTOR_BYTES)));
 typedef vector in_memory __attribute__((aligned(REAL_BYTES), may_alias));
 #define VECTOR_AT(address) (*(in_memory *)(address))
-
-#if WIDTH == 16
-#define EACH_LANE LIST_16
-#elif WIDTH == 8
-#define EACH_LANE LIST_8
-#elif WIDTH == 4
-#define EACH_LANE LIST_4
-#else
-#define EACH_LANE LIST_2
-#endif
 
 #define ROWS 6
 #if VECTOR_BYTES == 64 || defined(__aarch64__)  // 32 registers

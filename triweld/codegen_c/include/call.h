@@ -20,10 +20,16 @@ typedef double f64;
 
 #if defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
 #define VECTOR_BYTES 64
+#define EACH_32_BITS LIST_16
+#define EACH_64_BITS LIST_8
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define VECTOR_BYTES 32
+#define EACH_32_BITS LIST_8
+#define EACH_64_BITS LIST_4
 #else
 #define VECTOR_BYTES 16
+#define EACH_32_BITS LIST_4
+#define EACH_64_BITS LIST_2
 #endif
 
 // `f(lane, x)` for each of so many lanes, as a list.

@@ -6,13 +6,7 @@
 #include "call.h"
 
 #define LANES (VECTOR_BYTES / 4)
-#if LANES == 16
-#define EACH_LANE LIST_16
-#elif LANES == 8
-#define EACH_LANE LIST_8
-#else
-#define EACH_LANE LIST_4
-#endif
+#define EACH_LANE EACH_32_BITS
 
 #define VECTOR_OF(T) T __attribute__((vector_size(LANES * sizeof(T))))
 typedef VECTOR_OF(i32) i32v;

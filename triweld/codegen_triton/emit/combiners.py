@@ -52,7 +52,7 @@ def _after_earlier_blocks(
 
 
 def _last_column(tile: Term) -> str:
-    """The source of it: a sum of bits, since one of floats would lose the sign of a zero."""
+    """A tile's last column, as a sum of bits: one of floats would lose the sign of a zero."""
     bits = f"{tile.code}.to(tl.int{8 * tile.dtype.itemsize}, bitcast=True)"
     code = f"tl.sum(tl.where(r == start + R_BLOCK - 1, {bits}, 0), 1, keep_dims=True)"
     return f"{code}.to({triton_type(tile.dtype)}, bitcast=True)"

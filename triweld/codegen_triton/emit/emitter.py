@@ -103,7 +103,7 @@ class Emitter:
         return op.spelling(dtype)
 
     def _emit_anchor(self, node: Node, at: Index) -> Emission:
-        """A kind of kernel may emit some anchors where they are first read, such as scans."""
+        """Emit an anchor where it is first read, as some kinds of kernel do for scans or GEMMs."""
         raise AssertionError(f"no loop has computed {node}")
 
     def _wanted(self, request: Request) -> Emission:
@@ -280,7 +280,7 @@ class Emitter:
             self._require(node, is_valid, guards, "integer division by zero")
 
     def _require(self, node: Node, is_valid: Term, guards: Guards, message: str) -> None:
-        """It is an error if `is_valid` is false in a lane that is in use."""
+        """Assert that `is_valid` holds in each lane that is in use."""
         active = self.writer.mask_for(is_valid.loops, guards)
         code = f"{is_valid.code} | ~{active.code}" if active else is_valid.code
         if (key := f"{message}: {code}") not in self.writer.memo:

@@ -63,7 +63,7 @@ def accumulate_online(reducer: Reducer, node: Node, shifted: Shifted) -> Callabl
 
 
 def _softmax_step(reducer: Reducer, node: Node, x: Term) -> Finish:
-    """Each lane sums its weights. They share the row's maximum, so an element takes one `exp`."""
+    """Add to each lane's sum. Lanes share the row's maximum, so an element takes one `exp`."""
     softmax = OnlineSoftmax(reducer, node, x.dtype)
     total = reducer.carried(node, constant(0, x.dtype), reducer.tile)
     weights, rescaling = softmax.step(x)
@@ -95,7 +95,7 @@ def _welford_step(reducer: Reducer, node: Node, x: Term, mask: Value | None) -> 
     reducer.update(squares, f"{squares.code} + {deviation} * ({deviation} - {move})")
 
     def finish(final: Term) -> None:
-        """Chan's formula merges the lanes."""
+        """Merge the lanes by Chan's formula."""
         code = f"tl.where({count.code} > 0, {mean.code} - {final.code}, 0)"
         gap = writer.assign(code, x.dtype, tile).code
         code = f"{squares.code} + {count.code} * {gap} * {gap}"

@@ -19,7 +19,7 @@ _INFIX = re.compile(r"\{0\} \S+ \{1\}")
 
 
 class Term(NamedTuple):
-    """`code` needs no parentheses. `loops` are the variables that give it its block shape."""
+    """Source that needs no parentheses. `loops` are the variables that give it its shape."""
 
     code: str
     dtype: torch.dtype

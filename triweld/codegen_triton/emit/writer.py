@@ -73,7 +73,7 @@ class Scope:
 
 
 class Writer:
-    """`pointers` has the name of each of the kernel's tensors."""
+    """Writes one kernel. `pointers` has the name of each of its tensors."""
 
     def __init__(self, schedule: Schedule, program_id: str, pointers: Mapping[Value, str]) -> None:
         self.schedule, self.pointers, self.extents = schedule, pointers, dict(schedule.nest.extents)
@@ -97,7 +97,7 @@ class Writer:
 
     @property
     def open_variables(self) -> frozenset[str]:
-        """Those of the innermost loop that is being written."""
+        """The variables of the innermost loop that is being written."""
         return self._scopes[-1].variables
 
     def write(self, line: str, loops: frozenset[str] = frozenset()) -> None:

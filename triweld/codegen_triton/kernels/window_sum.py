@@ -16,7 +16,7 @@ _STRIPS = frozenset("m")
 
 
 def emit_window_sum(writer: Writer, nest: WindowSumNest) -> None:
-    """Until the epilogue, `m` counts strips and not pixels."""
+    """Sum each strip, and then run the epilogue for each row. Until then `m` counts strips."""
     scheduler = writer.schedule.scheduler
     assert isinstance(scheduler, WindowSumScheduler)
     result, height = nest.anchor.result, scheduler.strip_height

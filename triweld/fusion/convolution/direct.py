@@ -39,7 +39,7 @@ def is_direct(geometry: Geometry, target: Target) -> bool:
 
 
 def summed_over_the_window(gemm: ImplicitGemm, is_inside: Value) -> Value:
-    """A tap counts where it `is_inside` the image, since an infinite weight times zero is NaN.
+    """The sum written out. It skips taps outside the image: infinity times zero would be NaN.
 
     A long sum is several, so that each addition need not wait for the one before.
     """

@@ -25,7 +25,7 @@ from triweld.graph.symbolic.indexing import Shape
 
 
 class ImplicitGemm(NamedTuple):
-    """`[phases, groups, rows, depth]` and `[phases, groups, depth, columns]`.
+    """Two views to multiply: `[phases, groups, rows, depth]`, `[phases, groups, depth, columns]`.
 
     `arranged` gives their product the shape of the convolution's result.
     """

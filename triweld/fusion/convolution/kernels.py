@@ -27,7 +27,7 @@ _BY_TAPS = (0, 2, 1, 3)  # with the groups of each tap side by side
 
 
 def as_kernel_ops(node: Node, channels_last: ChannelsLast) -> Value:
-    """The bias is added before the one rounding."""
+    """The convolution's result from such ops. The bias is added before the one rounding."""
     is_empty = any(0 in x.shape for x in node.operands)
     total = filled_like(node.result, 0) if is_empty else _sum_of_products(node, channels_last)
     for bias in node.operands[2:]:
@@ -72,7 +72,7 @@ def _direct(node: Node, gemm: ImplicitGemm, model: TimeModel, is_large: bool) ->
 
 
 def _is_large(node: Node, model: TimeModel, is_narrow: bool) -> bool:
-    """Otherwise a copy's launch takes longer than loading each element of the operands alone."""
+    """Whether a copy's launch takes less than loading each element of the operands alone."""
     products = model.guess(geometry_of(node).products)
     if is_narrow:  # each product has its own loads
         products *= round(model.target.access_cost)
@@ -80,7 +80,7 @@ def _is_large(node: Node, model: TimeModel, is_narrow: bool) -> bool:
 
 
 def _prefers_weights_by_depth(node: Node, model: TimeModel) -> bool:
-    """A CPU's GEMM takes either order, and its copy is quickest with the channels innermost."""
+    """Whether to store them with the depth innermost. On a CPU, that is the quicker copy."""
     if model.target.has_tensor_cores:
         return model.target.uses_tensor_cores(node.result.dtype, model.tf32)
     return node.op is convolution

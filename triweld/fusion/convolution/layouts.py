@@ -14,7 +14,7 @@ from triweld.graph.symbolic.indexing import channels_last_strides, same_layout
 
 
 class ChannelsLast:
-    """Each image gets at most one such buffer."""
+    """The channels-last buffers of a program's images, at most one for each."""
 
     def __init__(self, settings: FusionSettings) -> None:
         self.settings = settings
@@ -32,7 +32,7 @@ class ChannelsLast:
         return x if self.is_layout_of(x) else self._buffer(x)
 
     def stored(self, x: Value) -> Value:
-        """The same at no cost, which is possible only if a kernel computes `x`."""
+        """`x` with channels last, if the kernel that computes it can store it so at no cost."""
         if not is_computed(x) or (x is not view_base(x) and self.is_layout_of(x)):
             return x
         self._unclaimed.add(self._buffer(x))
@@ -57,6 +57,6 @@ def images_of(node: Node) -> tuple[Value, ...]:
 
 
 def is_computed(x: Value) -> bool:
-    """By a kernel that can store it in any layout."""
+    """Whether a kernel computes `x`, and so can store it in any layout."""
     node = view_base(x).node
     return node is not None and is_fusible(node) and node.op not in (fill_constant, materialize)

@@ -12,7 +12,7 @@ from triweld.graph.symbolic.indexing import channels_last_strides, dense_strides
 
 
 def gains_from_channels_last(node: Node, readers: list[Node], target: Target) -> bool:
-    """Not if its result would then have to be copied. In one dimension torch has no such layout."""
+    """Whether the call is quicker so, with no copy of its result. In 1-D torch cannot do it."""
     wanted = [x.attrs["strides"] if x.op is materialize else None for x in readers]
     if node.result.rank == 3 or wanted == [dense_strides(node.result.shape)]:
         return False
@@ -20,7 +20,7 @@ def gains_from_channels_last(node: Node, readers: list[Node], target: Target) ->
 
 
 def as_library_call(node: Node, readers: list[Node], channels_last: ChannelsLast) -> Value:
-    """torch gives channels last if an operand has them. The next kernel adds the bias."""
+    """The call, with the layout that torch gives it. A kernel that follows adds the bias."""
     (a, b, *bias), shape = node.operands, node.result.shape
     steps = map(channels_last.steps, (a, b))
     is_last = len(shape) > 3 and any(x[1] == 1 and any(x[2:]) for x in steps)

@@ -41,7 +41,7 @@ def with_padded_channels(node: Node) -> Node | None:
 
 
 def without_the_padding(result: Value, original: Node) -> Value:
-    """Only a weight's gradient has any."""
+    """`result` cut back to the original's channels. Only a weight's gradient has more."""
     for axis, length in enumerate(original.result.shape[:2]):
         if result.shape[axis] != length:
             result = narrow(result, axis=axis, start=0, length=length)

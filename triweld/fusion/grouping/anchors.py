@@ -46,7 +46,7 @@ class Cluster:
 
 
 class AnchorSweep:
-    """Afterwards, each value whose index an anchor fixes has an `owner`. The rest are free."""
+    """Gives an `owner` to each value whose index an anchor fixes. The rest are free."""
 
     def __init__(self, program: Program, model: TimeModel, fuse: bool = True) -> None:
         self.fuse = fuse
@@ -121,7 +121,7 @@ class AnchorSweep:
         return None
 
     def _try_to_admit(self, node: Node, cluster: Cluster, nest: LoopNest) -> str | None:
-        """None if `node` has joined, and otherwise why it cannot."""
+        """Add `node` to the cluster, or else give the reason why it cannot join."""
         maps = (nest.index_maps[x] for x in node.operands if x in nest.index_maps)
         if len(nest.index_maps) >= MOST_OPS_IN_A_KERNEL or any(x.is_too_complex for x in maps):
             return KERNEL_IS_FULL
@@ -144,7 +144,7 @@ class AnchorSweep:
         return None
 
     def _join_as_an_operand_sum(self, node: Node) -> Cluster | None:
-        """If the GEMM comes later in the program, its cluster is opened here instead."""
+        """Add a sum to the GEMM whose operand it reads. A later GEMM's cluster opens here."""
         gemm = self._gemms.whose_operand_is_summed_by(node)
         if gemm is None or (gemm.operands[2:] and gemm not in self.cluster_of):
             return None
@@ -160,7 +160,7 @@ class AnchorSweep:
         return frozenset().union(*(self._dependencies.get(value, ()) for value in values))
 
     def _reduction_keys(self, node: Node) -> list[Hashable]:
-        """Reductions with a key in common have the same rows and read the same data or kernel."""
+        """Keys that reductions share if they have the same rows and read the same data."""
         shape = node.operands[0].shape
         rows = reduction_extents(node) if is_over_last_axes(node) else (shape, reduced_axes(node))
         return [(self.owner.get(root, root), rows) for root in self.roots_of(node)]

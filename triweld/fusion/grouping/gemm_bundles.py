@@ -31,7 +31,7 @@ from triweld.graph.symbolic.expressions import symbol
 
 @graph_pass(level=2, built_in=True)
 def bundle_gemms(program: Program, context: PassContext) -> Program:
-    """Only near neighbours meet, since a GEMM that waits keeps its operands in memory."""
+    """Let nearby independent GEMMs share a launch. One that waited would hold its operands."""
     settings = FusionSettings.of(context)
     if not settings.fuse or settings.gemm == "library":
         return program
@@ -45,7 +45,7 @@ def bundle_gemms(program: Program, context: PassContext) -> Program:
 
 
 def _join_a_neighbour(launches: list[list[Node]], times: _Times) -> None:
-    """The last launch moves up to an earlier one, or else that one moves down to it."""
+    """Move the last launch up to an earlier one, or else that one down to it."""
     last = launches[-1]
     for position in reversed(range(len(launches) - 1)[-FARTHEST_GEMM_MOVE:]):
         earlier, between = launches[position], launches[position + 1 : -1]
@@ -77,7 +77,7 @@ def _are_siblings(kernels: list[Node]) -> bool:
 
 
 def _are_independent(earlier: list[Node], later: list[Node]) -> bool:
-    """Nothing moves past an update in place, or past an op of torch's that has an effect."""
+    """Whether they may change places. Nothing moves past an update in place or an effect."""
     results: set[Value] = {value for node in earlier for value in node.results}
     has_effects = any(x.op.effect or _updates_in_place(x) for x in (*earlier, *later))
     return not has_effects and results.isdisjoint(x for node in later for x in node.operands)

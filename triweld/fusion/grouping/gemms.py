@@ -22,7 +22,7 @@ class GemmIndex:
         self._partners: dict[Node, Node] = {}  # from the later GEMM to the earlier
 
     def pair(self, meeting: Iterable[Value]) -> None:
-        """These values meet in one elementwise op. GEMMs among them that share an operand pair."""
+        """Pair the GEMMs that share an operand, among values that meet in one elementwise op."""
         gemms = filter(is_gemm, producers(meeting))
         for first, second in combinations(sorted(gemms, key=self._positions.__getitem__), 2):
             if second not in self._partners and share_an_operand(first, second):

@@ -30,7 +30,7 @@ _SMALL_KINDS = ("pointwise", "reduction", "scatter")
 
 @graph_pass(level=2, built_in=True)
 def bundle_small_kernels(program: Program, context: PassContext) -> Program:
-    """Each small kernel moves up into the earliest launch of small ones that it may join.
+    """Move each small kernel up into the earliest launch of small ones that it may join.
 
     If there is none, the latest such launch moves down to it, unless something has waited for that.
     """

@@ -134,7 +134,7 @@ class _Sweep:
         return use if self.fuse or not any(map(computes, first.nodes)) else None
 
     def _reason_to_store(self, node: Node, readers: list[Use], owner: Use | None) -> str | None:
-        """None if each of the `readers` should compute the value for itself."""
+        """Why to store the value, or None if each of the `readers` should compute it."""
         value = node.result
         if not readers or is_plain_view(value) or is_padded(value) or node.op is fill_constant:
             return None
@@ -158,12 +158,12 @@ class _Sweep:
         return "recomputing costs more than storing" if is_quicker else None
 
     def _share_of_a_launch(self, node: Node) -> float:
-        """What a kernel of its own would add, since a small one shares a launch with its peers."""
+        """The part of a launch that storing it would add. A small kernel shares one with peers."""
         key = self._peer_key(node)
         return 1 if key is None else 1 / min(self.peers[key], MOST_KERNELS_IN_A_LAUNCH)
 
     def _peer_key(self, node: Node) -> Hashable | None:
-        """Equal for a GPU's small results of one op that are ready together, as for each layer."""
+        """A key that small results of one op share if they are ready together, as in layers."""
         if self.model.guess(node.result.type.numel) > self.model.target.largest_peer:
             return None
         return node.op, self.anchors.rank_of_last_dependency(node.result)
@@ -195,7 +195,7 @@ class _Sweep:
         return [Reader(sum(evaluations), {x for each in uses for x in each.sources}, repeats)]
 
     def _pointwise_kernel(self, node: Node, position: int, readers: list[Use]) -> Use:
-        """A new one, or one that reads the same data, stores the same layout and runs in time."""
+        """A kernel to store it: a new one, or one with the same data and layout that is in time."""
         value = node.result
         order = self.model.memory_order(strides_of(value, self.strides))
         rank = (*self.anchors.rank_of_last_dependency(value)[:1], position)
@@ -214,7 +214,7 @@ class _Sweep:
         return use
 
     def _worth_sharing(self, node: Node) -> list[Value]:
-        """The tensors that it reads. On a GPU, numbers do not count if a bundle can take it.
+        """The tensors that it may share a kernel for. Numbers do not count if it can be bundled.
 
         Each thread would otherwise update many of an optimizer's tensors one after another, for
         the sake of one learning rate.
@@ -235,14 +235,14 @@ def _is_arithmetic(node: Node) -> bool:
 
 
 def _widens_an_operand(node: Node, use: Use) -> bool:
-    """An operand sum adds what its GEMM has loaded, so the cast before it stays in that kernel."""
+    """Whether `node` is the cast before an operand sum, which stays in that GEMM's kernel."""
     sums = use.cluster.nest.operand_sums if isinstance(use.cluster.nest, GemmNest) else ()
     is_summed = any(node.result is each.operands[0] for each in sums)
     return is_summed and node.op is cast and node.result.dtype == widened(node.operands[0].dtype)
 
 
 def _values_in_memory(program: Program, fused: Collection[Value]) -> dict[Value, str]:
-    """Those that have to be stored, each with the reason. A later reader's reason prevails."""
+    """The values that have to be stored, each with the reason. A later reader's prevails."""
     found = dict.fromkeys([*program.inputs, *program.outputs], "it is stored anyway, as a result")
     for node in program:
         if not is_fusible(node):

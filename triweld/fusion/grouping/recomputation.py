@@ -31,7 +31,7 @@ class Reader(NamedTuple):
 
 
 class Recomputation:
-    """`in_memory` has the values that are stored whatever is decided here."""
+    """A recipe for each elementwise value. Those `in_memory` are stored in any case."""
 
     def __init__(self, program: Program, model: TimeModel, in_memory: Collection[Value]) -> None:
         self.model, self._in_memory = model, in_memory
@@ -51,7 +51,7 @@ class Recomputation:
                 inlined[node.result] = recipe
 
     def prefers_storing(self, value: Value, readers: Collection[Reader], launches: float) -> bool:
-        """Storing takes `launches` more launches: 0 if some kernel computes the value anyway."""
+        """Whether storing is quicker. It adds `launches`: 0 if a kernel computes the value."""
         model, (sources, instructions, _) = self.model, self.recipes[value]
         numel, read, again, written = model.guess(value.type.numel), 0.0, 0.0, 0
         for source in sources:
@@ -90,7 +90,7 @@ class Recomputation:
         return model.seconds(loading) > model.target.launch_seconds
 
     def _loaded(self, value: Value) -> Recipe:
-        """A value with a single reader may yet be computed there, and then its slices are too."""
+        """The recipe of a load. It keeps the slices of a value that its one reader may compute."""
         is_private = value not in self._shared and value not in self._in_memory
         slices = self.recipes[value].slices if is_private and value in self.recipes else ()
         return Recipe(

@@ -115,7 +115,7 @@ class GemmNest(TiledNest):
 
 
 class GroupedGemmNest(GemmNest):
-    """With grouped rows, each tile lies within one group. With grouped depth, `b` is the group."""
+    """A GEMM in groups. A tile lies in one group of rows, or `b` counts groups of the depth."""
 
     kind = "grouped_matmul"
     streamed_operands = 3
@@ -130,12 +130,12 @@ class GroupedGemmNest(GemmNest):
 
 
 def _grouping(gemm: Node) -> Hashable:
-    """Equal for GEMMs whose tiles and steps can be cut alike."""
+    """A key that GEMMs share if their tiles and steps can be cut alike."""
     return group_ends(gemm), has_grouped_depth(gemm) and (contracted_size(gemm),)
 
 
 def average_extents(gemm: Node) -> dict[str, Size]:
-    """As a batch of dense GEMMs, with all groups of one size. `k` counts elements."""
+    """Its extents as a batch of dense GEMMs, with all groups of one size. `k` counts elements."""
     extents = dict(zip("bmn", map(product, matrix_axes(gemm))), k=contracted_size(gemm))
     for groups in (ends.shape[0] for ends in group_ends(gemm)):
         loop = "k" if has_grouped_depth(gemm) else "m"

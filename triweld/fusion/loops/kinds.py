@@ -34,7 +34,7 @@ _NESTS: dict[Op, type[LoopNest]] = {
 
 @functools.cache
 def nest_type(op: Op) -> type[LoopNest] | None:
-    """None for an op that is no anchor."""
+    """The kind of nest that an op opens, if it is an anchor."""
     return ReductionNest if isinstance(op, ReduceOrScan) else _NESTS.get(op)
 
 

@@ -67,7 +67,7 @@ class Accesses(NamedTuple):
 
 
 class LoopNest:
-    """A subclass for each kind of kernel names the loops, and says which anchors fit into them."""
+    """A kernel's loops. Each kind of kernel names its own, and says which anchors fit them."""
 
     kind: ClassVar[str]
     # So many leading operands of an anchor are loaded from memory, unless `operands` fuses them.
@@ -158,7 +158,7 @@ class LoopNest:
         return [(source, IndexMap(tuple(position), None, conditions)), *reads]
 
     def loops_in(self, at: Index) -> frozenset[str]:
-        """Those that an index varies with, also by way of the indices that a gather loads."""
+        """The loops that an index varies with, also by way of the indices that a gather loads."""
         return frozenset().union(*(self._loaded_indices.get(x, [x]) for x in variables_of(at)))
 
     def accesses(self, body: Program, memory_order: Callable[[Value], Axes]) -> Accesses:
@@ -185,7 +185,7 @@ class LoopNest:
         return earlier.shape == value.shape
 
     def _store_map(self, node: Node, in_use: Sequence[IndexMap], order: Axes) -> IndexMap:
-        """An output with no fixed index can be stored through any bijection.
+        """Where an output is stored. One with no fixed index can take any bijection.
 
         One that is `in_use` is best, since the kernel computes its operands there anyway.
         """
@@ -215,7 +215,7 @@ class LoopNest:
         return found if is_aligned else None
 
     def _is_at(self, value: Value, at: Index, loops: frozenset[str] | None) -> bool:
-        """The loops are compared too, since the index of one that runs once is just 0."""
+        """Whether `value` is computed at `at`, in those loops. One that runs once has index 0."""
         own, own_loops, _ = self.index_maps[value]
         is_same_element = own == at or flatten(own, value.shape) == flatten(at, value.shape)
         return is_same_element and set(own_loops or ()) <= set(loops or ())
@@ -233,7 +233,7 @@ class LoopNest:
 
 
 def _with_copies_first(body: Program) -> list[Node]:
-    """Each copy ahead of its operand's other readers, so that it can be stored where they read."""
+    """The nodes, with each copy ahead of its operand's other readers, to share their index."""
     places: dict[Node | None, float] = {}
     for position, node in enumerate(body.nodes):
         is_a_copy = node.op is materialize and node.operands[0].node in places

@@ -25,7 +25,7 @@ class OneHot(NamedTuple):
 
 
 def one_hot_sum(node: Node, nest: LoopNest) -> OneHot | None:
-    """If `node` sums floats that vary along the row only by way of one such mask."""
+    """The mask, if `node` sums floats that vary along the row only by way of that one."""
     if node.op is not reduce_sum or not node.result.dtype.is_floating_point:
         return None
     found: set[OneHot] = set()

@@ -42,7 +42,7 @@ class Prologue(NamedTuple):
 
     @staticmethod
     def of(operand: Value, is_loaded: Callable[[Value], bool]) -> Prologue:
-        """It stops early on more ops than a fused operand may have."""
+        """Trace an operand back to its loads. It stops at more ops than a fused one may have."""
         nodes, sources, pending = set[Node](), set[Value](), [operand]
         while pending and len(nodes) <= MOST_OPERAND_OPS:
             if (value := pending.pop()).node is None or is_loaded(value):
@@ -53,7 +53,7 @@ class Prologue(NamedTuple):
         return Prologue(operand, frozenset(nodes), frozenset(sources))
 
     def bytes_each(self, model: TimeModel) -> float:
-        """Loaded, for one element of the operand."""
+        """The bytes that are loaded for one element of the operand."""
         return sum(self._share(x, model) * x.dtype.itemsize for x in self.sources)
 
     def instructions_each(self, model: TimeModel) -> float:
@@ -65,7 +65,7 @@ class Prologue(NamedTuple):
 
 
 def fused_operands(program: Program, settings: FusionSettings) -> dict[Value, Prologue]:
-    """By the value that would otherwise be stored. Only GEMMs read it."""
+    """The prologue of each value that only GEMMs read, and that they compute as they load."""
     readers: dict[Value, list[tuple[Node, int]]] = defaultdict(list)
     for node in filter(is_gemm, program):
         for side, base in enumerate(map(loaded_base, node.operands[:2])):
@@ -106,7 +106,7 @@ def _may_be_in_a_prologue(node: Node) -> bool:
 
 
 def _stored_anyway(program: Program) -> set[Value]:
-    """These take no launch of their own: a GEMM or a reduction stores what follows it."""
+    """The values that are in memory at no cost, as is all that follows a GEMM or a reduction."""
     stored, following = set(program.outputs), set[Value]()
     for node in program:
         follows = isinstance(node.op, Pointwise | View) and not following.isdisjoint(node.operands)

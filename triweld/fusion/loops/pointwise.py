@@ -15,7 +15,7 @@ class PointwiseNest(LoopNest):
 
 
 class ScatterNest(LoopNest):
-    """The result of a `put` has no index in these loops, so no op can follow it here."""
+    """A loop over a `put`'s updates. Its result has no index here, so no op can follow it."""
 
     kind = "scatter"
 

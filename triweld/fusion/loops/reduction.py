@@ -35,7 +35,7 @@ PassMember = tuple[Node, Shifted | None]
 
 
 class ReductionNest(PartialReductions):
-    """With partial reductions, a program takes a part of the rows, and also sums their columns."""
+    """Rows and their elements. With partial reductions, a program also sums its rows' columns."""
 
     kind = "reduction"
     matrix_loops, part_axes = "xr", (0,)
@@ -88,7 +88,7 @@ class ReductionNest(PartialReductions):
         return IndexMap(result_index(node, at), self.grid)
 
     def _grown_map(self, index_map: IndexMap, shape: Shape, grown: list[int]) -> IndexMap | None:
-        """A row's result can be broadcast back along that row, as in a softmax."""
+        """The map of a row's result that is broadcast back along that row, as in a softmax."""
         if index_map.loops != self.grid or product(picked(shape, grown)) != self.extents["r"]:
             return None
         along_row = dict(zip(grown, self.index("r", picked(shape, grown))))

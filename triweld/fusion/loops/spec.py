@@ -17,7 +17,7 @@ _NESTS: WeakKeyDictionary[Program, LoopNest] = WeakKeyDictionary()  # a body nev
 
 
 def register_kind(kind: str, derive: Callable[[Program], LoopNest]) -> None:
-    """`derive` gives the nest of a body, or raises `NotOneKernel`."""
+    """Add a kind of kernel. `derive` gives the nest of a body, or raises `NotOneKernel`."""
     _DERIVATIONS[kind] = derive
     SPEC_RULES[kind] = functools.partial(_derived_spec, kind=kind)
 
@@ -28,7 +28,7 @@ def make_kernel(
     kind: str | None = None,
     reasons: Mapping[str, str] | None = None,
 ) -> Node:
-    """With no `kind`, it follows from the anchors."""
+    """A group of `body` with its spec. With no `kind`, that follows from the anchors."""
     spec = _derived_spec(body, None) if kind is None else SPEC_RULES[kind](body)
     return make_group(body, operands, spec, reasons)
 

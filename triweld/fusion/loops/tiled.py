@@ -54,7 +54,7 @@ class PartialReductions(LoopNest):
 
 
 class TiledNest(PartialReductions):
-    """A partial reduction here reduces each row of a tile, or else each column."""
+    """Tiles of a matrix. A partial reduction reduces each row of a tile, or each column."""
 
     matrix_loops = "mn"
     part_axes: ClassVar[tuple[int, ...]] = (0, 1)
@@ -113,12 +113,12 @@ class WindowSumNest(PixelNest):
 
     @property
     def rows(self) -> Size:
-        """Of one image."""
+        """The height of one image."""
         return self.anchor.result.shape[2]
 
     @property
     def taps(self) -> int:
-        """In each step."""
+        """How many taps each step takes."""
         taps = self.anchor.operands[0].shape[-1]
         assert isinstance(taps, int)
         return taps

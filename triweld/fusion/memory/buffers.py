@@ -46,7 +46,7 @@ def plan_buffers(program: Program, settings: FusionSettings) -> Program:
 
 
 def _cut_chains_of_views(program: Program) -> Program:
-    """A kernel cannot end at a view, so copies are put into a long chain of them."""
+    """Put copies into a long chain of views, since a kernel cannot end at a view."""
     lengths: Counter[Value] = Counter()
 
     def visit(node: Node) -> Value | None:

@@ -100,7 +100,7 @@ class _Dataflow:
         return len(self.users[scatter.operands[0]]) > 1 or scatter.operands[0] in self.returned
 
     def readers_before(self, scatter: Node, model: TimeModel) -> _Readers | None:
-        """None if the old contents themselves are wanted later, or a copy of them is cheaper."""
+        """What must precede a put. None if the old contents are wanted, or cheaper to copy."""
         old, end, found = scatter.operands[0], self.positions[scatter], _Readers([], [])
         early = [user for user in self.users[old] if self.positions[user] < end]
         if len(self.users[old]) > len(early) + 1 or old in self.returned:

@@ -91,7 +91,7 @@ def puts_in_place(program: Program) -> dict[Value, list[Node]]:
 
 
 def _aliasing_the_inputs(program: Program) -> Program:
-    """A library call's operand may be cut from a copy of a view. Cut it from the input instead."""
+    """Cut a library call's operand from the updated input, and not from a copy of its view."""
     in_place = {node for chain in puts_in_place(program).values() for node in chain}
     returned = set(program.outputs)
     buffers: dict[Value, Value] = {}
@@ -120,7 +120,7 @@ def _sole_writes(program: Program) -> dict[Value, Value]:
 
 
 def _are_small(steps: list[_Step], is_also_read: bool, model: TimeModel) -> bool:
-    """Overlays alone can share one kernel, which loads and stores all of the input."""
+    """Whether puts beat one kernel of overlays, which loads and stores all of the input."""
     if any(step.node.op is put for step in steps):
         return True
     patches = [step.node.operands[1] for step in steps if step.changes]

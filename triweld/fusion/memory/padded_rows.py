@@ -19,7 +19,7 @@ from triweld.graph.symbolic.indexing import Shape, dense_strides, replaced
 
 
 def padded_strides(shape: Shape, inner: int = -1) -> Shape:
-    """With the axis `inner` contiguous, and padded to a multiple of 16 elements."""
+    """Strides with the axis `inner` contiguous, and padded to a multiple of 16 elements."""
     inner %= len(shape)
     padded = replaced(shape, inner, ceil_divide(shape[inner], ALIGNMENT) * ALIGNMENT)
     return dense_strides(padded, [*(axis for axis in range(len(shape)) if axis != inner), inner])

@@ -157,7 +157,7 @@ def _wide_concats_as_writes(program: Program) -> Program:
 
 
 def _written(x: Value, pieces: Sequence[_Piece]) -> Value:
-    """Neighbouring pieces share a kernel, whether they come in rising or falling order."""
+    """`x` with the pieces put into it. Neighbours share a kernel, in rising or falling order."""
     merged = [pieces[0]]
     for piece in pieces[1:]:
         last = merged[-1]

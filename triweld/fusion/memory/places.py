@@ -67,12 +67,12 @@ def slice_under(assignment: Node, x: Value) -> Value:
 
 
 def is_shallow(place: Value) -> bool:
-    """Three more views turn a place into an index, and too long a chain would be stored."""
+    """Whether its chain of views has room for the three that turn it into an index."""
     return len(views_in(place)) + 3 <= LONGEST_VIEW_CHAIN
 
 
 def are_the_same_place(a: Value, b: Value) -> bool:
-    """For two views of one tensor."""
+    """Whether two views of one tensor name the same elements in the same order."""
     at, shape = counters(a.shape), view_base(a).shape
     offsets = (flatten(look_through_views(x, at)[1], shape) for x in (a, b))
     return a.shape == b.shape and len(set(offsets)) == 1

@@ -47,7 +47,7 @@ class _Slice(NamedTuple):
 
     @property
     def frame(self) -> Hashable:
-        """Equal for the terms that cut the same view of the whole along the same axis."""
+        """A key that terms share if they cut the same view of the whole along the same axis."""
         views = tuple((view.op, exact_key(view.attrs)) for view in self.views)
         return views, self.assignment.result.shape, self.assignment.attrs["axis"]
 
@@ -85,7 +85,7 @@ def _long_sums(program: Program, model: TimeModel) -> Program:
 
 
 def _sums_between_assignments(program: Program, model: TimeModel) -> Program:
-    """The gradient of a loop that assigns slices and reads them back clears and adds in turn.
+    """Make assignments of the sums in the gradient of a loop that writes and reads slices.
 
     With each sum as one more assignment, `piecewise.py` takes the whole chain.
     """
@@ -148,7 +148,7 @@ def _as_a_slice(term: Value) -> _Slice | None:
 
 
 def _as_a_scatter(term: Value) -> Node | None:
-    """The gradient of a gather."""
+    """The put, if the term adds into zeros as the gradient of a gather does."""
     node = term.made_by(put)
     return node if node and node.attrs["add"] and _is_zero(node.operands[0]) else None
 
@@ -194,7 +194,7 @@ def _summed(total: Value | None, terms: Sequence[Value], model: TimeModel) -> Va
 
 
 def _tiled(total: Value | None, terms: Sequence[Value], model: TimeModel) -> Value | None:
-    """A concat, with a part between each two edges of slices. None if they overlap too much."""
+    """The sum as a concat of the parts between slices' edges, unless they overlap too much."""
     slices = [x for x in map(_as_a_slice, terms) if x is not None]
     spans = [x.span or range(0) for x in slices]
     views, first, _ = slices[0]
@@ -226,7 +226,7 @@ def _tiled(total: Value | None, terms: Sequence[Value], model: TimeModel) -> Val
 
 
 def _one_by_one(total: Value, terms: Sequence[Value]) -> Value:
-    """Each term is added in place, to just the elements that it holds."""
+    """Add each term in place, to just the elements that it holds."""
     for term in terms:
         if (scatter := _as_a_scatter(term)) is not None:
             total = scatter.with_operands([total, *scatter.operands[1:]]).result

@@ -30,7 +30,7 @@ SHORTEST_ROW = 16  # a shorter one shares its cache lines with the element that 
 
 
 def scatters_as_puts(program: Program, inputs: Collection[Value], model: TimeModel) -> Program:
-    """For the scatters into those inputs, or into views and updates of them."""
+    """Make puts of the scatters into those inputs, or into views and updates of them."""
     versions = set(inputs)
 
     def visit(node: Node) -> Value | None:
@@ -78,7 +78,7 @@ def _widened_addition(rounding: Node) -> tuple[Value, Node] | None:
 
 
 def _added(x: Value, scatter: Node, model: TimeModel) -> Value | None:
-    """Updates that meet are found by comparing indices pairwise, and all write the same total."""
+    """The put with no atomics. Updates that meet are found pairwise, and write the same total."""
     (_, updates, *indices), wrap = scatter.operands, scatter.attrs["wrap"]
     at, walked = walked_positions(scatter)
     apart = tuple(axis for axis, i in enumerate(at) if i in walked)

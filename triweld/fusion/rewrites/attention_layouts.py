@@ -91,7 +91,7 @@ class _Layouts:
     def _copy(
         self, base: Value, source: _Source, nest: AttentionNest, is_summed: bool
     ) -> Value | None:
-        """Of the source in a better layout, if it has one that is worth the copy."""
+        """A copy of the source in a better layout, if it has one that is worth the copy."""
         x, model = viewed(base, source.before), self.model
         loops = [loop for loop in ("m", *HEAD_LOOPS) if loop in variables_of(source.at)]
         if len(loops) != 1 or not {nest.counter("j"), nest.counter(loops[0])} <= set(source.at):

@@ -30,7 +30,7 @@ from triweld.graph.symbolic.indexing import flatten, other_axes, picked
 
 
 class ColumnStatistics:
-    """`reductions` are the sums that can begin in a GEMM, which spares a pass over its result."""
+    """Finds the `reductions` that can begin in a GEMM, and so spare a pass over its result."""
 
     def __init__(
         self, candidates: list[Node], taken: set[Node], sweep: AnchorSweep, model: TimeModel

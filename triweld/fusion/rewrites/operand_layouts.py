@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Collection
 
 from triweld.fusion.loops.gemm import average_extents
 from triweld.fusion.loops.kinds import is_fusible
@@ -39,27 +40,25 @@ def lay_out_operands(program: Program, context: PassContext) -> Program:
     if not isinstance(gpu := settings.model.target, GpuTarget):
         return program
     gemms = (node for node in program if node.op is matmul and 0 not in node.result.shape)
-    wanted = {node: _better_strides(node, settings, gpu) for node in gemms}
     fused = fused_operands(program, settings)
-    for node, layouts in wanted.items():
-        wanted[node] = {
-            k: x for k, x in layouts.items() if view_base(node.operands[k]) not in fused
-        }
+    wanted = {node: _better_strides(node, fused, settings, gpu) for node in gemms}
     stored = functools.cache(lambda x, strides: materialize(x, strides=strides))
 
     def visit(node: Node, original: Node) -> Value | None:
         if not (layouts := wanted.get(original)):
             return None
-        operands = (
-            stored(x, layouts[k]) if k in layouts else x for k, x in enumerate(node.operands)
-        )
-        return node.with_operands(list(operands)).result
+        operands = list(node.operands)
+        for k, strides in layouts.items():
+            operands[k] = stored(operands[k], strides)
+        return node.with_operands(operands).result
 
     return program.rebuild_with_originals(visit) if any(wanted.values()) else program
 
 
-def _better_strides(gemm: Node, settings: FusionSettings, gpu: GpuTarget) -> dict[int, Shape]:
-    """By the position of the operand."""
+def _better_strides(
+    gemm: Node, fused: Collection[Value], settings: FusionSettings, gpu: GpuTarget
+) -> dict[int, Shape]:
+    """The strides to store operands with, by their position."""
     model, dtype, operands = settings.model, gemm.operands[0].dtype, gemm.operands[:2]
     flops = 2 * model.guess(gemm.result.type.numel * contracted_size(gemm))
     loop = Work(bytes=sum(map(model.bytes, operands)), flops=flops, dtype=dtype)
@@ -74,7 +73,7 @@ def _better_strides(gemm: Node, settings: FusionSettings, gpu: GpuTarget) -> dic
     found = {}
     for side, x in enumerate(operands):
         steps = likely_steps(x, settings.strides, model)
-        if 0 in steps[-2:] or is_windowed(x):
+        if 0 in steps[-2:] or is_windowed(x) or view_base(x) in fused:
             continue
         depth = x.rank - 1 - (gemm.attrs["transpose_y" if side else "transpose_x"] != bool(side))
         inner = wanted = x.rank - 2 if steps[-2] == 1 else x.rank - 1
@@ -97,7 +96,7 @@ def _better_strides(gemm: Node, settings: FusionSettings, gpu: GpuTarget) -> dic
 
 
 def _with_slow_loads(loop: Work, gemm: Node, side: int, model: TimeModel, gpu: GpuTarget) -> Work:
-    """Each tile loads the operand's elements one by one, and no pipeline hides its waits."""
+    """The loop's work if each tile loads that operand an element at a time, with no pipeline."""
     batch, *sides, depth = map(model.guess, average_extents(gemm).values())
     tiles = [math.ceil(n / gpu.typical_gemm_tile) for n in sides]
     waves = math.ceil(batch * math.prod(tiles) / gpu.programs_to_fill)

@@ -32,7 +32,7 @@ FIELDS = (8, 4, 2)
 
 @graph_pass(level=2, built_in=True)
 def unpack_operands(program: Program, context: PassContext) -> Program:
-    """The other operand is stored in the order in which such a loop reads it."""
+    """Loop over a packed operand's words, and store the other operand in that order."""
     settings = FusionSettings.of(context)
     fused, wanted = fused_operands(program, settings), dict[Node, tuple[int, Packing]]()
     for node in (x for x in program if fused and is_gemm(x) and not has_grouped_depth(x)):
@@ -55,7 +55,7 @@ def unpack_operands(program: Program, context: PassContext) -> Program:
 
 
 def _packing(gemm: Node, side: int, prologue: Prologue, model: TimeModel) -> Packing | None:
-    """One under which all the fields come from the same element of the largest tensor."""
+    """A packing under which all fields come from the same element of the largest tensor."""
     at = counters(gemm.result.shape)
     largest, depth = max(prologue.sources, key=model.bytes, default=None), contracted_size(gemm)
 
@@ -76,7 +76,7 @@ def _packing(gemm: Node, side: int, prologue: Prologue, model: TimeModel) -> Pac
 
 
 def _stored_by_fields(x: Value, packing: Packing) -> Value:
-    """Along its last axis, the elements for the first field come first."""
+    """A copy of `x` with the elements for the first field first, along its last axis."""
     *rows, depth = x.shape
     split = reshaped(x, (*rows, depth // (packing.fields * packing.run), *packing))
     *outer, group, field, lane = range(split.rank)

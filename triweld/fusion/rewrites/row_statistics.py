@@ -40,7 +40,7 @@ EXACT_POSITIONS = 1 << 24  # a tile keeps them in fp32
 
 
 class RowStatistics:
-    """`reductions` are those of each kernel that would read a GEMM's result only to reduce it."""
+    """Finds the `reductions` of each kernel that would read a GEMM's result only to reduce it."""
 
     def __init__(self, program: Program, sweep: AnchorSweep, target: Target) -> None:
         self.program, self.sweep, self.size = program, sweep, target.row_statistic_columns

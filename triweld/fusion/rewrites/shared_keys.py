@@ -25,7 +25,7 @@ from triweld.graph.symbolic.expressions import (
 
 
 def with_shared_keys(body: Program, nest: AttentionNest, model: TimeModel) -> Program:
-    """The body of an attention kernel whose GEMMs have the queries on the left."""
+    """The body with such heads merged. Its GEMMs have to have the queries on the left."""
     most = model.target.most_decoding_rows // max(model.guess(nest.extents["m"]), 1)
     group = next((n for n in range(most, 1, -1) if _share_their_keys(nest, n)), None)
     if group is not None:
@@ -37,7 +37,7 @@ def with_shared_keys(body: Program, nest: AttentionNest, model: TimeModel) -> Pr
 
 
 def batched_operand(gemm: Node, side: int) -> Value:
-    """With the result's batch as one axis, and as it is multiplied: a transpose is written out."""
+    """An operand as it is multiplied, with the result's batch as one axis."""
     x, batch = gemm.operands[side], gemm.result.shape[:-2]
     if gemm.attrs["transpose_y" if side else "transpose_x"]:
         x = transpose(x, order=last_two_swapped(x.rank))

@@ -27,7 +27,7 @@ from triweld.graph.symbolic.indexing import Shape, other_axes, replaced
 
 
 class Split(NamedTuple):
-    """The first step sees its operand as `[outer, parts, size, inner]`, and reduces `size`.
+    """How to cut rows. The first step sees `[outer, parts, size, inner]`, and reduces `size`.
 
     The three lists are positions in `subloops`, which has those of the rows and then of one row.
     """
@@ -45,7 +45,7 @@ class Split(NamedTuple):
 
 
 def reduced_in_parts(node: Node, split: Split, shifted: Shifted | None) -> Value:
-    """A `shifted` sum is taken around each part's own maximum or mean, and moved afterwards."""
+    """The reduction in two steps. A `shifted` sum begins around each part's maximum or mean."""
     op, steps = node.op, _Steps(node, split)
     assert isinstance(op, Reduce)
     if shifted is None:
@@ -68,7 +68,7 @@ def scanned_in_parts(node: Node, split: Split) -> Value:
 
 
 def _tuples_in_parts(node: Node, split: Split) -> Value:
-    """With no reduction to give a part's total, that is the last element of its scan."""
+    """A scan of tuples in two steps. A part's total is the last element of its own scan."""
     combine, axis, result = (node.attrs[name] for name in ("combine", "axis", "result"))
     parts = [unflattened(x, axis, (split.parts, split.size), 0) for x in node.operands]
     within = scanned(parts, combine, axis + 1)

@@ -126,7 +126,7 @@ class AttentionScheduler(Scheduler[AttentionNest]):
         return self.is_aligned and is_contiguous and not any(n % ALIGNMENT for n in divisors)
 
     def _gains_from_peeling(self, config: KernelConfig) -> bool:
-        """Only beside tensor cores, and with enough rows and keys, does a mask's time show.
+        """Whether a mask's time shows, as it does beside tensor cores with enough rows and keys.
 
         But a mask that has a block table may be costly, and the table says where it is needless.
         """
@@ -141,7 +141,7 @@ class AttentionScheduler(Scheduler[AttentionNest]):
         return programs < self.model.target.multiprocessors
 
     def _logical_indices(self) -> Iterable[Size]:
-        """The number of scores does not count: only dropout ever takes a flat index into them."""
+        """Those that the kernel computes. Only dropout takes a flat index into the scores."""
         return (part for index in self.nest.indices for part in _subexpressions(index))
 
 

@@ -37,7 +37,7 @@ class Addresses:
         return step_of(offset, loop, self.model)
 
     def gathered_loops(self, offset: Size) -> frozenset[str]:
-        """Those that move an offset only through an index that is loaded."""
+        """The loops that move an offset only through an index that is loaded."""
         return self.nest.loops_in((offset,)) - variables_of([offset])
 
     def whole_tiles(self) -> list[Value]:
@@ -53,19 +53,19 @@ class Addresses:
         return [(x, offset) for x, offset, loops in used if loop in loops and loops & {*others}]
 
     def contiguous_bytes(self, loop: str) -> int:
-        """Of the tensors whose elements are adjacent along `loop`."""
+        """The size of the tensors whose elements are adjacent along `loop`."""
         return sum(
             self.model.bytes(x) for x, offset in self.offsets if self.step(offset, loop) == 1
         )
 
     def uncoalesced_bytes(self) -> int:
-        """Of the tensors whose elements are adjacent along none of a tile's loops."""
+        """The size of the tensors whose elements are adjacent along none of a tile's loops."""
         tile = self.nest.domain - {"b"}
         steps = ((x, {abs(self.step(offset, loop)) for loop in tile}) for x, offset in self.offsets)
         return sum(self.model.bytes(x) for x, found in steps if 1 not in found and found != {0})
 
     def bytes_moved(self, model: TimeModel) -> int:
-        """At the sizes of `model`, with each input read once and each output written once."""
+        """The traffic at the sizes of `model`, with each tensor read or written once."""
         return sum(self.bytes_of_each(model).values())
 
     def bytes_of_each(self, model: TimeModel) -> dict[Value, int]:

@@ -27,7 +27,7 @@ class KernelConfig:
 
     @property
     def elements_per_thread(self) -> float:
-        """Of the tile over the first two loops, as far as an epilogue holds it at once."""
+        """A thread's share of the tile, as far as an epilogue holds it at once."""
         elements = math.prod([*self.blocks.values()][:2])
         return elements / (GpuTarget.warp_size * self.warps * (2 if self.subtiled else 1))
 

@@ -13,7 +13,7 @@ from triweld.graph.program import collect, producers
 
 
 def overwritable_operands(kernel: Node, schedules: Sequence[Schedule]) -> list[Value]:
-    """Those that it loads only at the address where it then stores its one result.
+    """The operands that a kernel loads only at the address where it then stores its result.
 
     A CPU's thread does that store last. A GPU donates none: several threads may hold one element.
     """

@@ -73,7 +73,7 @@ class GemmScheduler(Scheduler[GemmNest]):
         return ranked_configs(self._problem, self.model)
 
     def _as_dense(self, extents: dict[str, int]) -> dict[str, int]:
-        """Those of a batch of plain GEMMs that takes as much work."""
+        """The extents of a batch of plain GEMMs that takes as much work."""
         return extents
 
     def _has_descriptors(self) -> bool:
@@ -88,7 +88,7 @@ class GemmScheduler(Scheduler[GemmNest]):
 
     @property
     def _is_padded(self) -> bool:
-        """A window of one tap has no padding, and is a plain matrix."""
+        """Whether an operand has padding. A window of one tap has none, and is a plain matrix."""
         return any(read.conditions for read in self._operand_reads)
 
     @property
@@ -112,7 +112,7 @@ class GemmScheduler(Scheduler[GemmNest]):
         return run if is_long else None
 
     def _lengths(self, loop: str) -> list[Size]:
-        """Each GEMM of a chain has a `k` loop of its own."""
+        """A loop's extents: each GEMM of a chain has a `k` loop of its own."""
         return list(map(step_count, self.nest.gemms)) if loop == "k" else super()._lengths(loop)
 
     @property
@@ -172,7 +172,7 @@ class GemmScheduler(Scheduler[GemmNest]):
         )
 
     def _prologue_cost(self, side: int) -> PrologueCost | None:
-        """Of the costliest operand on that side. None if all are loaded as they are."""
+        """The cost of the costliest operand on that side. None if all are loaded as they are."""
         costs = []
         for node in self.nest.gemms:
             base = loaded_base(node.operands[side])
@@ -189,7 +189,7 @@ class GemmScheduler(Scheduler[GemmNest]):
         return max(costs, default=None)
 
     def _deepest_block(self) -> int | None:
-        """No quotient of `k` changes within it, so it has one scale. But it is a sector at least.
+        """The deepest block with one scale, as no quotient of `k` changes in it, or one sector.
 
         That is also its depth if it gathers each element, which takes an address for each.
         """
@@ -199,7 +199,7 @@ class GemmScheduler(Scheduler[GemmNest]):
         return min((n for n in depths if n >= least), default=None)
 
     def _register_budget(self, gpu: GpuTarget) -> int:
-        """Each load, store and temporary of the epilogue takes as many as an accumulator."""
+        """What the epilogue leaves for accumulators. Each of its tiles takes as many as one."""
         nest, instructions = self.nest, self._problem.epilogue_instructions
         only_stores = len(self.addresses.whole_tiles()) == 1 and not nest.reduction_reads
         if nest.partners:
@@ -221,7 +221,7 @@ class GemmScheduler(Scheduler[GemmNest]):
         return frozenset(loop for loop, is_whole in self._runs(True) or () if not is_whole)
 
     def _may_peel(self) -> bool:
-        """A load that does not vary with `k` would be hoisted out of the loop without its mask."""
+        """Whether each load varies with `k`. Any other would be hoisted without its mask."""
         operands = {loaded_base(x) for node in self.nest.gemms for x in node.operands[:2]}
         offsets = (offset for x, offset in self.addresses.offsets if x in operands)
         return not any(self._problem.prologues) and all(

@@ -33,7 +33,7 @@ def joint_configs(schedulers: Sequence[Scheduler[Any]]) -> tuple[float, list[Ker
 
 
 def configs_in_one_launch(schedulers: Sequence[Scheduler[Any]]) -> list[KernelConfig]:
-    """For any horizontal fusion. A launch has the most warps and the fewest stages of its parts."""
+    """A config for each part of a bundle, which has the most warps and fewest stages of them."""
     are_gemms = all(each.nest.kind == "matmul" for each in schedulers)
     is_joint = are_gemms and schedulers[0].model.target.runs_in_waves
     joint = joint_configs(schedulers)[1] if is_joint else []

@@ -26,7 +26,7 @@ MOST_TALL_TILES = 3  # that an epilogue loads and stores beside the largest accu
 
 
 def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]:
-    """By estimated time. But on a GPU, those that may spill or starve the chip come last."""
+    """The configs by estimated time. On a GPU, those that may spill or starve it come last."""
     target = model.target
 
     def seconds(config: KernelConfig) -> float:
@@ -76,7 +76,7 @@ def _is_short_of_registers(problem: GemmProblem, config: KernelConfig) -> bool:
 
 
 def best_work(problem: GemmProblem, model: TimeModel) -> Work:
-    """That of its first config."""
+    """The work of the problem's best config."""
     return gemm_work(problem, ranked_configs(problem, model)[0], model)
 
 
@@ -133,7 +133,7 @@ def _padding(extent: int, block: int) -> float:
 
 
 def _shrunk_to_fit(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> KernelConfig:
-    """A prologue leaves half of shared memory free, for Triton to change its tiles' layouts in."""
+    """`config` within shared memory. A prologue leaves half of it for changes of layout."""
     has_a_prologue = any(problem.prologues)
     while shared_bytes(problem, config, gpu) > gpu.shared_bytes // (2 if has_a_prologue else 1):
         depth = config.blocks["k"]
@@ -147,7 +147,7 @@ def _shrunk_to_fit(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -
 
 
 def _may_hide_its_epilogue(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> bool:
-    """Only a subtiled one stays within the registers that two programs leave each other."""
+    """Whether two programs can run at once, which takes the few registers of a subtiled one."""
     is_long = problem.epilogue_instructions > gpu.light_epilogue * problem.accumulators
     has_two = problem.tile_count(config) >= gpu.programs_to_fill and not config.persistent
     is_lean = (
@@ -179,7 +179,7 @@ def _variants(problem: GemmProblem, plain: KernelConfig, gpu: GpuTarget) -> Iter
 
 
 def _tensor_memory_columns(problem: GemmProblem, config: KernelConfig) -> int:
-    """An operand's sums are one more accumulator."""
+    """How many the accumulators take. An operand's sums are one more accumulator."""
     rows, columns, height = config.blocks["m"], config.blocks["n"], GpuTarget.tensor_memory_rows
     sums = (
         GpuTarget.operand_sum_columns

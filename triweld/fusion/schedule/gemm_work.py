@@ -19,7 +19,7 @@ from triweld.fusion.targets.time_model import TimeModel, Work
 
 
 class PrologueCost(NamedTuple):
-    """Of an operand that is computed, for one step of one row or column."""
+    """What computing an operand takes, for one step of one row or column."""
 
     bytes: int
     instructions: float
@@ -63,12 +63,12 @@ class GemmProblem(NamedTuple):
 
     @property
     def least_depth(self) -> int:
-        """Of a `tl.dot`, which takes at least 32 bytes."""
+        """The shallowest block of `k`: a `tl.dot` takes at least 32 bytes."""
         return SMALLEST_DOT_AXIS * (2 if self.dtype.itemsize == 1 else 1)
 
     @property
     def is_bound_by_a_prologue(self) -> bool:
-        """It then takes more warps to keep a multiprocessor busy."""
+        """Whether computing an operand takes more warps to keep a multiprocessor busy."""
         return any(each.instructions > 1 for each in self.prologues if each)
 
     def tile_count(self, config: KernelConfig) -> int:
@@ -76,7 +76,7 @@ class GemmProblem(NamedTuple):
         return self.extents["b"] * math.prod(tiles)
 
     def loaded_bytes(self, config: KernelConfig) -> int:
-        """By one tile, for each step along `k`."""
+        """The bytes that one tile loads for each step along `k`."""
         plain = self.fields * self.dtype.itemsize
         return sum(
             n * (x.bytes if x else plain) for n, x in zip(self.sides(config), self.prologues)
@@ -169,7 +169,7 @@ def _on_a_gpu(
 
 
 def _registers(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> float:
-    """A guess of one thread's. Triton loads all that the epilogue needs ahead of its first use."""
+    """A guess of a thread's registers. Triton loads all of the epilogue's tiles ahead."""
     elements = config.blocks["m"] * config.blocks["n"] / (gpu.warp_size * config.warps)
     each: float = problem.accumulators * (1 + problem.sums_by_blocks)
     each += gpu.epilogue_registers * max(problem.epilogue_bytes - 2, 0)
@@ -178,14 +178,14 @@ def _registers(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> fl
 
 
 def fits_twice(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> bool:
-    """If so, one program's epilogue overlaps the other's main loop."""
+    """Whether two programs fit, so that one's epilogue overlaps the other's main loop."""
     words = config.blocks["m"] * config.blocks["n"] * problem.accumulators
     has_registers = words <= gpu.registers // 4  # half of what each would have
     return has_registers and 2 * shared_bytes(problem, config, gpu) <= gpu.shared_bytes
 
 
 def shared_bytes(problem: GemmProblem, config: KernelConfig, gpu: GpuTarget) -> int:
-    """A persistent program stores one tile while it loads for the next, so it needs both."""
+    """A program's shared memory. A persistent one stores a tile while it loads for the next."""
     loads = problem.loaded_bytes(config) * config.blocks["k"] * config.stages
     computed = sum(count for count, _ in problem.computed(config))
     loads += computed * config.blocks["k"] * problem.fields * problem.dtype.itemsize

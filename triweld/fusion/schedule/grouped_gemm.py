@@ -17,7 +17,7 @@ class GroupedGemmScheduler(GemmScheduler):
 
     @property
     def spare_row_tiles(self) -> Size:
-        """Each group of rows may end in a ragged tile. Tiles that are left over do nothing."""
+        """One more tile for each group of rows, which may end in a ragged one. The rest idle."""
         nest = self.nest
         return smaller(nest.ends.shape[0], nest.extents["m"]) if nest.grouped_loop == "m" else 0
 
@@ -35,13 +35,13 @@ class GroupedGemmScheduler(GemmScheduler):
         return extents | {"b": groups, "m": math.ceil(extents["m"] / groups)}
 
     def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]:
-        """The unused part of a block costs nothing here, so it has room for a larger group."""
+        """Configs with room for twice the average group, since a block's unused part is free."""
         loop, extents = self.nest.grouped_loop, self._problem.extents
         roomy = {**extents, loop: min(2 * extents[loop], self.extents[loop])}
         return ranked_configs(self._problem._replace(extents=roomy), self.model)
 
     def _has_descriptors(self) -> bool:
-        """TMA may read on into the next group's rows, which are never stored, but not its depth."""
+        """Whether TMA can load. It may read on into the next group's rows, but not its depth."""
         is_by_rows = self.nest.grouped_loop == "m" and self._runs(in_the_main_loop=True) is not None
         return is_by_rows and super()._has_descriptors()
 
@@ -49,6 +49,6 @@ class GroupedGemmScheduler(GemmScheduler):
         return False
 
     def _runs(self, in_the_main_loop: bool) -> list[tuple[str, bool]] | None:
-        """A group may start anywhere."""
+        """As for a plain GEMM, but a group may start anywhere."""
         runs = super()._runs(in_the_main_loop)
         return None if any(loop == self.nest.grouped_loop for loop, _ in runs or ()) else runs

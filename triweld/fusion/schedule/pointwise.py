@@ -21,10 +21,10 @@ from triweld.graph.symbolic.indexing import Shape, next_power_of_two
 
 
 class PointwiseScheduler(Scheduler[LoopNest]):
-    """It also takes scatters, and the partial reductions of tiles."""
+    """Schedules pointwise kernels, scatters, and the partial reductions of tiles."""
 
     def work(self, config: KernelConfig, model: TimeModel) -> Work:
-        """A scatter's additions are taken to spread evenly over its target."""
+        """With a scatter's additions, which are taken to spread evenly over its target."""
         work = super().work(config, model)
         for node in (x for x in self.body if x.op is put and x.attrs["add"]):
             count = model.guess(node.operands[1].type.numel)
@@ -33,7 +33,7 @@ class PointwiseScheduler(Scheduler[LoopNest]):
         return work
 
     def _loops(self, nest: LoopNest) -> tuple[LoopNest, Addresses]:
-        """A flat loop follows the output's layout. If an input lies across it, tiles do better."""
+        """A flat loop in the output's layout, or tiles if an input lies across that."""
         flat = super()._loops(nest)[1]
         if not (isinstance(nest, PointwiseNest) and flat.uncoalesced_bytes()):
             return nest, flat

@@ -26,7 +26,7 @@ from triweld.graph.symbolic.indexing import flatten, inverse_order, next_power_o
 
 class ReductionScheduler(Scheduler[ReductionNest]):
     def work(self, config: KernelConfig, model: TimeModel) -> Work:
-        """Each further pass over a long row reads it again: from L2, if the rows in flight fit."""
+        """With each further pass over a long row, which is from L2 if the rows in flight fit."""
         work, rows = super().work(config, model), model.guess(self.nest.extents["x"])
         if part_size := self.nest.part_size:
             steps = (work.programs or 0) * math.ceil(part_size / config.blocks["x"])
@@ -50,7 +50,7 @@ class ReductionScheduler(Scheduler[ReductionNest]):
         return work._replace(bytes=work.bytes + again)
 
     def _loops(self, nest: ReductionNest) -> tuple[ReductionNest, Addresses]:
-        """Rows, and the elements of each, are visited in the order of the largest load."""
+        """Loops that visit the rows, and the elements of each, in the order of the largest load."""
         addresses, model = super()._loops(nest)[1], self.model
         loads = [each for each in addresses.offsets if each[0] in addresses.loads]
         if nest.part_size or not loads:
@@ -71,7 +71,7 @@ class ReductionScheduler(Scheduler[ReductionNest]):
         return (loop == "x" and self.nest.part_size) or config.blocks[loop]
 
     def _clipped(self, loop: str, block: int) -> int:
-        """A program that sums columns holds whole rows, and its blocks of them divide its part."""
+        """With column sums, a program holds whole rows, and its blocks of them divide its part."""
         if part_size := self.nest.part_size:
             whole_row = next_power_of_two(self.extents["r"])
             return whole_row if loop == "r" else math.gcd(max(block, 1), part_size)
@@ -82,7 +82,7 @@ class ReductionScheduler(Scheduler[ReductionNest]):
         return any(node.op is associative_scan for node in self.body)
 
     def _has_contiguous_rows(self) -> bool:
-        """Otherwise neighbouring rows are adjacent in memory, as when columns are summed."""
+        """Whether the reduced axis is the contiguous one, in most of the bytes."""
         return self.addresses.contiguous_bytes("r") >= self.addresses.contiguous_bytes("x")
 
     @functools.cached_property
@@ -93,13 +93,13 @@ class ReductionScheduler(Scheduler[ReductionNest]):
         return [x for x, at in tiles if addresses.step(at, "x") == 1 != addresses.step(at, "r")]
 
     def _gathers_across_rows(self) -> bool:
-        """The same of a tensor whose index along the row is loaded, as for a token's experts."""
+        """Whether rows are adjacent in a tensor that is gathered along them, as experts are."""
         addresses = self.addresses
         offsets = (at for _, at in addresses.offsets if "r" in addresses.gathered_loops(at))
         return any(addresses.step(at, "x") == 1 for at in offsets)
 
     def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
-        """After the best come TorchInductor's choice, and a row that stays in registers."""
+        """The best config, TorchInductor's choice, a row that stays in registers, and others."""
         best, row = self._best_on(gpu), next_power_of_two(self.extents["r"])
         if self.nest.part_size:
             return self._around(best, gpu.row_scalings)
@@ -162,7 +162,7 @@ class ReductionScheduler(Scheduler[ReductionNest]):
         return dataclasses.replace(config, peeled=peeled, most_registers=most)
 
     def _most_registers(self, steps: int, gpu: GpuTarget) -> int | None:
-        """ptxas unrolls a short sum of 16-bit columns. Unless told, it then spills a little."""
+        """A limit for a short sum of 16-bit columns, which ptxas would unroll and spill."""
         itemsizes = [x.dtype.itemsize for x in self._loaded_across_rows]
         is_one_sum = len(self.nest.reduction_reads) == len(self.addresses.loads) == 1
         is_unrolled = itemsizes == [2] and is_one_sum and steps in gpu.unrolled_sum_steps

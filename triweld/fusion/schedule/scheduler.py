@@ -66,7 +66,7 @@ class Scheduler(ABC, Generic[Nest]):
         return product(self._blocks_of(loop, config) for loop in sorted(self.nest.grid))
 
     def work(self, config: KernelConfig, model: TimeModel) -> Work:
-        """At the sizes of `model`."""
+        """What a launch with `config` does, at the sizes of `model`."""
         elements = model.guess(product(self.nest.extents[loop] for loop in self.nest.domain))
         new = (model.bytes(x) for x in self.body.outputs if overwritten(x) is None)
         # An op on a row's statistics, or on a broadcast operand, is not repeated for each element.
@@ -84,7 +84,7 @@ class Scheduler(ABC, Generic[Nest]):
         )
 
     def masked_loops(self, config: KernelConfig) -> frozenset[str]:
-        """Those whose last block may be ragged."""
+        """The loops whose last block may be ragged."""
         steps = {loop: self._step(loop, config) for loop in config.blocks}
         return frozenset(
             loop

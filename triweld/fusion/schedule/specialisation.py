@@ -17,7 +17,7 @@ from triweld.support.flags import DEFAULT_FLAGS, Flags
 
 @dataclass(frozen=True)
 class Specialisation:
-    """Each symbol lies in its range. If 16 divides the upper bound, it also divides the symbol."""
+    """A target and a range for each symbol. If 16 divides its top, 16 divides the symbol."""
 
     target: Target
     ranges: Mapping[str, tuple[int, int]]
@@ -41,7 +41,7 @@ class Specialisation:
 
     @property
     def runs_on_a_cpu(self) -> bool:
-        """Natively or in the interpreter, unless that is to run exactly what a GPU would."""
+        """Whether the kernel is for a CPU, and not to run exactly what a GPU would."""
         return self.large_blocks or not self.may_use_ptx
 
     @property
@@ -83,6 +83,6 @@ class Specialisation:
 
     @property
     def model(self) -> TimeModel:
-        """With each size at its largest."""
+        """The time model, with each size at its largest."""
         hints = {name: high for name, (_, high) in self.ranges.items()}
         return TimeModel(self.target, hints, self.tf32)

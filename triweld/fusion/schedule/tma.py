@@ -46,13 +46,13 @@ def have_descriptors(accesses: Iterable[tuple[Value, Size]], known: Specialisati
 def tma_access(
     offset: Size, itemsize: int, known: Specialisation, is_a_store: bool = False
 ) -> TmaAccess | None:
-    """There is one if `offset` is linear in two of a tile's loops, one of them with stride 1."""
+    """The access, if `offset` is linear in two of a tile's loops, one of them with stride 1."""
     access = _access(offset, itemsize, known, is_a_store)
     return access if access and len(access.loops) == 2 else None
 
 
 def key_vector_access(offset: Size, itemsize: int, known: Specialisation) -> TmaAccess | None:
-    """For a load of one element for each of attention's keys, which lie side by side."""
+    """The access of one element for each of attention's keys, if those lie side by side."""
     access = _access(offset, itemsize, known, is_a_store=False)
     return access if access and access.loops == ("j",) else None
 

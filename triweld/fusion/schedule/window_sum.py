@@ -24,7 +24,7 @@ from triweld.graph.symbolic.indexing import counters, next_power_of_two
 class WindowSumScheduler(Scheduler[WindowSumNest]):
     @functools.cached_property
     def strip_height(self) -> int:
-        """The one with the fewest instructions, of those that leave the chip enough threads."""
+        """The height with the fewest instructions, of those that leave the chip enough threads."""
         rows, threads = self.specialisation.largest(self.nest.rows), self._threads_of_a_row
 
         def rank(height: int) -> tuple[bool, float]:
@@ -36,7 +36,7 @@ class WindowSumScheduler(Scheduler[WindowSumNest]):
 
     @property
     def strips(self) -> Size:
-        """Of each column of pixels. The last may overlap the one before it."""
+        """How many cover a column of pixels. The last may overlap the one before it."""
         return ceil_divide(self.nest.rows, self.strip_height)
 
     def work(self, config: KernelConfig, model: TimeModel) -> Work:
@@ -52,12 +52,12 @@ class WindowSumScheduler(Scheduler[WindowSumNest]):
         )
 
     def masked_loops(self, config: KernelConfig) -> frozenset[str]:
-        """A row that two strips compute is stored by the first."""
+        """With `m` if strips overlap, since only the first of two stores a row."""
         overlaps = self.strips * self.strip_height != self.nest.rows
         return super().masked_loops(config) | frozenset("m" * overlaps)
 
     def _gpu_configs(self, gpu: GpuTarget) -> list[KernelConfig]:
-        """Each thread has one strip, of as many channels as one access takes."""
+        """In the best, each thread has one strip, of as many channels as one access takes."""
         channels, threads = self.extents["n"], gpu.strip_warps * gpu.warp_size
         vector = self._vector
         widths = [vector * lanes for lanes in (16, 8, 4, 2, 1) if 8 <= vector * lanes <= 64]
@@ -96,7 +96,7 @@ class WindowSumScheduler(Scheduler[WindowSumNest]):
         return self.model.target.programs_to_fill * GpuTarget.strip_warps * GpuTarget.warp_size
 
     def _instructions(self, height: int) -> float:
-        """Of one step, for one channel. A loaded element is also addressed and widened."""
+        """Those of one step for one channel. A loaded element is also addressed and widened."""
         return height * self.nest.taps + 2 * self._loads[height - 1]
 
     @functools.cached_property

@@ -21,7 +21,7 @@ class Mix(NamedTuple):
 
 
 class CodeProfile(NamedTuple):
-    """`step` is the mean of the innermost loops, and `once` is the code outside them."""
+    """A compiled kernel's needs. `step` is the mean of its inner loops, and `once` the rest."""
 
     registers: int
     spill_bytes: int

@@ -77,7 +77,7 @@ class CpuTarget(Target):
 
     @property
     def lanes(self) -> int:
-        """Of fp32, in a vector."""
+        """How many fp32 a vector holds."""
         return self.vector_bytes // 4
 
     def multiplies_in_pairs(self, dtype: torch.dtype) -> bool:

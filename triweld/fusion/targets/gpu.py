@@ -327,7 +327,7 @@ def target_of(device: torch.device) -> GpuTarget:
     )
 
     def reported(name: str) -> int:
-        """Zero where torch or the driver does not know."""
+        """A property of the chip, or zero where torch or the driver does not know."""
         return int(getattr(chip, name, 0))
 
     speedup = chip.multi_processor_count / like.multiprocessors

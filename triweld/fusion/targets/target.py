@@ -114,7 +114,7 @@ class Target(ABC):
 
     @property
     def access_cost(self) -> float:
-        """Of a load that is not vectorised, in instructions."""
+        """How many instructions a load that is not vectorised costs."""
         return 1
 
     def operand_sum_cost(self, dtype: torch.dtype) -> float:

@@ -48,7 +48,7 @@ _KNOWN_COUNTS: dict[Op, int] = {
 
 
 class Work(NamedTuple):
-    """Totals over all programs."""
+    """What a launch does, as totals over all its programs."""
 
     # Traffic with memory, which overlaps all the rest.
     bytes: float = 0
@@ -90,7 +90,7 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True)
 class TimeModel:
-    """`hints` holds a likely value for each symbolic size."""
+    """Estimates times on a target. `hints` holds a likely value for each symbolic size."""
 
     target: Target = DEFAULT_TARGET
     hints: Mapping[str, int] = field(default_factory=dict)
@@ -113,7 +113,7 @@ class TimeModel:
         return start + _overlapped(on_chip, memory, exposed=target.memory_exposure)
 
     def library_seconds(self, work: Work, slowdown: float = 1) -> float:
-        """For a GEMM or a convolution of a GPU's library, whose arithmetic may be slowed."""
+        """The time of a GEMM or a convolution in a GPU's library, with its arithmetic slowed."""
         gpu = self.target
         assert isinstance(gpu, GpuTarget)
         if not work.flops:
@@ -129,7 +129,7 @@ class TimeModel:
         return max(arithmetic, work.bytes / self.target.bandwidth)
 
     def prefers_split(self, whole: Work, parts: Sequence[Work]) -> bool:
-        """A large kernel is never left to starve the chip, whatever the estimates say."""
+        """Whether `parts` are quicker. A large kernel is never left to starve the chip."""
         is_quicker = sum(map(self.seconds, parts)) * SPLIT_MARGIN < self.seconds(whole)
         return is_quicker or self.starves_the_chip(whole)
 
@@ -138,7 +138,7 @@ class TimeModel:
         return bool(is_large and work.programs and self.target.is_starved_by(work.programs))
 
     def instructions(self, node: Node) -> int:
-        """A rough count, for one element."""
+        """A rough count of an op's instructions, for one element."""
         if node.op is random:
             return self.target.random_instructions // (3 if node.attrs["bits"] else 1)
         if node.op in _KNOWN_COUNTS:
@@ -185,7 +185,7 @@ def in_one_launch(parts: Sequence[Work]) -> Work:
 
 
 def _kernel_seconds(work: Work, gpu: GpuTarget, tf32: bool) -> float:
-    """A kernel is bound by its busiest unit, by memory, or by the latency of its programs.
+    """A GPU kernel's time, as bound by its busiest unit, by memory, or by its latency.
 
     A program that is alone on a multiprocessor takes its loop and its epilogue one after the
     other. Resident programs hide each other's waits.
