@@ -5,7 +5,7 @@ PYTEST = -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 .PHONY: demo test test-all test-versions test-oldest test-newest test-large lint
 .PHONY: bench bench-compile bench-interpreter bench-launch bench-growth bench-instructions
-.PHONY: audit audit-versions bench-model gpu-visit bench-estimates sweep opinfo opinfo-captured fuzz fuzz-files
+.PHONY: bench-choices audit audit-versions bench-model gpu-visit bench-estimates sweep opinfo opinfo-captured fuzz fuzz-files
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -66,6 +66,9 @@ bench-instructions: $(READY)
 
 bench-estimates: $(READY)
 	$(BIN)/python -m benchmarks.estimates $(ARGS)
+
+bench-choices: $(READY)
+	$(BIN)/python -m benchmarks.choices $(ARGS)
 
 bench-model: $(READY)
 	$(BIN)/python -m benchmarks.time_model $(ARGS)

@@ -1,6 +1,9 @@
 """The stage that chooses, on the stub GPU with a timer that the tests supply."""
 
 import dataclasses
+import itertools
+import math
+import time
 
 import pytest
 import torch
@@ -10,6 +13,9 @@ import triweld as tw
 from tests.helpers import assert_same, compiled
 from triweld.compiler import Options
 from triweld.compiler.choosing import chooser, kernels
+from triweld.runtime.cpu import processor
+from triweld.runtime.cpu.processor import Processor
+from triweld.runtime.cpu.toolchain import find_toolchain
 from triweld.runtime.cuda import binary
 from triweld.runtime.cuda import gpu as gpu_module
 
@@ -131,14 +137,37 @@ def test_equal_regions_are_timed_once(gpu):
     assert calls_for(5) == calls_for(1) > 0
 
 
-def test_nothing_is_timed_during_a_capture_or_without_room(gpu, monkeypatch):
+def test_nothing_is_timed_during_a_capture(gpu, monkeypatch):
     watch, (program, inputs) = Stopwatch(gpu, [3 * MS, 1 * MS, 2 * MS]), layer()
-    for name, answer in (("is_capturing", True), ("free_bytes", 20_000)):
-        with monkeypatch.context() as patch:
-            patch.setattr(gpu, name, lambda answer=answer: answer)
-            running(gpu, program, inputs)
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu, "is_capturing", lambda: True)
+        running(gpu, program, inputs)
     assert not watch.calls
     assert running(gpu, program, inputs) == watch.timed[1]
+
+
+@pytest.mark.parametrize("obstacle", ["memory", "load"])
+def test_a_region_that_cannot_be_timed_keeps_its_way_until_a_wide_search(
+    gpu, monkeypatch, obstacle
+):
+    watch, (program, inputs) = Stopwatch(gpu, [3 * MS, 1 * MS, 2 * MS]), layer()
+    with monkeypatch.context() as patch:
+        if obstacle == "memory":
+            patch.setattr(gpu, "free_bytes", lambda: 20_000)
+        else:
+            patch.setattr(gpu, "seconds", lambda work: math.inf)
+        untimed = running(gpu, program, inputs)
+    assert running(gpu, program, inputs) == untimed and not watch.calls
+    assert tw.explain(program).kernels[0].choice.endswith("since it could not be timed")
+    assert running(gpu, program, inputs, mode=TUNED) == watch.timed[1]
+
+
+def test_a_cpus_time_does_not_count_if_its_threads_waited_for_cores(monkeypatch):
+    cpu, waits = Processor(find_toolchain()), itertools.count()
+    monkeypatch.setattr(processor, "_seconds_waited", lambda: 0.0)
+    assert cpu.seconds(lambda: time.sleep(0.005)) < math.inf
+    monkeypatch.setattr(processor, "_seconds_waited", lambda: 1000.0 * next(waits))
+    assert cpu.seconds(lambda: time.sleep(0.005)) == math.inf
 
 
 def test_later_sizes_wait_for_no_timer(gpu):

@@ -6,6 +6,7 @@ asks the same questions, finds them answered, and gives the same bits.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -31,7 +32,7 @@ from triweld.support.progress import with_progress
 LEAST_STAKE, LEAST_WIDE_STAKE = 0.01, 0.0001
 SHORTEST_REGION = 25  # in launches' worth of time, over all its occurrences
 SMALLEST_BUDGET = 8  # ways that the default mode may add; a large program gets one for each kernel
-MOST_WAYS = 17
+MOST_WAYS, MOST_DEFAULT_WAYS = 17, 5
 MARGIN = 1.03  # by which a way has to beat the estimate's
 _NOT_WIDE = -1
 
@@ -61,6 +62,8 @@ class Choice(NamedTuple):
     effort: float = _NOT_WIDE  # the seconds that a wide search had, or infinity if it ended
 
     def __str__(self) -> str:
+        if not self.seconds:
+            return f"{self.way}: by the time model, since it could not be timed"
         others = sorted(self.seconds.keys() - {self.way}, key=self.seconds.__getitem__)
         own, *rest = (f"{way}: {in_seconds(self.seconds[way])}" for way in (self.way, *others))
         return f"{own} measured" + f", against {'; '.join(rest)}" * bool(rest)
@@ -140,12 +143,13 @@ class Chooser:
             Counter(x.key for x in regions),
             LEAST_WIDE_STAKE if is_wide else LEAST_STAKE,
         )
+        most = MOST_WAYS if is_wide else min(MOST_WAYS, MOST_DEFAULT_WAYS)
         stakes: list[tuple[float, str, str]] = []
         for key, region in {x.key: x for x in regions}.items():
             share = counts[key] * max(region.seconds / seconds, region.flops / (flops or 1))
             is_long = counts[key] * region.seconds >= SHORTEST_REGION * self.target.launch_seconds
             if share >= least and (is_long or is_wide):
-                ways = list(region.ways().items())[: MOST_WAYS - 1]
+                ways = list(region.ways().items())[: most - 1]
                 stakes += [(share * promise, key, way) for way, promise in ways]
         budget = None if is_wide else max(SMALLEST_BUDGET, len({x.key for x in step}))
         found: dict[str, list[str]] = {}
@@ -162,14 +166,12 @@ class Chooser:
         for region, ways in with_progress(wanted.items(), "tuning", len(wanted)):
             tried = ready.pop(region, None) or self._contenders({region: ways}, effort)[region]
             contenders = {way: each for way, each in tried.items() if each is not None}
-            try:
-                times = fastest(contenders, self.chip) if region.default in contenders else None
-            except torch.OutOfMemoryError:  # the run itself may still fit
-                continue
-            if times:
-                way = self._winner(times, contenders, region.default)
-                reached = math.inf if is_wide and len(tried) == len(ways) else effort
-                found[region.key] = self.record(region.key, Choice(way, times, reached))
+            choice = Choice(region.default, {})  # even that is kept, so that the bits stay the same
+            with contextlib.suppress(torch.OutOfMemoryError):  # the run itself may still fit
+                if region.default in contenders and (times := fastest(contenders, self.chip)):
+                    reached = math.inf if is_wide and len(tried) == len(ways) else effort
+                    choice = Choice(self._winner(times, contenders, region.default), times, reached)
+            found[region.key] = self.record(region.key, choice)
         return found
 
     def _contenders(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -51,7 +52,7 @@ class Contender(NamedTuple):
 
 
 def fastest(contenders: Mapping[str, Contender], chip: Chip) -> dict[str, float]:
-    """The time of each way that has room, and that gives the values of the first.
+    """The time of each way that has room, and that gives the values of the first, if any.
 
     Values are compared on a few multiples of 1/4, whose sums are exact in any order. Times are
     taken on normal draws, since a chip runs faster on data with few bits.
@@ -88,14 +89,20 @@ def _checked(contenders: Mapping[str, Contender], inputs: list[Any]) -> dict[str
 
 def _race(runs: Mapping[str, Callable[[], object]], chip: Chip) -> dict[str, float]:
     """Time them in alternating rounds. Any but the first drops out once it is clearly slower."""
-    end, times = time.monotonic() + SECONDS_FOR_A_REGION, {x: chip.seconds(runs[x]) for x in runs}
-    for done in range(1, ROUNDS):
+    end, times = time.monotonic() + SECONDS_FOR_A_REGION, dict.fromkeys(runs, math.inf)
+    close, first = list(runs), next(iter(runs))
+    for done in range(1, ROUNDS + 1):
+        for way in close:
+            times[way] = min(times[way], chip.seconds(runs[way]))
+            if times[first] == math.inf:  # the machine is too busy
+                return {}
         bound = min(times.values()) * (1 + 1 / done**2)
-        close = [way for k, way in enumerate(times) if k == 0 or times[way] <= bound]
+        close = [
+            way for way, seconds in times.items() if way == first or not bound < seconds < math.inf
+        ]
         if len(close) == 1 or (done > 1 and time.monotonic() > end):
             break
-        times |= {way: min(times[way], chip.seconds(runs[way])) for way in close}
-    return times
+    return {way: seconds for way, seconds in times.items() if seconds < math.inf}
 
 
 def made_up(buffer: Buffer, device: torch.device) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import math
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -22,7 +23,7 @@ from triweld.runtime.cpu.toolchain import Toolchain
 from triweld.runtime.loader import DirectFunction, direct_function
 from triweld.runtime.plan import KernelSource, Plan
 
-TIMING_SECONDS = 0.004
+TIMING_SECONDS, TIMING_ATTEMPTS, MOST_WAITING = 0.004, 3, 0.05
 
 
 class Processor:
@@ -36,13 +37,19 @@ class Processor:
         self._shared: set[ctypes.CDLL] = set()  # these stay loaded
 
     def seconds(self, work: Callable[[], object]) -> float:
-        """The least of the runs in a few milliseconds, since other work only adds time."""
-        times: list[float] = []
-        while sum(times) < TIMING_SECONDS:
-            start = time.perf_counter()
-            work()
-            times.append(time.perf_counter() - start)
-        return min(times)
+        """The least of the runs in a few milliseconds, or infinity if they had to share cores.
+
+        A thread that waits for its core holds up the others for a whole time slice.
+        """
+        for _ in range(TIMING_ATTEMPTS):
+            times, waited = list[float](), _seconds_waited()
+            while sum(times) < TIMING_SECONDS:
+                start = time.perf_counter()
+                work()
+                times.append(time.perf_counter() - start)
+            if len(times) >= 4 or _seconds_waited() - waited < MOST_WAITING * sum(times):
+                return min(times)
+        return math.inf
 
     def is_capturing(self) -> bool:
         return False
@@ -89,6 +96,15 @@ class Processor:
 def signature_of(kernel: KernelSource, code: Any) -> Signature:
     facts = code.scratch_bytes, code.is_serial, code.product_types, code.messages
     return Signature(kernel.name, len(kernel.parameters), *facts)
+
+
+def _seconds_waited() -> float:
+    """For how long this process's threads have been ready to run with no core to run on."""
+    waited = 0
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has ended, or Linux keeps no such count
+            waited += int((thread / "schedstat").read_text().split()[1])
+    return waited / 1e9
 
 
 def _gemm_types(kernel: KernelSource) -> set[str]:

@@ -1,0 +1,51 @@
+"""Models from transformers and timm as people serve them on a CPU: fp32, with random weights."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from benchmarks.workloads import whole_models as models
+from benchmarks.workloads.gpu import Workload
+
+_MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+_SMALL_LLAMA = {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "num_hidden_layers": 6,
+    "vocab_size": 49152,
+}
+
+
+def classifier(architecture: str, batch: int = 1) -> Workload:
+    x = models.images(batch, layout=torch.contiguous_format)
+    return models.image_inference(models.image_model(architecture), x)
+
+
+def encoder(batch: int, length: int) -> Workload:
+    model = models.transformer("BertModel", **_MINILM)
+    return models.inference(model, models.hidden_states, models.tokens(batch, length))
+
+
+def prefill() -> Workload:
+    model = models.transformer("LlamaForCausalLM", **_SMALL_LLAMA)
+    return models.inference(model, models.last_logits, models.tokens(1, 128))
+
+
+def language_training() -> Workload:
+    model = models.transformer("GPT2LMHeadModel", n_layer=2, n_embd=384, n_head=6)
+    return models.training(model, models.language_loss, models.tokens(2, 128))
+
+
+MODELS: dict[str, Callable[[], Workload]] = {
+    "resnet50": partial(classifier, "resnet50"),
+    "mobilenetv3": partial(classifier, "mobilenetv3_large_100"),
+    "convnext_tiny": partial(classifier, "convnext_tiny"),
+    "vit_small": partial(classifier, "vit_small_patch16_224"),
+    "minilm_query": partial(encoder, 1, 16),
+    "minilm_batch": partial(encoder, 8, 128),
+    "llama_prefill": prefill,
+    "gpt2_train": language_training,
+}
