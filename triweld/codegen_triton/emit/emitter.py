@@ -46,6 +46,7 @@ class Emitter:
 
     def __init__(self, writer: Writer, tiles: Tiles | None = None) -> None:
         self.writer, self._tiles = writer, dict(tiles or {})
+        self._known = writer.schedule.specialisation
 
     def given(self, tiles: Tiles) -> Self:
         """Another emitter, for which these terms stand for those values too."""
@@ -174,7 +175,7 @@ class Emitter:
 
         In 64 bits, Triton 3.9 holds a sliding window's edge for each score, and spills.
         """
-        known, found = self.writer.schedule.specialisation, []
+        known, found = self._known, []
         for read in op.reads(node, at):
             position = position_in(read.value, read.at)
             if position is None or not variables_of([position]):
@@ -193,11 +194,7 @@ class Emitter:
         is_plain = node.op in (add, subtract, multiply) and node not in self.unrounded
         is_streamed = not variables_of(at).isdisjoint(_OF_OPERANDS)
         is_half = len(dtypes) == 1 and node.result.dtype in HALF_FLOATS
-        return is_plain and is_streamed and is_half and self._is_for_a_gpu
-
-    @property
-    def _is_for_a_gpu(self) -> bool:
-        return self.writer.schedule.specialisation.may_use_ptx
+        return is_plain and is_streamed and is_half and self._known.may_use_ptx
 
     def _emit_view(self, op: View, node: Node, at: Index, guards: Guards) -> Emission:
         result: Term | None = None
@@ -217,7 +214,7 @@ class Emitter:
         if term.unrounded and dtype == torch.float32 and self.writer.schedule.nest.gemms:
             helper = f"rounded_to_{DTYPE_NAMES[term.dtype]}({{0}})"
             return Term(filled(helper, [term.unrounded]), dtype, term.loops)
-        is_streamed = self._is_for_a_gpu and not term.loops.isdisjoint(_OF_OPERANDS)
+        is_streamed = self._known.may_use_ptx and not term.loops.isdisjoint(_OF_OPERANDS)
         if is_streamed and term.dtype == torch.uint8 and dtype.is_floating_point:
             term = Term(f"byte_as_float({term.code})", torch.float32, term.loops)
         return convert(term, dtype)
@@ -274,8 +271,8 @@ class Emitter:
         return index, is_valid
 
     def _check_divisor(self, node: Node, divisor: Term, guards: Guards) -> None:
-        writer, known = self.writer, self.writer.schedule.specialisation
-        if self.checks_divisors and known.runs_on_a_cpu and not divisor.number:
+        writer = self.writer
+        if self.checks_divisors and self._known.runs_on_a_cpu and not divisor.number:
             is_valid = writer.assign(f"{divisor.code} != 0", torch.bool, divisor.loops, "valid")
             self._require(node, is_valid, guards, "integer division by zero")
 

@@ -7,7 +7,6 @@ that different programs take, `fusion/rewrites/merging.py` does the same.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import torch
 
@@ -18,8 +17,6 @@ from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.pointwise import add, exp, maximum
 from triweld.graph.ops.shifted_sums import Shifted
 from triweld.graph.symbolic.indexing import broadcast_index
-
-Finish = Callable[[Term], None]  # it follows the loop, and is given the row's true shift
 
 
 class OnlineSoftmax:
@@ -51,33 +48,37 @@ class OnlineSoftmax:
         return self.reducer.writer.assign(code, x.dtype, loops_of([x, shift]))
 
 
-def accumulate_online(reducer: Reducer, node: Node, shifted: Shifted) -> Callable[[], None]:
-    """Write one step of a shifted sum. Gives what finishes it after the loop."""
+def accumulate_online(reducer: Reducer, node: Node, shifted: Shifted) -> None:
+    """Write one step of a shifted sum."""
     x = convert(reducer.value(shifted.x, reducer.reads[node]), shifted.x.dtype)
-    if shifted.is_exponential:
-        finish = _softmax_step(reducer, node, x)
-    else:
-        finish = _welford_step(reducer, node, x, shifted.mask)
-    at = broadcast_index(reducer.reads[node], shifted.shift.shape)
-    return lambda: finish(reducer.value(shifted.shift, at))
-
-
-def _softmax_step(reducer: Reducer, node: Node, x: Term) -> Finish:
-    """Add to each lane's sum. Lanes share the row's maximum, so an element takes one `exp`."""
+    if not shifted.is_exponential:
+        _welford_step(reducer, node, x, shifted.mask)
+        return
+    # Each lane has its own sum. They share the row's maximum, so an element takes one `exp`.
     softmax = OnlineSoftmax(reducer, node, x.dtype)
     total = reducer.carried(node, constant(0, x.dtype), reducer.tile)
     weights, rescaling = softmax.step(x)
     # After an infinity the factor is infinite too, and would make NaN of a lane's zero.
     reducer.update(total, f"{total.code} * tl.minimum({rescaling.code}, 1.0) + {weights.code}")
 
-    def finish(shift: Term) -> None:
-        code = f"{reducer.reduced(add, total, 1).code} * {softmax.rescaling(shift).code}"
-        reducer.define(node, reducer.writer.assign(code, x.dtype, reducer.rows))
 
-    return finish
+def finish_online(reducer: Reducer, node: Node, shifted: Shifted) -> None:
+    """After the loop, move the sum to around its true shift."""
+    assign, total = reducer.writer.assign, reducer.accumulators[node]
+    dtype, tile = total.dtype, reducer.tile
+    shift = reducer.value(shifted.shift, broadcast_index(reducer.reads[node], shifted.shift.shape))
+    if shifted.is_exponential:
+        rescaling = OnlineSoftmax(reducer, node, dtype).rescaling(shift)
+        code = f"{reducer.reduced(add, total, 1).code} * {rescaling.code}"
+        reducer.define(node, assign(code, dtype, reducer.rows))
+        return
+    # Chan's formula merges the lanes.
+    count, mean = (reducer.accumulators[node, name].code for name in ("count", "mean"))
+    gap = assign(f"tl.where({count} > 0, {mean} - {shift.code}, 0)", dtype, tile).code
+    reducer.finish(node, assign(f"{total.code} + {count} * {gap} * {gap}", dtype, tile))
 
 
-def _welford_step(reducer: Reducer, node: Node, x: Term, mask: Value | None) -> Finish:
+def _welford_step(reducer: Reducer, node: Node, x: Term, mask: Value | None) -> None:
     """Welford's method: each lane keeps a count, a mean, and squared deviations from that mean."""
     writer, zero, tile = reducer.writer, constant(0, x.dtype), reducer.tile
     masks = writer.loop_masks("r")
@@ -85,7 +86,7 @@ def _welford_step(reducer: Reducer, node: Node, x: Term, mask: Value | None) -> 
         masks.append(reducer.value(mask, broadcast_index(reducer.reads[node], mask.shape)))
     lanes = loops_of(masks) | frozenset("r" if writer.schedule.config.peeled else "")
     count = reducer.carried((node, "count"), zero, lanes)
-    mean, squares = (reducer.carried((node, name), zero, tile) for name in ("mean", "squares"))
+    mean, squares = reducer.carried((node, "mean"), zero, tile), reducer.carried(node, zero, tile)
     counts = writer.all_of(masks) if masks else None
     reducer.update(count, f"{count.code} + {convert(counts, x.dtype).code if counts else 1}")
     element = f"tl.where({counts.code}, {x.code}, {mean.code})" if counts else x.code
@@ -93,12 +94,3 @@ def _welford_step(reducer: Reducer, node: Node, x: Term, mask: Value | None) -> 
     move = writer.assign(f"{deviation} * (1 / tl.maximum({count.code}, 1))", x.dtype, tile).code
     reducer.update(mean, f"{mean.code} + {move}")
     reducer.update(squares, f"{squares.code} + {deviation} * ({deviation} - {move})")
-
-    def finish(final: Term) -> None:
-        """Merge the lanes by Chan's formula."""
-        code = f"tl.where({count.code} > 0, {mean.code} - {final.code}, 0)"
-        gap = writer.assign(code, x.dtype, tile).code
-        code = f"{squares.code} + {count.code} * {gap} * {gap}"
-        reducer.finish(node, writer.assign(code, x.dtype, tile))
-
-    return finish

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
@@ -15,7 +15,7 @@ from triweld.codegen_triton.emit.terms import (
     filled,
     triton_type,
 )
-from triweld.codegen_triton.emit.writer import T, Writer, block_name, loops_of
+from triweld.codegen_triton.emit.writer import Step, Writer, block_name, loops_of
 from triweld.fusion.loops.one_hot import OneHot
 from triweld.graph.nodes import Node
 from triweld.graph.ops.parts import Partial
@@ -33,18 +33,18 @@ class Reducer(Emitter):
         super().__init__(writer, tiles)
         self.axes, self.tile, self.rows = axes, frozenset(axes), frozenset(axes[0])
         self.reads = {node: x.at for node, x in writer.schedule.nest.reduction_reads.items()}
-        self._carried: dict[Hashable, Term] = {}
+        self.accumulators: dict[Hashable, Term] = {}
         self._totals: dict[Node, Term] = {}  # of long sums on a CPU, in fp64
         self._has_wide_totals = not writer.schedule.specialisation.may_use_ptx
 
     def carried(self, key: Hashable, start: Term, loops: frozenset[str]) -> Term:
         """A variable that a loop updates. Each copy of a step gets the same one for its `key`."""
-        if key not in self._carried:
+        if key not in self.accumulators:
             name = self.writer.namer.numbered("acc")
             shape, type = self.writer.block_shape(loops), triton_type(start.dtype)
             self.writer.write(f"{name} = tl.full({shape}, {start.code}, {type})")
-            self._carried[key] = Term(name, start.dtype, loops)
-        return self._carried[key]
+            self.accumulators[key] = Term(name, start.dtype, loops)
+        return self.accumulators[key]
 
     def update(self, accumulator: Term, code: str) -> None:
         self.writer.write(f"{accumulator.code} = {code}", self.tile)
@@ -65,25 +65,26 @@ class Reducer(Emitter):
         combiner = self._combiner(combine, tile.dtype)
         return Term(f"tl.reduce({tile.code}, {axis}, {combiner}, keep_dims=True)", tile.dtype)
 
-    def accumulate(self, node: Node) -> Term:
+    def accumulate(self, node: Node) -> None:
         """Add a tile to a reduction. Each lane has its own accumulator, which `finish` reduces."""
         if node in self._totals and self._is_one_long_run(node):
-            self.writer.write(self._added_to_the_total(node, tile := self.operand(node)), self.tile)
-            return tile
+            self.writer.write(self._added_to_the_total(node, self.operand(node)), self.tile)
+            return
         accumulator = self.carried(node, _identity(node), self.tile)
         masks = self.writer.loop_masks(self.axes[_tile_axis(node)])
         if not masks or self.writer.schedule.specialisation.runs_on_a_cpu:
             self.update(accumulator, combined(_combine(node), accumulator, self.operand(node)))
-            return accumulator
+            return
         # A masked lane keeps what it had. Padding the tile instead can crash LLVM's vectoriser in
         # Triton 3.9, where the mask is known to hold for only some of a thread's lanes.
         term = convert(self.value(node.operands[0], self.reads[node]), accumulator.dtype)
         total = combined(_combine(node), accumulator, self.writer.broadcast(term, self.tile))
         self.update(accumulator, f"tl.where({masks[0].code}, {total}, {accumulator.code})")
-        return accumulator
 
-    def finish(self, node: Node, tile: Term) -> None:
+    def finish(self, node: Node, tile: Term | None = None) -> None:
+        """Define a reduction's result from `tile`, or from what the last loop has accumulated."""
         if (total := self._totals.get(node)) is None:
+            tile = tile or self.accumulators[node]
             code = self.reduced(_combine(node), tile, _tile_axis(node)).code
             total = self.writer.assign(code, tile.dtype, self._kept(node))
         self.define(node, total)
@@ -114,14 +115,14 @@ class Reducer(Emitter):
             self.update(carry, combined(combine, carry, self.reduced(combine, tile, 1)))
         return running
 
-    def loop(self, loop: str, step: Callable[[], T], accumulated: Sequence[Node] = ()) -> T:
+    def loop(self, loop: str, step: Step, accumulated: Sequence[Node] = ()) -> None:
         """As `Writer.loop`, over a row or a part of the rows, for a step that has those reductions.
 
         A CPU's few threads would each add many terms in a row, and the rounding error grows with
         their number. So there, a sum is added to a total in fp64 every few steps, and starts again.
         """
         writer, schedule = self.writer, self.writer.schedule
-        self._carried.clear()  # each pass over a row scans it anew
+        self.accumulators.clear()  # each pass over a row scans it anew
         part = schedule.nest.part_size
         extent, first = (
             (part, f"part * {part} + start") if part else (writer.extents[loop], "start")
@@ -139,12 +140,11 @@ class Reducer(Emitter):
             )
         with writer.scope(f"for stretch in range(0, {end}, {length})", _STRETCH):
             span = f"stretch, tl.minimum(stretch + {length}, {end})"
-            result = writer.blocks(loop, span, step, first)
+            writer.blocks(loop, span, step, first)
             for node in by_stretches:
-                tile = self._carried[node]
+                tile = self.accumulators[node]
                 writer.write(self._added_to_the_total(node, tile), _STRETCH)
                 writer.write(f"{tile.code} = tl.zeros_like({tile.code})", _STRETCH)
-        return result
 
     def _is_one_long_run(self, node: Node) -> bool:
         """Whether a tile is part of one row, which a CPU sums in registers."""

@@ -11,7 +11,7 @@ import contextlib
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -49,8 +49,8 @@ VARIABLES = {
     "e": ("e", 1),
 }
 STREAMED = ("k_left", "k_right", "j", "j_down")  # the variables of a main loop
-STEP = frozenset("g")  # that of a loop which takes no blocks
-T = TypeVar("T")
+COUNTER = frozenset("g")  # that of a loop which takes no blocks
+Step = Callable[[], None]  # it writes the body of a loop
 
 
 class Descriptor(NamedTuple):
@@ -178,12 +178,12 @@ class Writer:
     @contextlib.contextmanager
     def steps(self, count: str) -> Iterator[None]:
         """Open a loop in which the scalar `g` counts to `count`."""
-        with self.scope(f"for step in range(0, {count})", STEP):
-            self.write(f"g = tl.cast(step, {triton_type(self.index_dtype)})", STEP)
+        with self.scope(f"for step in range(0, {count})", COUNTER):
+            self.write(f"g = tl.cast(step, {triton_type(self.index_dtype)})", COUNTER)
             yield
 
-    def loop(self, loop: str, step: Callable[[], T], edges: str = "") -> T:
-        """Write `step` for each block of a loop, and give what it last gave.
+    def loop(self, loop: str, step: Step, edges: str = "") -> None:
+        """Write `step` for each block of a loop.
 
         A peeled loop is written twice: without masks, and then for its tail. A tile that is ragged
         along one of the loops in `edges` takes all its steps in the tail.
@@ -198,31 +198,31 @@ class Writer:
         code = f"tl.where({' & '.join(inside)}, {code}, 0)" if edges else code
         tail = self.assign(code, self.index_dtype, frozenset(edges), "tail").code
         self.blocks(loop, f"0, {tail}", step, whole=loop + edges)
-        return self.blocks(loop, f"{tail}, {end}", step, stages=1)
+        self.blocks(loop, f"{tail}, {end}", step, stages=1)
 
     def blocks(
         self,
         loop: str,
         span: str,
-        step: Callable[[], T],
+        step: Step,
         first: str = "start",
         end: str = "",
         whole: str = "",
         stages: int = 0,
-    ) -> T:
+    ) -> None:
         """Write `step` for each block in `span`, which is a start and a stop as for `range`."""
         names = [name for name, (counted, _) in VARIABLES.items() if counted == loop]
         with self.scope("", [*names, f"{loop}_step"], whole) as scope:
             for name in names:
                 self.start_variable(name, first, end)
-            result, span = step(), f"{span}, {block_name(loop)}"
+            step()
+            span += f", {block_name(loop)}"
             # Unless asked, Triton does not pipeline the load of an index that a narrow load uses.
             gathers = any(x & {"k_left", "k_right"} for x in self._computed_indices.values())
             if gathers and self.schedule.config.stages > 1:
                 stages = self.schedule.config.stages
             steps = f"tl.range({span}, num_stages={stages})" if stages else f"range({span})"
             scope.header = f"for start in {steps}"
-        return result
 
     def is_masked(self, loop: str) -> bool:
         """Whether the loop's current block may be ragged."""

@@ -10,7 +10,6 @@ import torch
 
 from triweld.codegen_triton.kernels.kernel import Kernel
 from triweld.fusion.schedule.specialisation import Specialisation
-from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work, in_one_launch
 from triweld.graph.nodes import Node, Value
 from triweld.graph.symbolic.indexing import Shape
@@ -76,7 +75,7 @@ class Launch:
             most_programs=known.largest(kernel.programs),
             most_tensors=max(len(body.inputs) + len(body.outputs) for body in bodies),
             gemm_dtypes=tuple(dict.fromkeys(node.operands[0].dtype for node in self.gemms)),
-            has_bf16_dot=isinstance(known.target, CpuTarget) and known.target.has_bf16_dot,
+            has_bf16_dot=known.target.multiplies_in_pairs(torch.bfloat16),
         )
 
     def _parameters(self) -> list[Parameter]:

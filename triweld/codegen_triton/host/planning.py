@@ -14,7 +14,6 @@ from triweld.codegen_triton.host.module import Module, host_namer
 from triweld.fusion.memory import allocation
 from triweld.fusion.memory.arena import plan_arena
 from triweld.fusion.schedule.donation import overwritable_operands
-from triweld.fusion.targets.cpu import CpuTarget
 from triweld.graph.eager.evaluate import run_node
 from triweld.graph.nodes import Literal, Node, Value
 from triweld.graph.ops.calls import CALLS, Slot, display_name
@@ -60,7 +59,7 @@ class _Planner:
         donors = {
             x.node: overwritable_operands(x.node, x.kernel.schedules) for x in module.launches
         }
-        uses_a_pool = isinstance(known.target, CpuTarget)
+        uses_a_pool = known.target.pools_buffers
         steps = list(allocation.plan_allocations(self.program, module.strides, uses_a_pool, donors))
         arena = plan_arena(steps, module.strides)
         planned = tuple(self._steps(steps, arena.offsets if arena else {}))

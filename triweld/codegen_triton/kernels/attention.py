@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import torch
 
@@ -13,7 +12,7 @@ from triweld.codegen_triton.emit.online import OnlineSoftmax
 from triweld.codegen_triton.emit.reducer import Reducer
 from triweld.codegen_triton.emit.stores import store_all
 from triweld.codegen_triton.emit.terms import Term, bare, constant, convert
-from triweld.codegen_triton.emit.writer import STEP, Writer, loops_of
+from triweld.codegen_triton.emit.writer import COUNTER, Writer, loops_of
 from triweld.codegen_triton.kernels.key_loop import loop_over_keys
 from triweld.fusion.attention.legality import AttentionNest
 from triweld.fusion.attention.rules import before_widening, unrounded_among
@@ -49,7 +48,7 @@ class Scores(Reducer):
         writer, head = self.writer, self.nest.head_loop(contracted_size(node))
         left = operand_tile(self, self.nest.operands(node, at)[0], "m", head)
         right = operand_tile(self, _streamed(self.nest, node, at), "j_down", head)
-        dtype, loops = widened(left.dtype), self.tile | (loops_of([left, right]) & STEP)
+        dtype, loops = widened(left.dtype), self.tile | (loops_of([left, right]) & COUNTER)
         code = dot(writer, left.code, f"tl.trans({right.code})", "None", left.dtype)
         if (alpha := node.attrs["alpha"]) != 1:
             code += f" * {bare(constant(alpha, dtype))}"
@@ -57,13 +56,6 @@ class Scores(Reducer):
             initial = yield value, at, ()
             code, loops = f"{code} + {initial.code}", loops | initial.loops
         return writer.assign(code, dtype, loops, "scores")
-
-
-class _Sum(NamedTuple):
-    """An accumulator, and for each row whether any key has met that accumulator's conditions."""
-
-    total: Term
-    has_a_live_key: Term | None
 
 
 def emit_attention(writer: Writer, nest: AttentionNest) -> None:
@@ -86,7 +78,7 @@ def _sum_over_the_batch(scores: Reducer, nest: AttentionNest) -> None:
         total = scores.carried(node, constant(0, widened(tile.value.dtype)), scores.tile)
         with writer.steps(writer.index(writer.extents["g"]).code):
             term = convert(scores.value(tile.value, tile.at), total.dtype)
-            writer.write(f"{total.code} += {term.code}", STEP)
+            writer.write(f"{total.code} += {term.code}", COUNTER)
         scores.define(node, total)
 
 
@@ -97,25 +89,26 @@ def _sum_over_the_keys(scores: Reducer, nest: AttentionNest) -> None:
     # Inside the loop, 1 stands in for each factor that is known only after it.
     late = {x.value: constant(1, x.value.dtype) for xs in nest.row_factors.values() for x in xs}
 
-    def step(block: Reducer) -> dict[Node, _Sum]:
+    def step(block: Reducer) -> None:
         block, rescaling = block.given(late), None
         if softmax and online:
             # A softmax written out in 16 bits has a rounded maximum, which is one of its scores.
             rounded = convert(block.value(*softmax.scores[:2]), softmax.scores.value.dtype)
             weights, rescaling = online.step(rounded)
             block = block.given({softmax.weights: weights})
-        return {node: _accumulate(block, nest, node, rescaling) for node in nest.row_factors}
+        for node in nest.row_factors:
+            _accumulate(block, nest, node, rescaling)
 
-    sums = loop_over_keys(scores, nest, online.row_max if online else None, step)
+    loop_over_keys(scores, nest, online.row_max if online else None, step)
     if softmax and online:
         scores.define(softmax.row_max, online.row_max)
         # The program's own shift may be other than the maximum, such as a logsumexp.
         rescaling = online.rescaling(scores.value(*softmax.shift[:2]))
-    for node, each in sums.items():
-        scores.define(node, _finished(scores, nest, node, each, rescaling))
+    for node in nest.row_factors:
+        scores.define(node, _finished(scores, nest, node, rescaling))
 
 
-def _accumulate(scores: Reducer, nest: AttentionNest, node: Node, rescaling: Term | None) -> _Sum:
+def _accumulate(scores: Reducer, nest: AttentionNest, node: Node, rescaling: Term | None) -> None:
     """Add one block of keys to a GEMM or a sum."""
     writer, tile, index_map = scores.writer, nest.accumulators[node], nest.index_map_of(node)
     zero, loops = constant(0, widened(tile.value.dtype)), (index_map.loops or scores.rows) - {"b"}
@@ -134,10 +127,11 @@ def _accumulate(scores: Reducer, nest: AttentionNest, node: Node, rescaling: Ter
             right = operand_tile(scores, stream, head, "j_down")
             code = dot(writer, left.code, right.code, past, left.dtype)
     scores.update(total, code)
-    return _Sum(total, _track_live_keys(scores, nest, node) if nest.conditions[node] else None)
+    if nest.conditions[node]:
+        _track_live_keys(scores, nest, node)
 
 
-def _track_live_keys(scores: Reducer, nest: AttentionNest, node: Node) -> Term:
+def _track_live_keys(scores: Reducer, nest: AttentionNest, node: Node) -> None:
     """Note the rows with a key whose weight `where` keeps. Any other row is zero, and not NaN."""
     masks, none = [], constant(0, torch.int32)
     for role, value, at in nest.conditions[node]:
@@ -146,14 +140,11 @@ def _track_live_keys(scores: Reducer, nest: AttentionNest, node: Node) -> Term:
     tile = scores.padded(scores.writer.all_of(masks), none, 1)
     seen = scores.carried((node, "live"), none, scores.rows)
     scores.update(seen, f"{seen.code} | {scores.reduced(p.maximum, tile, 1).code}")
-    return seen
 
 
-def _finished(
-    scores: Reducer, nest: AttentionNest, node: Node, each: _Sum, rescaling: Term | None
-) -> Term:
+def _finished(scores: Reducer, nest: AttentionNest, node: Node, rescaling: Term | None) -> Term:
     """An accumulator times the factors that had to wait for the whole row."""
-    writer, (code, dtype, loops, *_) = scores.writer, each.total
+    writer, (code, dtype, loops, *_) = scores.writer, scores.accumulators[node]
     scales, keys = [rescaling.code] if rescaling else [], writer.extents["j"]
     if (alpha := node.attrs.get("alpha", 1)) != 1:
         scales.append(bare(constant(alpha, dtype)))
@@ -161,8 +152,8 @@ def _finished(
         factor = convert(scores.value(value, at), dtype).code
         scales.append(factor if role == "times" else f"(1 / {factor})")
     code = f"{code} * ({' * '.join(scales)})" if scales else code
-    if each.has_a_live_key:
-        code = f"tl.where({each.has_a_live_key.code} != 0, {code}, 0)"
+    if has_a_live_key := scores.accumulators.get((node, "live")):
+        code = f"tl.where({has_a_live_key.code} != 0, {code}, 0)"
     elif scales and writer.schedule.specialisation.smallest(keys) == 0:
         code = f"tl.where({writer.index(keys).code} > 0, {code}, 0)"
     for initial in node.operands[2:]:

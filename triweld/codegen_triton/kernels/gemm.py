@@ -9,7 +9,7 @@ import torch
 from triweld.codegen_triton.emit.dots import dot, operand_tile
 from triweld.codegen_triton.emit.emitter import Emitter, Tiles
 from triweld.codegen_triton.emit.terms import Term, bare, constant, convert, triton_type
-from triweld.codegen_triton.emit.writer import Writer, loops_of
+from triweld.codegen_triton.emit.writer import Step, Writer, loops_of
 from triweld.codegen_triton.kernels.padding import sum_again_without_padding
 from triweld.codegen_triton.kernels.tiled import TILE, emit_epilogue, locate_tile
 from triweld.fusion.loops.gemm import GemmNest
@@ -21,7 +21,7 @@ from triweld.graph.types import accumulated, widened
 
 _OPERAND_VARIABLES = (("m", "k_left"), ("n", "k_right"))
 _IN_THE_LOOP = frozenset(["k_left"])
-MainLoop = Callable[[Callable[[], None]], None]  # it writes a step for each block of `k`
+MainLoop = Callable[[Step], None]  # it writes a step for each block of `k`
 
 
 def emit_gemm(writer: Writer, nest: GemmNest) -> None:

@@ -5,13 +5,11 @@ A GPU goes on for a while after a failed assert, so bad ends are also clamped.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 
 from triweld.codegen_triton.emit.emitter import Emitter
 from triweld.codegen_triton.emit.terms import Term, triton_type
-from triweld.codegen_triton.emit.writer import Writer
+from triweld.codegen_triton.emit.writer import Step, Writer
 from triweld.codegen_triton.kernels.gemm import emit_products
 from triweld.codegen_triton.kernels.tiled import locate_tile, place_tile
 from triweld.fusion.loops.gemm import GroupedGemmNest
@@ -21,7 +19,7 @@ from triweld.graph.symbolic.indexing import next_power_of_two
 
 
 def emit_grouped_gemm(writer: Writer, nest: GroupedGemmNest) -> None:
-    def unless_idle(step: Callable[[], None]) -> None:
+    def unless_idle(step: Step) -> None:
         writer.blocks("k", f"0, tl.where(is_idle, 0, {writer.end(writer.extents['k'])})", step)
 
     scheduler = writer.schedule.scheduler

@@ -15,7 +15,7 @@ import torch
 from triweld.codegen_triton.emit.emitter import Guards
 from triweld.codegen_triton.emit.reducer import Reducer
 from triweld.codegen_triton.emit.terms import Term, arithmetic_dtype, constant, convert
-from triweld.codegen_triton.emit.writer import T, Writer
+from triweld.codegen_triton.emit.writer import Step, Writer
 from triweld.fusion.attention.block_mask import LOW_ROW_MAX, WholeBlocks, ruled_out, whole_blocks
 from triweld.fusion.attention.intervals import (
     LoadedBound,
@@ -36,8 +36,8 @@ _RUN = frozenset(["run"])
 
 
 def loop_over_keys(
-    scores: Reducer, nest: AttentionNest, row_max: Term | None, step: Callable[[Reducer], T]
-) -> T:
+    scores: Reducer, nest: AttentionNest, row_max: Term | None, step: Callable[[Reducer], None]
+) -> None:
     """Write `step` for each block of keys that counts. It is given the `scores` of such a block.
 
     If a row has seen only masked scores, its program visits the skipped blocks after all. Eager's
@@ -70,17 +70,17 @@ def loop_over_keys(
             f"has_low_rows = tl.max(tl.where({' & '.join(masks)}, 1, 0)) != 0",
             f"end = tl.where((run < {live}) | has_low_rows, end, begin)",
         ]
-    return _write_runs(writer, (first, last), lanes, lambda: step(scores), *skipping)
+    _write_runs(writer, (first, last), lanes, lambda: step(scores), *skipping)
 
 
 def _write_runs(
     writer: Writer,
     runs: tuple[str, str],
     lanes: int,
-    step: Callable[[], T],
+    step: Step,
     *skipping: str,
     whole: str = "",
-) -> T:
+) -> None:
     """Write `step` for each block of a range of runs. `skipping` may cut a run short."""
 
     def uniform(number: str) -> str:
@@ -98,7 +98,7 @@ def _write_runs(
             f"begin, end = {uniform('begin')}, {uniform('end')}",
             loops=_RUN,
         )
-        return writer.blocks("j", "begin * J_BLOCK, end * J_BLOCK", step, whole=whole)
+        writer.blocks("j", "begin * J_BLOCK, end * J_BLOCK", step, whole=whole)
 
 
 def _classify_the_blocks(

@@ -13,7 +13,7 @@ import torch
 
 from triweld.codegen_triton.emit.emitter import Emitter
 from triweld.codegen_triton.emit.terms import Term, constant, convert
-from triweld.codegen_triton.emit.writer import STEP, Writer
+from triweld.codegen_triton.emit.writer import COUNTER, Writer
 from triweld.fusion.loops.gemm import GemmNest
 from triweld.graph.nodes import Node
 from triweld.graph.ops.matmul import matmul_steps
@@ -40,7 +40,7 @@ def sum_again_without_padding(
             x, y = (convert(emitter.value(*read[:2]), accumulator.dtype).code for read in reads)
             masks = list(map(writer.condition, inside)) or [constant(True, torch.bool)]
             total += f" + tl.where({writer.all_of(masks).code}, {x} * {y}, {zero})"
-        writer.write(f"{accumulator.code} = {total}", STEP)
+        writer.write(f"{accumulator.code} = {total}", COUNTER)
 
 
 def _is_finite(writer: Writer, accumulator: Term, side: int) -> str:

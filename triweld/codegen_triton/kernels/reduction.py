@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from triweld.codegen_triton.emit.combiners import scan_tuples
 from triweld.codegen_triton.emit.emitter import Emission
-from triweld.codegen_triton.emit.online import accumulate_online
+from triweld.codegen_triton.emit.online import accumulate_online, finish_online
 from triweld.codegen_triton.emit.reducer import Reducer
 from triweld.codegen_triton.emit.stores import store_all
-from triweld.codegen_triton.emit.terms import Term, convert
+from triweld.codegen_triton.emit.terms import convert
 from triweld.codegen_triton.emit.writer import Writer
 from triweld.fusion.loops.one_hot import one_hot_sum
 from triweld.fusion.loops.reduction import (
@@ -67,16 +66,17 @@ def _emit_rows_and_columns(reducer: Reducer) -> None:
     writer, body = reducer.writer, reducer.writer.schedule.body
     column_sums = [node for node in body if isinstance(node.op, Partial)]
 
-    def step() -> list[Term]:
+    def step() -> None:
         _reduce_whole_rows(reducer)
-        accumulators = list(map(reducer.accumulate, column_sums))
+        for node in column_sums:
+            reducer.accumulate(node)
         store_all(reducer, [value for value in body.outputs if value.node not in column_sums])
-        return accumulators
 
     writer.write(f"part = {writer.program_id}")
     writer.start_variable("r", "")
-    for node, accumulator in zip(column_sums, reducer.loop("x", step, column_sums)):
-        reducer.finish(node, accumulator)
+    reducer.loop("x", step, column_sums)
+    for node in column_sums:
+        reducer.finish(node)
     store_all(reducer, [node.result for node in column_sums])
 
 
@@ -101,16 +101,18 @@ def _emit_pass(reducer: Reducer, members: list[PassMember], stored: Sequence[Val
         else:
             looped.append((node, online))
 
-    def step() -> list[Callable[[], None]]:
-        finishes = [
-            accumulate_online(reducer, node, online)
-            if online
-            else partial(reducer.finish, node, reducer.accumulate(node))
-            for node, online in looped
-        ]
+    def step() -> None:
+        for node, online in looped:
+            if online:
+                accumulate_online(reducer, node, online)
+            else:
+                reducer.accumulate(node)
         store_all(reducer, stored)
-        return finishes
 
     if looped:
-        for finish in reducer.loop("r", step, [node for node, online in looped if not online]):
-            finish()
+        reducer.loop("r", step, [node for node, online in looped if not online])
+    for node, online in looped:
+        if online:
+            finish_online(reducer, node, online)
+        else:
+            reducer.finish(node)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from triweld.codegen_triton.emit.reducer import Reducer
 from triweld.codegen_triton.emit.terms import Term, constant, convert
-from triweld.codegen_triton.emit.writer import STEP, Writer
+from triweld.codegen_triton.emit.writer import COUNTER, Writer
 from triweld.codegen_triton.kernels.tiled import TILE, emit_epilogue
 from triweld.fusion.loops.tiled import WindowSumNest
 from triweld.fusion.schedule.window_sum import WindowSumScheduler
@@ -63,5 +63,5 @@ def _sum_over_the_window(
                 if skips_padding and (inside := look_through_padding(windows, at).conditions):
                     mask = writer.all_of(list(map(writer.condition, inside)))
                     code = f"tl.where({mask.code}, {code}, {total.code})"
-                writer.write(f"{total.code} = {code}", STEP)
+                writer.write(f"{total.code} = {code}", COUNTER)
     return sums

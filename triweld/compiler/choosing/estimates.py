@@ -30,7 +30,7 @@ def is_a_convolution(launch: Launch) -> bool:
 
 
 def library_of(launch: Launch) -> str:
-    return "BLAS" if launch.specialisation.target.name == "cpu" else "cuBLAS"
+    return launch.specialisation.target.blas
 
 
 def by_estimate(launch: Launch, alternative: Alternative) -> Decision:

@@ -37,8 +37,8 @@ def takes_the_kernel(node: Node, program: Program, settings: FusionSettings) -> 
     """By torch's precision, then by the user's option, then by measurement, then by estimate."""
     model, may_round = settings.model, settings.flags.tf32_convolutions
     target, is_open = model.target, False
-    is_a_gpu = isinstance(target, GpuTarget)
-    if is_a_gpu and model.tf32 and node.result.dtype == torch.float32 and not may_round:
+    would_round = target.has_tensor_cores and model.tf32 and node.result.dtype == torch.float32
+    if would_round and not may_round:
         is_kernel, reason = False, "tf32 is allowed for GEMMs, but not for convolutions"
     elif settings.convolution != "auto":
         is_kernel = settings.convolution == "triton"

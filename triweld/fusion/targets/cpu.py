@@ -26,7 +26,8 @@ class CpuTarget(Target):
     # Of the library's GEMM over Triweld's: in 16 bits, and in fp32 or fp64.
     library_speedups: tuple[float, float] = (1.0, 1.0)
 
-    sums_variances_in_fp64 = True
+    units, blas = "threads", "BLAS"
+    sums_variances_in_fp64 = pools_buffers = True
     most_direct_terms = 64  # the sum is written out
     longest_window_run = 256
     smallest_donated_bytes = 256 << 10  # asking who holds a tensor takes a while

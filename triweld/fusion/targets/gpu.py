@@ -56,6 +56,7 @@ class GpuTarget(Target):
     # The share of `flop_rate` that cuBLAS and cuDNN reach: with tensor cores, and without them.
     library_efficiencies: tuple[float, float] = (0.92, 0.92)
 
+    units, blas = "multiprocessors", "cuBLAS"
     has_tensor_cores = runs_in_waves = aligns_rows = bundles_updates = convolves_in_strips = True
     longest_unrolled_reduction = 32
     access_instructions = 5  # without TMA

@@ -39,6 +39,9 @@ class Target(ABC):
     chip: str = ""  # the model at hand, if this target is that of a device
     is_calibrated: bool = False
 
+    units: ClassVar[str]  # what its users call its multiprocessors
+    blas: ClassVar[str]  # and its library for GEMMs
+
     # The forms of code that suit it.
     has_tensor_cores: ClassVar[bool] = False
     runs_in_waves: ClassVar[bool] = False  # of programs, where a CPU's threads steal work
@@ -46,6 +49,7 @@ class Target(ABC):
     bundles_updates: ClassVar[bool] = False  # those of inputs share a launch at any size
     convolves_in_strips: ClassVar[bool] = False  # a direct convolution's rows share their loads
     sums_variances_in_fp64: ClassVar[bool] = False  # as eager does there
+    pools_buffers: ClassVar[bool] = False  # torch's allocator would not keep them between calls
     longest_unrolled_reduction: ClassVar[int] = 0  # that is written out, if it lies apart
     fewest_unrolled_results: ClassVar[int] = 128  # of such a one, for each multiprocessor
     most_direct_terms: ClassVar[float] = math.inf  # in the sum of a direct convolution

@@ -116,8 +116,7 @@ def cache(given: Namespace) -> int:
 
 def calibrate(given: Namespace) -> int:
     target, rates = measure_rates(as_device(given.device) if given.device else fastest_device())
-    units = "threads" if target.name == "cpu" else "multiprocessors"
-    print(f"{target.chip}, {target.multiprocessors} {units}")
+    print(f"{target.chip}, {target.multiprocessors} {target.units}")
     for name, rate in rates.items():
         print(f"  {name:18}{_figures(rate):>14}, was {_figures(getattr(target, name))}")
     if not calibration.record(target, rates):
