@@ -20,7 +20,7 @@ from triweld.fusion.loops.reduction import (
 )
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.parts import Partial
-from triweld.graph.ops.reductions import Reduce
+from triweld.graph.ops.reductions import Reduce, reduce_max, reduce_peak
 from triweld.graph.scans import associative_scan
 from triweld.graph.symbolic.indexing import Index
 
@@ -100,6 +100,11 @@ def _emit_pass(reducer: Reducer, members: list[PassMember], stored: Sequence[Val
             reducer.sum_one_hot(node, one_hot)
         else:
             looped.append((node, online))
+    # An online softmax finds the maximum of its elements anyway.
+    softmaxes = {(x.x, reducer.reads[node]): node for node, x in looped if x and x.is_exponential}
+    peaks = (node for node, _ in looped if node.op in (reduce_max, reduce_peak))
+    maxima = {x: y for x in peaks if (y := softmaxes.get((x.operands[0], reducer.reads[x])))}
+    looped = [each for each in looped if each[0] not in maxima]
 
     def step() -> None:
         for node, online in looped:
@@ -111,6 +116,8 @@ def _emit_pass(reducer: Reducer, members: list[PassMember], stored: Sequence[Val
 
     if looped:
         reducer.loop("r", step, [node for node, online in looped if not online])
+    for node, softmax in maxima.items():
+        reducer.define(node, reducer.accumulators[softmax, "max"])
     for node, online in looped:
         if online:
             finish_online(reducer, node, online)
