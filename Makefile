@@ -5,7 +5,7 @@ PYTEST = -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 .PHONY: demo test test-all test-versions test-oldest test-newest test-large lint
 .PHONY: bench bench-compile bench-interpreter bench-launch bench-growth bench-instructions
-.PHONY: bench-choices audit audit-versions bench-model gpu-visit bench-estimates sweep opinfo opinfo-captured fuzz fuzz-files
+.PHONY: bench-choices bench-serving audit audit-versions bench-model gpu-visit bench-estimates sweep opinfo opinfo-captured fuzz fuzz-files
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -69,6 +69,9 @@ bench-estimates: $(READY)
 
 bench-choices: $(READY)
 	$(BIN)/python -m benchmarks.choices $(ARGS)
+
+bench-serving: $(READY)
+	$(BIN)/python -m benchmarks.serving $(ARGS)
 
 bench-model: $(READY)
 	$(BIN)/python -m benchmarks.time_model $(ARGS)
