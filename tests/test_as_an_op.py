@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import triweld as tw
 from tests.helpers import DEVICE, assert_same, sample
 from tests.tools.export.test_export import exported_to
-from triweld.graph.eager.overlaps import overlaps_itself
+from triweld.support.calling.overlaps import overlaps_itself
 
 SQUARE = "x: f32[n]; return multiply(x, x)"
 DOUBLE = "x: f32[m, n]; y = add(x, 1); write(x, multiply(x, 2)); return y"
@@ -301,6 +301,29 @@ def test_a_tracer_or_a_transform_that_would_miss_the_kernels_is_refused(any_way)
     ]:
         with refusal(cause):
             attempt()
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_call_that_is_almost_like_the_last_is_still_checked(any_way):
+    run, x, y = any_way("x: f32[3]; y: f32[3]; z: f32[2]; return add(x, y)"), sample(3), sample(3)
+    for _ in range(2):
+        assert_same(run(x, x, y[:2]), x + x)
+    assert_same(run(x, y._neg_view(), y[:2]), x - y)
+    for wrong in ((x, x, y), (x, y[:2], y[:2]), (x, x.double(), y[:2])):
+        with pytest.raises(Exception, match="but was given"):
+            run(*wrong)
+    for wrong in (x.to_sparse(), torch.nested.nested_tensor(list(x[None])), None):
+        run(x, y, y[:2])
+        with pytest.raises(Exception, match="needs a dense tensor"):
+            run(x, wrong, y[:2])
+
+
+def test_a_call_like_the_last_has_a_history_only_in_grad_mode(any_way):
+    run = any_way("x: f32[2, 3]; return exp(x), transpose(x, order=(1, 0))")
+    x = torch.nn.Parameter(sample(2, 3))
+    for is_on in (False, False, True, True, False):
+        with torch.set_grad_enabled(is_on):
+            assert [y.requires_grad for y in run(x)] == [is_on, is_on]
 
 
 def test_batched_gradients_are_refused(prepare):

@@ -187,7 +187,7 @@ def test_a_parameter_that_is_missing_or_misshapen_is_named(prepare):
     with pytest.raises(tw.TriweldError, match="the parameter 'count' has no value"):
         prepare(program)()
     program.parameters["count"] = torch.zeros(3, dtype=torch.int16)
-    with pytest.raises(tw.ShapeError, match=r"parameter count.* is i16\[2\]"):
+    with pytest.raises(tw.ShapeError, match=r"parameter 'count' is i16\[2\]"):
         prepare(program)()
 
 

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 import triweld as tw
 from tests.helpers import assert_same, sample
 from triweld.support import cache
-from triweld.support.compat.of_triton import HOOKS
+from triweld.support.compat.of_interpreter import HOOKS
 
 
 @triton.jit

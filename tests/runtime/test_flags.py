@@ -251,10 +251,11 @@ def test_an_exported_module_rounds_only_while_tf32_is_allowed(op, tmp_path):
     module = exported_to(tmp_path, program, gemm="triton", convolution="triton")
     inputs = [sample(*x.shape) for x in program.inputs]
     exact = (torch.mm if op == "matmul" else F.conv2d)(*(x.double() for x in inputs))
-    module.run = mock.Mock(wraps=module.run)
+    module._program._function = chosen = mock.Mock(wraps=module._program._function)
     module.forward(*inputs)
     allow_tf32(op == "convolution", False)
-    assert not is_rounded(module.forward(*inputs), exact) and module.run.call_count == 1
+    assert not is_rounded(module.forward(*inputs), exact)
+    assert [call.args[0] for call in chosen.call_args_list] == [0, -1]
 
 
 @pytest.mark.parametrize("target", [None, "cpu"])

@@ -16,10 +16,10 @@ READER = """
 import sys, torch
 from triweld.runtime import plan_text
 from triweld.runtime.constants import Setup
-from triweld.runtime.cpu import binary, toolchain
+from triweld.runtime.cpu import lowering, toolchain
 from triweld.runtime.cpu.processor import Processor
 
-binary.lower = toolchain.build_library = None  # the plan has its binaries
+lowering.lower = toolchain.build_library = None  # the plan has its binaries
 plan, (inputs, sizes) = plan_text.loads(open("plan.json").read()), torch.load("call.pt")
 cpu = Processor(toolchain.find_toolchain())
 assert plan.objection(inputs, sizes, cpu.device) is None

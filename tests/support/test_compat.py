@@ -10,7 +10,7 @@ import torch
 import triton
 
 import triweld as tw
-from triweld.support.compat import of_torch, of_tracing, of_triton
+from triweld.support.compat import of_eager, of_interpreter, of_torch, of_tracing, of_triton
 
 PACKAGE = Path(tw.__file__).parent
 PRIVATE = re.compile(
@@ -30,16 +30,18 @@ def names_in(file):
 
 def test_no_other_module_names_one():
     users = {file for file in PACKAGE.rglob("*.py") if any(map(PRIVATE.match, names_in(file)))}
-    assert users == {Path(module.__file__) for module in (of_torch, of_tracing, of_triton)}
+    modules = of_eager, of_interpreter, of_torch, of_tracing, of_triton
+    assert users == {Path(module.__file__) for module in modules}
 
 
 @pytest.mark.parametrize(
     ("module", "owner", "name", "versions"),
     [
         (of_torch, torch._prims_common, "suggest_memory_format", "torch 2.11 to 2."),
+        (of_eager, torch._C, "_dispatch_keys", "torch 2.11 to 2."),
         (of_torch, torch._C, "_dispatch_has_kernel", "torch 2.11 to 2."),
         (
-            of_triton,
+            of_interpreter,
             triton.runtime.interpreter.ReduceOps,
             "generic_reduce",
             "triton 3.6 to 3.",

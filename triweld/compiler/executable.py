@@ -42,7 +42,7 @@ from triweld.runtime.cuda.gpu import Gpu
 from triweld.runtime.interpreter.checking import is_checked
 from triweld.runtime.loader import HostFunction
 from triweld.runtime.plan import Plan
-from triweld.support.compat.of_torch import matcher_of, numeric_settings, with_its_data
+from triweld.support.compat.of_eager import matcher_of, numeric_settings, with_its_data
 from triweld.support.errors import TriweldError
 from triweld.support.flags import Flags
 

@@ -11,14 +11,14 @@ import torch
 from triweld.compiler.executable import Executable
 from triweld.compiler.options import Options
 from triweld.compiler.pipeline import Pipeline
-from triweld.graph.eager.arguments import as_argument, find_device, find_sizes
-from triweld.graph.eager.as_an_op import Backward
-from triweld.graph.eager.checks import sent_to
-from triweld.graph.eager.interface import GRAPH_BREAK, Call, Interface
+from triweld.graph.eager.arguments import input_spec
+from triweld.graph.eager.interface import GRAPH_BREAK, Interface
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
 from triweld.runtime.constants import Constant, Constants
 from triweld.runtime.cuda.streams import is_only_recorded
+from triweld.support.calling.arguments import Call, as_argument, find_device, find_sizes, sent_to
+from triweld.support.calling.as_an_op import Backward
 from triweld.support.errors import TriweldError, blaming_the_caller, unknown
 
 
@@ -82,7 +82,7 @@ class CompiledProgram:
     @blaming_the_caller
     def bind(self, /, **values: Any) -> None:
         """Replace constant inputs. The work that depends on them is repeated at the next call."""
-        inputs = {value.name: value for value in self.program.inputs if value.const}
+        inputs = {x.name: input_spec(x) for x in self.program.inputs if x.const}
         for name in values.keys() - inputs.keys():
             raise unknown("constant input", name, inputs)
         new = {name: Constant(x, as_argument(inputs[name], x)) for name, x in values.items()}

@@ -11,7 +11,7 @@ import torch
 from triweld.runtime.cuda.streams import Kept, is_only_recorded
 from triweld.runtime.loader import HostFunction
 from triweld.runtime.plan import Plan
-from triweld.support.compat.of_torch import numeric_settings, version_of
+from triweld.support.compat.of_eager import numeric_settings, version_of
 
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

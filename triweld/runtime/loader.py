@@ -17,7 +17,7 @@ from triweld.runtime import clock
 from triweld.runtime.host import DirectHost
 from triweld.runtime.plan import Plan
 from triweld.support import torch_calls
-from triweld.support.compat.of_torch import is_profiling
+from triweld.support.compat.of_eager import is_profiling
 from triweld.support.compat.of_triton import let_go
 
 HostFunction = Callable[[list[Any], Mapping[str, int], torch.device], list[torch.Tensor]]

@@ -10,13 +10,13 @@ import contextlib
 import hashlib
 import json
 import os
+import sys
 import zlib
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
-import triton
 
 from triweld.support.errors import TriweldError
 from triweld.support.files import accessing, replacing
@@ -42,7 +42,8 @@ def size_bound() -> int:
 
 
 def key_of(*parts: object) -> str:
-    versions = VERSION, torch.__version__, triton.__version__
+    triton = sys.modules.get("triton")  # a module that is exported for a CPU does without
+    versions = VERSION, torch.__version__, triton and triton.__version__
     return hashlib.sha256(ascii((versions, parts)).encode()).hexdigest()
 
 

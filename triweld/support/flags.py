@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from triweld.support.compat.of_torch import numeric_settings
+from triweld.support.compat.of_eager import numeric_settings
 
 
 @dataclass(frozen=True)

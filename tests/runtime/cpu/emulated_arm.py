@@ -6,8 +6,8 @@ import subprocess
 
 import torch
 
-from triweld.runtime.cpu.binary import lowered
-from triweld.runtime.cpu.toolchain import FLAGS, INCLUDE
+from triweld.runtime.cpu.lowering import INCLUDE, lowered
+from triweld.runtime.cpu.toolchain import FLAGS
 from triweld.runtime.host import TritonHost
 from triweld.runtime.loader import host_function
 

@@ -4,16 +4,13 @@ import ctypes
 import functools
 import gc
 import importlib.util
-import inspect
 import os
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import pytest
 import torch
-import triton
 
 import triweld as tw
 from benchmarks.harness import stub_driver
@@ -25,13 +22,15 @@ from triweld.__main__ import main
 from triweld.compiler.choosing.chooser import Choice, Chooser
 from triweld.graph.nodes import OPS
 from triweld.graph.ops.calls import CALLS
-from triweld.runtime.interpreter.kernel import InterpretedKernel
+from triweld.runtime import plan_text
+from triweld.runtime.interpreter.kernel import interpreted
 from triweld.support import torch_calls
 
 USER_SCRIPT = """
 import sys, torch
-sys.modules["triweld"] = sys.modules["safetensors"] = sys.modules["networkx"] = None
+sys.modules.update(dict.fromkeys(["triweld", "safetensors", "networkx", "tqdm"]))
 from moved import layer
+assert not {"triton", "torch._dynamo"} & sys.modules.keys()
 torch.save([layer.forward(x) for x in torch.load("inputs.pt")], "outputs.pt")
 """
 
@@ -49,13 +48,10 @@ def exported_to(folder, program, **options):
     tw.export(program, file, **options)
     module = imported(file)
     if DEVICE.type == "cpu":
-        run = {**vars(module)}
-        for name, kernel in vars(module).items():
-            if isinstance(kernel, triton.JITFunction):
-                run[name] = InterpretedKernel(kernel)
-        for name in run.keys() & {"run", "_strict_run"}:
-            setattr(module, name, types.FunctionType(run[name].__code__, run))
-        module._device_of = lambda inputs: DEVICE
+        inner = module._program
+        plans = [plan_text.loads(plan_text.dumps(plan)) for plan in inner._plans]
+        inner._usable = lambda device: DEVICE
+        inner._function = functools.cache(lambda position, device: interpreted(plans[position]))
     return module
 
 
@@ -134,7 +130,7 @@ def test_fused_attention_is_exported(exported):
         return matmul(softmax(matmul(q, k, transpose_y=True, alpha=0.25), axis=2), v)
     """)
     module = exported(program, sizes={"n": 4096})
-    assert inspect.getsource(module.run).count("num_warps") == 1
+    assert len(module._program._plans[0].launches) == 1
     for n in (1, 70):
         inputs = [sample(2, n, 16, dtype=torch.float16) for _ in range(3)]
         assert_same(module.forward(*inputs), tw.evaluate(program, *inputs), rtol=5e-3, atol=5e-3)
@@ -148,7 +144,9 @@ def test_numbers_ties_and_names_that_are_no_identifiers(exported):
     assert module.parameters["steps"] == 10
 
 
-@pytest.mark.parametrize("name", ['"""\nraise SystemExit', "run", "_forward", "given", "größe"])
+@pytest.mark.parametrize(
+    "name", ['"""\nraise SystemExit', "\\'''\r\0\n'", "run", "_program", "größe"]
+)
 def test_an_odd_name_stays_text(name, exported):
     b = tw.NetBuilder(name)
     x = b.create_input("float32", (name,), name)
@@ -184,8 +182,11 @@ def halves(rows):
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="with a GPU, the other tests launch for real")
-def test_tritons_jit_compiles_and_launches_a_module_with_descriptors(tmp_path):
-    """The JIT makes a constant of a size that is 1."""
+@pytest.mark.parametrize("is_the_target", [True, False])
+def test_a_module_launches_its_cubins_or_on_another_gpu_goes_through_tritons_jit(
+    is_the_target, tmp_path, monkeypatch
+):
+    """The kernel has descriptors, and the JIT makes a constant of a size that is 1."""
     tw.export(
         linear("n"),
         tmp_path / "tma.py",
@@ -194,7 +195,17 @@ def test_tritons_jit_compiles_and_launches_a_module_with_descriptors(tmp_path):
         gemm="triton",
     )
     module = imported(tmp_path / "tma.py")
-    module._device_of = lambda inputs: DEVICE
+    module._program._usable = lambda device: DEVICE
+    package = type(module._program).__module__.partition(".")[0]
+    gpu, binary = (
+        importlib.import_module(f"{package}.runtime.cuda.{x}") for x in ("gpu", "binary")
+    )
+    monkeypatch.setattr(binary.cache, "read", None)  # the module has its cubins
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 1 - is_the_target))
+    for name in ("empty", "as_current", "attach_thread"):
+        monkeypatch.setattr(gpu.Gpu, name, vars(stub_driver.StubGpu)[name])
+    stubbed = functools.partial(gpu.Gpu, torch.device("cpu", 0))
+    monkeypatch.setattr(gpu, "Gpu", lambda device: stubbed() if is_the_target else None)
     x, w = halves(520)
     misaligned = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
     with stub_driver.installed():
@@ -230,13 +241,13 @@ def test_inputs_are_checked(exported):
     x, y = sample(4, 2), sample(4)
     for arguments, kind, cause in [
         ((x, y), TypeError, "missing 1 required positional argument: 'k'"),
-        ((x.tolist(), y, 1), TypeError, "'x' needs a dense tensor, not list"),
+        ((x.tolist(), y, 1), TypeError, "'x' needs a dense tensor or an array, not list"),
         ((x.half(), y, 1), TypeError, "'x' is f32.*, but was given torch.float16"),
         ((x, y, 0.5), TypeError, "'k' is i64.*, but was given 0.5"),
         ((y, y, 1), ValueError, r"'x' is f32.*, but was given the shape \[4\]"),
-        ((x, y[:3], 1), ValueError, r"'y' has to be .* \[4\], but is .* \[3\]"),
+        ((x, y[:3], 1), ValueError, r"'y' is f32\[n\] where n is 4, but .* \[3\]"),
         ((sample(9, 2), sample(9), 1), ValueError, r"n is 9, but .* for range\(0, 9\)"),
-        ((x[:2], y[:2], 1), ValueError, "narrow needs n - 3 >= 0, but the sizes are {'n': 2}"),
+        ((x[:2], y[:2], 1), ValueError, "narrow needs n - 3 >= 0, but n is 2"),
     ]:
         with pytest.raises(kind, match=cause):
             forward(*arguments)
@@ -261,7 +272,7 @@ def test_a_module_refuses_other_devices_and_another_programs_tensors(tmp_path):
     [
         ("x: f32[2]; return export.python(x)", {}, "export.python cannot be exported: it has no"),
         (calling("debugprims.load_tensor.default"), {}, "cannot be exported: it is not part of"),
-        (calling("aten.exp.default", "(...,)"), {}, "the kind ellipsis cannot be exported"),
+        (calling("aten.exp.default", "(...,)"), {}, "exp.* cannot be exported: one of its arg"),
         (calling("aten.exp.default"), {"fallback": "error"}, "no kernel for aten.exp"),
         ("return get_parameter(name='w', shape=(), dtype=f32)", {}, "'w' has no value"),
         ("return iota(size=size('n'))", {}, "no input has the size 'n'"),

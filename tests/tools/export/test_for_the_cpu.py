@@ -9,12 +9,15 @@ import pytest
 import torch
 
 import triweld as tw
+from tests.tools.export.test_export import imported
 
 SCRIPT = """
-import sys, torch
-sys.modules["triweld"] = sys.modules["triton"] = sys.modules["networkx"] = None
+import sys
+sys.modules.update(dict.fromkeys(["triweld", "triton", "networkx", "numpy", "tqdm"]))
+import torch
 from model import forward
 torch.save([forward(*inputs) for inputs in torch.load("inputs.pt")], "outputs.pt")
+assert "torch._dynamo" not in sys.modules
 """
 
 
@@ -52,6 +55,21 @@ def test_causal_attention_over_any_number_of_keys(tmp_path, target):
     assert "tl.cumsum" not in file.read_text()
     if target == "cpu":
         torch.testing.assert_close(runpy.run_path(str(file))["forward"](x), tw.evaluate(built, x))
+
+
+def test_modules_keep_their_own_parameters_which_may_be_replaced(tmp_path):
+    modules, x = [], torch.ones(3)
+    for k in range(2):
+        b = tw.NetBuilder()
+        y = b.create_input("float32", (3,)) + b.parameter(x * k, "w")
+        tw.export(b.build(y), file := tmp_path / f"model{k}.py", target="cpu")
+        modules.append(imported(file))
+    assert [each.forward(x)[0] for each in modules] == [1, 2]
+    modules[0].parameters["w"], modules[1].parameters = x * 5, {"w": torch.ones(6)[::2] * 7}
+    assert [each.forward(x)[0] for each in modules] == [6, 8]
+    modules[0].parameters["w"] = x[:2]
+    with pytest.raises(ValueError, match=r"the parameter 'w' is f32\[3\], but"):
+        modules[0].forward(x)
 
 
 def test_its_errors_name_their_causes(tmp_path, monkeypatch):

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from triweld.frontend.bridge import markers
 from triweld.frontend.bridge.markers import is_float
-from triweld.support.compat.of_torch import OpOverload, base_of, schema_of, tree_leaves, tree_map
+from triweld.support.compat.of_eager import base_of
+from triweld.support.compat.of_torch import OpOverload, schema_of, tree_leaves, tree_map
 from triweld.support.compat.of_tracing import is_under_vmap
 
 # Triweld's rules for these are torch's, and in the forms that its passes look for.

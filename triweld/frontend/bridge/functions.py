@@ -14,7 +14,8 @@ from torch.utils.checkpoint import CheckpointFunction
 from triweld.frontend.bridge import markers
 from triweld.frontend.bridge.markers import is_float
 from triweld.frontend.fx.queries import users_line
-from triweld.support.compat.of_torch import replaced_on_this_thread, tree_map_only, version_of
+from triweld.support.compat.of_eager import version_of
+from triweld.support.compat.of_torch import replaced_on_this_thread, tree_map_only
 from triweld.support.compat.of_tracing import (
     forward_of,
     has_setup_context,

@@ -15,8 +15,7 @@ from triweld.frontend.bridge.halves import Halves, split, without_upstream
 from triweld.frontend.bridge.modes import in_inference_mode, switched
 from triweld.frontend.bridge.precision import retyped, with_narrow_products
 from triweld.graph.autodiff import gradients_or_none
-from triweld.graph.eager.arguments import SizeConditions, as_argument, find_device, find_sizes
-from triweld.graph.eager.checks import sent_to
+from triweld.graph.eager.arguments import input_spec, size_conditions
 from triweld.graph.eager.interface import Interface
 from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.composite import decomposed
@@ -29,6 +28,8 @@ from triweld.graph.ops.pointwise import converted
 from triweld.graph.passes.cleanup import cse, dce
 from triweld.graph.program import Program, inline, inline_with_effects
 from triweld.graph.types import TensorType
+from triweld.support.calling.arguments import as_argument, checked_call, sent_to
+from triweld.support.calling.specs import InputSpec
 from triweld.support.errors import TriweldError
 
 
@@ -48,6 +49,7 @@ class Backward(NamedTuple):
 
     program: Program
     reached: list[int]
+    specs: list[InputSpec]  # of the program's inputs
 
 
 class Layer:
@@ -114,7 +116,8 @@ class Variant:
     def __init__(self, layer: Layer, usage: Usage) -> None:
         self.layer, self.usage, pipeline = layer, usage, layer.pipeline
         function = self._adapted(layer.function_in(usage.is_training))
-        self.inputs, self.conditions = function.inputs, SizeConditions(function)
+        self.inputs, self.conditions = function.inputs, size_conditions(function)
+        self._specs = list(map(input_spec, self.inputs))
         self.results, self.symbols = len(function.outputs), sorted(function.symbols)
         visible = function.outputs[: len(layer.interface.outputs)]
         self.differentiable = [k for k, y in enumerate(visible) if y.dtype.is_floating_point]
@@ -136,10 +139,7 @@ class Variant:
         self._executables: dict[Any, Executable] = {}
 
     def forward(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        arguments = list(map(as_argument, self.inputs, tensors))
-        sizes = find_sizes(self.inputs, arguments)
-        self.conditions.check(sizes)
-        device = find_device(self.inputs, arguments) or torch.device("cpu")
+        arguments, sizes, device, _ = checked_call(self._specs, self.conditions, tensors, "cpu")
         return self._run(self.halves.forward, arguments, sizes, device)
 
     def backward_from(self, used: Sequence[int]) -> Backward:
@@ -150,7 +150,8 @@ class Variant:
                 program = without_upstream(program, count, absent)
             reached = list(self._gradients(used))
             outputs = map(dict(zip(self._reached, program.outputs)).__getitem__, reached)
-            self._backwards[key] = Backward(dce(program.replace(outputs=outputs)), reached)
+            program = dce(program.replace(outputs=outputs))
+            self._backwards[key] = Backward(program, reached, list(map(input_spec, program.inputs)))
         return self._backwards[key]
 
     def backward(
@@ -160,8 +161,8 @@ class Variant:
         sizes: Mapping[str, int],
         device: torch.device,
     ) -> list[torch.Tensor]:
-        program = self.backward_from(used).program
-        return self._run(program, list(map(as_argument, program.inputs, tensors)), sizes, device)
+        program, _, specs = self.backward_from(used)
+        return self._run(program, list(map(as_argument, specs, tensors)), sizes, device)
 
     def _gradients(self, used: Sequence[int]) -> dict[int, Value]:
         """By the position of each input that a gradient reaches from those outputs."""

@@ -12,11 +12,12 @@ from torch.autograd import forward_ad
 from triweld.compiler import CompiledProgram, Options
 from triweld.frontend.bridge.layer import Layer
 from triweld.frontend.bridge.operators import register, run_program
-from triweld.graph.eager.arguments import as_argument, by_name
+from triweld.graph.eager.arguments import input_spec
 from triweld.graph.eager.interface import Interface
 from triweld.graph.ops.custom_gradients import weight
 from triweld.graph.ops.statistics import stop_gradient
 from triweld.graph.program import Program
+from triweld.support.calling.arguments import as_argument, by_name
 from triweld.support.errors import TriweldError, blaming_the_caller
 from triweld.support.tensors import per_tensor
 
@@ -38,7 +39,7 @@ class ProgramModule(nn.Module):
         if unset := read.keys() - program.parameters.keys():
             raise TriweldError(f"the parameter {min(unset)!r} has no value")
         for name, x in read.items():
-            as_argument(x, program.parameters[name])
+            as_argument(input_spec(x), program.parameters[name])
         tensors = per_tensor(torch.as_tensor, program.parameters)
         tensors |= {x: torch.zeros(()) for x in updated.keys() - tensors.keys()}
         weights = _weights_of(self._layer.interface).items()

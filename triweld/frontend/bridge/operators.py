@@ -20,6 +20,7 @@ from triweld.fusion.memory.layout import strides_of
 from triweld.graph.eager.arguments import size_name
 from triweld.graph.nodes import Value
 from triweld.graph.symbolic.expressions import Atom, Size
+from triweld.support.calling.arguments import check_all_known
 from triweld.support.errors import TriweldError
 
 _LAYERS: weakref.WeakValueDictionary[str, Layer] = weakref.WeakValueDictionary()
@@ -139,7 +140,7 @@ def _device_of(tensors: Sequence[Tensor]) -> torch.device:
 def _sizes_in(variant: Variant, tensors: Sequence[Tensor]) -> dict[Any, Any]:
     axes = (pair for value, x in zip(variant.inputs, tensors) for pair in zip(value.shape, x.shape))
     sizes = {size_name(size): length for size, length in reversed(list(axes))}
-    variant.conditions.check_all_known(sizes)
+    check_all_known(variant.conditions, sizes)
     return sizes
 
 

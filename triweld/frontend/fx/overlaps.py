@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from triweld.graph.eager.overlaps import overlapping_pairs, overlaps_itself
-from triweld.support.compat import of_torch
+from triweld.support.calling.overlaps import overlapping_pairs, overlaps_itself
+from triweld.support.compat import of_eager, of_torch
 from triweld.support.errors import TriweldError
 from triweld.support.tensors import span_of
 
@@ -89,7 +89,7 @@ def _storing(values: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
         if hasattr(x, "__tensor_flatten__"):
             inner = (getattr(x, name) for name in x.__tensor_flatten__()[0])
             yield from _storing(filter(torch.is_tensor, inner))
-        elif x.layout == torch.strided and not (x.is_nested or of_torch.wraps_its_data(x)):
+        elif x.layout == torch.strided and not (x.is_nested or of_eager.wraps_its_data(x)):
             yield x
 
 
@@ -113,7 +113,7 @@ def _arrangement(
 
 
 def _place(x: torch.Tensor) -> Hashable:
-    base = of_torch.base_of(x)
+    base = of_eager.base_of(x)
     of_base = None if base is None else _place(base)
     return x.shape, x.stride(), x.storage_offset(), _most_bytes(x), of_base
 

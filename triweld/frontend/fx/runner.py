@@ -14,7 +14,7 @@ from triweld.frontend.fx.steps import Subgraph
 from triweld.frontend.fx.symbolic import Getter
 from triweld.runtime.loader import execute
 from triweld.support.algorithms import dead_after
-from triweld.support.compat.of_torch import with_its_data
+from triweld.support.compat.of_eager import with_its_data
 
 
 class GraphRunner:

@@ -1,1 +1,1 @@
-"""Binding a call's arguments, and evaluating a program op by op in torch."""
+"""A program's interface to its callers, and its evaluation op by op in torch."""

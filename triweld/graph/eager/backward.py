@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from triweld.graph.autodiff import gradients
-from triweld.graph.eager.as_an_op import no_gradient
 from triweld.graph.nodes import Input, Value
 from triweld.graph.ops.custom_gradients import differentiated_operands
 from triweld.graph.program import Program, inline
+from triweld.support.calling.as_an_op import no_gradient
 from triweld.support.errors import TriweldError
 
 Function = Callable[..., Any]
@@ -46,7 +46,7 @@ class Recomputation:
     def __call__(
         self, given: Sequence[Any], upstream: Mapping[int, torch.Tensor], wanted: Sequence[bool]
     ) -> list[torch.Tensor | None]:
-        """An output that nobody used adds nothing, and an input that only it reads gets None."""
+        """The gradient of each input, or None if it is not wanted or no used output reaches it."""
         leaves = tuple(
             k
             for k, is_wanted in enumerate(wanted)

@@ -89,8 +89,11 @@ def concrete(attr: Any, bindings: Bindings) -> Any:
 def _run_pointwise(
     op: Pointwise, node: Node, operands: list[Any], device: torch.device
 ) -> torch.Tensor:
-    """Operands are converted here, since some of torch's ops refuse bools or integers, and only
-    on CUDA do all keep a Python number in fp32 beside a 16-bit tensor."""
+    """The op's reference, on operands that are converted to the dtypes that it computes in.
+
+    Some of torch's ops refuse bools or integers, and only on CUDA do all keep a Python number in
+    fp32 beside a 16-bit tensor.
+    """
     dtypes = op.input_dtypes(node)
     tensors = [
         number_tensor(given, dtype, device) if value.weak else given.to(dtype)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 
 from triweld.runtime.plan import LARGEST_RECYCLED
-from triweld.support.compat.of_torch import empty_on_the_cpu, holders_of
+from triweld.support.compat.of_eager import empty_on_the_cpu, holders_of
 
 HUGE_PAGE = 2 << 20
 SMALLEST_POOLED = 64 << 10  # bytes; malloc keeps smaller blocks by itself

@@ -1,4 +1,4 @@
-"""Running the system's C compiler. An exported module holds a copy of this file."""
+"""Running the system's C compiler."""
 
 import ctypes
 import re

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from triweld.runtime.compilation import compiled_side_by_side
-from triweld.runtime.cpu import binary, buffers
+from triweld.runtime.cpu import binary, buffers, lowering
 from triweld.runtime.cpu.binary import CpuBinary
-from triweld.runtime.cpu.launching import GEMM_LIBRARIES, LAUNCH_LIBRARY, Signature, launcher_of
+from triweld.runtime.cpu.launching import GEMM_LIBRARIES, LAUNCH_LIBRARY, launcher_of
 from triweld.runtime.cpu.threads import thread_count
 from triweld.runtime.cpu.toolchain import Toolchain
 from triweld.runtime.loader import DirectFunction, direct_function
@@ -69,7 +69,7 @@ class Processor:
     def load(self, plan: Plan) -> DirectFunction:
         """Kernels compile side by side, and equal ones once. The shared C is longest, and leads."""
         shared = functools.partial(self.shared_library, binaries=plan.binaries)
-        keys = list(map(binary.identity, plan.kernels))
+        keys = list(map(lowering.identity, plan.kernels))
         jobs: dict[str, Callable[[], Any]] = {
             real: functools.partial(shared, *GEMM_LIBRARIES[real])
             for kernel in plan.kernels
@@ -80,7 +80,7 @@ class Processor:
             jobs[key] = functools.partial(self.compile, kernel, plan.binaries)
         compiled = compiled_side_by_side(jobs)
         launchers = [
-            launcher_of(signature_of(kernel, compiled[key].code), compiled[key].library, shared)
+            launcher_of(kernel, compiled[key].code, compiled[key].library, shared)
             for key, kernel in zip(keys, plan.kernels)
         ]
         names = {name: getattr(buffers, name) for name in ("empty", "temporary", "is_unshared")}
@@ -91,11 +91,6 @@ class Processor:
     ) -> ctypes.CDLL:
         self._shared.add(library := self.toolchain.library(source, flags, binaries))
         return library
-
-
-def signature_of(kernel: KernelSource, code: Any) -> Signature:
-    facts = code.scratch_bytes, code.is_serial, code.product_types, code.messages
-    return Signature(kernel.name, len(kernel.parameters), *facts)
 
 
 def _seconds_waited() -> float:

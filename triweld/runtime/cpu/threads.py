@@ -1,7 +1,4 @@
-"""The threads that kernels share with torch: those of the very OpenMP that it calls.
-
-An exported module holds a copy of this file.
-"""
+"""The threads that kernels share with torch: those of the very OpenMP that it calls."""
 
 import ctypes
 import os

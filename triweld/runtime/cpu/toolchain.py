@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import ctypes
 import functools
-import importlib.resources
 import os
 import tempfile
 import weakref
@@ -16,9 +15,10 @@ from typing import Any
 
 from triweld.runtime.compilation import stored
 from triweld.runtime.cpu.building import FLAGS, build_library, find_compiler, load_library
+from triweld.runtime.cpu.lowering import HEADERS
 from triweld.support import cache
 
-INCLUDE = Path(str(importlib.resources.files("triweld.codegen_c") / "include"))
+_SHARED = cache.key_of(FLAGS, HEADERS)  # what every library is built with
 _LOADED: weakref.WeakValueDictionary[str, ctypes.CDLL] = weakref.WeakValueDictionary()
 
 
@@ -37,14 +37,16 @@ class Toolchain:
         self, source: str, flags: Sequence[str] = (), binaries: dict[str, Any] | None = None
     ) -> ctypes.CDLL:
         """Build and load C. It stays loaded for as long as it is referred to."""
-        key = cache.key_of("library", source, flags, self.command, self.macros, shared_sources())
+        key = cache.key_of("library", source, flags, self.command, self.macros, _SHARED)
         binaries = {} if binaries is None else binaries
         if (library := _LOADED.get(key)) is None:
             with tempfile.TemporaryDirectory(prefix="triweld-") as folder:
                 file = Path(folder, f"{key}.so")
 
                 def build() -> str:
-                    build_library(self.command, self.macros, source, flags, INCLUDE, file)
+                    for name, text in HEADERS.items():
+                        Path(folder, name).write_text(text, "utf-8")
+                    build_library(self.command, self.macros, source, flags, Path(folder), file)
                     return base64.b64encode(file.read_bytes()).decode()
 
                 file.write_bytes(base64.b64decode(code := stored(key, build, binaries)))
@@ -62,10 +64,3 @@ def find_toolchain() -> Toolchain | None:
 @functools.cache
 def _toolchain(named: str, path: str | None) -> Toolchain | None:
     return None if (found := find_compiler(named, path)) is None else Toolchain(*found)
-
-
-@functools.cache
-def shared_sources() -> str:
-    """A digest of the lowering and its C, so that no cache entry outlives a change to them."""
-    files = sorted([*INCLUDE.glob("*.[ch]"), *INCLUDE.parent.glob("*.py")])
-    return cache.key_of(FLAGS, *(file.read_bytes() for file in files))

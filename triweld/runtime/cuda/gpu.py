@@ -16,7 +16,7 @@ from triweld.runtime.cuda.recording import Recorder
 from triweld.runtime.loader import DirectFunction, direct_function
 from triweld.runtime.plan import KernelSource, Plan
 from triweld.support.compat import of_triton
-from triweld.support.compat.of_torch import empty_on_the_current_gpu
+from triweld.support.compat.of_eager import empty_on_the_current_gpu
 
 MOST_REMEMBERED_DESCRIPTORS = 256  # for each of a kernel's parameters
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.cuda import CUDAGraph, Stream
 
-from triweld.support.compat import of_torch
+from triweld.support.compat import of_eager
 from triweld.support.interrupts import uninterrupted
 
 # Where a thread waits for a whole job or for the outside world, and so is not about to go on.
@@ -26,7 +26,7 @@ _WAITS = {
     ("threading", "join"),
     ("concurrent.futures._base", "result"),
     ("selectors", "select"),
-    of_torch.WAIT_FOR_A_BACKWARD,
+    of_eager.WAIT_FOR_A_BACKWARD,
 }
 _SPOILT: list[CUDAGraph] = []  # torch's allocators still point to one whose capture did not end
 
@@ -42,7 +42,7 @@ def _may_use_torch(frame: FrameType | None) -> bool:
     found = False
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
-        if module.startswith(of_torch.HARMLESS_WORKERS):
+        if module.startswith(of_eager.HARMLESS_WORKERS):
             return False
         if not found and (module, frame.f_code.co_name) in _WAITS:
             return False
@@ -106,7 +106,7 @@ class Recorder:
     def _clear_up(self, spoilt: CUDAGraph, pool: Any) -> None:
         """torch leaves its allocator and its generator as if the capture were still under way."""
         _SPOILT.append(spoilt)
-        of_torch.stop_allocating_to(self._device, pool)
+        of_eager.stop_allocating_to(self._device, pool)
         trivial, x = CUDAGraph(), torch.empty(1, device=self._device)
         trivial.capture_begin(capture_error_mode="thread_local")
         x.zero_()

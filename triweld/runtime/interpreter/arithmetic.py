@@ -12,7 +12,7 @@ import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from triweld.support.compat.of_triton import (
+from triweld.support.compat.of_interpreter import (
     HOOKS,
     Handle,
     Patch,

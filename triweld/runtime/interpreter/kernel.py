@@ -24,8 +24,8 @@ from triweld.runtime.interpreter.checking import memory_for
 from triweld.runtime.interpreter.memory import Memory
 from triweld.runtime.loader import HostFunction, host_function, load_kernel, profiled
 from triweld.runtime.plan import Plan
-from triweld.support.compat.of_torch import is_profiling
-from triweld.support.compat.of_triton import (
+from triweld.support.compat.of_eager import is_profiling
+from triweld.support.compat.of_interpreter import (
     BUILDER,
     HOOKS,
     Handle,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,11 +18,6 @@ from triweld.support.compat.versions import having, needing
 with needing(torch):
     import torch._dynamo
     import torch._functorch.config
-    from torch._C._dynamo.guards import (  # type: ignore[attr-defined]
-        TensorGuards,
-        _empty_strided_cpu,
-        _empty_strided_cuda,
-    )
     from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
     from torch._dynamo.backends import registry
     from torch._dynamo.backends.common import aot_autograd
@@ -47,21 +41,7 @@ with needing(torch):
     from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
     from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-    having(torch, "_C._dispatch_has_kernel _C.DispatchKey.AutogradMeta autograd._profiler_enabled")
-    having(
-        torch._C,
-        """_get_fp32_precision_getter _get_deterministic_algorithms
-        _get_deterministic_algorithms_warn_only _get_cublas_allow_fp16_accumulation
-        _get_cublas_allow_fp16_reduced_precision_reduction _get_cudnn_enabled _get_cudnn_benchmark
-        _get_cublas_allow_bf16_reduced_precision_reduction _get_cudnn_deterministic""",
-    )
-    having(
-        torch._C,
-        """_dispatch_tls_local_include_set _dispatch_keys
-        _get_dispatch_mode _TorchDispatchModeKey.PROXY _are_functorch_transforms_active""",
-    )
-    having(torch, "autograd.forward_ad._current_level Tensor._base Tensor._version")
-    having(torch.Tensor, "_is_zerotensor")
+    having(torch, "_C._dispatch_has_kernel _C.DispatchKey.AutogradMeta")
     having(torch._dynamo.config, "recompile_limit accumulated_recompile_limit")
     having(torch._functorch.config, "force_non_lazy_backward_lowering")
     having(torch.ops.aten.add.Tensor, "_schema _dispatch_cache _op_dk py_kernels py_impl")
@@ -88,15 +68,8 @@ __all__ = [
     "tree_map",
     "tree_map_only",
 ]
-# These two skip torch's dispatcher.
-empty_on_the_cpu, empty_on_the_current_gpu = _empty_strided_cpu, _empty_strided_cuda
-is_profiling = torch.autograd._profiler_enabled
 scaled_mm = torch._scaled_mm
 TRACE_LOG = "torch.__trace"
-# The module and the function in which a thread waits for autograd's own.
-WAIT_FOR_A_BACKWARD = "torch.autograd.graph", "_engine_run_backward"
-# The modules of torch's background threads, which neither draw numbers nor synchronise a device.
-HARMLESS_WORKERS = "torch.utils.data._utils.pin_memory", "torch._inductor.compile_worker"
 _PATCHING = threading.RLock()
 
 
@@ -104,35 +77,6 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
     """Make the name work in a bare checkout. An installed package has its entry point."""
     if name not in torch.compiler.list_backends(exclude_tags=()):
         registry.register_backend(backend, name)
-
-
-def numeric_settings() -> tuple[Any, ...]:
-    """All the global flags that decide the values of a kernel or of a library call.
-
-    It is read on every call, and one public property takes about as long as all of these.
-    """
-    of: Any = torch._C
-    precision = of._get_fp32_precision_getter
-    return (
-        precision("cuda", "matmul"),
-        precision("cuda", "conv"),
-        of._get_deterministic_algorithms(),
-        of._get_cublas_allow_fp16_accumulation(),
-        precision("mkldnn", "matmul"),
-        precision("mkldnn", "conv"),
-        of._get_deterministic_algorithms_warn_only(),
-        of._get_cublas_allow_fp16_reduced_precision_reduction(),
-        of._get_cublas_allow_bf16_reduced_precision_reduction(),
-        of._get_cudnn_enabled(),
-        of._get_cudnn_benchmark(),
-        of._get_cudnn_deterministic(),
-    )
-
-
-def stop_allocating_to(device: torch.device, pool: Any) -> None:
-    """End a failed capture's use of a pool. Later releases of torch have, and then refuse."""
-    with contextlib.suppress(RuntimeError):
-        torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 def boxed(function: Any) -> Any:
@@ -176,22 +120,6 @@ def inputs_updated_after_the_forward(joint: torch.fx.Graph) -> list[torch.fx.Nod
     """The inputs whose new values AOTAutograd returns, and copies in itself."""
     inputs = joint.find_nodes(op="placeholder")
     return [inputs[k] for k in sorted(updates_among_outputs(joint).values())]
-
-
-def with_its_data(gradient: Any) -> Any:
-    """A gradient with real elements. Autograd may pass zeros or a sign as only a flag."""
-    if not isinstance(gradient, torch.Tensor):
-        return gradient
-    return gradient.clone() if gradient._is_zerotensor() else gradient.resolve_neg()
-
-
-def matcher_of(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A quick test that as many others have the same kinds, dtypes, devices, shapes and strides."""
-    layouts: dict[str, Any] = {
-        "dynamic_dims_sizes": [list(x.shape) for x in tensors],
-        "dynamic_dims_strides": [list(x.stride()) for x in tensors],
-    }
-    return TensorGuards(*tensors, **layouts).check
 
 
 def guard_storage_offset(placeholder: torch.fx.Node) -> None:
@@ -406,47 +334,7 @@ def fake_mode_of(traced: Any) -> contextlib.AbstractContextManager[Any]:
     return traced.fake_mode
 
 
-def base_of(view: torch.Tensor) -> Any:
-    """The tensor that autograd knows `view` to be a view of, or None."""
-    return view._base
-
-
 without_modes = _disable_current_modes  # hides ops from the user's dispatch modes
-
-
-def version_of(x: torch.Tensor) -> int:
-    """How many writes to its storage torch has counted."""
-    return x._version
-
-
-def wraps_its_data(x: torch.Tensor) -> bool:
-    """Whether a subclass stands between ATen's ops and the elements, if it has any."""
-    return torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
-
-
-def tracer_at_work(values: Sequence[Any]) -> str | None:
-    """What records or transforms this thread's ops on these values, and would miss a kernel.
-
-    Exported modules hold a copy of this function, so it may need nothing but torch.
-    """
-    of: Any = torch._C
-    forward_ad = torch.autograd.forward_ad
-    if forward_ad._current_level >= 0 and not of._are_functorch_transforms_active():
-        duals = (forward_ad.unpack_dual(x) for x in values if isinstance(x, torch.Tensor))
-        if any(dual.tangent is not None for dual in duals):
-            return "forward-mode differentiation"
-    keys = of._dispatch_tls_local_include_set()
-    # These add a key to BackendSelect, and to ADInplaceOrView outside the inference mode.
-    if keys.raw_repr().bit_count() == 2 - torch.is_inference_mode_enabled():
-        return None
-    names = repr(keys)  # torch gives Python no other handle on some of them
-    if "FuncTorch" in names or "VmapMode" in names or "Functionalize" in names:
-        return "vmap or another transform of torch.func"
-    if "Tracer" in names:
-        return "torch.jit.trace"
-    modes = map(of._get_dispatch_mode, of._TorchDispatchModeKey.__members__.values())
-    is_traced = "PreDispatch" in names or any(mode is not None for mode in modes)
-    return "make_fx, torch.export or fake tensors" if is_traced else None
 
 
 def backend_error_in(error: Exception) -> BaseException | None:
@@ -457,9 +345,3 @@ def backend_error_in(error: Exception) -> BaseException | None:
 def makes_new_sizes(node: torch.fx.Node) -> bool:
     """Whether the sizes of a node's result depend on its operands' values."""
     return bool(node.meta.get("unbacked_bindings"))
-
-
-def holders_of(x: Any) -> tuple[int, int, int]:
-    """The references to a tensor from C++, and to its storage from C++ and from Python."""
-    storage = x.untyped_storage()
-    return x._use_count(), torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)

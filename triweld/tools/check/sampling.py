@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from triweld.fusion.loops.elementwise import is_elementwise
-from triweld.graph.eager.arguments import as_argument, find_device, find_sizes
+from triweld.graph.eager.arguments import input_spec
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.group import body_of
@@ -17,6 +17,7 @@ from triweld.graph.ops.pointwise import fmod, quotient
 from triweld.graph.passes.cleanup import decompose
 from triweld.graph.program import Program, inline
 from triweld.graph.types import QUARTER_FLOATS, as_shape
+from triweld.support.calling.arguments import as_argument, find_device, find_sizes
 from triweld.tools.arguments import check_size_names, fastest_device
 
 FLOAT_RANGE = 0.2
@@ -34,10 +35,11 @@ def complete_inputs(
     check_size_names(sizes, program.symbols)
     as_shape(list(sizes.values()))
     values = [value for value in program.inputs if value.name in given]
-    tensors = [as_argument(value, given[value.name]) for value in values]
+    specs = list(map(input_spec, values))
+    tensors = [as_argument(spec, given[spec.name]) for spec in specs]
     defaults = {name: FIRST_DRAWN_SIZE + 2 * k for k, name in enumerate(sorted(program.symbols))}
-    sizes = defaults | dict(sizes) | find_sizes(values, tensors)
-    device = find_device(values, tensors) or default_device(program, device)
+    sizes = defaults | dict(sizes) | find_sizes(specs, tensors)
+    device = find_device(specs, tensors) or default_device(program, device)
     known, roles = dict(zip(values, tensors)), _IntegerRoles(program, sizes)
     generator = torch.Generator().manual_seed(seed)
     inputs = [

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from triweld.support.compat.of_torch import base_of, tree_leaves, tree_map
+from triweld.support.compat.of_eager import base_of
+from triweld.support.compat.of_torch import tree_leaves, tree_map
 
 
 @contextmanager

@@ -27,11 +27,11 @@ from triweld.fusion.targets.calibration import calibrated
 from triweld.fusion.targets.gpu import target_of
 from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import UNKNOWN_SIZE, TimeModel, Work
-from triweld.graph.eager.arguments import by_name
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import dense_strides
 from triweld.runtime.interpreter.checking import checked
+from triweld.support.calling.arguments import by_name
 from triweld.support.errors import blaming_the_caller
 from triweld.support.flags import Flags
 from triweld.support.tensors import distinct_elements

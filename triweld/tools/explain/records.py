@@ -13,7 +13,7 @@ from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.passes.manager import PassRecord
 from triweld.graph.program import Program
-from triweld.runtime.cpu.binary import lowered
+from triweld.runtime.cpu.lowering import lowered
 from triweld.runtime.cuda.binary import Binary, compile_kernel
 from triweld.runtime.host import TritonHost
 from triweld.runtime.plan import Plan

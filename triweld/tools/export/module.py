@@ -1,16 +1,13 @@
 """`export`: a program as one Python module that needs only torch, and Triton or a C compiler.
 
-The module holds the generated kernels and their host function as they are. Around them it has
-copies of the compiler's own argument checks and torch calls, and a `forward` that uses those.
+The module is the program's plans as data, and a copy of the runtime that compiled programs use.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,32 +18,36 @@ from triweld.codegen_triton.host.module import Module
 from triweld.codegen_triton.host.planning import plan_of
 from triweld.compiler import CompiledProgram, Options, Pipeline
 from triweld.compiler.choosing.chooser import Chooser
+from triweld.compiler.choosing.estimates import is_a_convolution
 from triweld.compiler.variants import Variant
 from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.target import ALIGNMENT, Target
-from triweld.graph.eager import as_an_op, checks, overlaps
-from triweld.graph.eager.arguments import size_name
 from triweld.graph.eager.interface import Interface
-from triweld.graph.nodes import Value
+from triweld.graph.nodes import Node
+from triweld.graph.ops.calls import CALLS, display_name
+from triweld.graph.ops.lookup import put
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import dense_strides
 from triweld.graph.text.printer import format_program
 from triweld.graph.text.saving import checksum_of, parameters_on_the_cpu
+from triweld.graph.text.validation import TORCHS_OWN
 from triweld.graph.types import is_integer
-from triweld.support import torch_calls
-from triweld.support.compat.of_torch import base_of, tracer_at_work, wraps_its_data
+from triweld.runtime.cpu.lowering import lowered
+from triweld.runtime.cuda.binary import compile_all
+from triweld.runtime.plan import Plan
+from triweld.support.calling.arguments import check_all_known
 from triweld.support.errors import TriweldError, blaming_the_caller
 from triweld.support.files import PathLike, accessing, replacing
 from triweld.support.flags import Flags
 from triweld.support.names import Namer
 from triweld.support.version import VERSION
 from triweld.tools.arguments import check_size_names, fastest_device, uncompiled
-from triweld.tools.export import standalone
-from triweld.tools.export.calls import as_code, reference_call, step_lines
-from triweld.tools.export.kernels import kernel_parts, runtime_parts, source_of
-from triweld.tools.export.strictness import PREFIX, STRICTEST, as_the_second_plan, objections_to
+from triweld.tools.export import stand_ins
+from triweld.tools.export.embedding import embedded
+from triweld.tools.export.exported import Contents
 
+STRICTEST = Flags(tf32=False, tf32_convolutions=False, deterministic=True)
 ANY_SIZE = range(2**31)
 TENSORS_SUFFIX = ".tensors.pt"
 
@@ -91,17 +92,19 @@ def export(
         variant = Variant(grouped, layouts, known, (), pipeline.options, not is_for_the_cpu)
         return variant.module(Chooser(pipeline.options, target, flags))
 
-    module = planned(Flags.now())
-    strict = planned(STRICTEST) if objections_to(module) else None
-    _Writer(interface, ranges).write(module, strict, target, file)
+    modules = [planned(Flags.now())]
+    if relies_on := _flags_relied_on(modules[0]):
+        modules.append(planned(STRICTEST))
+    plans = [_with_binaries(_plan_of(module), is_for_the_cpu) for module in modules]
+    _write(program, Contents(interface.spec, ranges, plans, relies_on), target, file)
 
 
 def _ranges(interface: Interface, given: Mapping[str, int | range]) -> dict[str, range]:
     if not isinstance(given, Mapping):
         raise TriweldError(f'sizes are given by name, as in {{"batch": 64}}, not as {given!r}')
-    conditions = interface.conditions
-    conditions.check_all_known({size_name(n) for x in interface.core.inputs for n in x.shape})
-    ranges = dict.fromkeys(sorted(conditions.symbols), ANY_SIZE)
+    spec = interface.spec
+    check_all_known(spec.conditions, {size for x in spec.inputs for size in x.shape})
+    ranges = dict.fromkeys(spec.conditions.names, ANY_SIZE)
     check_size_names(given, ranges)
     for name, allowed in given.items():
         span: Any = range(allowed + 1) if is_integer(allowed) else allowed  # type: ignore[operator]
@@ -113,149 +116,105 @@ def _ranges(interface: Interface, given: Mapping[str, int | range]) -> dict[str,
 
 
 def _bounds(allowed: range) -> tuple[int, int]:
-    """To a `Specialisation`, an upper end that is a multiple of 16 says that every value is one."""
+    """The ends for a `Specialisation`, where a top that 16 divides says that it divides all."""
     would_mislead = allowed[-1] % ALIGNMENT == 0 and any(n % ALIGNMENT for n in allowed[:2])
     return allowed[0], allowed[-1] + would_mislead
 
 
-class _Writer:
-    def __init__(self, interface: Interface, ranges: Mapping[str, range]) -> None:
-        self.interface, self.program, self.ranges = interface, interface.program, ranges
-        self.constants: dict[str, torch.Tensor] = {}
-        self.labels = dict[Value, str](zip(interface.core.inputs, interface.footprint.labels))
-        self.given = {x: f"given[{k}]" for k, x in enumerate(self.labels)}
+def _flags_relied_on(module: Module) -> dict[str, bool]:
+    """The settings of torch's flags without which these kernels may not run."""
+    rounding = list(filter(_rounds_to_tf32, module.launches))
+    settings = [
+        ("tf32", True, rounding),
+        ("tf32_convolutions", True, any(map(is_a_convolution, rounding))),
+        ("deterministic", False, any(map(_scatters_in_any_order, module.launches))),
+    ]
+    return {name: value for name, value, applies in settings if applies}
 
-    def write(self, module: Module, strict: Module | None, target: Target, file: Path) -> None:
-        """`strict` runs in the place of `module` where torch's flags forbid that."""
-        plans, run = [self._plan(module, target)], "run"
-        if strict is not None:
-            plans.append(as_the_second_plan(self._plan(strict, target)))
-            run = f"({PREFIX}run if {' or '.join(objections_to(module))} else run)"
-        tensors = {"parameters": parameters_on_the_cpu(self.program), "constants": self.constants}
-        checksum = checksum_of(format_program(self.program, stored={}), {}, self.constants)
-        beside = file.with_suffix(TENSORS_SUFFIX) if any(tensors.values()) else None
-        loading = f"_read_tensors(__file__, {beside.name!r}, {checksum})" if beside else "{}, {}"
-        parts = [
-            f'"""Exported by Triweld {VERSION} for {target.name}. Call `forward`."""',
-            *map(source_of, (standalone, torch_calls, checks, overlaps, as_an_op)),
-            *map(inspect.getsource, list[Any]([base_of, tracer_at_work, wraps_its_data])),
-            "import types\ntorch_calls = types.SimpleNamespace(**globals())",
-            "_entry = _outside_dynamo(run_as_an_op)",
-            *runtime_parts(target),
-            *plans,
-            f"parameters, _constants = {loading}",
-            f"_FOOTPRINT = {self._footprint()}",
-            _function("_forward(theirs)", [*self._checks(), *self._run(run)]),
-            *(["_forward_in_turn = _in_turn(_forward)"] if self.interface.set else []),
-            self._forward(),
-        ]
-        with replacing(file) as draft:
-            draft.write_text(_joined(parts), "utf-8")
-            if beside:
-                with replacing(beside) as tensors_draft, tensors_draft.open("wb") as stream:
-                    _save(tensors | {"checksum": checksum}, stream)
 
-    def _plan(self, module: Module, target: Target) -> str:
-        plan = plan_of(module)
-        for node in (step for step in module.steps if not isinstance(step, Launch)):
-            list(step_lines(node, {}))  # it refuses what cannot be exported
-        kept = {x.data_ptr(): key for key, x in self.constants.items()}
-        keys = [kept.setdefault(x.data_ptr(), str(len(kept))) for x in plan.constants]
-        self.constants |= dict(zip(keys, plan.constants))
-        source = _joined(kernel_parts(plan, target))
-        source = source.replace(f"import {torch_calls.__name__} as torch_calls\n", "")
-        source = re.sub(
-            r"\bconstants\[(\d+)\]",
-            lambda x: f"_kept_on(device, _constants, {keys[int(x[1])]!r})",
-            source,
-        )
-        return source
+def _rounds_to_tf32(launch: Launch) -> bool:
+    gemms = (node for each in launch.kernel.schedules for node in each.nest.gemms)
+    return any(launch.specialisation.rounds_to_tf32(x.operands[0].dtype) for x in gemms)
 
-    def _forward(self) -> str:
-        namer = Namer()
-        names = [namer.like(x.name) for x in self.program.inputs]
-        takes = ", ".join(f"{name}: {x.type}" for name, x in zip(names, self.program.inputs))
-        gives = ", ".join(str(value.type) for value in self.program.outputs)
-        gives = gives if self.program.single else f"({gives})"
-        summary = f"{self.program.name}({takes}) -> {gives}"
-        listed = ", ".join(names)
-        entry = "_forward_in_turn" if self.interface.set else "_forward"
-        call = f"_entry({self.program.name!r}, {entry}, [{listed}])"
-        return _function(f"forward({listed})", [repr(summary), f"return {call}"])
 
-    def _footprint(self) -> str:
-        """Sets of positions are in hexadecimal, since Python limits the digits of a decimal."""
-        name, labels, sources, written, apart = self.interface.footprint
-        listed = ", ".join(map(hex, sources))
-        keyed = ", ".join(f"{k}: {x:#x}" for k, x in written.items())
-        return f"Footprint({name!r}, {labels!r}, [{listed}], {{{keyed}}}, {apart:#x})"
+def _scatters_in_any_order(launch: Launch) -> bool:
+    scatters = (node for each in launch.kernel.schedules for node in each.body if node.op is put)
+    is_serial = launch.specialisation.is_portable  # a CPU runs a kernel's additions on one thread
+    return any(
+        not x.attrs["add"] or (x.result.dtype.is_floating_point and not is_serial) for x in scatters
+    )
 
-    def _checks(self) -> Iterator[str]:
-        """Lines that leave checked values in `given`, and find `device` and `sizes`.
 
-        `theirs` keeps the values as the caller has them.
-        """
-        inputs, read = self.program.inputs, self.interface.read
-        yield "given, theirs = list(theirs), list(theirs)"
-        for x in inputs:
-            yield f"{self.given[x]} = {self._checked(x, self.given[x])}"
-        tensors = ", ".join(f"{x.name!r}: {self.given[x]}" for x in inputs if not x.weak)
-        yield f"device = _device_of({{{tensors}}})"
-        for name, x in read.items():
-            yield f"theirs.append(_kept_on(device, parameters, {name!r}))"
-            yield f"given.append({self._checked(x, 'theirs[-1]')})"
-        yield "sizes = {}"
-        axes = [(size_name(n), x, axis) for x in self.given for axis, n in enumerate(x.shape)]
-        for name, allowed in self.ranges.items():
-            length = next(f"{self.given[x]}.shape[{axis}]" for n, x, axis in axes if n == name)
-            yield f"sizes[{name!r}] = _size({name!r}, {length}, {allowed})"
-        for size in (required := self.interface.conditions).conditions:
-            yield f"_require({as_code(size)} >= 0, {required.wording(size)!r}, sizes)"
+def _plan_of(module: Module) -> Plan:
+    """The module's plan, unless that needs more than torch."""
+    calls = (x for x in module.steps if isinstance(x, Node) and x.op in CALLS.values())
+    for node in calls:
+        if node.attrs["target"].partition(".")[0] not in TORCHS_OWN:
+            raise _refusal(node, "it is not part of ATen", None)
+    plan = plan_of(module)
+    for node in (function.args[0] for function in plan.functions):
+        if node.op in CALLS.values():
+            raise _refusal(node, "one of its arguments cannot be written as Python", None)
+        hint = "define it with tw.composite or tw.Pointwise, which become kernels"
+        raise _refusal(node, "it has no kernel, and runs as Python code", hint)
+    return plan
 
-    def _checked(self, x: Value, code: str) -> str:
-        facts = f"{self.labels[x]!r}, {str(x.type)!r}, {code}, {x.dtype}"
-        return f"checked_number({facts}).item()" if x.weak else f"checked_tensor({facts}, {x.rank})"
 
-    def _run(self, run: str) -> Iterator[str]:
-        interface = self.interface
-        written = interface.footprint.written
-        yield "ready = ["
-        for k, (x, given) in enumerate(self.given.items()):
-            # Kernels update a copy, so that no other input can overlap what they write.
-            own = f"{given}.to(device, copy=True)" if k in written else f"sent_to(device, {given})"
-            layout = f"{x.dtype}, {as_code(x.shape)}, {as_code(dense_strides(x.shape))}"
-            yield f"    {given if x.weak else f'as_planned({self.labels[x]!r}, {own}, {layout})'},"
-        yield "]"
-        if written:
-            yield "begin_writes(_FOOTPRINT, theirs)"
-        yield "with _current(device), torch.autocast(device.type, enabled=False):"
-        yield f"    results = {run}(list(ready), sizes, device, *_where_to_launch())"
-        for k in written:
-            yield f"theirs[{k}].detach().copy_(ready[{k}])"
-        yield "results = with_history(_FOOTPRINT, theirs, results)"
-        for k, name in enumerate(interface.set, len(interface.bases)):
-            yield f"parameters[{name!r}] = results[{k}]"
-        bases = {x: f"theirs[{k}].to(device)" for k, x in enumerate(self.given)}
-        bases |= {base: f"results[{k}]" for k, base in enumerate(interface.bases)}
-        outputs = [
-            functools.reduce(lambda code, view: reference_call(view, code), views, bases[base])
-            for base, views in interface.ends
-        ]
-        listed = "".join(f"{output}, " for output in outputs).rstrip()
-        yield f"return {outputs[0]}" if self.program.single else f"return ({listed})"
+def _refusal(node: Node, cause: str, hint: str | None) -> TriweldError:
+    where = f" at {node.line}" if node.line else ""
+    return TriweldError(f"{display_name(node)}{where} cannot be exported: {cause}", hint=hint)
+
+
+def _with_binaries(plan: Plan, is_for_the_cpu: bool) -> Plan:
+    """The plan with its C, or with cubins that serve the same releases of torch and Triton."""
+    if is_for_the_cpu:
+        binaries = {stand_ins.identity(x): vars(lowered(x)) for x in plan.kernels}
+    else:
+        compile_all(plan.kernels, compiled := dict[str, Any]())
+        binaries = {key: entry | {"ptx": ""} for key, entry in compiled.items()}  # only for reports
+    return dataclasses.replace(plan, binaries=binaries)
+
+
+def _write(program: Program, contents: Contents, target: Target, file: Path) -> None:
+    """Write the module, and beside it the parameters and the plans' constants if there are any."""
+    parameters, constants = parameters_on_the_cpu(program), [x.constants for x in contents.plans]
+    numbered = {str(k): x for k, x in enumerate(x for each in constants for x in each)}
+    checksum = checksum_of(format_program(program, stored={}), {}, numbered)
+    tensors = {"parameters": parameters, "constants": constants, "checksum": checksum}
+    beside = file.with_suffix(TENSORS_SUFFIX)
+    contents = contents._replace(
+        plans=[dataclasses.replace(plan, constants=()) for plan in contents.plans],
+        tensors_file=beside.name if parameters or numbered else None,
+        checksum=checksum,
+    )
+    runtime, data = embedded(contents, isinstance(target, CpuTarget))
+    parts = [
+        f'"""Exported by Triweld {VERSION} for {target.name}. Call `forward`."""',
+        _forward(program),
+        f"# Triweld's runtime.\n{runtime}",
+        f"# The program.\n_program = ExportedProgram({data}, globals())\n",
+    ]
+    with replacing(file) as draft:
+        draft.write_text("\n\n\n".join(parts), "utf-8")
+        if contents.tensors_file:
+            with replacing(beside) as tensors_draft, tensors_draft.open("wb") as stream:
+                _save(tensors, stream)
+
+
+def _forward(program: Program) -> str:
+    """The source of `forward`, whose docstring gives the program's types."""
+    namer = Namer()
+    names = [namer.like(x.name) for x in program.inputs]
+    takes = ", ".join(f"{name}: {x.type}" for name, x in zip(names, program.inputs))
+    gives = ", ".join(str(value.type) for value in program.outputs)
+    summary = f"{program.name}({takes}) -> {gives if program.single else f'({gives})'}"
+    listed = ", ".join(names)
+    return f"def forward({listed}):\n    {summary!r}\n    return _program({listed})"
 
 
 def _save(tensors: Mapping[str, Any], stream: IO[bytes]) -> None:
-    """torch hides a failed write behind its failure to finish the archive."""
+    """`torch.save`, but with the error of a failed write, which torch hides behind a later one."""
     try:
         torch.save(tensors, stream)
     except RuntimeError as error:
         raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
-
-
-def _joined(parts: Iterable[str]) -> str:
-    return "\n\n\n".join(map(str.strip, parts)) + "\n"
-
-
-def _function(head: str, lines: Iterable[str]) -> str:
-    return f"def {head}:\n" + "".join(f"    {line}\n" for line in lines)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from triweld.compiler import CompiledProgram, Options
-from triweld.graph.eager.arguments import by_name
 from triweld.graph.nodes import Node
 from triweld.graph.ops.group import body_of
 from triweld.graph.program import Program, extract
+from triweld.support.calling.arguments import by_name
 from triweld.support.errors import TriweldError
 from triweld.tools.arguments import refuse_training_a_program, uncompiled
 from triweld.tools.check.sampling import complete_inputs

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from triweld.compiler import CompiledProgram, Options, Pipeline
-from triweld.graph.eager.arguments import find_device, size_name
+from triweld.graph.eager.arguments import input_spec, size_name
 from triweld.graph.eager.evaluate import run_program
 from triweld.graph.eager.interface import Interface
 from triweld.graph.nodes import Input
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import symbol
 from triweld.graph.types import TensorType
+from triweld.support.calling.arguments import find_device
 from triweld.support.compat.of_torch import tree_leaves
 from triweld.support.errors import TriweldError
 from triweld.tools.check.blame import Evidence
@@ -51,7 +52,8 @@ class ProgramSides(Sides):
         carriers = [
             Input(f"<size {name}>", TensorType(torch.bool, (symbol(name), 0))) for name in hidden
         ]
-        device = find_device(first.inputs, inputs) or default_device(first, options.device)
+        specs = list(map(input_spec, first.inputs))
+        device = find_device(specs, inputs) or default_device(first, options.device)
         empty = [torch.empty(sizes[name], 0, dtype=torch.bool, device=device) for name in hidden]
         self.first, self.second = (
             p.replace(inputs=[*p.inputs, *carriers]) for p in (first, second)

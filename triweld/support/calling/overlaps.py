@@ -1,7 +1,4 @@
-"""Which tensors and arrays share memory, told from their addresses and strides alone.
-
-An exported module holds a copy of this file, so it may need nothing but torch.
-"""
+"""Which tensors and arrays share memory, told from their addresses and strides alone."""
 
 import types
 from collections.abc import Collection, Iterator, Sequence

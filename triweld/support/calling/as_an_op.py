@@ -1,35 +1,22 @@
 """What torch expects of any op, for a run of a program: its rules for tracing, writes and autograd.
 
 Kernels go by bare addresses, so torch sees nothing that they do unless it is told here.
-An exported module holds a copy of this file, so it may need only what else that module holds.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from triweld.graph.eager.overlaps import overlapping_pairs, overlaps_itself
-from triweld.support.compat.of_torch import base_of, tracer_at_work, wraps_its_data
+from triweld.support.calling.overlaps import overlapping_pairs, overlaps_itself
+from triweld.support.calling.specs import CallSpec
+from triweld.support.compat.of_eager import base_of, tracer_at_work, wraps_its_data
 from triweld.support.errors import TriweldError
 
 # From the inputs, the results' gradients and which inputs want one, to the inputs' gradients.
 Backward = Callable[[Sequence[Any], Mapping[int, torch.Tensor], Sequence[bool]], Sequence[Any]]
 _ORDINARY = frozenset([torch.Tensor, torch.nn.Parameter, bool, int, float])
 _AS_MODULE = "tw.as_module makes a module of a program, which torch can trace and differentiate"
-
-
-class Footprint(NamedTuple):
-    """What a program does with its inputs and parameters, which go by position.
-
-    A set of positions is an integer with a bit for each.
-    """
-
-    name: str
-    labels: Sequence[str]  # for messages
-    sources: Sequence[int]  # for each result, the positions that its gradient reaches
-    written: Mapping[int, int]  # the same for the new value of each input that is written
-    apart: int  # the written inputs that no other may overlap
 
 
 def run_as_an_op(name: str, run: Callable[[Sequence[Any]], Any], given: Sequence[Any]) -> Any:
@@ -58,20 +45,20 @@ def needing_gradients(given: Sequence[Any]) -> int:
     return sum(1 << k for k, x in enumerate(given) if getattr(x, "requires_grad", False))
 
 
-def begin_writes(footprint: Footprint, given: Sequence[Any]) -> set[int]:
+def begin_writes(spec: CallSpec, given: Sequence[Any]) -> set[int]:
     """Check the inputs that a run will write, and tell autograd that they change.
 
     It gives those that another input overlaps, so that a kernel must not write them in place.
     """
-    labels, written, trained = footprint.labels, footprint.written, needing_gradients(given)
+    inputs, written, trained = spec.inputs, spec.written, needing_gradients(given)
     for k in written:
         if obstacle := _obstacle_to_writing(given[k]):
             cause, hint = obstacle
-            raise TriweldError(f"{labels[k]} is written, but {cause}", hint=hint)
+            raise TriweldError(f"{inputs[k].label} is written, but {cause}", hint=hint)
     shared = set()
     for k, other in overlapping_pairs(given, written):
-        if other in written or footprint.apart >> k & 1:
-            message = f"{labels[k]} is written, and shares memory with {labels[other]}"
+        if other in written or spec.apart >> k & 1:
+            message = f"{inputs[k].label} is written, and shares memory with {inputs[other].label}"
             raise TriweldError(message, hint="pass a copy of one of them")
         shared.add(k)
     for k, sources in written.items():
@@ -79,26 +66,26 @@ def begin_writes(footprint: Footprint, given: Sequence[Any]) -> set[int]:
             torch.autograd.graph.increment_version(x)
             if reached := trained & (sources | 1 << k):
                 others = (y for n, y in enumerate(given) if reached >> n & 1 and n != k)
-                _Overwritten.apply(x, footprint.name, *others)
+                _Overwritten.apply(x, spec.name, *others)
     return shared
 
 
 def with_history(
-    footprint: Footprint,
+    spec: CallSpec,
     given: Sequence[Any],
     results: Sequence[torch.Tensor],
-    backward: Backward | None = None,
+    backward: Backward | None,
 ) -> list[torch.Tensor]:
     """The results, with a `grad_fn` on those that depend on a tensor which requires a gradient."""
     trained, results = needing_gradients(given), list(results)
-    if reached := {k: results[k] for k, x in enumerate(footprint.sources) if x & trained}:
-        if footprint.written:
+    if reached := {k: results[k] for k, x in enumerate(spec.sources) if x & trained}:
+        if spec.written:
             way: Backward | str = _WRITES
         elif any(isinstance(x, torch.Tensor) and x.is_inference() for x in given):
             way = "autograd cannot keep the inference tensor that it was given"
         else:
             way = backward or "an exported module has no backward"
-        for k, result in zip(reached, _Run.apply(footprint.name, reached, way, *given)):
+        for k, result in zip(reached, _Run.apply(spec.name, reached, way, *given)):
             results[k] = result
     return results
 

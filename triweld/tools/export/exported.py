@@ -1,0 +1,175 @@
+"""An exported program as it runs, on its module's copy of the runtime.
+
+Its plans are fixed, so where a compiled program would plan anew, it adapts or refuses the call.
+The parts for each kind of chip are imported when they are needed, since a module has only one's.
+"""
+
+# ruff: noqa: PLC0415
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from triweld.runtime.plan import ALIGNMENT, Plan
+from triweld.support.calling.arguments import Call, checked_call, find_device
+from triweld.support.calling.caller import Caller
+from triweld.support.calling.specs import CallSpec
+from triweld.support.errors import TriweldError
+from triweld.support.flags import Flags
+
+Loaded = Callable[[list[Any], Mapping[str, int], torch.device], list[torch.Tensor]]
+
+
+class Contents(NamedTuple):
+    """The data in an exported module.
+
+    The first plan is right while torch's flags are as `relies_on` has them, and the last under any.
+    """
+
+    spec: CallSpec
+    ranges: Mapping[str, range]
+    plans: Sequence[Plan]
+    relies_on: Mapping[str, bool]
+    tensors_file: str | None = None  # beside the module, with the parameters and the constants
+    checksum: int = 0
+
+
+class ExportedProgram(Caller):
+    """`module` has the globals of the exported module, where users find and set `parameters`."""
+
+    def __init__(self, contents: Contents, module: dict[str, Any]) -> None:
+        super().__init__(contents.spec, self, None)
+        self._contents, self._module = contents, module
+        module["parameters"], self._plans = _with_the_tensors(contents, module)
+        self._loaded: dict[tuple[int, torch.device], Loaded] = {}
+        self._is_for_the_cpu = not contents.plans[0].target.startswith("sm_")
+        if self._is_for_the_cpu:
+            self._function(0, torch.device("cpu"))
+
+    @property
+    def parameters(self) -> dict[str, torch.Tensor]:
+        return self._module["parameters"]
+
+    def __call__(self, *args: Any) -> Any:
+        """Under torch.compile it is a graph break. Dynamo is slow to import, so only that does."""
+        is_traced = torch.compiler.is_dynamo_compiling()
+        run = torch.compiler.disable(self.run) if is_traced else self.run
+        return run(args, {}, {}, self._core, lambda: None)
+
+    def _check(self, given: Sequence[Any]) -> Call:
+        """Move the parameters to the inputs, and check the device and the ranges too."""
+        inputs, spec = given[: len(self._inputs)], self.spec
+        device = self._usable(find_device(self._inputs, inputs))
+        parameters = [self._moved(name, device) for name in spec.read]
+        call = checked_call(spec.inputs, spec.conditions, [*inputs, *parameters], device)
+        for name, allowed in self._contents.ranges.items():
+            if (size := call.sizes[name]) not in allowed:
+                message = f"the size {name} is {size}, but this module was exported for {allowed}"
+                raise TriweldError(message)
+        return call
+
+    def _usable(self, device: torch.device | None) -> torch.device:
+        """The inputs' device, if the kernels can run there. They may name none."""
+        if self._is_for_the_cpu:
+            if device is not None and device.type != "cpu":
+                raise TriweldError(f"this module runs on CPU tensors, not on {device}")
+            return torch.device("cpu")
+        if device is None:
+            device = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
+        if device.type != "cuda" and not (device.type == "cpu" and _triton_interprets()):
+            raise TriweldError(f"this module runs on CUDA tensors, not on {device}")
+        return device
+
+    def _moved(self, name: str, device: torch.device) -> Any:
+        """The parameter, which is moved to the device for good, with those that are tied to it."""
+        parameters = self.parameters
+        if isinstance(old := parameters[name], torch.Tensor) and old.device != device:
+            tied = [key for key, x in parameters.items() if x is old]
+            parameters.update(dict.fromkeys(tied, old.to(device)))
+        return parameters[name]
+
+    def _core(self, call: Call) -> list[torch.Tensor]:
+        relies_on = self._contents.relies_on
+        is_forbidden = relies_on and not relies_on.items() <= vars(Flags.now()).items()
+        run = self._function(-1 if is_forbidden else 0, call.device)
+        arguments = list(map(_dense_and_aligned, call.arguments))
+        for k in self.spec.written:  # a write to a copy is passed on from there
+            call.arguments[k] = arguments[k]
+        return run(arguments, call.sizes, call.device)
+
+    def _function(self, position: int, device: torch.device) -> Loaded:
+        if (key := (position, device)) not in self._loaded:
+            load = _on_a_cpu if self._is_for_the_cpu else _on_a_gpu
+            self._loaded[key] = load(self._plans[position], device)
+        return self._loaded[key]
+
+
+def _with_the_tensors(contents: Contents, module: Any) -> tuple[dict[str, Any], list[Plan]]:
+    """The parameters, and the plans with their constants."""
+    if contents.tensors_file is None:
+        return {}, list(contents.plans)
+    file = Path(module["__file__"]).with_name(contents.tensors_file)
+    stored = torch.load(file, map_location="cpu", weights_only=True)
+    if stored["checksum"] != contents.checksum:
+        raise TriweldError(f"{file} was exported from another program than {module['__file__']}")
+    pairs = zip(contents.plans, stored["constants"], strict=True)
+    return stored["parameters"], [dataclasses.replace(x, constants=each) for x, each in pairs]
+
+
+def _dense_and_aligned(x: Any) -> Any:
+    """A tensor as the plans read it. Its address is 0 if autograd made zeros with no storage."""
+    if not isinstance(x, torch.Tensor):
+        return x
+    is_ready = x.is_contiguous() and (address := x.data_ptr()) and address % ALIGNMENT == 0
+    return x if is_ready else x.clone(memory_format=torch.contiguous_format)
+
+
+def _on_a_cpu(plan: Plan, device: torch.device) -> Loaded:
+    from triweld.runtime.cpu.building import HOW_TO_INSTALL
+    from triweld.runtime.cpu.processor import Processor
+    from triweld.runtime.cpu.toolchain import find_toolchain
+
+    if (toolchain := find_toolchain()) is None:
+        raise ImportError(f"this module needs a C compiler; {HOW_TO_INSTALL}")
+    processor = Processor(toolchain)
+    run = processor.load(plan)
+    return lambda *call: run(*call, processor.stream(), ())
+
+
+def _on_a_gpu(plan: Plan, device: torch.device) -> Loaded:
+    """Direct launches on the plan's own kind of GPU. Elsewhere Triton's JIT adapts the kernels."""
+    from triweld.runtime.cuda.gpu import Gpu
+    from triweld.runtime.host import TritonHost
+    from triweld.runtime.loader import host_function
+
+    if _triton_interprets() or plan.target != _target_of(device):
+        jit = host_function(plan, TritonHost(plan).module, device)
+        return _within(lambda: torch.cuda.device(device), jit) if device.type == "cuda" else jit
+    gpu = Gpu(device)
+    with gpu.as_current():
+        run = gpu.load(plan)
+    return _within(gpu.as_current, lambda *call: run(*call, gpu.stream(), ()))
+
+
+def _within(context: Callable[[], Any], run: Loaded) -> Loaded:
+    def call(*arguments: Any) -> list[torch.Tensor]:
+        with context():
+            return run(*arguments)
+
+    return call
+
+
+def _target_of(device: torch.device) -> str:
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"sm_{major}{minor}"
+
+
+def _triton_interprets() -> bool:
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)
