@@ -11,6 +11,7 @@ from triweld.codegen_c.ir import Function, Node, seen_through, through_views
 from triweld.codegen_c.lanes import ORIGIN, ZERO, Coordinate, Lanes, Term, counter_name
 from triweld.codegen_c.layout import Layout
 from triweld.codegen_c.nest import block, extent, nest_code
+from triweld.codegen_c.panels import Panels
 from triweld.codegen_c.parser import parse
 from triweld.codegen_c.steps import Step, order
 from triweld.codegen_c.storage import Storage
@@ -103,7 +104,8 @@ class _Printer:
         matrices = [
             f"{{argument{left.attribute}, 0, 1}}" if is_indirect else self._matrix(left, scalars)
         ]
-        matrices += [self._matrix(x, scalars) for x in (right, result)]
+        panels = self.storage.panels.get(dot)
+        matrices += [self._matrix(right, scalars, panels), self._matrix(result, scalars)]
         sides = {"left": through_views(left)[0], "right": through_views(right)[0]}
         narrow = (k for k, x in sides.items() if x.type == "bf16" and x not in self.storage.stored)
         call = [
@@ -113,6 +115,7 @@ class _Printer:
             *(f"    .is_{name}_narrow = 1," for name in narrow),
             *["    .is_left_packed = 1,"] * (sides["left"] in self.storage.stored),
             *["    .left_rows = rows,"] * is_indirect,
+            *([f"    .panel_stride = {panels.stride},"] if panels else []),
             "}, scratch);",
         ]
         return block("", [*self._row_offsets(dot, scalars), *call]) if is_indirect else call
@@ -127,7 +130,7 @@ class _Printer:
         loop = block(f"for (i32 i0 = 0; i0 < {count}; i0++)", [*lanes.lines[1], entry])
         return [f"i64 rows[{dot.shape[0]}];", *block(f"if ({count} > 0)", [*lanes.lines[0], *loop])]
 
-    def _matrix(self, node: Node, scalars: Lanes) -> str:
+    def _matrix(self, node: Node, scalars: Lanes, panels: Panels | None = None) -> str:
         """Its address, and its strides from one row and from one column to the next."""
         base, axes = through_views(node)
         one = Coordinate(Term("1"))
@@ -140,4 +143,5 @@ class _Printer:
             name = f"argument{base.attribute}"
             first, *nexts = (scalars.value(base.operands[0], point).code for point in points)
         strides = ", ".join(x if first == "0" else f"{x} - {first}" for x in nexts)
+        strides = f"{panels.width}, 1" if panels else strides
         return f"{{{name}{f' + {first}' * (first != '0')}, {strides}}}"

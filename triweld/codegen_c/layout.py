@@ -32,7 +32,8 @@ class Layout:
         self.tiles: dict[Node, Tile] = {}  # those that are read from memory at all
         self.size = 0  # bytes
         self.prefetches = plan_prefetches(steps, storage)
-        self._inner_axis = dict.fromkeys(map(storage.owner, storage.indirect), 1)
+        by_rows = *storage.indirect, *storage.panels  # such a GEMM cannot be mirrored
+        self._inner_axis = dict.fromkeys(map(storage.owner, by_rows), 1)
         everything = list(walk(steps))
         nests = [step for step in everything if step.roots]
         # Nests that touch the tensors choose first, and the tiles follow them.

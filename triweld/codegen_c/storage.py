@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 
 from triweld.codegen_c.bounds import Bound, Bounds
 from triweld.codegen_c.ir import WRITES, Axes, Function, Node, seen_through, through_views
+from triweld.codegen_c.panels import Panels, panels_of
 
 ALWAYS_STORED = ("copy", "carried", "reduce", "scan", "dot")
 STATEMENTS = (*WRITES, "assert", "assign", "for", "if", "else")
@@ -30,12 +31,14 @@ class Storage:
         self.stored = {node for node in nodes if node.kind in ALWAYS_STORED}
         self.stored |= {x for x in nodes if x.kind == "load" and x.attribute in written}
         self.indirect: set[Node] = set()  # GEMMs that find each left row by a table of offsets
+        self.panels: dict[Node, Panels] = {}  # GEMMs whose right operand is stored so
         for node in nodes:
             if node.kind == "dot":
-                self._store_operands(node)
+                self._store_operands(node, function)
         self._store_transposed(nodes)
         self._store_costly(nodes)
         self.indirect = {dot for dot in self.indirect if dot.operands[0] not in self.stored}
+        self.panels = {k: x for k, x in self.panels.items() if k.operands[1] not in self.stored}
         self._shared: dict[Node, Node] = {}
         self._reads: dict[Node, Reads] = {}
         for node in nodes:
@@ -74,8 +77,8 @@ class Storage:
             }
         return frozenset(found)
 
-    def _store_operands(self, dot: Node) -> None:
-        """Store a GEMM's operands, but for those that lie in memory at fixed strides."""
+    def _store_operands(self, dot: Node, function: Function) -> None:
+        """Store a GEMM's operands, but for those that lie at fixed strides or in panels."""
         (rows, columns), depth = self.bounds.domain(dot), self.bounds.depth(dot)
         for operand, extents in zip(dot.operands, [(rows, depth), (depth, columns)]):
             base, axes = through_views(operand)
@@ -84,6 +87,10 @@ class Storage:
                 pairs = zip(self.bounds.of_mask[mask], seen_through(axes, extents, frozenset()))
                 is_unmasked = mask in self.bounds.pure_masks and all(a <= b for a, b in pairs)
                 if is_unmasked and self.facts[offset].is_linear:
+                    continue
+                is_right = is_unmasked and operand is not dot.operands[0]
+                if is_right and (panels := panels_of(dot, function, self.bounds)):
+                    self.panels[dot] = panels
                     continue
             if operand is dot.operands[0] and self._has_whole_rows(dot, depth):
                 self.indirect.add(dot)
@@ -116,7 +123,7 @@ class Storage:
             return False
         fact = self.facts[offset]
         is_matrix = fact.is_linear and fact.first is not None and 1 in fact.steps
-        is_matrix &= dot not in self.indirect or fact.steps[1] == 1
+        is_matrix &= dot not in (*self.indirect, *self.panels) or fact.steps[1] == 1
         is_whole = mask in self.bounds.pure_masks and 0 not in fact.steps
         return is_matrix and is_whole and dot.operands[2].is_constant(0)
 

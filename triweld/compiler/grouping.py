@@ -77,7 +77,8 @@ def group(
     added = [each for each in find_passes(passes.options.passes) if each.on_groups]
     later: list[str | Pass] = [*GROUP, *added, *["specify_kernels"] * bool(added)]
     setup = None
-    program, remarks = passes.run(LAY_OUT, program, settings.by_name())
+    early = [*LAY_OUT, *["pack_weights"] * has_setup]
+    program, remarks = passes.run(early, program, settings.by_name())
     if has_setup:
         once, program = split_constant_work(program)
         if once.outputs:

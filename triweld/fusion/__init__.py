@@ -15,5 +15,6 @@ from triweld.fusion.rewrites import (
     split_k,
     split_keys,
     split_reductions,
+    weight_panels,
     wide_variances,
 )

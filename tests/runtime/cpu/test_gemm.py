@@ -9,12 +9,14 @@ import torch
 
 import triweld as tw
 from tests.helpers import assert_same, compiled
+from triweld.fusion.targets.cpu import this_cpu
 from triweld.runtime.cpu.launching import GEMM_LIBRARIES
 from triweld.runtime.cpu.processor import Processor
 from triweld.runtime.cpu.toolchain import find_toolchain
 
 PACKING_BYTES = 1 << 20
 GUARD = 77.0
+DTYPES = {torch.float32: "f32", torch.float64: "f64", torch.bfloat16: "bf16", torch.int8: "i8"}
 
 
 def laid_out(rows, columns, layout, dtype):
@@ -39,7 +41,7 @@ def test_every_form_is_exact_and_stays_inside_its_memory(layouts, dtype):
         want.as_strided(result.shape, result.stride()).copy_(x @ y + result * adds)
         matrices = (word for z in (x, y, result) for word in (z.data_ptr(), *z.stride()))
         end = ctypes.c_void_p(scratch.data_ptr() + 64 + PACKING_BYTES)
-        multiply(struct.pack("4i9q3iq", m, n, k, adds, *matrices, 0, 0, 0, 0), end)
+        multiply(struct.pack("4i9q3i2q", m, n, k, adds, *matrices, *[0] * 5), end)
         assert torch.equal(whole, want), (m, n, k)
     assert not scratch[:64].any() and not scratch[-64:].any()
 
@@ -86,3 +88,45 @@ def test_symbolic_sizes_bound_the_loops_so_that_no_operand_is_copied():
     assert ".left = {argument" in source and ".right = {argument" in source
     assert "SCATTER" not in source
     assert_same(compiled(layer, dynamic=True)(*inputs), layer(*inputs), atol=1e-3)
+
+
+def with_a_known_weight(x, w, result="matmul(x, w, transpose_y=True)"):
+    """The program, and the C of each kernel that a call launches."""
+    types = [f"{DTYPES[z.dtype]}{list(z.shape)}" for z in (x, w)]
+    program = tw.parse(f"def layer(x: {types[0]}, w: const[{types[1]}]):\n    return {result}")
+    return program, [kernel.c_source for kernel in tw.explain(program, target="cpu").steps]
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype"),
+    [
+        (1, 200, 700, torch.float32),
+        (14, 77, 3, torch.float32),
+        (531, 130, 1100, torch.float32),
+        (20, 67, 300, torch.float64),
+        (1, 40, 600, torch.bfloat16),
+        (45, 150, 70, torch.bfloat16),
+    ],
+)
+def test_a_known_weight_is_read_from_panels(m, n, k, dtype):
+    x, w = (torch.randint(-3, 4, (rows, k)).to(dtype) for rows in (m, n))
+    program, sources = with_a_known_weight(x, w)
+    if dtype != torch.bfloat16 or this_cpu().has_bf16_dot:
+        assert ".right = {argument" in sources[-1] and ".panel_stride" in sources[-1]
+    assert torch.equal(tw.compile(program)(x, w), (x.double() @ w.double().T).to(dtype))
+
+
+@pytest.mark.parametrize("engine", ["native", "interpreter"])
+def test_known_filters_are_read_from_panels_on_every_engine(engine):
+    x, w = torch.randn(2, 64, 9, 9), torch.randn(150, 32, 3, 3)
+    program = tw.parse("""
+        def layer(x: f32[2, 64, 9, 9], w: const[f32[150, 32, 3, 3]]):
+            return relu(conv2d(x, w, paddings=(1, 1), groups=2))
+    """)
+    options = {"convolution": "triton", "target": "cpu"}
+    report = tw.explain(program, **options)
+    assert ".panel_stride" in report.steps[-1].c_source
+    (packed,) = (x.after for x in report.passes if x.name == "pack_weights")
+    want = torch.nn.functional.conv2d(x, w, padding=1, groups=2).relu()
+    assert_same(tw.evaluate(tw.parse(str(packed)), x, w), want, atol=1e-3)
+    assert_same(tw.compile(program, engine=engine, **options)(x, w), want, atol=1e-3)

@@ -2,7 +2,8 @@
 //
 // With REAL_BITS of 16, each `real` of an operand is a pair of bf16, and the sums are fp32.
 #pragma once
-#include "call.h"
+#include "memory.h"
+#undef EACH_LANE
 
 #if REAL_BITS != 64
 #define FUSED_MULTIPLY_ADD "vfmadd231ps"
@@ -30,6 +31,7 @@ typedef vector in_memory __attribute__((aligned(REAL_BYTES), may_alias));
 #define PANEL (VECTORS * WIDTH)
 #define LINE (64 / REAL_BYTES)
 #define DEPTH (VECTOR_BYTES == 64 ? 128 : 1024 / REAL_BYTES)  // so that L1 holds a panel
+#define STORED_DEPTH 512  // of a panel that needs no packing, and streams from L2
 #define HEIGHT (86 * ROWS)  // of the left operand's packed part, which L2 holds
 #define UNROLLED _Pragma("GCC unroll 16")
 
@@ -69,8 +71,15 @@ INLINE vector add_product(vector sum, vector a, vector b) {
 
 // ---- One block of registers
 
-// Each step of the depth also prefetches one line of `ahead`.
-INLINE void block(const i32 rows, const i32 vectors, const Product *p, const real **ahead) {
+// What the blocks of a panel prefetch, a little at each step of the depth.
+typedef struct {
+    const real **lines, **end, **idle;  // a list of cache lines, and one for when that has run out
+    const char *stream;                 // or, with no list, the memory from here on
+    i64 step;                           // in bytes
+} Ahead;
+
+INLINE void block(const i32 rows, const i32 vectors, const i32 is_listed, const Product *p,
+                  Ahead *ahead) {
     vector sums[ROWS][VECTORS];
     const real *left[ROWS], *right = p->right.start;
     UNROLLED for (i32 r = 0; r < rows; r++) {
@@ -78,15 +87,19 @@ INLINE void block(const i32 rows, const i32 vectors, const Product *p, const rea
         left[r] = at(p->left, row, 0) + (p->left_rows ? p->left_rows[row] : 0);
         UNROLLED for (i32 v = 0; v < vectors; v++) sums[r][v] = (vector){0};
         UNROLLED for (i32 c = 0; c < vectors * WIDTH; c += LINE)
-            __builtin_prefetch(at(p->result, r, 0) + c, 1);
+            __builtin_prefetch((real *)p->result.start + r * p->result.row_stride + c, 1);
     }
     const i64 left_step = p->left.column_stride, right_step = p->right.row_stride;
-    const real **end = ahead + p->depth;
+    const real **line = ahead->lines < ahead->end ? ahead->lines : ahead->idle;
+    const real *end = right + p->depth * right_step;
+    const char *stream = ahead->stream;
+    const i64 step = ahead->step;
     i64 k = 0;
-#pragma GCC unroll 4
+#pragma GCC unroll 2
     do {
         vector row[VECTORS];
-        __builtin_prefetch(*ahead, 0, 2);
+        __builtin_prefetch(is_listed ? (const char *)*line++ : stream, 0, 2);
+        if (!is_listed && vectors * WIDTH > 2 * LINE) __builtin_prefetch(stream + 64, 0, 2);
         UNROLLED for (i32 v = 0; v < vectors; v++) row[v] = VECTOR_AT(right + v * WIDTH);
         UNROLLED for (i32 r = 0; r < rows; r++)
             UNROLLED for (i32 v = 0; v < vectors; v++)
@@ -94,61 +107,74 @@ INLINE void block(const i32 rows, const i32 vectors, const Product *p, const rea
         k += left_step;
         __asm__("" : "+r"(k));  // one index serves all the rows
         right += right_step;
-    } while (++ahead < end);
+        stream += step;
+    } while (right != end);
+    if (is_listed) ahead->lines += p->depth;
+    else ahead->stream = stream;
     const i32 live = p->rows, adds = p->adds;
+    const i32 last = (p->columns - (vectors - 1) * WIDTH) * REAL_BYTES;  // of the last vector
     const Matrix result = p->result;
-    UNROLLED for (i32 r = 0; r < rows; r++) {
-        real *to = at(result, r, 0);
+    UNROLLED for (i32 r = 0; r < rows; r++)
         if (r < rows - 1 || r < live) UNROLLED for (i32 v = 0; v < vectors; v++) {
-            if (adds) sums[r][v] += VECTOR_AT(to + v * WIDTH);
-            VECTOR_AT(to + v * WIDTH) = sums[r][v];
+            real *to = at(result, r, 0) + v * WIDTH;
+            if (v < vectors - 1 || __builtin_expect(last == VECTOR_BYTES, 1)) {
+                if (adds) sums[r][v] += VECTOR_AT(to);
+                VECTOR_AT(to) = sums[r][v];
+            } else {
+                if (adds) sums[r][v] += (vector)load_bytes(to, last, REAL_BYTES);
+                store_bytes(to, (bytes)sums[r][v], last, REAL_BYTES);
+            }
         }
-    }
 }
 
-typedef void Block(const Product *, const real **);
-#define BLOCK(rows, vectors) \
-    static void block_##rows##_##vectors(const Product *p, const real **ahead) { \
-        block(rows, vectors, p, ahead); \
+typedef void Block(const Product *, Ahead *);
+#define BLOCK(rows, vectors, is_listed)                                                   \
+    static void block_##rows##_##vectors##_##is_listed(const Product *p, Ahead *ahead) { \
+        block(rows, vectors, is_listed, p, ahead);                                        \
     }
-#define BLOCKS(vectors) BLOCK(2, vectors) BLOCK(4, vectors) BLOCK(6, vectors)
-#define LISTED(vectors) {block_2_##vectors, block_4_##vectors, block_6_##vectors}
-BLOCKS(1) BLOCKS(2)
+#define NAME(rows, vectors, is_listed) block_##rows##_##vectors##_##is_listed,
+#define EACH_HEIGHT(f, vectors) \
+    f(2, vectors, 0) f(2, vectors, 1) f(4, vectors, 0) f(4, vectors, 1) f(6, vectors, 0) f(6, vectors, 1)
 #if VECTORS == 4
-BLOCKS(3) BLOCKS(4)
-static Block *const blocks[][3] = {LISTED(1), LISTED(2), LISTED(3), LISTED(4)};
+#define EACH_BLOCK(f) EACH_HEIGHT(f, 1) EACH_HEIGHT(f, 2) EACH_HEIGHT(f, 3) EACH_HEIGHT(f, 4)
 #else
-static Block *const blocks[][3] = {LISTED(1), LISTED(2)};
+#define EACH_BLOCK(f) EACH_HEIGHT(f, 1) EACH_HEIGHT(f, 2)
 #endif
+EACH_BLOCK(BLOCK)
+static Block *const blocks[VECTORS][ROWS / 2][2] = {EACH_BLOCK(NAME)};
 
-// A block whose last vector is ragged goes by way of a whole one.
-static void any_block(const Product *p, const real **ahead) {
-    Block *run = blocks[(p->columns - 1) / WIDTH][(p->rows - 1) / 2];
-    if (p->columns % WIDTH == 0) return run(p, ahead);
-    real whole[ROWS][PANEL];
-    Product padded = *p;
-    padded.result = (Matrix){whole, PANEL, 1};
-    padded.adds = 0;
-    run(&padded, ahead);
-    for (i32 r = 0; r < p->rows; r++) {
-        real *to = at(p->result, r, 0);
-        i32 c = 0;
-        for (; c + WIDTH <= p->columns; c += WIDTH)
-            if (p->adds) VECTOR_AT(&to[c]) += VECTOR_AT(&whole[r][c]);
-            else VECTOR_AT(&to[c]) = VECTOR_AT(&whole[r][c]);
-        for (; c < p->columns; c++) to[c] = whole[r][c] + (p->adds ? to[c] : 0);
+// All the blocks down one panel. Two rows alone would wait for their loads, so 8 go as 4 and 4.
+static void panel(Product p, Ahead ahead) {
+    for (i32 rows = p.rows; rows > 0; rows -= p.rows) {
+        p.rows = rows == 7 || rows == 8 ? 4 : MINIMUM(rows, ROWS);
+        blocks[(p.columns - 1) / WIDTH][(p.rows - 1) / 2][ahead.lines != 0](&p, &ahead);
+        p.left = from(p.left, p.rows, 0);
+        p.left_rows += p.left_rows ? p.rows : 0;
+        p.result = from(p.result, p.rows, 0);
     }
 }
 
-// All the blocks down one panel. They share out the lines from `ahead` to `end`.
-static void panel(Product p, const real **ahead, const real **end, const real **idle) {
-    for (i32 rows = p.rows; rows > 0; rows -= ROWS) {
-        p.rows = MINIMUM(rows, ROWS);
-        any_block(&p, ahead < end ? ahead : idle);
-        ahead += p.depth;
-        p.left = from(p.left, ROWS, 0);
-        p.left_rows += p.left_rows ? ROWS : 0;
-        p.result = from(p.result, ROWS, 0);
+// ---- A right operand that is stored in panels
+
+INLINE real *in_panels(const Product *p, i32 k, i32 n) {
+    const i32 width = p->right.row_stride;
+    return (real *)p->right.start + n / width * p->panel_stride + (i64)k * width + n % width;
+}
+
+// Multiplies `part`, the slice of `p` from `k` on, by each panel. The blocks of one fetch the next,
+// and those of the last fetch what the next slice, call or program is likely to begin with.
+static void along_panels(const Product *p, Product part, i32 k) {
+    const i32 width = p->right.row_stride;
+    const i64 step = width * REAL_BYTES / ((p->rows + ROWS - 1) / ROWS);
+    const i32 is_last = (i64)(k + part.depth) * width == p->panel_stride;
+    for (i32 n = 0; n < p->columns; n += part.columns) {
+        part.columns = MINIMUM(MINIMUM(PANEL, width - n % width), p->columns - n);
+        part.right = (Matrix){in_panels(p, k, n), width, 1};
+        part.result = from(p->result, 0, n);
+        const real *next = n + part.columns < p->columns ? in_panels(p, k, n + part.columns)
+                                                         : in_panels(p, k + part.depth, is_last * n);
+        // One block cannot keep up with its own loads, and would only confuse the hardware.
+        panel(part, (Ahead){.stream = (const char *)next, .step = step > 128 ? 0 : step});
     }
 }
 

@@ -1,7 +1,8 @@
 // `tl.dot`: the product of two matrices of any strides, on one thread. Compiled once for each REAL.
 //
 // The right operand is packed one panel of columns at a time, while the next panel is prefetched.
-// A GEMM with few rows reads its right operand only once, so it packs nothing.
+// A GEMM with few rows reads its right operand only once, so it packs nothing. Nor does one whose
+// right operand is stored in panels.
 #include "blocks.h"
 
 #define FEW_ROWS 16
@@ -60,22 +61,25 @@ static const real **list_next_panel(const real **to, const Product *p, i32 k, i3
 // ---- The general form
 
 static void by_panels(const Product *p, Packing *packing) {
-    const i32 is_swept = p->rows <= FEW_ROWS && p->right.column_stride == 1;
-    const i32 most = is_swept ? SWEPT_DEPTH : DEPTH;
+    const i32 is_stored = p->panel_stride != 0, is_few = p->rows <= FEW_ROWS;
+    const i32 is_swept = is_few && p->right.column_stride == 1 && p->right.row_stride && !is_stored;
+    const i32 is_deep = is_stored && !is_few && p->left.column_stride == 1;
+    const i32 most = is_swept ? SWEPT_DEPTH : is_deep ? STORED_DEPTH : DEPTH;
     const i32 slices = (p->depth + most - 1) / most;
     const i32 slice = ((p->depth + slices - 1) / slices + WIDTH - 1) / WIDTH * WIDTH;
     const real **idle = packing->lines, **lines = idle + DEPTH;
-    for (i32 k = 0; k < MINIMUM(slice, p->depth); k++) idle[k] = packing->right;
+    for (i32 k = 0; !is_stored && k < MINIMUM(slice, p->depth); k++) idle[k] = packing->right;
     for (i32 k = 0; k < p->depth; k += slice) {
         Product part = {p->rows, 0, MINIMUM(slice, p->depth - k), p->adds || k};
         part.left = from(p->left, 0, k);
         part.left_rows = p->left_rows;
         const i32 is_reread = p->columns > 2 * PANEL && !p->is_left_packed && !p->left_rows;
-        if (!is_swept && (is_reread || p->left.column_stride != 1)) {
+        if (!is_swept && ((is_reread && !is_stored) || p->left.column_stride != 1)) {
             pack(packing->left, slice + LINE, part.left, p->rows, part.depth);
             part.left = (Matrix){packing->left, slice + LINE, 1};
         }
-        for (i32 n = 0; n < p->columns; n += PANEL) {
+        if (is_stored) along_panels(p, part, k);
+        else for (i32 n = 0; n < p->columns; n += PANEL) {
             part.columns = MINIMUM(PANEL, p->columns - n);
             part.right = from(p->right, k, n);
             part.result = from(p->result, 0, n);
@@ -85,7 +89,7 @@ static void by_panels(const Product *p, Packing *packing) {
             }
             const real **end = is_swept ? lines : list_next_panel(lines, p, k, n, slice);
             for (i32 spare = 0; end > lines && spare < part.depth; spare++) end[spare] = idle[0];
-            panel(part, lines, end, idle);
+            panel(part, (Ahead){lines, end, idle});
         }
     }
 }
@@ -154,6 +158,9 @@ static Product mirrored(Product p) {
 EXPORTED void multiply(const Product *given, char *scratch) {
     Product p = *given;
     if (!p.rows || !p.columns) return;
+    const i32 is_one_panel = p.right.column_stride == 1 && p.result.column_stride == 1 &&
+                             p.columns % WIDTH == 0 && p.columns == p.right.row_stride;
+    if (is_one_panel && p.columns <= PANEL && !p.panel_stride) p.panel_stride = p.columns;
     if (p.left_rows && p.depth) return by_panels(&p, (Packing *)(scratch - PACKING_BYTES));
     i32 is_along_depth = p.left.column_stride == 1 && p.right.row_stride == 1;
     i32 fewest = MINIMUM(p.rows, p.columns);
@@ -162,7 +169,7 @@ EXPORTED void multiply(const Product *given, char *scratch) {
         return by_dots(&p);
     }
     if (p.result.column_stride != 1 || (p.columns == 1 && p.result.row_stride == 1))
-        p = mirrored(p);
+        p = p.panel_stride ? p : mirrored(p);
     for (i32 m = 0, rows = p.rows; m < rows; m += HEIGHT) {
         p.rows = MINIMUM(HEIGHT, rows - m);
         by_panels(&p, (Packing *)(scratch - PACKING_BYTES));

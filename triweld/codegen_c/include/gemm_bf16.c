@@ -99,26 +99,28 @@ static const real **list_lines(const real **to, Operand x) {
     return to;
 }
 
-static void by_panels(Operand left, Operand right, Matrix result, i32 adds, Packing *packing) {
+// `p` has the result, and the right operand if that is stored in panels.
+static void by_panels(Operand left, Operand right, const Product *p, Packing *packing) {
     const i32 slices = (left.depth + 2 * DEPTH - 1) / (2 * DEPTH);
     const i32 slice = ((left.depth + slices - 1) / slices + 2 * WIDTH - 1) / (2 * WIDTH) * 2 * WIDTH;
     const real **idle = packing->lines, **lines = idle + DEPTH;
     for (i32 pair = 0; pair < slice / 2; pair++) idle[pair] = packing->right;
     for (i32 k = 0; k < left.depth; k += slice) {
         Operand rows = part_of(left, 0, left.lines, k, slice);
-        Product part = {rows.lines, 0, (rows.depth + 1) / 2, adds || k};
+        Product part = {rows.lines, 0, (rows.depth + 1) / 2, p->adds || k};
         part.left = (Matrix){packing->left, slice / 2 + LINE, 1};
         part.right = (Matrix){packing->right, PANEL, 1};
         pack(packing->left, part.left.row_stride, rows, 1);
-        for (i32 n = 0; n < right.lines; n += PANEL) {
+        if (p->panel_stride) along_panels(p, part, k / 2);
+        else for (i32 n = 0; n < right.lines; n += PANEL) {
             Operand columns = part_of(right, n, PANEL, k, slice);
             pack(packing->right, PANEL, columns, 0);
-            part.columns = columns.lines, part.result = from(result, 0, n);
+            part.columns = columns.lines, part.result = from(p->result, 0, n);
             const i32 next = n + PANEL < right.lines ? n + PANEL : 0;
             const real **end =
                 list_lines(lines, part_of(right, next, PANEL, next ? k : k + slice, slice));
             for (i32 spare = 0; end > lines && spare < part.depth; spare++) end[spare] = idle[0];
-            panel(part, lines, end, idle);
+            panel(part, (Ahead){lines, end, idle});
         }
     }
 }
@@ -133,7 +135,10 @@ EXPORTED void multiply(const Product *p, char *scratch) {
     }
     for (i32 m = 0; m < left.lines && !p->depth && !p->adds; m++)
         for (i32 n = 0; n < right.lines; n++) *at(result, m, n) = 0;
-    for (i32 m = 0; m < left.lines && p->depth; m += HEIGHT)
-        by_panels(part_of(left, m, HEIGHT, 0, p->depth), right, from(result, m, 0), p->adds,
-                  (Packing *)(scratch - PACKING_BYTES));
+    Product part = *p;
+    for (i32 m = 0; m < left.lines && p->depth; m += HEIGHT) {
+        Operand rows = part_of(left, m, HEIGHT, 0, p->depth);
+        part.rows = rows.lines, part.result = from(result, m, 0);
+        by_panels(rows, right, &part, (Packing *)(scratch - PACKING_BYTES));
+    }
 }

@@ -18,6 +18,7 @@ from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Read
 from triweld.graph.ops.creation import fill_constant
 from triweld.graph.ops.matmul import group_ends, step_count, sums_by_blocks
+from triweld.graph.ops.panels import is_in_panels
 from triweld.graph.ops.parts import loaded_base, look_through_padding
 from triweld.graph.ops.patches import is_windowed
 from triweld.graph.program import collect, producers
@@ -134,7 +135,8 @@ class GemmScheduler(Scheduler[GemmNest]):
         dtype = operands[0].dtype
         is_paired = self.model.target.multiplies_in_pairs(dtype)
         is_large = min(extents["m"], extents["n"]) > SMALLEST_DOT_AXIS
-        is_widened = dtype.itemsize < 4 and not (is_paired and is_large)
+        has_panels = all(is_in_panels(node.operands[1]) for node in nest.gemms)
+        is_widened = dtype.itemsize < 4 and not (is_paired and (is_large or has_panels))
         is_converted = is_widened or any(loaded_base(x).node for x in operands)
         window_run = None if is_converted else self._window_run()
         is_converted |= self._gathers_a_window and not window_run
@@ -149,13 +151,15 @@ class GemmScheduler(Scheduler[GemmNest]):
             is_grouped=bool(is_grouped),
             sums_by_blocks=dtype in QUARTER_FLOATS or any(map(sums_by_blocks, nest.gemms)),
             are_converted=is_converted,
+            has_panels=has_panels,
             window_run=window_run,
             fields=max(node.attrs["packing"][0] for node in nest.gemms),
             prologues=prologues,
             deepest_block=self._deepest_block() if any(prologues) else None,
             streams_along_depth=any(self.addresses.step(at, "k") == 1 for _, at in right),
             gathers_on_the_right=self._gathers_a_window and is_windowed(operands[1]),
-            has_a_vector=1 in map(nest.extents.get, "mn") and not (has_extras or is_grouped),
+            has_a_vector=1 in map(nest.extents.get, "mn")
+            and not (has_extras or is_grouped or has_panels),
             epilogue_bytes=sum(dtype.itemsize for dtype in stored + loaded),
             epilogue_tiles=len(tiles),
             loads_a_tile=bool(loaded),

@@ -192,7 +192,9 @@ def _tensor_memory_columns(problem: GemmProblem, config: KernelConfig) -> int:
 def _cpu_configs(problem: GemmProblem, cpu: CpuTarget) -> Iterator[KernelConfig]:
     """Each tile whose accumulators fit a core's L2."""
     extents = problem.extents
-    rows, columns, depth = (max(next_power_of_two(extents[x]), SMALLEST_DOT_AXIS) for x in "mnk")
+    # Narrow elements in panels are multiplied as they are, but only in a tile of some size.
+    least = SMALLEST_DOT_AXIS * (2 if problem.has_panels and problem.dtype.itemsize < 4 else 1)
+    rows, columns, depth = (max(next_power_of_two(extents[x]), least) for x in "mnk")
     element_bytes = max(problem.dtype.itemsize, 4) * problem.accumulators
     most = max(cpu.cache_bytes // cpu.multiprocessors // element_bytes, cpu.smallest_block)
     most //= 4 if problem.window_run else 1  # each tap adds to them again

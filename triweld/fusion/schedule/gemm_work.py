@@ -44,6 +44,7 @@ class GemmProblem(NamedTuple):
     has_ragged_runs: bool = False  # a mask would cut 16 bytes, so whole blocks get their own loop
     has_descriptors: bool = False  # TMA can load them all
     are_converted: bool = False  # a CPU has to compute or widen them before it multiplies
+    has_panels: bool = False  # the right operand is stored as a CPU multiplies it
     window_run: int | None = None  # a CPU multiplies so much of a window at once, where it lies
     fields: int = 1  # the elements in one step
     prologues: tuple[PrologueCost | None, ...] = (None, None)
@@ -104,6 +105,8 @@ def gemm_work(problem: GemmProblem, config: KernelConfig, model: TimeModel) -> W
     left, right = target.packing_instructions
     left *= not problem.window_run
     right *= rows > target.unpacked_rows or problem.are_converted
+    if problem.has_panels:  # then both are only read again
+        left, right = target.reading_instructions
     copies = 0 if 1 in config.blocks.values() else problem.fields * (1 + problem.are_converted)
     packing = (left * rows * across + right * columns * down) * copies
     computing = zip((rows * across, columns * down), problem.prologues)

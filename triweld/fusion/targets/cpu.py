@@ -60,6 +60,7 @@ class CpuTarget(Target):
     converted_elements: ClassVar[int] = 1 << 18  # and has so many
     # The vector instructions that it takes to load and pack one element of each operand.
     packing_instructions: ClassVar[tuple[float, float]] = (0.3, 0.5)
+    reading_instructions: ClassVar[tuple[float, float]] = (0.05, 0.15)  # where nothing is packed
     unpacked_rows: ClassVar[int] = 16  # a GEMM of no more reads its operands where they lie
     # Rows and keys, with the default first. Small blocks let a causal mask skip more.
     attention_tiles: ClassVar[tuple[tuple[int, int], ...]] = (
@@ -80,6 +81,11 @@ class CpuTarget(Target):
     def lanes(self) -> int:
         """How many fp32 a vector holds."""
         return self.vector_bytes // 4
+
+    @property
+    def panel_bytes(self) -> int:
+        """The width of the GEMM's block of registers."""
+        return 256 if self.vector_bytes == 64 else 64
 
     def multiplies_in_pairs(self, dtype: torch.dtype) -> bool:
         return dtype == torch.bfloat16 and self.has_bf16_dot

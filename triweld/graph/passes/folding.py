@@ -89,12 +89,11 @@ def split_constant_work(program: Program) -> tuple[Program, Program]:
     return once, rest.replace(inputs=[*program.inputs, *needed.values()])
 
 
-def _worth_caching(program: Program) -> list[Value]:
-    """The values that are the same in every run and cost something to make, in order."""
+def known_values(program: Program) -> set[Value]:
+    """The values that are the same in every run, but for those that a kernel gets for nothing."""
     fixed: set[Value] = {value for value in program.inputs if value.const}
     known_sizes = symbols_of(size for value in fixed for size in value.shape)
     in_registers: set[Value] = set()
-    found: list[Value] = []
     aliased = (node.operands[0] for node in program if node.op is alias)
     handed_out = set(map(view_base, (*program.outputs, *aliased)))
     for node in program:
@@ -106,9 +105,14 @@ def _worth_caching(program: Program) -> list[Value]:
         is_light = isinstance(node.op, Pointwise | View) or node.op in (fill_constant, iota)
         if is_light and in_registers.issuperset(operands):
             in_registers.update(node.results)
-        elif not (node.op is constant or is_plain_view(node.result) or isinstance(node.op, Window)):
-            found += node.results
-    return found
+    return fixed - in_registers
+
+
+def _worth_caching(program: Program) -> list[Value]:
+    """The known values that cost something to make, in order."""
+    known = known_values(program)
+    costly = (x for x in program if not (x.op is constant or isinstance(x.op, Window)))
+    return [x for node in costly for x in node.results if x in known and not is_plain_view(x)]
 
 
 def _is_pure(node: Node, handed_out: set[Value]) -> bool:

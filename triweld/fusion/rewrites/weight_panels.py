@@ -1,0 +1,60 @@
+"""Storing a GEMM's known right operand in panels, so that a CPU's kernel packs nothing."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from triweld.fusion.settings import FusionSettings
+from triweld.fusion.targets.cpu import CpuTarget
+from triweld.graph.nodes import Node, Value
+from triweld.graph.ops.matmul import matmul, transposed
+from triweld.graph.ops.memory import materialize
+from triweld.graph.ops.panels import from_panels, to_panels
+from triweld.graph.ops.parts import loaded_base
+from triweld.graph.passes.base import PassContext, graph_pass
+from triweld.graph.passes.folding import known_values
+from triweld.graph.program import Program
+from triweld.graph.symbolic.expressions import ceil_divide
+
+
+@graph_pass(level=2, built_in=True)
+def pack_weights(program: Program, context: PassContext) -> Program:
+    """Store each right operand that depends on constants alone as the CPU's GEMM reads it."""
+    settings = FusionSettings.of(context)
+    if not isinstance(cpu := settings.model.target, CpuTarget) or settings.gemm == "library":
+        return program
+    known = known_values(program)
+    gemms = (node for node in program if node.op is matmul and node.result not in known)
+    wanted = {x for x in gemms if x.operands[1] in known and _fits_panels(x, cpu)}
+
+    @functools.cache
+    def packed(y: Value, is_transposed: bool) -> Value:
+        y = transposed(y, is_transposed)
+        group, columns = max(4 // y.dtype.itemsize, 1), y.shape[-1]
+        word = group * y.dtype.itemsize
+        lines = ceil_divide(settings.model.guess(columns) * word, 64)
+        width = min(cpu.panel_bytes, 64 * lines) // word
+        return from_panels(materialize(to_panels(y, width=width, group=group)), columns=columns)
+
+    def visit(node: Node, original: Node) -> Value | None:
+        if original not in wanted:
+            return None
+        x, y, *total = node.operands
+        y = packed(y, node.attrs["transpose_y"])
+        return matmul(x, y, *total, **node.attrs | {"transpose_y": False})
+
+    return program.rebuild_with_originals(visit) if wanted else program
+
+
+def _fits_panels(gemm: Node, cpu: CpuTarget) -> bool:
+    """Whether the CPU multiplies it as it is, and panels would take little more room."""
+    y = gemm.operands[1]
+    stored = loaded_base(y).type.numel
+    if not (isinstance(y.type.numel, int) and isinstance(stored, int)):
+        return False
+    depth, columns = transposed(y, gemm.attrs["transpose_y"]).shape[-2:]
+    is_native = y.dtype in (torch.float32, torch.float64) or cpu.multiplies_in_pairs(y.dtype)
+    is_whole = depth * y.dtype.itemsize % 4 == 0 and gemm.attrs["packing"] == (1, 1)
+    return is_native and is_whole and 0 < y.type.numel <= stored and int(columns) >= cpu.lanes
