@@ -31,8 +31,9 @@ GRAPH_BREAK = "tw.as_module makes a program that torch.compile can take whole"
 
 
 class Interface(Caller):
+    """A program's caller, with its `core` and the values of the parameters `read` and `set`."""
+
     def __init__(self, program: Program, device: torch.device | str | None = None) -> None:
-        """`device` is for a program whose inputs do not name one."""
         if not isinstance(program, Program):
             hint = "builder.build gives a Program; torch.compile takes functions and modules"
             raise TriweldError(f"expected a Program, not {type(program).__name__}", hint=hint)
@@ -65,7 +66,7 @@ class Interface(Caller):
         return self.run(args, kwargs, {}, run_core, backward)
 
     def backward(self, prepare: Callable[[Program], Callable[..., Any]]) -> Backward:
-        """`prepare` turns a program of gradients into a function."""
+        """The core's backward. `prepare` turns a program of gradients into a function."""
         return Recomputation(self.core, self.spec.sources, prepare)
 
     def _spec(
@@ -74,7 +75,7 @@ class Interface(Caller):
         results: Sequence[Value],
         writes: dict[Value, Node],
     ) -> CallSpec:
-        """`ends` has each output as views of a base, which is one of the `results` or an input."""
+        """Describe a call. Each of the `ends` is views of one of the `results`, or of an input."""
         program, core = self.program, self.core
         inputs = [input_spec(x) for x in program.inputs]
         inputs += [input_spec(x, f"the parameter {name!r}") for name, x in self.read.items()]

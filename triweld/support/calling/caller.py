@@ -59,7 +59,7 @@ class Caller:
         core: Core,
         backward: Callable[[], Backward | None],
     ) -> Any:
-        """`kept` has the values of inputs that may be left out."""
+        """Bind, check and run a call. `kept` has the values of inputs that may be left out."""
         if not self.spec.set:
             return self._run(self._given(args, kwargs, kept), core, backward)
         # Runs that set the same parameters take turns, so that none loses another's update.
@@ -99,7 +99,7 @@ class Caller:
             raise TriweldError(f"the parameter {error} has no value", hint=hint) from None
 
     def _run(self, given: list[Any], core: Core, backward: Callable[[], Backward | None]) -> Any:
-        """Most calls are like the one before, and have nothing to tell autograd."""
+        """Go straight to the core if the call is like the last, and has nothing for autograd."""
         last = self._last
         if (
             last is None
@@ -116,11 +116,11 @@ class Caller:
     def _run_in_full(
         self, core: Core, backward: Callable[[], Backward | None], given: Sequence[Any]
     ) -> Any:
-        call, as_arrays = self._recall(given), False
-        if call is None:
-            call = self._check(given)
+        if (last := self._last) is not None and last.matches(*given):
+            call, as_arrays = _unchecked(given, last), False
+        else:
+            call = self._remember(self._check(given))
             as_arrays = any(map(is_array, given[: len(self._inputs)]))
-            call = self._remember(call)
         results = self._writing(core, call) if self.spec.written else core(call)
         if not as_arrays and needing_gradients(call.given):
             results = with_history(self.spec, call.given, results, backward())
@@ -145,10 +145,6 @@ class Caller:
         self._last = last = _Checked(matches, call.sizes, call.device, requires_grad)
         return _unchecked(given, last)
 
-    def _recall(self, given: Sequence[Any]) -> Call | None:
-        last = self._last
-        return _unchecked(given, last) if last is not None and last.matches(*given) else None
-
     def _writing(self, core: Core, call: Call) -> Sequence[Tensor]:
         """Run, and pass on each write that went to a copy of what the caller gave."""
         for k in begin_writes(self.spec, call.given):
@@ -160,6 +156,7 @@ class Caller:
 
 
 def _unchecked(given: Sequence[Tensor], like: _Checked) -> Call:
+    """The call of tensors that match a checked one's. Autograd must not record the core's ops."""
     is_recorded = like.requires_grad and torch.is_grad_enabled()
     arguments = [x.detach() if is_recorded and x.requires_grad else x for x in given]
     return Call(arguments, like.sizes, like.device, given)

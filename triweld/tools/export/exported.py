@@ -40,7 +40,7 @@ class Contents(NamedTuple):
 
 
 class ExportedProgram(Caller):
-    """`module` has the globals of the exported module, where users find and set `parameters`."""
+    """What `forward` calls. `module` has the globals in which users find and set `parameters`."""
 
     def __init__(self, contents: Contents, module: dict[str, Any]) -> None:
         super().__init__(contents.spec, self, None)
@@ -56,7 +56,7 @@ class ExportedProgram(Caller):
         return self._module["parameters"]
 
     def __call__(self, *args: Any) -> Any:
-        """Under torch.compile it is a graph break. Dynamo is slow to import, so only that does."""
+        """Run the program. Under torch.compile it is a graph break, and only then needs Dynamo."""
         is_traced = torch.compiler.is_dynamo_compiling()
         run = torch.compiler.disable(self.run) if is_traced else self.run
         return run(args, {}, {}, self._core, lambda: None)

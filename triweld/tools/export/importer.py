@@ -1,19 +1,19 @@
 """Imports an exported module's copy of the runtime. The module runs this file's text first."""
 
 import importlib.abc
-import importlib.machinery
 import importlib.util
 import sys
 from collections.abc import Mapping
+from importlib.machinery import ModuleSpec
 
 
-class Importer(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
+class Importer(importlib.abc.SourceLoader):
     """Finds and loads modules among `files`, which has the text at each relative path."""
 
     def __init__(self, files: Mapping[str, str]) -> None:
         self._files = files
 
-    def find_spec(self, name: str, *where: object) -> importlib.machinery.ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         is_ours = self.get_filename(name) in self._files
         return importlib.util.spec_from_loader(name, self) if is_ours else None
 

@@ -194,10 +194,10 @@ def _write(program: Program, contents: Contents, target: Target, file: Path) -> 
         f"# Triweld's runtime.\n{runtime}",
         f"# The program.\n_program = ExportedProgram({data}, globals())\n",
     ]
-    with replacing(file) as draft:
-        draft.write_text("\n\n\n".join(parts), "utf-8")
+    with replacing(file) as new_module:
+        new_module.write_text("\n\n\n".join(parts), "utf-8")
         if contents.tensors_file:
-            with replacing(beside) as tensors_draft, tensors_draft.open("wb") as stream:
+            with replacing(beside) as new_tensors, new_tensors.open("wb") as stream:
                 _save(tensors, stream)
 
 
