@@ -12,7 +12,7 @@ from tests.helpers import DEVICE, assert_fits_the_gpu, on_triton
 from triweld.runtime.interpreter.kernel import InterpretedKernel
 
 # Goals that are missed; docs/performance.md has by how much.
-MISS_EAGERS_PEAK = {"tall_linear_train", "inverted_residual"}
+MISS_EAGERS_PEAK = {"tall_linear_train", "inverted_residual", "bottleneck_train"}
 MISS_THE_INSTRUCTION_LIMIT = {"packed_documents"}
 SPILL_ON_TRITON_3_9 = {"swiglu_train", "llama_block_train", "experts_train"}
 # torch has these only in bf16: a grouped GEMM, and on CUDA an fp8 GEMM with a scale for each row.

@@ -38,9 +38,10 @@ SIMPLIFY = (
 class Pipeline(Passes):
     """Takes programs from their frontends to executables, under one set of options."""
 
-    def simplify(self, program: Program) -> Program:
+    def simplify(self, program: Program, is_new: bool = True) -> Program:
+        """Run the passes that need no target. The user's come first, if it `is_new` to them."""
         added = [each for each in find_passes(self.options.passes) if not each.on_groups]
-        program, _ = self.run([*added, *SIMPLIFY], program, {})
+        program, _ = self.run([*added * is_new, *SIMPLIFY], program, {})
         for node in filter(is_fallback, program):
             self.allow_fallback(display_name(node), node.line)
         return program

@@ -33,18 +33,21 @@ def backend(
     """What `torch.compile(model, backend="triweld")` calls."""
     pipeline = Pipeline(Options.of({"mode": mode, **(options or {})}))
     compile_graph = functools.partial(GraphRunner, pipeline=pipeline)
-    return through_autograd(module, example_inputs, compile_graph, pipeline.options)
+    return through_autograd(module, example_inputs, compile_graph, pipeline)
 
 
 def through_autograd(
     module: GraphModule,
     example_inputs: Sequence[Any],
     compile_graph: GraphCompiler,
-    options: Options,
+    pipeline: Pipeline,
     is_run: bool = True,
+    partition_fn: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
-    """Unless the graphs are to be run, they may hold what only the target's device could run."""
+    """Dynamo's graph as a function, whose forward and backward `compile_graph` compiles.
 
+    Unless the graphs are to be run, they may hold what only the target's device could run.
+    """
     overlaps = OverlapGuard(module, example_inputs)
 
     def compile_forward(graph: GraphModule, inputs: Sequence[Any]) -> Any:
@@ -54,11 +57,11 @@ def through_autograd(
 
     guard_storage_offsets(module)
     route_higher_order_ops(module)
-    route_attention(module, functools.partial(route_of, options=options, is_run=is_run), is_run)
+    route_attention(module, lambda node: route_of(node, pipeline.options, is_run), is_run)
     compiled = aot_autograd(
         fw_compiler=compile_forward,
         bw_compiler=lambda graph, inputs: boxed(compile_graph(graph, "backward")),
-        partition_fn=functools.partial(partition, options=options),
+        partition_fn=partition_fn or functools.partial(partition, pipeline=pipeline),
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(module, example_inputs)

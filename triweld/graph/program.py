@@ -195,6 +195,16 @@ def producers(values: Iterable[Value]) -> list[Node]:
     return [value.node for value in values if value.node is not None]
 
 
+def dependents(program: Program, values: Iterable[Value]) -> set[Node]:
+    """The nodes that read any of `values`, directly or not."""
+    reached, found = set(values), set[Node]()
+    for node in program if reached else ():
+        if not reached.isdisjoint(node.operands):
+            reached.update(node.results)
+            found.add(node)
+    return found
+
+
 def inputs_read_by(program: Program) -> dict[Input, None]:
     """The inputs that its ops and outputs use, in order, whether it declares them or not."""
     read = (*(x for node in program for x in node.operands), *program.outputs)

@@ -115,7 +115,7 @@ def trace(
                 results[output] = arguments[position].detach().clone()
             return results
 
-        compiled = through_autograd(module, inputs, compile_graph, pipeline.options, is_run=False)
+        compiled = through_autograd(module, inputs, compile_graph, pipeline, is_run=False)
         found.attention_choices.update(module.meta.get(CHOICES, {}))
         return compiled
 

@@ -193,3 +193,60 @@ def test_a_gpus_attention_kernels_are_planned_as_library_calls(kind, train):
     report = tw.explain(function, x, train=train, fallback="error")
     assert len(report.library_calls) == 1 + train
     assert report.steps[-1] in report.kernels
+
+
+def test_a_copy_of_a_buffer_outlives_its_update():
+    def function(x, scale):
+        y = (x * scale.clone()).sin()
+        scale.add_(1)
+        return y
+
+    x, scale = sample(9, grad=True), sample(9)
+    results = [
+        (y := run(x, scale.clone()), *torch.autograd.grad(y.sum(), x))
+        for run in (compiled(function), function)
+    ]
+    assert_same(*results)
+
+
+def test_the_caller_may_change_a_result_that_is_a_copy_of_what_is_saved():
+    x = sample(9, grad=True)
+    y = compiled(lambda x: x.cumsum(0).exp().clone())(x).mul_(2)
+    assert_same(*(torch.autograd.grad(z.sum(), x) for z in (y, x.cumsum(0).exp() * 2)))
+
+
+def test_a_checkpoint_around_torchs_attention_and_an_op_with_no_kernel():
+    def function(x):
+        def block(x):
+            return F.scaled_dot_product_attention(x, x, x.cummax(-1).values).tanh()
+
+        return checkpoint(block, checkpoint(block, x, use_reentrant=False), use_reentrant=False)
+
+    x = sample(1, 2, 8, 16, grad=True)
+    runs = compiled(function, attention="library", fallback="allow"), function
+    assert_same(*(torch.autograd.grad(run(x).sum(), x) for run in runs), atol=1e-4)
+
+
+def test_a_users_pass_sees_the_composites_of_both_halves_once():
+    seen = []
+
+    @tw.graph_pass
+    def note_softmaxes(program):
+        seen.extend(node.op.name for node in program if "softmax" in node.op.name)
+        seen.append("end")
+
+    report = tw.explain(
+        torch.softmax, sample(4, 9, grad=True), 1, train=True, passes=[note_softmaxes]
+    )
+    assert seen == ["softmax", "softmax_grad", "end"]
+    assert report.passes[0].name == "note_softmaxes"
+
+
+def test_the_checker_names_a_pass_that_is_wrong_in_training():
+    @tw.graph_pass
+    def drop_cosines(program):
+        return program.rebuild(lambda node: node.operands if node.op.name == "cos" else None)
+
+    options = {"passes": [drop_cosines]}
+    checker = tw.SubGraphChecker(torch.sin, sample(9, grad=True), train=True, options=options)
+    assert checker.check_result().culprit.startswith("the pass 'drop_cosines'")

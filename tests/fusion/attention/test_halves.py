@@ -1,12 +1,14 @@
-"""A forward and its backward are compiled apart, and it may be that only one of them fuses."""
+"""A forward and its backward are compiled apart, so a call may unfuse only one of them."""
 
 import math
 
 import pytest
 import torch
 
+import triweld as tw
 from tests.helpers import compiled, sample
 from triweld.fusion.attention.fusing import fuse_attention
+from triweld.graph.program import inline
 
 SCORES = {
     "plain": lambda s, bias: s,
@@ -25,7 +27,14 @@ def test_the_weights_that_a_backward_makes_again_sum_to_one(name, fused, monkeyp
     def function(q, k, v, bias):
         return SCORES[name](q @ k.mT, bias).softmax(-1).to(v.dtype) @ v
 
-    monkeypatch.setattr(fuse_attention, "applies", lambda program: program.name == fused)
+    def unfused(program):
+        return program.rebuild(lambda x: (body := tw.body_of(x)) and inline(body, x.operands))
+
+    def fuse_one_half(program, context):
+        return fuse(program, context) if program.name in ("joint", fused) else unfused(program)
+
+    fuse = fuse_attention.function
+    monkeypatch.setattr(fuse_attention, "function", fuse_one_half)
     q, k, v = (sample(40, 16, dtype=torch.bfloat16) * 3 for _ in range(3))
     y = compiled(function)(q, k, v.requires_grad_(), sample(40, 40, dtype=torch.bfloat16))
     (by_v,) = torch.autograd.grad(y[::8].sum(), v)

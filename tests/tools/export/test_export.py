@@ -121,7 +121,7 @@ def test_every_library_op_is_defined_where_export_finds_it():
     built_in = [op for op in OPS.values() if op.infer.__module__.startswith("triweld.")]
     library = [op for op in built_in if op.library and op not in CALLS.values()]
     elsewhere = {op.name for op in library if op.reference.__module__ != torch_calls.__name__}
-    assert elsewhere == {"same_as", "constant"}  # dropped before planning, and written as data
+    assert elsewhere == {"same_as", "by_torch", "constant"}  # gone before planning, or data
 
 
 def test_fused_attention_is_exported(exported):

@@ -13,13 +13,6 @@ from triweld.graph.ops.pointwise import converted, log, widen
 from triweld.graph.ops.views import reshaped, with_an_axis
 from triweld.graph.types import TensorType
 
-# The identity on `x`, which carries `same_as(left @ right, saved)` through torch's partitioner.
-# That keeps in a backward only what its outputs depend on.
-with_assumption = define(
-    "with_assumption(Tensor x, Tensor left, Tensor right, Tensor saved) -> Tensor",
-    lambda x, *facts: x.clone(),
-    lambda x, *facts: torch.empty_like(x),
-)
 # `bmm` with `out_dtype=torch.float32`, which torch has only for CUDA. `out` keeps autocast away.
 bmm_in_fp32 = define(
     "bmm_in_fp32(Tensor x, Tensor y) -> Tensor",

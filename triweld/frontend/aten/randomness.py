@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import CheckpointPolicy
 
 from triweld.frontend.aten.operators import define
 from triweld.frontend.aten.table import aten, lowers
@@ -57,16 +56,6 @@ seed = define(
 uniform = _define_fill("uniform", fills.uniform_random)
 normal = _define_fill("normal", fills.gaussian_random)
 bits = _define_fill("bits", lambda seed, dtype, **attrs: random(seed, bits=True, **attrs))
-
-
-def share_one_seed(joint: torch.fx.Graph) -> None:
-    """Draw one seed for each device, and save it rather than draw again in the backward."""
-    first: dict[Any, torch.fx.Node] = {}
-    for node in joint.find_nodes(op="call_function", target=seed):
-        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        if first.setdefault(node.args[0], node) is not node:
-            node.replace_all_uses_with(first[node.args[0]])
-            joint.erase_node(node)
 
 
 def _uniform(draw: Draw, dtype: torch.dtype, low: float = 0.0, high: float = 1.0) -> Any:

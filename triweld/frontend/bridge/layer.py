@@ -11,18 +11,19 @@ import torch
 
 from triweld.compiler import Options, Pipeline
 from triweld.compiler.executable import Executable
-from triweld.frontend.bridge.halves import Halves, split, without_upstream
 from triweld.frontend.bridge.modes import in_inference_mode, switched
 from triweld.frontend.bridge.precision import retyped, with_narrow_products
+from triweld.frontend.training.halves import Traced, split, without_upstream
+from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.autodiff import gradients_or_none
-from triweld.graph.eager.arguments import input_spec, size_conditions
+from triweld.graph.eager.arguments import input_spec, size_conditions, size_name
 from triweld.graph.eager.interface import Interface
 from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.composite import decomposed
 from triweld.graph.ops.custom_gradients import weight
 from triweld.graph.ops.generator import seed
 from triweld.graph.ops.group import body_of
-from triweld.graph.ops.memory import write
+from triweld.graph.ops.memory import materialize, write
 from triweld.graph.ops.modes import by_mode, full_precision
 from triweld.graph.ops.pointwise import converted
 from triweld.graph.passes.cleanup import cse, dce
@@ -30,13 +31,16 @@ from triweld.graph.program import Program, inline, inline_with_effects
 from triweld.graph.types import TensorType
 from triweld.support.calling.arguments import as_argument, checked_call, sent_to
 from triweld.support.calling.specs import InputSpec
+from triweld.support.compat.of_torch import example_value
 from triweld.support.errors import TriweldError
+from triweld.support.flags import Flags
 
 
 class Usage(NamedTuple):
-    """The tensors' dtypes and which want gradients, the module's dtype and mode, and autocast's
-    dtype."""
+    """What a layer is compiled for: the tensors' device and dtypes, which of them want gradients,
+    the module's dtype and mode, and autocast's dtype."""
 
+    device: torch.device
     dtypes: tuple[torch.dtype, ...]
     trained: tuple[bool, ...]
     dtype: torch.dtype
@@ -45,7 +49,7 @@ class Usage(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """It gives a gradient for each tensor that is `reached`, by position."""
+    """A backward that gives a gradient for each tensor that is `reached`, by position."""
 
     program: Program
     reached: list[int]
@@ -53,8 +57,8 @@ class Backward(NamedTuple):
 
 
 class Layer:
-    """Its function takes the inputs, the parameters and any seed, and gives the outputs and the
-    parameters that are set."""
+    """A program as a function from its inputs, its parameters and any seed, to its outputs and the
+    parameters that it sets."""
 
     def __init__(self, program: Program, options: Options) -> None:
         self.interface, self.pipeline = Interface(program), Pipeline(options)
@@ -79,7 +83,7 @@ class Layer:
         self._function = dce(function)
         floats = [x.dtype for x in inputs if x.dtype.is_floating_point and not x.weak]
         self.dtype = max(floats, key=floats.count, default=torch.float32)  # that `to` replaces
-        self.variants: list[Variant] = []
+        self.compiled: list[CompiledLayer] = []
         self._numbers: dict[Usage, int] = {}
         self._lock = threading.Lock()
 
@@ -103,17 +107,19 @@ class Layer:
         function = self._function if is_training else dce(self._function.rebuild(switched))
         return bool(function.users(function.inputs[-1]))
 
-    def number_of(self, usage: Usage) -> int:
-        """Its position among the `variants`."""
+    def number_of(self, usage: Usage, tensors: Sequence[torch.Tensor]) -> int:
+        """The position in `compiled` of a usage, for which the first `tensors` give the hints."""
         with self._lock:
             if usage not in self._numbers:
-                self.variants.append(Variant(self, usage))
-                self._numbers[usage] = len(self.variants) - 1
+                self.compiled.append(CompiledLayer(self, usage, tensors))
+                self._numbers[usage] = len(self.compiled) - 1
             return self._numbers[usage]
 
 
-class Variant:
-    def __init__(self, layer: Layer, usage: Usage) -> None:
+class CompiledLayer:
+    """A layer's forward and backward for one usage."""
+
+    def __init__(self, layer: Layer, usage: Usage, tensors: Sequence[torch.Tensor]) -> None:
         self.layer, self.usage, pipeline = layer, usage, layer.pipeline
         function = self._adapted(layer.function_in(usage.is_training))
         self.inputs, self.conditions = function.inputs, size_conditions(function)
@@ -125,25 +131,31 @@ class Variant:
         self._leaves = [k for k, is_trained in enumerate(usage.trained) if is_trained]
         self._upstream = [Input(f"<upstream {k}>", y.type) for k, y in enumerate(self._ends)]
         found = self._all_gradients()
-        joint = function.replace(
-            inputs=[*self.inputs, *self._upstream], outputs=[*function.outputs, *found.values()]
-        )
+        buffers = map(materialize, [*function.outputs, *found.values()])
+        joint = function.replace(inputs=[*self.inputs, *self._upstream], outputs=buffers)
         self._reached = list(found)
         if narrow := usage.autocast or (usage.dtype if usage.dtype.itemsize == 2 else None):
             joint = with_narrow_products(decomposed(joint, keeping=full_precision), narrow)
         joint = pipeline.simplify(cse(dce(decomposed(joint))))
-        self.halves: Halves = split(
-            joint, len(self.inputs), self.results, pipeline.options.fuses_attention
-        )
+        hints = {name: example_value(n, 1) for name, n in self.sizes_in(tensors).items()}
+        model = TimeModel(pipeline.target_for(usage.device), hints, Flags.now().tf32)
+        self.halves = split(joint, len(self.inputs), self.results, pipeline, model, Traced())
         self._backwards: dict[tuple[int, ...], Backward] = {}
-        self._executables: dict[Any, Executable] = {}
+        self._executables: dict[Program, Executable] = {}
+
+    def sizes_in(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+        """The named sizes, which are torch's symbolic integers in a trace."""
+        axes = [
+            pair for value, x in zip(self.inputs, tensors) for pair in zip(value.shape, x.shape)
+        ]
+        return {name: length for size, length in reversed(axes) if (name := size_name(size))}
 
     def forward(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        arguments, sizes, device, _ = checked_call(self._specs, self.conditions, tensors, "cpu")
-        return self._run(self.halves.forward, arguments, sizes, device)
+        arguments, sizes, _, _ = checked_call(self._specs, self.conditions, tensors, "cpu")
+        return self._run(self.halves.forward, arguments, sizes)
 
     def backward_from(self, used: Sequence[int]) -> Backward:
-        """For when only these of the `differentiable` outputs have gradients."""
+        """The backward for when only these of the `differentiable` outputs have gradients."""
         if (key := tuple(used)) not in self._backwards:
             program, count = self.halves.backward, len(self._ends)
             if absent := [k for k in range(count) if k not in used]:
@@ -155,23 +167,19 @@ class Variant:
         return self._backwards[key]
 
     def backward(
-        self,
-        used: Sequence[int],
-        tensors: Sequence[torch.Tensor],
-        sizes: Mapping[str, int],
-        device: torch.device,
+        self, used: Sequence[int], tensors: Sequence[torch.Tensor], sizes: Mapping[str, int]
     ) -> list[torch.Tensor]:
         program, _, specs = self.backward_from(used)
-        return self._run(program, list(map(as_argument, specs, tensors)), sizes, device)
+        return self._run(program, list(map(as_argument, specs, tensors)), sizes)
 
     def _gradients(self, used: Sequence[int]) -> dict[int, Value]:
-        """By the position of each input that a gradient reaches from those outputs."""
+        """The gradients from those outputs, by the position of each input that they reach."""
         ends, upstream = ([values[k] for k in used] for values in (self._ends, self._upstream))
         found = gradients_or_none(ends, [self.inputs[k] for k in self._leaves], upstream)
         return {k: dx for k, dx in zip(self._leaves, found) if dx is not None}
 
     def _all_gradients(self) -> dict[int, Value]:
-        """An output that cannot be differentiated is left out, and raises only in a backward."""
+        """The gradients from the outputs that have any. Others raise only in a backward."""
         with contextlib.suppress(TriweldError):
             return self._gradients(range(len(self._ends)))
         possible = []
@@ -182,19 +190,20 @@ class Variant:
         return self._gradients(possible)
 
     def _run(
-        self, program: Program, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
+        self, program: Program, arguments: list[Any], sizes: Mapping[str, int]
     ) -> list[torch.Tensor]:
+        device = self.usage.device
         arguments = [
             x if value.weak else sent_to(device, x) for value, x in zip(program.inputs, arguments)
         ]
-        if (key := (program, device)) not in self._executables:
+        if program not in self._executables:
             given = zip(program.inputs, arguments)
             strides: dict[Value, Any] = {value: x.stride() for value, x in given if not value.weak}
-            self._executables[key] = self.layer.pipeline.group(program, sizes, device, strides)
-        return self._executables[key](arguments, sizes, device)
+            self._executables[program] = self.layer.pipeline.group(program, sizes, device, strides)
+        return self._executables[program](arguments, sizes, device)
 
     def _adapted(self, function: Program) -> Program:
-        """A wider dtype replaces the program's own. A narrower one is converted at both ends."""
+        """The function in the module's dtype. One that is narrower is converted at both ends."""
         usage, own = self.usage, self.layer.dtype
         is_wider = usage.dtype.itemsize > own.itemsize
         inner = retyped(function, own, usage.dtype) if is_wider else function

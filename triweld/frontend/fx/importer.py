@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from triweld.frontend.aten import Decline, find_lowering, fitted
-from triweld.frontend.aten.attention import with_assumption
 from triweld.frontend.aten.table import broadcastable
 from triweld.frontend.fx.queries import (
+    FRAGMENT,
     SCALARS,
     example,
     is_library_call,
@@ -28,7 +28,6 @@ from triweld.frontend.fx.queries import (
     tensors_in,
 )
 from triweld.frontend.fx.symbolic import Symbols
-from triweld.fusion.attention.rules import same_as
 from triweld.graph import nodes as ir
 from triweld.graph.nodes import Input, Value
 from triweld.graph.ops.calls import CALLS, Slot
@@ -39,14 +38,27 @@ from triweld.graph.ops.pointwise import converted
 from triweld.graph.ops.views import expanded
 from triweld.graph.program import Program, collect, producers
 from triweld.graph.types import TensorType
-from triweld.support.compat.of_torch import OpOverload, schema_of, tree_leaves, tree_map
+from triweld.support.compat.of_torch import (
+    OpOverload,
+    expression_of,
+    schema_of,
+    tree_leaves,
+    tree_map,
+)
 from triweld.support.errors import TriweldError
 
 aten = torch.ops.aten
 
 
+class Fragment(NamedTuple):
+    """A program as a node of an ATen graph, which takes its inputs and then its `symbols`."""
+
+    program: Program
+    symbols: list[str]
+
+
 class Importer:
-    """`is_outside(node)` says that a node's value comes from elsewhere, as an input."""
+    """Builds a program node by node. Those for which `is_outside` holds become its inputs."""
 
     def __init__(
         self, symbols: Symbols, device: torch.device, is_outside: Callable[[Node], bool]
@@ -117,10 +129,8 @@ class Importer:
             result = self._value(node.args[0])[node.args[1]]
         elif node.target is torch.ops.triweld.seed.default:
             result = self._seed
-        elif node.target is with_assumption:
-            result, left, right, saved = map(self._value, node.args)
-            product = find_lowering(aten.bmm.default)(saved.type, left, right)
-            self._keep([same_as.apply(product, saved)], node)
+        elif FRAGMENT in node.meta:
+            result = self._inlined(node, node.meta[FRAGMENT])
         elif node.target is aten.as_strided.default:
             result = self._in_memory(node)
         else:
@@ -130,6 +140,22 @@ class Importer:
                 result = self._in_memory(node) if is_view(node) else self._call(node)
         self.values[node] = result
         self._keep(producers(x for x in tree_leaves(result) if isinstance(x, Value)), node)
+
+    def _inlined(self, node: Node, fragment: Fragment) -> list[Value]:
+        """A fragment's results. Sizes are restated, since torch may have learnt more about them."""
+        inputs, args = fragment.program.inputs, cast(list[Node], node.args)
+        for name, size in zip(fragment.symbols, args[len(inputs) :], strict=True):
+            self.symbols.bind(name, expression_of(example(size)))
+        values: dict[Value, Value] = {}
+        for x, operand in zip(inputs, args):
+            value = self._value(operand)
+            values[x] = self.inputs[operand] if x.weak else fitted(value, x.shape)
+        for inner in fragment.program:
+            copy = inner.with_operands([values.get(x, x) for x in inner.operands])
+            values.update(zip(inner.results, copy.results))
+            self._keep([copy], node)
+        results = zip(fragment.program.outputs, example(node), strict=True)
+        return [_as_traced(values[y], self._type(traced)) for y, traced in results]
 
     def _lowered(self, node: Node) -> Any:
         lowering, schema = find_lowering(node.target), schema_of(node.target)
@@ -242,7 +268,7 @@ def _as_traced(result: Any, type: TensorType) -> Value:
 
 
 def _is_used(node: Node, position: int) -> bool:
-    """Unused results, such as a library's scratch space, need not be what was traced."""
+    """Whether a result is read. Others, such as scratch space, need not be what was traced."""
     picks = [user.args[1] for user in node.users if user.target is operator.getitem]
     traced = example(node)
     is_flat = len(tensors_in(traced)) > 1 and len(tree_leaves(traced)) == len(traced)

@@ -1,15 +1,13 @@
 """Cutting an ATen graph into steps.
 
 An op that merely lacks a kernel stays inside its subgraph, as a call. A subgraph ends only at an op
-that the IR cannot describe: one with data-dependent sizes, effects, control flow, other devices or
-other dtypes. Views and arithmetic on numbers are steps only if such an op or an output needs them.
+that the IR cannot describe. Views and arithmetic on numbers are steps only if such an op or an
+output needs them.
 """
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -17,30 +15,25 @@ from torch.fx import GraphModule, Node
 from triweld.compiler import Pipeline
 from triweld.frontend.fx import queries as fx
 from triweld.frontend.fx.importer import Importer
-from triweld.frontend.fx.queries import SCALARS, example, tensors_in
+from triweld.frontend.fx.queries import example, tensors_in
+from triweld.frontend.fx.scope import Scope
 from triweld.frontend.fx.steps import Attribute, Step, Subgraph, TorchStep, Written
-from triweld.frontend.fx.symbolic import Getter, Symbols
-from triweld.support.compat.of_torch import OpOverload, makes_new_sizes, schema_of, tree_leaves
+from triweld.frontend.fx.symbolic import Getter
 
 aten = torch.ops.aten
 
 
-class Planner:
+class Planner(Scope):
     def __init__(self, module: GraphModule, name: str, pipeline: Pipeline) -> None:
+        super().__init__(module.graph)
         self.module, self.name, self.pipeline = module, name, pipeline
-        self.symbols = Symbols()
         self.steps: list[Step] = []
         self.input_symbols: list[tuple[str, Node, Getter]] = []
         self._available: set[Node] = set()  # to the steps that follow
-        self._imported: set[Node] = set()
-        self._left_to_torch: set[Node] = set()
         self._written: set[Node] = set()
         self._has_unseen_aliases = False  # torch's ops may have made some; writes then go last
-        nodes = list(module.graph.nodes)
-        devices = (tensor.device for node in nodes for tensor in tensors_in(example(node)))
-        self._device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
-        self._importer = Importer(self.symbols, self._device, self._is_outside)
-        for node in nodes:
+        self._importer = Importer(self.symbols, self.device, self.is_outside)
+        for node in module.graph.nodes:
             self._plan(node)
 
     def _plan(self, node: Node) -> None:
@@ -53,76 +46,39 @@ class Planner:
         elif node.op == "output":
             self._finish_subgraph()
             self._provide(node.all_input_nodes)
-        elif fx.is_checked_by_tracing(node) or self._runs_on_demand(node):
+        elif fx.is_checked_by_tracing(node) or self.runs_on_demand(node):
             return
         elif self._can_write(node):
             if self._has_unseen_aliases and not self._importer.writes:
                 self._finish_subgraph()
             self._importer.add_write(node)
-            self._imported.add(node)
+            self.imported.add(node)
             self._written.add(node.all_input_nodes[0])
-        elif self._can_import(node):
+        elif self.can_import(node):
             if self._importer.writes:
                 self._finish_subgraph()
             self._importer.add(node)
-            self._imported.add(node)
+            self.imported.add(node)
         else:
             self._leave_to_torch(node)
-
-    def _runs_on_demand(self, node: Node) -> bool:
-        if fx.is_view(node) and node.target is operator.getitem:
-            return node.args[0] not in self._left_to_torch
-        if fx.is_view(node):
-            return self._fits_the_ir(node)
-        is_number = isinstance(example(node), SCALARS) and not makes_new_sizes(node)
-        takes_tensors = tensors_in(list(map(example, node.all_input_nodes)))
-        reads_data = takes_tensors and not fx.is_metadata(node)
-        return is_number and not reads_data and self.symbols.knows(example(node))
-
-    def _can_import(self, node: Node) -> bool:
-        if node.target is operator.getitem:
-            return node.args[0] in self._imported
-        if not isinstance(node.target, OpOverload) or schema_of(node.target).is_mutable:
-            return False
-        is_torchs = fx.is_view(node) or fx.is_collective(node) or fx.has_a_mistraced_seed(node)
-        return not is_torchs and self._fits_the_ir(node)
 
     def _can_write(self, node: Node) -> bool:
         if node.target is not aten.copy_.default:
             return False
         target = node.all_input_nodes[0]
         is_fresh_input = target.op == "placeholder" and target not in self._written
-        return is_fresh_input and self._fits_the_ir(node)
-
-    def _fits_the_ir(self, node: Node) -> bool:
-        picked = [example(user) for user in node.users if user.target is operator.getitem]
-        made = [leaf for leaf in tree_leaves(picked or example(node)) if leaf is not None]
-        taken = tree_leaves([example(operand) for operand in node.all_input_nodes])
-        if not made or not all(map(self._is_kernel_tensor, made)):
-            return False
-        is_reinterpreted = fx.is_view(node) and made[0].dtype != taken[0].dtype
-        if is_reinterpreted or makes_new_sizes(node):
-            return False
-        return all(self._is_kernel_tensor(x) or _is_passed_as_a_number(x) for x in taken)
-
-    def _is_kernel_tensor(self, value: Any) -> bool:
-        if not isinstance(value, torch.Tensor) or value.device != self._device:
-            return False
-        return fx.is_plain(value) and all(map(self.symbols.knows, (*value.shape, *value.stride())))
-
-    def _is_outside(self, node: Node) -> bool:
-        return node in self._left_to_torch or node.op != "call_function" or not fx.is_view(node)
+        return is_fresh_input and self.fits_the_ir(node)
 
     def _leave_to_torch(self, node: Node) -> None:
         tensors = tensors_in([example(x) for x in (node, *node.all_input_nodes)])
-        is_host_arithmetic = self._device.type != "cpu" and all(map(fx.is_cpu_scalar, tensors))
+        is_host_arithmetic = self.device.type != "cpu" and all(map(fx.is_cpu_scalar, tensors))
         is_launch = not (is_host_arithmetic or fx.is_bookkeeping(node) or fx.only_views(node))
         if is_launch and not fx.is_library_call(node):
             self.pipeline.allow_fallback(fx.name_of(node), fx.origin_of(node).line)
-        waits = not self._imported.isdisjoint(self._missing(node.all_input_nodes))
+        waits = not self.imported.isdisjoint(self._missing(node.all_input_nodes))
         if waits or not fx.is_pure(node):
             self._finish_subgraph()
-        self._left_to_torch.add(node)
+        self.left_to_torch.add(node)
         self._has_unseen_aliases |= fx.only_views(node) or (
             is_launch and (fx.is_view(node) or not fx.is_pure(node))
         )
@@ -136,7 +92,7 @@ class Planner:
         while pending:
             if (node := pending.pop()) not in self._available and node not in found:
                 found.add(node)
-                if node not in self._imported and not fx.is_metadata(node):
+                if node not in self.imported and not fx.is_metadata(node):
                     pending += node.all_input_nodes
         return sorted(found)
 
@@ -157,22 +113,18 @@ class Planner:
             subgraph = Subgraph(importer, self.name, results, self.pipeline)
             self._provide(subgraph.operands)
             self._add_step(subgraph)
-            self._importer = Importer(self.symbols, self._device, self._is_outside)
+            self._importer = Importer(self.symbols, self.device, self.is_outside)
 
     def _is_read_later(self, node: Node) -> bool:
         """Whether anything that has not been imported reads the node's storage."""
         pending = list(node.users)
         while pending:
             user = pending.pop()
-            if fx.is_view(user) and self._runs_on_demand(user):
+            if fx.is_view(user) and self.runs_on_demand(user):
                 pending += user.users
-            elif user not in self._imported and not _reads_only_metadata(user):
+            elif user not in self.imported and not _reads_only_metadata(user):
                 return True
         return False
-
-
-def _is_passed_as_a_number(value: Any) -> bool:
-    return isinstance(value, SCALARS) or (fx.is_cpu_scalar(value) and fx.is_plain(value))
 
 
 def _reads_only_metadata(node: Node) -> bool:

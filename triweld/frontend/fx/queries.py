@@ -18,6 +18,7 @@ from triweld.support.errors import PACKAGE_FOLDER, SourceLine
 
 aten = torch.ops.aten
 RESULT_COUNT = "triweld_result_count"  # in a forward's meta; its other outputs are for the backward
+FRAGMENT = "triweld_fragment"  # in a node's meta: the `Fragment` that it runs
 _METADATA = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _SIZE_CHECKS = (aten._assert_scalar, aten.sym_constrain_range, aten.sym_constrain_range_for_size)
 SCALARS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
@@ -53,7 +54,7 @@ def is_view(node: Node) -> bool:
 
 
 def only_views(node: Node) -> bool:
-    """Some ops that may give a view copy instead, as a `reshape` can."""
+    """Whether it really gives a view. Some ops that may, such as `reshape`, copy instead."""
     if node.target is operator.getitem or not is_view(node):
         return False
     tensors = tensors_in([example(x) for x in (node, *node.all_input_nodes[:1])])
@@ -85,7 +86,7 @@ def is_collective(node: Node) -> bool:
 
 
 def has_a_mistraced_seed(node: Node) -> bool:
-    """This attention's seed is traced as the GPU's, but outside a CUDA graph it is the CPU's."""
+    """Whether it is the attention whose seed is traced as the GPU's, but mostly is the CPU's."""
     return "efficient_attention" in name_of(node)
 
 

@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 from triweld.compiler import Pipeline
 from triweld.frontend.fx.importer import Importer
 from triweld.frontend.fx.overlaps import INPUTS_ARE_GUARDED, detach_overlaps, fixed_spans, lie_apart
-from triweld.frontend.fx.queries import example, is_metadata, name_of, tensors_in
+from triweld.frontend.fx.queries import FRAGMENT, example, is_metadata, name_of, tensors_in
 from triweld.frontend.fx.symbolic import Symbols
 from triweld.graph.nodes import Value
 from triweld.graph.symbolic import expressions
@@ -38,7 +38,8 @@ class Subgraph(Step):
     ) -> None:
         self.symbols, self.device = importer.symbols, importer.device
         earlier = len(pipeline.records)
-        program = pipeline.simplify(importer.program(name, results))
+        is_new = not any(FRAGMENT in node.meta for node in importer.made)
+        program = pipeline.simplify(importer.program(name, results), is_new)
         strides: dict[Value, tuple[int, ...]] = {
             value: tuple(example_value(n, 1) for n in example(node).stride())
             for value, node in zip(program.inputs, importer.inputs, strict=True)

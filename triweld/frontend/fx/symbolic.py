@@ -1,9 +1,10 @@
-"""torch's symbolic integers as Triweld's sizes. sympy ends here."""
+"""torch's symbolic integers as Triweld's sizes, and back. sympy ends here."""
 
 from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 
 from triweld.fusion.targets.time_model import UNKNOWN_SIZE
 from triweld.graph.symbolic import expressions
-from triweld.graph.symbolic.expressions import Size
+from triweld.graph.symbolic.expressions import Atom, Size
 from triweld.graph.symbolic.indexing import Shape
 from triweld.support.compat.of_torch import (
     example_value,
@@ -33,6 +34,12 @@ _OPERATIONS: dict[str, Callable[[Any, Any], Size]] = {
     "Min": expressions.smaller,
     "Max": expressions.larger,
 }
+_TORCH_OPERATIONS = {
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+}
 
 
 class Symbols:
@@ -41,6 +48,7 @@ class Symbols:
     def __init__(self) -> None:
         self.hints: dict[str, int] = {}
         self._sizes: set[Any] = set()  # what has been a size is not negative, whatever its parts
+        self.expressions: dict[str, Any] = {}  # sympy's, for the symbols that are computed
         self._formulas: dict[str, Callable[[Mapping[str, int]], int]] = {}
 
     def define(self, example: Any) -> dict[str, Getter]:
@@ -66,7 +74,7 @@ class Symbols:
         )
 
     def integer(self, number: int | torch.SymInt) -> Size | None:
-        """None if it is neither a polynomial in sizes nor known not to be negative."""
+        """The number as a size, if it is a polynomial in sizes or known not to be negative."""
         return number if isinstance(number, int) else self._convert(expression_of(number), number)
 
     def size(self, number: int | torch.SymInt) -> Size:
@@ -82,6 +90,13 @@ class Symbols:
             for name in names
         }
 
+    def bind(self, name: str, expression: Any) -> None:
+        """Let a name that is not yet known stand for an expression of the known symbols."""
+        if name not in self.hints:
+            free, formula = as_a_function(expression)
+            self._formulas[name] = lambda known: formula(*(known[x] for x in free))
+            self.expressions[name], self.hints[name] = expression, self._formulas[name](self.hints)
+
     def _convert(self, expression: Any, number: torch.SymInt) -> Size | None:
         if expression.is_Integer:
             return int(expression)
@@ -95,15 +110,31 @@ class Symbols:
         return self._opaque(expression) if is_size else None
 
     def _opaque(self, expression: Any) -> Size:
-        name = str(expression)
         self._sizes.add(expression)
-        if not expression.is_Symbol and name not in self._formulas:
-            free = sorted(expression.free_symbols, key=str)
+        if not expression.is_Symbol:
+            self.bind(str(expression), expression)
+        return expressions.symbol(str(expression))
 
-            @functools.lru_cache(maxsize=1024)
-            def formula(values: tuple[int, ...]) -> int:
-                return int(expression.subs(dict(zip(free, values))))
 
-            self._formulas[name] = lambda known: formula(tuple(known[s.name] for s in free))
-            self.hints[name] = self._formulas[name](self.hints)
-        return expressions.symbol(name)
+def as_a_function(expression: Any) -> tuple[list[str], Callable[..., int]]:
+    """The names of a sympy expression's symbols, and a function of their values."""
+    free = sorted(expression.free_symbols, key=str)
+
+    @functools.lru_cache(maxsize=1024)
+    def formula(*values: int) -> int:
+        return int(expression.subs(dict(zip(free, values))))
+
+    return [x.name for x in free], formula
+
+
+def traced_size(size: Size, sizes: Mapping[str, Any]) -> Any:
+    """The value of a size, where the named `sizes` may be torch's symbolic integers."""
+
+    def factor(atom: Atom) -> Any:
+        if atom.kind == "symbol":
+            return sizes[atom.name]
+        return _TORCH_OPERATIONS[atom.kind](*(traced_size(x, sizes) for x in atom.args))
+
+    if isinstance(size, int):
+        return size
+    return sum(math.prod(map(factor, atoms), start=count) for atoms, count in size.terms.items())

@@ -32,20 +32,16 @@ def flops_of(gemm: Node, model: TimeModel) -> int:
     return 2 * model.guess(gemm.result.type.numel * contracted_size(gemm))
 
 
-def check_that_fusing_pays(nests: Sequence[AttentionNest], model: TimeModel, trains: bool) -> None:
-    """Raise `NotOneKernel` unless the kernels of one softmax are as quick as separate ones.
-
-    With `trains` they are a forward, and the backward that would follow from it counts too.
-    """
+def check_that_fusing_pays(nests: Sequence[AttentionNest], model: TimeModel) -> None:
+    """Raise `NotOneKernel` unless the kernels of one softmax are as quick as separate ones."""
     gpu, first = model.target, nests[0]
     dtype = max((nest.widest_dot_dtype for nest in nests), key=lambda x: x.itemsize)
     if not isinstance(gpu, GpuTarget) or gpu.uses_tensor_cores(dtype, model.tf32):
         return
     stored = model.guess(first.score_count) * dtype.itemsize
     # Decoding is bound by memory either way. A block table may rule out nearly every score.
-    is_decoding = (
-        not trains and model.guess(first.extents["m"]) <= gpu.decoding_attention_tiles[0][0]
-    )
+    queries = model.guess(first.extents["m"])
+    is_decoding = len(nests) == 1 and queries <= gpu.decoding_attention_tiles[0][0]
     if is_decoding or stored > gpu.most_added_bytes or any(x.block_tables for x in nests):
         return
     kernels = [_products_in(nest, model) for nest in nests]
@@ -53,9 +49,7 @@ def check_that_fusing_pays(nests: Sequence[AttentionNest], model: TimeModel, tra
     tiles = [[x for x in kernel if x.makes_scores] for kernel in kernels]
     gemms = [x for kernel in kernels for x in kernel if not x.makes_scores]
     gemms += max(tiles, key=lambda each: len(each))
-    softmaxes = 2 if trains or (first.softmax and len(nests) > 1) else 1
-    if trains:
-        kernels, gemms = kernels + _backward_of(gemms), 3 * gemms
+    softmaxes = 2 if first.softmax and len(nests) > 1 else 1
 
     read, (rows, keys, _) = sum(map(model.bytes, first.loads)), gpu.scalar_core_attention_tiles[0]
     sizes = dict.fromkeys(first.symbols, UNKNOWN_SIZE) | dict(model.hints)
@@ -83,14 +77,7 @@ def _products_in(nest: AttentionNest, model: TimeModel) -> list[_Product]:
     ]
 
 
-def _backward_of(forward: Sequence[_Product]) -> list[list[_Product]]:
-    """The kernel for the gradients of K and V, and that for Q. Each makes both kinds of tile."""
-    tiles = [x._replace(makes_scores=True) for x in forward]
-    for_queries = [x._replace(makes_scores=False) for x in forward if x.makes_scores]
-    return [tiles + [x._replace(makes_scores=False) for x in forward], tiles + for_queries]
-
-
 def _arithmetic(product: _Product, efficiency: float, model: TimeModel) -> Work:
-    """`efficiency` is the share of its rate that the chip reaches, unless tensor cores do it."""
+    """A product as work, at `efficiency` of the chip's rate unless tensor cores do it."""
     has_tensor_cores = model.target.uses_tensor_cores(product.dtype, model.tf32)
     return Work(flops=product.flops / (1 if has_tensor_cores else efficiency), dtype=product.dtype)

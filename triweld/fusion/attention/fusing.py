@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from triweld.fusion.attention.analysis import Analysis
+from triweld.fusion.attention.candidates import Candidate
 from triweld.fusion.attention.cost import check_that_fusing_pays
-from triweld.fusion.attention.drafts import Draft
-from triweld.fusion.attention.gradients import rewritten_sums
+from triweld.fusion.attention.gradients import rewritten_sums, unrounded_scores
 from triweld.fusion.attention.regions import Region
 from triweld.fusion.attention.rules import same_as
-from triweld.fusion.attention.survey import Survey
 from triweld.fusion.loops.nest import NotOneKernel
 from triweld.fusion.loops.spec import make_kernel
 from triweld.fusion.settings import FusionSettings
@@ -24,6 +24,9 @@ from triweld.graph.passes.cleanup import dce, decompose
 from triweld.graph.program import Program, collect, producers
 from triweld.support.algorithms import topological_order
 
+# In the settings, the inputs that only the backward has, if the program is to be cut in two.
+UPSTREAM = "upstream"
+
 
 @graph_pass(level=2, built_in=True)
 def fuse_attention(program: Program, context: PassContext) -> Program:
@@ -31,21 +34,22 @@ def fuse_attention(program: Program, context: PassContext) -> Program:
     primitive, settings = dce(decompose(program)), FusionSettings.of(context)
     if not (settings.fuse and {matmul, exp} <= {node.op for node in primitive}):
         return program
-    is_forced = settings.attention == "kernel"
-    if not (found := find_attention(primitive, settings.model, context.remarks, is_forced)):
+    upstream = context.settings.get(UPSTREAM, ())
+    how = settings.model, context.remarks, settings.attention == "kernel", upstream
+    if not (found := find_attention(primitive, *how)):
         return program
-    assumptions = (node.operands for node in primitive if node.op is same_as)
-    saved = {gemm: value for x, value in assumptions if (gemm := x.made_by(matmul))}
-    changes = {old: new for region in found for old, new in rewritten_sums(region, saved).items()}
-    if changes or saved:
-        primitive = dce(drop_hints(_with_changes(primitive, changes)))
-        found = find_attention(primitive, settings.model, context.remarks, is_forced)
-    return _with_kernels(primitive, [draft for drafts in found.values() for draft in drafts])
+    changes: dict[Node, Value] = {}
+    for region in found:
+        changes |= rewritten_sums(region) | (unrounded_scores(region) if upstream else {})
+    if changes:
+        primitive = dce(_with_changes(primitive, changes))
+        found = find_attention(primitive, *how)
+    return _with_kernels(primitive, [x for kernels in found.values() for x in kernels])
 
 
 @graph_pass(built_in=True)
 def drop_hints(program: Program) -> Program:
-    """Remove each `same_as` assumption, which only `fuse_attention` has a use for."""
+    """Remove each `same_as` assumption, which a saved backward may hold."""
     if not any(node.op is same_as for node in program):
         return program
     return program.rebuild(lambda node: [] if node.op is same_as else None)
@@ -56,25 +60,22 @@ def find_attention(
     model: TimeModel,
     remarks: Remarks,
     is_forced: bool = True,
-    trains: bool = False,
-) -> dict[Region, list[Draft]]:
-    """The kernels for each attention in a program of primitives.
+    upstream: Sequence[Value] = (),
+) -> dict[Region, list[Candidate]]:
+    """The kernels for each attention in a program of primitives, if forced or where they pay."""
 
-    Unless `is_forced`, only where they pay. With `trains`, a backward that is not here counts too.
-    """
-
-    def weigh(drafts: list[Draft]) -> None:
+    def weigh(candidates: list[Candidate]) -> None:
         if not is_forced:
-            check_that_fusing_pays([draft.proven for draft in drafts], model, trains)
+            check_that_fusing_pays([candidate.proven for candidate in candidates], model)
 
-    survey, found, taken = Survey(program, model), {}, set[Value]()
-    # All regions are made first, since each has to know the sinks of the others.
-    for region in [Region(survey, candidate) for candidate in survey.candidates]:
+    analysis, found, taken = Analysis(program, model, upstream), {}, set[Value]()
+    # All regions are made first, since each has to know the consumers of the others.
+    for region in [Region(analysis, match) for match in analysis.softmaxes]:
         if region.row_max and not region.ends_in_a_gemm:
             continue
         try:
-            drafts = region.drafts(weigh)
-            results = {value for draft in drafts for value in draft.results}
+            candidates = region.candidates(weigh)
+            results = {value for candidate in candidates for value in candidate.results}
             if not taken.isdisjoint(results):
                 raise NotOneKernel("two softmaxes meet before their matmul")
         except NotOneKernel as failure:
@@ -84,12 +85,12 @@ def find_attention(
                 )
             continue
         taken |= results
-        found[region] = drafts
+        found[region] = candidates
     return found
 
 
 def _with_changes(program: Program, changes: Mapping[Node, Value]) -> Program:
-    """The new values are built on old ones, which may come later or be replaced themselves."""
+    """Replace nodes by values built on old ones, which may come later or be replaced too."""
     known = dict.fromkeys(program.nodes)
     for node, new in changes.items():
         collect(producers([new]), known, node.origin)
@@ -106,20 +107,20 @@ def _with_changes(program: Program, changes: Mapping[Node, Value]) -> Program:
     return assembly.program(program)
 
 
-def _with_kernels(program: Program, drafts: list[Draft]) -> Program:
-    """Ops that only the kernels had a use for are left out."""
-    owners = {value: draft for draft in drafts for value in draft.results}
-    needs: dict[Node | Draft, set[Node | Draft]] = {}
+def _with_kernels(program: Program, candidates: list[Candidate]) -> Program:
+    """Put in the kernels, and leave out the ops that only they had a use for."""
+    owners = {value: candidate for candidate in candidates for value in candidate.results}
+    needs: dict[Node | Candidate, set[Node | Candidate]] = {}
     wanted: set[Value] = set(program.outputs)
 
-    def producer(value: Value) -> Node | Draft | None:
+    def producer(value: Value) -> Node | Candidate | None:
         return owners.get(value) or value.node
 
     effects = [node for node in program if node.op.effect]
     pending = [*filter(None, map(producer, program.outputs)), *effects]
     while pending:
         if (step := pending.pop()) not in needs:
-            read = step.leaves if isinstance(step, Draft) else step.operands
+            read = step.leaves if isinstance(step, Candidate) else step.operands
             wanted.update(read)
             needs[step] = set(filter(None, map(producer, read)))
             pending += needs[step]

@@ -29,7 +29,7 @@ from triweld.graph.ops.parts import loaded_base
 from triweld.graph.ops.pointwise import exp, maximum, select, subtract
 from triweld.graph.ops.reductions import Reduce
 from triweld.graph.ops.views import View, view_base
-from triweld.graph.program import Program, producers
+from triweld.graph.program import Program, dependents, producers
 from triweld.graph.symbolic.expressions import Size, product, variables_of
 from triweld.graph.symbolic.indexing import Axes, Index, flatten
 
@@ -226,11 +226,8 @@ def match_attention(body: Program) -> AttentionNest:
 
 def _dependents(body: Program, sources: Iterable[Node]) -> set[Value]:
     """The results of `sources`, and all that is computed from them."""
-    found = {node.result for node in sources}
-    for node in body:
-        if not found.isdisjoint(node.operands):
-            found.add(node.result)
-    return found
+    results = {node.result for node in sources}
+    return results | {node.result for node in dependents(body, results)}
 
 
 register_kind("attention", match_attention)

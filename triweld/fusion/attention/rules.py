@@ -1,6 +1,6 @@
 """What an attention kernel does differently from separate ops.
 
-Fusion, code generation and the partitioner of training graphs all have to agree on this.
+Fusion and code generation have to agree on this.
 """
 
 from __future__ import annotations
@@ -9,13 +9,10 @@ from collections.abc import Collection
 
 import torch
 
-from triweld.fusion.loops.elementwise import is_elementwise
 from triweld.graph.nodes import Node, Op, Read, Value
 from triweld.graph.ops import pointwise as p
-from triweld.graph.ops.lookup import take
 from triweld.graph.ops.matmul import matmul
-from triweld.graph.ops.memory import Copy
-from triweld.graph.ops.views import View, is_plain_view, look_through_views, view_base
+from triweld.graph.ops.views import look_through_views, view_base
 from triweld.graph.program import collect
 from triweld.graph.types import HALF_FLOATS
 
@@ -27,8 +24,7 @@ SCALINGS = (p.cast, p.multiply, p.divide)
 LONGEST_SCALING = 4
 _WIDENINGS = {(dtype, torch.float32) for dtype in HALF_FLOATS}
 
-# An assumption, like `llvm.assume`: a GEMM equals a tensor that the forward has saved. The GEMM is
-# never run. It shows `gradients` how the forward's result was made.
+# Says that a GEMM equals a saved tensor. Nothing makes one, but saved programs may hold it.
 same_as = Op(
     "same_as",
     infer=lambda product, saved: [],
@@ -38,21 +34,8 @@ same_as = Op(
 )
 
 
-def is_recomputed(node: Node) -> bool:
-    """Whether a kernel always computes this op itself, if it has an element for each score."""
-    return is_elementwise(node) and node.op is not take
-
-
-def keeps_scores_in_fp32(node: Node) -> bool:
-    """Whether an op that is given fp32 scores in place of 16-bit ones then acts as in a kernel.
-
-    A cast does: it still gives the dtype that it names.
-    """
-    return node.op in UNROUNDED or node.op is p.cast or isinstance(node.op, View)
-
-
 def unrounded_among(score_ops: Collection[Node]) -> set[Node]:
-    """A cast rounds if it comes before the softmax, as an addition does, and not if after it."""
+    """The ops whose results stay in fp32. A cast is one only if it follows the softmax."""
     before_the_softmax = set(collect([node for node in score_ops if node.op is p.exp], {}))
     floats = (node for node in score_ops if node.result.dtype.is_floating_point)
     return {
@@ -81,12 +64,8 @@ def before_widening(read: Read) -> Read:
     return Read(base, at)
 
 
-def is_done_on_load(node: Node) -> bool:
-    return is_scaling(node) or isinstance(node.op, Copy) or is_plain_view(node.result)
-
-
 def is_a_scaled_input(node: Node) -> bool:
-    """Only an input is scaled on the way in. Any other tensor's producer can do that for free."""
+    """Whether it scales an input. Any other tensor's producer can do that for free."""
     for _ in range(LONGEST_SCALING):
         if not is_scaling(node):
             return False

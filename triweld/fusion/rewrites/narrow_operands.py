@@ -5,7 +5,6 @@ from __future__ import annotations
 from triweld.fusion.attention.fusing import find_attention
 from triweld.fusion.settings import FusionSettings
 from triweld.fusion.targets.gpu import GpuTarget
-from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.ops.matmul import matmul
 from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.passes.widening import as_widened, with_narrow_operands
@@ -16,17 +15,12 @@ from triweld.graph.program import Program
 def narrow_operands(program: Program, context: PassContext) -> Program:
     """On a GPU, multiply 16-bit values in place of their fp32 copies, and still sum in fp32."""
     settings = FusionSettings.of(context)
-    return narrowed(program, settings.model, settings.fuse)
-
-
-def narrowed(program: Program, model: TimeModel, fuses: bool = True) -> Program:
-    """Attention counts as one op, so there a scaling of Q or K may wait until after the GEMM."""
-    if not isinstance(model.target, GpuTarget):
-        return program
     operands = (x for node in program if node.op is matmul for x in node.operands[:2])
-    if not (widened := list(filter(None, map(as_widened, operands)))):
+    widened = list(filter(None, map(as_widened, operands)))
+    if not (widened and isinstance(settings.model.target, GpuTarget)):
         return program
-    is_scaled = any(x.scales for x in widened)
-    found = find_attention(program, model, {}) if fuses and is_scaled else {}
-    in_attention = {node for drafts in found.values() for draft in drafts for node in draft.nodes}
+    # Attention counts as one op, so there a scaling of Q or K may wait until after the GEMM.
+    is_scaled = settings.fuse and any(x.scales for x in widened)
+    found = find_attention(program, settings.model, {}) if is_scaled else {}
+    in_attention = {node for kernels in found.values() for x in kernels for node in x.nodes}
     return with_narrow_operands(program, in_attention)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import FunctionType
 from typing import Any
@@ -26,7 +26,8 @@ with needing(torch):
     from torch._dynamo.source import GlobalStateSource, TensorProperty, TensorPropertySource
     from torch._dynamo.symbolic_convert import InstructionTranslatorBase
     from torch._dynamo.variables.optimizer import OptimizerVariable
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
+    from torch._functorch.compile_utils import fx_graph_cse
+    from torch._functorch.partitioners import _extract_fwd_bwd_modules, default_partition
     from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
     from torch._prims_common import (
         compute_elementwise_output_strides,
@@ -58,10 +59,11 @@ __all__ = [
     "aot_autograd",
     "compute_elementwise_output_strides",
     "core_aten_decompositions",
+    "default_partition",
+    "fx_graph_cse",
     "get_decompositions",
     "is_contiguous_or_false",
     "make_fx",
-    "min_cut_rematerialization_partition",
     "statically_known_true",
     "suggest_memory_format",
     "tree_leaves",
@@ -70,6 +72,7 @@ __all__ = [
 ]
 scaled_mm = torch._scaled_mm
 TRACE_LOG = "torch.__trace"
+_HALF = "partitioner_tag"
 _PATCHING = threading.RLock()
 
 
@@ -98,6 +101,11 @@ def expression_of(number: Any) -> Any:
     return number.node.expr
 
 
+def symbolic_integer(expression: Any, like: torch.SymInt) -> Any:
+    """The number that a sympy expression stands for, in the trace that `like` is of."""
+    return like.node.shape_env.create_symintnode(expression, hint=None)
+
+
 def never_negative(expression: Any, number: Any) -> bool:
     """Whether torch knows that a part of `number`'s expression is at least zero."""
     return bool(number.node.shape_env.bound_sympy(expression).lower >= 0)
@@ -120,6 +128,33 @@ def inputs_updated_after_the_forward(joint: torch.fx.Graph) -> list[torch.fx.Nod
     """The inputs whose new values AOTAutograd returns, and copies in itself."""
     inputs = joint.find_nodes(op="placeholder")
     return [inputs[k] for k in sorted(updates_among_outputs(joint).values())]
+
+
+def is_of_the_backward(node: torch.fx.Node) -> bool:
+    """Whether AOTAutograd's joint graph is given it, or traced it, in the backward."""
+    is_a_gradient = node.op == "placeholder" and "tangents" in str(node.target)
+    return is_a_gradient or node.meta.get(_HALF) in ("is_backward", "must_be_in_backward")
+
+
+def checkpoint_of(node: torch.fx.Node) -> int | None:
+    """The number of the activation checkpoint that asks for a node to be recomputed."""
+    policy = getattr(node.meta.get("recompute"), "name", "")
+    return node.meta.get("ac_graph_id", 0) if policy.endswith("RECOMPUTE") else None
+
+
+def extract_halves(
+    joint: torch.fx.GraphModule, backward: Collection[torch.fx.Node], results: int
+) -> tuple[torch.fx.GraphModule, torch.fx.GraphModule]:
+    """The graphs that AOTAutograd wants. All that the `backward` nodes read of others is saved."""
+    *nodes, output = joint.graph.nodes
+    for node in (x for x in nodes if x.op != "placeholder"):
+        node.meta[_HALF] = "must_be_in_backward" if node in backward else "must_be_in_forward"
+    read = {*(x for node in backward for x in node.all_input_nodes), *output.args[0][results:]}
+    saved = [x for x in nodes if x in read and x not in backward]
+    numbers = [x for x in saved if isinstance(x.meta.get("val"), torch.types.py_sym_types)]
+    others = [x for x in saved if x not in numbers]
+    others.sort(key=lambda x: not isinstance(x.meta.get("val"), torch.Tensor))
+    return _extract_fwd_bwd_modules(joint, others, numbers, num_fwd_outputs=results)
 
 
 def guard_storage_offset(placeholder: torch.fx.Node) -> None:
@@ -327,11 +362,6 @@ def _meta_gradients() -> Iterator[None]:
         for op in hidden:
             op.py_kernels.pop(keys.AutogradMeta, None)
             op._dispatch_cache.clear()
-
-
-def fake_mode_of(traced: Any) -> contextlib.AbstractContextManager[Any]:
-    """The mode in which ops on this traced tensor give others like it."""
-    return traced.fake_mode
 
 
 without_modes = _disable_current_modes  # hides ops from the user's dispatch modes

@@ -110,7 +110,7 @@ def time_function(
         return run
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Run:
-        compiled = through_autograd(module, inputs, compile_graph, pipeline.options)
+        compiled = through_autograd(module, inputs, compile_graph, pipeline)
         found.attention_choices.update(module.meta.get(CHOICES, {}))
         return compiled
 

@@ -17,7 +17,7 @@ from triweld.frontend.backend import through_autograd
 from triweld.frontend.fx.queries import is_library_call, name_of
 from triweld.frontend.fx.runner import GraphRunner
 from triweld.frontend.fx.steps import Subgraph, TorchStep
-from triweld.support.compat.of_torch import tree_leaves
+from triweld.support.compat.of_torch import default_partition, tree_leaves
 from triweld.support.errors import TriweldError
 from triweld.support.tensors import copied
 from triweld.tools.check.blame import Evidence
@@ -63,7 +63,7 @@ class FunctionSides(Sides):
 
         watch = note if self.options.fallback == "error" else None
         noting = functools.partial(
-            through_autograd, compile_graph=compile_graph, options=self.options
+            through_autograd, compile_graph=compile_graph, pipeline=Pipeline(self.options)
         )
         return self._run(lambda function: compile_afresh(function, noting, self.dynamic, watch))
 
@@ -96,11 +96,16 @@ class FunctionSides(Sides):
                 subgraph.call = functools.partial(_recording, found, subgraph)
             return runner
 
-        recording = functools.partial(
-            through_autograd, compile_graph=compile_graph, options=self.options
-        )
-        with contextlib.suppress(TriweldError):  # the call that raised is the last one recorded
-            observe(self.through(recording, self.dynamic))
+        # The user's passes see a joint graph whole. Only on torch's halves can they be evaluated.
+        for cut in [default_partition] * bool(self.train and self.options.passes) + [None]:
+            recording = functools.partial(
+                through_autograd,
+                compile_graph=compile_graph,
+                pipeline=Pipeline(self.options),
+                partition_fn=cut,
+            )
+            with contextlib.suppress(TriweldError):  # the call that raised is the last one recorded
+                observe(self.through(recording, self.dynamic))
         return found
 
     def _run(self, prepare: Callable[[Any], Callable[..., Any]], widen: bool = False) -> Run:

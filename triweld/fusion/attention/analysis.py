@@ -19,10 +19,10 @@ from triweld.graph.ops.memory import Copy
 from triweld.graph.ops.pointwise import exp, maximum, subtract
 from triweld.graph.ops.reductions import Reduce
 from triweld.graph.ops.views import view_base
-from triweld.graph.program import Program, producers
+from triweld.graph.program import Program, dependents, producers
 
 
-class Candidate(NamedTuple):
+class SoftmaxMatch(NamedTuple):
     """`weights` is `exp(f(scores) - shift)`. A backward has no `row_max`: its shift is an input."""
 
     scores: Node
@@ -30,13 +30,16 @@ class Candidate(NamedTuple):
     row_max: Node | None
 
 
-class Survey:
-    def __init__(self, program: Program, model: TimeModel) -> None:
+class Analysis:
+    """`upstream` are the inputs that only a backward has, if that is to be cut off later."""
+
+    def __init__(self, program: Program, model: TimeModel, upstream: Iterable[Value] = ()) -> None:
         self.program, self.model, self.returned = program, model, set(program.outputs)
+        self.backward = dependents(program, upstream)
         self.position = {node: position for position, node in enumerate(program)}
         self.users: dict[Value, list[Node]] = defaultdict(list)
-        self.candidates: list[Candidate] = []
-        self.sinks: set[Node] = set()  # each region adds its own
+        self.softmaxes: list[SoftmaxMatch] = []
+        self.consumers: set[Node] = set()  # each region adds its own
         # The values that depend on positions alone, as a causal mask does, with their instructions.
         self.positional: dict[Value, int] = {}
         # And those that also depend on integers from memory, such as the position in a cache.
@@ -87,18 +90,18 @@ class Survey:
                 view_base(shift).node is None and not shift.weak,
             )
             if scores in self._gemm_in and (row_max or is_given) and 0 not in scores.shape:
-                self.candidates.append(Candidate(self._gemm_in[scores], node, row_max))
+                self.softmaxes.append(SoftmaxMatch(self._gemm_in[scores], node, row_max))
                 self.weights_in[value] = frozenset([node])
 
     def may_form_a_cycle(self, values: Iterable[Value], first: Node) -> bool:
         """Whether a kernel that starts at `first` could, by loading `values`, need its own result.
 
-        It could if they depend on any sink that is no earlier in the program than `first`.
+        It could if they depend on any consumer that is no earlier in the program than `first`.
         """
         seen, pending = set[Node](), producers(values)
         while pending:
             if (node := pending.pop()) not in seen and self.position[node] >= self.position[first]:
-                if node in self.sinks:
+                if node in self.consumers:
                     return True
                 seen.add(node)
                 pending += producers(node.operands)
