@@ -99,6 +99,11 @@ def blaming_the_caller(function: Callable[P, R]) -> Callable[P, R]:
     return public
 
 
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, which may run to pages."""
+    return str(error).strip().partition("\n")[0]
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> TriweldError:
     """An error for a misspelt name, with the names that exist."""
     names = sorted(known)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from triweld.support.errors import TriweldError
+from triweld.support.errors import TriweldError, first_line
 
 
 def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -48,8 +49,18 @@ def as_device(spec: Any) -> torch.device:
     try:
         return torch.empty(0, device=spec).device
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise TriweldError(f"the device {spec!r} cannot be used: {cause}") from None
+        raise TriweldError(f"the device {spec!r} cannot be used: {first_line(error)}") from None
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype that autocast narrows to on a device, if it is on."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    is_on = autocast_dtype(device) is not None
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def per_tensor(change: Callable[[Any], Any], named: Mapping[str, Any]) -> dict[str, Any]:

@@ -79,7 +79,7 @@ def capture(
 
 @contextlib.contextmanager
 def _in_eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Set only their flags, since a module's own `train` may change its weights."""
+    """Switch modules by their flags alone, since their own `train` may change weights."""
     try:
         for module in modules:
             module.training = False

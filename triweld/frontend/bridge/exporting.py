@@ -27,15 +27,11 @@ from triweld.support.compat.of_tracing import (
     intercepting_functions,
     recording_whole_stacks,
 )
-from triweld.support.errors import SourceLine, TriweldError, unknown
+from triweld.support.errors import SourceLine, TriweldError, first_line, unknown
 
 NamedAxes = Mapping[str, Mapping[int, str]]
 TRACKED = "triweld_tracked"  # in a node's meta: whether autograd recorded the op
-_EXPORTS = (
-    "torch.export",
-    "torch._export",
-    "torch.fx",
-)  # their modules wrap the subject
+_EXPORTS = ("torch.export", "torch._export", "torch.fx")  # their modules wrap the subject
 
 
 class Export(NamedTuple):
@@ -49,7 +45,7 @@ class Export(NamedTuple):
 def exported(
     subject: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], axes: NamedAxes
 ) -> Export:
-    """`axes` has, for some of its arguments, the axes whose sizes may vary."""
+    """Export a call. `axes` has, for some of its arguments, the axes whose sizes may vary."""
     module = _as_a_module(subject)
     # torch would take examples that are one tensor, or a parameter, for one input.
     args, kwargs = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, dict(kwargs)))
@@ -147,7 +143,7 @@ def _not_captured(error: Exception) -> TriweldError:
     frames = [
         SourceLine(x.filename, x.lineno or 0) for x in traceback.extract_tb(error.__traceback__)
     ]
-    cause = str(error).strip().partition("\n")[0]
+    cause = first_line(error)
     if "not a known type" in cause:
         cause = (
             f"{cause.partition(', which')[0]}; give tensors, as use_cache=False would for a cache"

@@ -52,7 +52,7 @@ _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm, aten.conv
 def imported(
     name: str, exported: ExportedProgram, axes: NamedAxes, rules: Rules, switches: bool
 ) -> Program:
-    """Its parameters are the exported program's own tensors. `switches` is as in `retraced`."""
+    """The program, with the exported tensors as its parameters. `switches` is as in `retraced`."""
     return _Import(exported, NamedSizes(axes), rules).program_of(name, switches)
 
 
@@ -158,7 +158,7 @@ class _Import(Importer):
                 self._take_backward(node, list(iter(nodes.__next__, end)), end)
 
     def _take_backward(self, start: Node, backward: Sequence[Node], end: Any) -> None:
-        """One that a program cannot hold is an error only when it is wanted."""
+        """Import a backward as a rule. One that no program can hold raises only when wanted."""
         values, sources = ([self._value(x) for x in end.args[k]] for k in (0, 2))
         name, known = str(end.args[4]), len(self._nodes)
         upstream = self.values[start] = [Input(f"dy{k}", y.type) for k, y in enumerate(values)]
@@ -211,7 +211,7 @@ class _Import(Importer):
                 raise refusal(what, node, f"a program has no tensors of {kind}")
 
     def _operand(self, node: Node) -> Any:
-        """A float that is made of named sizes becomes a tensor, as wide as its readers need."""
+        """An argument's value. A float made of named sizes is a tensor, as wide as is needed."""
         if not isinstance(fx.example(node), torch.SymFloat | torch.SymBool):
             operand = super()._operand(node)
             is_marked = self._is_in_full_precision and isinstance(operand, Value)

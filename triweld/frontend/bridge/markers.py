@@ -6,7 +6,6 @@ between an `upstream` and its `with_gradient`, and becomes a rule when the graph
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
@@ -19,12 +18,14 @@ from triweld.frontend.aten.table import fitted, lowers
 from triweld.graph.nodes import Value
 from triweld.graph.ops import custom_gradients, modes, statistics
 from triweld.graph.types import TensorType
+from triweld.support.errors import first_line
+from triweld.support.tensors import without_autocast
 
 Backward = Callable[[list[Tensor]], Sequence[Tensor | None]]
 
 
 def _identity(schema: str, *tags: Any) -> Any:
-    """Its real version runs only where tracing folds constants."""
+    """An operator that copies its first argument. It runs only where tracing folds constants."""
 
     def each(function: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
         return lambda x, *rest: function(x) if isinstance(x, Tensor) else list(map(function, x))
@@ -75,10 +76,8 @@ def with_backward(
 ) -> list[Tensor]:
     """`values`, whose gradients `backward` turns into those of `sources`. It is traced now."""
     given, found = upstream(list(values)), {}
-    device = values[0].device.type
-    has_autocast = torch.amp.is_autocast_available(device)
     try:
-        with torch.autocast(device, enabled=False) if has_autocast else contextlib.nullcontext():
+        with without_autocast(values[0].device):
             found = {
                 k: dx.sum_to_size(x.shape).to(x.dtype)
                 for k, (x, dx) in enumerate(zip(sources, backward(given), strict=True))
@@ -105,7 +104,7 @@ def refusing(values: Sequence[Tensor], sources: Sequence[Tensor], reason: str) -
 
 def failure_of(what: str, line: object, error: BaseException) -> str:
     """The reason to give for a backward that could not be traced."""
-    cause = str(error).strip().partition("\n")[0]
+    cause = first_line(error)
     if "data-dependent" in cause:
         cause = "it needs a tensor's value"
     return f"the backward of {what}{f' at {line}' if line else ''} cannot be captured ({cause})"

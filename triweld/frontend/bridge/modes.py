@@ -17,7 +17,7 @@ from triweld.support.errors import TriweldError
 
 
 def in_inference_mode(program: Program) -> Program:
-    """With dropout off, and with the running statistics in each batch norm."""
+    """The program with dropout off, and the running statistics in each batch norm."""
     result = dce(program.rebuild(switched))
     for node in (node for node in result if node.op is training_only):
         raise TriweldError(
@@ -64,7 +64,7 @@ def with_both_modes(training: Program, inference: Program) -> Program:
 
 
 def with_outputs(program: Program, outputs: Sequence[Value]) -> Program:
-    """With other outputs, whose ops come before its updates."""
+    """The program with other outputs, whose ops come before its updates."""
     updates = [node for node in program if node.op in (set_parameter, write)]
     others = [node for node in program if node.op not in (set_parameter, write)]
     needed = producers([*outputs, *(x for node in updates for x in node.operands)])

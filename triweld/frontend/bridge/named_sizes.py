@@ -33,7 +33,7 @@ def _takes_the_general_way(test: Any) -> bool:
 
 
 class NamedSizes(Symbols):
-    """A symbol that the user has not named keeps torch's name."""
+    """Symbols under the user's names, or under torch's where the user has given none."""
 
     def __init__(self, axes: NamedAxes) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class NamedSizes(Symbols):
         self._traced = next((n for n in traced.shape if isinstance(n, torch.SymInt)), self._traced)
 
     def margins(self, graph: ExportedProgram, conditions: Sequence[Any]) -> tuple[Size, ...]:
-        """torch takes each size to be at least 2 while it traces, which the graph does not need."""
+        """Sizes that the graph needs not to be negative. Tracing's floor of 2 is left out."""
         found: list[Size] = []
         for expression, ends in graph.range_constraints.items():
             if expression.is_Symbol and expression.name in self.hints:
@@ -74,7 +74,7 @@ class NamedSizes(Symbols):
         return tuple(dict.fromkeys(x for x in found if not at_most(0, x)))
 
     def _relations_in(self, condition: Any) -> list[Any]:
-        """Those that together imply it. Of alternatives, the one that the example meets."""
+        """Relations that together imply it. Of alternatives, the one that the example meets."""
         parts = condition.args
         if (kind := type(condition).__name__) == "Or":
             example = {x: self.hints.get(x.name, x) for x in condition.free_symbols}

@@ -19,7 +19,7 @@ from triweld.support.errors import DTypeError
 
 
 def retyped(program: Program, old: torch.dtype, new: torch.dtype) -> Program:
-    """With the wider `new` wherever the program has `old`."""
+    """The program with the wider `new` wherever it has `old`."""
 
     @functools.cache
     def changed_rule(rule: Program) -> Program:

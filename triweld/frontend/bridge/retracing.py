@@ -26,7 +26,7 @@ from triweld.frontend.bridge.derivatives import (
 from triweld.frontend.bridge.exporting import TRACKED, refusal
 from triweld.frontend.bridge.markers import is_float
 from triweld.frontend.fx.queries import example, name_of, origin_of
-from triweld.frontend.sdpa.routing import decomposed_sdpa
+from triweld.frontend.sdpa.decomposition import decomposed_sdpa
 from triweld.support.compat.of_torch import (
     HigherOrderOperator,
     OpOverload,
@@ -35,7 +35,7 @@ from triweld.support.compat.of_torch import (
     tree_map,
 )
 from triweld.support.compat.of_tracing import functionalized
-from triweld.support.errors import TriweldError
+from triweld.support.errors import TriweldError, first_line
 
 OWN_PRECISION = "triweld_own_precision"  # in a node's meta["custom"]: it is in an autocast block
 _MODE_FLAGS = ("train", "training", "use_input_stats")
@@ -48,15 +48,15 @@ _REPLACED: dict[Any, Callable[..., Any]] = {
 
 
 class Retraced(NamedTuple):
-    """`graph` takes the exported graph's tensors. It gives its outputs, and then each of those
-    tensors as it is left. It holds only where sympy's `conditions` do."""
+    """A graph from the exported one's tensors to its outputs, and then to each of those tensors as
+    it is left. It holds only where sympy's `conditions` do."""
 
     graph: torch.fx.Graph
     conditions: list[Any]
 
 
 def retraced(program: ExportedProgram, switches: bool) -> Retraced:
-    """With `switches`, an op in training mode is also traced in inference mode."""
+    """Trace it again. With `switches`, an op in training mode is traced in both modes."""
     for node in program.graph.nodes:
         if name_of(node) == "_unwrap_for_grad":
             raise refusal("a derivative of torch.func", node, "a program has no autograd in it")
@@ -112,7 +112,7 @@ class _Retracer(Interpreter):
         except TriweldError:
             raise
         except Exception as error:
-            raise refusal(name_of(n), n, str(error).strip().partition("\n")[0]) from error
+            raise refusal(name_of(n), n, first_line(error)) from error
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(target, HigherOrderOperator):
@@ -168,7 +168,7 @@ class _Retracer(Interpreter):
         return args[0].copy_(result) if is_in_place else result
 
     def _untracked(self, op: OpOverload, args: Any, kwargs: Any, written: Sequence[Tensor]) -> Any:
-        """Autograd does not see this op: its results are leaves, and its writes keep a history."""
+        """Run an op that autograd does not see. Its results are leaves; writes keep a history."""
         histories = [x.clone() for x in written]
         inference = _in_inference_mode(op, args, kwargs) if self._state.switches else None
         function, given = _REPLACED.get(op, op), tree_leaves((args, kwargs))

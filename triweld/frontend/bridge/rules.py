@@ -49,7 +49,7 @@ class Rules:
 
 
 def without_idle_marks(program: Program) -> Program:
-    """Without the rules and the stops that no gradient could meet."""
+    """The program without the rules and the stops that no gradient could meet."""
     reached = set(program.outputs)
     for node in reversed(program.nodes):
         if node.op is not stop_gradient and not reached.isdisjoint(node.results):

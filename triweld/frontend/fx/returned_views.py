@@ -1,4 +1,4 @@
-"""A function may return a view of an input that it has updated, as a cache's `update` does.
+"""Returning a view of an updated input, as a cache's `update` does, with no copy.
 
 AOTAutograd makes such a result again from the input, and reads only the layout of the graph's. Cut
 from the input's new value, that would cost a copy of the whole input.

@@ -1,6 +1,6 @@
-"""An `as_strided` offset counts from the start of a storage, wherever in that an input lies.
+"""A guard on where inputs start, for graphs that give `as_strided` an offset.
 
-Tracing turns it into a distance from the input, and Dynamo has no guard on where an input starts.
+That counts from the start of a storage, and tracing turns it into a distance from the input.
 """
 
 from __future__ import annotations

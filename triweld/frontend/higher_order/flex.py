@@ -16,8 +16,13 @@ from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from triweld.frontend.aten.attention import row_statistic
-from triweld.frontend.sdpa.products import scores_of, weighted_sum
-from triweld.frontend.sdpa.routing import in_memory_order, memory_order_of
+from triweld.frontend.sdpa.decomposition import (
+    in_memory_order,
+    memory_order_of,
+    scores_of,
+    weighted_sum,
+    with_heads_of,
+)
 
 ONE_BLOCK = 1 << 30  # the block size that stands for no `BlockMask`
 FULL = 1 << 20  # in the table. A block that is partly masked has less, and an empty one 0.
@@ -44,8 +49,7 @@ def decomposed_flex_attention(
     order: Sequence[int],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, each row's log-sum-exp, and its maximum."""
-    repeats = query.size(1) // key.size(1)
-    key, value = (x.repeat_interleave(repeats, 1) if repeats > 1 else x for x in (key, value))
+    key, value = with_heads_of(query, key), with_heads_of(query, value)
     scores = scores_of(query.to(dtype), key.to(dtype)) * scale
     positions = [torch.arange(size, device=query.device) for size in scores.shape]
     with _IndexingWithTensors():
@@ -64,7 +68,7 @@ def decomposed_flex_attention(
 
 
 class _IndexingWithTensors(TorchFunctionMode):
-    """`x[i]` would read a scalar `i` as a number, which `vmap` does not allow."""
+    """Makes `x[i]` a gather. torch would read a scalar `i` as a number, which `vmap` forbids."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -80,7 +84,7 @@ class _IndexingWithTensors(TorchFunctionMode):
 
 
 def _for_each_score(function: Callable[..., Tensor], captures: Sequence[Any], tiles: int) -> Any:
-    """It then takes so many tensors as large as the scores, and a vector of each position."""
+    """A function of scalars, as one of `tiles` tensors of scores and a vector for each axis."""
 
     def mapped(*scalars: Tensor) -> Tensor:
         return function(*scalars, *captures)
@@ -112,7 +116,7 @@ def _for_each_block(block_mask: Sequence[Any], shape: Sequence[Any]) -> Tensor:
 
 
 class _LogSumExp(torch.autograd.Function):
-    """Its gradient is the softmax's weights, which the backward has anyway."""
+    """Each row's log-sum-exp, whose gradient is the weights that the backward has anyway."""
 
     @staticmethod
     def forward(ctx: Any, scores: Tensor, weights: Tensor) -> Tensor:

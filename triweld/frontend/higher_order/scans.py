@@ -35,7 +35,7 @@ from triweld.support.errors import TriweldError
 
 
 def route_scan(node: Node) -> None:
-    """A call whose combining code is not elementwise stays torch's."""
+    """Make a call Triweld's scan, if its combining code is elementwise."""
     call: Any = node
     function, xs, captured = call.args
     module = call.graph.owning_module.get_submodule(function.target)
@@ -76,7 +76,7 @@ def _imported(module: GraphModule, slices: list[Tensor], others: list[Tensor | N
 
 
 def _scan(combine: str, xs: Sequence[Tensor], captured: Sequence[Any]) -> tuple[Tensor, ...]:
-    """Along the first axis. Tensors that meet in the combining code broadcast in the others."""
+    """Scan the first axis. Tensors that meet in the combining code broadcast in the others."""
     numbers = (
         x if isinstance(x, Tensor) else xs[0].new_full((), x, dtype=_dtype_of(x)) for x in captured
     )

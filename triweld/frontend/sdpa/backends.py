@@ -13,6 +13,7 @@ from torch import Tensor
 
 from triweld.graph.types import HALF_FLOATS
 from triweld.support.compat.of_torch import example_value, operators_called_by
+from triweld.support.tensors import autocast_dtype
 
 _WIDEST_FLASH_HEAD, _WIDEST_CUDNN_HEAD, _ROW_BYTES = 256, 128, 16
 
@@ -29,17 +30,27 @@ class SdpaCall(NamedTuple):
     scale: float | None = None
     enable_gqa: bool = False
 
+    def under_autocast(self) -> SdpaCall:
+        """The arguments as torch's function would receive them: autocast narrows all its floats."""
+        dtype = autocast_dtype(self.query.device)
+
+        def narrowed(x: Any) -> Any:
+            is_float = isinstance(x, Tensor) and x.is_floating_point()
+            return x.to(dtype) if dtype and is_float and x.dtype != torch.float64 else x
+
+        return SdpaCall._make(map(narrowed, self))
+
     def by_torch(self) -> Tensor:
         return F.scaled_dot_product_attention(**self._asdict())
 
 
 def is_fused_on_a_gpu(call: SdpaCall, capability: int) -> bool:
-    """torch is asked about CUDA tensors. For others, which only plan, its rules are followed."""
+    """Whether a GPU has a fused kernel for it: by torch's word, or for a plan by its rules."""
     return is_fused_by_torch(call) if call.query.is_cuda else _fits_a_cuda_kernel(call, capability)
 
 
 def is_fused_by_torch(call: SdpaCall) -> bool:
-    """What torch does for tensors like these, on their own device and at their example sizes."""
+    """Whether torch fuses it for tensors like these, on their device and at example sizes."""
     layouts = {
         name: (_example(x.shape), _example(x.stride()), x.dtype, x.device, x.requires_grad)
         for name, x in call._asdict().items()

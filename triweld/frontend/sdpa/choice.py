@@ -25,7 +25,8 @@ from triweld.frontend.aten.decompositions import decompositions
 from triweld.frontend.fx.queries import origin_of, tensors_in
 from triweld.frontend.fx.runner import GraphRunner
 from triweld.frontend.sdpa.backends import SdpaCall, is_fused_on_a_gpu
-from triweld.frontend.sdpa.routing import Route, decomposed_sdpa
+from triweld.frontend.sdpa.decomposition import decomposed_sdpa
+from triweld.frontend.sdpa.routing import Route
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import TimeModel, Work

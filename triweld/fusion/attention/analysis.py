@@ -23,7 +23,7 @@ from triweld.graph.program import Program, dependents, producers
 
 
 class SoftmaxMatch(NamedTuple):
-    """`weights` is `exp(f(scores) - shift)`. A backward has no `row_max`: its shift is an input."""
+    """A softmax of a GEMM: `weights` is `exp(f(scores) - shift)`. A given shift has no max."""
 
     scores: Node
     weights: Node
@@ -31,7 +31,7 @@ class SoftmaxMatch(NamedTuple):
 
 
 class Analysis:
-    """`upstream` are the inputs that only a backward has, if that is to be cut off later."""
+    """What the sweep finds. `upstream` are the inputs of a backward that will be cut off."""
 
     def __init__(self, program: Program, model: TimeModel, upstream: Iterable[Value] = ()) -> None:
         self.program, self.model, self.returned = program, model, set(program.outputs)

@@ -74,7 +74,7 @@ def visited_share(nest: AttentionNest, rows: int, keys: int, sizes: Mapping[str,
 
 
 class WholeBlocks(NamedTuple):
-    """Where `test` holds, each of the mask's `conditions` has that value all over the block."""
+    """Blocks that need no mask: where `test` holds, each of its `conditions` is as given."""
 
     test: Value | None
     conditions: dict[tuple[Value, Index], bool]
@@ -102,7 +102,7 @@ def whole_blocks(nest: AttentionNest) -> WholeBlocks:
 def _unmasking_condition(
     select: Node, at: Index, nest: AttentionNest
 ) -> tuple[Value, Index, bool] | None:
-    """Its condition, and the value of that which lets a score through. Any guess would be safe."""
+    """A select's condition, and its value that lets a score through. Any guess would be safe."""
     condition, *sides = operand_reads(select, at)
     bases = [view_base(value) for value, _ in sides]
     masks = [(number_in(base) or 0) <= MASKED_SCORE for base in bases]

@@ -18,7 +18,7 @@ Role = Literal["times", "over", "if", "unless"]
 
 
 class Factor(NamedTuple):
-    """`where(c, x, 0) / y` has the factors "if" `c`, "times" `x` and "over" `y`.
+    """One term of a product: `where(c, x, 0) / y` has "if" `c`, "times" `x` and "over" `y`.
 
     A failed "if" or "unless" makes the product zero even where another factor is NaN.
     """
@@ -43,7 +43,7 @@ class Factor(NamedTuple):
 
 
 def factors_of(value: Value, at: Index) -> list[Factor]:
-    """Casts are looked through. A factor that is constant along a row is not split further."""
+    """A value's factors, past any casts. One that is constant along a row is not split."""
     found: list[Factor] = []
     pending = [Factor("times", value, at)]
     while pending:

@@ -88,7 +88,7 @@ def _hull(*ends: Value) -> Bounds:
 
 
 def memoised(method: Callable[..., Any]) -> Callable[..., Any]:
-    """It also looks through views, and gives None at a depth that no real mask has."""
+    """Cache a method by element, past views. It gives None at a depth that no real mask has."""
 
     def visit(self: Intervals, value: Value, at: Index, *rest: Any) -> Any:
         key = (method, *look_through_views(value, at), *rest)
@@ -102,7 +102,7 @@ def memoised(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Intervals:
-    """With `loaded_keys`, it also bounds tensors that have an element for each key."""
+    """Bounds over a block. With `loaded_keys`, also of tensors with an element for each key."""
 
     def __init__(self, loaded_keys: bool = False) -> None:
         self.loaded_keys = loaded_keys
@@ -193,7 +193,7 @@ class Intervals:
 
 
 def _unless_wrapped(node: Node, operands: list[Bounds], ends: Bounds) -> Bounds:
-    """An integer that may have wrapped around, as a hash of positions does, can be anything."""
+    """An integer's `ends`, or its dtype's if it may have wrapped around, as a hash does."""
     if node.op not in (p.cast, p.add, p.subtract, p.multiply, p.negative, p.absolute):
         return ends
     wide = [(p.converted(a, torch.float64), p.converted(b, torch.float64)) for a, b in operands]
@@ -212,7 +212,7 @@ def _quotients(ends: Bounds, by: Value) -> Bounds:
 
 
 def _remainders(ends: Bounds, by: Value) -> Bounds:
-    """A remainder has the sign of the dividend, and rises with it until the quotient changes."""
+    """Bounds of a remainder, which has the dividend's sign and rises until the quotient steps."""
     (low, high), is_one_run = ends, p.equal(*_quotients(ends, by))
     least, most = p.select(low < 0, 1 - by, 0), p.select(high > 0, by - 1, 0)
     first, last = p.fmod(low, by), p.fmod(high, by)

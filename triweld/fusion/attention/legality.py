@@ -39,7 +39,7 @@ NOT_LINEAR = "the code between its softmax and its second matmul is not linear i
 
 @dataclass(frozen=True)
 class Softmax:
-    """`weights` is `exp(scores - shift)`, where the shift is computed from `row_max`."""
+    """A kernel's softmax: `weights` is `exp(scores - shift)`, with a shift from `row_max`."""
 
     row_max: Node
     scores: Read
@@ -101,7 +101,7 @@ class AttentionNest(ScoreNest):
 
     @property
     def widest_dot_dtype(self) -> torch.dtype:
-        """Of what a GPU multiplies."""
+        """The widest dtype that a GPU multiplies in."""
         dtypes = (
             torch.bfloat16 if x in self.split_gemms else x.operands[0].dtype for x in self.gemms
         )
@@ -113,7 +113,7 @@ class AttentionNest(ScoreNest):
 
     @property
     def block_tables(self) -> list[Index]:
-        """The index of each read of one."""
+        """The index of each read of a block table."""
         reads = ((x, each.at) for x, maps in self.loads.items() for each in maps)
         return [at for x, at in reads if is_a_block_table(x, at)]
 
@@ -193,7 +193,7 @@ class AttentionNest(ScoreNest):
         raise NotOneKernel("its softmax subtracts something other than the maximum of its scores")
 
     def _prove_linear(self, accumulator: Node, after_the_loop: set[Value]) -> None:
-        """Of the factors that need a whole row, one is the weights, and the rest are per row."""
+        """Check that of the factors that need a whole row, all but the weights are per row."""
         factors = factors_of(*self.accumulators[accumulator][:2])
         late = [factor for factor in factors if factor.value in after_the_loop]
         if self.softmax is not None:
@@ -212,7 +212,7 @@ class AttentionNest(ScoreNest):
 
 
 def match_attention(body: Program) -> AttentionNest:
-    """Programs may take the rows or the columns of any of the GEMMs, so each way is tried."""
+    """The nest of a kernel's body, over the rows or the columns of whichever GEMM fits."""
     failures = []
     for scores in (node for node in body if node.op is matmul):
         for by_columns in (False, True):

@@ -30,7 +30,7 @@ HEAD_LOOPS = "de"
 
 
 class ScoreNest(LoopNest):
-    """With `by_columns`, `m` runs over the columns of `scores`, and `j` over its rows."""
+    """The loops around a GEMM's `scores`. With `by_columns`, `m` runs over their columns."""
 
     kind = "attention"
 
@@ -43,7 +43,7 @@ class ScoreNest(LoopNest):
         self.stores_tiles = False
 
     def copy(self) -> Self:
-        """For trying whether an op fits."""
+        """A copy, for trying whether an op fits."""
         other = copy.copy(self)
         vars(other).update((name, copy.copy(item)) for name, item in vars(self).items())
         return other
@@ -97,7 +97,7 @@ class ScoreNest(LoopNest):
         return super()._locate(node)
 
     def _locate_gemm(self, node: Node) -> IndexMap | None:
-        """As an accumulator, with a tile on either side."""
+        """Place a GEMM as an accumulator, with a tile on either side."""
         for side, flag in enumerate(("transpose_x", "transpose_y")):
             tile, other = node.operands[side], node.operands[1 - side]
             if not self.is_tile(tile) or other in self.index_maps or self.stores_tiles:
@@ -114,7 +114,7 @@ class ScoreNest(LoopNest):
         return None
 
     def _locate_reduction(self, node: Node, op: Reduce) -> IndexMap | None:
-        """A sum or a maximum over `j`, or a sum over batch axes."""
+        """Place a sum or a maximum over `j`, or a sum over batch axes."""
         (x,), axes = node.operands, node.attrs["axes"]
         is_supported = op is reduce_sum or op.combine is maximum
         if (
