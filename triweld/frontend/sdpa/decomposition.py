@@ -35,7 +35,7 @@ def decomposed_sdpa(*args: Any, widens: bool = False, **kwargs: Any) -> Tensor:
     if enable_gqa:
         key, value = with_heads_of(query, key), with_heads_of(query, value)
     scores = _wide_matmul(query, key.mT) if widens else scores_of(query, key)
-    scores = scores / torch.sym_sqrt(max(query.size(-1), 1)) if scale is None else scores * scale
+    scores = scores * (1 / torch.sym_sqrt(max(query.size(-1), 1)) if scale is None else scale)
     if is_causal:
         rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
         scores = scores.masked_fill(columns > rows[:, None], -math.inf)

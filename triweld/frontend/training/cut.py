@@ -29,6 +29,7 @@ SHARED = 15  # a value with several readers is often stored for them
 STORED_TO_BE_SAVED = 20
 COMPUTED_TO_BE_SAVED = 21
 LAST_RESORT = 10**9
+LONG_REDUCTION = 32  # its results are few enough to save, and a launch to recompute
 
 
 class Cut:
@@ -53,7 +54,7 @@ class Cut:
         self.aliases = set(buffers.values())
         self.buffered = {x for x, buffer in buffers.items() if buffer.node in forward}
         self.readers: dict[Value, list[Node]] = defaultdict(list)  # in the forward, through views
-        self.statistics: set[Value] = set()  # what a reduction gives, and its kernel makes of that
+        self.statistics: set[Value] = set()  # what a long reduction's kernel gives for each row
         for node in (x for x in joint if x in forward):
             self._note(node)
         self.forward_ops = {node.origin for node in forward} - {None}
@@ -96,8 +97,11 @@ class Cut:
             for x in node.operands:
                 self.readers[self._source(x)].append(node)
         sizes = {x.type.numel for x in node.operands if x in self.statistics}
-        if isinstance(node.op, Reduce) or (_is_cheap(node) and node.result.type.numel in sizes):
-            self.statistics.update(node.results)
+        if isinstance(node.op, Reduce):
+            taken, given = (self.model.guess(x.type.numel) for x in (node.operands[0], node.result))
+            self.statistics.update(node.results if taken >= LONG_REDUCTION * given else ())
+        elif _is_cheap(node) and node.result.type.numel in sizes:
+            self.statistics.add(node.result)
 
     def _computed_later(self, checkpoints: Mapping[Node, int]) -> set[Node]:
         """The nodes that the backward computes itself, if it needs them at all."""
