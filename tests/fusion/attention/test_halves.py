@@ -39,3 +39,11 @@ def test_the_weights_that_a_backward_makes_again_sum_to_one(name, fused, monkeyp
     y = compiled(function)(q, k, v.requires_grad_(), sample(40, 40, dtype=torch.bfloat16))
     (by_v,) = torch.autograd.grad(y[::8].sum(), v)
     assert by_v[:, 0].float().sum().item() == pytest.approx(5, abs=0.02)
+
+
+def test_attention_becomes_kernels_once_for_both_halves():
+    heads = [sample(2, 64, 16, dtype=torch.half, grad=True) for _ in "qkv"]
+    report = tw.explain(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *heads, train=True)
+    changed = (x for x in report.passes if x.name == "fuse_attention" and x.after is not x.before)
+    assert [x.before.name for x in changed] == ["joint"]
+    assert [x.kind for x in report.kernels].count("attention") == 3
