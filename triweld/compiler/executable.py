@@ -1,9 +1,8 @@
 """A simplified program, ready to run at any sizes and on inputs of any strides.
 
-A call picks a plan by engine, by torch's flags, by the layout and alignment of each input, and by
-each symbolic size's class: the power of two at or above it, and whether it is a multiple of 16. A
-new plan is scheduled and generated anew, but shares the binaries of equal kernels. It is grouped
-anew only under other flags, or if its sizes or layouts are far from those that guided grouping.
+A call picks a plan by engine, by torch's flags, and by the layout and alignment of each input. With
+symbolic sizes, the first call makes a general plan that serves the later ones too. Otherwise there
+is a plan for each size class: the power of two at or above a size, and whether 16 divides it.
 """
 
 from __future__ import annotations
@@ -13,28 +12,21 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from triweld.codegen_triton.host.module import Module
-from triweld.codegen_triton.host.planning import plan_of
 from triweld.compiler import engines
-from triweld.compiler.choosing.chooser import Chooser
-from triweld.compiler.grouping import Grouping, Passes, group
+from triweld.compiler.engines import Engine
+from triweld.compiler.general import in_classes
+from triweld.compiler.grouping import Passes
 from triweld.compiler.hints import Hints
 from triweld.compiler.layouts import Layout, Layouts, ranges_of
-from triweld.compiler.plan_cache import cached_plan, program_key
-from triweld.compiler.variants import Variant
-from triweld.fusion.offers import Offers
-from triweld.fusion.schedule.specialisation import Specialisation
-from triweld.fusion.settings import FusionSettings
+from triweld.compiler.planner import Planner
 from triweld.fusion.targets.lookup import find_target
 from triweld.fusion.targets.target import ALIGNMENT, Target
-from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.eager.evaluate import concrete
-from triweld.graph.nodes import Value
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import dense_strides
 from triweld.runtime.constants import Setup
@@ -45,6 +37,7 @@ from triweld.runtime.plan import Plan
 from triweld.support.compat.of_eager import matcher_of, numeric_settings, with_its_data
 from triweld.support.errors import TriweldError
 from triweld.support.flags import Flags
+from triweld.support.progress import with_progress
 
 MOST_REMEMBERED_CALLS = 1024
 MOST_VARIANTS = 128
@@ -67,28 +60,19 @@ class _Call(NamedTuple):
     matches: Callable[..., bool]
 
 
-class Executable:
-    """`hints` and `target` guide grouping. With `has_setup`, work on constants runs only once."""
+class Executable(Planner):
+    """Calls a program's plans, and makes each when it is first needed."""
 
     def __init__(
         self, source: Program, passes: Passes, hints: Hints, target: Target, has_setup: bool
     ) -> None:
-        self.source, self.options, self._passes = source, passes.options, passes
-        self._hints, self._target, self._has_setup = hints, target, has_setup
-        self._first = functools.cache(lambda: self._group(hints, {}))
-        self._key = functools.cache(lambda: program_key(source))
+        super().__init__(source, passes, hints, target, has_setup)
+        self._general: list[tuple[Engine, _Loaded]] = []  # the narrowest first
         self._variants: dict[Hashable, _Loaded] = {}
         self._layouts = Layouts(source.inputs)
         self._calls: dict[Hashable, _Call] = {}
         self._last: _Call | None = None
         self._is_tensor = [not value.weak for value in source.inputs]
-        if passes.keep_records:
-            self._first()
-
-    @property
-    def program(self) -> Program:
-        """The source, as the estimates group it."""
-        return self._first().program
 
     def __call__(
         self,
@@ -137,38 +121,18 @@ class Executable:
             self._calls[key] = found
         return found
 
-    def module(
-        self, strides: Sequence[Sequence[int]], sizes: Mapping[str, int], target: str | Target
-    ) -> tuple[Module, dict[str, int]]:
-        """What `target` would run for such a call, and with which sizes. Nothing is timed."""
-        layout, sizes = Layouts(self.source.inputs).of(strides, sizes)
-        known = Specialisation(find_target(target), ranges_of(sizes, layout), Flags.now())
-        chooser = Chooser(self.options, known.target, known.flags)
-        return self.variant(layout, sizes, known).module(chooser), sizes
-
-    def variant(self, layout: Layout, sizes: Mapping[str, int], known: Specialisation) -> Variant:
-        grouped = functools.partial(self.grouped, self._call(layout, sizes, known))
-        return Variant(grouped, layout.strides, known, layout.misaligned, self.options)
-
-    def grouped(self, call: Hints | None, answers: Mapping[Hashable, str]) -> Grouping:
-        """The source, grouped by the first hints if they suit the call."""
-        if call is not None and not self._hints.suit(call, self.source):
-            return self._group(call, answers)
-        return self._group(self._hints, answers) if answers else self._first()
-
-    def _call(self, layout: Layout, sizes: Mapping[str, int], known: Specialisation) -> Hints:
-        strides: dict[Value, Any] = dict(zip(self.source.inputs, concrete(layout.strides, sizes)))
-        return Hints({name: sizes[name] for name in self.source.symbols}, strides, known.flags)
-
-    def _group(self, hints: Hints, answers: Mapping[Hashable, str]) -> Grouping:
-        options, model = self.options, TimeModel(self._target, hints.sizes, hints.flags.tf32)
-        chosen = {
-            name: getattr(options, name) for name in ("fuse", "gemm", "convolution", "attention")
-        }
-        settings = FusionSettings(
-            model, strides=hints.strides, offers=Offers(answers), flags=hints.flags, **chosen
-        )
-        return group(self.source, settings, self._passes, self._has_setup)
+    def prepare(self, ranges: Mapping[str, range], device: torch.device) -> None:
+        """Compile now a plan for each size class within these ranges, for dense inputs."""
+        engine, gpu = engines.engine_for(device, self.options), engines.gpu_of(device)
+        boxes = list(itertools.product(*map(in_classes, ranges.values())))
+        for box in with_progress(boxes, "preparing", len(boxes)):
+            declared = dict(zip(ranges, box))
+            sizes = {name: allowed[-1] for name, allowed in declared.items()}
+            strides = [concrete(dense_strides(x.shape), sizes) for x in self.source.inputs]
+            layout, sizes = self._layouts.of(strides, sizes)
+            with gpu.as_current() if gpu else contextlib.nullcontext():
+                self._general.insert(0, (engine, self._load(engine, layout, sizes, declared)))
+        self._calls, self._last = {}, None
 
     def _prepare(
         self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
@@ -189,11 +153,21 @@ class Executable:
         misaligned = frozenset(value for value, x in tensors.items() if x.data_ptr() % ALIGNMENT)
         layout, sizes = self._layouts.of(strides, sizes, misaligned)
         engine = engines.engine_for(device, self.options)
-        ranges, flags = ranges_of(sizes, layout), Flags.now()
-        key = engine, layout, frozenset(ranges.items()), flags
+        key = engine, layout, frozenset(ranges_of(sizes, layout).items()), Flags.now()
+        if key not in self._variants:
+            for own, each in self._general:
+                if own == engine and not each.guards.objection(arguments, sizes, device):
+                    return each, sizes
         if (found := self._variants.pop(key, None)) is None:
             target = find_target(self.options.target or engine.target)
-            found = self._load(engine, layout, sizes, Specialisation(target, ranges, flags))
+            if self.may_generalise(sizes) and engine.chip_for(target) is not None:
+                if target.keeps_its_first_class and not self._variants:
+                    found = self._load(engine, layout, sizes)
+                general = self._load(engine, layout, sizes, self.hints.ranges)
+                self._general = [*self._general[-MOST_VARIANTS:], (engine, general)]
+                if found is None and not general.guards.objection(arguments, sizes, device):
+                    return general, sizes
+            found = found or self._load(engine, layout, sizes)
         self._variants[key] = found  # the one that was wanted last comes last
         if len(self._variants) > MOST_VARIANTS:
             self._variants.pop(next(iter(self._variants)), None)
@@ -202,41 +176,19 @@ class Executable:
 
     def _load(
         self,
-        engine: engines.Engine,
+        engine: Engine,
         layout: Layout,
         sizes: Mapping[str, int],
-        known: Specialisation,
+        declared: Mapping[str, range] | None = None,
     ) -> _Loaded:
-        known = engine.adapted(known)
-        chip, is_first = engine.chip_for(known.target), not self._variants
-        chooser = Chooser(self.options, known.target, known.flags, sizes, chip, is_first)
-        variant = self.variant(layout, sizes, known)
-        variant = dataclasses.replace(variant, checks_the_fit=bool(chip) and known.may_use_ptx)
-
-        def planned() -> Plan:
-            return plan_of(variant.module(chooser))
-
-        # An interpreter's user may be debugging a pass, and so may one who prints or adds passes.
-        is_plain = chip and not (
-            self.options.passes or self.options.debug or self._passes.keep_records
-        )
-        if is_plain and (key := self._key()):
-            call = self._call(layout, sizes, known)
-            hints = self._hints if self._hints.suit(call, self.source) else call
-            misaligned = [x in layout.misaligned for x in self.source.inputs]
-            settings = (
-                self.options,
-                self._target,
-                self._has_setup,
-                is_first,
-                hints.by_position(self.source),
-            )
-            plan = cached_plan((key, layout.strides, misaligned, known, settings), chooser, planned)
-        else:
-            plan = planned()
-        function = engine.load(dataclasses.replace(plan, binaries=chooser.binaries))
+        is_prepared = declared is not None and declared is not self.hints.ranges
+        is_first = is_prepared or not (self._variants or self._general)
+        plan = self.plan(engine, layout, sizes, is_first, declared)
+        function = engine.load(plan)
         setup = None if plan.setup is None else Setup(plan, engine.load(plan.setup))
-        return _Loaded(dataclasses.replace(plan, kernels=(), steps=()), function, setup)
+        return _Loaded(
+            dataclasses.replace(plan, kernels=(), steps=(), binaries={}), function, setup
+        )
 
 
 def _facts_of(x: Any) -> Hashable:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import UNKNOWN_SIZE, TimeModel
@@ -23,6 +23,7 @@ class Hints:
     sizes: Mapping[str, int]
     strides: Mapping[Value, tuple[int, ...]]
     flags: Flags
+    ranges: Mapping[str, range] = field(default_factory=dict)  # that the user has declared
 
     def suit(self, call: Hints, grouped: Program) -> bool:
         """Whether the program that was grouped by these is good for `call`."""

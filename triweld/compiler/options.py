@@ -26,6 +26,7 @@ CHOICES: dict[str, Sequence[Any]] = {
     "debug": (False, True),
     "mode": MODES,
     "tuning": (False, True),
+    "specialise": (False, True),
     "attention": ("auto", "kernel", "library"),
     "engine": ("auto", "native", "interpreter"),
     "gemm": ("auto", "triton", "library"),
@@ -52,6 +53,7 @@ class Options:
     gemm: str = "auto"
     convolution: str = "auto"
     tuning: bool = True
+    specialise: bool = False
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> Options:
@@ -77,6 +79,11 @@ class Options:
     def tuning_budget(self) -> float | None:
         """The seconds of a wide search for each region, in the modes that make one."""
         return self.tuning_seconds if self.mode.startswith("max-autotune") else None
+
+    @property
+    def specialises(self) -> bool:
+        """Whether each size class waits for a plan of its own."""
+        return self.specialise or self.tuning_budget is not None
 
     @property
     def fuses_attention(self) -> bool:

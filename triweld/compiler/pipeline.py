@@ -54,9 +54,10 @@ class Pipeline(Passes):
         strides: Mapping[Value, tuple[int, ...]] | None = None,
         flags: Flags | None = None,
         has_setup: bool = False,
+        ranges: Mapping[str, range] | None = None,
     ) -> Executable:
         """`sizes`, the inputs' `strides` and torch's `flags` are hints: the result runs at any."""
-        hints = Hints(dict(sizes), strides or {}, flags or Flags.now())
+        hints = Hints(dict(sizes), strides or {}, flags or Flags.now(), ranges or {})
         return Executable(program, self, hints, self.target_for(device), has_setup)
 
     def target_for(self, device: torch.device) -> Target:

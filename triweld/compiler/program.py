@@ -20,6 +20,7 @@ from triweld.runtime.cuda.streams import is_only_recorded
 from triweld.support.calling.arguments import Call, as_argument, find_device, find_sizes, sent_to
 from triweld.support.calling.as_an_op import Backward
 from triweld.support.errors import TriweldError, blaming_the_caller, unknown
+from triweld.support.tensors import as_device
 
 
 class CompiledProgram:
@@ -90,6 +91,28 @@ class CompiledProgram:
         for check in (find_sizes, find_device):
             check([inputs[name] for name in bound.copies], list(bound.copies.values()))
         self._constants = bound
+
+    @blaming_the_caller
+    def prepare(self, /, **sizes: int | range) -> None:
+        """Compile ahead for these values of the named sizes, with a plan for each power of two."""
+        for name in sizes.keys() - self._simplified.symbols:
+            raise unknown("size", name, self._simplified.symbols)
+        if missing := self._simplified.symbols - sizes.keys():
+            raise TriweldError(f"prepare needs a value or a range for the size {min(missing)!r}")
+        ranges: Any = {
+            name: range(n, n + 1) if isinstance(n, int) else n for name, n in sizes.items()
+        }
+        for name, n in ranges.items():
+            if not (isinstance(n, range) and n and 0 <= n[0] <= n[-1] < 2**63):
+                raise TriweldError(
+                    f"give the size {name!r} a value or a rising range, not {sizes[name]!r}"
+                )
+        held = [x.device for x in self.program.parameters.values()]
+        device = as_device(
+            self.pipeline.options.device or next(iter(held), torch.get_default_device())
+        )
+        largest = {name: allowed[-1] for name, allowed in ranges.items()}
+        self.executable(largest, device).prepare(ranges, device)
 
     def executable(
         self, sizes: Mapping[str, int], device: torch.device, arguments: Sequence[Any] = ()

@@ -49,7 +49,8 @@ class Variant:
     def module(self, chooser: Chooser) -> Module:
         grouping = self.grouped({})
         regions = self._regions(module := self._generate(grouping))
-        open_offers = (x for x in grouping.offers if x.ways[1:] and chooser.is_on)
+        may_regroup = chooser.is_on and self.specialisation.likely_sizes is None
+        open_offers = (x for x in grouping.offers if x.ways[1:] and may_regroup)
         offered = [OfferedRegion(x, self.specialisation, self._alone) for x in open_offers]
         choices = chooser.choose(offered, beside=regions)
         measured = {x.offer.subject: choices[x.key] for x in offered if x.key in choices}

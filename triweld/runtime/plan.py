@@ -18,6 +18,8 @@ from triweld.support.flags import Flags
 Size = int | str
 # Triton vectorises an access whose address is a multiple of 16 bytes, and sizes of 16 elements.
 ALIGNMENT = 16
+LARGEST_INT32 = 2**31 - 1
+LARGEST_INT32_INDEX = LARGEST_INT32 - (1 << 17)  # with room for a ragged tile
 LARGEST_RECYCLED = 32 << 20  # bytes; malloc takes fresh pages for a larger buffer
 IMPORTS = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
@@ -137,8 +139,8 @@ Step = Allocate | Rename | Free | KernelCall | TorchCall
 class Plan:
     """The steps of one run, and the guards under which they are right.
 
-    The guards are `target`, `flags`, `sizes` and the buffers of the `inputs`. `setup` is the work
-    that the inputs at `constant_inputs` alone decide, and its results are the last inputs.
+    The guards are `target`, `flags`, `sizes`, `offsets` and the `inputs`' buffers. `setup` is the
+    work that the inputs at `constant_inputs` alone decide, and its results are the last inputs.
     `binaries` has the machine code by cache key, and loading a plan adds what is missing there.
     `functions` are users' ops that have no kernel, and so the one thing here that is not data.
     """
@@ -147,6 +149,7 @@ class Plan:
     target: str
     flags: Flags
     sizes: Mapping[str, SizeRange]
+    offsets: tuple[Size, ...]  # that have to fit 32 bits
     buffers: Mapping[str, Buffer]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -190,6 +193,8 @@ class Plan:
             if sizes.get(name) not in range(-(-low // step) * step, high + 1, step):
                 allowed = f"from {low} to {high} in steps of {step}"
                 return f"the kernels take the size {name!r} {allowed}, not {sizes.get(name)}"
+        if max(self.evaluate(self.offsets, sizes), default=0) > LARGEST_INT32_INDEX:
+            return "the kernels count in 32 bits, which these sizes exceed"
         if len(arguments) != (
             count := len(self.inputs) - len(self.setup.outputs if self.setup else ())
         ):

@@ -16,7 +16,6 @@ import torch
 from triweld.codegen_triton.emit.terms import Term, arithmetic_dtype, constant, convert, filled
 from triweld.codegen_triton.emit.tma import load_tile
 from triweld.codegen_triton.emit.writer import STREAMED, Writer, loops_of
-from triweld.fusion.schedule.scheduler import LARGEST_INT32_INDEX
 from triweld.graph.nodes import Input, Literal, Node, Value
 from triweld.graph.ops.creation import fill_constant, iota
 from triweld.graph.ops.generator import random
@@ -28,6 +27,7 @@ from triweld.graph.ranges import largest_element, position_in
 from triweld.graph.symbolic.expressions import Expr, Size, at_most, variables_of
 from triweld.graph.symbolic.indexing import Index, broadcast_index, flatten, offset_of
 from triweld.graph.types import DTYPE_NAMES, HALF_FLOATS, QUARTER_FLOATS, widened
+from triweld.runtime.plan import LARGEST_INT32_INDEX
 
 Guards = tuple[Term, ...]
 Request = tuple[Value, Index, Guards]

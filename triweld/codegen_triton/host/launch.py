@@ -12,9 +12,10 @@ from triweld.codegen_triton.kernels.kernel import Kernel
 from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.fusion.targets.time_model import TimeModel, Work, in_one_launch
 from triweld.graph.nodes import Node, Value
+from triweld.graph.symbolic.expressions import Size
 from triweld.graph.symbolic.indexing import Shape
 from triweld.graph.types import DTYPE_NAMES
-from triweld.runtime.plan import ALIGNMENT, KernelSource, Parameter
+from triweld.runtime.plan import ALIGNMENT, LARGEST_INT32, KernelSource, Parameter
 from triweld.support import cache
 from triweld.support.compat import of_triton
 
@@ -47,8 +48,18 @@ class Launch:
 
     @functools.cached_property
     def seconds(self) -> float:
-        """The estimate, with each size at its largest."""
+        """The estimate, at the sizes that it was scheduled for."""
         return self.estimated_seconds(self.specialisation.model)
+
+    @functools.cached_property
+    def limited(self) -> set[Size]:
+        """The sizes that a call has to keep within 32 bits, though their ranges go beyond."""
+        known, schedules = self.specialisation, self.kernel.schedules
+        if not known.guards_its_offsets or any(x.uses_int64 for x in schedules):
+            sizes = []
+        else:
+            sizes = [x for x in self.kernel.sizes if known.largest(x) > LARGEST_INT32]
+        return {*sizes, *(size for x in schedules for size in x.scheduler.limited)}
 
     def work(self, model: TimeModel) -> Work:
         return in_one_launch([x.scheduler.work(x.planned, model) for x in self.kernel.schedules])
@@ -72,7 +83,7 @@ class Launch:
             blocks=kernel.blocks,
             options=kernel.options,
             target=known.target.name,
-            most_programs=known.largest(kernel.programs),
+            most_programs=min(known.largest(kernel.programs), LARGEST_INT32),
             most_tensors=max(len(body.inputs) + len(body.outputs) for body in bodies),
             gemm_dtypes=tuple(dict.fromkeys(node.operands[0].dtype for node in self.gemms)),
             has_bf16_dot=known.target.multiplies_in_pairs(torch.bfloat16),
@@ -94,6 +105,6 @@ class Launch:
             found.append(Parameter(f"{of_triton.DESCRIPTOR}<{element}{list(box)}>"))
         for size in kernel.sizes:
             low, high = known.smallest(size), known.largest(size)
-            is_narrow = low >= -(2**31) and high < 2**31
+            is_narrow = size in self.limited or max(-low - 1, high) <= LARGEST_INT32
             found.append(Parameter("i32" if is_narrow else "i64", known.divisor(size), (low, high)))
         return found + [Parameter("i64")] * len(kernel.streams)

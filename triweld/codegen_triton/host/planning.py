@@ -65,6 +65,7 @@ class _Planner:
         planned = tuple(self._steps(steps, arena.offsets if arena else {}))
         buffers = {name: self._buffer(value) for value, name in self.names.items()}
         outputs = self._listed(self.program.outputs)
+        offsets = self._sizes({size for launch in module.launches for size in launch.limited})
         sizes = {
             name: plan.SizeRange(variable, *known.ranges[name], known.divisor(symbol(name)))
             for name, variable in self.variables.items()
@@ -74,6 +75,7 @@ class _Planner:
             target=known.target.name,
             flags=known.flags,
             sizes=sizes,
+            offsets=tuple(sorted(offsets, key=str)),
             buffers=buffers,
             inputs=self._listed(self.program.inputs),
             outputs=outputs,

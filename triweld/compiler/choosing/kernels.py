@@ -81,7 +81,8 @@ class KernelRegion(Region):
             return {}
         has_library = not self.schedule.uses_int64 and self.library is not None
         ways = dict.fromkeys([self.library_way] * has_library + [str(self.config)], 1.0)
-        configs = _varied(list(self.configs.values()))[1:]
+        # The best config for one size says little about a general plan's others.
+        configs = [] if self.schedule.scheduler.is_wide else _varied([*self.configs.values()])[1:]
         ways |= {str(config): 1 / (4 + 6 * rank) for rank, config in enumerate(configs)}
         return {way: promise for way, promise in ways.items() if way != self.default}
 

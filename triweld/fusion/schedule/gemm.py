@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 
 from triweld.fusion.loops.gemm import GemmNest, operand_keys
 from triweld.fusion.loops.operands import Prologue
@@ -131,7 +132,7 @@ class GemmScheduler(Scheduler[GemmNest]):
         before_the_gemms = set(collect(producers(operands), {}))
         right = self.addresses.varying_with("k", "n")
         has_extras, is_grouped = nest.operand_sums or nest.part_size, group_ends(nest.gemms[0])
-        extents = self._as_dense(self.extents | {"k": self.specialisation.largest(self._depth)})
+        extents = self._as_dense(self.extents | {"k": self._extent("k", self._depth)})
         dtype = operands[0].dtype
         is_paired = self.model.target.multiplies_in_pairs(dtype)
         is_large = min(extents["m"], extents["n"]) > SMALLEST_DOT_AXIS
@@ -143,6 +144,7 @@ class GemmScheduler(Scheduler[GemmNest]):
         return GemmProblem(
             extents=extents,
             dtype=dtype,
+            other_extents=self._other_extents(extents),
             accumulators=1 + len(nest.partners),
             unshared_loop="n" if all(map(_share_the_left, nest.partners.items())) else "m",
             operand_sums=len(set(nest.operand_sums.values())),
@@ -174,6 +176,13 @@ class GemmScheduler(Scheduler[GemmNest]):
                 self.model.instructions(x) for x in self.body if x not in before_the_gemms
             ),
         )
+
+    def _other_extents(self, extents: Mapping[str, int]) -> tuple[Mapping[str, int], ...]:
+        """In a general plan, a small and a large call that its config should suit too."""
+        loops = {x: n for x, n in self.nest.extents.items() if x in "mn" and self._is_open(n)}
+        small = {loop: max(self.specialisation.likely(n) // 8, 1) for loop, n in loops.items()}
+        large = {loop: 4 * extents[loop] for loop in loops}
+        return ({**extents, **small}, {**extents, **large}) if loops else ()
 
     def _prologue_cost(self, side: int) -> PrologueCost | None:
         """The cost of the costliest operand on that side. None if all are loaded as they are."""

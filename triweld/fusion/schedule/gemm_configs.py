@@ -30,7 +30,9 @@ def ranked_configs(problem: GemmProblem, model: TimeModel) -> list[KernelConfig]
     target = model.target
 
     def seconds(config: KernelConfig) -> float:
-        return model.seconds(gemm_work(problem, config, model))
+        problems = [problem, *(problem._replace(extents=x) for x in problem.other_extents)]
+        times = [model.seconds(gemm_work(x, config, model)) for x in problems]
+        return math.prod(times) ** (1 / len(times))
 
     if isinstance(target, CpuTarget):
         return sorted(_cpu_configs(problem, target), key=seconds)

@@ -31,6 +31,7 @@ class GemmProblem(NamedTuple):
     extents: Mapping[str, int]  # `k` counts steps, in total over a chain of GEMMs
     dtype: torch.dtype
     least_extents: Mapping[str, int] | None = None  # where symbolic ones may be smaller
+    other_extents: tuple[Mapping[str, int], ...] = ()  # that the config has to serve as well
     accumulators: int = 1
     unshared_loop: str = "n"  # along which a second accumulator has an operand of its own
     operand_sums: int = 0

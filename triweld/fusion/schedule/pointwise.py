@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from typing import ClassVar
 
 from triweld.fusion.limits import MOST_CALLS_IN_A_BLOCK
 from triweld.fusion.loops.nest import LoopNest
@@ -22,6 +24,8 @@ from triweld.graph.symbolic.indexing import Shape, next_power_of_two
 
 class PointwiseScheduler(Scheduler[LoopNest]):
     """Schedules pointwise kernels, scatters, and the partial reductions of tiles."""
+
+    open_extents: ClassVar[Mapping[str, int]] = {"x": 1 << 16, "m": 256, "n": 256}
 
     def work(self, config: KernelConfig, model: TimeModel) -> Work:
         """With a scatter's additions, which are taken to spread evenly over its target."""

@@ -62,7 +62,8 @@ class Schedule:
             config = dataclasses.replace(config, tma=False, subtiled=False)
         self.planned = config  # what the estimates go by, whatever the interpreter makes of it
         self.masked = scheduler.masked_loops(config)
-        self.has_long_rows = scheduler.extents.get("r", 0) > config.blocks.get("r", 0)
+        longest_row = self.specialisation.largest(self.nest.extents.get("r", 0))
+        self.has_long_rows = longest_row > config.blocks.get("r", 0)
         if self.specialisation.large_blocks:
             config = scheduler.enlarged(config, self.masked)
         self.config, self.programs = config, scheduler.programs(config)

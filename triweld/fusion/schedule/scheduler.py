@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.memory.layout import overwritten
@@ -20,14 +20,13 @@ from triweld.fusion.targets.target import Scalings
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
-from triweld.graph.symbolic.expressions import Expr, Size, ceil_divide, product
+from triweld.graph.symbolic.expressions import Expr, Size, ceil_divide, product, upper_bound
 from triweld.graph.symbolic.indexing import Shape, next_power_of_two, offset_of
+from triweld.runtime.plan import LARGEST_INT32_INDEX
 
 Nest = TypeVar("Nest", bound=LoopNest)
 # The interpreter's time depends on the number of programs far more than on their size.
 INTERPRETER_BLOCKS = {"x": 1 << 16, "r": 1 << 14, "m": 128, "n": 1024, "k": 256, "j": 256}
-# With room for a ragged tile.
-LARGEST_INT32_INDEX = 2**31 - 1 - 2 * max(INTERPRETER_BLOCKS.values())
 
 
 class Scheduler(ABC, Generic[Nest]):
@@ -35,6 +34,8 @@ class Scheduler(ABC, Generic[Nest]):
 
     `is_aligned` says that every tensor starts on 16 bytes.
     """
+
+    open_extents: ClassVar[Mapping[str, int]] = dict.fromkeys("mnkjrx", 256)
 
     def __init__(
         self,
@@ -47,8 +48,21 @@ class Scheduler(ABC, Generic[Nest]):
         self.body, self.strides, self.is_aligned = body, strides, is_aligned
         self.specialisation, self.model = specialisation, specialisation.model
         self.nest, self.addresses = self._loops(nest)
-        self.extents = {name: specialisation.largest(n) for name, n in self.nest.extents.items()}
-        self.uses_int64 = max(map(specialisation.largest, self._integers())) > LARGEST_INT32_INDEX
+        self.extents = {loop: self._extent(loop, n) for loop, n in self.nest.extents.items()}
+        large = [n for n in self._integers() if specialisation.largest(n) > LARGEST_INT32_INDEX]
+        self.uses_int64 = bool(large)
+        self.limited: list[Size] = []  # what a call has to keep within 32 bits
+        if specialisation.guards_its_offsets:
+            bounds = list(map(upper_bound, large))
+            self.uses_int64 = (
+                max(map(specialisation.likely, bounds), default=0) > LARGEST_INT32_INDEX
+            )
+            self.limited = [] if self.uses_int64 else bounds
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it has to serve sizes far beyond those that it was scheduled for."""
+        return any(self._is_open(size) for size in self.nest.extents.values())
 
     def configs(self) -> list[KernelConfig]:
         """The kernel's candidate configs, best first. No two print alike."""
@@ -110,6 +124,16 @@ class Scheduler(ABC, Generic[Nest]):
 
     @abstractmethod
     def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]: ...
+
+    def _is_open(self, size: Size) -> bool:
+        return self.specialisation.largest(size) > 2 * self.specialisation.likely(size)
+
+    def _extent(self, loop: str, size: Size) -> int:
+        """What a loop's blocks are chosen for. One that may grow is not taken to be short."""
+        known = self.specialisation
+        if not self._is_open(size):
+            return known.largest(size) if loop == "r" else known.likely(size)
+        return min(max(known.likely(size), self.open_extents.get(loop, 1)), known.largest(size))
 
     def _around(
         self, best: KernelConfig, scalings: Scalings, *tiles: tuple[int, ...]

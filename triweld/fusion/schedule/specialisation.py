@@ -25,6 +25,7 @@ class Specialisation:
     large_blocks: bool = False  # for the interpreter
     is_portable: bool = False  # no TMA, epilogue subtiling or PTX, so a CPU can run a GPU's plan
     checks_indices: bool = True  # a kernel that is timed on made-up indices only masks them
+    likely_sizes: Mapping[str, int] | None = None  # in a general plan, what configs are chosen for
 
     @property
     def tf32(self) -> bool:
@@ -65,6 +66,14 @@ class Specialisation:
     def largest(self, size: Size) -> int:
         return interval(size, self.ranges)[1]
 
+    def likely(self, size: Size) -> int:
+        return self.largest(size) if self.likely_sizes is None else self.model.guess(size)
+
+    @property
+    def guards_its_offsets(self) -> bool:
+        """Whether offsets have 32 bits whatever the ranges, and a guard refuses larger calls."""
+        return self.likely_sizes is not None and self.may_use_ptx
+
     def divisor(self, size: Size) -> int:
         """The largest power of two, up to 16, that is known to divide `size`."""
         terms = {(): size} if isinstance(size, int) else size.terms
@@ -83,6 +92,6 @@ class Specialisation:
 
     @property
     def model(self) -> TimeModel:
-        """The time model, with each size at its largest."""
-        hints = {name: high for name, (_, high) in self.ranges.items()}
+        """The time model, with each size at its likely or else its largest value."""
+        hints = self.likely_sizes or {name: high for name, (_, high) in self.ranges.items()}
         return TimeModel(self.target, hints, self.tf32)

@@ -25,7 +25,7 @@ class WindowSumScheduler(Scheduler[WindowSumNest]):
     @functools.cached_property
     def strip_height(self) -> int:
         """The height with the fewest instructions, of those that leave the chip enough threads."""
-        rows, threads = self.specialisation.largest(self.nest.rows), self._threads_of_a_row
+        rows, threads = self.specialisation.likely(self.nest.rows), self._threads_of_a_row
 
         def rank(height: int) -> tuple[bool, float]:
             strips = math.ceil(rows / height)
@@ -88,7 +88,7 @@ class WindowSumScheduler(Scheduler[WindowSumNest]):
 
     @property
     def _threads_of_a_row(self) -> float:
-        rows = max(self.specialisation.largest(self.nest.rows), 1)
+        rows = max(self.specialisation.likely(self.nest.rows), 1)
         return self.extents["m"] / rows * self.extents["n"] / self._vector
 
     @property

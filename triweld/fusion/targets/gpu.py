@@ -58,6 +58,7 @@ class GpuTarget(Target):
 
     units, blas = "multiprocessors", "cuBLAS"
     has_tensor_cores = runs_in_waves = aligns_rows = bundles_updates = convolves_in_strips = True
+    keeps_its_first_class = True
     longest_unrolled_reduction = 32
     access_instructions = 5  # without TMA
     pointwise_block = 1024  # eight for each thread make a 16-byte access

@@ -45,6 +45,7 @@ class Target(ABC):
     # The forms of code that suit it.
     has_tensor_cores: ClassVar[bool] = False
     runs_in_waves: ClassVar[bool] = False  # of programs, where a CPU's threads steal work
+    keeps_its_first_class: ClassVar[bool] = False  # a general plan would lose much at small sizes
     aligns_rows: ClassVar[bool] = False  # a row loads well only if it starts on 16 bytes
     bundles_updates: ClassVar[bool] = False  # those of inputs share a launch at any size
     convolves_in_strips: ClassVar[bool] = False  # a direct convolution's rows share their loads

@@ -288,6 +288,21 @@ def interval(size: Size, ranges: Mapping[str, tuple[int, int]]) -> tuple[int, in
     return low, high
 
 
+def upper_bound(size: Size) -> Size:
+    """A size without loop variables that the magnitude of an index never exceeds."""
+
+    def of_an_atom(atom: Atom) -> Size:
+        if not atom.variables:
+            return Expr({(atom,): 1})
+        bounds = list(map(upper_bound, atom.args))
+        return bounds[1] if atom.kind == "%" else bounds[0] if atom.kind == "//" else sum(bounds)
+
+    if not variables_of([size]):
+        return size
+    terms = _terms(size).items()
+    return sum(abs(count) * product(map(of_an_atom, atoms)) for atoms, count in terms)
+
+
 def render(size: Size, text_of: Callable[[Atom], str | None] = lambda atom: None) -> str:
     """Python source for `size`. `text_of` may supply the text of any atom."""
 
