@@ -34,7 +34,7 @@ def test_one_plan_serves_every_size_of_a_training_step(native, plans):
 
 
 TEXTS = [
-    "return softmax(x, axis=1), reduce_var(x, axes=(0,)), argmax(x, axis=1)",
+    "return softmax(x, axis=1), reduce_var(x, axes=(0,)), argmax(x, axes=(1,))",
     "return relu(matmul(x, x, transpose_y=True)), cumsum(transpose(x, order=(1, 0)), axis=1)",
 ]
 

@@ -5,7 +5,7 @@ import torch
 
 import triweld as tw
 from tests.helpers import assert_same
-from triweld.compiler import executable
+from triweld.compiler import planner
 from triweld.compiler.choosing import chooser
 from triweld.runtime.cpu.processor import Processor
 
@@ -15,8 +15,8 @@ X = torch.linspace(-1, 1, 24).view(4, 6)
 
 @pytest.fixture
 def groupings(monkeypatch):
-    made, group = [], executable.group
-    monkeypatch.setattr(executable, "group", lambda *call: made.append(call) or group(*call))
+    made, group = [], planner.group
+    monkeypatch.setattr(planner, "group", lambda *call: made.append(call) or group(*call))
     return made
 
 

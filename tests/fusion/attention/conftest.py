@@ -1,16 +1,16 @@
 import pytest
 
-from triweld.compiler import executable
+from triweld.compiler import planner
 
 
 @pytest.fixture
 def kinds(monkeypatch):
     """The kind of each kernel in the modules that have been loaded, in order."""
-    found, plan_of = [], executable.plan_of
+    found, plan_of = [], planner.plan_of
 
     def noted(module):
         found.extend(x.kernel.schedules[0].nest.kind for x in module.launches)
         return plan_of(module)
 
-    monkeypatch.setattr(executable, "plan_of", noted)
+    monkeypatch.setattr(planner, "plan_of", noted)
     return found
