@@ -1,4 +1,4 @@
-// A libcuda.so.1 with no GPU behind it: enough for Triton's launcher to load and launch a kernel.
+// A libcuda.so.1 with no GPU behind it: enough to load and launch a kernel.
 #include <stdint.h>
 #include <string.h>
 
@@ -11,8 +11,10 @@
 // Set from Python. With none, a launch does nothing.
 void (*on_launch)(unsigned programs, unsigned threads, unsigned shared_bytes, void *stream,
                   void *function, void **parameters);
-uintptr_t functions_loaded;
+uintptr_t functions_loaded, refused_function;
 long descriptors_encoded;
+// For the last launch: its blocks, and the first word of each attribute's value, by its id.
+unsigned last_launch[32];
 
 SUCCEEDS(cuInit) SUCCEEDS(cuCtxGetDevice) SUCCEEDS(cuCtxGetLimit) SUCCEEDS(cuCtxSetCurrent)
 SUCCEEDS(cuCtxSetLimit) SUCCEEDS(cuDeviceGet) SUCCEEDS(cuDeviceGetCount) SUCCEEDS(cuModuleUnload)
@@ -52,13 +54,18 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters,
                           void **extra) {
+  if ((uintptr_t)function == refused_function) return CUDA_ERROR_INVALID_VALUE;
+  memset(last_launch, 0, sizeof last_launch);
+  last_launch[0] = config->gridDimX;
+  for (unsigned k = 0; k < config->numAttrs; k++)
+    last_launch[config->attrs[k].id] = config->attrs[k].value.clusterDim.x;
   if (on_launch)
     on_launch(config->gridDimX * config->gridDimY * config->gridDimZ, config->blockDimX,
               config->sharedMemBytes, config->hStream, function, parameters);
   return CUDA_SUCCESS;
 }
 
-// Holds the arguments to the limits that cuda.h states, and keeps the address in the first word.
+// Holds the arguments to the limits that cuda.h states, and keeps them, the address first.
 CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
                                 void *address, const cuuint64_t *shape, const cuuint64_t *strides,
                                 const cuuint32_t *box, const cuuint32_t *steps,
@@ -69,7 +76,13 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
     is_valid &= shape[axis] >= 1 && shape[axis] <= 1ull << 32 && box[axis] >= 1 && box[axis] <= 256;
     is_valid &= axis == 0 || (strides[axis - 1] % 16 == 0 && strides[axis - 1] < 1ull << 40);
   }
-  memcpy(map, &address, sizeof address);
+  cuuint64_t *kept = memset(map, 0, sizeof *map);
+  kept[0] = (uintptr_t)address, kept[1] = -1;
+  kept[2] = type | rank << 8 | interleave << 16 | swizzle << 20 | promotion << 24 | fill << 28;
+  for (cuuint32_t axis = 0; axis < rank && axis < 5; axis++) {
+    kept[3 + axis] = shape[axis] << 24 | box[axis] << 8 | steps[axis];
+    kept[8 + axis] = axis ? strides[axis - 1] : 0;
+  }
   descriptors_encoded++;
   return is_valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }

@@ -38,9 +38,6 @@ class StubGpu(Gpu):
     def free_bytes(self) -> int:
         return 80 << 30
 
-    def attach_thread(self) -> None:
-        """The stub's context is always there."""
-
 
 @functools.cache
 def _built() -> tuple[tempfile.TemporaryDirectory[str], ctypes.CDLL]:

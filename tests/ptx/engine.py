@@ -16,8 +16,7 @@ from triweld.compiler import engines
 from triweld.fusion.targets.lookup import find_target
 from triweld.fusion.targets.target import Target
 from triweld.runtime.cuda.binary import compile_all
-from triweld.runtime.host import DirectHost
-from triweld.runtime.loader import host_function
+from triweld.runtime.loader import direct_function
 from triweld.support.tensors import span_of
 
 _kernel = functools.lru_cache(256)(Kernel)
@@ -40,16 +39,11 @@ class Simulator:
 
     def load(self, plan):
         binaries = compile_all(plan.kernels, plan.binaries)
-        names = {
-            "descriptors": list(map(_encoders, binaries)),
-            "empty": _unset,
-            "temporary": _unset,
-        }
 
         def run(arguments, sizes, device):
-            launchers = [_launcher(plan, x, binaries[x.kernel], sizes) for x in plan.launches]
-            host = host_function(plan, DirectHost(plan).source, device, launch=launchers, **names)
-            return host(arguments, sizes, device, 0, ())
+            launcher = functools.partial(_launcher, plan, binaries, sizes)
+            host = direct_function(plan, device, int, launcher, empty=_unset, temporary=_unset)
+            return host(arguments, sizes, device)
 
         return lambda: run
 
@@ -62,35 +56,39 @@ def simulating(target="sm_90"):
         yield
 
 
-def _launcher(plan, launch, binary, sizes):
-    def run(programs, stream, *arguments):
-        if programs == 0:  # Triton's launcher skips these too
-            return
-        spans = []
-        for buffer, address in zip(map(plan.buffers.get, launch.tensors), arguments):
-            if not buffer.is_number:
-                layout = (plan.evaluate(x, sizes) for x in (buffer.shape, buffer.strides))
-                spans.append((address, address + span_of(*layout) * buffer.dtype.itemsize))
-        excess = binary.excess_over(find_target(plan.target))
-        require(excess is None, f"{plan.kernels[launch.kernel].name} {excess}")
-        try:
-            _kernel(binary.ptx, binary.shared_bytes).launch(programs, arguments, spans)
-        except FailedAssertion as failed:
-            raise tw.TriweldError(str(failed)) from None
-        except Exception as error:
-            error.add_note(plan.kernels[launch.kernel].module)
-            raise
+def _launcher(plan, binaries, sizes, run):
+    def launcher(*frame):
+        for launch, words in zip(run.launches, run.words):
+            values = [(0, *frame)[slot] + constant for slot, constant in words]
+            _launch(plan, launch, binaries[launch.kernel], sizes, *values)
 
-    return run
+    return launcher
 
 
-def _encoders(binary):
-    def encode(layout, address, shape, strides):
+def _launch(plan, launch, binary, sizes, programs, *words):
+    if programs == 0:  # the real launcher skips these too
+        return
+    arguments, spans, at = list(words), [], len(launch.tensors)
+    for buffer, address in zip(map(plan.buffers.get, launch.tensors), arguments):
+        if not buffer.is_number:
+            layout = (plan.evaluate(x, sizes) for x in (buffer.shape, buffer.strides))
+            spans.append((address, address + span_of(*layout) * buffer.dtype.itemsize))
+    for layout in binary.metadata.get("tensordesc_meta") or ():
         box, swizzle_bytes = tuple(layout["block_size"]), 16 << layout["swizzle"]
-        tensor_map = TensorMap(address, shape, strides, box, layout["elem_size"], swizzle_bytes)
-        return tensor_map, *shape, *strides
-
-    return [functools.partial(encode, x) for x in binary.metadata.get("tensordesc_meta") or ()]
+        shape, strides = (words[at + 1 + k * len(box) :][: len(box)] for k in range(2))
+        arguments[at] = TensorMap(
+            words[at], shape, strides, box, layout["elem_size"], swizzle_bytes
+        )
+        at += 1 + 2 * len(box)
+    excess = binary.excess_over(find_target(plan.target))
+    require(excess is None, f"{plan.kernels[launch.kernel].name} {excess}")
+    try:
+        _kernel(binary.ptx, binary.shared_bytes).launch(programs, arguments, spans)
+    except FailedAssertion as failed:
+        raise tw.TriweldError(str(failed)) from None
+    except Exception as error:
+        error.add_note(plan.kernels[launch.kernel].module)
+        raise
 
 
 def _unset(shape, strides, dtype):

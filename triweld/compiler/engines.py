@@ -7,7 +7,7 @@ import functools
 import logging
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
@@ -25,7 +25,7 @@ from triweld.runtime.cuda.gpu import Gpu
 from triweld.runtime.cuda.graphs import Replayer, gains_from_a_graph
 from triweld.runtime.interpreter.checking import is_checked
 from triweld.runtime.interpreter.kernel import interpreted
-from triweld.runtime.loader import DirectFunction, HostFunction
+from triweld.runtime.loader import HostFunction
 from triweld.runtime.plan import Plan
 from triweld.support.errors import TriweldError
 
@@ -72,7 +72,7 @@ class Cuda:
         if self.uses_graphs and gains_from_a_graph(plan):
             may_draw = any(call.may_draw for call in plan.torch_calls)
             return lambda: Replayer(run, self.gpu, may_draw)
-        return lambda: functools.partial(_on_the_current_stream, run, self.gpu.stream)
+        return lambda: run
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Native:
 
     def load(self, plan: Plan) -> Callable[[], HostFunction]:
         run = self.processor.load(plan)
-        return lambda: functools.partial(_on_the_current_stream, run, self.processor.stream)
+        return lambda: run
 
 
 @dataclass(frozen=True)
@@ -147,9 +147,3 @@ def _say_what_to_install() -> None:
         "Triweld finds no C compiler, so it interprets its kernels, which is slow: %s.",
         HOW_TO_INSTALL,
     )
-
-
-def _on_the_current_stream(
-    run: DirectFunction, stream: Callable[[], int], *call: Any
-) -> list[torch.Tensor]:
-    return run(*call, stream(), ())

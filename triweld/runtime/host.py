@@ -7,7 +7,7 @@ There are two calling conventions, which differ only in how they allocate and la
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -22,14 +22,15 @@ from triweld.runtime.plan import (
     Step,
     TorchCall,
 )
+from triweld.runtime.runs import Run, in_runs
 from triweld.support import torch_calls
 from triweld.support.formatting import printable
 
 # The names that a plan may not give to a buffer, a size or a kernel.
 RESERVED = """
-    TensorDescriptor arena arena_start arguments complex constants descriptors device empty float
+    TensorDescriptor arena arena_start arguments complex constants device empty float
     functions given int is_unshared launch libdevice lone max min object run sizes stream struct
-    temporary tl torch torch_calls triton
+    temporary tl torch torch_calls triton without_arena
 """.split()
 
 
@@ -50,35 +51,30 @@ class _Host(ABC):
     def function(self) -> str:
         plan = self.plan
         lines = [
-            f"[{', '.join(plan.inputs)}] = arguments",
-            "arguments.clear()",
             *(f"{x.variable} = sizes[{name!r}]" for name, x in plan.sizes.items()),
             *self._prologue(),
-            *(line for step in plan.steps for line in self._statements(step)),
+            f"[{', '.join(plan.inputs)}] = arguments",
+            "arguments.clear()",
+            *self._body(),
             f"return [{', '.join(plan.outputs)}]",
         ]
         return f"def run({self.parameters}):\n" + "".join(f"    {line}\n" for line in lines)
 
     @abstractmethod
-    def _allocation(self, allocate: Allocate) -> list[str]: ...
+    def _body(self) -> Iterable[str]: ...
 
-    @abstractmethod
-    def _launch(self, launch: KernelCall) -> str: ...
-
-    def _prologue(self) -> list[str]:
+    def _prologue(self) -> Iterable[str]:
         return []
 
     def _statements(self, step: Step) -> list[str]:
+        """A step that neither allocates nor launches."""
         match step:
-            case Allocate():
-                return [*self._allocation(step), *self._deletion([step.reused])]
             case Rename(buffer, earlier):
                 return [f"{buffer} = {earlier}"]
-            case Free(buffers):
-                return self._deletion(buffers)
             case TorchCall():
                 return [f"[{', '.join(step.results)}] = {step.code}  # {printable(step.name)}"]
-        return [self._launch(step)]
+        assert isinstance(step, Free)
+        return self._deletion(step.buffers)
 
     def _deletion(self, buffers: Iterable[str | None]) -> list[str]:
         return [f"del {names}"] if (names := ", ".join(filter(None, buffers))) else []
@@ -106,10 +102,18 @@ class TritonHost(_Host):
         definitions = dict.fromkeys([*helpers, *(kernel.function for kernel in self.plan.kernels)])
         return "\n\n".join([self.imports + IMPORTS, *definitions, self.function])
 
-    def _allocation(self, allocate: Allocate) -> list[str]:
-        dtype, shape, strides, *_ = self.plan.buffers[allocate.buffer]
-        new = f"torch.empty_strided({_tuples(shape, strides)}, dtype={dtype}, device=device)"
-        return [f"{allocate.buffer} = {allocate.reused or new}"]
+    def _body(self) -> Iterator[str]:
+        for step in self.plan.steps:
+            if isinstance(step, Allocate):
+                dtype, shape, strides, *_ = self.plan.buffers[step.buffer]
+                new = (
+                    f"torch.empty_strided({_tuples(shape, strides)}, dtype={dtype}, device=device)"
+                )
+                yield from [f"{step.buffer} = {step.reused or new}", *self._deletion([step.reused])]
+            elif isinstance(step, KernelCall):
+                yield self._launch(step)
+            else:
+                yield from self._statements(step)
 
     def _launch(self, launch: KernelCall) -> str:
         kernel = self.plan.kernels[launch.kernel]
@@ -133,7 +137,7 @@ class TritonHost(_Host):
 
 
 class DirectHost(_Host):
-    """It passes addresses to `launch[k]` and `descriptors[k][j]`, and so skips Triton's dispatch.
+    """It passes the frame of each of its `runs` to `launch[k]`, and so skips Triton's dispatch.
 
     `given` is empty, or has a tensor for each output. It allocates with `empty`, or with
     `temporary` if only kernels see the buffer. On a CPU it may take an operand that `is_unshared`.
@@ -143,54 +147,73 @@ class DirectHost(_Host):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self._allocations = [step for step in plan.steps if isinstance(step, Allocate)]
-        self._offsets = {x.buffer: x.offset for x in self._allocations if x.offset is not None}
+        allocations = [step for step in plan.steps if isinstance(step, Allocate)]
+        self._offsets = {x.buffer: x.offset for x in allocations if x.offset is not None}
+        self._temporaries = {x.buffer for x in allocations if x.is_temporary}
+        self._asks = any(x.donor and x.donor not in self._temporaries for x in allocations)
         self._returned = {name: k for k, name in reversed(list(enumerate(plan.outputs)))}
-        self._numbers = {id(launch): k for k, launch in enumerate(plan.launches)}
+        self._steps = [self._run(x) if isinstance(x, list) else x for x in in_runs(plan)]
+        self.runs = [step for step in self._steps if isinstance(step, Run)]
 
-    def _prologue(self) -> list[str]:
-        lines = ["lone = object()"] * any(x.donor and x.offset is None for x in self._allocations)
-        if self.plan.arena_bytes is not None:
-            lines.append(f"arena = temporary(({self.plan.arena_bytes},), (1,), torch.uint8)")
-            lines.append("arena_start = arena.data_ptr()")
-        return lines
+    def _prologue(self) -> Iterator[str]:
+        yield from ["lone = object()"] * self._asks
+        if (arena := self.plan.arena) is None:
+            return
+        yield from (f"{name} = {size}" for name, size in arena.levels.items())
+        if arena.most_bytes is not None:
+            yield f"if {arena.bytes} > {arena.most_bytes}:"
+            yield f"    return without_arena()({self.parameters})"
+        yield f"arena = temporary(({arena.bytes},), (1,), torch.uint8)"
+        yield "arena_start = arena.data_ptr()"
+
+    def _body(self) -> Iterator[str]:
+        numbers = iter(range(len(self.runs)))
+        for step in self._steps:
+            if isinstance(step, Run):
+                names = dict.fromkeys(self.plan.kernels[x.kernel].name for x in step.launches)
+                yield f"launch[{next(numbers)}]({', '.join(step.frame)})  # {', '.join(names)}"
+            elif not isinstance(step, Allocate):
+                yield from self._statements(step)
+            elif step.offset is None:
+                yield self._allocation(step)
 
     def _deletion(self, buffers: Iterable[str | None]) -> list[str]:
         """A buffer in the arena is only an address."""
         return super()._deletion(x for x in buffers if x not in self._offsets)
 
-    def _allocation(self, allocate: Allocate) -> list[str]:
-        name, reused, donor, is_temporary, offset = allocate
-        if offset is not None:
-            return []
+    def _allocation(self, allocate: Allocate) -> str:
+        name, reused, donor, is_temporary, _ = allocate
         dtype, shape, strides, *_ = self.plan.buffers[name]
         new = f"{'temporary' if is_temporary else 'empty'}({_tuples(shape, strides)}, {dtype})"
         code = new if reused is None or reused in self._offsets else reused
         if donor is not None:
-            code = f"({donor} if is_unshared({donor}, lone) else {new})"
+            is_ours = donor in self._temporaries
+            code = donor if is_ours else f"({donor} if is_unshared({donor}, lone) else {new})"
         if name in self._returned:
             code = f"given[{self._returned[name]}] if given else {code}"
-        return [f"{name} = {code}"]
+        return f"{name} = {code}"
 
-    def _launch(self, launch: KernelCall) -> str:
-        arguments = [
-            str(launch.programs),
-            "stream",
-            *map(self._address, launch.tensors),
-            *(
-                f"*descriptors[{launch.kernel}][{k}]"
-                f"({self._address(x.buffer)}, {_tuples(x.shape, x.strides)})"
-                for k, x in enumerate(launch.descriptors)
-            ),
-            *map(str, launch.integers),
-        ]
-        name = self.plan.kernels[launch.kernel].name
-        return f"launch[{self._numbers[id(launch)]}]({', '.join(arguments)})  # {name}"
+    def _run(self, launches: list[KernelCall]) -> Run:
+        slots = {"0": 0, "stream": 1}
 
-    def _address(self, name: str) -> str:
-        if name in self._offsets:
-            return f"arena_start + {self._offsets[name]}"
-        return self._tensor_argument(name, ".data_ptr()")
+        def word(size: Size, plus: int = 0) -> tuple[int, int]:
+            return (
+                (0, size) if isinstance(size, int) else (slots.setdefault(size, len(slots)), plus)
+            )
+
+        def address(name: str) -> tuple[int, int]:
+            if (offset := self._offsets.get(name)) is None:
+                return word(self._tensor_argument(name, ".data_ptr()"))
+            is_fixed = isinstance(offset, int)
+            return word("arena_start", int(offset)) if is_fixed else word(f"arena_start + {offset}")
+
+        def words(launch: KernelCall) -> Iterator[tuple[int, int]]:
+            yield from [word(launch.programs), *map(address, launch.tensors)]
+            for x in launch.descriptors:
+                yield from [address(x.buffer), *map(word, (*x.shape, *x.strides))]
+            yield from map(word, launch.integers)
+
+        return Run(launches, [list(words(launch)) for launch in launches], list(slots)[1:])
 
 
 def _tuples(*tuples: Sequence[Size]) -> str:

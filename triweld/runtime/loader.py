@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 import itertools
 import linecache
 import types
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from triweld.runtime import clock
 from triweld.runtime.host import DirectHost
-from triweld.runtime.plan import Plan
+from triweld.runtime.plan import Allocate, Plan
+from triweld.runtime.runs import Run
 from triweld.support import torch_calls
 from triweld.support.compat.of_eager import is_profiling
 from triweld.support.compat.of_triton import let_go
@@ -55,31 +57,53 @@ def host_function(plan: Plan, source: str, device: torch.device, **names: Any) -
 
 
 def direct_function(
-    plan: Plan, device: torch.device, launchers: Sequence[Callable[..., None]], **names: Any
+    plan: Plan,
+    device: torch.device,
+    current: Callable[[], int],
+    launcher: Callable[[Run], Callable[..., None]],
+    **names: Any,
 ) -> DirectFunction:
-    """The host function over a launcher for each kernel. Profilers and clocks see each launch."""
-    launches = plan.launches
-    kernels = [plan.kernels[launch.kernel].name for launch in launches]
-    each = [launchers[launch.kernel] for launch in launches]
-    plain: Any = host_function(plan, DirectHost(plan).source, device, launch=each, **names)
+    """The host function over a launcher for each run. Profilers and clocks see each launch.
 
-    def with_names(**changed: Any) -> DirectFunction:
+    A call that names no stream gets the `current` one.
+    """
+
+    @functools.cache
+    def without_arena() -> DirectFunction:
+        steps = (x._replace(offset=None) if isinstance(x, Allocate) else x for x in plan.steps)
+        bare = dataclasses.replace(plan, steps=tuple(steps), arena=None)
+        return direct_function(bare, device, current, launcher, **names)
+
+    runs = (host := DirectHost(plan)).runs
+    own = {"launch": list(map(launcher, runs)), "without_arena": without_arena}
+    plain: Any = host_function(plan, host.source, device, **own, **names)
+
+    def one_by_one(watched: Callable[..., Callable[..., None]], **changed: Any) -> DirectFunction:
+        def split(run: Run) -> Callable[..., object]:
+            pairs = zip(run.launches, map(launcher, run.each()))
+            each = [watched(plan.kernels[x.kernel].name, launch, x) for x, launch in pairs]
+            return lambda *frame: [launch(*frame) for launch in each]
+
+        changed["launch"] = list(map(split, runs))
         return types.FunctionType(plain.__code__, plain.__globals__ | changed)
 
     @functools.cache
     def reporting() -> DirectFunction:
-        return with_names(launch=list(map(profiled, kernels, each)))
+        return one_by_one(lambda name, launch, _: profiled(name, launch))
 
     @functools.cache
     def timing() -> DirectFunction:
         calls = types.SimpleNamespace(**vars(torch_calls))
         calls.call = lambda name, *rest: clock.clocked(name, torch_calls.call)(name, *rest)
-        return with_names(
-            launch=list(map(clock.clocked, kernels, each, launches)), torch_calls=calls
-        )
+        return one_by_one(clock.clocked, torch_calls=calls)
 
     clocks = clock.RUNNING
-    return lambda *call: (reporting() if is_profiling() else timing() if clocks else plain)(*call)
+
+    def run(arguments: Any, sizes: Any, device: Any, stream: Any = None, given: Any = ()) -> Any:
+        chosen = reporting() if is_profiling() else timing() if clocks else plain
+        return chosen(arguments, sizes, device, current() if stream is None else stream, given)
+
+    return run
 
 
 def profiled(kernel_name: str, launcher: Callable[..., None]) -> Callable[..., None]:

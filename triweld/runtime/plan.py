@@ -21,6 +21,7 @@ ALIGNMENT = 16
 LARGEST_INT32 = 2**31 - 1
 LARGEST_INT32_INDEX = LARGEST_INT32 - (1 << 17)  # with room for a ragged tile
 LARGEST_RECYCLED = 32 << 20  # bytes; malloc takes fresh pages for a larger buffer
+SLACK_BYTES = 512 << 10  # may be held longer than needed, where that spares calls
 IMPORTS = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 )
@@ -85,7 +86,15 @@ class Allocate(NamedTuple):
     reused: str | None  # a dead buffer whose memory it takes
     donor: str | None  # an operand that it overwrites instead, if no one else holds that
     is_temporary: bool  # only kernels see it, so it can come from a pool
-    offset: int | None  # in the arena
+    offset: Size | None  # in the arena
+
+
+class Arena(NamedTuple):
+    """One buffer for many temporaries. A call that would need over `most_bytes` does without it."""
+
+    bytes: Size
+    levels: Mapping[str, str]  # the variables for places in it, each from the earlier ones
+    most_bytes: int | None
 
 
 class Rename(NamedTuple):
@@ -155,7 +164,7 @@ class Plan:
     outputs: tuple[str, ...]
     kernels: tuple[KernelSource, ...]
     steps: tuple[Step, ...]
-    arena_bytes: int | None
+    arena: Arena | None
     constants: tuple[torch.Tensor, ...]
     functions: tuple[Any, ...]
     setup: Plan | None = None

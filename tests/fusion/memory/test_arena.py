@@ -1,4 +1,4 @@
-"""The places of a CPU's intermediates in one buffer."""
+"""The places of intermediates in one buffer."""
 
 import itertools
 import random
@@ -30,7 +30,7 @@ def test_saved_activations_are_packed_tightly_in_about_linear_work(monkeypatch):
     def work(layers):
         met.clear()
         spans = {k: range(k, 2 * layers - k) for k in range(layers)}
-        assert arena._first_fit(spans, dict.fromkeys(spans, 64), 2 * layers).size == 64 * layers
+        assert arena._first_fit(spans, dict.fromkeys(spans, 64), 2 * layers)[0] == 64 * layers
         return sum(map(len, met))
 
     assert work(1000) < 20 * work(100)

@@ -1,10 +1,11 @@
-"""A GPU for tests. Triton's real launcher calls the stub driver, which interprets the kernel.
+"""A GPU for tests. The real launcher calls the stub driver, which interprets the kernel.
 
 All that the kernel learns comes from the bytes that reach the driver, so right values show that the
 grid, the addresses, the descriptors and the sizes all arrived.
 """
 
 import ctypes
+import itertools
 import json
 import threading
 import weakref
@@ -38,6 +39,7 @@ class Launched(NamedTuple):
     shared_bytes: int
     stream: int
     words: list  # an address or a number for each parameter; for a descriptor, its layout too
+    maps: list  # the bytes of each descriptor
     bytes_from: dict  # each address to the end of its storage
 
 
@@ -53,7 +55,7 @@ class EmulatedGpu(stub_driver.StubGpu):
         self.launched, self.failures, self.allocations = [], [], 0
         self.captures = self.replays = 0
         self.runs_kernels = True
-        self._functions, self._free, self._thread = {}, defaultdict(list), threading.local()
+        self._kernels, self._free, self._thread = {}, defaultdict(list), threading.local()
         self._recording, self._scratch = None, []
         self._listener = LISTENER(self._on_launch)
         slot = ctypes.c_void_p.in_dll(stub_driver.library(), "on_launch")
@@ -104,28 +106,33 @@ class EmulatedGpu(stub_driver.StubGpu):
 
         return watched
 
-    def _bind(self, kernel, binary, run):
-        bound = super()._bind(kernel, binary, run)
-        number = ctypes.c_size_t.in_dll(stub_driver.library(), "functions_loaded").value
-        self._functions[number] = kernel
-        return bound
+    def _function(self, kernel, binary):
+        self._kernels[function := super()._function(kernel, binary)] = kernel
+        return function
 
     def _on_launch(self, programs, threads, shared_bytes, stream, function, parameters):
-        kernel, pointers = self._functions[function], map(parameters.__getitem__, range(4096))
+        kernel, pointers = self._kernels[function], map(parameters.__getitem__, range(4096))
 
         def read(type):
             return WORDS.get(type, ctypes.c_uint64).from_address(next(pointers)).value
 
-        words = []
+        words, maps = [], []
         for type, divisor, _ in kernel.parameters:
+            if type.startswith("tensordesc"):
+                maps.append(ctypes.string_at(place := next(pointers), 128))
+                pointers = itertools.chain([place], pointers)
             words.append(read(type))
             if words[-1] % divisor:
                 self.failures.append(f"{kernel.name} assumes that {divisor} divides {words[-1]}")
             if type.startswith("tensordesc"):
                 axes = range(type.count(",") + 1)
                 words[-1] = words[-1], [read("i32") for _ in axes], [read("i64") for _ in axes]
+        if read("i64") or read("i64"):
+            self.failures.append(f"{kernel.name} is given scratch memory")
         bytes_from = dict(self._thread.noted.bytes_from)
-        launched = Launched(kernel, programs, threads, shared_bytes, stream or 0, words, bytes_from)
+        launched = Launched(
+            kernel, programs, threads, shared_bytes, stream or 0, words, maps, bytes_from
+        )
         if self._recording is None:
             self.launched.append(launched)
             self._interpret(launched)
@@ -139,7 +146,9 @@ class EmulatedGpu(stub_driver.StubGpu):
 
         def tensor(address, type):
             dtype = DTYPES[type]
-            return at_address(address, dtype, launched.bytes_from[address] // dtype.itemsize)
+            # A buffer in the arena begins within a tensor.
+            end = max(start + n for start, n in launched.bytes_from.items() if start <= address)
+            return at_address(address, dtype, (end - address) // dtype.itemsize)
 
         def argument(type, word):
             if type.startswith("tensordesc"):

@@ -1,14 +1,18 @@
-"""The path that CUDA tensors take, through Triton's real launcher and a stub driver."""
+"""The path that CUDA tensors take, through the real launcher and a stub driver."""
 
 import ctypes
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import triweld as tw
 from benchmarks.harness import stub_driver
 from tests.helpers import assert_same, compiled, small_chip
+from triweld.runtime.cuda.binary import compile_all, identity
 from triweld.support.compat import of_triton
 
 
@@ -46,6 +50,44 @@ def test_descriptors_are_encoded_once_for_each_address(gpu):
     run(other := x.clone(), w)
     assert descriptors_encoded() == before + 1
     assert gpu.launched[-1].words[3][0] == other.data_ptr()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"num_ctas": 2, "launch_pdl": True}, {"launch_cooperative_grid": True}],
+    ids=str,
+)
+def test_the_driver_is_asked_what_tritons_own_launcher_asks(gpu, settings):
+    report = tw.explain(product(520, 1024, 136, target=small_chip(), gemm="triton"))
+    (plan,), gpu.runs_kernels = report.plans, False
+    (binary,), (kernel,), (call,) = (
+        compile_all(plan.kernels, plan.binaries),
+        plan.kernels,
+        plan.launches,
+    )
+    plan.binaries[identity(kernel)]["metadata"].update(settings)
+    x, w = torch.zeros(520, 1024).half(), torch.zeros(1024, 136).half()
+    last_launch = (ctypes.c_uint * 32).in_dll(stub_driver.library(), "last_launch")
+    (y,) = gpu.load(plan)([x, w], {}, gpu.device, 7)
+    attributes = list(last_launch)
+
+    tensors = dict(zip([*plan.inputs, *plan.outputs], [x, w, y]))
+    maps = (
+        TensorDescriptor(tensors[d.buffer], d.shape, d.strides, list(d.block))
+        for d in call.descriptors
+    )
+    arguments = [*map(tensors.get, call.tensors), *maps, *call.integers]
+    source = SimpleNamespace(signature={k: x.type for k, x in enumerate(kernel.parameters)})
+    facts = SimpleNamespace(**binary.metadata | settings)
+    packed, function = (
+        (facts.num_warps, facts.num_ctas, facts.shared),
+        gpu._function(kernel, binary),
+    )
+    launcher = triton.runtime.driver.active.launcher_cls(source, facts)
+    launcher(call.programs, 1, 1, 7, function, packed, None, None, None, *arguments)
+    ours, theirs = gpu.launched
+    assert attributes == list(last_launch) and ours[:6] == theirs[:6]
+    assert ours.maps and ours.maps == theirs.maps
 
 
 def test_a_misaligned_input_gets_a_kernel_of_its_own(gpu):

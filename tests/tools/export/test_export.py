@@ -202,7 +202,7 @@ def test_a_module_launches_its_cubins_or_on_another_gpu_goes_through_tritons_jit
     )
     monkeypatch.setattr(binary.cache, "read", None)  # the module has its cubins
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 1 - is_the_target))
-    for name in ("empty", "as_current", "attach_thread"):
+    for name in ("empty", "as_current"):
         monkeypatch.setattr(gpu.Gpu, name, vars(stub_driver.StubGpu)[name])
     stubbed = functools.partial(gpu.Gpu, torch.device("cpu", 0))
     monkeypatch.setattr(gpu, "Gpu", lambda device: stubbed() if is_the_target else None)

@@ -1,21 +1,37 @@
-// Runs a kernel's programs on torch's threads.
+// Runs the programs of consecutive kernels on torch's threads, in one parallel region.
 #include <pthread.h>
+#include <sched.h>
+#include <stddef.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "call.h"
 
 #define MOST_THREADS 256
 #define OUT_OF_MEMORY -1
+#define MOST_SPINS 1000  // and four times as many yields, before a waiting thread sleeps
 
+// An entry in the table of runtime/runs.py. The first word is the count of programs.
 typedef struct {
-    i64 next, end;
-} __attribute__((aligned(64))) Share;
-
-typedef struct {
-    const Call *call;
-    i32 threads, failure;
-    Share *shares;
+    i64 count, is_serial;
+    char fixed[offsetof(Call, threads)];
+    struct { i64 slot, constant; } words[];
 } Launch;
+
+typedef struct {
+    i64 value;
+} __attribute__((aligned(64))) Counter;
+
+typedef struct {
+    const Launch *first;
+    const i64 *frame;
+    i32 (*thread_number)(void);
+    i64 most_words;
+    i64 failure;     // a launch's number in the high half, and what its program gave in the low
+    Counter *taken;  // for each share: a launch's number, and how many of its programs have begun
+    Counter done;    // programs, of all the launches
+} Run;
 
 // A thread keeps its scratch memory for its next kernel, and frees it when it ends.
 static pthread_key_t scratch_key;
@@ -37,35 +53,90 @@ static char *scratch_for(const Call *call) {
     return memory ? memory + packing : NULL;
 }
 
-// Each thread does its own share of neighbouring programs, and then helps with the others'.
-static void work(void *shared) {
-    Launch *launch = shared;
-    const Call *call = launch->call;
-    char *scratch = scratch_for(call);
-    i32 failure = scratch ? 0 : OUT_OF_MEMORY;
-    i32 own = launch->threads > 1 ? call->thread_number() : 0;
-    for (i32 k = 0; k < launch->threads && !failure; k++) {
-        Share *share = &launch->shares[(own + k) % launch->threads];
-        i64 program;
-        while (!failure &&
-               (program = __atomic_fetch_add(&share->next, 1, __ATOMIC_RELAXED)) < share->end)
-            failure = call->kernel(call, program, scratch);
-    }
-    if (failure) __atomic_store_n(&launch->failure, failure, __ATOMIC_RELAXED);
+INLINE const Launch *after(const Launch *launch) {
+    return (const Launch *)&launch->words[launch->count];
 }
 
-// Gives what a program that failed gave, or zero.
-EXPORTED i32 launch(const Call *call) {
-    i32 threads = MAXIMUM(MINIMUM(MINIMUM(call->threads, call->programs), MOST_THREADS), 1);
-    Share shares[threads];
-    for (i32 k = 0; k < threads; k++)
-        shares[k] = (Share){call->programs * k / threads, call->programs * (k + 1) / threads};
-    Launch launch = {.call = call, .threads = threads, .shares = shares};
-    if (threads == 1)
-        work(&launch);
-    else  // a team of another size would make OpenMP end or start threads
-        call->in_parallel(work, &launch, call->threads, 0);
-    return launch.failure;
+INLINE i64 word(const Launch *launch, const i64 *frame, i64 k) {
+    return frame[launch->words[k].slot] + launch->words[k].constant;
+}
+
+INLINE i64 threads_for(const Launch *launch, const i64 *frame) {
+    i64 most = launch->is_serial ? 1 : MINIMUM(frame[1], MOST_THREADS);
+    return MINIMUM(word(launch, frame, 0), most);
+}
+
+// Takes the next of a share's programs in that launch. Gives its place in the share, or -1.
+static i64 take(Counter *share, i64 number, i64 programs) {
+    i64 seen = __atomic_load_n(&share->value, __ATOMIC_RELAXED), first = number << 32, next;
+    do {
+        if ((next = MAXIMUM(seen, first)) - first >= programs) return -1;
+    } while (!__atomic_compare_exchange_n(&share->value, &seen, next + 1, 1, __ATOMIC_RELAXED,
+                                          __ATOMIC_RELAXED));
+    return next - first;
+}
+
+// The barrier. It waits for programs and not for threads, so a thread that is late delays no one.
+static i32 await(Run *run, i64 programs) {
+    for (i64 tries = 0; !__atomic_load_n(&run->failure, __ATOMIC_RELAXED); tries++) {
+        if (__atomic_load_n(&run->done.value, __ATOMIC_ACQUIRE) >= programs) return 1;
+        if (tries > MOST_SPINS) tries > 5 * MOST_SPINS ? usleep(20) : sched_yield();
+#ifdef __x86_64__
+        __builtin_ia32_pause();
+#endif
+    }
+    return 0;
+}
+
+// A thread has the same share of each kernel's programs, and so mostly reads what it wrote itself.
+// Then it helps with the others' shares.
+static void work(void *shared) {
+    Run *run = shared;
+    i64 own = run->thread_number ? run->thread_number() : 0, number = 0, earlier = 0;
+    Call *call = __builtin_alloca(sizeof(Call) + run->most_words * sizeof(i64));
+    for (const Launch *launch = run->first; launch->count; launch = after(launch), number++) {
+        i64 programs = word(launch, run->frame, 0), threads = threads_for(launch, run->frame);
+        i64 before = earlier, done = 0, place;
+        earlier += programs;
+        if (own >= threads) continue;
+        memcpy(call, launch->fixed, sizeof launch->fixed);
+        call->threads = launch->is_serial ? 1 : run->frame[1], call->programs = programs;
+        for (i64 k = 1; k < launch->count; k++) call->arguments[k - 1] = word(launch, run->frame, k);
+        char *scratch = scratch_for(call);
+        i32 failure = scratch ? 0 : OUT_OF_MEMORY;
+        if (!await(run, before)) return;
+        for (i64 k = own; k < own + threads; k++) {
+            i64 share = k % threads, start = programs * share / threads;
+            i64 size = programs * (share + 1) / threads - start;
+            for (; !failure && (place = take(&run->taken[share], number, size)) >= 0; done++)
+                failure = call->kernel(call, start + place, scratch);
+        }
+        if (failure) {
+            __atomic_store_n(&run->failure, number << 32 | (u32)failure, __ATOMIC_RELAXED);
+            return;
+        }
+        if (done) __atomic_fetch_add(&run->done.value, done, __ATOMIC_RELEASE);
+    }
+}
+
+// The frame's stream is the number of threads. Gives a `failure`, or zero.
+EXPORTED i64 launch(const Launch *first, const i64 *frame) {
+    Run run = {.first = first, .frame = frame};
+    i64 threads = 1;
+    for (const Launch *launch = first; launch->count; launch = after(launch)) {
+        threads = MAXIMUM(threads, threads_for(launch, frame));
+        run.most_words = MAXIMUM(run.most_words, launch->count);
+    }
+    Counter taken[threads];
+    run.taken = memset(taken, 0, sizeof taken);
+    if (threads == 1) {
+        work(&run);
+    } else {  // a team of another size would make OpenMP end or start threads
+        const Call *call = (const Call *)first->fixed;
+        run.thread_number = call->thread_number;
+        call->in_parallel(work, &run, frame[1], 0);
+    }
+    return run.failure;
 }
 
 // Whether this compiler left arithmetic as it is written. A script may add flags after ours.

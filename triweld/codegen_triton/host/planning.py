@@ -12,7 +12,7 @@ import torch
 from triweld.codegen_triton.host.launch import Launch
 from triweld.codegen_triton.host.module import Module, host_namer
 from triweld.fusion.memory import allocation
-from triweld.fusion.memory.arena import plan_arena
+from triweld.fusion.memory.arena import Placement, plan_arena
 from triweld.fusion.schedule.donation import overwritable_operands
 from triweld.graph.eager.evaluate import run_node
 from triweld.graph.nodes import Literal, Node, Value
@@ -59,10 +59,10 @@ class _Planner:
         donors = {
             x.node: overwritable_operands(x.node, x.kernel.schedules) for x in module.launches
         }
-        uses_a_pool = known.target.pools_buffers
-        steps = list(allocation.plan_allocations(self.program, module.strides, uses_a_pool, donors))
-        arena = plan_arena(steps, module.strides)
-        planned = tuple(self._steps(steps, arena.offsets if arena else {}))
+        steps = list(allocation.plan_allocations(self.program, module.strides, donors))
+        placed = plan_arena(steps, module.strides, known.model.guess, known.target.pools_buffers)
+        arena, offsets = (None, {}) if placed is None else self._arena(placed)
+        planned = tuple(self._steps(steps, offsets))
         buffers = {name: self._buffer(value) for value, name in self.names.items()}
         outputs = self._listed(self.program.outputs)
         offsets = self._sizes({size for launch in module.launches for size in launch.limited})
@@ -81,12 +81,25 @@ class _Planner:
             outputs=outputs,
             kernels=tuple(source for _, source in self.kernels.values()),
             steps=planned,
-            arena_bytes=arena.size if arena else None,
+            arena=arena,
             constants=tuple(self.constants),
             functions=tuple(self.functions),
             setup=None if module.setup is None else plan_of(module.setup),
             constant_inputs=tuple(k for k, x in enumerate(self.program.inputs) if x.const),
         )
+
+    def _arena(self, placed: Placement) -> tuple[plan.Arena, dict[Value, plan.Size]]:
+        """With the offset of each tensor, which is a number or one of the arena's variables."""
+        levels, variables = list[Any](), {}
+        for sums in placed.levels:
+            pairs: Any = [(levels[k], *self._sizes([size])) for k, size in sums]
+            if all(isinstance(n, int) for pair in pairs for n in pair):
+                levels.append(max(map(sum, pairs), default=0))
+            else:
+                levels.append(self.namer.numbered("level"))
+                variables[levels[-1]] = f"max({', '.join(f'{a} + {b}' for a, b in pairs)}, 0)"
+        offsets = {x: levels[k] for x, k in placed.places.items()}
+        return plan.Arena(levels[-1], variables, placed.most_bytes), offsets
 
     def _buffer(self, value: Value) -> plan.Buffer:
         shape, strides = map(self._sizes, (value.shape, self.module.strides.get(value, ())))

@@ -38,14 +38,13 @@ Step = Allocate | Rename | Free | Node
 def plan_allocations(
     program: Program,
     strides: Mapping[Value, Shape],
-    uses_a_pool: bool,
     overwritable: Mapping[Node, Sequence[Value]],
 ) -> Iterator[Step]:
     """The nodes in order, with what happens to memory between them.
 
     A buffer is reused only by the very next kernel. Keeping it longer would raise the peak.
     """
-    temporaries = _temporaries(program) if uses_a_pool else set()
+    temporaries = _temporaries(program)
     reusable: set[Value] = set()  # no other tensor can be a view of these
     touched = [program.inputs, *((*node.operands, *node.results) for node in program)]
     dead, *deaths = dead_after(touched, kept=set(program.outputs))

@@ -1,32 +1,51 @@
-"""Fixed places for a program's intermediates in one buffer, which spares a call for each."""
+"""Places for a program's intermediates in one buffer, which spares a call for each."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from triweld.fusion.memory.allocation import Allocate, Free, Step
 from triweld.graph.nodes import Value
+from triweld.graph.symbolic.expressions import Size
 from triweld.graph.symbolic.indexing import Shape, next_power_of_two, offset_of
+from triweld.runtime.plan import SLACK_BYTES
 
-CACHE_LINE = 64
+GRAIN = 128  # bytes: a GPU's cache line, and two of a CPU's
 FEWEST_TENSORS = 4
 MOST_WASTE = 1.05  # of the peak, since the buffer is held for the whole call
+LARGEST_UNPOOLED = 2 << 20  # bytes; it adds to a backward's peak, which may come at its start
 MOST_RUNS = 512  # in one list of taken addresses, so that placing n tensors takes n log n steps
 
 
-class Arena(NamedTuple):
-    size: int
-    offsets: Mapping[Value, int]
+class Placement(NamedTuple):
+    """`levels` has each place in rising order, and then the end, as the largest of some sums.
+
+    A sum is an earlier level and a count of bytes. `places` has the level of each tensor.
+    """
+
+    levels: Sequence[Sequence[tuple[int, Size]]]
+    places: Mapping[Value, int]
+    most_bytes: int | None  # beyond which it would raise the peak
 
 
-def plan_arena(plan: Sequence[Step], strides: Mapping[Value, Shape]) -> Arena | None:
-    """Greedy by size. It takes the temporaries of fixed size that need no other tensor's memory."""
+def plan_arena(
+    plan: Sequence[Step],
+    strides: Mapping[Value, Shape],
+    guess: Callable[[Size], int],
+    is_pooled: bool,
+) -> Placement | None:
+    """Greedy by size, for a `guess` at each size. At other sizes the tensors keep that order.
+
+    It takes the temporaries that need no other tensor's memory. Memory that `is_pooled` would be
+    held anyway.
+    """
     owners: dict[Value, Value] = {}  # a result that overwrites an operand shares its place
     spans: dict[Value, list[int]] = {}
+    exact: dict[Value, Size] = {}
     sizes: dict[Value, int] = {}
     for time, step in enumerate(plan):
         for value in _ending_at(step):
@@ -34,9 +53,8 @@ def plan_arena(plan: Sequence[Step], strides: Mapping[Value, Shape]) -> Arena | 
         if isinstance(step, Allocate):
             value, donor = step.value, step.donor
             last = offset_of(tuple(n - 1 for n in value.shape), strides[value])
-            if not isinstance(last, int):
-                return None
-            sizes[value] = -(-max(last + 1, 0) * value.dtype.itemsize // CACHE_LINE) * CACHE_LINE
+            exact[value] = ((last + 1) * value.dtype.itemsize + GRAIN - 1) // GRAIN * GRAIN
+            sizes[value] = max(guess(exact[value]), GRAIN)
             spans[value] = [time, len(plan)]
             if donor is not None and donor in spans:
                 spans[value][0] = spans.pop(donor)[0]
@@ -45,11 +63,18 @@ def plan_arena(plan: Sequence[Step], strides: Mapping[Value, Shape]) -> Arena | 
     placed = {owners[x]: range(*span) for x, span in spans.items() if x in owners}
     size, offsets = _first_fit(placed, sizes, len(plan))
     others = {x: span for x, span in spans.items() if x not in owners}
-    is_lean = size + _peak(others, sizes) <= MOST_WASTE * _peak(spans, sizes)
-    is_worthwhile = is_lean and len(placed) >= FEWEST_TENSORS
-    return (
-        Arena(size, {x: offsets[owner] for x, owner in owners.items()}) if is_worthwhile else None
-    )
+    excess = size + _peak(others, sizes) - MOST_WASTE * _peak(spans, sizes)
+    limits = [int(size * SLACK_BYTES / excess)] if excess > 0 else []
+    most = min(limits + [LARGEST_UNPOOLED] * (not is_pooled), default=None)
+    is_fixed = all(isinstance(exact[x], int) for x in placed)
+    if len(placed) < FEWEST_TENSORS or (is_fixed and most is not None and size > most):
+        return None
+    starts = sorted({*offsets.values(), size})
+    places = {x: bisect.bisect_left(starts, offsets[owner]) for x, owner in owners.items()}
+    levels: list[dict[tuple[int, Size], None]] = [{(k - 1, 0): None} for k in range(len(starts))]
+    for x in placed:
+        levels[bisect.bisect_left(starts, offsets[x] + sizes[x])][places[x], exact[x]] = None
+    return Placement([[], *map(list, levels[1:])], places, None if is_fixed else most)
 
 
 def _ending_at(step: Step) -> list[Value]:
@@ -58,7 +83,9 @@ def _ending_at(step: Step) -> list[Value]:
     return step.values if isinstance(step, Free) else []
 
 
-def _first_fit(spans: Mapping[Value, range], sizes: Mapping[Value, int], end: int) -> Arena:
+def _first_fit(
+    spans: Mapping[Value, range], sizes: Mapping[Value, int], end: int
+) -> tuple[int, dict[Value, int]]:
     taken, offsets = _Occupancy(end), {}
     for value in sorted(spans, key=lambda x: -sizes[x]):
         offset = 0
@@ -67,7 +94,7 @@ def _first_fit(spans: Mapping[Value, range], sizes: Mapping[Value, int], end: in
                 offset = max(offset, stop)
         offsets[value] = offset
         taken.add(spans[value], offset, offset + sizes[value])
-    return Arena(max((offsets[x] + sizes[x] for x in spans), default=0), offsets)
+    return max((offsets[x] + sizes[x] for x in spans), default=0), offsets
 
 
 class _Occupancy:

@@ -80,14 +80,12 @@ def temporary(
     return Temporary(_Block(size, memory.data_ptr(), memory))
 
 
-def is_unshared(x: Temporary | torch.Tensor, lone: object) -> bool:
+def is_unshared(x: torch.Tensor, lone: object) -> bool:
     """Whether the caller's variable is the only way to reach this memory.
 
     That holds for a library's result, and for a saved activation unless the graph is retained.
     How many references a call itself takes varies, so `lone` is an object with just one variable.
     """
-    if isinstance(x, Temporary):
-        return True
     if sys.getrefcount(x) != sys.getrefcount(lone) or weakref.getweakrefcount(x):
         return False
     if type(x) is not torch.Tensor or x.requires_grad or holders_of(x) != _NO_OTHER_HOLDERS:

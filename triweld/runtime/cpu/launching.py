@@ -1,14 +1,14 @@
-"""Calling a compiled kernel."""
+"""Calling compiled kernels."""
 
 import ctypes
-import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from triweld.runtime.cpu.lowering import CKernel
+from triweld.runtime.cpu.binary import CpuBinary
 from triweld.runtime.cpu.threads import ENTRY_POINTS
-from triweld.runtime.plan import KernelSource
+from triweld.runtime.plan import Plan
+from triweld.runtime.runs import Run
 from triweld.support.errors import TriweldError
 
 # The source and the flags of each library that kernels share. The GEMMs are in a `Call`'s order.
@@ -21,30 +21,42 @@ GEMM_LIBRARIES = {
 LAUNCH_LIBRARY = ('#include "launch.c"\n', ("-pthread",))
 
 
-def launcher_of(
-    kernel: KernelSource, code: CKernel, library: ctypes.CDLL, shared: Callable[..., ctypes.CDLL]
-) -> Callable[..., None]:
-    """It packs a `Call`, of call.h. ctypes lets go of the GIL while that runs."""
+def launchers_of(
+    plan: Plan, binaries: Sequence[CpuBinary], shared: Callable[..., ctypes.CDLL]
+) -> Callable[[Run], Callable[..., None]]:
+    """What makes each run's launcher. ctypes lets go of the GIL while the kernels run."""
     if not (launching := shared(*LAUNCH_LIBRARY)).keeps_to_ieee():
         hint = "name one in CC that does not add flags such as -ffast-math"
         raise TriweldError("the C compiler builds code with inexact arithmetic", hint=hint)
-    run, is_serial = launching.launch, code.is_serial
+    (native := launching.launch).restype = ctypes.c_int64
+    heads = [_head(binary, shared) for binary in binaries]
+
+    def launcher_of(run: Run) -> Callable[..., None]:
+        table = run.table(lambda launch: heads[launch.kernel])
+        pack = struct.Struct(f"8x{len(run.frame)}q").pack
+
+        def launcher(*frame: int) -> None:
+            if failure := native(table, pack(*frame)):
+                kernel, check = run.launches[failure >> 32].kernel, ctypes.c_int32(failure).value
+                if check < 0:
+                    name = plan.kernels[kernel].name
+                    raise MemoryError(f"there is no scratch memory for the kernel {name}")
+                raise TriweldError(binaries[kernel].code.messages[check - 1])
+
+        return launcher  # it holds the binaries, and so keeps them loaded
+
+    return launcher_of
+
+
+def _head(binary: CpuBinary, shared: Callable[..., ctypes.CDLL]) -> list[int]:
+    """Whether the kernel is serial, and the fields of its `Call` that never change."""
+    code = binary.code
     gemms = [
         shared(*recipe).multiply if real in code.product_types else None
         for real, recipe in GEMM_LIBRARIES.items()
     ]
-    fixed = _address(library.kernel), code.scratch_bytes, *map(_address, gemms + ENTRY_POINTS)
-    words = len(fixed) + 2 + len(kernel.parameters)
-    pack = functools.partial(struct.Struct(f"{words}q").pack, *fixed)
-
-    def launcher(programs: int, threads: int, *arguments: int) -> None:
-        if failure := run(pack(1 if is_serial else threads, programs, *arguments)):
-            if failure < 0:
-                raise MemoryError(f"there is no scratch memory for the kernel {kernel.name}")
-            raise TriweldError(code.messages[failure - 1])
-
-    vars(launcher)["library"] = library  # which keeps it loaded
-    return launcher
+    functions = map(_address, gemms + ENTRY_POINTS)
+    return [code.is_serial, _address(binary.library.kernel), code.scratch_bytes, *functions]
 
 
 def _address(function: Any) -> int:

@@ -17,7 +17,7 @@ import torch
 from triweld.runtime.compilation import compiled_side_by_side
 from triweld.runtime.cpu import binary, buffers, lowering
 from triweld.runtime.cpu.binary import CpuBinary
-from triweld.runtime.cpu.launching import GEMM_LIBRARIES, LAUNCH_LIBRARY, launcher_of
+from triweld.runtime.cpu.launching import GEMM_LIBRARIES, LAUNCH_LIBRARY, launchers_of
 from triweld.runtime.cpu.threads import thread_count
 from triweld.runtime.cpu.toolchain import Toolchain
 from triweld.runtime.loader import DirectFunction, direct_function
@@ -79,12 +79,9 @@ class Processor:
         for key, kernel in zip(keys, plan.kernels):
             jobs[key] = functools.partial(self.compile, kernel, plan.binaries)
         compiled = compiled_side_by_side(jobs)
-        launchers = [
-            launcher_of(kernel, compiled[key].code, compiled[key].library, shared)
-            for key, kernel in zip(keys, plan.kernels)
-        ]
+        launcher = launchers_of(plan, [compiled[key] for key in keys], shared)
         names = {name: getattr(buffers, name) for name in ("empty", "temporary", "is_unshared")}
-        return direct_function(plan, self.device, launchers, **names)
+        return direct_function(plan, self.device, thread_count, launcher, **names)
 
     def shared_library(
         self, source: str, flags: Sequence[str], binaries: dict[str, Any] | None = None

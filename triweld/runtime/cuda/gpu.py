@@ -10,15 +10,13 @@ from typing import Any
 import torch
 import triton.testing
 
-from triweld.runtime.compilation import in_parallel
 from triweld.runtime.cuda.binary import Binary, compile_all, compile_kernel, identity
+from triweld.runtime.cuda.launching import launchers_of
 from triweld.runtime.cuda.recording import Recorder
 from triweld.runtime.loader import DirectFunction, direct_function
 from triweld.runtime.plan import KernelSource, Plan
 from triweld.support.compat import of_triton
 from triweld.support.compat.of_eager import empty_on_the_current_gpu
-
-MOST_REMEMBERED_DESCRIPTORS = 256  # for each of a kernel's parameters
 
 
 class Gpu:
@@ -29,7 +27,7 @@ class Gpu:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.stream = functools.partial(of_triton.stream_getter(), device.index)
-        self._kernels: dict[str, tuple[Any, Any]] = {}
+        self._functions: dict[str, int] = {}
         self._recorder = Recorder(device)
 
     def is_current(self) -> bool:
@@ -40,10 +38,6 @@ class Gpu:
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
-
-    def attach_thread(self) -> None:
-        """A new thread, such as autograd's, has no context until torch gives it one."""
-        torch.cuda.set_device(self.device)
 
     def seconds(self, work: Callable[[], object]) -> float:
         """The median on the device, each time from a cold cache."""
@@ -62,38 +56,14 @@ class Gpu:
         return compile_kernel(kernel, binaries)
 
     def load(self, plan: Plan) -> DirectFunction:
-        keys = list(map(identity, plan.kernels))
-        compiled = zip(keys, plan.kernels, compile_all(plan.kernels, plan.binaries))
-        new = {
-            key: (kernel, binary) for key, kernel, binary in compiled if key not in self._kernels
-        }
+        binaries = compile_all(plan.kernels, plan.binaries)
+        functions = list(map(self._function, plan.kernels, binaries))
+        launcher = launchers_of(plan, binaries, functions, self.device.index)
+        names = {"empty": self.empty, "temporary": self.empty}
+        return direct_function(plan, self.device, self.stream, launcher, **names)
 
-        def launcher(key: str) -> Callable[..., None]:
-            kernel, binary = new[key]
-            return of_triton.launcher([x.type for x in kernel.parameters], binary.metadata)
-
-        self.attach_thread()
-        with in_parallel(launcher, list(new)) as runs:  # Triton 3.6 compiles C for each
-            for key, run in zip(new, runs):
-                self._kernels[key] = self._bind(*new[key], run)
-        launchers, descriptors = ([self._kernels[key][k] for key in keys] for k in range(2))
-        names = {"descriptors": descriptors, "empty": self.empty, "temporary": self.empty}
-        return direct_function(plan, self.device, launchers, **names)
-
-    def _bind(
-        self, kernel: KernelSource, binary: Binary, run: Callable[..., None]
-    ) -> tuple[Callable[..., None], list[Callable[..., Any]]]:
-        """Load a kernel, and give what launches it and what encodes each of its descriptors."""
-        metadata = binary.metadata
-
-        def encoder(number: int) -> Callable[..., Any]:
-            @functools.lru_cache(MOST_REMEMBERED_DESCRIPTORS)
-            def encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-                self.attach_thread()
-                return of_triton.encode_descriptor(metadata, number, address, shape, strides)
-
-            return encode
-
-        bound = of_triton.bind(run, binary.cubin, metadata, self.device.index)
-        count = sum(of_triton.DESCRIPTOR in x.type for x in kernel.parameters)
-        return bound, list(map(encoder, range(count)))
+    def _function(self, kernel: KernelSource, binary: Binary) -> int:
+        """The driver's handle for a kernel."""
+        if (key := identity(kernel)) not in self._functions:
+            self._functions[key] = of_triton.load(binary.cubin, binary.metadata, self.device.index)
+        return self._functions[key]

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import json
 import os
+import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
+from pathlib import Path
 from typing import Any
 
 import triton
@@ -23,8 +24,9 @@ with needing(triton):
     from triton.backends.nvidia import driver as nvidia
     from triton.compiler import ASTSource, make_backend
     from triton.runtime import jit
+    from triton.runtime.build import _build
 
-    having(nvidia, "make_tensordesc_arg CudaLauncher")
+    having(nvidia, "TMA_DTYPE_DEVICE_TO_HOST include_dirs libraries library_dirs")
     having(triton, "knobs.nvidia.cuobjdump runtime.driver")
 
 LOCK = threading.RLock()
@@ -75,7 +77,7 @@ def compile_kernel(
     hints = {(k,): [["tt.divisibility", n]] for k, (_, n) in enumerate(parameters) if n > 1}
     source = _Source(function, dict(zip(function.arg_names, types, strict=True)), constants, hints)
     compiled = triton.compile(source, GPUTarget("cuda", capability, 32), dict(options))
-    metadata = compiled.metadata._asdict() | {"packed": compiled.packed_metadata}
+    metadata = compiled.metadata._asdict()
     return (
         compiled.asm["cubin"],
         compiled.asm["ptx"],
@@ -107,49 +109,23 @@ def triton_ir(function: Any, types: Sequence[str], constants: Mapping[str, int])
     return module.str_nodebug()
 
 
-def launcher(types: Sequence[str], metadata: Mapping[str, Any]) -> Callable[..., None]:
-    """Triton's launcher, made to take descriptors already encoded and no constants."""
-    flat: list[str] = []
-    for type in types:
-        rank = type.count(",") + 1
-        flat += ["nvTmaDesc", *["i32"] * rank, *["i64"] * rank] if DESCRIPTOR in type else [type]
-    source = SimpleNamespace(signature=dict(enumerate(flat)), constants={})
-    described = SimpleNamespace(**{**metadata, "tensordesc_meta": None})
-    return triton.runtime.driver.active.launcher_cls(source, described)
+def load(cubin: bytes, metadata: Mapping[str, Any], device_index: int) -> int:
+    """Load a cubin, for good, and give its function. A thread with no context gets one."""
+    utils = triton.runtime.driver.active.utils
+    return utils.load_binary(metadata["name"], cubin, metadata["shared"], device_index)[1]
 
 
-def bind(
-    run: Callable[..., None], cubin: bytes, metadata: Mapping[str, Any], device_index: int
-) -> Callable[..., None]:
-    """Load a cubin, for good, and give the function that launches it."""
-    load = triton.runtime.driver.active.utils.load_binary
-    function = load(metadata["name"], cubin, metadata["shared"], device_index)[1]
-    packed = tuple(metadata["packed"])
-
-    def launch(programs: int, stream: int, *arguments: Any) -> None:
-        run(programs, 1, 1, stream, function, packed, None, None, None, *arguments)
-
-    return launch
+def tensor_map_type(element_type: int) -> int:
+    """The driver's number for the element type in a descriptor's metadata."""
+    return nvidia.TMA_DTYPE_DEVICE_TO_HOST[element_type]
 
 
-def encode_descriptor(
-    metadata: Mapping[str, Any],
-    number: int,
-    address: int,
-    shape: Sequence[int],
-    strides: Sequence[int],
-) -> Sequence[Any]:
-    """The launcher's arguments for a kernel's descriptor of that number."""
-    descriptor = SimpleNamespace(
-        base=SimpleNamespace(data_ptr=lambda: address),
-        shape=shape,
-        strides=strides,
-        padding="zero",
-        round_f32_to_tf32=False,
-    )
-    encode = nvidia.make_tensordesc_arg
-    unused = [None] * (encode.__code__.co_argcount - 2)  # Triton 3.8 has a third parameter
-    return encode(descriptor, metadata["tensordesc_meta"][number], *unused)
+def built_against_the_driver(source: str) -> bytes:
+    """A shared library of C that includes cuda.h, built as Triton builds its own launcher."""
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "launch.c")).write_text(source, "utf-8")
+        places = nvidia.library_dirs(), nvidia.include_dirs, nvidia.libraries
+        return Path(_build("launch", str(file), folder, *places, ["-pthread"])).read_bytes()
 
 
 def stream_getter() -> Callable[[int], int]:

@@ -136,9 +136,7 @@ def _on_a_cpu(plan: Plan, device: torch.device) -> Loaded:
 
     if (toolchain := find_toolchain()) is None:
         raise ImportError(f"this module needs a C compiler; {HOW_TO_INSTALL}")
-    processor = Processor(toolchain)
-    run = processor.load(plan)
-    return lambda *call: run(*call, processor.stream(), ())
+    return Processor(toolchain).load(plan)
 
 
 def _on_a_gpu(plan: Plan, device: torch.device) -> Loaded:
@@ -153,7 +151,7 @@ def _on_a_gpu(plan: Plan, device: torch.device) -> Loaded:
     gpu = Gpu(device)
     with gpu.as_current():
         run = gpu.load(plan)
-    return _within(gpu.as_current, lambda *call: run(*call, gpu.stream(), ()))
+    return _within(gpu.as_current, run)
 
 
 def _within(context: Callable[[], Any], run: Loaded) -> Loaded:
