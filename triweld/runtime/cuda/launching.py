@@ -34,12 +34,7 @@ def launchers_of(
         if _needs_tritons_launcher(binary.metadata):
             message = f"the kernel {kernel.name} is instrumented or needs scratch memory"
             raise TriweldError(message, hint="turn off Triton's instrumentation mode")
-
-    def build() -> str:
-        return base64.b64encode(of_triton.built_against_the_driver(SOURCE)).decode()
-
-    key = cache.key_of("launch loop", SOURCE, platform.machine(), platform.libc_ver())
-    library = _loaded(stored(key, build, plan.binaries))
+    library = _loaded(launch_library(plan.binaries))
     native, reason = library.launch, library.reason
 
     def launcher_of(run: Run) -> Callable[..., None]:
@@ -72,6 +67,15 @@ def launchers_of(
     return launcher_of
 
 
+def launch_library(binaries: dict[str, Any]) -> str:
+    """The launch loop as machine code, which is added to `binaries`. It is built with no driver."""
+
+    def build() -> str:
+        return base64.b64encode(of_triton.built_with_cuda_h(SOURCE)).decode()
+
+    return stored(cache.key_of("launch loop", SOURCE, platform.machine()), build, binaries)
+
+
 def _needs_tritons_launcher(metadata: Mapping[str, Any]) -> bool:
     scratch = metadata["global_scratch_size"] or metadata["profile_scratch_size"]
     return bool(scratch) or "gsan" in str(metadata.get("instrumentation_mode"))
@@ -86,6 +90,7 @@ def _descriptor(layout: Mapping[str, Any]) -> bytes:
 
 @functools.cache
 def _loaded(code: str) -> ctypes.CDLL:
+    ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
     with tempfile.TemporaryDirectory(prefix="triweld-") as folder:
         (file := Path(folder, "launch.so")).write_bytes(base64.b64decode(code))
         library = ctypes.CDLL(str(file))

@@ -26,7 +26,7 @@ with needing(triton):
     from triton.runtime import jit
     from triton.runtime.build import _build
 
-    having(nvidia, "TMA_DTYPE_DEVICE_TO_HOST include_dirs libraries library_dirs")
+    having(nvidia, "TMA_DTYPE_DEVICE_TO_HOST include_dirs")
     having(triton, "knobs.nvidia.cuobjdump runtime.driver")
 
 LOCK = threading.RLock()
@@ -120,12 +120,12 @@ def tensor_map_type(element_type: int) -> int:
     return nvidia.TMA_DTYPE_DEVICE_TO_HOST[element_type]
 
 
-def built_against_the_driver(source: str) -> bytes:
+def built_with_cuda_h(source: str) -> bytes:
     """A shared library of C that includes cuda.h, built as Triton builds its own launcher."""
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "launch.c")).write_text(source, "utf-8")
-        places = nvidia.library_dirs(), nvidia.include_dirs, nvidia.libraries
-        return Path(_build("launch", str(file), folder, *places, ["-pthread"])).read_bytes()
+        built = _build("launch", str(file), folder, [], nvidia.include_dirs, [], ["-pthread"])
+        return Path(built).read_bytes()
 
 
 def stream_getter() -> Callable[[int], int]:

@@ -35,6 +35,7 @@ from triweld.graph.text.validation import TORCHS_OWN
 from triweld.graph.types import is_integer
 from triweld.runtime.cpu.lowering import lowered
 from triweld.runtime.cuda.binary import compile_all
+from triweld.runtime.cuda.launching import launch_library
 from triweld.runtime.plan import Plan
 from triweld.support.calling.arguments import check_all_known
 from triweld.support.errors import TriweldError, blaming_the_caller
@@ -172,6 +173,7 @@ def _with_binaries(plan: Plan, is_for_the_cpu: bool) -> Plan:
     else:
         compile_all(plan.kernels, compiled := dict[str, Any]())
         binaries = {key: entry | {"ptx": ""} for key, entry in compiled.items()}  # only for reports
+        launch_library(binaries)
     return dataclasses.replace(plan, binaries=binaries)
 
 
