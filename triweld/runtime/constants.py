@@ -11,9 +11,8 @@ import torch
 from triweld.runtime.cuda.streams import Kept, is_only_recorded
 from triweld.runtime.loader import HostFunction
 from triweld.runtime.plan import Plan
+from triweld.support.calling.arguments import INTEGER_OF_SIZE
 from triweld.support.compat.of_eager import numeric_settings, version_of
-
-_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Constant:
@@ -37,7 +36,7 @@ class Constant:
         last = self._last if is_only_recorded(tensor.device) else None
         if last and last[0]() is given and last[1] == _state_of(given):
             return True
-        bits = _SAME_SIZE[tensor.itemsize]
+        bits = INTEGER_OF_SIZE[tensor.itemsize]
         if not tensor.view(bits).equal(self.copy.to(tensor.device).view(bits)):
             return False
         self._remember(given)

@@ -77,22 +77,3 @@ def per_tensor(change: Callable[[Any], Any], named: Mapping[str, Any]) -> dict[s
     named = dict(named)  # a mapping may make its values anew each time
     changed = {key: change(x) for key, x in {identity(x): x for x in named.values()}.items()}
     return {name: changed[identity(x)] for name, x in named.items()}
-
-
-def random_tensor(
-    shape: Sequence[int],
-    strides: Sequence[int],
-    dtype: torch.dtype,
-    generator: torch.Generator,
-    is_exact: bool = False,
-) -> torch.Tensor:
-    """Normal floats, or integers of 0 and 1. `is_exact` floats are small enough to sum exactly."""
-    drawn = torch.float32 if dtype.is_floating_point and dtype.itemsize == 1 else dtype
-    flat = torch.empty(span_of(shape, strides), dtype=drawn, device=generator.device)
-    if not dtype.is_floating_point:
-        flat.random_(0, 2, generator=generator)
-    elif is_exact:
-        flat.random_(-1, 2, generator=generator).div_(4)
-    else:
-        flat.normal_(generator=generator)
-    return flat.to(dtype).as_strided(shape, strides)

@@ -17,11 +17,6 @@ from triweld.graph.types import TensorType
 
 # torch traces `_grouped_mm` only in 16 bits, so Hugging Face has these two for other dtypes.
 _HUGGING_FACES = "transformers.grouped_mm_fallback{}.default"
-GROUPED_GEMMS = (
-    str(aten._grouped_mm.default),
-    _HUGGING_FACES.format(""),
-    _HUGGING_FACES.format("_backward"),
-)
 
 
 @lowers(aten._grouped_mm.default, _HUGGING_FACES.format(""))

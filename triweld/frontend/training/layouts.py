@@ -13,7 +13,7 @@ from triweld.graph.symbolic.expressions import divisions_in
 from triweld.graph.symbolic.indexing import (
     Shape,
     channels_last_strides,
-    counter,
+    counters,
     dense_strides,
     offset_of,
     same_layout,
@@ -37,7 +37,7 @@ class Layouts:
 
     def needs_a_copy(self, view: Value) -> bool:
         """Whether no strides describe it, as when heads are merged after a transpose."""
-        at = tuple(counter(f"axis{k}", size) for k, size in enumerate(view.shape))
+        at = counters(view.shape)
         base, index = look_through_views(view, at)
         return base is not view and divisions_in([offset_of(index, self.for_saving(base))]) > 0
 

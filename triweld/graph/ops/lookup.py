@@ -20,7 +20,7 @@ from triweld.graph.symbolic.indexing import (
     Shape,
     broadcast_index,
     broadcast_shapes,
-    counter,
+    counters,
     flatten,
 )
 from triweld.graph.types import TensorType
@@ -71,7 +71,7 @@ def walked_position(index: Value, at: Index, size: Size) -> Size | None:
 
 def _walked(x: Value, indices: Sequence[Value], shape: Shape) -> tuple[Index, list[Size | None]]:
     """An index into `shape`, and `walked_position` there for each axis of `x`."""
-    at = tuple(counter(f"axis{k}", size) for k, size in enumerate(shape))
+    at = counters(shape)
     return at, [
         walked_position(index, broadcast_index(at, index.shape), size)
         for index, size in zip(indices, x.shape)

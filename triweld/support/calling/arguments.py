@@ -11,7 +11,7 @@ import torch
 from triweld.support.calling.specs import InputSpec, SizeConditions, SizeSpec, names_in, value_of
 from triweld.support.errors import DTypeError, ShapeError, TriweldError, unknown
 
-_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Call(NamedTuple):
@@ -116,7 +116,7 @@ def sent_to(device: torch.device, x: torch.Tensor) -> torch.Tensor:
     """`x.to(device)`. A scalar goes to a GPU by a fill, which does not wait and can be recorded."""
     if x.ndim or not x.is_cpu or device.type != "cuda":
         return x.to(device)
-    bits = x.view(_INTEGER_OF_SIZE[x.itemsize])
+    bits = x.view(INTEGER_OF_SIZE[x.itemsize])
     return torch.full((), bits.item(), dtype=bits.dtype, device=device).view(x.dtype)
 
 
