@@ -12,8 +12,8 @@ class Report(Launches):
 
     def save(self, path: PathLike) -> None:
         """Write one HTML file that needs no other, with every launch and every listing whole."""
-        with replacing(path) as draft:
-            draft.write_text(as_html(self, is_whole=True), encoding="utf-8")
+        with replacing(path) as temporary:
+            temporary.write_text(as_html(self, is_whole=True), encoding="utf-8")
 
     def __str__(self) -> str:
         return as_text(self)
