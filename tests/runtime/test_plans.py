@@ -15,7 +15,7 @@ from triweld.runtime.cpu.processor import Processor
 READER = """
 import sys, torch
 from triweld.runtime import plan_text
-from triweld.runtime.constants import Setup
+from triweld.runtime.setup import Setup
 from triweld.runtime.cpu import lowering, toolchain
 from triweld.runtime.cpu.processor import Processor
 

@@ -29,11 +29,11 @@ from triweld.fusion.targets.target import ALIGNMENT, Target
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import dense_strides
-from triweld.runtime.constants import Setup
 from triweld.runtime.cuda.gpu import Gpu
 from triweld.runtime.interpreter.checking import is_checked
 from triweld.runtime.loader import HostFunction
 from triweld.runtime.plan import Plan
+from triweld.runtime.setup import Setup
 from triweld.support.compat.of_eager import matcher_of, numeric_settings, with_its_data
 from triweld.support.errors import TriweldError
 from triweld.support.flags import Flags

@@ -27,6 +27,7 @@ CHOICES: dict[str, Sequence[Any]] = {
     "mode": MODES,
     "tuning": (False, True),
     "specialise": (False, True),
+    "freezing": (None, False, True),
     "attention": ("auto", "kernel", "library"),
     "engine": ("auto", "native", "interpreter"),
     "gemm": ("auto", "triton", "library"),
@@ -54,6 +55,7 @@ class Options:
     convolution: str = "auto"
     tuning: bool = True
     specialise: bool = False
+    freezing: bool | None = None
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> Options:

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from triweld.compiler import Options, Pipeline
 from triweld.frontend.aten.decompositions import decompositions
+from triweld.frontend.fx.freezing import freeze, weights_among
 from triweld.frontend.fx.overlaps import OverlapGuard
 from triweld.frontend.fx.returned_views import return_views_of_inputs
 from triweld.frontend.fx.runner import GraphRunner
@@ -55,11 +56,17 @@ def through_autograd(
         return_views_of_inputs(graph)
         return boxed(compile_graph(graph, "forward"))
 
+    def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        if pipeline.options.freezing:
+            freeze(graph, weights_among(module, example_inputs))
+        return compile_forward(graph, inputs)
+
     guard_storage_offsets(module)
     route_higher_order_ops(module)
     route_attention(module, lambda node: route_of(node, pipeline.options, is_run), is_run)
     compiled = aot_autograd(
         fw_compiler=compile_forward,
+        inference_compiler=compile_inference,
         bw_compiler=lambda graph, inputs: boxed(compile_graph(graph, "backward")),
         partition_fn=partition_fn or functools.partial(partition, pipeline=pipeline),
         decompositions=decompositions(),

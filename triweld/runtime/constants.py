@@ -1,18 +1,17 @@
-"""A compiled program's copies of its constant inputs, and the work that is done on them once."""
+"""A compiled program's copies of its constant inputs."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
-from triweld.runtime.cuda.streams import Kept, is_only_recorded
-from triweld.runtime.loader import HostFunction
-from triweld.runtime.plan import Plan
+from triweld.runtime.cuda.streams import is_only_recorded
+from triweld.runtime.setup import Work
 from triweld.support.calling.arguments import INTEGER_OF_SIZE
-from triweld.support.compat.of_eager import numeric_settings, version_of
+from triweld.support.compat.of_eager import version_of
 
 
 class Constant:
@@ -52,34 +51,10 @@ class Constants:
 
     def __init__(self, values: dict[str, Constant]) -> None:
         self.values, self.copies = values, {name: x.copy for name, x in values.items()}
-        self.work: dict[Hashable, Any] = {}
+        self.work: Work = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Constants, (self.values,)
-
-
-class Setup:
-    """A plan's work on its constant inputs, which is done again only under other flags."""
-
-    def __init__(self, plan: Plan, loaded: Callable[[], HostFunction]) -> None:
-        assert plan.setup is not None
-        self._key, self._positions, self._loaded = plan.setup.key, plan.constant_inputs, loaded
-
-    def results(
-        self,
-        arguments: list[Any],
-        sizes: Mapping[str, int],
-        device: torch.device,
-        work: dict[Hashable, Any] | None,
-    ) -> list[torch.Tensor]:
-        """Plans with equal setups share them through `work`, which belongs to these constants."""
-        work = {} if work is None else work
-        if (kept := work.get(key := (self._key, device, numeric_settings()))) is None:
-            constants = [arguments[k] for k in self._positions]
-            kept = Kept(self._loaded()(constants.copy(), sizes, device), constants, device)
-            if not is_only_recorded(device):
-                work[key] = kept
-        return kept.on_the_current_stream()
 
 
 def _state_of(x: Any) -> Hashable:

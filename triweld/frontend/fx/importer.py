@@ -18,6 +18,7 @@ from triweld.frontend.aten import Decline, find_lowering, fitted
 from triweld.frontend.aten.table import broadcastable
 from triweld.frontend.fx.queries import (
     FRAGMENT,
+    FROZEN,
     SCALARS,
     example,
     is_library_call,
@@ -107,7 +108,8 @@ class Importer:
     def _input(self, node: Node) -> Value:
         traced = example(node)
         if isinstance(traced, torch.Tensor) and traced.device == self.device:
-            self.inputs[node] = Input(node.name, self._type(traced))
+            name, const = node.meta.get(FROZEN, node.name), FROZEN in node.meta
+            self.inputs[node] = Input(name, self._type(traced), const)
             return self.inputs[node]
         if isinstance(traced, torch.Tensor):
             dtype = torch.float64 if traced.is_floating_point() else torch.int64

@@ -19,6 +19,7 @@ from triweld.support.errors import PACKAGE_FOLDER, SourceLine
 aten = torch.ops.aten
 RESULT_COUNT = "triweld_result_count"  # in a forward's meta; its other outputs are for the backward
 FRAGMENT = "triweld_fragment"  # in a node's meta: the `Fragment` that it runs
+FROZEN = "triweld_frozen"  # in the meta of an input that is constant: its name in programs
 _METADATA = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _SIZE_CHECKS = (aten._assert_scalar, aten.sym_constrain_range, aten.sym_constrain_range_for_size)
 SCALARS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)

@@ -10,6 +10,7 @@ from triweld.graph.eager.evaluate import run_node
 from triweld.graph.nodes import Input, Literal, Node, Value, exact_key
 from triweld.graph.ops.creation import constant, fill_constant, iota, number_in, number_tensor
 from triweld.graph.ops.group import body_of
+from triweld.graph.ops.lookup import take
 from triweld.graph.ops.memory import Copy, alias, materialize
 from triweld.graph.ops.parts import Padded
 from triweld.graph.ops.patches import Window
@@ -19,6 +20,8 @@ from triweld.graph.passes.base import graph_pass
 from triweld.graph.passes.cleanup import dce
 from triweld.graph.program import Program, node_symbols
 from triweld.graph.symbolic.expressions import symbols_of
+
+LARGEST_KEPT_TABLE = 256 << 10  # bytes, of a value that is computed from next to nothing
 
 
 @graph_pass(level=1, built_in=True)
@@ -90,7 +93,7 @@ def split_constant_work(program: Program) -> tuple[Program, Program]:
 
 
 def known_values(program: Program) -> set[Value]:
-    """The values that are the same in every run, but for those that a kernel gets for nothing."""
+    """The values that are the same in every run, but for those that are better not stored."""
     fixed: set[Value] = {value for value in program.inputs if value.const}
     known_sizes = symbols_of(size for value in fixed for size in value.shape)
     in_registers: set[Value] = set()
@@ -102,10 +105,35 @@ def known_values(program: Program) -> set[Value]:
         if not (is_fixed and _is_pure(node, handed_out)):
             continue
         fixed.update(node.results)
-        is_light = isinstance(node.op, Pointwise | View) or node.op in (fill_constant, iota)
-        if is_light and in_registers.issuperset(operands):
+        if _is_light(node) and in_registers.issuperset(operands):
             in_registers.update(node.results)
-    return fixed - in_registers
+    return fixed - in_registers - _expansions(program, fixed)
+
+
+def _is_light(node: Node) -> bool:
+    """Whether a kernel can compute any element of its result where it needs it."""
+    return isinstance(node.op, Pointwise | View) or node.op in (fill_constant, iota, take)
+
+
+def _expansions(program: Program, fixed: set[Value]) -> set[Value]:
+    """The steps to each value that is much larger than its sources, as a dequantised weight is."""
+    light = [node for node in program if _is_light(node) and node.result in fixed]
+    sources: dict[Value, set[Value]] = {}
+    found: set[Value] = set()
+    for node in light:
+        y = node.result
+        sources[y] = set().union(*(sources.get(x, [x]) for x in node.operands))
+        is_large = _bytes(y) > 1.5 * sum(map(_bytes, sources[y])) + LARGEST_KEPT_TABLE
+        if node.operands[0] in found if is_plain_view(y) else is_large:
+            found.add(y)
+    for node in reversed(light):
+        if node.result in found:
+            found.update(sources.keys() & node.operands)
+    return found
+
+
+def _bytes(x: Value) -> int:
+    return x.type.numel * x.dtype.itemsize if isinstance(x.type.numel, int) else 0
 
 
 def _worth_caching(program: Program) -> list[Value]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,6 +37,8 @@ with needing(torch):
 
 # These two skip torch's dispatcher.
 empty_on_the_cpu, empty_on_the_current_gpu = _empty_strided_cpu, _empty_strided_cuda
+# How many writes to a tensor's storage torch has counted.
+version_of = operator.attrgetter("_version")
 is_profiling = torch.autograd._profiler_enabled
 # The module and the function in which a thread waits for autograd's own.
 WAIT_FOR_A_BACKWARD = "torch.autograd.graph", "_engine_run_backward"
@@ -109,11 +112,6 @@ def matcher_of_any(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 def base_of(view: torch.Tensor) -> Any:
     """The tensor that autograd knows `view` to be a view of, or None."""
     return view._base
-
-
-def version_of(x: torch.Tensor) -> int:
-    """How many writes to its storage torch has counted."""
-    return x._version
 
 
 def wraps_its_data(x: torch.Tensor) -> bool:

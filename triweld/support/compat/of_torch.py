@@ -173,6 +173,19 @@ def is_guardable(placeholder: torch.fx.Node) -> bool:
     return isinstance(traced, torch.Tensor) and kind.startswith(("LOCAL", "GLOBAL"))
 
 
+def is_of_a_module(placeholder: torch.fx.Node) -> bool:
+    """Whether an input of Dynamo's graph is a module's parameter or buffer."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    return getattr(getattr(source, "base", None), "member", None) in ("_parameters", "_buffers")
+
+
+def is_among(placeholder: torch.fx.Node, weights: Collection[int]) -> bool:
+    """Whether an input of AOTAutograd's graph is one of those arguments, or a held parameter."""
+    described: Any = placeholder.meta.get("desc")
+    kind = type(described).__name__
+    return kind == "ParamAOTInput" or (kind == "PlainAOTInput" and described.idx in weights)
+
+
 def guard_inputs(
     placeholders: Sequence[torch.fx.Node], holds: Callable[..., bool], otherwise: str
 ) -> None:

@@ -1,0 +1,106 @@
+"""Running a plan's setup once, and again only for other values of its inputs."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from triweld.runtime.cuda.streams import Kept, is_only_recorded
+from triweld.runtime.loader import HostFunction
+from triweld.runtime.plan import Plan
+from triweld.support.compat.of_eager import numeric_settings, version_of
+
+Work = dict[Hashable, Kept]  # the results of setups, for one value of each of their inputs
+
+
+class Setup:
+    """A plan's work on its constant inputs."""
+
+    def __init__(self, plan: Plan, loaded: Callable[[], HostFunction]) -> None:
+        setup = plan.setup
+        assert setup is not None
+        self._key, self._positions, self._loaded = setup.key, plan.constant_inputs, loaded
+        read = {x for launch in setup.launches for x in launch.tensors}
+        read |= {x.buffer for launch in setup.launches for x in launch.descriptors}
+        read |= {x for call in setup.torch_calls for x in call.operands}
+        self._read = [k for k, name in zip(self._positions, setup.inputs) if name in read]
+        self._sizes = list(setup.sizes)
+        code = setup.key, *(x.digest for x in setup.kernels), *setup.functions
+        self._by_weights = _OF_EQUAL_SETUPS.setdefault(code, _WorkByWeights())
+
+    def results(
+        self,
+        arguments: list[Any],
+        sizes: Mapping[str, int],
+        device: torch.device,
+        work: Work | None = None,
+    ) -> list[torch.Tensor]:
+        """`work` is the caller's for these constants. Without it they are frozen weights."""
+        if work is None:
+            work = self._by_weights.find([*map(arguments.__getitem__, self._read)], device)
+        key = self._key, device, numeric_settings(), *map(sizes.__getitem__, self._sizes)
+        constants = map(arguments.__getitem__, self._positions)
+        if (kept := work.get(key)) is None:
+            kept = Kept(self._loaded()([*constants], sizes, device), device)
+            if not is_only_recorded(device):
+                work[key] = kept
+        return kept.on_the_current_stream(constants)
+
+
+class _WorkByWeights:
+    """The work on each set of weights. It holds none of them, and goes when one of them does."""
+
+    def __init__(self) -> None:
+        self._watches: dict[tuple[int, ...], _Watch] = {}
+
+    def find(self, weights: Sequence[torch.Tensor], device: torch.device) -> Work:
+        """It is empty if they are new, or if torch has counted a write to one."""
+        watch = self._watches.get(key := tuple(map(id, weights)))
+        if watch is None or watch.state != watch.state_of(weights):
+            forget = _forgetting(weakref.ref(self), key)
+            recorded = watch.recorded if watch else {}
+            watch = self._watches[key] = _Watch(weights, forget, recorded)
+        if is_only_recorded(device):
+            watch.recorded[id(watch.work)] = watch.work
+        return watch.work
+
+
+class _Watch:
+    """Some weights as they were for `work`. A user's CUDA graph may still read what is `recorded`.
+
+    `forget` is called when a weight or its storage is freed, before another can get its address.
+    """
+
+    def __init__(
+        self,
+        weights: Sequence[torch.Tensor],
+        forget: Callable[[Any], None],
+        recorded: dict[int, Work],
+    ) -> None:
+        owners = (*weights, *(x.untyped_storage() for x in weights))
+        self._references = [weakref.ref(x, forget) for x in owners]
+        self._has_a_version = [not x.is_inference() for x in weights]
+        self.state, self.recorded = self.state_of(weights), recorded
+        self.work: Work = {}
+
+    def state_of(self, weights: Sequence[torch.Tensor]) -> list[int]:
+        counted = itertools.compress(weights, self._has_a_version)
+        return [*map(torch.Tensor.data_ptr, weights), *map(version_of, counted)]
+
+
+def _forgetting(owner: weakref.ref[_WorkByWeights], key: tuple[int, ...]) -> Callable[[Any], None]:
+    def forget(_: Any) -> None:
+        if (table := owner()) is not None:
+            table._watches.pop(key, None)
+
+    return forget
+
+
+# Plans for other sizes, also of other graphs, mostly do the same with the weights.
+_OF_EQUAL_SETUPS: weakref.WeakValueDictionary[Hashable, _WorkByWeights] = (
+    weakref.WeakValueDictionary()
+)
