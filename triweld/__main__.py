@@ -75,6 +75,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command("export", "commands:export", "write a module that needs no Triweld", reading)
     add("module", metavar="MODULE.py", help="the file to write; its tensors go beside it")
+    add("--cpu", action="append", metavar="MARCH", help="a CPU to hold machine code for")
 
     add = command("cache", "commands:cache", "show the disk cache's folder and size, or clear it")
     add("action", nargs="?", choices=["clear"], help="remove every entry")

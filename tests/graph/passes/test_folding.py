@@ -74,4 +74,5 @@ def split(text):
     ],
 )
 def test_work_runs_once_if_it_is_the_same_in_each_run_and_not_free(text, once, each_run):
-    assert split(text) == [once, each_run]
+    stored = ["materialize"] if once else []
+    assert split(text) == [once + stored, each_run]

@@ -1,6 +1,7 @@
-"""A module that is exported for the CPU needs only torch and a C compiler."""
+"""A module that is exported for the CPU needs only torch, or on another chip a C compiler too."""
 
 import os
+import platform
 import runpy
 import subprocess
 import sys
@@ -37,11 +38,12 @@ def program():
     return b.build([y.softmax(-1), b.sort(y.sum(1))])
 
 
-def test_it_runs_without_triweld_at_any_size(tmp_path):
+def test_it_runs_without_triweld_or_a_compiler_at_any_size(tmp_path):
     tw.export(built := program(), tmp_path / "model.py", target="cpu")
     inputs = [(torch.randint(30, (n, 12)), torch.randn(16)) for n in (0, 1, 37)]
     torch.save(inputs, tmp_path / "inputs.pt")
-    subprocess.run([sys.executable, "-c", SCRIPT], cwd=tmp_path, check=True)
+    bare = os.environ | {"CC": "no-such-compiler", "TRIWELD_CACHE_DIR": str(tmp_path / "empty")}
+    subprocess.run([sys.executable, "-c", SCRIPT], cwd=tmp_path, env=bare, check=True)
     want = [tw.evaluate(built, *each) for each in inputs]
     torch.testing.assert_close(torch.load(tmp_path / "outputs.pt"), want, rtol=1e-4, atol=1e-4)
 
@@ -75,7 +77,7 @@ def test_modules_keep_their_own_parameters_which_may_be_replaced(tmp_path):
 def test_its_errors_name_their_causes(tmp_path, monkeypatch):
     b = tw.NetBuilder()
     picked = b.gather(b.create_input("float32", (4,)), b.create_input("int64", (2,)), axis=0)
-    tw.export(b.build(picked), file := str(tmp_path / "model.py"), target="cpu")
+    tw.export(b.build(picked), file := str(tmp_path / "model.py"), target="cpu", cpus=[])
     forward = runpy.run_path(file)["forward"]
     with pytest.raises(ValueError, match="out of"):
         forward(torch.ones(4), torch.tensor([0, 4]))
@@ -84,3 +86,31 @@ def test_its_errors_name_their_causes(tmp_path, monkeypatch):
     monkeypatch.setitem(os.environ, "CC", "no-such-compiler")
     with pytest.raises(ImportError, match="needs a C compiler"):
         runpy.run_path(file)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86 chips")
+def test_it_takes_the_first_code_that_the_cpu_runs_or_says_what_is_missing(tmp_path, monkeypatch):
+    built, x = tw.parse("x: f32[40]; return exp(x)"), torch.randn(40)
+    # No current chip has the XOP of AMD's Excavator.
+    for name, cpus in {"both": ["bdver4", "x86-64"], "other": ["bdver4"]}.items():
+        tw.export(built, tmp_path / f"{name}.py", target="cpu", cpus=cpus)
+    torch.testing.assert_close(imported(tmp_path / "other.py").forward(x), x.exp())
+    monkeypatch.setenv("CC", "no-such-compiler")
+    torch.testing.assert_close(imported(tmp_path / "both.py").forward(x), x.exp())
+    with pytest.raises(ImportError, match=r"needs a C compiler; its code for bdver4 needs .*xop"):
+        imported(tmp_path / "other.py")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"target": "cpu", "cpus": "haswell"}, "cpus is a list of names"),
+        ({"target": "cpu", "cpus": ["haswell -ffast-math"]}, "cpus is a list of names"),
+        ({"target": "cpu", "cpus": ["pentium9"]}, "pentium9"),
+        ({"target": "sm_90", "cpus": ["haswell"]}, 'cpus is for the target "cpu"'),
+    ],
+)
+def test_bad_cpus_are_refused_and_nothing_is_written(tmp_path, options, cause):
+    with pytest.raises(tw.TriweldError, match=cause):
+        tw.export(tw.parse("x: f32[40]; return exp(x)"), tmp_path / "model.py", **options)
+    assert not list(tmp_path.iterdir())

@@ -24,6 +24,7 @@ from triweld.runtime.loader import DirectFunction, direct_function
 from triweld.runtime.plan import KernelSource, Plan
 
 TIMING_SECONDS, TIMING_ATTEMPTS, MOST_WAITING = 0.004, 3, 0.05
+_SHARED: set[ctypes.CDLL] = set()  # kernels hold only their addresses, so these stay loaded
 
 
 class Processor:
@@ -34,7 +35,6 @@ class Processor:
 
     def __init__(self, toolchain: Toolchain) -> None:
         self.toolchain = toolchain
-        self._shared: set[ctypes.CDLL] = set()  # these stay loaded
 
     def seconds(self, work: Callable[[], object]) -> float:
         """The least of the runs in a few milliseconds, or infinity if they had to share cores.
@@ -86,7 +86,7 @@ class Processor:
     def shared_library(
         self, source: str, flags: Sequence[str], binaries: dict[str, Any] | None = None
     ) -> ctypes.CDLL:
-        self._shared.add(library := self.toolchain.library(source, flags, binaries))
+        _SHARED.add(library := self.toolchain.library(source, flags, binaries))
         return library
 
 

@@ -100,7 +100,7 @@ def opt(given: Namespace) -> int:
 def export(given: Namespace) -> int:
     beside = os.path.splitext(given.module)[0] + TENSORS_SUFFIX
     program = _as_program(_subject(given, as_device("cpu"), given.module, beside), given)
-    export_program(program, given.module, sizes=dict(given.size), **_options(given))
+    export_program(program, given.module, sizes=dict(given.size), cpus=given.cpu, **_options(given))
     return 0
 
 

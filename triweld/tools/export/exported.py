@@ -9,6 +9,7 @@ The parts for each kind of chip are imported when they are needed, since a modul
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ class Contents(NamedTuple):
     ranges: Mapping[str, range]
     plans: Sequence[Plan]
     relies_on: Mapping[str, bool]
+    prebuilt: Sequence[Any] = ()  # machine code for some CPUs
     tensors_file: str | None = None  # beside the module, with the parameters and the constants
     checksum: int = 0
 
@@ -104,7 +106,8 @@ class ExportedProgram(Caller):
 
     def _function(self, position: int, device: torch.device) -> Loaded:
         if (key := (position, device)) not in self._loaded:
-            load = _on_a_cpu if self._is_for_the_cpu else _on_a_gpu
+            on_a_cpu = functools.partial(_on_a_cpu, prebuilt=self._contents.prebuilt)
+            load = on_a_cpu if self._is_for_the_cpu else _on_a_gpu
             self._loaded[key] = load(self._plans[position], device)
         return self._loaded[key]
 
@@ -129,13 +132,23 @@ def _dense_and_aligned(x: Any) -> Any:
     return x if is_ready else x.clone(memory_format=torch.contiguous_format)
 
 
-def _on_a_cpu(plan: Plan, device: torch.device) -> Loaded:
+def _on_a_cpu(plan: Plan, device: torch.device, prebuilt: Sequence[Any]) -> Loaded:
+    """With the first machine code that this CPU can run, or else built from the plan's C."""
     from triweld.runtime.cpu.building import HOW_TO_INSTALL
     from triweld.runtime.cpu.processor import Processor
     from triweld.runtime.cpu.toolchain import find_toolchain
+    from triweld.tools.export.prebuilt import Prebuilt
 
+    causes = []
+    for each in map(Prebuilt._make, prebuilt):
+        try:
+            if not (lacking := each.lacking):
+                return Processor(each).load(plan)  # type: ignore[arg-type]
+            causes.append(f"its code for {each.cpu} needs {', '.join(lacking)}")
+        except TriweldError as error:  # such as a C library that is too old
+            causes.append(f"of its code for {each.cpu}, {error}")
     if (toolchain := find_toolchain()) is None:
-        raise ImportError(f"this module needs a C compiler; {HOW_TO_INSTALL}")
+        raise ImportError("; ".join(["this module needs a C compiler", *causes, HOW_TO_INSTALL]))
     return Processor(toolchain).load(plan)
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,10 +19,11 @@ from triweld.codegen_triton.host.planning import plan_of
 from triweld.compiler import CompiledProgram, Options, Pipeline
 from triweld.compiler.choosing.chooser import Chooser
 from triweld.compiler.choosing.estimates import is_a_convolution
+from triweld.compiler.general import bounds_of
 from triweld.compiler.variants import Variant
 from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.fusion.targets.cpu import CpuTarget
-from triweld.fusion.targets.target import ALIGNMENT, Target
+from triweld.fusion.targets.target import Target
 from triweld.graph.eager.interface import Interface
 from triweld.graph.nodes import Node
 from triweld.graph.ops.calls import CALLS, display_name
@@ -47,6 +48,7 @@ from triweld.tools.arguments import check_size_names, fastest_device, uncompiled
 from triweld.tools.export import stand_ins
 from triweld.tools.export.embedding import embedded
 from triweld.tools.export.exported import Contents
+from triweld.tools.export.machine_code import prebuilt_for
 
 STRICTEST = Flags(tf32=False, tf32_convolutions=False, deterministic=True)
 ANY_SIZE = range(2**31)
@@ -60,12 +62,13 @@ def export(
     /,
     *,
     sizes: Mapping[str, int | range] | None = None,
+    cpus: Sequence[str] | None = None,
     **options: Any,
 ) -> None:
     """Write the module `path`, whose `forward` runs the program, and its tensors beside it.
 
     `sizes` gives the largest value of a named size, or a range of its values. The module is for a
-    GPU unless `target` is "cpu".
+    GPU unless `target` is "cpu". It then holds machine code for `cpus`, or else for this machine.
     """
     program, options = uncompiled(program, options)
     with accessing(path, "write") as file:
@@ -76,13 +79,15 @@ def export(
     if is_for_the_cpu := isinstance(target, CpuTarget):
         # The module is built where it is imported, perhaps on a CPU without bf16 instructions.
         device, target = torch.device("cpu"), dataclasses.replace(target, has_bf16_dot=False)
+    elif cpus is not None:
+        raise TriweldError(f'cpus is for the target "cpu", and this module is for {target.name}')
     interface, pipeline = Interface(program), Pipeline(dataclasses.replace(given, target=target))
     ranges = _ranges(interface, sizes or {})
     if unset := interface.read.keys() - program.parameters.keys():
         raise TriweldError(f"the parameter {min(unset)!r} has no value to export")
 
     typical = {name: ranges[name][-1] for name in sizes or {}}
-    bounds = {name: _bounds(allowed) for name, allowed in ranges.items()}
+    bounds = {name: bounds_of(allowed) for name, allowed in ranges.items()}
     simplified = pipeline.simplify(interface.core)
 
     def planned(flags: Flags) -> Module:
@@ -97,7 +102,8 @@ def export(
     if relies_on := _flags_relied_on(modules[0]):
         modules.append(planned(STRICTEST))
     plans = [_with_binaries(_plan_of(module), is_for_the_cpu) for module in modules]
-    _write(program, Contents(interface.spec, ranges, plans, relies_on), target, file)
+    prebuilt = prebuilt_for(cpus, plans) if is_for_the_cpu else []
+    _write(program, Contents(interface.spec, ranges, plans, relies_on, prebuilt), target, file)
 
 
 def _ranges(interface: Interface, given: Mapping[str, int | range]) -> dict[str, range]:
@@ -114,12 +120,6 @@ def _ranges(interface: Interface, given: Mapping[str, int | range]) -> dict[str,
             raise TriweldError(message)
         ranges[name] = span
     return ranges
-
-
-def _bounds(allowed: range) -> tuple[int, int]:
-    """The ends for a `Specialisation`, where a top that 16 divides says that it divides all."""
-    would_mislead = allowed[-1] % ALIGNMENT == 0 and any(n % ALIGNMENT for n in allowed[:2])
-    return allowed[0], allowed[-1] + would_mislead
 
 
 def _flags_relied_on(module: Module) -> dict[str, bool]:
