@@ -124,6 +124,16 @@ def test_int_mm_is_exact_beyond_fp32(transposed, every_engine):
     assert want[0, 0] > 2**25 and torch.equal(compiled(torch._int_mm)(x, y).cpu(), want)
 
 
+@pytest.mark.skipif(
+    DEVICE.type == "cuda" or torch.__version__ < "2.12", reason="torch takes no uint8 there"
+)
+def test_int_mm_takes_unsigned_activations(every_engine):
+    x, y = torch.randint(256, (19, 1100), dtype=torch.uint8), sample(24, 1100, dtype=torch.int8).T
+    x[0], x[1], y[:, 0] = 255, 0, -128
+    got = compiled(torch._int_mm, fallback="error")(x, y)
+    assert torch.equal(got, (x.long() @ y.long()).int())
+
+
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the compiled code has run on the GPU itself")
 @pytest.mark.parametrize("dtype", [E4M3, torch.int8], ids=str)
 def test_large_tiles_by_tma(dtype, simulated):

@@ -83,7 +83,8 @@ class Bounds:
         """The bounds beyond which a tile holds that number."""
         if node.kind == "view":
             return _moved(self._padding(node.operands[0], number), node)
-        if node.kind in _KEEP_ZEROS and number in (0, math.inf, -math.inf):
+        keeps_it = node.kind in _KEEP_ZEROS and number in (0, math.inf, -math.inf)
+        if keeps_it or (node.kind, number) == ("trunci", 0):
             return self._padding(node.operands[0], number)
         if node.kind in ("load", "select") and node.operands[2].is_constant(number):
             return self.of_mask[node.operands[node.kind == "load"]]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from triweld.codegen_c.bounds import Bounds
 from triweld.codegen_c.facts import Facts, Interval
-from triweld.codegen_c.ir import Function, Node, seen_through, through_views
+from triweld.codegen_c.ir import Function, Node, bits, seen_through, through_views
 from triweld.codegen_c.lanes import ORIGIN, ZERO, Coordinate, Lanes, Term, counter_name
 from triweld.codegen_c.layout import Layout
 from triweld.codegen_c.nest import block, extent, nest_code
@@ -107,7 +107,7 @@ class _Printer:
         panels = self.storage.panels.get(dot)
         matrices += [self._matrix(right, scalars, panels), self._matrix(result, scalars)]
         sides = {"left": through_views(left)[0], "right": through_views(right)[0]}
-        narrow = (k for k, x in sides.items() if x.type == "bf16" and x not in self.storage.stored)
+        narrow = (k for k, x in sides.items() if bits(x.type) < 32 and x not in self.storage.stored)
         call = [
             f"call->multiply_{dot.attribute}(&(Product){{",
             f"    {counts}, .adds = {int(not start.is_constant(0))},",

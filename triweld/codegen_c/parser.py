@@ -211,8 +211,15 @@ class _Parser:
         if (combiner := _single_op(region)) is None:
             raise unsupported(f"a reduction that combines with {_listed(region)}")
         reduction = Combination(combiner, statement.number("axis"))
-        result = statement._replace(text=last_line).result
-        return self._add("reduce", *result, statement.operands, reduction)
+        (type, shape), (tile,) = statement._replace(text=last_line).result, statement.operands
+        if (combiner, type) == ("addi", "i64") and _sum_fits_32_bits(tile, reduction.axis):
+            is_widened = tile.kind != "select" and tile.operands[0].type == "i32"
+            terms = (
+                tile.operands[0] if is_widened else self._add("trunci", "i32", tile.shape, [tile])
+            )
+            total = self._add("reduce", "i32", shape, [terms], reduction)
+            return self._add("extsi", type, shape, [total])
+        return self._add("reduce", type, shape, [tile], reduction)
 
     def _scan(self, statement: _Statement) -> Node:
         (region, _), tiles, axis = self._region(), statement.operands, statement.number("axis")
@@ -241,8 +248,10 @@ class _Parser:
     def _dot(self, statement: _Statement) -> Node:
         left, right, start = statement.operands
         type, shape = statement.result
-        if len(shape) != 2 or type not in ("f32", "f64"):
+        if len(shape) != 2 or type not in ("f32", "f64", "i32"):
             raise unsupported(f"a GEMM of {len(shape)} axes in {type}")
+        if type == "i32":
+            return self._add("dot", type, shape, [left, right, start], "i8")
         if not right.is_constant(1):
             is_paired = self.has_bf16_dot and left.type == "bf16" and min(shape) > NARROWEST_DOT
             return self._add(
@@ -290,6 +299,16 @@ def _single_op(region: Region) -> str | None:
     return (
         region.body[0].kind if is_single and region.body[0].operands == region.parameters else None
     )
+
+
+def _sum_fits_32_bits(tile: Node, axis: int) -> bool:
+    """Whether its terms were widened from so few bits, or are zeros under a mask."""
+    count = tile.shape[axis]
+    while tile.kind in ("extsi", "extui", "select"):
+        if tile.kind == "select" and not tile.operands[2].is_constant(0):
+            return False
+        tile = tile.operands[tile.kind == "select"]
+    return count << bits(tile.type) <= 1 << 31
 
 
 def _listed(region: Region) -> str:

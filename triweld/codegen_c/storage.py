@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from triweld.codegen_c.bounds import Bound, Bounds
-from triweld.codegen_c.ir import WRITES, Axes, Function, Node, seen_through, through_views
+from triweld.codegen_c.ir import WRITES, Axes, Function, Node, bits, seen_through, through_views
 from triweld.codegen_c.panels import Panels, panels_of
 
 ALWAYS_STORED = ("copy", "carried", "reduce", "scan", "dot")
@@ -100,7 +100,7 @@ class Storage:
     def _has_whole_rows(self, dot: Node, depth: frozenset[Bound]) -> bool:
         """Whether each row of the left operand is contiguous or zero, as in a convolution."""
         left = dot.operands[0]
-        if left.kind != "load" or not left.type == dot.attribute != "bf16":
+        if left.kind != "load" or left.type != dot.attribute or bits(left.type) < 32:
             return False
         (offset, mask, other), (rows, columns) = left.operands, left.shape
         is_contiguous = self.facts[offset].steps[1] == 1 and 1 not in self.facts[offset].bends

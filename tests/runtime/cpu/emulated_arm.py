@@ -6,6 +6,7 @@ import subprocess
 
 import torch
 
+from triweld.runtime.cpu.launching import GEMM_LIBRARIES
 from triweld.runtime.cpu.lowering import INCLUDE, lowered
 from triweld.runtime.cpu.toolchain import FLAGS
 from triweld.runtime.host import TritonHost
@@ -16,12 +17,13 @@ COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 DRIVER = """
 #include <stdio.h>
 #include <stdlib.h>
-Multiply multiply_32, multiply_64;
+Multiply multiply_f32, multiply_f64, multiply_i8;
 i64 word(void) { i64 x; return fread(&x, 8, 1, stdin) ? x : -2; }
 int main(void) {
     Call *call = calloc(1, 8192);
     i64 sizes[512], count = 0;
-    *call = (Call){.multiply_f32 = multiply_32, .multiply_f64 = multiply_64, .programs = word()};
+    *call = (Call){.multiply_f32 = multiply_f32, .multiply_f64 = multiply_f64, .programs = word()};
+    call->multiply_i8 = multiply_i8;
     for (; (sizes[count] = word()) != -2; count++) {
         call->arguments[count] = sizes[count] < 0 ? word() : (i64)malloc(sizes[count]);
         if (sizes[count] > 0) fread((void *)call->arguments[count], sizes[count], 1, stdin);
@@ -47,12 +49,12 @@ class Arm:
         self.folder, self.launches = folder, 0
         self.gemms = [
             _build(
-                f'#define REAL_BITS {bits}\n#define multiply multiply_{bits}\n#include "gemm.c"\n',
-                folder / f"gemm{bits}.o",
+                f"#define multiply multiply_{real}\n{GEMM_LIBRARIES[real][0]}",
+                folder / f"gemm_{real}.o",
                 "-c",
                 "-ffp-contract=fast",
             )
-            for bits in (32, 64)
+            for real in ("f32", "f64", "i8")
         ]
 
     def load(self, plan):

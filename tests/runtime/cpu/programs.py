@@ -35,12 +35,18 @@ def products(x):
     return F.gelu(x @ x.T / 8), x.T @ x / 8, *few, x.double() @ x.double().T
 
 
+def products_of_bytes(x):
+    codes = (x * 40).clamp(-128, 127).to(torch.int8)
+    return torch._int_mm(codes, codes.T), torch._int_mm(codes.T[:3], codes)
+
+
 def attention(x):
     heads = x[None, None, :, :24]
     return F.scaled_dot_product_attention(heads, heads / 2, heads, is_causal=True)
 
 
 PROGRAMS = [every_dtype, functions, rows_and_columns, views, lookups, products, attention]
+PROGRAMS += [products_of_bytes]
 
 
 def check(function, **options):

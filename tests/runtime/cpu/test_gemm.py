@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import struct
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 import triweld as tw
 from tests.helpers import assert_same, compiled
 from triweld.fusion.targets.cpu import this_cpu
+from triweld.graph.ops.panels import to_panels
 from triweld.runtime.cpu.launching import GEMM_LIBRARIES
 from triweld.runtime.cpu.processor import Processor
 from triweld.runtime.cpu.toolchain import find_toolchain
@@ -44,6 +46,38 @@ def test_every_form_is_exact_and_stays_inside_its_memory(layouts, dtype):
         multiply(struct.pack("4i9q3i2q", m, n, k, adds, *matrices, *[0] * 5), end)
         assert torch.equal(whole, want), (m, n, k)
     assert not scratch[:64].any() and not scratch[-64:].any()
+
+
+@pytest.mark.parametrize("chip", ["native", "alderlake", "x86-64-v3", "x86-64"])
+@pytest.mark.parametrize("real", ["i8", "bf16", "f32"])
+@pytest.mark.sampled(4)
+def test_words_and_panels_are_exact_for_each_width_of_vector(real, chip, monkeypatch):
+    flag = {"alderlake": "avx_vnni", "x86-64-v3": "avx2", "x86-64": "sse2"}.get(chip, "")
+    if flag not in Path("/proc/cpuinfo").read_text():
+        pytest.skip(f"this CPU does not run {chip}")
+    monkeypatch.setenv("CC", f"cc -march={chip}")
+    multiply = Processor(find_toolchain()).shared_library(*GEMM_LIBRARIES[real]).multiply
+    (dtype,) = (dtype for dtype, name in DTYPES.items() if name == real)
+    wide, most = (torch.int32, 128) if real == "i8" else (torch.float32, 4)
+    scratch, group = torch.zeros(PACKING_BYTES, dtype=torch.uint8), 4 // dtype.itemsize
+    shapes = itertools.product([1, 7, 37], [1, 16, 150], [1, 7, 68, 1100])
+    forms = itertools.product([dtype, wide], [False, True])  # a tile holds 32 bits; transposed
+    for (m, n, k), (held, flips) in itertools.product([*shapes, (530, 70, 72)], forms):
+        x, y = (torch.randint(-most, most, shape).to(held) for shape in ((m, k), (k, n)))
+        x, y = (z.T.contiguous().T if flips else z for z in (x, y))
+        rights = [(y, *y.stride(), 0)]
+        for width in (16, 64) if held == dtype and k % group == 0 else ():
+            panels = to_panels.reference(y, width=width, group=group).contiguous()
+            rights.append((panels, width, 1, k // group * width))
+        for right, *strides, panel_stride in rights:
+            whole, result = laid_out(m, n, "n", wide)
+            want = whole.clone()
+            want[:m, :n] += (x.double() @ y.double()).to(wide)
+            words = x.data_ptr(), *x.stride(), right.data_ptr(), *strides, result.data_ptr()
+            facts = *result.stride(), held == dtype, held == dtype, 0, 0, panel_stride
+            end = ctypes.c_void_p(scratch.data_ptr() + PACKING_BYTES)
+            multiply(struct.pack("4i9q3i2q", m, n, k, 1, *words, *facts), end)
+            assert torch.equal(whole, want), (m, n, k, held, flips, panel_stride)
 
 
 @pytest.mark.parametrize("shape", [(1, 900, 700), (700, 1100, 300), (40, 30, 5000)])
@@ -90,8 +124,9 @@ def test_symbolic_sizes_bound_the_loops_so_that_no_operand_is_copied():
     assert_same(compiled(layer, dynamic=True)(*inputs), layer(*inputs), atol=1e-3)
 
 
-def with_a_known_weight(x, w, result="matmul(x, w, transpose_y=True)"):
+def with_a_known_weight(x, w, dtype):
     """The program, and the C of each kernel that a call launches."""
+    result = f"matmul(x, w, transpose_y=True, dtype={DTYPES.get(dtype, 'i32')})"
     types = [f"{DTYPES[z.dtype]}{list(z.shape)}" for z in (x, w)]
     program = tw.parse(f"def layer(x: {types[0]}, w: const[{types[1]}]):\n    return {result}")
     return program, [kernel.c_source for kernel in tw.explain(program, target="cpu").steps]
@@ -106,14 +141,16 @@ def with_a_known_weight(x, w, result="matmul(x, w, transpose_y=True)"):
         (20, 67, 300, torch.float64),
         (1, 40, 600, torch.bfloat16),
         (45, 150, 70, torch.bfloat16),
+        (3, 150, 2200, torch.int8),
     ],
 )
 def test_a_known_weight_is_read_from_panels(m, n, k, dtype):
     x, w = (torch.randint(-3, 4, (rows, k)).to(dtype) for rows in (m, n))
-    program, sources = with_a_known_weight(x, w)
-    if dtype != torch.bfloat16 or this_cpu().has_bf16_dot:
+    summed = dtype if dtype.is_floating_point else torch.int32
+    program, sources = with_a_known_weight(x, w, summed)
+    if dtype.itemsize >= 4 or this_cpu().multiplies_in_words(dtype):
         assert ".right = {argument" in sources[-1] and ".panel_stride" in sources[-1]
-    assert torch.equal(tw.compile(program)(x, w), (x.double() @ w.double().T).to(dtype))
+    assert torch.equal(tw.compile(program)(x, w), (x.double() @ w.double().T).to(summed))
 
 
 @pytest.mark.parametrize("engine", ["native", "interpreter"])

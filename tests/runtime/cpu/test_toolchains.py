@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,9 @@ import torch
 import triweld as tw
 from tests.runtime.cpu import emulated_arm
 from tests.runtime.cpu.programs import PROGRAMS, check
+from triweld.runtime.cpu.building import FLAGS
+from triweld.runtime.cpu.launching import GEMM_LIBRARIES
+from triweld.runtime.cpu.lowering import INCLUDE
 from triweld.runtime.cpu.toolchain import Toolchain
 
 IS_X86 = platform.machine() == "x86_64"
@@ -140,3 +144,13 @@ def test_address_sanitizer_would_notice_one_element_too_many():
         "run(x)",
     )
     assert "heap-buffer-overflow" in done.stderr
+
+
+@pytest.mark.parametrize(("real", "chip"), [("f32", "haswell"), ("i8", "cascadelake")])
+def test_gcc_keeps_a_gemm_s_sums_in_registers(real, chip):
+    require("gcc", "x86_64-linux-gnu-gcc")
+    command = ["gcc", *FLAGS, f"-march={chip}", "-I", INCLUDE, "-S", "-o", "-", "-xc", "-"]
+    code = subprocess.check_output(command, input=GEMM_LIBRARIES[real][0], text=True)
+    blocks = re.findall(r"^block_6_\w+:(.*?)\.cfi_endproc", code, re.M | re.S)
+    spills = [x for x in "".join(blocks).splitlines() if re.search(r"\(%r[sb]p", x) and "mm" in x]
+    assert blocks and not [x for x in spills if re.search("[yz]mm", x)]

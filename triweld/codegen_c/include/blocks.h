@@ -1,6 +1,7 @@
 // What the GEMMs share: a block of ROWS by VECTORS registers, which sums over a slice of the depth.
 //
-// With REAL_BITS of 16, each `real` of an operand is a pair of bf16, and the sums are fp32.
+// With REAL_BITS of 16, each `real` of an operand is a pair of bf16, and the sums are fp32. With 8,
+// it is four bytes, unsigned on the left and signed on the right, and the sums are integers.
 #pragma once
 #include "memory.h"
 #undef EACH_LANE
@@ -8,7 +9,11 @@
 #if REAL_BITS != 64
 #define FUSED_MULTIPLY_ADD "vfmadd231ps"
 #define EACH_LANE EACH_32_BITS
+#if REAL_BITS == 8
+typedef i32 real;
+#else
 typedef f32 real;
+#endif
 typedef i32 indices __attribute__((vector_size(VECTOR_BYTES)));
 #else
 #define FUSED_MULTIPLY_ADD "vfmadd231pd"
@@ -33,6 +38,7 @@ typedef vector in_memory __attribute__((aligned(REAL_BYTES), may_alias));
 #define DEPTH (VECTOR_BYTES == 64 ? 128 : 1024 / REAL_BYTES)  // so that L1 holds a panel
 #define STORED_DEPTH 512  // of a panel that needs no packing, and streams from L2
 #define HEIGHT (86 * ROWS)  // of the left operand's packed part, which L2 holds
+#define SIGN_BITS 0x80808080  // of four bytes
 #define UNROLLED _Pragma("GCC unroll 16")
 
 typedef struct {
@@ -49,13 +55,34 @@ INLINE Matrix from(Matrix m, i64 row, i64 column) {
 }
 INLINE Matrix transposed(Matrix m) { return (Matrix){m.start, m.column_stride, m.row_stride}; }
 
+// The depth of the fewest slices of at most `most`, in whole vectors and about equal.
+INLINE i32 even_slice(i32 depth, i32 most) {
+    const i32 slices = (depth + most - 1) / most;
+    return ((depth + slices - 1) / slices + WIDTH - 1) / WIDTH * WIDTH;
+}
+
 // It copies bits, since a pair of bf16 may look like a signalling NaN.
 #define SAME(lane, x) x
 INLINE vector splat(real x) { return (vector){EACH_LANE(SAME, x)}; }
 
 // Left to itself, gcc loads all of a step's operands first, and then runs out of registers.
 INLINE vector add_product(vector sum, vector a, vector b) {
-#if REAL_BITS == 16 && defined(__AVX512BF16__)
+#if REAL_BITS == 8 && defined(__AVX512VNNI__) && VECTOR_BYTES == 64
+    __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#elif REAL_BITS == 8 && defined(__AVXVNNI__) && VECTOR_BYTES == 32
+    __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#elif REAL_BITS == 8 && VECTOR_BYTES > 16
+    typedef i16 halves __attribute__((vector_size(VECTOR_BYTES)));
+    vector even, odd;
+    __asm__("vpmaddwd %2, %1, %0" : "=v"(even) : "v"(a & 0xff00ff), "v"((halves)b << 8 >> 8));
+    __asm__("vpmaddwd %2, %1, %0" : "=v"(odd) : "v"(a >> 8 & 0xff00ff), "v"((halves)b >> 8));
+    return sum + even + odd;
+#elif REAL_BITS == 8
+    UNROLLED for (i32 low = 0; low < 32; low += 8) sum += (a >> low & 0xff) * (b << 24 - low >> 24);
+    return sum;
+#elif REAL_BITS == 16 && defined(__AVX512BF16__)
     __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 #elif REAL_BITS == 16
@@ -76,30 +103,36 @@ typedef struct {
     const real **lines, **end, **idle;  // a list of cache lines, and one for when that has run out
     const char *stream;                 // or, with no list, the memory from here on
     i64 step;                           // in bytes
+    const real *excess;                 // for bytes: what each column's sums are too large by
 } Ahead;
 
 INLINE void block(const i32 rows, const i32 vectors, const i32 is_listed, const Product *p,
                   Ahead *ahead) {
     vector sums[ROWS][VECTORS];
-    const real *left[ROWS], *right = p->right.start;
+    const real *left[ROWS], *right = p->right.start, *next = p->left.start;
+    const real *to_come = p->result.start;
     UNROLLED for (i32 r = 0; r < rows; r++) {
-        const i32 row = MINIMUM(r, p->rows - 1);
-        left[r] = at(p->left, row, 0) + (p->left_rows ? p->left_rows[row] : 0);
+        left[r] = next;
+        next += p->left.row_stride;
         UNROLLED for (i32 v = 0; v < vectors; v++) sums[r][v] = (vector){0};
-        UNROLLED for (i32 c = 0; c < vectors * WIDTH; c += LINE)
-            __builtin_prefetch((real *)p->result.start + r * p->result.row_stride + c, 1);
+        UNROLLED for (i32 c = 0; c < vectors * WIDTH; c += LINE) __builtin_prefetch(to_come + c, 1);
+        to_come += p->result.row_stride;
     }
+    if (p->left_rows)
+        UNROLLED for (i32 r = 0; r < rows; r++) left[r] += p->left_rows[r < rows - 1 ? r : p->rows - 1];
+    if (p->rows < rows) left[rows - 1] = left[0];
+    UNROLLED for (i32 r = 0; r < rows; r++) __asm__("" : "+r"(left[r]));
     const i64 left_step = p->left.column_stride, right_step = p->right.row_stride;
     const real **line = ahead->lines < ahead->end ? ahead->lines : ahead->idle;
-    const real *end = right + p->depth * right_step;
     const char *stream = ahead->stream;
     const i64 step = ahead->step;
-    i64 k = 0;
+    i64 k = 0, done = 0, depth = p->depth;
 #pragma GCC unroll 2
     do {
         vector row[VECTORS];
-        __builtin_prefetch(is_listed ? (const char *)*line++ : stream, 0, 2);
-        if (!is_listed && vectors * WIDTH > 2 * LINE) __builtin_prefetch(stream + 64, 0, 2);
+        if (is_listed) __builtin_prefetch(*line++, 0, 2);
+        else UNROLLED for (i32 c = 0; c < vectors * VECTOR_BYTES; c += 64)
+            __builtin_prefetch(stream + c, 0, 2);
         UNROLLED for (i32 v = 0; v < vectors; v++) row[v] = VECTOR_AT(right + v * WIDTH);
         UNROLLED for (i32 r = 0; r < rows; r++)
             UNROLLED for (i32 v = 0; v < vectors; v++)
@@ -108,23 +141,20 @@ INLINE void block(const i32 rows, const i32 vectors, const i32 is_listed, const 
         __asm__("" : "+r"(k));  // one index serves all the rows
         right += right_step;
         stream += step;
-    } while (right != end);
+    } while (++done < depth);  // with `!=`, gcc 12 keeps the sums on the stack
     if (is_listed) ahead->lines += p->depth;
     else ahead->stream = stream;
     const i32 live = p->rows, adds = p->adds;
-    const i32 last = (p->columns - (vectors - 1) * WIDTH) * REAL_BYTES;  // of the last vector
     const Matrix result = p->result;
-    UNROLLED for (i32 r = 0; r < rows; r++)
+    const real *excess = ahead->excess;
+    UNROLLED for (i32 r = 0; r < rows; r++) {
+        real *to = at(result, r, 0);
         if (r < rows - 1 || r < live) UNROLLED for (i32 v = 0; v < vectors; v++) {
-            real *to = at(result, r, 0) + v * WIDTH;
-            if (v < vectors - 1 || __builtin_expect(last == VECTOR_BYTES, 1)) {
-                if (adds) sums[r][v] += VECTOR_AT(to);
-                VECTOR_AT(to) = sums[r][v];
-            } else {
-                if (adds) sums[r][v] += (vector)load_bytes(to, last, REAL_BYTES);
-                store_bytes(to, (bytes)sums[r][v], last, REAL_BYTES);
-            }
+            if (REAL_BITS == 8) sums[r][v] -= VECTOR_AT(excess + v * WIDTH);
+            if (adds) sums[r][v] += VECTOR_AT(to + v * WIDTH);
+            VECTOR_AT(to + v * WIDTH) = sums[r][v];
         }
+    }
 }
 
 typedef void Block(const Product *, Ahead *);
@@ -143,11 +173,39 @@ typedef void Block(const Product *, Ahead *);
 EACH_BLOCK(BLOCK)
 static Block *const blocks[VECTORS][ROWS / 2][2] = {EACH_BLOCK(NAME)};
 
+// A block whose last vector is ragged goes by way of a whole one.
+INLINE void any_block(const Product *p, Ahead *ahead) {
+    Block *run = blocks[(p->columns - 1) / WIDTH][(p->rows - 1) / 2][ahead->lines != 0];
+    if (p->columns % WIDTH == 0) return run(p, ahead);
+    real whole[ROWS][PANEL];
+    Product padded = *p;
+    padded.result = (Matrix){whole, PANEL, 1};
+    padded.adds = 0;
+    run(&padded, ahead);
+    for (i32 r = 0; r < p->rows; r++)
+        for (i32 c = 0; c < p->columns; c += WIDTH) {
+            const i32 size = MINIMUM(p->columns - c, WIDTH) * REAL_BYTES;
+            real *to = at(p->result, r, 0) + c;
+            vector sum = VECTOR_AT(&whole[r][c]);
+            if (p->adds) sum += (vector)load_bytes(to, size, REAL_BYTES);
+            if (size == VECTOR_BYTES) VECTOR_AT(to) = sum;
+            else store_bytes(to, (bytes)sum, size, REAL_BYTES);
+        }
+}
+
 // All the blocks down one panel. Two rows alone would wait for their loads, so 8 go as 4 and 4.
 static void panel(Product p, Ahead ahead) {
+#if REAL_BITS == 8  // flipping a signed byte's top bit added 128, so this is what a row of 0 gives
+    const real zero = SIGN_BITS, none[PANEL] = {0};
+    real excess[PANEL] = {0};
+    Product row = {1, p.columns, p.depth, 0, {(void *)&zero}, p.right, {excess, PANEL, 1}};
+    ahead.excess = none;
+    any_block(&row, &ahead);
+    ahead.excess = excess;
+#endif
     for (i32 rows = p.rows; rows > 0; rows -= p.rows) {
         p.rows = rows == 7 || rows == 8 ? 4 : MINIMUM(rows, ROWS);
-        blocks[(p.columns - 1) / WIDTH][(p.rows - 1) / 2][ahead.lines != 0](&p, &ahead);
+        any_block(&p, &ahead);
         p.left = from(p.left, p.rows, 0);
         p.left_rows += p.left_rows ? p.rows : 0;
         p.result = from(p.result, p.rows, 0);
@@ -165,7 +223,7 @@ INLINE real *in_panels(const Product *p, i32 k, i32 n) {
 // and those of the last fetch what the next slice, call or program is likely to begin with.
 static void along_panels(const Product *p, Product part, i32 k) {
     const i32 width = p->right.row_stride;
-    const i64 step = width * REAL_BYTES / ((p->rows + ROWS - 1) / ROWS);
+    const i64 step = width * REAL_BYTES / ((p->rows + ROWS - 1) / ROWS + (REAL_BITS == 8));
     const i32 is_last = (i64)(k + part.depth) * width == p->panel_stride;
     for (i32 n = 0; n < p->columns; n += part.columns) {
         part.columns = MINIMUM(MINIMUM(PANEL, width - n % width), p->columns - n);
@@ -173,8 +231,7 @@ static void along_panels(const Product *p, Product part, i32 k) {
         part.result = from(p->result, 0, n);
         const real *next = n + part.columns < p->columns ? in_panels(p, k, n + part.columns)
                                                          : in_panels(p, k + part.depth, is_last * n);
-        // One block cannot keep up with its own loads, and would only confuse the hardware.
-        panel(part, (Ahead){.stream = (const char *)next, .step = step > 128 ? 0 : step});
+        panel(part, (Ahead){.stream = (const char *)next, .step = step});
     }
 }
 

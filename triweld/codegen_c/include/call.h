@@ -55,7 +55,7 @@ typedef struct {
     i32 rows, columns, depth;
     i32 adds;  // to what `result` holds
     Matrix left, right, result;
-    i32 is_left_narrow, is_right_narrow;  // in a product of bf16: it is not held as fp32
+    i32 is_left_narrow, is_right_narrow;  // for bf16 and i8: it is not held in 32 bits
     i32 is_left_packed;  // it lies in scratch memory, with rows that do not crowd the cache
     const i64 *left_rows;  // the offset of each, if they are not evenly spaced
     i64 panel_stride;  // unless 0, `right` is in panels so far apart, each as wide as its row stride
@@ -71,7 +71,7 @@ typedef void Multiply(const Product *product, char *scratch);
 struct Call {
     i32 (*kernel)(const Call *call, i32 program, char *scratch);
     i64 scratch_bytes;
-    Multiply *multiply_f32, *multiply_f64, *multiply_bf16;
+    Multiply *multiply_f32, *multiply_f64, *multiply_bf16, *multiply_i8;
     void (*in_parallel)(void (*work)(void *), void *shared, unsigned threads, unsigned flags);
     i32 (*thread_number)(void);
     i64 threads, programs;

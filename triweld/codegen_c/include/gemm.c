@@ -62,11 +62,10 @@ static const real **list_next_panel(const real **to, const Product *p, i32 k, i3
 
 static void by_panels(const Product *p, Packing *packing) {
     const i32 is_stored = p->panel_stride != 0, is_few = p->rows <= FEW_ROWS;
-    const i32 is_swept = is_few && p->right.column_stride == 1 && p->right.row_stride && !is_stored;
+    const i32 is_swept = is_few && p->right.column_stride == 1 && !is_stored;
     const i32 is_deep = is_stored && !is_few && p->left.column_stride == 1;
     const i32 most = is_swept ? SWEPT_DEPTH : is_deep ? STORED_DEPTH : DEPTH;
-    const i32 slices = (p->depth + most - 1) / most;
-    const i32 slice = ((p->depth + slices - 1) / slices + WIDTH - 1) / WIDTH * WIDTH;
+    const i32 slice = even_slice(p->depth, most);
     const real **idle = packing->lines, **lines = idle + DEPTH;
     for (i32 k = 0; !is_stored && k < MINIMUM(slice, p->depth); k++) idle[k] = packing->right;
     for (i32 k = 0; k < p->depth; k += slice) {

@@ -40,7 +40,7 @@ static __thread i64 scratch_size;
 __attribute__((constructor)) static void make_key(void) { pthread_key_create(&scratch_key, free); }
 
 static char *scratch_for(const Call *call) {
-    i32 multiplies = call->multiply_f32 || call->multiply_f64 || call->multiply_bf16;
+    i32 multiplies = call->multiply_f32 || call->multiply_f64 || call->multiply_bf16 || call->multiply_i8;
     i64 packing = multiplies ? PACKING_BYTES : 0;
     i64 size = packing + call->scratch_bytes + 64;
     char *memory = pthread_getspecific(scratch_key);

@@ -86,7 +86,7 @@ class Launch:
             most_programs=min(known.largest(kernel.programs), LARGEST_INT32),
             most_tensors=max(len(body.inputs) + len(body.outputs) for body in bodies),
             gemm_dtypes=tuple(dict.fromkeys(node.operands[0].dtype for node in self.gemms)),
-            has_bf16_dot=known.target.multiplies_in_pairs(torch.bfloat16),
+            has_bf16_dot=known.target.multiplies_in_words(torch.bfloat16),
         )
 
     def _parameters(self) -> list[Parameter]:

@@ -8,7 +8,7 @@ import torch
 
 from triweld.frontend.aten.table import Decline, Types, aten, broadcastable, fitted, lowers, wide
 from triweld.graph.nodes import Value
-from triweld.graph.ops.matmul import general_matmul, matmul
+from triweld.graph.ops.matmul import general_matmul, matmul, transposed
 from triweld.graph.ops.norms import moments
 from triweld.graph.ops.pointwise import converted, rsqrt, widen
 from triweld.graph.ops.reductions import reduce_sum
@@ -28,9 +28,14 @@ def mm(out: TensorType, x: Value, y: Value, *dtype: torch.dtype) -> Value:
 
 @lowers(aten._int_mm.default)
 def int_mm(out: TensorType, x: Value, y: Value) -> Value:
-    if (x.dtype, y.dtype) != (torch.int8, torch.int8):
+    if x.dtype not in (torch.int8, torch.uint8) or y.dtype != torch.int8:
         raise Decline
-    return matmul(x, fitted(y, (x.shape[1], y.shape[1])), dtype=torch.int32)
+    y = fitted(y, (x.shape[1], y.shape[1]))
+    if x.dtype == torch.int8:
+        return matmul(x, y, dtype=torch.int32)
+    signed = converted(x + 128, torch.int8)  # which wraps around to `x - 128`
+    sums = reduce_sum(converted(transposed(y), torch.int32), axes=1)
+    return matmul(signed, y, dtype=torch.int32) + converted(sums, torch.int32) * 128
 
 
 @lowers(aten._scaled_mm.default)

@@ -55,6 +55,6 @@ def _fits_panels(gemm: Node, cpu: CpuTarget) -> bool:
     if not (isinstance(y.type.numel, int) and isinstance(stored, int)):
         return False
     depth, columns = transposed(y, gemm.attrs["transpose_y"]).shape[-2:]
-    is_native = y.dtype in (torch.float32, torch.float64) or cpu.multiplies_in_pairs(y.dtype)
+    is_native = y.dtype in (torch.float32, torch.float64) or cpu.multiplies_in_words(y.dtype)
     is_whole = depth * y.dtype.itemsize % 4 == 0 and gemm.attrs["packing"] == (1, 1)
     return is_native and is_whole and 0 < y.type.numel <= stored and int(columns) >= cpu.lanes

@@ -134,10 +134,10 @@ class GemmScheduler(Scheduler[GemmNest]):
         has_extras, is_grouped = nest.operand_sums or nest.part_size, group_ends(nest.gemms[0])
         extents = self._as_dense(self.extents | {"k": self._extent("k", self._depth)})
         dtype = operands[0].dtype
-        is_paired = self.model.target.multiplies_in_pairs(dtype)
+        is_in_words = self.model.target.multiplies_in_words(dtype)
         is_large = min(extents["m"], extents["n"]) > SMALLEST_DOT_AXIS
         has_panels = all(is_in_panels(node.operands[1]) for node in nest.gemms)
-        is_widened = dtype.itemsize < 4 and not (is_paired and (is_large or has_panels))
+        is_widened = dtype.itemsize < 4 and not (is_in_words and (is_large or has_panels))
         is_converted = is_widened or any(loaded_base(x).node for x in operands)
         window_run = None if is_converted else self._window_run()
         is_converted |= self._gathers_a_window and not window_run

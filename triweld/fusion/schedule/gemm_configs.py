@@ -195,7 +195,8 @@ def _cpu_configs(problem: GemmProblem, cpu: CpuTarget) -> Iterator[KernelConfig]
     """Each tile whose accumulators fit a core's L2."""
     extents = problem.extents
     # Narrow elements in panels are multiplied as they are, but only in a tile of some size.
-    least = SMALLEST_DOT_AXIS * (2 if problem.has_panels and problem.dtype.itemsize < 4 else 1)
+    is_narrow = problem.has_panels and problem.dtype.itemsize < 4
+    least = 2 * SMALLEST_DOT_AXIS if is_narrow else problem.least_depth
     rows, columns, depth = (max(next_power_of_two(extents[x]), least) for x in "mnk")
     element_bytes = max(problem.dtype.itemsize, 4) * problem.accumulators
     most = max(cpu.cache_bytes // cpu.multiprocessors // element_bytes, cpu.smallest_block)

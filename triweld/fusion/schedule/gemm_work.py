@@ -108,7 +108,10 @@ def gemm_work(problem: GemmProblem, config: KernelConfig, model: TimeModel) -> W
     right *= rows > target.unpacked_rows or problem.are_converted
     if problem.has_panels:  # then both are only read again
         left, right = target.reading_instructions
-    copies = 0 if 1 in config.blocks.values() else problem.fields * (1 + problem.are_converted)
+    copies: float = (
+        0 if 1 in config.blocks.values() else problem.fields * (1 + problem.are_converted)
+    )
+    copies *= 1 if problem.are_converted else min(problem.dtype.itemsize / 4, 1)
     packing = (left * rows * across + right * columns * down) * copies
     computing = zip((rows * across, columns * down), problem.prologues)
     prologues = sum(count * each.instructions for count, each in computing if each)

@@ -52,7 +52,7 @@ class Specialisation:
     def dot_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """What `tl.dot` is given. Where it lacks a type of 8 bits, a wider float is exact."""
         is_native = self.gpu_with_fp8 if dtype.is_floating_point else self.may_use_ptx
-        if dtype.itemsize > 1 or is_native:
+        if dtype.itemsize > 1 or is_native or self.target.multiplies_in_words(dtype):
             return dtype
         return torch.float16 if self.target.has_tensor_cores else torch.float32
 

@@ -21,6 +21,7 @@ class CpuTarget(Target):
     vector_bytes: int
     l1_bytes: int  # of one core
     has_bf16_dot: bool = False  # an instruction for pairs of bf16, at twice the rate of fp32
+    has_int8_dot: bool = False  # VNNI, for four int8, at four times that rate
     page_rate: float = 40e9  # bytes a second, at which the system hands out fresh pages
     launch_seconds: float = 4e-6
     # Of the library's GEMM over Triweld's: in 16 bits, and in fp32 or fp64.
@@ -87,12 +88,12 @@ class CpuTarget(Target):
         """The width of the GEMM's block of registers."""
         return 256 if self.vector_bytes == 64 else 64
 
-    def multiplies_in_pairs(self, dtype: torch.dtype) -> bool:
-        return dtype == torch.bfloat16 and self.has_bf16_dot
+    def multiplies_in_words(self, dtype: torch.dtype) -> bool:
+        return {torch.bfloat16: self.has_bf16_dot, torch.int8: self.has_int8_dot}.get(dtype, False)
 
     def flop_rate(self, dtype: torch.dtype, tf32: bool) -> float:
-        if self.multiplies_in_pairs(dtype):
-            return 2 * self.matrix_rate
+        if self.multiplies_in_words(dtype):
+            return 4 // dtype.itemsize * self.matrix_rate
         return self.matrix_rate * (self.fp64_share if dtype == torch.float64 else 1)
 
     def library_speedup(self, dtype: torch.dtype, tf32: bool) -> float:
@@ -128,6 +129,7 @@ def this_cpu() -> CpuTarget:
         chip=_described_as("model name", "CPU part"),  # an ARM chip has only a part number
         # Where it was measured to gain. Intel's cores have twice the fp32 rate, and AMX instead.
         has_bf16_dot=vector_bytes == 64 and {"avx512_bf16", "amx_bf16"} & flags == {"avx512_bf16"},
+        has_int8_dot={64: "avx512_vnni", 32: "avx_vnni"}.get(vector_bytes) in flags,
     )
     return calibrated(target)
 

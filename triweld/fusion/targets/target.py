@@ -126,8 +126,8 @@ class Target(ABC):
         """What summing an operand in a GEMM's main loop adds, as a share of its flops."""
         return 0
 
-    def multiplies_in_pairs(self, dtype: torch.dtype) -> bool:
-        """Whether a CPU's GEMM takes that dtype two at a time, and so need not widen it."""
+    def multiplies_in_words(self, dtype: torch.dtype) -> bool:
+        """Whether a CPU's GEMM takes 32 bits of that dtype at once, and need not widen it."""
         return False
 
     def broadcast_evaluations(self, points: int, looped: Iterable[int]) -> int:

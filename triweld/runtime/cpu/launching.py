@@ -16,7 +16,8 @@ _FUSED = ("-ffp-contract=fast",)
 GEMM_LIBRARIES = {
     "f32": ('#define REAL_BITS 32\n#include "gemm.c"\n', _FUSED),
     "f64": ('#define REAL_BITS 64\n#include "gemm.c"\n', _FUSED),
-    "bf16": ('#include "gemm_bf16.c"\n', _FUSED),
+    "bf16": ('#define REAL_BITS 16\n#include "gemm_narrow.c"\n', _FUSED),
+    "i8": ('#define REAL_BITS 8\n#include "gemm_narrow.c"\n', ()),
 }
 LAUNCH_LIBRARY = ('#include "launch.c"\n', ("-pthread",))
 

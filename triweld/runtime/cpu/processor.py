@@ -102,4 +102,4 @@ def _seconds_waited() -> float:
 def _gemm_types(kernel: KernelSource) -> set[str]:
     """The GEMM libraries that it likely needs, so that they can be compiled beside it."""
     names = {torch.float64: "f64", torch.bfloat16: "bf16" if kernel.has_bf16_dot else "f32"}
-    return {names.get(dtype, "f32") for dtype in kernel.gemm_dtypes}
+    return {names.get(dtype, "f32") for dtype in kernel.gemm_dtypes if dtype != torch.int8}
