@@ -23,6 +23,7 @@ os.environ.setdefault("TRIWELD_CHECKED", "1")  # stray accesses, races and unwri
 # Times taken beside other tests would change which kernels a test meets from run to run.
 chooser.SHORTEST_REGION = float(os.environ.get("SHORTEST_TIMED_REGION", "inf"))
 TEST_PACKAGES = {
+    "accelerate",
     "expecttest",
     "graphviz",
     "hypothesis",

@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.helpers import DEVICE
 from triweld.__main__ import main
@@ -18,19 +19,35 @@ PAGES = [
 ]
 
 
+def _blocks(page, download):
+    """The page's Python blocks that download a model, or those that do not."""
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    return "\n".join(block for block in blocks if ("from_pretrained" in block) == download)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text("utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     script = tmp_path / "page.py"
-    script.write_text("\n".join(blocks), "utf-8")
+    script.write_text(_blocks(page, download=False), "utf-8")
     assert "tw" in runpy.run_path(
         str(script), run_name=f"page_{PAGES.index(page)}"
     )  # Dynamo keeps it
     if page.name == "command-line.md":
         for line in re.findall(r"^triweld (.*)", text, re.MULTILINE):
             assert main(shlex.split(line)) == 0, line
+
+
+@pytest.mark.pretrained
+@pytest.mark.sampled(0)
+def test_the_readmes_exported_encoder_gives_eagers_states(tmp_path, monkeypatch, native):
+    monkeypatch.chdir(tmp_path)
+    assert [page.name for page in PAGES if _blocks(page, download=True)] == ["README.md"]
+    names = {}
+    exec(_blocks(ROOT / "README.md", download=True), names)
+    want = names["model"](**names["tokenize"]("Any other sentence.", return_tensors="pt"))[0]
+    torch.testing.assert_close(names["states"], want, rtol=1e-4, atol=1e-4)
 
 
 def _prose(page):
