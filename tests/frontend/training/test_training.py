@@ -250,3 +250,24 @@ def test_the_checker_names_a_pass_that_is_wrong_in_training():
     options = {"passes": [drop_cosines]}
     checker = tw.SubGraphChecker(torch.sin, sample(9, grad=True), train=True, options=options)
     assert checker.check_result().culprit.startswith("the pass 'drop_cosines'")
+
+
+def test_compiled_autograd_runs_the_backward():
+    def function(x):
+        return (x.sin() @ x).cumsum(0).tanh()
+
+    x = sample(8, 8, grad=True)
+    loss = compiled(function)(x).sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    assert_same(x.grad, torch.autograd.grad(function(x).sum(), x)[0], atol=1e-4)
+
+
+def test_a_nested_region_is_trained():
+    region = torch.compiler.nested_compile_region(lambda x: (x @ x).tanh())
+
+    def function(x):
+        return region(region(x)).sin()
+
+    x, runs = sample(4, 4, grad=True), (compiled(function, fallback="allow"), function)
+    assert_same(*(torch.autograd.grad(run(x).sum(), x) for run in runs), atol=1e-4)

@@ -47,7 +47,7 @@ def _reroute(node: Node, route: Route, is_run: bool) -> None:
         return
     if node.target in _SDPA:
         node.update_kwarg("order", memory_order_of(node.meta["example_value"]))
-    node.update_kwarg("route", (route.kernel, route.gpu and route.gpu.capability, is_run))
+    node.update_kwarg("route", (route.kernel, route.gpu.capability if route.gpu else None, is_run))
     node.target = _routed_sdpa if node.target in _SDPA else _routed_multi_head
 
 

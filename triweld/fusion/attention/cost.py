@@ -6,11 +6,7 @@ near the chip's rate. So it wins only where launches and memory take most of the
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
-
-import torch
 
 from triweld.fusion.attention.block_mask import visited_share
 from triweld.fusion.attention.legality import AttentionNest
@@ -20,12 +16,6 @@ from triweld.fusion.targets.time_model import UNKNOWN_SIZE, TimeModel, Work
 from triweld.graph.nodes import Node
 from triweld.graph.ops.matmul import contracted_size
 from triweld.graph.types import DTYPE_NAMES
-
-
-class _Product(NamedTuple):
-    flops: float
-    dtype: torch.dtype
-    makes_scores: bool
 
 
 def flops_of(gemm: Node, model: TimeModel) -> int:
@@ -44,25 +34,25 @@ def check_that_fusing_pays(nests: Sequence[AttentionNest], model: TimeModel) -> 
     is_decoding = len(nests) == 1 and queries <= gpu.decoding_attention_tiles[0][0]
     if is_decoding or stored > gpu.most_added_bytes or any(x.block_tables for x in nests):
         return
-    kernels = [_products_in(nest, model) for nest in nests]
     # Apart, each tile is made only once.
-    tiles = [[x for x in kernel if x.makes_scores] for kernel in kernels]
-    gemms = [x for kernel in kernels for x in kernel if not x.makes_scores]
-    gemms += max(tiles, key=lambda each: len(each))
+    gemms = [x for nest in nests for x in nest.gemms if x not in nest.score_gemms]
+    fullest = max(nests, key=lambda nest: len(nest.score_gemms))
+    gemms += [x for x in fullest.gemms if x in fullest.score_gemms]
     softmaxes = 2 if first.softmax and len(nests) > 1 else 1
 
     read, (rows, keys, _) = sum(map(model.bytes, first.loads)), gpu.scalar_core_attention_tiles[0]
     sizes = dict.fromkeys(first.symbols, UNKNOWN_SIZE) | dict(model.hints)
     share = visited_share(first, rows, keys, sizes)
-    fused, apart = [Work(read)] * len(kernels), [Work(2 * stored)] * softmaxes
-    for x in itertools.chain(*kernels):
-        efficiency = gpu.scalar_score_efficiency if x.makes_scores else gpu.scalar_sum_efficiency
-        work = _arithmetic(x, efficiency, model)
-        fused.append(work._replace(flops=work.flops * share, launches=0))
+    fused, apart = [Work(read)] * len(nests), [Work(2 * stored)] * softmaxes
+    for nest in nests:
+        for x in nest.gemms:
+            is_a_tile = x in nest.score_gemms
+            efficiency = gpu.scalar_score_efficiency if is_a_tile else gpu.scalar_sum_efficiency
+            work = _arithmetic(x, efficiency, model)
+            fused.append(work._replace(flops=work.flops * share, launches=0))
     for x in gemms:
-        apart.append(
-            _arithmetic(x, gpu.scalar_gemm_efficiency, model)._replace(bytes=stored + read / 2)
-        )
+        work = _arithmetic(x, gpu.scalar_gemm_efficiency, model)
+        apart.append(work._replace(bytes=stored + read / 2))
     together, separately = (sum(map(model.seconds, side)) for side in (fused, apart))
     if together > separately:
         raise NotOneKernel(
@@ -71,13 +61,8 @@ def check_that_fusing_pays(nests: Sequence[AttentionNest], model: TimeModel) -> 
         )
 
 
-def _products_in(nest: AttentionNest, model: TimeModel) -> list[_Product]:
-    return [
-        _Product(flops_of(x, model), x.operands[0].dtype, x in nest.score_gemms) for x in nest.gemms
-    ]
-
-
-def _arithmetic(product: _Product, efficiency: float, model: TimeModel) -> Work:
-    """A product as work, at `efficiency` of the chip's rate unless tensor cores do it."""
-    has_tensor_cores = model.target.uses_tensor_cores(product.dtype, model.tf32)
-    return Work(flops=product.flops / (1 if has_tensor_cores else efficiency), dtype=product.dtype)
+def _arithmetic(gemm: Node, efficiency: float, model: TimeModel) -> Work:
+    """A GEMM as work, at `efficiency` of the chip's rate unless tensor cores do it."""
+    dtype = gemm.operands[0].dtype
+    has_tensor_cores = model.target.uses_tensor_cores(dtype, model.tf32)
+    return Work(flops=flops_of(gemm, model) / (1 if has_tensor_cores else efficiency), dtype=dtype)

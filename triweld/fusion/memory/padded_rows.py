@@ -25,16 +25,12 @@ def padded_strides(shape: Shape, inner: int = -1) -> Shape:
     return dense_strides(padded, [*(axis for axis in range(len(shape)) if axis != inner), inner])
 
 
-def is_ragged(rows: int, columns: int, itemsize: int) -> bool:
-    """Whether a matrix's rows are not aligned, and are many and long enough to pad."""
-    is_large = rows * columns * itemsize >= GpuTarget.smallest_padded_bytes
-    is_long = rows > 1 and columns >= GpuTarget.shortest_padded_row
-    return is_large and is_long and columns * itemsize % ALIGNMENT != 0
-
-
 def has_ragged_rows(x: Value, model: TimeModel) -> bool:
+    """Whether its rows are not aligned, and are many and long enough to pad."""
     columns = model.guess(x.shape[-1])
-    return is_ragged(model.guess(x.type.numel) // max(columns, 1), columns, x.dtype.itemsize)
+    is_large = model.bytes(x) >= GpuTarget.smallest_padded_bytes
+    is_long = model.guess(x.type.numel) > columns >= GpuTarget.shortest_padded_row
+    return is_large and is_long and columns * x.dtype.itemsize % ALIGNMENT != 0
 
 
 def padded_results(program: Program, model: TimeModel) -> dict[Value, Shape]:

@@ -20,6 +20,7 @@ from triweld.graph.symbolic import expressions
 from triweld.graph.types import QUARTER_FLOATS
 from triweld.support.algorithms import dead_after
 from triweld.support.compat.of_torch import tree_map_only
+from triweld.support.tensors import autocast_dtype
 
 Bindings = Mapping[str, int]
 NodeRunner = Callable[[Node, list[Any], Bindings, torch.device], Sequence[torch.Tensor]]
@@ -30,7 +31,7 @@ def run_node(
 ) -> Sequence[torch.Tensor]:
     """The node's results. Weak operands are Python numbers."""
     op = node.op
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+    if autocast_dtype(device) is not None:
         with torch.autocast(device.type, enabled=False):  # a program has settled its dtypes
             return run_node(node, operands, bindings, device)
     if (body := body_of(node)) is not None:

@@ -101,7 +101,7 @@ def expression_of(number: Any) -> Any:
     return number.node.expr
 
 
-def symbolic_integer(expression: Any, like: torch.SymInt) -> Any:
+def symbolic_integer(expression: Any, like: Any) -> Any:
     """The number that a sympy expression stands for, in the trace that `like` is of."""
     return like.node.shape_env.create_symintnode(expression, hint=None)
 
