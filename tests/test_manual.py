@@ -71,12 +71,11 @@ def test_each_link_leads_to_a_file_and_a_heading():
 
 
 def test_the_architectures_listings_are_what_the_compiler_makes(capsys):
-    walk = (ROOT / "docs/architecture.md").read_text("utf-8").partition("## One program")[2]
-    names = {}
-    exec(re.findall(r"```python\n(.*?)```", walk, re.DOTALL)[0], names)
-    made = "\n".join([capsys.readouterr().out, *names["report"].steps[1].reasons])
+    walk = (ROOT / "docs/architecture.md").read_text("utf-8").partition("## Two programs")[2]
+    exec(re.findall(r"```python\n(.*?)```", walk, re.DOTALL)[0], {})
+    made = capsys.readouterr().out
     listings = re.findall(r"```text\n(.*?)\n```", walk, re.DOTALL)
-    assert len(listings) == 6 and [listing for listing in listings if listing not in made] == []
+    assert len(listings) == 5 and [listing for listing in listings if listing not in made] == []
 
 
 def test_the_demo_checks_and_times_both_frontends_and_shows_a_kernel(capsys, native):
