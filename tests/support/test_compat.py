@@ -10,7 +10,14 @@ import torch
 import triton
 
 import triweld as tw
-from triweld.support.compat import of_eager, of_interpreter, of_torch, of_tracing, of_triton
+from triweld.support.compat import (
+    of_aot,
+    of_eager,
+    of_interpreter,
+    of_torch,
+    of_tracing,
+    of_triton,
+)
 
 PACKAGE = Path(tw.__file__).parent
 PRIVATE = re.compile(
@@ -30,7 +37,7 @@ def names_in(file):
 
 def test_no_other_module_names_one():
     users = {file for file in PACKAGE.rglob("*.py") if any(map(PRIVATE.match, names_in(file)))}
-    modules = of_eager, of_interpreter, of_torch, of_tracing, of_triton
+    modules = of_aot, of_eager, of_interpreter, of_torch, of_tracing, of_triton
     assert users == {Path(module.__file__) for module in modules}
 
 

@@ -134,6 +134,16 @@ class Executable(Planner):
                 self._general.insert(0, (engine, self._load(engine, layout, sizes, declared)))
         self._calls, self._last = {}, None
 
+    def anticipate(self, device: torch.device) -> None:
+        """Compile now what a first call would, if it has the sizes and strides of the hints."""
+        sizes = {name: self.hints.sizes[name] for name in sorted(self.source.symbols)}
+        stand_ins = {
+            x: torch.empty_strided(concrete(x.shape, sizes), strides, dtype=x.dtype, device="meta")
+            for x, strides in self.hints.strides.items()
+        }
+        with gpu.as_current() if (gpu := engines.gpu_of(device)) else contextlib.nullcontext():
+            self._prepare(list(map(stand_ins.get, self.source.inputs)), sizes, device)
+
     def _prepare(
         self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
     ) -> tuple[_Loaded, dict[str, int]]:

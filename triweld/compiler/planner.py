@@ -45,6 +45,11 @@ class Planner:
         if passes.keep_records:
             self.grouped(None, {})
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no plans yet, but knows their key in the disk cache."""
+        given = self.source, Passes(self.options), self.hints, self._target, self._has_setup
+        return type(self), given, {"_key": self._key}
+
     @property
     def program(self) -> Program:
         """The source, as the estimates group it."""

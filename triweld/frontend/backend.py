@@ -10,6 +10,10 @@ from torch.fx import GraphModule
 
 from triweld.compiler import Options, Pipeline
 from triweld.frontend.aten.decompositions import decompositions
+from triweld.frontend.caching.ahead import Precompiled
+from triweld.frontend.caching.artifacts import take_what_was_loaded
+from triweld.frontend.caching.graphs import cached_graph
+from triweld.frontend.caching.keys import graph_key
 from triweld.frontend.fx.freezing import freeze, weights_among
 from triweld.frontend.fx.overlaps import OverlapGuard
 from triweld.frontend.fx.returned_views import return_views_of_inputs
@@ -19,6 +23,7 @@ from triweld.frontend.higher_order.routing import route_higher_order_ops
 from triweld.frontend.sdpa.choice import route_of
 from triweld.frontend.sdpa.routing import route_attention
 from triweld.frontend.training.partition import partition
+from triweld.support.compat.of_aot import compiles_ahead
 from triweld.support.compat.of_torch import aot_autograd, boxed
 
 GraphCompiler = Callable[[GraphModule, str], Callable[[list[Any]], Sequence[Any]]]
@@ -32,9 +37,10 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="triweld")` calls."""
+    take_what_was_loaded()
     pipeline = Pipeline(Options.of({"mode": mode, **(options or {})}))
     compile_graph = functools.partial(GraphRunner, pipeline=pipeline)
-    return through_autograd(module, example_inputs, compile_graph, pipeline)
+    return through_autograd(module, example_inputs, compile_graph, pipeline, is_kept=True)
 
 
 def through_autograd(
@@ -44,10 +50,12 @@ def through_autograd(
     pipeline: Pipeline,
     is_run: bool = True,
     partition_fn: Callable[..., Any] | None = None,
+    is_kept: bool = False,
 ) -> Callable[..., Any]:
     """Dynamo's graph as a function, whose forward and backward `compile_graph` compiles.
 
     Unless the graphs are to be run, they may hold what only the target's device could run.
+    With `is_kept` they are `GraphRunner`s, which the disk cache and `aot_compile` can hold.
     """
     overlaps = OverlapGuard(module, example_inputs)
 
@@ -61,15 +69,20 @@ def through_autograd(
             freeze(graph, weights_among(module, example_inputs))
         return compile_forward(graph, inputs)
 
-    guard_storage_offsets(module)
+    def trace() -> Callable[..., Any]:
+        return aot_autograd(
+            fw_compiler=compile_forward,
+            inference_compiler=compile_inference,
+            bw_compiler=lambda graph, inputs: boxed(compile_graph(graph, "backward")),
+            partition_fn=partition_fn or functools.partial(partition, pipeline=pipeline),
+            decompositions=decompositions(),
+            keep_inference_input_mutations=True,
+        )(module, example_inputs)
+
+    pinned = guard_storage_offsets(module)
     route_higher_order_ops(module)
     route_attention(module, lambda node: route_of(node, pipeline.options, is_run), is_run)
-    compiled = aot_autograd(
-        fw_compiler=compile_forward,
-        inference_compiler=compile_inference,
-        bw_compiler=lambda graph, inputs: boxed(compile_graph(graph, "backward")),
-        partition_fn=partition_fn or functools.partial(partition, pipeline=pipeline),
-        decompositions=decompositions(),
-        keep_inference_input_mutations=True,
-    )(module, example_inputs)
-    return overlaps.around(compiled)
+    if is_kept and compiles_ahead():
+        return Precompiled.of(example_inputs, trace, overlaps, pinned)
+    key = is_kept and graph_key(module, example_inputs, pipeline)
+    return overlaps.around(cached_graph(key, example_inputs, trace, overlaps) if key else trace())

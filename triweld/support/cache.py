@@ -1,4 +1,4 @@
-"""The disk cache: compiled kernels and tuning results, one compressed JSON file for each.
+"""The disk cache: graphs, plans, kernels and tuning results, one compressed JSON file for each.
 
 Whatever goes wrong with it is a miss. A key holds generated source, so no entry can be stale.
 Beyond its size bound, the entries that have gone unused for longest are removed.
@@ -13,6 +13,7 @@ import os
 import sys
 import zlib
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ SUFFIX = ".triweld-cache"
 DEFAULT_MEGABYTES = 1024
 # The bytes that this process may still write to each folder before it looks at the size again.
 _allowance: Counter[Path] = Counter()
+WATCHERS: list[Callable[[str], object]] = []  # they learn the key of each entry that is used
 
 
 def directory() -> Path:
@@ -56,7 +58,13 @@ def read(key: str) -> Any:
         return None
     with contextlib.suppress(OSError):
         os.utime(file)  # it has been used
+    note_use(key)
     return entry
+
+
+def note_use(key: str) -> None:
+    for watcher in list(WATCHERS):
+        watcher(key)
 
 
 def write(key: str, entry: Any) -> None:
@@ -65,6 +73,7 @@ def write(key: str, entry: Any) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with replacing(folder / f"{key}{SUFFIX}") as temporary:
             temporary.write_bytes(data)
+        note_use(key)
         _allowance[folder] -= len(data)
         if _allowance[folder] < 0:
             _allowance[folder] = bound // 10

@@ -29,30 +29,30 @@ class OverlapGuard:
         self._results: Any = module.graph.output_node().args[0]
         self._inputs = inputs
         self._guarded = [k for k, x in enumerate(self._nodes) if of_torch.is_guardable(x)]
-        self._written: set[int] = set()
-        self._is_merged = False
+        self.written: set[int] = set()
+        self.is_merged = False
 
     def note(self, forward: GraphModule) -> None:
         """Learn from AOTAutograd's graph which inputs are written."""
-        self._written, self._is_merged = of_torch.written_arguments(forward.graph)
-        forward.meta[INPUTS_ARE_GUARDED] = bool(self._written and self._written <= {*self._guarded})
+        self.written, self.is_merged = of_torch.written_arguments(forward.graph)
+        forward.meta[INPUTS_ARE_GUARDED] = bool(self.written and self.written <= {*self._guarded})
 
     def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Install the guard. It gives `compiled`, unless that is wrong for these very inputs."""
-        if self._written.isdisjoint(self._guarded):
+        if self.written.isdisjoint(self._guarded):
             return compiled
         owners = [k for k in self._guarded for _ in _storing([self._inputs[k]])]
         given = [self._inputs[k] for k in self._guarded]
         tensors = list(_storing(given))
-        written = {n for n, k in enumerate(owners) if k in self._written}
+        written = {n for n, k in enumerate(owners) if k in self.written}
         storages = _storages(tensors)
-        if self._is_merged:
+        if self.is_merged:
             written = {n for n, x in enumerate(storages) if x in {storages[m] for m in written}}
-        arrangement = functools.partial(_arrangement, written, self._is_merged)
+        arrangement = functools.partial(_arrangement, written, self.is_merged)
         traced = arrangement(tensors)
         nodes = [self._nodes[k] for k in self._guarded]
         is_flat = list(map(id, tensors)) == list(map(id, given))
-        is_simple = is_flat and not (self._is_merged or traced[0])
+        is_simple = is_flat and not (self.is_merged or traced[0])
         spans = fixed_spans(x.meta["example_value"] for x in nodes) if is_simple else None
         # A symbolic stride that Dynamo does not know to be dense may come to fold an input up.
         is_simple &= bool(spans) or all(tensors[k].is_contiguous() for k in written)
@@ -64,12 +64,12 @@ class OverlapGuard:
 
         of_torch.guard_inputs(nodes, holds, "inputs overlap an updated one in another way")
         is_handled = all(
-            storages[a] == storages[b] if self._is_merged else a != b and tensors[a] is tensors[b]
+            storages[a] == storages[b] if self.is_merged else a != b and tensors[a] is tensors[b]
             for a, b in traced[0]
         )
         if not is_handled:
             return _refuse_unseen_overlap
-        return self._returning_its_inputs(compiled) if self._is_merged else compiled
+        return self._returning_its_inputs(compiled) if self.is_merged else compiled
 
     def _returning_its_inputs(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Where the graph returns an updated input that was merged, torch 2.11 gives its base."""
@@ -81,6 +81,14 @@ class OverlapGuard:
             return [y if k is None else arguments[k] for y, k in results]
 
         return run
+
+
+def refuse_overlaps(arguments: Sequence[Any], written: Collection[int]) -> None:
+    """Raise if an argument that is updated overlaps any. This is for where Dynamo has no guard."""
+    held = [(k, y) for k, x in enumerate(arguments) if torch.is_tensor(x) for y in _storing([x])]
+    updated = {n for n, (k, _) in enumerate(held) if k in written}
+    if _arrangement(updated, False, [x for _, x in held])[0]:
+        _refuse_unseen_overlap()
 
 
 def _storing(values: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch.fx import GraphModule, Node
+import torch
+from torch.fx import Graph, GraphModule, Node, Proxy
 
 from triweld.compiler import Pipeline
 from triweld.frontend.fx.planner import Planner
@@ -14,10 +15,11 @@ from triweld.frontend.fx.steps import Subgraph
 from triweld.frontend.fx.symbolic import Getter
 from triweld.runtime.loader import execute
 from triweld.support.algorithms import dead_after
+from triweld.support.compat.of_aot import PartOfAnEntry
 from triweld.support.compat.of_eager import with_its_data
 
 
-class GraphRunner:
+class GraphRunner(PartOfAnEntry):
     """Called with one list of the graph's inputs, which it empties so that they can be freed."""
 
     def __init__(self, module: GraphModule, name: str, pipeline: Pipeline) -> None:
@@ -28,15 +30,38 @@ class GraphRunner:
         outputs: Any = module.graph.output_node().args[0]
         self.outputs = outputs
         self.results_for_the_caller: Any = outputs[: module.meta.get(RESULT_COUNT)]
-        self._run = self._straight_line(planner.input_symbols)
+        self._source, self._names = self._straight_line(planner.input_symbols)
+        self._counts = len(self.inputs), [isinstance(x, Node) for x in outputs]
+        self._run = execute(self._source, dict(self._names))["run"]
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         return self._run(arguments)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """All that it needs to run, which is not its graph."""
+        return {name: vars(self)[name] for name in ("subgraphs", "_source", "_names", "_counts")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._run = execute(self._source, dict(self._names))["run"]
+
+    def as_a_module(self) -> GraphModule:
+        """A graph that only calls this runner."""
+        graph, (inputs, is_computed) = Graph(), self._counts
+
+        @torch.compiler.disable
+        def run_graph(*arguments: Any) -> list[Any]:
+            return self(list(arguments))
+
+        given = tuple(graph.placeholder(f"x{k}") for k in range(inputs))
+        results: Any = Proxy(graph.call_function(run_graph, given))
+        graph.output([results[k].node if x else None for k, x in enumerate(is_computed)])
+        return GraphModule({}, graph)
+
     def _straight_line(
         self, definitions: Sequence[tuple[str, Node, Getter]]
-    ) -> Callable[[list[Any]], list[Any]]:
-        """The walk over the steps as one function, which drops each value after its last reader."""
+    ) -> tuple[str, dict[str, Any]]:
+        """The source and globals of a walk over the steps, which drops values as they die."""
         names = {node: f"v{k}" for k, node in enumerate(self.module.graph.nodes)}
         returned = set(self.module.graph.output_node().all_input_nodes)
         touched = [each for step in self.steps for each in (step.operands, step.results)]
@@ -65,7 +90,7 @@ class GraphRunner:
         namespace = {
             "steps": [step.run for step in self.steps],
             "read": [read for *_, read in definitions],
-            "fixed": self.outputs,
+            "fixed": [None if isinstance(x, Node) else x for x in self.outputs],
             "with_its_data": with_its_data,
         }
-        return execute("\n    ".join(["def run(arguments):", *lines]) + "\n", namespace)["run"]
+        return "\n    ".join(["def run(arguments):", *lines]) + "\n", namespace

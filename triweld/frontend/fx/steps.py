@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate, map_arg
 
 from triweld.compiler import Pipeline
 from triweld.frontend.fx.importer import Importer
@@ -17,8 +17,9 @@ from triweld.frontend.fx.overlaps import INPUTS_ARE_GUARDED, detach_overlaps, fi
 from triweld.frontend.fx.queries import FRAGMENT, example, is_metadata, name_of, tensors_in
 from triweld.frontend.fx.symbolic import Symbols
 from triweld.graph.nodes import Value
+from triweld.graph.ops.calls import Slot
 from triweld.graph.symbolic import expressions
-from triweld.runtime.clock import clocked
+from triweld.runtime.clock import RUNNING, clocked
 from triweld.support.compat.of_torch import example_value, tree_leaves
 
 
@@ -28,6 +29,10 @@ class Step:
 
     def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
         raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled step only runs. The nodes of its graph are for planning and for tools."""
+        return {k: x for k, x in vars(self).items() if k not in ("node", "operands", "results")}
 
 
 class Subgraph(Step):
@@ -93,23 +98,26 @@ class TorchStep(Step):
         is_fixed = not any(isinstance(x, Node) for x in tree_leaves((node.args[1:], node.kwargs)))
         is_first = len(self.operands) == 1 and self.operands == list(node.args[:1])
         self._is_of_one_tensor = is_fixed and is_first and not self._definitions
-        target: Any = node.target
-        self._target = clocked(name_of(node), target) if is_launch else target
+        slots: Any = {x: Slot(k) for k, x in enumerate(node.all_input_nodes)}
+        self._args, self._kwargs = map_arg((node.args, node.kwargs), slots.__getitem__)
+        self._target: Any = node.target
+        self._name = name_of(node)
 
     def run(self, arguments: list[Any], known: dict[str, int]) -> Sequence[Any]:
-        node: Any = self.node
+        target = clocked(self._name, self._target) if RUNNING and self.is_launch else self._target
         if self._is_of_one_tensor:
-            return [self._target(*arguments, *node.args[1:], **node.kwargs)]
+            return [target(*arguments, *self._args[1:], **self._kwargs)]
         if self._size is not None:
             return [
                 expressions.evaluate(
                     self._size, self.symbols.values(expressions.symbols_of([self._size]), known)
                 )
             ]
-        args, kwargs = map_arg(
-            (node.args, node.kwargs), dict(zip(self.operands, arguments)).__getitem__
+        args, kwargs = map_aggregate(
+            (self._args, self._kwargs),
+            lambda x: arguments[x.position] if isinstance(x, Slot) else x,
         )
-        result = self._target(*args, **kwargs)
+        result = target(*args, **kwargs)
         known.update((name, read(tree_leaves(result)[k])) for name, k, read in self._definitions)
         return [result]
 

@@ -12,13 +12,16 @@ from triweld.frontend.fx.queries import tensors_in
 from triweld.support.compat.of_torch import guard_storage_offset
 
 
-def guard_storage_offsets(module: GraphModule) -> None:
-    """Have Dynamo trace again if an input that is viewed at an explicit offset moves."""
+def guard_storage_offsets(module: GraphModule) -> list[int]:
+    """Have Dynamo trace again if an input moves that may be viewed so. Gives their positions."""
+    positions = []
     graphs = (child.graph for child in module.modules() if isinstance(child, GraphModule))
     if any(_has_an_explicit_offset(node) for graph in graphs for node in graph.nodes):
-        for node in module.graph.find_nodes(op="placeholder"):
+        for k, node in enumerate(module.graph.find_nodes(op="placeholder")):
             if any(x.layout == torch.strided for x in tensors_in(node.meta.get("example_value"))):
                 guard_storage_offset(node)
+                positions.append(k)
+    return positions
 
 
 def _has_an_explicit_offset(node: Node) -> bool:

@@ -48,8 +48,7 @@ class Symbols:
     def __init__(self) -> None:
         self.hints: dict[str, int] = {}
         self._sizes: set[Any] = set()  # what has been a size is not negative, whatever its parts
-        self.expressions: dict[str, Any] = {}  # sympy's, for the symbols that are computed
-        self._formulas: dict[str, Callable[[Mapping[str, int]], int]] = {}
+        self.formulas: dict[str, Formula] = {}  # for the symbols that are computed
 
     def define(self, example: Any) -> dict[str, Getter]:
         """The symbols first seen in a traced value, and how to read each from the real one."""
@@ -86,16 +85,15 @@ class Symbols:
 
     def values(self, names: Iterable[str], known: Mapping[str, int]) -> dict[str, int]:
         return {
-            name: self._formulas[name](known) if name in self._formulas else known[name]
+            name: self.formulas[name].value(known) if name in self.formulas else known[name]
             for name in names
         }
 
     def bind(self, name: str, expression: Any) -> None:
         """Let a name that is not yet known stand for an expression of the known symbols."""
         if name not in self.hints:
-            free, formula = as_a_function(expression)
-            self._formulas[name] = lambda known: formula(*(known[x] for x in free))
-            self.expressions[name], self.hints[name] = expression, self._formulas[name](self.hints)
+            self.formulas[name] = Formula(expression)
+            self.hints[name] = self.formulas[name].value(self.hints)
 
     def _convert(self, expression: Any, number: torch.SymInt) -> Size | None:
         if expression.is_Integer:
@@ -116,15 +114,26 @@ class Symbols:
         return expressions.symbol(str(expression))
 
 
-def as_a_function(expression: Any) -> tuple[list[str], Callable[..., int]]:
-    """The names of a sympy expression's symbols, and a function of their values."""
-    free = sorted(expression.free_symbols, key=str)
+class Formula:
+    """A sympy expression of the symbols with these `names`."""
 
-    @functools.lru_cache(maxsize=1024)
-    def formula(*values: int) -> int:
-        return int(expression.subs(dict(zip(free, values))))
+    def __init__(self, expression: Any) -> None:
+        free = sorted(expression.free_symbols, key=str)
 
-    return [x.name for x in free], formula
+        @functools.lru_cache(maxsize=1024)
+        def formula(*values: int) -> int:
+            return int(expression.subs(dict(zip(free, values))))
+
+        self.expression, self.names, self._function = expression, [x.name for x in free], formula
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Formula, (self.expression,)
+
+    def at(self, *values: int) -> int:
+        return self._function(*values)
+
+    def value(self, known: Mapping[str, int]) -> int:
+        return self._function(*(known[x] for x in self.names))
 
 
 def traced_size(size: Size, sizes: Mapping[str, Any]) -> Any:

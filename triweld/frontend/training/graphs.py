@@ -17,7 +17,7 @@ from triweld.compiler import Pipeline
 from triweld.frontend.aten.table import aten
 from triweld.frontend.fx.importer import Fragment
 from triweld.frontend.fx.queries import FRAGMENT, example
-from triweld.frontend.fx.symbolic import as_a_function, traced_size
+from triweld.frontend.fx.symbolic import Formula, traced_size
 from triweld.frontend.training.halves import Halves, by_torch, contents_of
 from triweld.frontend.training.joint import Joint
 from triweld.fusion.memory.layout import strides_of
@@ -170,14 +170,15 @@ class _Writer:
     def _size_named(self, name: str) -> Node:
         if name in self._symbols:
             return self._symbols[name]
-        expression, like = self.joint.symbols.expressions[name], next(iter(self._symbols.values()))
+        expression = self.joint.symbols.formulas[name].expression
+        like = next(iter(self._symbols.values()))
         return self._size(expression, symbolic_integer(expression, example(like)))
 
     def _size(self, expression: Any, traced: torch.SymInt) -> Node:
         if expression.is_Symbol:
             return self._symbols[expression.name]
-        names, formula = as_a_function(expression)
-        return self._add(formula, [self._symbols[x] for x in names], traced)
+        formula = Formula(expression)
+        return self._add(formula.at, [self._symbols[x] for x in formula.names], traced)
 
     def _example_of(self, x: Value, strides: Shape) -> Any:
         if x in self._nodes:

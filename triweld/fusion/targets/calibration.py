@@ -22,8 +22,10 @@ def calibrated(target: T) -> T:
     """
     if Flags.now().deterministic:
         return target
-    rates = _recorded(cache.directory(), _key(target))
-    return dataclasses.replace(target, **rates, is_calibrated=True) if rates else target
+    if not (rates := _recorded(cache.directory(), key := _key(target))):
+        return target
+    cache.note_use(key)
+    return dataclasses.replace(target, **rates, is_calibrated=True)
 
 
 def record(target: Target, rates: Mapping[str, Any]) -> bool:

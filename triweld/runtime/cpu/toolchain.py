@@ -53,6 +53,7 @@ class Toolchain:
                 vars(library := load_library(file))["code"] = code
                 _LOADED[key] = library
         binaries[key] = vars(library)["code"]
+        cache.note_use(key)
         return library
 
 

@@ -1,0 +1,1 @@
+"""Keeping what `torch.compile` has made, for other processes and other machines."""

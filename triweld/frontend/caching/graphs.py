@@ -1,0 +1,40 @@
+"""Whole graphs in the disk cache, which spare a new process AOTAutograd and every pass."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from triweld.frontend.caching import pickling
+from triweld.frontend.fx.overlaps import OverlapGuard
+from triweld.support import cache
+from triweld.support.compat import of_aot
+
+_LOG = logging.getLogger("triweld")
+
+
+def cached_graph(
+    key: str, inputs: Sequence[Any], trace: Callable[[], Any], overlaps: OverlapGuard
+) -> Callable[..., Any]:
+    """What `trace` gives, or gave before. Entries that differ in their guards form a chain."""
+    while (text := cache.read(key)) is not None:
+        try:
+            entry, written = pickling.loads(text)
+        except Exception as error:  # whatever is wrong with it, it is a miss
+            _LOG.info("Triweld cannot read a cached graph: %r", error)
+            break
+        if of_aot.suits(entry, inputs):
+            overlaps.written = written
+            return of_aot.function_of(entry, inputs)
+        key = cache.key_of(key)
+    compiled, entry, has_its_guards = of_aot.traced_with_entry(trace, inputs)
+    if entry is None or not has_its_guards or overlaps.is_merged:
+        return compiled
+    try:
+        text = pickling.dumps((entry, overlaps.written))
+    except Exception as error:  # pickle has no one error for what it cannot write
+        _LOG.info("Triweld cannot cache a graph: %r", error)
+        return compiled
+    cache.write(key, text)
+    return of_aot.function_of(entry)  # the same wrappers as in a later process
