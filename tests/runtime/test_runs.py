@@ -1,6 +1,7 @@
 """Consecutive launches share one native call, and hold little more memory for that."""
 
 import ctypes
+import dataclasses
 import functools
 
 import pytest
@@ -11,7 +12,8 @@ from benchmarks.harness import stub_driver
 from tests.helpers import assert_same
 from triweld.runtime.clock import timing_launches
 from triweld.runtime.host import DirectHost
-from triweld.runtime.plan import SLACK_BYTES
+from triweld.runtime.plan import SLACK_BYTES, Free, Rename
+from triweld.runtime.runs import in_runs
 
 
 def layers(rows, width=8, depth=4):
@@ -32,8 +34,8 @@ def runs_of(program, target="cpu", **options):
 @pytest.mark.parametrize("rows", [40, "n"])
 def test_a_plan_with_no_library_call_is_one_run(rows, target):
     sizes = {"n": 40} if rows == "n" else {}
-    (count,) = runs_of(layers(rows), target, gemm="triton", sizes=sizes)
-    assert count > 16
+    count, *rest = runs_of(layers(rows), target, gemm="triton", sizes=sizes)
+    assert count > 16 and rest in ([], [1] * (rows == "n"))  # an output of any size has to wait
 
 
 @pytest.mark.parametrize(("bytes", "runs"), [(1024, [6]), (2 * SLACK_BYTES, [1] * 6)])
@@ -73,6 +75,12 @@ def test_a_call_whose_arena_would_raise_the_peak_does_without(gpu):
     for rows in (8, 4096):
         run(torch.zeros(rows, 256))
     assert counts == [(2 * 8 * 1024,), (8, 256), *[(4096, 256)] * 3]
+
+
+def test_the_steps_between_two_runs_keep_their_order():
+    (plan,) = tw.explain(tw.parse("x: f32[8]; return exp(x)"), target="cpu").plans
+    last = Rename("x", plan.outputs[0]), Free(("x",))
+    assert tuple(in_runs(dataclasses.replace(plan, steps=(*plan.steps, *last))))[-2:] == last
 
 
 def test_a_failed_check_ends_its_run_with_its_own_message(native):

@@ -39,7 +39,7 @@ class Run(NamedTuple):
 
 
 def in_runs(plan: Plan) -> Iterator[Step | list[KernelCall]]:
-    """The steps, with the launches in lists. No `Allocate` drops the buffer that it reuses.
+    """The steps, with the launches in lists. A reused buffer is dropped by a `Free`.
 
     A run ends before it would hold more than a little beyond what single launches would. That
     excess is at most what it allocates early, and at most what it frees late.
@@ -50,22 +50,23 @@ def in_runs(plan: Plan) -> Iterator[Step | list[KernelCall]]:
     for step in [*plan.steps, None]:
         if not (step is None or isinstance(step, KernelCall | TorchCall)):
             between.append(step)
+            if isinstance(step, Allocate) and step.reused:
+                between.append(Free((step.reused,)))
             continue
         new = [x for x in between if isinstance(x, Allocate)]
         freed = [name for x in between if isinstance(x, Free) for name in x.buffers]
-        freed += [x.reused for x in new if x.reused and x.offset is not None]
+        passed_on = {x.reused for x in new if x.offset is None and bytes_of.get(x.reused or "")}
         temporaries.update(x.buffer for x in new if x.is_temporary)
-        early += sum(bytes_of[x.buffer] for x in new if not bytes_of.get(x.reused or ""))
-        late += sum(map(bytes_of.__getitem__, freed))
-        dropped += freed
+        early += sum(bytes_of[x.buffer] for x in new if x.reused not in passed_on)
+        late += sum(bytes_of[name] for name in freed if name not in passed_on)
         # Names that are dropped late would count as holders of a donor.
-        asks = dropped and any(x.donor and x.donor not in temporaries for x in new)
-        if not (run and isinstance(step, KernelCall)) or asks or min(early, late) > SLACK_BYTES:
-            yield from [run] * bool(run)
-            yield Free(tuple(dropped))
+        asks = (dropped or freed) and any(x.donor and x.donor not in temporaries for x in new)
+        if run and isinstance(step, KernelCall) and not asks and min(early, late) <= SLACK_BYTES:
+            yield from (x for x in between if not isinstance(x, Free))
+            dropped += freed
+        else:
+            yield from [run, Free(tuple(dropped))] * bool(run) + between
             run, dropped, early, late = [], [], 0, 0
-        yield from (x for x in between if not isinstance(x, Free))
-        dropped += [x.reused for x in new if x.reused and x.offset is None]
         between.clear()
         if isinstance(step, KernelCall):
             run.append(step)
