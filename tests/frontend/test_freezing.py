@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 import weakref
 
 import pytest
@@ -152,3 +153,52 @@ def test_quantised_weights_stay_narrow():
     report = tw.explain(linear, scales.new_empty(16, 4096), freezing=True)
     assert not report.setup
     assert report.bytes < 1.1 * codes.nbytes
+
+
+def setup_and_run_of(program_text, **options):
+    """What a program's setup and each of its runs compute, as text."""
+    report = tw.explain(tw.parse(program_text), **options)
+    return tuple(map(str, report.programs)) if report.setup else ("", str(*report.programs))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "affine"), [(torch.float32, True), (torch.float32, False), (torch.bfloat16, True)]
+)
+def test_a_batch_norm_is_one_multiply_add(native, dtype, affine):
+    norm = nn.BatchNorm2d(16, affine=affine)
+    model = nn.Sequential(nn.Conv2d(8, 16, 1, bias=False), norm).to(DEVICE, dtype).eval()
+    x = sample(2, 8, 5, 5, dtype=dtype)
+    with torch.no_grad():
+        for vector in (*norm.parameters(), norm.running_mean, norm.running_var):
+            vector.uniform_(0.5, 2)
+        assert_same(compiled(model, freezing=True)(x), model(x))
+    each_run = str(tw.explain(model, x, train=False, freezing=True).programs[-1])
+    assert each_run.count("multiply_add(") == 1
+    assert not re.search(r"\b(subtract|multiply|add|r?sqrt)\(", each_run)
+
+
+def test_the_same_arithmetic_in_ops_of_their_own_keeps_its_roundings(setups):
+    mean, scale = (nn.Parameter(torch.full((8,), n, device=DEVICE)) for n in (1e6, 1 / 3))
+    x = mean + sample(4, 8)
+    assert torch.equal(compiled(lambda: (x - mean) * scale, freezing=True)(), (x - mean) * scale)
+
+
+@pytest.mark.parametrize("weight", ["f16[768, 50257]", "const[f16[768, 50257]]"])
+def test_a_known_operand_is_padded_even_where_a_copy_would_not_pay(weight):
+    text = f"def f(x: f16[8, 768], w: {weight}):\n    return matmul(x, w)"
+    once, each_run = setup_and_run_of(text, target="sm_90")
+    assert ("materialize(w, strides=(" in once) == ("const" in weight)
+    assert "materialize(w, strides=(" not in each_run
+
+
+def test_a_library_gets_its_weights_with_channels_last_once(setups):
+    model = nn.Conv2d(8, 16, 3, device=DEVICE)
+    x = sample(2, 8, 9, 9).contiguous(memory_format=torch.channels_last)
+    assert_same(compiled(model, freezing=True, convolution="library")(x), model(x))
+    assert setups[0]().stride() == (72, 1, 24, 8)
+
+
+def test_ways_are_timed_without_their_work_on_weights(setups, any_region_counts, empty_cache):
+    model, x = nn.Conv2d(16, 16, 3, device=DEVICE), sample(1, 16, 12, 12)
+    assert_same(compiled(model, freezing=True)(x), model(x))
+    assert 1 < len(setups) <= 3  # for each of the two ways at most, and then for the plan

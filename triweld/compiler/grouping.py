@@ -77,8 +77,8 @@ def group(
     added = [each for each in find_passes(passes.options.passes) if each.on_groups]
     later: list[str | Pass] = [*GROUP, *added, *["specify_kernels"] * bool(added)]
     setup = None
-    early = [*LAY_OUT, *["pack_weights"] * has_setup]
-    program, remarks = passes.run(early, program, settings.by_name())
+    early = ["fold_batch_norms", *LAY_OUT, "pack_weights"] if has_setup else LAY_OUT
+    program, remarks = passes.run(early, program, settings.by_name() | {"has_setup": has_setup})
     if has_setup:
         once, program = split_constant_work(program)
         if once.outputs:

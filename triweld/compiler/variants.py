@@ -6,6 +6,7 @@ Each runs by the estimates first. Where a measurement overrules those, it runs a
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ from triweld.fusion.schedule.specialisation import Specialisation
 from triweld.fusion.settings import FusionSettings
 from triweld.graph.nodes import Node, Value
 from triweld.graph.passes.assembly import Assembly
+from triweld.graph.passes.folding import known_values
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import Shape
 from triweld.graph.text.printer import fingerprint
@@ -51,7 +53,11 @@ class Variant:
         regions = self._regions(module := self._generate(grouping))
         may_regroup = chooser.is_on and self.specialisation.likely_sizes is None
         open_offers = (x for x in grouping.offers if x.ways[1:] and may_regroup)
-        offered = [OfferedRegion(x, self.specialisation, self._alone) for x in open_offers]
+        constants_of = functools.cache(lambda x: known_values(x) if grouping.setup else ())
+        offered = [
+            OfferedRegion(x, self.specialisation, self._alone, constants_of(x.program))
+            for x in open_offers
+        ]
         choices = chooser.choose(offered, beside=regions)
         measured = {x.offer.subject: choices[x.key] for x in offered if x.key in choices}
         if any(x.key in choices and choices[x.key].way != x.default for x in offered):
@@ -131,10 +137,8 @@ class Variant:
     def _alone(self, program: Program, settings: FusionSettings, chooser: Chooser) -> Module:
         """A part of the program under other settings, by the estimates."""
         options = Options(level=self.options.level, gemm=settings.gemm)
-        grouping, layouts = (
-            group(program, settings, Passes(options)),
-            list(settings.strides.values()),
-        )
+        grouping = group(program, settings, Passes(options), any(x.const for x in program.inputs))
+        layouts = list(settings.strides.values())
         variant = dataclasses.replace(
             self, grouped=lambda _: grouping, layouts=layouts, options=options
         )

@@ -7,6 +7,7 @@ from triweld.fusion.grouping import cluster, gemm_bundles, horizontal
 from triweld.fusion.memory import in_place
 from triweld.fusion.rewrites import (
     attention_layouts,
+    known_norms,
     narrow_operands,
     operand_layouts,
     packed_operands,

@@ -181,6 +181,11 @@ class Plan:
         return "\n".join([*setup * bool(self.setup), *lines, *map(str, self.steps)])
 
     @property
+    def given_inputs(self) -> tuple[str, ...]:
+        """Those that do not come from the setup."""
+        return self.inputs[: -len(self.setup.outputs)] if self.setup else self.inputs
+
+    @property
     def launches(self) -> list[KernelCall]:
         return [step for step in self.steps if isinstance(step, KernelCall)]
 
@@ -204,9 +209,7 @@ class Plan:
                 return f"the kernels take the size {name!r} {allowed}, not {sizes.get(name)}"
         if max(self.evaluate(self.offsets, sizes), default=0) > LARGEST_INT32_INDEX:
             return "the kernels count in 32 bits, which these sizes exceed"
-        if len(arguments) != (
-            count := len(self.inputs) - len(self.setup.outputs if self.setup else ())
-        ):
+        if len(arguments) != (count := len(self.given_inputs)):
             return f"the kernels take {count} inputs, not {len(arguments)}"
         found = (
             self._misfit(self.buffers[name], x, sizes, device)

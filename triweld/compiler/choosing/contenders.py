@@ -14,11 +14,12 @@ from triweld.codegen_triton.host.planning import plan_of
 from triweld.compiler.choosing.chooser import Chooser
 from triweld.compiler.choosing.timing import Contender
 from triweld.runtime.plan import Rename
+from triweld.runtime.setup import Setup, Work
 from triweld.support.tensors import span_of
 
 
 def contender_of(module: Module, chooser: Chooser, may_spill: bool) -> Contender | None:
-    """Compile its kernels. None if one of them does not fit the chip."""
+    """Compile its kernels. None if one of them does not fit the chip. Its setup runs once."""
     plan, chip, sizes = plan_of(module), chooser.chip, chooser.sizes
     assert chip is not None
     for binary in (chip.compile(kernel, chooser.binaries) for kernel in plan.kernels):
@@ -30,16 +31,20 @@ def contender_of(module: Module, chooser: Chooser, may_spill: bool) -> Contender
         )
         for name, x in plan.buffers.items()
     }
-    loaded = functools.cache(
-        lambda: chip.load(dataclasses.replace(plan, binaries=chooser.binaries))
-    )
+
+    def load(part: Any) -> Any:
+        return chip.load(dataclasses.replace(part, binaries=chooser.binaries))
+
+    loaded, work = functools.cache(lambda: load(plan)), Work()
+    setup = plan.setup and Setup(plan, lambda: load(plan.setup))
 
     def run(inputs: list[Any], results: Sequence[Any]) -> list[torch.Tensor]:
-        return loaded()(inputs.copy(), sizes, chip.device, chip.stream(), results)
+        kept = setup.results(inputs, sizes, chip.device, work) if setup else []
+        return loaded()(inputs + kept, sizes, chip.device, chip.stream(), results)
 
     return Contender(
         run,
-        inputs=[buffers[name] for name in plan.inputs],
+        inputs=[buffers[name] for name in plan.given_inputs],
         bytes=sum(span_of(x.shape, x.strides) * x.dtype.itemsize for x in buffers.values()),
         library_calls=sum(call.kind == "library" for call in plan.torch_calls),
         writes=any(isinstance(step, Rename) for step in plan.steps),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 
 from triweld.codegen_triton.host.module import Module
 from triweld.compiler.choosing.chooser import Choice, Chooser, Region
@@ -30,12 +30,18 @@ Compiler = Callable[[Program, FusionSettings, Chooser], Module]
 
 
 class OfferedRegion(Region):
-    def __init__(self, offer: Offer, known: Specialisation, compile: Compiler) -> None:
+    """The work on `constants` is not timed, since a plan does it once."""
+
+    def __init__(
+        self, offer: Offer, known: Specialisation, compile: Compiler, constants: Container[Value]
+    ) -> None:
         self.offer, self._known, self._compile, model = offer, known, compile, known.model
         tensors = [x for node in offer.anchors for x in (*node.operands, node.result)]
         work = Work(sum(map(model.bytes, tensors)), flops=offer.flops, dtype=tensors[0].dtype)
         self.seconds, self.flops, self.default = model.seconds(work), offer.flops, offer.ways[0]
         program, outside = extract(offer.kind, *_with_neighbours(offer))
+        for inner, x in zip(program.inputs, outside):
+            inner.const = x in constants
         layout = offer.strides.get(offer.anchors[0].result) if offer.kind == "convolution" else None
         self._program = program.replace(
             outputs=[materialize(x, strides=layout) for x in program.outputs]

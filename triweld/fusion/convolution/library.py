@@ -19,11 +19,15 @@ def gains_from_channels_last(node: Node, readers: list[Node], target: Target) ->
     return not target.has_tensor_cores or target.uses_tensor_cores(node.result.dtype, True)
 
 
-def as_library_call(node: Node, readers: list[Node], channels_last: ChannelsLast) -> Value:
+def as_library_call(
+    node: Node, readers: list[Node], channels_last: ChannelsLast, has_known_weights: bool
+) -> Value:
     """The call, with the layout that torch gives it. A kernel that follows adds the bias."""
     (a, b, *bias), shape = node.operands, node.result.shape
     steps = map(channels_last.steps, (a, b))
     is_last = len(shape) > 3 and any(x[1] == 1 and any(x[2:]) for x in steps)
+    if is_last and has_known_weights:  # or torch would copy them so in each call
+        b = channels_last.copied(b)
     attrs = node.attrs | {"layout": channels_last_strides(shape) if is_last else None}
     if bias and any(is_fusible(x) and x.op is not materialize for x in readers):
         return node.op(a, b, **attrs) + along(bias[0], 1, len(shape))

@@ -24,6 +24,7 @@ def lower_convolutions(program: Program, context: PassContext) -> Program:
     if not is_a_kernel:
         return program
     readers = {node: primitive.users(node.result) for node in is_a_kernel}
+    known = settings.known_in(primitive)
     channels_last, target = ChannelsLast(settings), settings.model.target
     images = {
         x
@@ -35,7 +36,9 @@ def lower_convolutions(program: Program, context: PassContext) -> Program:
     def lowered(node: Node, original: Node) -> Value:
         if is_a_kernel[original]:
             return as_kernel_ops(node, channels_last)
-        result = as_library_call(node, readers[original], channels_last)
+        result = as_library_call(
+            node, readers[original], channels_last, original.operands[1] in known
+        )
         return materialize(result) if original.result in primitive.outputs else result
 
     def visit(node: Node, original: Node) -> list[Value] | None:

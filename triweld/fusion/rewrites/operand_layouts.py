@@ -4,7 +4,8 @@
 - So is an operand in 8 bits that is not contiguous along `k`.
 - In full fp32, all lanes read a right operand that is contiguous along `k` from the same banks.
 
-A kernel that computes the operand just stores it so. Any other operand is copied.
+A kernel that computes the operand just stores it so. Any other operand is copied, and a known one
+only once.
 """
 
 from __future__ import annotations
@@ -40,8 +41,8 @@ def lay_out_operands(program: Program, context: PassContext) -> Program:
     if not isinstance(gpu := settings.model.target, GpuTarget):
         return program
     gemms = (node for node in program if node.op is matmul and 0 not in node.result.shape)
-    fused = fused_operands(program, settings)
-    wanted = {node: _better_strides(node, fused, settings, gpu) for node in gemms}
+    fused, known = fused_operands(program, settings), settings.known_in(program)
+    wanted = {node: _better_strides(node, fused, known, settings, gpu) for node in gemms}
     stored = functools.cache(lambda x, strides: materialize(x, strides=strides))
 
     def visit(node: Node, original: Node) -> Value | None:
@@ -56,7 +57,11 @@ def lay_out_operands(program: Program, context: PassContext) -> Program:
 
 
 def _better_strides(
-    gemm: Node, fused: Collection[Value], settings: FusionSettings, gpu: GpuTarget
+    gemm: Node,
+    fused: Collection[Value],
+    known: Collection[Value],
+    settings: FusionSettings,
+    gpu: GpuTarget,
 ) -> dict[int, Shape]:
     """The strides to store operands with, by their position."""
     model, dtype, operands = settings.model, gemm.operands[0].dtype, gemm.operands[:2]
@@ -73,7 +78,7 @@ def _better_strides(
     found = {}
     for side, x in enumerate(operands):
         steps = likely_steps(x, settings.strides, model)
-        if 0 in steps[-2:] or is_windowed(x) or view_base(x) in fused:
+        if 0 in steps[-2:] or is_windowed(x) or (view_base(x) in fused and x not in known):
             continue
         depth = x.rank - 1 - (gemm.attrs["transpose_y" if side else "transpose_x"] != bool(side))
         inner = wanted = x.rank - 2 if steps[-2] == 1 else x.rank - 1
@@ -90,7 +95,7 @@ def _better_strides(
         is_free = base.node is not None and is_fusible(base.node) and not base.made_by(materialize)
         copy = Work(bytes=model.bytes(x) * (1 if is_free else 2), launches=int(not is_free))
         slow = model.seconds(_with_slow_loads(loop, gemm, side, model, gpu))
-        if (model.seconds(loop) + model.seconds(copy)) * SPLIT_MARGIN < slow:
+        if (model.seconds(loop) + model.seconds(copy) * (x not in known)) * SPLIT_MARGIN < slow:
             found[side] = padded_strides(x.shape, wanted)
     return found
 
