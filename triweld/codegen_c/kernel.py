@@ -11,7 +11,7 @@ from triweld.codegen_c.ir import Function, Node, bits, seen_through, through_vie
 from triweld.codegen_c.lanes import ORIGIN, ZERO, Coordinate, Lanes, Term, counter_name
 from triweld.codegen_c.layout import Layout
 from triweld.codegen_c.nest import block, extent, nest_code
-from triweld.codegen_c.panels import Panels
+from triweld.codegen_c.panels import LINE, Panels
 from triweld.codegen_c.parser import parse
 from triweld.codegen_c.steps import Step, order
 from triweld.codegen_c.storage import Storage
@@ -98,19 +98,21 @@ class _Printer:
         left, right, start = dot.operands
         sizes = (*dot.shape, left.shape[1])
         extents = (*bounds.domain(dot), bounds.depth(dot))
-        counts = ", ".join(extent(scalars, *pair) for pair in zip(sizes, extents))
-        result = self.storage.direct.get(dot, dot)
+        rows, columns, depth = (extent(scalars, *pair) for pair in zip(sizes, extents))
+        result, panels = self.storage.direct.get(dot, dot), self.storage.panels.get(dot)
+        if panels and result is dot and not columns.isdigit():  # both have room for whole vectors
+            lanes = LINE * 8 // bits(dot.type)
+            columns = f"({columns} + {lanes - 1}) & -{lanes}"
         is_indirect = dot in self.storage.indirect
         matrices = [
             f"{{argument{left.attribute}, 0, 1}}" if is_indirect else self._matrix(left, scalars)
         ]
-        panels = self.storage.panels.get(dot)
         matrices += [self._matrix(right, scalars, panels), self._matrix(result, scalars)]
         sides = {"left": through_views(left)[0], "right": through_views(right)[0]}
         narrow = (k for k, x in sides.items() if bits(x.type) < 32 and x not in self.storage.stored)
         call = [
             f"call->multiply_{dot.attribute}(&(Product){{",
-            f"    {counts}, .adds = {int(not start.is_constant(0))},",
+            f"    {rows}, {columns}, {depth}, .adds = {int(not start.is_constant(0))},",
             *(f"    .{name} = {x}," for name, x in zip(("left", "right", "result"), matrices)),
             *(f"    .is_{name}_narrow = 1," for name in narrow),
             *["    .is_left_packed = 1,"] * (sides["left"] in self.storage.stored),

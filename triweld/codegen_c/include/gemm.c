@@ -86,7 +86,12 @@ static void by_panels(const Product *p, Packing *packing) {
                 pack(packing->right, PANEL, part.right, part.depth, part.columns);
                 part.right = (Matrix){packing->right, PANEL, 1};
             }
-            const real **end = is_swept ? lines : list_next_panel(lines, p, k, n, slice);
+            if (is_swept) {  // each step fetches the same columns of a later slice
+                const char *later = (const char *)at(p->right, k + slice, n);
+                panel(part, (Ahead){.stream = later, .step = p->right.row_stride * REAL_BYTES});
+                continue;
+            }
+            const real **end = list_next_panel(lines, p, k, n, slice);
             for (i32 spare = 0; end > lines && spare < part.depth; spare++) end[spare] = idle[0];
             panel(part, (Ahead){lines, end, idle});
         }
@@ -97,54 +102,84 @@ static void by_panels(const Product *p, Packing *packing) {
 
 #define DOT_ROWS (VECTORS == 4 ? 4 : 3)
 #define DOT_COLUMNS 4
-#define PARTNER(lane, distance) (lane ^ (distance))
-#define FOLD(x, distance) \
-    if (distance < WIDTH) x += SHUFFLE(indices, x, x, EACH_LANE(PARTNER, distance % WIDTH));
+#define DOT_SUMS 16  // a power of two, and a whole number of vectors
 
-// `ahead` is how far past each of its columns a block prefetches.
-INLINE void dots(const i32 rows, const Product *p, i64 ahead) {
-    vector sums[DOT_ROWS][DOT_COLUMNS];
-    UNROLLED for (i32 r = 0; r < rows; r++)
-        UNROLLED for (i32 c = 0; c < DOT_COLUMNS; c++) sums[r][c] = (vector){0};
+// Halves the vectors by adding lanes. In the end, lane `i` has the total of what was vector `i`.
+#define ADD_LANES(sums, size)                                                      \
+    if (size < WIDTH) UNROLLED for (i32 i = 0; i < DOT_SUMS; i += 2 * size) {      \
+        vector a = sums[i], b = sums[i + size];                                    \
+        sums[i] = SHUFFLE(indices, a, b, EACH_LANE(LOW, size % WIDTH)) +           \
+                  SHUFFLE(indices, a, b, EACH_LANE(HIGH, size % WIDTH));           \
+    }
+
+// It prefetches from `ahead` bytes past each of its columns, and `step` more for each vector.
+INLINE void dots(const i32 rows, const Product *p, i64 ahead, i64 step) {
+    vector sums[DOT_SUMS];
+    UNROLLED for (i32 i = 0; i < DOT_SUMS; i++) sums[i] = (vector){0};
     const real *left[DOT_ROWS], *right[DOT_COLUMNS];
     UNROLLED for (i32 r = 0; r < rows; r++) left[r] = at(p->left, MINIMUM(r, p->rows - 1), 0);
     UNROLLED for (i32 c = 0; c < DOT_COLUMNS; c++)
         right[c] = at(p->right, 0, MINIMUM(c, p->columns - 1));
     const i64 whole = p->depth / WIDTH * WIDTH;
-    for (i64 k = 0; k < whole; k += WIDTH)
-        UNROLLED for (i32 c = 0; c < DOT_COLUMNS; c++) {
-            vector column = VECTOR_AT(right[c] + k);
-            __builtin_prefetch(right[c] + k + ahead, 0, 2);
-            UNROLLED for (i32 r = 0; r < rows; r++)
-                sums[r][c] = add_product(sums[r][c], column, VECTOR_AT(left[r] + k));
+    for (i64 k = 0; k < whole; k += WIDTH, ahead += step) {
+        vector row[DOT_ROWS];
+        UNROLLED for (i32 r = 0; r < rows; r++) {
+            row[r] = VECTOR_AT(left[r] + k);
+#if VECTOR_BYTES > 16  // gcc would load it again for each column
+            __asm__("" : "+v"(row[r]));
+#endif
         }
-    real totals[DOT_ROWS][DOT_COLUMNS];
-    UNROLLED for (i32 r = 0; r < rows; r++)
         UNROLLED for (i32 c = 0; c < DOT_COLUMNS; c++) {
-            vector x = sums[r][c];
-            FOLD(x, 8) FOLD(x, 4) FOLD(x, 2) FOLD(x, 1)
-            totals[r][c] = x[0];
+            vector column = VECTOR_AT(right[c] + k), *sum = sums + c;
+            __builtin_prefetch((const char *)right[c] + ahead, 0, 2);
+            UNROLLED for (i32 r = 0; r < rows; r++, sum += DOT_COLUMNS)
+                *sum = add_product(*sum, column, row[r]);
         }
+    }
+    const i32 rest = (p->depth - whole) * REAL_BYTES;
+    if (rest) UNROLLED for (i32 i = 0; i < rows * DOT_COLUMNS; i++)
+        sums[i] += (vector)load_bytes(left[i / DOT_COLUMNS] + whole, rest, REAL_BYTES) *
+                   (vector)load_bytes(right[i % DOT_COLUMNS] + whole, rest, REAL_BYTES);
+    ADD_LANES(sums, 1) ADD_LANES(sums, 2) ADD_LANES(sums, 4) ADD_LANES(sums, 8)
+    typedef real run __attribute__((vector_size(DOT_COLUMNS * REAL_BYTES), aligned(REAL_BYTES)));
+    run totals[DOT_SUMS / DOT_COLUMNS];
+    UNROLLED for (i32 i = 0; i < DOT_SUMS; i += WIDTH) VECTOR_AT((real *)totals + i) = sums[i];
     for (i32 r = 0; r < p->rows; r++)
-        for (i32 c = 0; c < p->columns; c++) {
-            real total = totals[r][c], *to = at(p->result, r, c);
-            for (i64 k = whole; k < p->depth; k++)
-                total += *at(p->left, r, k) * *at(p->right, k, c);
-            *to = p->adds ? *to + total : total;
+        if (p->columns == DOT_COLUMNS && p->result.column_stride == 1) {
+            run *to = (run *)at(p->result, r, 0);
+            *to = p->adds ? *to + totals[r] : totals[r];
+        } else for (i32 c = 0; c < p->columns; c++) {
+            real *to = at(p->result, r, c);
+            *to = p->adds ? *to + totals[r][c] : totals[r][c];
         }
 }
 
+// The blocks of some columns share the job of fetching those that come about two pages later.
 static void by_dots(const Product *p) {
-    for (i32 n = 0; n < p->columns; n += DOT_COLUMNS)
-        for (i32 m = 0; m < p->rows; m += DOT_ROWS) {
+    const i64 later = DOT_COLUMNS * (1 + 8192 / (DOT_COLUMNS * REAL_BYTES * (p->depth + 1)));
+    const i64 step = VECTOR_BYTES / ((p->rows + DOT_ROWS - 1) / DOT_ROWS);
+    for (i32 n = 0; n < p->columns; n += DOT_COLUMNS) {
+        i64 ahead = later * p->right.column_stride * REAL_BYTES;
+        for (i32 m = 0; m < p->rows; m += DOT_ROWS, ahead += step * (p->depth / WIDTH)) {
             Product part = {MINIMUM(DOT_ROWS, p->rows - m), MINIMUM(DOT_COLUMNS, p->columns - n),
                             p->depth, p->adds, from(p->left, m, 0), from(p->right, 0, n),
                             from(p->result, m, n)};
-            i64 ahead = m ? 0 : DOT_COLUMNS * p->right.column_stride;
-            if (part.rows == 1) dots(1, &part, ahead);
-            else if (part.rows == 2) dots(2, &part, ahead);
-            else dots(DOT_ROWS, &part, ahead);
+            if (part.rows == 1) dots(1, &part, ahead, step);
+            else if (part.rows == 2) dots(2, &part, ahead, step);
+            else dots(DOT_ROWS, &part, ahead, step);
         }
+    }
+}
+
+// Each slice of many rows stays in L1.
+static void by_sliced_dots(Product p) {
+    const i32 most = p.rows > DOT_ROWS ? 32768 / FEW_ROWS / REAL_BYTES : p.depth;
+    const i32 depth = p.depth, slice = depth ? even_slice(depth, most) : 1;
+    for (i32 k = 0; k < MAXIMUM(depth, 1); k += slice, p.adds = 1) {
+        p.depth = MINIMUM(slice, depth - k);
+        by_dots(&p);
+        p.left = from(p.left, 0, slice), p.right = from(p.right, slice, 0);
+    }
 }
 
 // ---- The choice of a form
@@ -163,10 +198,8 @@ EXPORTED void multiply(const Product *given, char *scratch) {
     if (p.left_rows && p.depth) return by_panels(&p, (Packing *)(scratch - PACKING_BYTES));
     i32 is_along_depth = p.left.column_stride == 1 && p.right.row_stride == 1;
     i32 fewest = MINIMUM(p.rows, p.columns);
-    if (!p.depth || (is_along_depth && fewest <= FEW_ROWS && p.depth >= 2 * WIDTH * fewest)) {
-        p = p.rows <= p.columns ? p : mirrored(p);
-        return by_dots(&p);
-    }
+    if (!p.depth || (is_along_depth && fewest <= FEW_ROWS && p.depth >= WIDTH + 7 * fewest))
+        return by_sliced_dots(p.rows <= p.columns ? p : mirrored(p));
     if (p.result.column_stride != 1 || (p.columns == 1 && p.result.row_stride == 1))
         p = p.panel_stride ? p : mirrored(p);
     for (i32 m = 0, rows = p.rows; m < rows; m += HEIGHT) {
