@@ -11,7 +11,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -30,11 +29,12 @@ from triweld.graph.eager.evaluate import concrete
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import dense_strides
 from triweld.runtime.cuda.gpu import Gpu
+from triweld.runtime.guards import Guard, guard_of
 from triweld.runtime.interpreter.checking import is_checked
 from triweld.runtime.loader import HostFunction
 from triweld.runtime.plan import Plan
 from triweld.runtime.setup import Setup
-from triweld.support.compat.of_eager import matcher_of, numeric_settings, with_its_data
+from triweld.support.compat.of_eager import numeric_settings, with_its_data
 from triweld.support.errors import TriweldError
 from triweld.support.flags import Flags
 from triweld.support.progress import with_progress
@@ -56,8 +56,7 @@ class _Call(NamedTuple):
     setup: Setup | None
     sizes: Mapping[str, int]
     gpu: Gpu | None
-    context: Hashable  # False if a tensor is misaligned, so that it serves no other call
-    matches: Callable[..., bool]
+    guard: Guard
 
 
 class Executable(Planner):
@@ -71,7 +70,7 @@ class Executable(Planner):
         self._variants: dict[Hashable, _Loaded] = {}
         self._layouts = Layouts(source.inputs)
         self._calls: dict[Hashable, _Call] = {}
-        self._last: _Call | None = None
+        self._last: dict[Hashable, _Call] = {}  # by sizes
         self._is_tensor = [not value.weak for value in source.inputs]
 
     def __call__(
@@ -82,7 +81,9 @@ class Executable(Planner):
         kept: dict[Hashable, Any] | None = None,
     ) -> list[torch.Tensor]:
         """Run, and empty `arguments`. `kept` holds the work on the constant inputs among them."""
-        call = self._last = self._look_up(arguments, sizes, device)
+        call = self._last.get(key := tuple(sizes.items()) if sizes else ())
+        if call is None or not call.guard(arguments, device):
+            call = self._last[key] = self._look_up(arguments, sizes, device)
         if call.gpu is not None and not call.gpu.is_current():
             with call.gpu.as_current():
                 return self(arguments, sizes, device, kept)
@@ -93,19 +94,15 @@ class Executable(Planner):
     def _look_up(
         self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
     ) -> _Call:
-        """The call of this kind, which has passed its plan's guards. Most are like the last."""
+        """The call of this kind, which has passed its plan's guards."""
         on_a_cpu = device.type == "cpu" and (is_checked(), torch.get_num_threads())
         # A CUDA graph holds the libraries' settings too, and each kind of call has its own graphs.
         context = device, numeric_settings(), on_a_cpu, *sizes.items()
-        tensors, last = list(itertools.compress(arguments, self._is_tensor)), self._last
-        if last and last.context == context and last.matches(*tensors):
-            addresses = list(map(torch.Tensor.data_ptr, tensors))
-            if math.gcd(*addresses) % ALIGNMENT == 0 and 0 not in addresses:
-                return last
+        tensors = list(itertools.compress(arguments, self._is_tensor))
         key = context, *map(_facts_of, tensors)
         if (found := self._calls.get(key)) is None:
             if len(self._calls) >= MOST_REMEMBERED_CALLS:
-                self._calls.clear()
+                self._calls, self._last = {}, {}
             gpu = engines.gpu_of(device)
             with gpu.as_current() if gpu else contextlib.nullcontext():
                 loaded, sizes = self._prepare(arguments, sizes, device)
@@ -114,11 +111,10 @@ class Executable(Planner):
             run = loaded.function()
             if any(x.numel() and not x.data_ptr() for x in tensors):
                 run = functools.partial(_with_their_data, run)
-            is_aligned = all(x.data_ptr() % ALIGNMENT == 0 for x in tensors)
-            found = _Call(
-                run, loaded.setup, sizes, gpu, is_aligned and context, matcher_of(tensors)
-            )
-            self._calls[key] = found
+            is_native = on_a_cpu and loaded.guards.target == "cpu"
+            settings = _of_a_cpu if is_native else _of_any_chip if on_a_cpu else numeric_settings
+            guard = guard_of(loaded.guards, arguments, device, settings)
+            found = self._calls[key] = _Call(run, loaded.setup, sizes, gpu, guard)
         return found
 
     def prepare(self, ranges: Mapping[str, range], device: torch.device) -> None:
@@ -132,7 +128,7 @@ class Executable(Planner):
             layout, sizes = self._layouts.of(strides, sizes)
             with gpu.as_current() if gpu else contextlib.nullcontext():
                 self._general.insert(0, (engine, self._load(engine, layout, sizes, declared)))
-        self._calls, self._last = {}, None
+        self._calls, self._last = {}, {}
 
     def anticipate(self, device: torch.device) -> None:
         """Compile now what a first call would, if it has the sizes and strides of the hints."""
@@ -181,7 +177,7 @@ class Executable(Planner):
         self._variants[key] = found  # the one that was wanted last comes last
         if len(self._variants) > MOST_VARIANTS:
             self._variants.pop(next(iter(self._variants)), None)
-            self._calls.clear()  # some of them hold it
+            self._calls, self._last = {}, {}  # some of them hold it
         return found, sizes
 
     def _load(
@@ -199,6 +195,16 @@ class Executable(Planner):
         return _Loaded(
             dataclasses.replace(plan, kernels=(), steps=(), binaries={}), function, setup
         )
+
+
+def _of_a_cpu() -> Hashable:
+    """The settings that a plan for a CPU depends on."""
+    return is_checked(), torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+
+
+def _of_any_chip() -> Hashable:
+    """Those of a GPU's plan, if it is run on a CPU."""
+    return _of_a_cpu(), numeric_settings()
 
 
 def _facts_of(x: Any) -> Hashable:

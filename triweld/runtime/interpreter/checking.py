@@ -19,6 +19,7 @@ _CONFLICTS: dict[Access, tuple[Access, ...]] = {
     "adds to": ("reads", "writes"),
 }
 _CHECKED: ContextVar[bool] = ContextVar("checked")
+_ENVIRONMENT = vars(os.environ)["_data"]  # each call asks, and `os.environ.get` is ten times slower
 
 
 @contextlib.contextmanager
@@ -35,7 +36,7 @@ def checked(enabled: bool = True) -> Iterator[None]:
 
 
 def is_checked() -> bool:
-    return _CHECKED.get(os.environ.get("TRIWELD_CHECKED", "0") not in ("", "0"))
+    return _CHECKED.get(_ENVIRONMENT.get(b"TRIWELD_CHECKED", b"") not in (b"", b"0"))
 
 
 def memory_for(kernel_name: str, instances: int) -> Memory:
