@@ -51,7 +51,7 @@ class Binary:
 def identity(kernel: KernelSource) -> str:
     """Equal for kernels that can share a binary, whatever they are called."""
     settings = _signature(kernel), dict(kernel.blocks), dict(kernel.options), kernel.target
-    return cache.key_of("binary", kernel.digest, settings, of_triton.compiler_environment())
+    return cache.key_of("cubin", kernel.digest, settings, of_triton.compiler_environment())
 
 
 def compile_kernel(kernel: KernelSource, binaries: dict[str, Any] | None = None) -> Binary:
