@@ -22,7 +22,7 @@ from triweld.runtime.cpu.building import HOW_TO_INSTALL
 from triweld.runtime.cpu.processor import Processor
 from triweld.runtime.cpu.toolchain import find_toolchain
 from triweld.runtime.cuda.gpu import Gpu
-from triweld.runtime.cuda.graphs import Replayer, gains_from_a_graph
+from triweld.runtime.cuda.graphs import with_graphs
 from triweld.runtime.interpreter.checking import is_checked
 from triweld.runtime.interpreter.kernel import interpreted
 from triweld.runtime.loader import HostFunction
@@ -67,12 +67,8 @@ class Cuda:
         return self.gpu
 
     def load(self, plan: Plan) -> Callable[[], HostFunction]:
-        """Each kind of call gets graphs of its own, since they hold sizes."""
         run = self.gpu.load(plan)
-        if self.uses_graphs and gains_from_a_graph(plan):
-            may_draw = any(call.may_draw for call in plan.torch_calls)
-            return lambda: Replayer(run, self.gpu, may_draw)
-        return lambda: run
+        return with_graphs(run, self.gpu, plan) if self.uses_graphs else lambda: run
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """`mode="reduce-overhead"`. With no GPU, a graph is a list of launches with their addresses."""
 
 import contextlib
+import copy
 import logging
 import queue
 import threading
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import triweld as tw
+from benchmarks.workloads import whole_models
 from tests.helpers import DEVICE, assert_same, sample
 from tests.runtime.cuda.real import on_a_new_thread
 
@@ -57,6 +59,35 @@ def test_other_inputs_sizes_and_numbers_get_their_own_answers(chip):
     assert not chip or chip.captures == 5
 
 
+@pytest.mark.parametrize("is_written", [False, True])
+def test_small_tensors_that_never_settle_are_copied_unless_they_are_written(chip, is_written):
+    text = f"x: f32[8]; y = {'tanh(exp(' * 4}x{'))' * 4}; {'write(x, y); ' * is_written}return y"
+    (program, run), kept = replaying(text), []
+    for step in range(14):
+        x = sample(8)
+        want = tw.evaluate(program, after := x.clone())
+        with torch.inference_mode(step == 9):
+            kept.append(((run(x), x), (want, after)))
+    for got, want in kept:
+        assert_same(got, want)
+    assert not chip or (chip.captures, chip.replays) == ((0, 0) if is_written else (1, 4))
+
+
+def test_a_decoding_step_with_a_static_cache_and_library_calls_is_one_graph(gpu):
+    torch.compiler.reset()
+    step, (tokens, cache), *_ = whole_models.build("llama_decode", size=abs)
+    eager, kept = copy.deepcopy(cache), []
+    fast = torch.compile(
+        step, backend="triweld", options={"mode": "reduce-overhead", "tuning": False}
+    )
+    with torch.no_grad():
+        for k in range(14):
+            gpu.runs_kernels, gpu.launched = k > 11, []
+            kept.append((token := torch.randint_like(tokens, 1000), fast(token, cache)))
+        assert_same(kept[-1][1], step(token, eager), atol=2e-2)
+    assert (gpu.captures, gpu.replays, gpu.launched) == (1, 4, [])
+
+
 def test_an_optimizer_step_updates_its_inputs(chip):
     def step(weight, gradient):
         weight.sub_(gradient @ gradient.T @ gradient, alpha=0.01)
@@ -65,10 +96,10 @@ def test_an_optimizer_step_updates_its_inputs(chip):
     torch.compiler.reset()
     fast = torch.compile(step, backend="triweld", mode="reduce-overhead")
     weight, gradient = sample(16, 16), sample(16, 16)
-    copy = weight.clone()
+    twin = weight.clone()
     for _ in range(5):
-        assert_same(fast(weight, gradient), step(copy, gradient), atol=1e-3)
-        assert_same(weight, copy, atol=1e-4)
+        assert_same(fast(weight, gradient), step(twin, gradient), atol=1e-3)
+        assert_same(weight, twin, atol=1e-4)
     assert not chip or chip.replays == 3
 
 
