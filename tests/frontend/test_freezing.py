@@ -3,7 +3,9 @@
 import copy
 import gc
 import re
+import sys
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch import nn
 
 import triweld as tw
 from tests.helpers import DEVICE, assert_same, compiled, sample
+from tests.tools.export.test_export import imported
 from triweld.runtime import setup
 
 
@@ -202,3 +205,89 @@ def test_ways_are_timed_without_their_work_on_weights(setups, any_region_counts,
     model, x = nn.Conv2d(16, 16, 3, device=DEVICE), sample(1, 16, 12, 12)
     assert_same(compiled(model, freezing=True)(x), model(x))
     assert 1 < len(setups) <= 3  # for each of the two ways at most, and then for the plan
+
+
+def scaled(x, parameters):
+    return x @ (parameters["w"] * parameters["gain"].exp())
+
+
+def training_step():
+    """`scaled`, with a step that trains one of its two parameters."""
+    b = tw.NetBuilder()
+    x, w = b.create_input("float32", ("n", 16), "x"), b.parameter(sample(16, 32), "w")
+    y = x @ (w * b.exp(b.parameter(sample(32), "gain")))
+    b.set_parameter(w * 0.5, "w")
+    return b.build(y)
+
+
+def train_unseen(parameters):
+    for x in parameters:
+        x.grad = torch.ones_like(x)
+    torch.optim.SGD(parameters, 0.5, fused=True).step()
+
+
+def test_a_predictor_is_frozen_and_follows_its_step(setups):
+    program, x = training_step(), sample(4, 16)
+    predict, step = tw.compile(tw.for_inference(program)), tw.compile(program)
+    changes = [lambda: None, lambda: step(x), lambda: program.parameters["gain"].neg_()]
+    for count, change in enumerate(changes, 1):
+        change()
+        for given in (x, x.cpu().numpy(), x) if DEVICE.type == "cpu" else (x, x):
+            assert_same(torch.as_tensor(predict(given)), scaled(x, program.parameters))
+        assert len(setups) == count
+
+
+@pytest.mark.parametrize("kind", ["of the module", "before the module", "with gradients"])
+def test_a_predictor_follows_an_optimizer_that_torch_does_not_count(setups, kind):
+    program, x = tw.for_inference(training_step()).to(DEVICE), sample(4, 16)
+    source = tw.as_module(program) if kind == "of the module" else program
+    (predict := tw.compile(tw.for_inference(source)))(x)
+    for _ in range(2):
+        if kind == "with gradients":
+            train_unseen([w.requires_grad_() for w in program.parameters.values()])
+        else:
+            train_unseen([*tw.as_module(program).parameters()])
+        assert_same(predict(x), scaled(x, program.parameters))
+
+
+def test_a_modules_predictor_is_frozen_on_request(setups):
+    module, x = tw.as_module(tw.for_inference(training_step())), sample(4, 16)
+    predict = tw.compile(tw.for_inference(module), freezing=True)
+    for count in (1, 2):
+        with torch.inference_mode():
+            assert_same([predict(x), predict(x)], [scaled(x, module.state_dict())] * 2)
+        assert len(setups) == count
+        module.w.mul_(2)
+
+
+def test_a_predictor_without_freezing_sees_any_change(setups):
+    program, x = training_step(), sample(4, 16)
+    (predict := tw.compile(tw.for_inference(program), freezing=False))(x)
+    program.parameters["w"].data.neg_()
+    assert_same(predict(x), scaled(x, program.parameters))
+
+
+def test_an_export_is_frozen_and_follows_its_parameters(tmp_path, monkeypatch):
+    b = tw.NetBuilder()
+    x, bias = b.create_input("float32", (4, 16)), b.create_input("float32", (32,), const=True)
+    gain = b.exp(b.parameter(torch.randn(32), "gain") + b.constant(torch.zeros(32)))
+    program = b.build(x @ (b.parameter(torch.randn(16, 32), "w") * gain) + b.exp(bias))
+    tw.export(program, file := tmp_path / "layer.py", target="cpu")
+    with torch.inference_mode():
+        layer = imported(file)
+    own_setup = sys.modules[type(layer._program).__module__.split(".")[0] + ".runtime.setup"]
+    monkeypatch.setattr(own_setup, "Kept", kept := mock.Mock(wraps=own_setup.Kept))
+    parameters, x, bias = layer.parameters, torch.randn(4, 16), torch.randn(32)
+    changes = [
+        lambda: None,
+        lambda: parameters["gain"].neg_(),
+        lambda: parameters.update(w=torch.randn(16, 32)),
+    ]
+    for count, change in enumerate(changes, 1):
+        change()
+        for _ in range(2):
+            assert_same(layer.forward(x, bias), scaled(x, parameters) + bias.exp())
+            bias.data.neg_()
+        assert kept.call_count == count
+    train_unseen([parameters["w"].requires_grad_()])
+    assert_same(layer.forward(x, bias), scaled(x, parameters) + bias.exp())

@@ -58,7 +58,6 @@ class Pipeline(Passes):
     ) -> Executable:
         """`sizes`, the inputs' `strides` and torch's `flags` are hints: the result runs at any."""
         hints = Hints(dict(sizes), strides or {}, flags or Flags.now(), ranges or {})
-        has_setup |= bool(self.options.freezing) and any(x.const for x in program.inputs)
         return Executable(program, self, hints, self.target_for(device), has_setup)
 
     def target_for(self, device: torch.device) -> Target:

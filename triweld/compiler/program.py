@@ -14,9 +14,11 @@ from triweld.compiler.pipeline import Pipeline
 from triweld.graph.eager.arguments import input_spec
 from triweld.graph.eager.interface import GRAPH_BREAK, Interface
 from triweld.graph.nodes import Value
+from triweld.graph.parameters import SharedParameters
 from triweld.graph.program import Program
 from triweld.runtime.constants import Constant, Constants
-from triweld.runtime.cuda.streams import is_only_recorded
+from triweld.runtime.setup import Work, may_be_trained, work_on
+from triweld.runtime.streams import is_only_recorded
 from triweld.support.calling.arguments import Call, as_argument, find_device, find_sizes, sent_to
 from triweld.support.calling.as_an_op import Backward
 from triweld.support.errors import TriweldError, blaming_the_caller, unknown
@@ -28,7 +30,9 @@ class CompiledProgram:
 
     def __init__(self, program: Program, pipeline: Pipeline) -> None:
         self.program, self.pipeline = program, pipeline
-        self.interface = Interface(program, pipeline.options.device)
+        if (freezing := pipeline.options.freezing) is None:
+            freezing = _is_a_predictor_to_freeze(program)
+        self.interface = Interface(program, pipeline.options.device, freezing)
         self._simplified = pipeline.simplify(self.interface.core)
         self._has_constants = any(value.const for value in program.inputs)
         self._executable: Executable | None = None
@@ -51,7 +55,10 @@ class CompiledProgram:
         executable = self.executable(call.sizes, call.device, call.arguments)
         if self._has_constants:
             constants = self._as_given(constants, call)
-        return executable(list(call.arguments), call.sizes, call.device, constants.work)
+        work: Work | None = constants.work
+        if frozen := self.interface.frozen:
+            work = work_on(call.given, () if self.pipeline.options.freezing else frozen)
+        return executable(list(call.arguments), call.sizes, call.device, work)
 
     def _as_given(self, constants: Constants, call: Call) -> Constants:
         """The constants with a copy of each new value. The copies become the call's arguments."""
@@ -125,6 +132,12 @@ class CompiledProgram:
                 self._simplified, sizes, device, strides, has_setup=True
             )
         return self._executable
+
+
+def _is_a_predictor_to_freeze(program: Program) -> bool:
+    """Whether it is from `for_inference`, and only a program's steps train its parameters."""
+    shared = getattr(program, "parameters", None)
+    return isinstance(shared, SharedParameters) and not any(map(may_be_trained, shared.values()))
 
 
 @blaming_the_caller

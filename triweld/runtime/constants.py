@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from triweld.runtime.cuda.streams import is_only_recorded
 from triweld.runtime.setup import Work
+from triweld.runtime.streams import is_only_recorded
 from triweld.support.calling.arguments import INTEGER_OF_SIZE
 from triweld.support.compat.of_eager import version_of
 

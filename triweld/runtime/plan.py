@@ -235,6 +235,11 @@ class Plan:
         return None
 
 
+def parts_of(whole: Any) -> list[Any]:
+    """A plan or a generated module, and then its setup if it has one."""
+    return [whole] if whole.setup is None else [whole, whole.setup]
+
+
 @functools.lru_cache(1024)
 def _compiled(size: str) -> Any:
     return compile(size, "<size>", "eval")

@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
-from triweld.runtime.cuda.streams import Kept, is_only_recorded
-from triweld.runtime.loader import HostFunction
 from triweld.runtime.plan import Plan
+from triweld.runtime.streams import Kept, is_only_recorded
 from triweld.support.compat.of_eager import numeric_settings, version_of
 
 Work = dict[Hashable, Kept]  # the results of setups, for one value of each of their inputs
+_IS_A_MODULES = "triweld_is_a_modules"
 
 
 class Setup:
     """A plan's work on its constant inputs."""
 
-    def __init__(self, plan: Plan, loaded: Callable[[], HostFunction]) -> None:
+    def __init__(self, plan: Plan, loaded: Callable[[], Callable[..., Any]]) -> None:
         setup = plan.setup
         assert setup is not None
         self._key, self._positions, self._loaded = setup.key, plan.constant_inputs, loaded
@@ -49,6 +49,24 @@ class Setup:
             if not is_only_recorded(device):
                 work[key] = kept
         return kept.on_the_current_stream(constants)
+
+
+def share_with_a_module(x: torch.Tensor) -> torch.Tensor:
+    """Note that a module's optimizer can reach the memory of `x`, and give `x` back."""
+    vars(x.untyped_storage())[_IS_A_MODULES] = True
+    return x
+
+
+def may_be_trained(x: object) -> bool:
+    """Whether an optimizer may write it. A fused one leaves its version as it was."""
+    return isinstance(x, torch.Tensor) and (
+        x.requires_grad or _IS_A_MODULES in vars(x.untyped_storage())
+    )
+
+
+def work_on(given: Sequence[Any], frozen_unasked: Sequence[int]) -> Work | None:
+    """The `work` for a call. It starts afresh while weights that no user froze may be trained."""
+    return {} if any(may_be_trained(given[k]) for k in frozen_unasked) else None
 
 
 class _WorkByWeights:

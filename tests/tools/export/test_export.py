@@ -49,9 +49,8 @@ def exported_to(folder, program, **options):
     module = imported(file)
     if DEVICE.type == "cpu":
         inner = module._program
-        plans = [plan_text.loads(plan_text.dumps(plan)) for plan in inner._plans]
         inner._usable = lambda device: DEVICE
-        inner._function = functools.cache(lambda position, device: interpreted(plans[position]))
+        inner._load = lambda plan, device: interpreted(plan_text.loads(plan_text.dumps(plan)))
     return module
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import torch
 
 from triweld.compiler import CompiledProgram
 from triweld.frontend.bridge.modes import in_inference_mode
@@ -14,6 +12,7 @@ from triweld.frontend.builder import Variable
 from triweld.graph.nodes import Value
 from triweld.graph.ops.assertions import assertion
 from triweld.graph.ops.memory import get_parameter
+from triweld.graph.parameters import SharedParameters
 from triweld.graph.program import Program, inputs_read_by
 from triweld.graph.types import is_integer
 from triweld.support.errors import TriweldError, blaming_the_caller
@@ -53,7 +52,7 @@ def for_inference(
     if missing := [name for name in names if name not in source.parameters]:
         raise TriweldError(f"the program {source.name!r} has no parameter {missing[0]!r}")
     whole = LiveParameters(trained) if isinstance(trained, ProgramModule) else source.parameters
-    program.parameters = _Shared(whole, names)
+    program.parameters = SharedParameters(whole, names)
     return program
 
 
@@ -65,30 +64,3 @@ def _value_of(output: Any, source: Program) -> Value:
     raise TriweldError(
         f"an output is a variable or one of {len(source.outputs)} positions, not {output!r}"
     )
-
-
-class _Shared(MutableMapping[str, torch.Tensor]):
-    """Some of another program's parameters, whose tensors a training step replaces."""
-
-    def __init__(self, whole: MutableMapping[str, torch.Tensor], names: Sequence[str]) -> None:
-        self._whole, self._names = whole, dict.fromkeys(names)
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._whole[name]
-
-    def __setitem__(self, name: str, tensor: torch.Tensor) -> None:
-        self._whole[name], self._names[name] = tensor, None
-
-    def __delitem__(self, name: str) -> None:
-        del self._names[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __repr__(self) -> str:
-        return repr(dict(self))

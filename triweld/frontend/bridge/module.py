@@ -17,6 +17,7 @@ from triweld.graph.eager.interface import Interface
 from triweld.graph.ops.custom_gradients import weight
 from triweld.graph.ops.statistics import stop_gradient
 from triweld.graph.program import Program
+from triweld.runtime.setup import share_with_a_module
 from triweld.support.calling.arguments import as_argument, by_name
 from triweld.support.errors import TriweldError, blaming_the_caller
 from triweld.support.tensors import per_tensor
@@ -45,7 +46,7 @@ class ProgramModule(nn.Module):
         weights = _weights_of(self._layer.interface).items()
         trained = {id(tensors[x]): nn.Parameter(tensors[x], is_free) for x, is_free in weights}
         for name, tensor in tensors.items():
-            self._register(name, trained.get(id(tensor), tensor.detach()))
+            self._register(name, trained.get(id(tensor), share_with_a_module(tensor.detach())))
         self._read, self._held = list(read), list(program.parameters)
         self._marker: torch.Tensor  # `to` converts it, and so says which dtype the user wants
         self.register_buffer("_marker", torch.empty(0, dtype=self._layer.dtype), persistent=False)
@@ -154,11 +155,16 @@ class LiveParameters(MutableMapping[str, torch.Tensor]):
 
     def __init__(self, module: ProgramModule) -> None:
         self._module, self._read = module, module._layer.interface.read
+        self._detached: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self._module._held:
             raise KeyError(name)
-        tensor = self._module._tensor(name).detach()
+        own = self._module._tensor(name)
+        last, tensor = self._detached.get(name, (None, own))
+        # Freezing knows a weight by its identity, so this gives the same tensor while it can.
+        if last is not own or len({(x.data_ptr(), x.stride()) for x in (tensor, own)}) > 1:
+            self._detached[name] = own, (tensor := share_with_a_module(own.detach()))
         return tensor.to(self._read[name].dtype) if name in self._read else tensor
 
     def __setitem__(self, name: str, tensor: torch.Tensor) -> None:

@@ -50,7 +50,8 @@ class Subgraph(Step):
             for value, node in zip(program.inputs, importer.inputs, strict=True)
             if not value.weak
         }
-        self.executable = pipeline.group(program, self.symbols.hints, self.device, strides)
+        hints, is_frozen = self.symbols.hints, any(x.const for x in program.inputs)
+        self.executable = pipeline.group(program, hints, self.device, strides, has_setup=is_frozen)
         self.call: Callable[..., list[torch.Tensor]] = self.executable
         self.records = pipeline.records[earlier:]
         self.operands, self.results = list(importer.inputs), results

@@ -31,9 +31,14 @@ GRAPH_BREAK = "tw.as_module makes a program that torch.compile can take whole"
 
 
 class Interface(Caller):
-    """A program's caller, with its `core` and the values of the parameters `read` and `set`."""
+    """A program's caller, with its `core` and the values of the parameters `read` and `set`.
 
-    def __init__(self, program: Program, device: torch.device | str | None = None) -> None:
+    With `freezing`, those that it only reads are constant inputs of the core, at `frozen`.
+    """
+
+    def __init__(
+        self, program: Program, device: torch.device | str | None = None, freezing: bool = False
+    ) -> None:
         if not isinstance(program, Program):
             hint = "builder.build gives a Program; torch.compile takes functions and modules"
             raise TriweldError(f"expected a Program, not {type(program).__name__}", hint=hint)
@@ -42,6 +47,9 @@ class Interface(Caller):
         self.read: dict[str, Input] = {}
         self.set: dict[str, Value] = {}
         closed = program.rebuild(self._lift_parameter)
+        for name, x in self.read.items():
+            x.const = freezing and name not in self.set
+        self.frozen = [k for k, x in enumerate(self.read.values(), len(program.inputs)) if x.const]
         ends = [_trailing_views(value) for value in closed.outputs]
         writes = _writes_in(closed)
         for x in (x for x in closed.inputs if x.const and x in writes):

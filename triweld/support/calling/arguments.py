@@ -66,7 +66,10 @@ def as_argument(spec: InputSpec, x: Any) -> Any:
         raise _wrong_dtype(spec, x.dtype)
     if x.ndim != len(spec.shape):
         raise _wrong_shape(spec, x, {})
-    return x.item() if spec.is_number else x.detach().resolve_neg()
+    if spec.is_number:
+        return x.item()
+    # A plain tensor keeps its identity, by which the work on frozen weights is found.
+    return (x if type(x) is torch.Tensor and not x.requires_grad else x.detach()).resolve_neg()
 
 
 def is_array(x: Any) -> bool:

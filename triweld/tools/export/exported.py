@@ -9,14 +9,14 @@ The parts for each kind of chip are imported when they are needed, since a modul
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from triweld.runtime.plan import ALIGNMENT, Plan
+from triweld.runtime.plan import ALIGNMENT, Plan, parts_of
+from triweld.runtime.setup import Setup, work_on
 from triweld.support.calling.arguments import Call, checked_call, find_device
 from triweld.support.calling.caller import Caller
 from triweld.support.calling.specs import CallSpec
@@ -37,6 +37,7 @@ class Contents(NamedTuple):
     plans: Sequence[Plan]
     relies_on: Mapping[str, bool]
     prebuilt: Sequence[Any] = ()  # machine code for some CPUs
+    frozen_unasked: Sequence[int] = ()  # the positions of the parameters that are frozen by default
     tensors_file: str | None = None  # beside the module, with the parameters and the constants
     checksum: int = 0
 
@@ -48,10 +49,10 @@ class ExportedProgram(Caller):
         super().__init__(contents.spec, self, None)
         self._contents, self._module = contents, module
         module["parameters"], self._plans = _with_the_tensors(contents, module)
-        self._loaded: dict[tuple[int, torch.device], Loaded] = {}
+        self._loaded: dict[tuple[int, torch.device], tuple[Loaded, Setup | None]] = {}
         self._is_for_the_cpu = not contents.plans[0].target.startswith("sm_")
         if self._is_for_the_cpu:
-            self._function(0, torch.device("cpu"))
+            self._plan_on(0, torch.device("cpu"))
 
     @property
     def parameters(self) -> dict[str, torch.Tensor]:
@@ -92,24 +93,33 @@ class ExportedProgram(Caller):
         parameters = self.parameters
         if isinstance(old := parameters[name], torch.Tensor) and old.device != device:
             tied = [key for key, x in parameters.items() if x is old]
-            parameters.update(dict.fromkeys(tied, old.to(device)))
+            with torch.inference_mode(False):
+                parameters.update(dict.fromkeys(tied, old.to(device)))
         return parameters[name]
 
     def _core(self, call: Call) -> list[torch.Tensor]:
         relies_on = self._contents.relies_on
         is_forbidden = relies_on and not relies_on.items() <= vars(Flags.now()).items()
-        run = self._function(-1 if is_forbidden else 0, call.device)
+        run, setup = self._plan_on(-1 if is_forbidden else 0, call.device)
         arguments = list(map(_dense_and_aligned, call.arguments))
         for k in self.spec.written:  # a write to a copy is passed on from there
             call.arguments[k] = arguments[k]
+        if setup is not None:
+            work = work_on(call.given, self._contents.frozen_unasked)
+            arguments += setup.results(arguments, call.sizes, call.device, work)
         return run(arguments, call.sizes, call.device)
 
-    def _function(self, position: int, device: torch.device) -> Loaded:
+    def _plan_on(self, position: int, device: torch.device) -> tuple[Loaded, Setup | None]:
         if (key := (position, device)) not in self._loaded:
-            on_a_cpu = functools.partial(_on_a_cpu, prebuilt=self._contents.prebuilt)
-            load = on_a_cpu if self._is_for_the_cpu else _on_a_gpu
-            self._loaded[key] = load(self._plans[position], device)
+            plan = self._plans[position]
+            run, *once = (self._load(x, device) for x in parts_of(plan))
+            self._loaded[key] = run, Setup(plan, lambda: once[0]) if once else None
         return self._loaded[key]
+
+    def _load(self, plan: Plan, device: torch.device) -> Loaded:
+        if self._is_for_the_cpu:
+            return _on_a_cpu(plan, self._contents.prebuilt)
+        return _on_a_gpu(plan, device)
 
 
 def _with_the_tensors(contents: Contents, module: Any) -> tuple[dict[str, Any], list[Plan]]:
@@ -117,11 +127,19 @@ def _with_the_tensors(contents: Contents, module: Any) -> tuple[dict[str, Any], 
     if contents.tensors_file is None:
         return {}, list(contents.plans)
     file = Path(module["__file__"]).with_name(contents.tensors_file)
-    stored = torch.load(file, map_location="cpu", weights_only=True)
+    with torch.inference_mode(False):  # so that torch counts the writes to them
+        stored = torch.load(file, map_location="cpu", weights_only=True)
     if stored["checksum"] != contents.checksum:
         raise TriweldError(f"{file} was exported from another program than {module['__file__']}")
-    pairs = zip(contents.plans, stored["constants"], strict=True)
-    return stored["parameters"], [dataclasses.replace(x, constants=each) for x, each in pairs]
+    constants = iter(stored["constants"])
+    return stored["parameters"], [with_constants(plan, constants) for plan in contents.plans]
+
+
+def with_constants(plan: Plan, constants: Iterator[Any]) -> Plan:
+    """The plan with the next of these as its constants, and its setup with the one after."""
+    own = next(constants)
+    setup = plan.setup and with_constants(plan.setup, constants)
+    return dataclasses.replace(plan, constants=own, setup=setup)
 
 
 def _dense_and_aligned(x: Any) -> Any:
@@ -132,7 +150,7 @@ def _dense_and_aligned(x: Any) -> Any:
     return x if is_ready else x.clone(memory_format=torch.contiguous_format)
 
 
-def _on_a_cpu(plan: Plan, device: torch.device, prebuilt: Sequence[Any]) -> Loaded:
+def _on_a_cpu(plan: Plan, prebuilt: Sequence[Any]) -> Loaded:
     """With the first machine code that this CPU can run, or else built from the plan's C."""
     from triweld.runtime.cpu.building import HOW_TO_INSTALL
     from triweld.runtime.cpu.processor import Processor

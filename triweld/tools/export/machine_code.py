@@ -13,7 +13,7 @@ from triweld.runtime.cpu.binary import compile_kernel
 from triweld.runtime.cpu.building import HOW_TO_INSTALL, find_compiler
 from triweld.runtime.cpu.launching import GEMM_LIBRARIES, LAUNCH_LIBRARY
 from triweld.runtime.cpu.toolchain import Toolchain, find_toolchain
-from triweld.runtime.plan import Plan
+from triweld.runtime.plan import Plan, parts_of
 from triweld.support.errors import TriweldError
 from triweld.tools.export.prebuilt import Prebuilt, digest_of, features_of_this_cpu
 
@@ -44,9 +44,7 @@ def _is_a_name(cpu: object) -> bool:
 
 
 def _built(cpu: str, toolchain: Toolchain, plans: Sequence[Plan]) -> Prebuilt:
-    kernels = (
-        x for plan in plans for part in filter(None, (plan, plan.setup)) for x in part.kernels
-    )
+    kernels = (x for plan in plans for part in parts_of(plan) for x in part.kernels)
     jobs = {ascii(x): functools.partial(compile_kernel, x, toolchain, {}) for x in kernels}
     binaries = compiled_side_by_side(jobs).values()
     products = {GEMM_LIBRARIES[real] for binary in binaries for real in binary.code.product_types}

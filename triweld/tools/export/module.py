@@ -5,8 +5,10 @@ The module is the program's plans as data, and a copy of the runtime that compil
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -37,7 +39,7 @@ from triweld.graph.types import is_integer
 from triweld.runtime.cpu.lowering import lowered
 from triweld.runtime.cuda.binary import compile_all
 from triweld.runtime.cuda.launching import launch_library
-from triweld.runtime.plan import Plan
+from triweld.runtime.plan import Plan, parts_of
 from triweld.support.calling.arguments import check_all_known
 from triweld.support.errors import TriweldError, blaming_the_caller
 from triweld.support.files import PathLike, accessing, replacing
@@ -47,7 +49,7 @@ from triweld.support.version import VERSION
 from triweld.tools.arguments import check_size_names, fastest_device, uncompiled
 from triweld.tools.export import stand_ins
 from triweld.tools.export.embedding import embedded
-from triweld.tools.export.exported import Contents
+from triweld.tools.export.exported import Contents, with_constants
 from triweld.tools.export.machine_code import prebuilt_for
 
 STRICTEST = Flags(tf32=False, tf32_convolutions=False, deterministic=True)
@@ -81,17 +83,19 @@ def export(
         device, target = torch.device("cpu"), dataclasses.replace(target, has_bf16_dot=False)
     elif cpus is not None:
         raise TriweldError(f'cpus is for the target "cpu", and this module is for {target.name}')
-    interface, pipeline = Interface(program), Pipeline(dataclasses.replace(given, target=target))
+    interface = Interface(program, freezing=given.freezing is not False)
+    pipeline = Pipeline(dataclasses.replace(given, target=target))
     ranges = _ranges(interface, sizes or {})
     if unset := interface.read.keys() - program.parameters.keys():
         raise TriweldError(f"the parameter {min(unset)!r} has no value to export")
 
     typical = {name: ranges[name][-1] for name in sizes or {}}
     bounds = {name: bounds_of(allowed) for name, allowed in ranges.items()}
-    simplified = pipeline.simplify(interface.core)
+    simplified = pipeline.simplify(_with_only_frozen_constants(interface))
+    has_setup = bool(interface.frozen)
 
     def planned(flags: Flags) -> Module:
-        executable = pipeline.group(simplified, typical, device, flags=flags)
+        executable = pipeline.group(simplified, typical, device, flags=flags, has_setup=has_setup)
         known = Specialisation(target, bounds, flags, is_portable=is_for_the_cpu)
         layouts = [dense_strides(x.shape) for x in simplified.inputs]
         grouped = functools.partial(executable.grouped, None)
@@ -103,7 +107,19 @@ def export(
         modules.append(planned(STRICTEST))
     plans = [_with_binaries(_plan_of(module), is_for_the_cpu) for module in modules]
     prebuilt = prebuilt_for(cpus, plans) if is_for_the_cpu else []
-    _write(program, Contents(interface.spec, ranges, plans, relies_on, prebuilt), target, file)
+    unasked = [] if given.freezing else interface.frozen
+    contents = Contents(interface.spec, ranges, plans, relies_on, prebuilt, unasked)
+    _write(program, contents, target, file)
+
+
+def _with_only_frozen_constants(interface: Interface) -> Program:
+    """The core, whose user's `const` inputs are ordinary ones, since a module keeps no copies."""
+    if not any(x.const for x in interface.program.inputs):
+        return interface.core
+    core = copy.deepcopy(interface.core.replace(parameters={}))
+    for k, x in enumerate(core.inputs):
+        x.const = k in interface.frozen
+    return core
 
 
 def _ranges(interface: Interface, given: Mapping[str, int | range]) -> dict[str, range]:
@@ -124,11 +140,12 @@ def _ranges(interface: Interface, given: Mapping[str, int | range]) -> dict[str,
 
 def _flags_relied_on(module: Module) -> dict[str, bool]:
     """The settings of torch's flags without which these kernels may not run."""
-    rounding = list(filter(_rounds_to_tf32, module.launches))
+    launches = [x for part in parts_of(module) for x in part.launches]
+    rounding = list(filter(_rounds_to_tf32, launches))
     settings = [
         ("tf32", True, rounding),
         ("tf32_convolutions", True, any(map(is_a_convolution, rounding))),
-        ("deterministic", False, any(map(_scatters_in_any_order, module.launches))),
+        ("deterministic", False, any(map(_scatters_in_any_order, launches))),
     ]
     return {name: value for name, value, applies in settings if applies}
 
@@ -148,12 +165,13 @@ def _scatters_in_any_order(launch: Launch) -> bool:
 
 def _plan_of(module: Module) -> Plan:
     """The module's plan, unless that needs more than torch."""
-    calls = (x for x in module.steps if isinstance(x, Node) and x.op in CALLS.values())
+    steps = (x for part in parts_of(module) for x in part.steps)
+    calls = (x for x in steps if isinstance(x, Node) and x.op in CALLS.values())
     for node in calls:
         if node.attrs["target"].partition(".")[0] not in TORCHS_OWN:
             raise _refusal(node, "it is not part of ATen", None)
     plan = plan_of(module)
-    for node in (function.args[0] for function in plan.functions):
+    for node in (function.args[0] for part in parts_of(plan) for function in part.functions):
         if node.op in CALLS.values():
             raise _refusal(node, "one of its arguments cannot be written as Python", None)
         hint = "define it with tw.composite or tw.Pointwise, which become kernels"
@@ -174,18 +192,20 @@ def _with_binaries(plan: Plan, is_for_the_cpu: bool) -> Plan:
         compile_all(plan.kernels, compiled := dict[str, Any]())
         binaries = {key: entry | {"ptx": ""} for key, entry in compiled.items()}  # only for reports
         launch_library(binaries)
-    return dataclasses.replace(plan, binaries=binaries)
+    setup = plan.setup and _with_binaries(plan.setup, is_for_the_cpu)
+    return dataclasses.replace(plan, binaries=binaries, setup=setup)
 
 
 def _write(program: Program, contents: Contents, target: Target, file: Path) -> None:
     """Write the module, and beside it the parameters and the plans' constants if there are any."""
-    parameters, constants = parameters_on_the_cpu(program), [x.constants for x in contents.plans]
+    parameters = parameters_on_the_cpu(program)
+    constants = [part.constants for plan in contents.plans for part in parts_of(plan)]
     numbered = {str(k): x for k, x in enumerate(x for each in constants for x in each)}
     checksum = checksum_of(format_program(program, stored={}), {}, numbered)
     tensors = {"parameters": parameters, "constants": constants, "checksum": checksum}
     beside = file.with_suffix(TENSORS_SUFFIX)
     contents = contents._replace(
-        plans=[dataclasses.replace(plan, constants=()) for plan in contents.plans],
+        plans=[with_constants(plan, itertools.repeat(())) for plan in contents.plans],
         tensors_file=beside.name if parameters or numbered else None,
         checksum=checksum,
     )

@@ -102,7 +102,7 @@ class ProgramSides(Sides):
 
         pipeline.records.clear()
         executable = compiled.executable(sizes, device)
-        constants = [x for value, x in zip(self.second.inputs, arguments) if value.const]
+        constants = [x for value, x in zip(executable.source.inputs, arguments) if value.const]
         given = {executable.source.inputs: arguments}
         stage = operator.attrgetter("before.name", "before.inputs")
         for (name, inputs), group in itertools.groupby(list(pipeline.records), stage):

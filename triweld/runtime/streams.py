@@ -6,8 +6,6 @@ from collections.abc import Iterable
 
 import torch
 
-from triweld.support.compat.of_triton import stream_getter
-
 
 def is_only_recorded(device: torch.device) -> bool:
     """Whether work that is queued now goes into a graph, which may never run."""
@@ -21,6 +19,9 @@ class Kept:
         self._tensors, self._device = tensors, device
         self._written: torch.cuda.Event | None = None
         if device.type == "cuda" and not is_only_recorded(device):
+            # An exported module imports Triton only when it runs on a GPU.
+            from triweld.support.compat.of_triton import stream_getter  # noqa: PLC0415
+
             stream, self._stream = torch.cuda.current_stream(device), stream_getter()
             self._written, self._readers = stream.record_event(), {stream.cuda_stream}
 
