@@ -53,10 +53,11 @@ class _Call(NamedTuple):
     """How to run one kind of call, and how to know another of its kind."""
 
     run: HostFunction
+    guards: Plan
     setup: Setup | None
     sizes: Mapping[str, int]
     gpu: Gpu | None
-    guard: Guard
+    guard: Guard | None = None  # made when it comes again
 
 
 class Executable(Planner):
@@ -82,7 +83,7 @@ class Executable(Planner):
     ) -> list[torch.Tensor]:
         """Run, and empty `arguments`. `kept` holds the work on the constant inputs among them."""
         call = self._last.get(key := tuple(sizes.items()) if sizes else ())
-        if call is None or not call.guard(arguments, device):
+        if call is None or call.guard is None or not call.guard(arguments, device):
             call = self._last[key] = self._look_up(arguments, sizes, device)
         if call.gpu is not None and not call.gpu.is_current():
             with call.gpu.as_current():
@@ -111,10 +112,13 @@ class Executable(Planner):
             run = loaded.function()
             if any(x.numel() and not x.data_ptr() for x in tensors):
                 run = functools.partial(_with_their_data, run)
-            is_native = on_a_cpu and loaded.guards.target == "cpu"
+            found = self._calls[key] = _Call(run, loaded.guards, loaded.setup, sizes, gpu)
+        elif found.guard is None or found is self._last.get(tuple(sizes.items())):
+            # A guard also tells apart what needs no other plan, such as the inference mode.
+            is_native = on_a_cpu and found.guards.target == "cpu"
             settings = _of_a_cpu if is_native else _of_any_chip if on_a_cpu else numeric_settings
-            guard = guard_of(loaded.guards, arguments, device, settings)
-            found = self._calls[key] = _Call(run, loaded.setup, sizes, gpu, guard)
+            guard = guard_of(found.guards, arguments, device, settings)
+            found = self._calls[key] = found._replace(guard=guard)
         return found
 
     def prepare(self, ranges: Mapping[str, range], device: torch.device) -> None:
@@ -210,8 +214,8 @@ def _of_any_chip() -> Hashable:
 def _facts_of(x: Any) -> Hashable:
     if not isinstance(x, torch.Tensor):
         return None
-    address = x.data_ptr()
-    return x.dtype, x.shape, x.stride(), x.device, address % ALIGNMENT == 0, address == 0
+    address, strides = x.data_ptr(), x.is_contiguous() or x.stride()
+    return x.dtype, x.shape, strides, x.device, address % ALIGNMENT == 0, address == 0
 
 
 def _with_their_data(run: HostFunction, arguments: list[Any], *where: Any) -> list[torch.Tensor]:

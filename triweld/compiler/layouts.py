@@ -39,6 +39,9 @@ class Layouts:
     def __init__(self, inputs: Sequence[Value]) -> None:
         self._inputs = inputs
         self._exact: set[Layout] = set()
+        self._fixed: dict[
+            int, tuple[Sequence[int], Shape]
+        ] = {}  # a weight's last strides, described
         self._first_gaps: dict[str, int] = {}
         self._divisors: dict[str, int] = {}  # for each symbol, what has divided all its values
         self._misaligned: frozenset[Value] = frozenset()
@@ -68,6 +71,9 @@ class Layouts:
     ) -> tuple[Layout, dict[str, int]]:
         known, found, ranges = dict(sizes), [], {}
         for position, (value, given) in enumerate(zip(self._inputs, strides, strict=True)):
+            if is_exact and (fixed := self._fixed.get(position)) and fixed[0] == given:
+                found.append(fixed[1])
+                continue
             lengths, is_static = concrete(value.shape, sizes), not symbols_of(value.shape)
             layout: list[Size] = [0] * value.rank
             dense: Size = 1
@@ -86,6 +92,8 @@ class Layouts:
                     layout[axis] = stride if has_a_gap else dense
                 dense = layout[axis] * value.shape[axis]
             found.append(tuple(layout))
+            if is_static and not symbols_of(layout):
+                self._fixed[position] = given, found[-1]
         return Layout(tuple(found), misaligned, frozenset(ranges.items())), known
 
 

@@ -194,6 +194,8 @@ class Plan:
         return [step for step in self.steps if isinstance(step, TorchCall)]
 
     def evaluate(self, shape: Sequence[Size], sizes: Mapping[str, int]) -> tuple[int, ...]:
+        if str not in map(type, shape):
+            return tuple(shape)  # type: ignore[arg-type]
         variables = {x.variable: sizes[name] for name, x in self.sizes.items()}
         return tuple(n if isinstance(n, int) else eval(_compiled(n), variables) for n in shape)
 
@@ -222,13 +224,14 @@ class Plan:
     ) -> str | None:
         if buffer.is_number:
             return None
-        shape, strides = (self.evaluate(each, sizes) for each in (buffer.shape, buffer.strides))
+        shape, strides = self.evaluate(buffer.shape, sizes), self.evaluate(buffer.strides, sizes)
         expected = buffer.dtype, shape, device
         given = (x.dtype, tuple(x.shape), x.device) if isinstance(x, torch.Tensor) else (type(x),)
         if given != expected:
             was, now = (", ".join(map(str, facts)) for facts in (expected, given))
             return f"a kernel's input was compiled as {was}, and is given as {now}"
-        if x.numel() and any(n > 1 and a != b for n, a, b in zip(shape, strides, x.stride())):
+        axes = zip(shape, strides, own := x.stride())
+        if own != strides and x.numel() and any(n > 1 and a != b for n, a, b in axes):
             return f"a kernel's input was compiled for the strides {strides}, and has {x.stride()}"
         if buffer.is_aligned and x.data_ptr() % ALIGNMENT:
             return f"a kernel's input was compiled to start on {ALIGNMENT} bytes, and does not"

@@ -97,7 +97,7 @@ static void work(void *shared) {
     for (const Launch *launch = run->first; launch->count; launch = after(launch), number++) {
         i64 programs = word(launch, run->frame, 0), threads = threads_for(launch, run->frame);
         i64 before = earlier, done = 0, place;
-        earlier += programs;
+        earlier += MAXIMUM(programs, 0);
         if (own >= threads) continue;
         memcpy(call, launch->fixed, sizeof launch->fixed);
         call->threads = launch->is_serial ? 1 : run->frame[1], call->programs = programs;

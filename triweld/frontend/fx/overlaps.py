@@ -41,6 +41,8 @@ class OverlapGuard:
         """Install the guard. It gives `compiled`, unless that is wrong for these very inputs."""
         if self.written.isdisjoint(self._guarded):
             return compiled
+        # In the order of their addresses, most of which stay, so that each call sorts few.
+        self._guarded.sort(key=lambda k: [x.data_ptr() for x in _storing([self._inputs[k]])])
         owners = [k for k in self._guarded for _ in _storing([self._inputs[k]])]
         given = [self._inputs[k] for k in self._guarded]
         tensors = list(_storing(given))

@@ -96,7 +96,8 @@ def _temporaries(program: Program) -> set[Value]:
     """The results that only kernels read, and that have no second name."""
     results, exposed = set[Value](), set(program.outputs)
     for node in program:
-        if body_of(node) is None or _renames(node):
+        if body_of(node) is None:
             exposed.update(node.operands, node.results)
+        exposed.update(*_renames(node).items())
         results.update(node.results)
     return results - exposed

@@ -84,6 +84,10 @@ def run_program(
 
 def concrete(attr: Any, bindings: Bindings) -> Any:
     """`attr` with each symbolic size in it replaced by its value."""
+    if type(attr) is tuple:  # a call with new sizes asks for each input's shape
+        return tuple([n if type(n) is int else concrete(n, bindings) for n in attr])
+    if isinstance(attr, expressions.Expr):
+        return expressions.evaluate(attr, bindings)
     return tree_map_only(expressions.Expr, lambda size: expressions.evaluate(size, bindings), attr)
 
 

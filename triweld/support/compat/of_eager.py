@@ -93,7 +93,10 @@ def matcher_of(tensors: Sequence[torch.Tensor], minds_strides: bool = True) -> C
             all(others[a] is others[b] for a, b in repeats)
             and matches(*map(others.__getitem__, places))
         )
-    strides = [list(x.stride()) if minds_strides else [None] * x.ndim for x in tensors]
+    strides = [
+        [step if minds_strides and n != 1 else None for n, step in zip(x.shape, x.stride())]
+        for x in tensors
+    ]
     layouts: dict[str, Any] = {
         "dynamic_dims_sizes": [list(x.shape) for x in tensors],
         "dynamic_dims_strides": strides,
