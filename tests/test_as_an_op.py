@@ -345,3 +345,15 @@ def test_a_call_works_under_what_only_watches_it(any_way):
     broken = torch.compile(lambda x: run(x + 1) * 2, backend="aot_eager")
     for x in (sample(4), sample(4)):
         assert_same(broken(x), 2 * (x + 1) ** 2)
+
+
+@pytest.mark.parametrize("way", [tw.compile, lambda x: functools.partial(tw.evaluate, x)])
+def test_dynamo_stops_at_a_program_and_traces_nothing_inside_it(way):
+    run, graphs = way(tw.parse("def f(x: f32[n]): return multiply(x, x)")), []
+    torch.compiler.reset()
+    broken = torch.compile(lambda x: run(x + 1) * 2, backend=lambda g, _: graphs.append(g) or g)
+    x = sample(4)
+    assert_same(broken(x), 2 * (x + 1) ** 2)
+    assert len(graphs) == 2
+    with pytest.raises(RuntimeError, match=r"tw\.as_module"):
+        torch.compile(lambda x: run(x), backend="eager", fullgraph=True)(x)

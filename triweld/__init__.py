@@ -17,6 +17,12 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
+    # A saved program needs only these two. The other names import Dynamo, which takes seconds.
+    if name in ("load", "compile"):
+        importlib.import_module("triweld.ops")  # with the compiler, it defines every op
+        compiler = importlib.import_module("triweld.compiler")
+        saving = importlib.import_module("triweld.graph.text.saving")
+        return saving.load if name == "load" else compiler.compile
     api = (
         None
         if name.startswith("_") and name != "__all__"

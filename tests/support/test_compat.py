@@ -14,6 +14,7 @@ from triweld.support.compat import (
     of_aot,
     of_eager,
     of_interpreter,
+    of_operators,
     of_torch,
     of_tracing,
     of_triton,
@@ -37,7 +38,7 @@ def names_in(file):
 
 def test_no_other_module_names_one():
     users = {file for file in PACKAGE.rglob("*.py") if any(map(PRIVATE.match, names_in(file)))}
-    modules = of_aot, of_eager, of_interpreter, of_torch, of_tracing, of_triton
+    modules = of_aot, of_eager, of_interpreter, of_operators, of_torch, of_tracing, of_triton
     assert users == {Path(module.__file__) for module in modules}
 
 
@@ -46,7 +47,7 @@ def test_no_other_module_names_one():
     [
         (of_torch, torch._prims_common, "suggest_memory_format", "torch 2.11 to 2."),
         (of_eager, torch._C, "_dispatch_keys", "torch 2.11 to 2."),
-        (of_torch, torch._C, "_dispatch_has_kernel", "torch 2.11 to 2."),
+        (of_operators, torch._C, "_dispatch_has_kernel", "torch 2.11 to 2."),
         (
             of_interpreter,
             triton.runtime.interpreter.ReduceOps,

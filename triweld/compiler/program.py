@@ -12,7 +12,7 @@ from triweld.compiler.executable import Executable
 from triweld.compiler.options import Options
 from triweld.compiler.pipeline import Pipeline
 from triweld.graph.eager.arguments import input_spec
-from triweld.graph.eager.interface import GRAPH_BREAK, Interface
+from triweld.graph.eager.interface import Interface
 from triweld.graph.nodes import Value
 from triweld.graph.parameters import SharedParameters
 from triweld.graph.program import Program
@@ -21,6 +21,7 @@ from triweld.runtime.setup import Work, may_be_trained, work_on
 from triweld.runtime.streams import is_only_recorded
 from triweld.support.calling.arguments import Call, as_argument, find_device, find_sizes, sent_to
 from triweld.support.calling.as_an_op import Backward
+from triweld.support.compat.of_operators import breaking_the_graph
 from triweld.support.errors import TriweldError, blaming_the_caller, unknown
 from triweld.support.tensors import as_device
 
@@ -39,7 +40,7 @@ class CompiledProgram:
         self._constants = Constants({})
         self._backward: Backward | None = None
 
-    @torch.compiler.disable(reason=GRAPH_BREAK)
+    @breaking_the_graph
     @blaming_the_caller
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         constants = self._constants  # another thread may replace them

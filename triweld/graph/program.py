@@ -24,7 +24,7 @@ import torch
 from triweld.graph import copying, limits
 from triweld.graph.nodes import Input, Literal, Node, Origin, Value
 from triweld.graph.symbolic.expressions import Expr, symbols_of
-from triweld.support.compat.of_torch import tree_leaves
+from triweld.support.compat.of_operators import tree_leaves
 from triweld.support.errors import TriweldError, blaming_the_caller
 from triweld.support.files import PathLike
 from triweld.support.tensors import per_tensor

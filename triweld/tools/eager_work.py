@@ -10,7 +10,7 @@ import torch
 
 from triweld.frontend.fx.queries import tensors_in, users_line
 from triweld.runtime.clock import clocked
-from triweld.support.compat.of_torch import OutsideGraphs
+from triweld.support.compat.of_torch import OutsideGraphs, without_modes
 from triweld.support.errors import SourceLine
 from triweld.support.tensors import distinct_elements
 
@@ -48,7 +48,7 @@ class EagerWork(OutsideGraphs):
 
             def run(*arguments: Any) -> Any:
                 """Run an op and note it. Reading a number, viewing and allocating are no work."""
-                with self.suspended():
+                with without_modes():
                     return compiled(*arguments)
 
             return run

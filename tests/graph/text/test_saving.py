@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -353,3 +355,20 @@ def test_an_attribute_is_of_the_kind_that_its_op_declares(call, cause):
 def test_a_device_that_is_not_there_is_named():
     with pytest.raises(tw.TriweldError, match="the device 'nowhere' cannot be used"):
         tw.load(FIRST_FORMAT, device="nowhere")
+
+
+WITHOUT_DYNAMO = """
+import sys, torch, triweld as tw
+program, x = tw.load(sys.argv[1]), torch.randn(4, 3)
+from triweld.graph.nodes import OPS
+known, run = set(OPS), tw.compile(program)
+torch.testing.assert_close(run(x), x.relu())
+assert "torch._dynamo" not in sys.modules
+import triweld.api
+assert set(OPS) - known == {"by_torch"}  # only the partitioner makes it, and removes it again
+"""
+
+
+def test_a_new_process_knows_every_op_and_runs_a_program_without_importing_dynamo(file, native):
+    tw.parse("def f(x: f32[n, 3]): return relu(x)").save(file)
+    subprocess.run([sys.executable, "-c", WITHOUT_DYNAMO, file], check=True)

@@ -13,7 +13,7 @@ import torch
 
 from triweld.runtime.loader import DirectFunction
 from triweld.runtime.plan import Buffer, KernelSource, Plan
-from triweld.support.compat.of_torch import without_modes
+from triweld.support.compat.of_operators import without_modes
 from triweld.support.errors import TriweldError
 from triweld.support.tensors import copied, span_of
 

@@ -27,7 +27,7 @@ from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import variables_of
 from triweld.graph.symbolic.indexing import Index
 from triweld.graph.types import widened
-from triweld.support.compat.of_torch import OutsideGraphs
+from triweld.support.compat.of_operators import without_modes
 
 # A score below MASKED_SCORE has weight 0 in a row whose maximum is above LOW_ROW_MAX. If a row's
 # maximum is lower, its program skips nothing.
@@ -66,7 +66,7 @@ def visited_share(nest: AttentionNest, rows: int, keys: int, sizes: Mapping[str,
 
     test, device = Program("ruled_out", [], [is_out]), torch.device("cpu")
     blocks = itertools.product(sample("m", rows, 0.5), sample("j", keys, 0.25))
-    with OutsideGraphs.suspended():  # under torch.compile, new tensors would have no data
+    with without_modes():  # under torch.compile, new tensors would have no data
         skipped = [
             bool(run_program(test, [], {**sizes, **m, **j, "b": 0}, device)[0]) for m, j in blocks
         ]

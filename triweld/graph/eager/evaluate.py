@@ -19,7 +19,7 @@ from triweld.graph.program import Program
 from triweld.graph.symbolic import expressions
 from triweld.graph.types import QUARTER_FLOATS
 from triweld.support.algorithms import dead_after
-from triweld.support.compat.of_torch import tree_map_only
+from triweld.support.compat.of_operators import tree_map_only
 from triweld.support.tensors import autocast_dtype
 
 Bindings = Mapping[str, int]

@@ -25,9 +25,8 @@ from triweld.support.calling.arguments import Call
 from triweld.support.calling.as_an_op import Backward
 from triweld.support.calling.caller import Caller
 from triweld.support.calling.specs import CallSpec, OutputSpec
+from triweld.support.compat.of_operators import breaking_the_graph
 from triweld.support.errors import TriweldError, blaming_the_caller
-
-GRAPH_BREAK = "tw.as_module makes a program that torch.compile can take whole"
 
 
 class Interface(Caller):
@@ -119,7 +118,7 @@ class Interface(Caller):
         return None
 
 
-@torch.compiler.disable(reason=GRAPH_BREAK)
+@breaking_the_graph
 @blaming_the_caller
 def evaluate(program: Program, /, *args: Any, **kwargs: Any) -> Any:
     """Run a program op by op in eager. This is the reference for everything that is compiled."""

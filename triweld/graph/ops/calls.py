@@ -10,7 +10,7 @@ import torch
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops.convolution import Convolution
 from triweld.graph.types import TensorType
-from triweld.support.compat.of_torch import tree_leaves, tree_map_only
+from triweld.support.compat.of_operators import tree_leaves, tree_map_only
 from triweld.support.torch_calls import find_operator
 
 

@@ -18,7 +18,7 @@ from triweld.graph.ops.group import all_nodes
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import Expr, at_most
 from triweld.graph.types import DTYPE_NAMES, is_integer
-from triweld.support.compat.of_torch import OpOverload, has_kernel, schema_of, tree_leaves
+from triweld.support.compat.of_operators import OpOverload, has_kernel, schema_of, tree_leaves
 from triweld.support.errors import ShapeError, TriweldError
 
 TORCHS_OWN = ("aten", "prims")

@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 
+from triweld.support.compat.of_operators import has_kernel, schema_of, without_modes
 from triweld.support.compat.versions import having, needing
 
 with needing(torch):
@@ -39,13 +40,13 @@ with needing(torch):
     from torch.fx.experimental.sym_node import SymNode
     from torch.fx.experimental.symbolic_shapes import statically_known_true
     from torch.nn.attention import flex_attention
-    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+    from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-    having(torch, "_C._dispatch_has_kernel _C.DispatchKey.AutogradMeta")
+    having(torch, "_C.DispatchKey.AutogradMeta")
     having(torch._dynamo.config, "recompile_limit accumulated_recompile_limit")
     having(torch._functorch.config, "force_non_lazy_backward_lowering")
-    having(torch.ops.aten.add.Tensor, "_schema _dispatch_cache _op_dk py_kernels py_impl")
+    having(torch.ops.aten.add.Tensor, "_dispatch_cache _op_dk py_kernels py_impl")
     having(flex_attention, "_validate_device")
     having(GuardBuilder, "add_python_lambda_leaf_guard_to_root")
     having(SymNode, "expr hint")
@@ -64,11 +65,13 @@ __all__ = [
     "get_decompositions",
     "is_contiguous_or_false",
     "make_fx",
+    "schema_of",
     "statically_known_true",
     "suggest_memory_format",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
+    "without_modes",
 ]
 scaled_mm = torch._scaled_mm
 TRACE_LOG = "torch.__trace"
@@ -86,14 +89,6 @@ def boxed(function: Any) -> Any:
     """Tell AOTAutograd that `function` takes one list, which it may empty."""
     function._boxed_call = True
     return function
-
-
-def schema_of(operator: Any) -> torch.FunctionSchema:
-    return operator._schema
-
-
-def has_kernel(operator: Any) -> bool:
-    return bool(torch._C._dispatch_has_kernel(operator.name()))
 
 
 def expression_of(number: Any) -> Any:
@@ -233,7 +228,6 @@ class OutsideGraphs(TorchDispatchMode):
     """A mode that Dynamo compiles under, and that runs each op that it does not take."""
 
     supports_higher_order_operators = True
-    suspended = staticmethod(_disable_current_modes)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -375,9 +369,6 @@ def _meta_gradients() -> Iterator[None]:
         for op in hidden:
             op.py_kernels.pop(keys.AutogradMeta, None)
             op._dispatch_cache.clear()
-
-
-without_modes = _disable_current_modes  # hides ops from the user's dispatch modes
 
 
 def backend_error_in(error: Exception) -> BaseException | None:
