@@ -54,7 +54,7 @@ def test_no_other_module_names_one():
             "generic_reduce",
             "triton 3.6 to 3.",
         ),
-        (of_triton, of_triton.nvidia, "make_tensordesc_arg", "triton 3.6 to 3."),
+        (of_triton, of_triton.nvidia, "include_dirs", "triton 3.6 to 3."),
     ],
 )
 def test_a_missing_one_names_the_versions_that_work(module, owner, name, versions, monkeypatch):
