@@ -2,8 +2,8 @@
 
     python examples/varying_prompts.py [model]
 
-The first answer compiles two graphs: one that reads a prompt, and one that makes a token. They
-serve all later prompts. Batches of several prompts would take two more.
+The first answer takes a minute or two, and compiles two graphs: one that reads a prompt, and one
+that makes a token. They serve all later prompts. Batches of several prompts would take two more.
 """
 
 import sys
