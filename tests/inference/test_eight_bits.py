@@ -133,6 +133,12 @@ def test_int_mm_takes_unsigned_activations(every_engine):
     got = compiled(torch._int_mm, fallback="error")(x, y)
     assert torch.equal(got, (x.long() @ y.long()).int())
 
+    def centred(x, y):
+        return torch._int_mm(x, y.T) - 128 * y.sum(-1, dtype=torch.int32)
+
+    assert "tl.sum" not in tw.explain(centred, x, y.T).source
+    assert torch.equal(compiled(centred)(x, y.T), ((x.long() - 128) @ y.long()).int())
+
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the compiled code has run on the GPU itself")
 @pytest.mark.parametrize("dtype", [E4M3, torch.int8], ids=str)

@@ -13,10 +13,14 @@ from triweld.codegen_c.layout import Layout
 from triweld.codegen_c.nest import block, extent, nest_code
 from triweld.codegen_c.panels import LINE, Panels
 from triweld.codegen_c.parser import parse
+from triweld.codegen_c.prefetch import epilogue_accesses
 from triweld.codegen_c.steps import Step, order
 from triweld.codegen_c.storage import Storage
 from triweld.codegen_c.templates import register
 from triweld.support.names import Namer
+
+_ONE = Coordinate(Term("1"))
+CORNERS = (ORIGIN, ORIGIN), (_ONE, ORIGIN), (ORIGIN, _ONE)
 
 
 @dataclass(frozen=True)
@@ -118,9 +122,20 @@ class _Printer:
             *["    .is_left_packed = 1,"] * (sides["left"] in self.storage.stored),
             *["    .left_rows = rows,"] * is_indirect,
             *([f"    .panel_stride = {panels.stride},"] if panels else []),
+            *(self._prefetched(x, scalars) for x in epilogue_accesses(dot, self.storage)),
             "}, scratch);",
         ]
         return block("", [*self._row_offsets(dot, scalars), *call]) if is_indirect else call
+
+    def _prefetched(self, access: Node, scalars: Lanes) -> str:
+        """The field of a `Product` for a load or a store of its epilogue."""
+        first, below = (scalars.value(access.operands[0], x).code for x in CORNERS[:2])
+        name, size = (
+            "stored" if access.kind == "store" else "loaded",
+            max(bits(access.type) // 8, 1),
+        )
+        strides = f"({below} - {first}) * {size}L, {size}"
+        return f"    .{name} = {{argument{access.attribute} + {first}, {strides}}},"
 
     def _row_offsets(self, dot: Node, scalars: Lanes) -> list[str]:
         """The code for a table of the left operand's rows. A masked row points at zeros."""
@@ -135,9 +150,7 @@ class _Printer:
     def _matrix(self, node: Node, scalars: Lanes, panels: Panels | None = None) -> str:
         """Its address, and its strides from one row and from one column to the next."""
         base, axes = through_views(node)
-        one = Coordinate(Term("1"))
-        corners = (ORIGIN, ORIGIN), (one, ORIGIN), (ORIGIN, one)
-        points = [seen_through(axes, x, ORIGIN) for x in corners]
+        points = [seen_through(axes, x, ORIGIN) for x in CORNERS]
         if base in self.storage.stored:
             name = self.layout.tiles[self.storage.owner(base)].name
             first, *nexts = (scalars.tile_offset(base, point)[1].code for point in points)

@@ -7,6 +7,7 @@ one tile share the job of fetching the next.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -47,6 +48,21 @@ def plan_prefetches(steps: list[Step], storage: Storage) -> dict[Step, list[Pref
                 nest = max(passes, key=lambda x: work[x] / (len(planned[x]) + 1))
                 planned[nest].append(Prefetch(access, loop, 3 if size <= FIRST_CACHE_SHARE else 2))
     return planned
+
+
+def epilogue_accesses(dot: Node, storage: Storage) -> list[Node]:
+    """A load and a store of rows of a GEMM's tile that follow it, which the GEMM prefetches."""
+    if dot.loops or dot in storage.direct:
+        return []
+    later = list(storage.facts)
+    found: dict[str, Node] = {}
+    for node in itertools.takewhile(lambda x: x.kind != "dot", later[later.index(dot) + 1 :]):
+        if node.kind in ("load", "store") and node.shape == dot.shape and not node.loops:
+            offset = storage.facts[node.operands[0]]
+            has_rows = offset.is_linear and offset.steps[0] != 0 and offset.steps[1] == 1
+            if has_rows and _is_foreseeable(offset) and storage.is_live(node):
+                found.setdefault(node.kind, node)
+    return list(found.values())
 
 
 def _passes(body: list[Step]) -> Iterator[list[Step]]:

@@ -43,7 +43,7 @@ def test_every_form_is_exact_and_stays_inside_its_memory(layouts, dtype):
         want.as_strided(result.shape, result.stride()).copy_(x @ y + result * adds)
         matrices = (word for z in (x, y, result) for word in (z.data_ptr(), *z.stride()))
         end = ctypes.c_void_p(scratch.data_ptr() + 64 + PACKING_BYTES)
-        multiply(struct.pack("4i9q3i2q", m, n, k, adds, *matrices, *[0] * 5), end)
+        multiply(struct.pack("4i9q3i2q48x", m, n, k, adds, *matrices, *[0] * 5), end)
         assert torch.equal(whole, want), (m, n, k)
     assert not scratch[:64].any() and not scratch[-64:].any()
 
@@ -76,7 +76,7 @@ def test_words_and_panels_are_exact_for_each_width_of_vector(real, chip, monkeyp
             words = x.data_ptr(), *x.stride(), right.data_ptr(), *strides, result.data_ptr()
             facts = *result.stride(), held == dtype, held == dtype, 0, 0, panel_stride
             end = ctypes.c_void_p(scratch.data_ptr() + PACKING_BYTES)
-            multiply(struct.pack("4i9q3i2q", m, n, k, 1, *words, *facts), end)
+            multiply(struct.pack("4i9q3i2q48x", m, n, k, 1, *words, *facts), end)
             assert torch.equal(whole, want), (m, n, k, held, flips, panel_stride)
 
 
@@ -111,6 +111,15 @@ def test_a_gemm_with_another_reader_keeps_its_tile():
     x, y = torch.randn(70, 300), torch.randn(300, 50)
     assert ".result = {tile0" in tw.explain(function, x, y, target="cpu").kernels[0].c_source
     assert_same(compiled(function)(x, y), function(x, y), atol=1e-3)
+
+
+def test_a_gemm_prefetches_the_tiles_of_its_epilogue():
+    def function(x, y, residual):
+        return (x @ y + residual).half()
+
+    inputs = torch.randn(70, 300), torch.randn(300, 50), torch.randn(70, 50)
+    source = tw.explain(function, *inputs, target="cpu").kernels[0].c_source
+    assert ".loaded = {argument2" in source and ".stored = {argument3" in source
 
 
 def test_symbolic_sizes_bound_the_loops_so_that_no_operand_is_copied():

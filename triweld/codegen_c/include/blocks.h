@@ -193,8 +193,18 @@ INLINE void any_block(const Product *p, Ahead *ahead) {
         }
 }
 
-// All the blocks down one panel. Two rows alone would wait for their loads, so 8 go as 4 and 4.
-static void panel(Product p, Ahead ahead) {
+// Prefetches the part of an epilogue's tensor that the block at row `m` and column `n` covers.
+INLINE void fetch(Matrix x, const Product *p, i32 m, i32 n, const i32 is_stored) {
+    const char *row = (char *)x.start + m * x.row_stride + n * x.column_stride;
+    for (i32 r = 0; x.start && r < p->rows; r++, row += x.row_stride)
+        for (i64 c = 0; c < p->columns * x.column_stride; c += 64)
+            if (is_stored) __builtin_prefetch(row + c, 1);
+            else __builtin_prefetch(row + c, 0, 2);
+}
+
+// All the blocks down the panel at column `n`.
+// Two rows alone would wait for their loads, so 8 go as 4 and 4.
+static void panel(Product p, i32 n, Ahead ahead) {
 #if REAL_BITS == 8  // flipping a signed byte's top bit added 128, so this is what a row of 0 gives
     const real zero = SIGN_BITS, none[PANEL] = {0};
     real excess[PANEL] = {0};
@@ -203,8 +213,10 @@ static void panel(Product p, Ahead ahead) {
     any_block(&row, &ahead);
     ahead.excess = excess;
 #endif
-    for (i32 rows = p.rows; rows > 0; rows -= p.rows) {
+    for (i32 m = 0, rows = p.rows; rows > 0; m += p.rows, rows -= p.rows) {
         p.rows = rows == 7 || rows == 8 ? 4 : MINIMUM(rows, ROWS);
+        fetch(p.stored, &p, m, n, 1);
+        fetch(p.loaded, &p, m, n, 0);
         any_block(&p, &ahead);
         p.left = from(p.left, p.rows, 0);
         p.left_rows += p.left_rows ? p.rows : 0;
@@ -231,7 +243,7 @@ static void along_panels(const Product *p, Product part, i32 k) {
         part.result = from(p->result, 0, n);
         const real *next = n + part.columns < p->columns ? in_panels(p, k, n + part.columns)
                                                          : in_panels(p, k + part.depth, is_last * n);
-        panel(part, (Ahead){.stream = (const char *)next, .step = step});
+        panel(part, n, (Ahead){.stream = (const char *)next, .step = step});
     }
 }
 

@@ -72,6 +72,7 @@ static void by_panels(const Product *p, Packing *packing) {
         Product part = {p->rows, 0, MINIMUM(slice, p->depth - k), p->adds || k};
         part.left = from(p->left, 0, k);
         part.left_rows = p->left_rows;
+        if (k + slice >= p->depth) part.stored = p->stored, part.loaded = p->loaded;
         const i32 is_reread = p->columns > 2 * PANEL && !p->is_left_packed && !p->left_rows;
         if (!is_swept && ((is_reread && !is_stored) || p->left.column_stride != 1)) {
             pack(packing->left, slice + LINE, part.left, p->rows, part.depth);
@@ -88,12 +89,12 @@ static void by_panels(const Product *p, Packing *packing) {
             }
             if (is_swept) {  // each step fetches the same columns of a later slice
                 const char *later = (const char *)at(p->right, k + slice, n);
-                panel(part, (Ahead){.stream = later, .step = p->right.row_stride * REAL_BYTES});
+                panel(part, n, (Ahead){.stream = later, .step = p->right.row_stride * REAL_BYTES});
                 continue;
             }
             const real **end = list_next_panel(lines, p, k, n, slice);
             for (i32 spare = 0; end > lines && spare < part.depth; spare++) end[spare] = idle[0];
-            panel(part, (Ahead){lines, end, idle});
+            panel(part, n, (Ahead){lines, end, idle});
         }
     }
 }

@@ -131,6 +131,7 @@ static void by_panels(Operand left, Operand right, const Product *p, Packing *pa
         Product part = {rows.lines, 0, (rows.depth + GROUP - 1) / GROUP, p->adds || k};
         part.left = (Matrix){packing->left, slice / GROUP + LINE, 1};
         part.right = (Matrix){packing->right, PANEL, 1};
+        if (k + slice >= left.depth) part.stored = p->stored, part.loaded = p->loaded;
         pack(packing->left, part.left.row_stride, rows, 1);
         if (p->panel_stride) along_panels(p, part, k / GROUP);
         else for (i32 n = 0; n < right.lines; n += PANEL) {
@@ -141,7 +142,7 @@ static void by_panels(Operand left, Operand right, const Product *p, Packing *pa
             const real **end =
                 list_lines(lines, part_of(right, next, PANEL, next ? k : k + slice, slice));
             for (i32 spare = 0; end > lines && spare < part.depth; spare++) end[spare] = idle[0];
-            panel(part, (Ahead){lines, end, idle});
+            panel(part, n, (Ahead){lines, end, idle});
         }
     }
 }

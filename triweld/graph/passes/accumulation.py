@@ -7,7 +7,7 @@ import itertools
 from triweld.graph.nodes import Value
 from triweld.graph.ops.grouped_matmul import grouped_matmul
 from triweld.graph.ops.matmul import Gemm, group_ends, matmul
-from triweld.graph.ops.pointwise import add
+from triweld.graph.ops.pointwise import add, subtract
 from triweld.graph.ops.views import reshape, reshaped
 from triweld.graph.passes.rewriting import Capture, Pattern, RuleSet
 from triweld.graph.types import widened
@@ -48,3 +48,12 @@ def add_in_the_accumulator(root: Value, earlier: Value, later: Value) -> Value |
     op = later.node.op
     total = op(*earlier.node.operands, **earlier.node.attrs | {"dtype": widened(root.dtype)})
     return reshaped(op(*later.node.operands, total, **later.node.attrs), root.shape)
+
+
+_SHIFTED = Pattern(add, Pattern(matmul, Capture("x"), Capture("y"), name="product"), Capture("by"))
+
+
+@accumulate_products.rule(Pattern(subtract, _SHIFTED, Capture("by")))
+def cancel_a_zero_point(root: Value, product: Value) -> Value | None:
+    """Unsigned activations add a term to their product, which a quantised layer takes off again."""
+    return product if root.type == product.type and not root.dtype.is_floating_point else None
