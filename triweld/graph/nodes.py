@@ -245,7 +245,8 @@ def find_op(name: str) -> Op:
 
 
 def _unpickled_op(name: str) -> Op:
-    importlib.import_module("triweld.api")  # a new process has not defined every op yet
+    if name not in OPS:  # a new process has not defined every op yet
+        importlib.import_module("triweld.api")
     return find_op(name)
 
 

@@ -69,7 +69,8 @@ class Program:
 
     def __reduce__(self) -> tuple[Any, ...]:
         flat = copying.flattened(self.nodes, self.outputs)
-        return _from_flat, (self.name, self.inputs, flat, dict(self.parameters), self.single)
+        given = self.name, self.inputs, flat, dict(self.parameters), self.single
+        return _from_flat, given, {"symbols": self.symbols}
 
     def _repr_html_(self) -> str:
         return PRESENTERS["html"](self)

@@ -56,7 +56,7 @@ def graph_key(module: GraphModule, inputs: Sequence[Any], pipeline: Pipeline) ->
     given = [_input(node, x, storages) for node, x in zip(placeholders, inputs, strict=True)]
     given += sorted(weights_among(module, inputs)) if options.freezing else []
     settings = options, targets, Flags.now(), of_eager.numeric_settings(), of_aot.state_of_tracing()
-    return cache.key_of("graph", package_digest(), settings, [*graphs], [*map(_call, nodes)], given)
+    return cache.key_of("graph", package_digest(), settings, [*graphs], _calls(nodes), given)
 
 
 def _is_plain(x: Any) -> bool:
@@ -98,11 +98,13 @@ def _name_of(target: Any) -> str:
     return f"{getattr(target, '__module__', None)}.{getattr(target, '__name__', target)}"
 
 
-def _call(node: Node) -> object:
-    """A node by its names. Kernels cite the user's lines, so those count too."""
-    line = origin_of(node).line
-    cited = line and (str(line), line.code)
-    return node.name, node.op, _name_of(node.target), node.args, node.kwargs, cited
+def _calls(nodes: Sequence[Node]) -> object:
+    """The nodes by their names. Kernels cite the user's lines, so those count too."""
+    lines = {key: origin_of(x).line for key, x in {x.stack_trace: x for x in nodes}.items()}
+    cited = {key: line and (str(line), line.code) for key, line in lines.items()}
+    return [
+        (x.name, x.op, _name_of(x.target), x.args, x.kwargs, cited[x.stack_trace]) for x in nodes
+    ]
 
 
 def _input(node: Node, x: Any, storages: dict[int, int]) -> object:
