@@ -1,6 +1,7 @@
 """A graph from the disk cache, or from another process, does what a new one would."""
 
 import contextlib
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -64,6 +65,31 @@ def test_symbolic_sizes_views_effects_and_torchs_own_steps_come_back(traces):
         for rows in (7, 9):
             x, fast = sample(rows, 4, grad=True), compiled(function, True, fallback="allow")
             assert_same(with_gradients(fast, x), with_gradients(function, x))
+    assert len(traces) == 1
+
+
+def test_floats_that_tracing_fixes_are_those_of_the_call(traces):
+    def function(x, eps):
+        return F.layer_norm(x, (4,), eps=eps)
+
+    def sloped(x, slope):
+        return F.leaky_relu(x * slope, slope)
+
+    x = sample(3, 4)
+    for _ in range(2):
+        traces.clear()
+        assert_same(compiled(function, dynamic=True)(x, 0.5), function(x, 0.5))
+    assert not traces
+    for each, number in itertools.product((function, sloped), (0.25, 0.75)):
+        assert_same(compiled(each, dynamic=True)(x, number), each(x, number))
+
+
+def test_a_cached_optimizer_updates_its_own_parameters(traces):
+    for _ in range(2):
+        weights = sample(5, grad=True)
+        weights.grad, before = sample(5), weights.detach().clone()
+        compiled(torch.optim.Adam([weights], lr=0.5).step, fullgraph=False)()
+        assert_same(weights.detach(), before - 0.5 * weights.grad.sign())
     assert len(traces) == 1
 
 

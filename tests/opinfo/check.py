@@ -82,6 +82,7 @@ def watching():
 
     counters.clear()
     with (
+        torch._functorch.config.patch(enable_autograd_cache=False),  # a cached one is not planned
         mock.patch.object(GraphRunner, "__init__", planning),
         mock.patch.object(Pipeline, "allow_fallback", falling_back),
     ):

@@ -84,5 +84,6 @@ def through_autograd(
     route_attention(module, lambda node: route_of(node, pipeline.options, is_run), is_run)
     if is_kept and compiles_ahead():
         return Precompiled.of(example_inputs, trace, overlaps, pinned)
-    key = is_kept and graph_key(module, example_inputs, pipeline)
-    return overlaps.around(cached_graph(key, example_inputs, trace, overlaps) if key else trace())
+    if is_kept and (key := graph_key(module, example_inputs, pipeline)):
+        return overlaps.around(cached_graph(key, module, example_inputs, trace, overlaps))
+    return overlaps.around(trace())

@@ -31,6 +31,8 @@ class Precompiled(of_aot.SerializableCallable):
         entry = of_aot.traced_with_entry(trace, inputs)[1]
         if entry is None:
             raise TriweldError("aot_compile needs torch's caches, which have been disabled")
+        if entry.sanitized_aot_config.num_params_buffers:
+            raise TriweldError("aot_compile cannot save a graph that holds tensors by address")
         if overlaps.is_merged:
             hint = "give it example inputs that lie apart"
             raise TriweldError("aot_compile cannot update inputs that share a storage", hint=hint)

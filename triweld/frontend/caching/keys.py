@@ -40,7 +40,10 @@ def graph_key(module: GraphModule, inputs: Sequence[Any], pipeline: Pipeline) ->
     options, graphs = pipeline.options, dict(module.named_modules())
     if options.passes or options.debug or not of_aot.caches_graphs():
         return None
-    if not (all(map(_is_plain, inputs)) and all(map(_is_known, graphs.values()))):
+    held = of_aot.tensors_held_by(module)
+    if not all(map(_is_plain, [*inputs, *held.values()])) or not all(
+        map(_is_known, graphs.values())
+    ):
         return None
     nodes = [node for graph in graphs.values() for node in graph.graph.nodes]
     examples = tensors_in([node.meta.get("example_value") for node in nodes])
@@ -54,6 +57,8 @@ def graph_key(module: GraphModule, inputs: Sequence[Any], pipeline: Pipeline) ->
     storages: dict[int, int] = {}
     placeholders = module.graph.find_nodes(op="placeholder")
     given = [_input(node, x, storages) for node, x in zip(placeholders, inputs, strict=True)]
+    read = (x for x in module.graph.find_nodes(op="get_attr") if x.target in held)
+    given += [[*held], *(_input(x, held[str(x.target)], storages) for x in read)]
     given += sorted(weights_among(module, inputs)) if options.freezing else []
     settings = options, targets, Flags.now(), of_eager.numeric_settings(), of_aot.state_of_tracing()
     return cache.key_of("graph", package_digest(), settings, [*graphs], _calls(nodes), given)
@@ -71,11 +76,11 @@ def _is_a_subclass(x: torch.Tensor) -> bool:
 
 
 def _is_known(module: torch.nn.Module) -> bool:
-    """Whether it is a graph that holds only graphs, and calls only torch and Triweld's routes."""
+    """Whether it is a graph that holds no constants, and calls only torch and Triweld's routes."""
     if not isinstance(module, GraphModule) or module.meta.get("_checkpoint_context_fn"):
         return False
-    held = {str(x.target) for x in module.graph.find_nodes(op="get_attr")}
-    if held - dict(module.named_modules()).keys() or [*module.parameters(), *module.buffers()]:
+    read = {str(x.target) for x in module.graph.find_nodes(op="get_attr")}
+    if read - dict(module.named_modules()).keys() - of_aot.tensors_held_by(module).keys():
         return False
     calls = {x.target: x for x in module.graph.nodes if x.op in ("call_function", "call_method")}
     return all(map(_is_known_call, calls.values()))

@@ -25,6 +25,8 @@ with needing(torch):
     import torch.fx.experimental._config
     from torch._C._dynamo.guards import GlobalStateGuard
     from torch._dynamo.aot_compile_types import SerializableCallable
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis as Restart
+    from torch._dynamo.symbolic_convert import TensorifyState
     from torch._functorch import config
     from torch._functorch._aot_autograd import autograd_cache, graph_compile
     from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
@@ -39,7 +41,9 @@ with needing(torch):
     having(config, "bundled_autograd_cache force_autograd_cache bypass_autograd_cache_key")
     having(CacheArtifactManager, "_new_cache_artifacts")
 
-__all__ = ["SerializableCallable"]
+__all__ = ["Restart", "SerializableCallable"]
+# The floats that Dynamo is to take as constants. AOTAutograd adds some, and then raises `Restart`.
+FIXED_FLOATS = TensorifyState.force_specializations
 _FOR_AN_ENTRY = {
     "enable_autograd_cache": True,
     "force_autograd_cache": True,
@@ -148,7 +152,16 @@ def suits(entry: Any, inputs: Sequence[Any]) -> bool:
     return not entry.guards_expr or bool(AOTAutogradCache.evaluate_guards(entry.guards_expr, sizes))
 
 
-def function_of(entry: Any, inputs: Sequence[Any] | None = None) -> Callable[..., Any]:
+def tensors_held_by(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """What AOTAutograd passes before the inputs of Dynamo's graph, such as an optimizer's state."""
+    return dict(module.named_parameters(remove_duplicate=False)) | dict(
+        module.named_buffers(remove_duplicate=False)
+    )
+
+
+def function_of(
+    entry: Any, held: Sequence[torch.Tensor] = (), inputs: Sequence[Any] | None = None
+) -> Callable[..., Any]:
     """The entry as AOTAutograd gave it. With Dynamo's `inputs`, this adds its guards on them."""
     entry = copy.copy(entry)
     if inputs is None:
@@ -164,7 +177,7 @@ def function_of(entry: Any, inputs: Sequence[Any] | None = None) -> Callable[...
         forward.result.post_compile = lambda *_: None
     with torch.autocast("cpu", enabled=entry.had_autocast):  # its calls then switch autocast off
         run = entry.wrap_post_compile(inputs or [], settings, {})
-    return lambda *arguments: run(list(arguments))
+    return lambda *arguments: run([*held, *arguments])
 
 
 class Artifact:
