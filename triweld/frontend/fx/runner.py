@@ -34,7 +34,7 @@ class GraphRunner(PartOfAnEntry):
         self._counts = len(self.inputs), [isinstance(x, Node) for x in outputs]
         self._run = execute(self._source, dict(self._names))["run"]
 
-    def __call__(self, arguments: list[Any]) -> list[Any]:
+    def __call__(self, arguments: Any) -> list[Any]:
         return self._run(arguments)
 
     def __getstate__(self) -> dict[str, Any]:

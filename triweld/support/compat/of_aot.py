@@ -148,7 +148,7 @@ def parts_of(entry: Any) -> list[Any]:
 
 def suits(entry: Any, inputs: Sequence[Any]) -> bool:
     """Whether the sizes among Dynamo's inputs pass the entry's guards."""
-    sizes = [x.node.hint for x in AOTAutogradCache._filter_backed_symints(inputs)]
+    sizes: Any = [x.node.hint for x in AOTAutogradCache._filter_backed_symints(inputs)]
     return not entry.guards_expr or bool(AOTAutogradCache.evaluate_guards(entry.guards_expr, sizes))
 
 
