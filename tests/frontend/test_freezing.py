@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import triweld as tw
 from tests.helpers import DEVICE, assert_same, compiled, sample
@@ -70,6 +71,38 @@ def test_work_on_weights_is_done_once_for_each_change(setups):
             model.bias.add_(1)
         assert len(setups) == count
     assert [kept() is not None for kept in setups] == [False] * len(CHANGES) + [True]
+
+
+def test_weights_in_a_subclass_are_frozen_and_followed(setups):
+    model, x = Scaled(), sample(4, 16)
+    model.weight = nn.Parameter(TwoTensor(sample(32, 16), sample(32, 16)))
+    run = compiled(model, freezing=True)
+    for count in (1, 2):
+        for _ in range(2):
+            assert_same(run(x).b, model(x).b)
+        assert len(setups) == count
+        model.weight.mul_(2)
+
+
+def test_weights_that_dynamo_holds_in_its_graph_are_frozen_too(setups):
+    model, x = Scaled(), sample(4, 16)
+    with torch._inductor.config.patch(freezing=True):
+        run = compiled(model, freezing=True)
+        for count in (1, 2):
+            assert_same([run(x), run(x)], [model(x)] * 2)
+            assert len(setups) == count
+            model.gain.neg_()
+
+
+def test_a_cuda_graph_reads_the_work_on_the_current_weights(gpu, setups):
+    model, x = nn.Sequential(Scaled(), nn.Softmax(0), nn.Linear(32, 8)), sample(4, 16)
+    run = compiled(model, freezing=True, mode="reduce-overhead", gemm="triton")
+    for count in (1, 2):
+        for _ in range(4):
+            assert_same(run(x), model(x))
+        assert len(setups) == count
+        model[0].gain.neg_()
+    assert gpu.replays
 
 
 def test_without_freezing_any_change_is_seen(setups):

@@ -14,7 +14,7 @@ from triweld.frontend.caching.ahead import Precompiled
 from triweld.frontend.caching.artifacts import take_what_was_loaded
 from triweld.frontend.caching.graphs import cached_graph
 from triweld.frontend.caching.keys import graph_key
-from triweld.frontend.fx.freezing import freeze, weights_among
+from triweld.frontend.fx.freezing import Freezer
 from triweld.frontend.fx.overlaps import OverlapGuard
 from triweld.frontend.fx.returned_views import return_views_of_inputs
 from triweld.frontend.fx.runner import GraphRunner
@@ -57,7 +57,7 @@ def through_autograd(
     Unless the graphs are to be run, they may hold what only the target's device could run.
     With `is_kept` they are `GraphRunner`s, which the disk cache and `aot_compile` can hold.
     """
-    overlaps = OverlapGuard(module, example_inputs)
+    overlaps, freezer = OverlapGuard(module, example_inputs), Freezer(module, example_inputs)
 
     def compile_forward(graph: GraphModule, inputs: Sequence[Any]) -> Any:
         overlaps.note(graph)
@@ -66,7 +66,7 @@ def through_autograd(
 
     def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Any:
         if pipeline.options.freezing:
-            freeze(graph, weights_among(module, example_inputs))
+            freezer.freeze(graph)
         return compile_forward(graph, inputs)
 
     def trace() -> Callable[..., Any]:
@@ -86,4 +86,4 @@ def through_autograd(
         return Precompiled.of(example_inputs, trace, overlaps, pinned)
     if is_kept and (key := graph_key(module, example_inputs, pipeline)):
         return overlaps.around(cached_graph(key, module, example_inputs, trace, overlaps))
-    return overlaps.around(trace())
+    return freezer.around(overlaps.around(trace()))  # no graph with a wrapper has a key

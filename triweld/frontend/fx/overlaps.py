@@ -42,10 +42,10 @@ class OverlapGuard:
         if self.written.isdisjoint(self._guarded):
             return compiled
         # In the order of their addresses, most of which stay, so that each call sorts few.
-        self._guarded.sort(key=lambda k: [x.data_ptr() for x in _storing([self._inputs[k]])])
-        owners = [k for k in self._guarded for _ in _storing([self._inputs[k]])]
+        self._guarded.sort(key=lambda k: [x.data_ptr() for x in storing([self._inputs[k]])])
+        owners = [k for k in self._guarded for _ in storing([self._inputs[k]])]
         given = [self._inputs[k] for k in self._guarded]
-        tensors = list(_storing(given))
+        tensors = list(storing(given))
         written = {n for n, k in enumerate(owners) if k in self.written}
         storages = _storages(tensors)
         if self.is_merged:
@@ -62,7 +62,7 @@ class OverlapGuard:
         def holds(*values: torch.Tensor) -> bool:
             if is_simple and lie_apart(values, spans or map(_most_bytes, values)):
                 return True
-            return arrangement(values if is_flat else list(_storing(values))) == traced
+            return arrangement(values if is_flat else list(storing(values))) == traced
 
         of_torch.guard_inputs(nodes, holds, "inputs overlap an updated one in another way")
         is_handled = all(
@@ -87,18 +87,18 @@ class OverlapGuard:
 
 def refuse_overlaps(arguments: Sequence[Any], written: Collection[int]) -> None:
     """Raise if an argument that is updated overlaps any. This is for where Dynamo has no guard."""
-    held = [(k, y) for k, x in enumerate(arguments) if torch.is_tensor(x) for y in _storing([x])]
+    held = [(k, y) for k, x in enumerate(arguments) if torch.is_tensor(x) for y in storing([x])]
     updated = {n for n, (k, _) in enumerate(held) if k in written}
     if _arrangement(updated, False, [x for _, x in held])[0]:
         _refuse_unseen_overlap()
 
 
-def _storing(values: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+def storing(values: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     """The strided tensors that hold their elements. A subclass such as `DTensor` wraps some."""
     for x in values:
         if hasattr(x, "__tensor_flatten__"):
             inner = (getattr(x, name) for name in x.__tensor_flatten__()[0])
-            yield from _storing(filter(torch.is_tensor, inner))
+            yield from storing(filter(torch.is_tensor, inner))
         elif x.layout == torch.strided and not (x.is_nested or of_eager.wraps_its_data(x)):
             yield x
 

@@ -168,17 +168,27 @@ def is_guardable(placeholder: torch.fx.Node) -> bool:
     return isinstance(traced, torch.Tensor) and kind.startswith(("LOCAL", "GLOBAL"))
 
 
-def is_of_a_module(placeholder: torch.fx.Node) -> bool:
-    """Whether an input of Dynamo's graph is a module's parameter or buffer."""
-    source = getattr(placeholder.meta.get("grapharg"), "source", None)
-    return getattr(getattr(source, "base", None), "member", None) in ("_parameters", "_buffers")
+def tensors_of(
+    module: torch.fx.GraphModule, inputs: Sequence[Any]
+) -> Iterator[tuple[int | str, torch.Tensor, bool]]:
+    """The tensors that Dynamo's graph takes or holds, each after its key, and if it is a buffer."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    sources = dict(enumerate(getattr(x.meta.get("grapharg"), "source", None) for x in placeholders))
+    sources |= getattr(module, "_param_name_to_source", None) or {}
+    given: list[Any] = [*enumerate(inputs), *module.named_parameters(), *module.named_buffers()]
+    for key, x in given:
+        if isinstance(x, torch.Tensor):
+            table = getattr(sources.get(key), "base", None)
+            yield key, x, getattr(table, "member", None) == "_buffers"
 
 
-def is_among(placeholder: torch.fx.Node, weights: Collection[int]) -> bool:
-    """Whether an input of AOTAutograd's graph is one of those arguments, or a held parameter."""
-    described: Any = placeholder.meta.get("desc")
-    kind = type(described).__name__
-    return kind == "ParamAOTInput" or (kind == "PlainAOTInput" and described.idx in weights)
+def key_of(placeholder: torch.fx.Node) -> int | str | None:
+    """The position or name of the tensor that an input of AOTAutograd's graph is, or is part of."""
+    described = placeholder.meta.get("desc")
+    while type(described).__name__ == "SubclassGetAttrAOTInput":
+        described = vars(described)["base"]
+    fields = {"PlainAOTInput": "idx", "ParamAOTInput": "target", "BufferAOTInput": "target"}
+    return getattr(described, fields.get(type(described).__name__, ""), None)
 
 
 def guard_inputs(
