@@ -80,7 +80,7 @@ class Trial:
         runs: dict[str, Run] = {}
         for each, step in steps.items():
             if step is None:
-                found[each.name]["skipped"] = "it cannot express this"
+                found[each.name]["skipped"] = "it cannot express this, or is not installed"
             else:
                 found[each.name] |= attempt(partial(self._start, each, step, workload, runs, turns))
         return runs

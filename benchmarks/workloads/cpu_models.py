@@ -6,7 +6,8 @@ from functools import partial
 import torch
 
 from benchmarks.workloads import whole_models as models
-from benchmarks.workloads.gpu import Workload
+from benchmarks.workloads.gpu import Resize, Workload
+from benchmarks.workloads.pretrained import Unavailable
 
 _MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
 _SMALL_LLAMA = {
@@ -49,3 +50,9 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "llama_prefill": prefill,
     "gpt2_train": language_training,
 }
+
+
+def build(name: str, size: Resize = int) -> Workload:
+    if size is not int:
+        raise Unavailable("a whole model has no small size")
+    return MODELS[name]()

@@ -156,6 +156,7 @@ def made_up():
     figures = {"triweld": (1, 1, 109e6), "inductor": (1.26, 2.1), "eager": (2,)}
     figures |= {"torch.mm": (0.96,), "clone": (0.86,), "copy_": (0.5,)}
     figures |= {"eager-fp32": (2.01,), "triweld-int8": (0.66,)}
+    figures |= {"triweld-frozen": (0.5,), "inductor-frozen": (0.7,), "onnxruntime": (0.63,)}
     names = {"workloads": ("softmax", "minilm", "resnet18"), "memory": ("add", "row_sums")}
     names |= {"narrow": ("int8_1", "int8_16")}
     found = [
@@ -204,6 +205,22 @@ def test_each_goal_is_met_missed_or_unmeasured_by_its_own_rows(name, change, exp
     by_name[name]["triweld"] |= change
     unmet = [f"{x['verdict']} {x['goal']}" for x in CPU.judge(results) if x["verdict"] != "met"]
     assert len(unmet) == len(expected) and all(map(str.startswith, unmet, expected)), unmet
+
+
+@pytest.mark.parametrize(
+    ("contenders", "change", "verdicts"),
+    [
+        (["onnxruntime"], {"seconds": {"wall": timed(0.6)}}, ["missed", "met"]),
+        (["inductor-frozen"], {"seconds": {"wall": timed(0.4)}}, ["missed", "missed"]),
+        (["onnxruntime"], {"seconds": {}, "skipped": "why"}, ["unmeasured"] * 2),
+        (["onnxruntime", "triweld-frozen"], {"seconds": {}, "skipped": "why"}, ["met"] * 2),
+    ],
+)
+def test_whole_models_are_held_to_the_best_peer(contenders, change, verdicts):
+    results, by_name = made_up()
+    for name in contenders:
+        by_name["models0"][name] |= change
+    assert [x["verdict"] for x in CPU.judge(results) if x["goal"].startswith("models")] == verdicts
 
 
 def test_the_tables_give_times_and_ratios():

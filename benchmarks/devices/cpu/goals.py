@@ -3,7 +3,16 @@
 import math
 from functools import partial
 
-from benchmarks.devices.cpu.groups import CLONE, COPY, EAGER_FP32, TORCH_MM, TRIWELD_INT8
+from benchmarks.devices.cpu.groups import (
+    CLONE,
+    COPY,
+    EAGER_FP32,
+    FROZEN_INDUCTOR,
+    FROZEN_TRIWELD,
+    ONNX_RUNTIME,
+    TORCH_MM,
+    TRIWELD_INT8,
+)
 from benchmarks.devices.cpu.rows import COPIED_SHAPE
 from benchmarks.harness.contenders import EAGER, INDUCTOR, TRIWELD, Contender
 from benchmarks.harness.results import Results, RowResults, ratio
@@ -23,7 +32,10 @@ def goals(results: Results) -> list[Goal]:
     speed, at_most = partial(speed_goal, results), partial(Goal, at_most=True)
     over_inductor, over_fp32 = speed_over(INDUCTOR), speed_over(EAGER_FP32)
     scaling, compiling = _two_threads_over_one, RowResults.compile_time_over_inductors
+    served = partial(Goal, "models: speed of triweld over the best peer", rows("models"))
     return [
+        served(_over_the_best_peer, 1.25, on_average=True, ours=FROZEN_TRIWELD),
+        served(_over_the_best_peer, 0.95, ours=FROZEN_TRIWELD),
         speed("workloads", INDUCTOR, 1.25, on_average=True)._replace(rows=raced),
         speed("workloads", INDUCTOR, 0.9)._replace(rows=raced),
         speed("gemm", TORCH_MM, 0.95, on_average=True),
@@ -53,6 +65,7 @@ def columns(results: Results) -> dict[str, list[Column]]:
 
     shares = (Column(f"of {x.name}", partial(_share_of_copy, copy=x), ".0%") for x in (CLONE, COPY))
     return {
+        "models": [Column("frozen, over the best", _over_the_best_peer)],
         "gemm": [
             rate("GFLOP/s", "flops"),
             Column("2 threads over 1", _two_threads_over_one),
@@ -61,6 +74,14 @@ def columns(results: Results) -> dict[str, list[Column]]:
         "memory": [rate("GB/s", "bytes"), *shares],
         "generate": [Column("int8 over fp32", _INT8_OVER_FP32)],
     }
+
+
+def _over_the_best_peer(row: RowResults) -> float | None:
+    """Frozen Triweld's speed, if every peer has run. A training step is not frozen."""
+    if row.get(FROZEN_TRIWELD, "skipped"):
+        return row.speedup(TRIWELD, INDUCTOR)
+    speeds = [row.speedup(FROZEN_TRIWELD, x) for x in (INDUCTOR, FROZEN_INDUCTOR, ONNX_RUNTIME)]
+    return None if None in speeds else min(speeds)
 
 
 def _over_a_peer(row: RowResults) -> float | None:

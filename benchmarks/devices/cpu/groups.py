@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import triweld as tw
+from benchmarks.devices.cpu import frozen
 from benchmarks.devices.cpu.checks import check, check_tokens, check_two_lengths
 from benchmarks.harness.contenders import EAGER, INDUCTOR, TRIWELD, Contender
 from benchmarks.harness.device import Group
@@ -54,12 +55,16 @@ TRIWELD_PRODUCT = Contender("triweld", respell=_bare_product)
 TRIWELD_INT8 = Contender(
     "triweld-int8", respell=partial(Generator, backend=tw.backend, in_int8=True)
 )
+FROZEN_INDUCTOR = Contender("inductor-frozen", respell=frozen.inductor)
+ONNX_RUNTIME = Contender("onnxruntime", respell=frozen.onnx_runtime)
+FROZEN_TRIWELD = Contender("triweld-frozen", respell=frozen.triweld)
 CLONE = Contender("clone", respell=_cloning, is_checked=False, is_yardstick=True)
 COPY = Contender("copy_", respell=_copying, is_checked=False, is_yardstick=True)
 
 _THREE = (REFERENCE, INDUCTOR, TRIWELD)
 _GENERATORS = [Contender(x.name, respell=partial(Generator, backend=x.backend)) for x in _THREE]
 _NARROW = (EAGER_FP32, INDUCTOR, TRIWELD)
+_SERVING = (INDUCTOR, FROZEN_INDUCTOR, ONNX_RUNTIME, TRIWELD, FROZEN_TRIWELD)
 
 GROUPS = {
     "workloads": Group("Workloads in fp32", _THREE, check, is_whole=True),
@@ -71,4 +76,5 @@ GROUPS = {
     "images": Group("Image models", _THREE, check),
     "narrow": Group("Linear layers with narrow weights, for 1 and 16 tokens", _NARROW, check),
     "generate": Group(f"Generating {TOKENS} tokens", (*_GENERATORS, TRIWELD_INT8), check_tokens),
+    "models": Group("Whole models in fp32", _SERVING, check),
 }

@@ -1,8 +1,10 @@
-"""Timing in rounds of one call each, so that a machine's noise falls on all contenders alike."""
+"""Timing in rounds, so that a machine's noise falls on all contenders alike."""
 
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+
+IDLE_SECONDS = 0.1
 
 
 def orders(names: Sequence[str]) -> Iterator[list[str]]:
@@ -27,4 +29,19 @@ def alternate(
             start = time.perf_counter()
             runs[name]()
             taken[name].append(time.perf_counter() - start)
+    return taken
+
+
+def in_stretches(
+    runs: Mapping[str, Callable[[], object]], rounds: int, seconds: float
+) -> dict[str, list[float]]:
+    """As `alternate`, but each keeps its turn for several calls, once other threads have gone idle.
+
+    That is for runtimes with thread pools of their own, which spin for a while after a call.
+    """
+    taken: dict[str, list[float]] = {name: [] for name in runs}
+    for order in itertools.islice(orders(list(runs)), rounds) if runs else ():
+        for name in order:
+            time.sleep(IDLE_SECONDS)
+            taken[name] += alternate({name: runs[name]}, 2, seconds / rounds / len(runs))[name]
     return taken

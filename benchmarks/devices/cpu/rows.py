@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.harness.roofline import Gemm
 from benchmarks.harness.rows import MEMORY_BOUND, SKINNY_ROWS, TALL, WIDE, Row, bare_gemm
-from benchmarks.workloads import cpu, gpu, pretrained
+from benchmarks.workloads import cpu, cpu_models, gpu, pretrained
 from benchmarks.workloads.gpu import Resize, Workload
 
 LAYOUTS = ("nn", "nt", "tn", "tt")
@@ -63,6 +63,10 @@ def all_rows() -> list[Row]:
             for bits, tokens in itertools.product((8, 4), (1, 16))
         ),
         _whole_model(pretrained.CHAT_MODEL, "generate", pretrained.build),
+        *(
+            Row(f"model_{name}", "models", partial(cpu_models.build, name), has_counted_work=False)
+            for name in cpu_models.MODELS
+        ),
     ]
 
 

@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 
 from benchmarks.devices.cpu import peak
-from benchmarks.devices.cpu.rounds import alternate
+from benchmarks.devices.cpu.rounds import alternate, in_stretches
 from benchmarks.harness.contenders import INDUCTOR
 from benchmarks.harness.device import Runs, Timer, versions
 from benchmarks.harness.results import Findings
@@ -31,6 +31,7 @@ from triweld.runtime.cpu import buffers
 LEAST_ROUNDS = 6
 SAMPLING_SECONDS = {"workloads": 3.0, "gemm": 0.6, "memory": 1.5, "bf16": 1.5, "dynamic": 1.5}
 SAMPLING_SECONDS |= {"structured": 3.0, "images": 8.0, "narrow": 3.0, "generate": 0.0}
+SAMPLING_SECONDS |= {"models": 10.0}
 THREAD_PASSES = 3  # thread counts alternate in stretches, since idle threads take time to wake
 PROBING_VARIABLE = "TRIWELD_BENCH_PROBES_THE_CPU"  # read by `harness.preload`
 
@@ -93,11 +94,11 @@ class CpuTimer(Timer):
         if row.group == "gemm":
             yield _time_by_threads(prepare, seconds)
             return
-        runs = prepare()
+        runs, take_turns = prepare(), in_stretches if row.group == "models" else alternate
         with torch.compiler.set_stance(
             "fail_on_recompile" if row.group == "generate" else "default"
         ):
-            taken = alternate(runs, LEAST_ROUNDS, seconds)
+            taken = take_turns(runs, LEAST_ROUNDS, seconds)
         yield {name: {"seconds": {"wall": statistics.quantiles(taken[name])}} for name in runs}
 
 
