@@ -72,6 +72,13 @@ def test_a_head_dimension_keeps_its_size_class(native, plans):
         assert len(plans) == count
 
 
+def test_dynamos_bounds_narrow_the_plan(native, plans):
+    fast, x = compiled(torch.exp, dynamic=None), torch.randn(9, 8)
+    torch._dynamo.mark_dynamic(x, 0, min=4, max=50)
+    assert_same(fast(x), x.exp())
+    assert [(each.low, each.high) for each in plans[0].sizes.values()] == [(4, 50)]
+
+
 def test_with_specialise_each_class_has_its_own(native, plans):
     run = tw.compile(tw.parse("x: f32[n]; return exp(x)"), specialise=True)
     for n in (3, 5, 40, 50):

@@ -36,10 +36,10 @@ def general_ranges(
     def range_of(name: str, size: int) -> Range:
         if name in held:
             return size_class(size)
-        if name in declared and size in declared[name]:
-            return bounds_of(declared[name])
         top = min(widest, MOST_KEYS) if name in keys else widest
-        return 1, max(LARGEST_SIZE if name in dict(layout.ranges) else top, HEADROOM * size - 1)
+        top = max(LARGEST_SIZE if name in dict(layout.ranges) else top, HEADROOM * size - 1)
+        allowed = declared.get(name, range(0))
+        return bounds_of(allowed) if size in allowed and allowed[-1] <= top else (1, top)
 
     return {name: range_of(name, size) for name, size in sorted(sizes.items())}
 

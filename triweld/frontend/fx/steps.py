@@ -51,7 +51,10 @@ class Subgraph(Step):
             if not value.weak
         }
         hints, is_frozen = self.symbols.hints, any(x.const for x in program.inputs)
-        self.executable = pipeline.group(program, hints, self.device, strides, has_setup=is_frozen)
+        ranges = {name: x for name, x in self.symbols.ranges.items() if name in program.symbols}
+        self.executable = pipeline.group(
+            program, hints, self.device, strides, has_setup=is_frozen, ranges=ranges
+        )
         self.call: Callable[..., list[torch.Tensor]] = self.executable
         self.records = pipeline.records[earlier:]
         self.operands, self.results = list(importer.inputs), results

@@ -20,6 +20,7 @@ from triweld.support.compat.of_torch import (
     expression_of,
     is_plain_integer,
     never_negative,
+    range_of,
 )
 
 Getter = Callable[[Any], int]
@@ -47,6 +48,7 @@ class Symbols:
 
     def __init__(self) -> None:
         self.hints: dict[str, int] = {}
+        self.ranges: dict[str, range] = {}
         self._sizes: set[Any] = set()  # what has been a size is not negative, whatever its parts
         self.formulas: dict[str, Formula] = {}  # for the symbols that are computed
 
@@ -63,6 +65,7 @@ class Symbols:
             is_symbol = is_plain_integer(number) and expression_of(number).is_Symbol
             if is_symbol and (name := expression_of(number).name) not in self.hints:
                 self.hints[name], getters[name] = example_value(number, UNKNOWN_SIZE), read
+                self.ranges[name] = range_of(number)
         return getters
 
     def knows(self, number: Any) -> bool:

@@ -101,6 +101,12 @@ def symbolic_integer(expression: Any, like: Any) -> Any:
     return like.node.shape_env.create_symintnode(expression, hint=None)
 
 
+def range_of(number: Any) -> range:
+    """The values that torch allows a symbolic size, by `mark_dynamic` and by its guards."""
+    bounds = number.node.shape_env.bound_sympy(number.node.expr)
+    return range(int(max(bounds.lower, 1)), int(min(bounds.upper, 2**62)) + 1)
+
+
 def never_negative(expression: Any, number: Any) -> bool:
     """Whether torch knows that a part of `number`'s expression is at least zero."""
     return bool(number.node.shape_env.bound_sympy(expression).lower >= 0)
