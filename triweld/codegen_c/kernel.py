@@ -119,7 +119,6 @@ class _Printer:
             f"    {rows}, {columns}, {depth}, .adds = {int(not start.is_constant(0))},",
             *(f"    .{name} = {x}," for name, x in zip(("left", "right", "result"), matrices)),
             *(f"    .is_{name}_narrow = 1," for name in narrow),
-            *["    .is_left_packed = 1,"] * (sides["left"] in self.storage.stored),
             *["    .left_rows = rows,"] * is_indirect,
             *([f"    .panel_stride = {panels.stride},"] if panels else []),
             *(self._prefetched(x, scalars) for x in epilogue_accesses(dot, self.storage)),

@@ -43,7 +43,7 @@ def test_every_form_is_exact_and_stays_inside_its_memory(layouts, dtype):
         want.as_strided(result.shape, result.stride()).copy_(x @ y + result * adds)
         matrices = (word for z in (x, y, result) for word in (z.data_ptr(), *z.stride()))
         end = ctypes.c_void_p(scratch.data_ptr() + 64 + PACKING_BYTES)
-        multiply(struct.pack("4i9q3i2q48x", m, n, k, adds, *matrices, *[0] * 5), end)
+        multiply(struct.pack("4i9q2i2q48x", m, n, k, adds, *matrices, 0, 0, 0, 0), end)
         assert torch.equal(whole, want), (m, n, k)
     assert not scratch[:64].any() and not scratch[-64:].any()
 
@@ -74,9 +74,9 @@ def test_words_and_panels_are_exact_for_each_width_of_vector(real, chip, monkeyp
             want = whole.clone()
             want[:m, :n] += (x.double() @ y.double()).to(wide)
             words = x.data_ptr(), *x.stride(), right.data_ptr(), *strides, result.data_ptr()
-            facts = *result.stride(), held == dtype, held == dtype, 0, 0, panel_stride
+            facts = *result.stride(), held == dtype, held == dtype, 0, panel_stride
             end = ctypes.c_void_p(scratch.data_ptr() + PACKING_BYTES)
-            multiply(struct.pack("4i9q3i2q48x", m, n, k, 1, *words, *facts), end)
+            multiply(struct.pack("4i9q2i2q48x", m, n, k, 1, *words, *facts), end)
             assert torch.equal(whole, want), (m, n, k, held, flips, panel_stride)
 
 
@@ -102,6 +102,11 @@ def test_a_bare_gemm_sums_straight_into_its_result(function):
     (kernel,) = tw.explain(function, x, y, target="cpu").kernels
     assert ".result = {argument" in kernel.c_source and "tile0" not in kernel.c_source
     assert_same(compiled(function)(x, y), function(x, y), atol=1e-3)
+
+
+def test_rows_that_would_crowd_the_cache_are_packed_rightly():
+    x, y = torch.randn(40, 1024), torch.randn(1024, 600)
+    assert_same(compiled(torch.mm)(x, y), x @ y, atol=1e-3)
 
 
 def test_a_gemm_with_another_reader_keeps_its_tile():
@@ -148,6 +153,7 @@ def with_a_known_weight(x, w, dtype):
         (14, 77, 3, torch.float32),
         (531, 130, 1100, torch.float32),
         (20, 67, 300, torch.float64),
+        (2, 65, 30000, torch.float32),  # its panels are half padding
         (1, 40, 600, torch.bfloat16),
         (45, 150, 70, torch.bfloat16),
         (3, 150, 2200, torch.int8),
@@ -158,7 +164,7 @@ def test_a_known_weight_is_read_from_panels(m, n, k, dtype):
     summed = dtype if dtype.is_floating_point else torch.int32
     program, sources = with_a_known_weight(x, w, summed)
     if dtype.itemsize >= 4 or this_cpu().multiplies_in_words(dtype):
-        assert ".right = {argument" in sources[-1] and ".panel_stride" in sources[-1]
+        assert ".right = {argument" in sources[0] and ".panel_stride" in sources[0]
     assert torch.equal(tw.compile(program)(x, w), (x.double() @ w.double().T).to(summed))
 
 

@@ -56,7 +56,6 @@ typedef struct {
     i32 adds;  // to what `result` holds
     Matrix left, right, result;
     i32 is_left_narrow, is_right_narrow;  // for bf16 and i8: it is not held in 32 bits
-    i32 is_left_packed;  // it lies in scratch memory, with rows that do not crowd the cache
     const i64 *left_rows;  // the offset of each, if they are not evenly spaced
     i64 panel_stride;  // unless 0, `right` is in panels so far apart, each as wide as its row stride
     Matrix stored, loaded;  // by the epilogue, which gains if they are prefetched; strides in bytes

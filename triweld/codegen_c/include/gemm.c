@@ -6,7 +6,8 @@
 #include "blocks.h"
 
 #define FEW_ROWS 16
-#define SWEPT_DEPTH 16  // rows of an unpacked operand that the hardware prefetches side by side
+// Rows of an unpacked operand that are read side by side. Memory is quickest with few.
+#define SWEPT_DEPTH(rows) ((rows) <= 4 && VECTOR_BYTES == 64 ? 4 : 16)
 
 // ---- Packing
 
@@ -64,8 +65,10 @@ static void by_panels(const Product *p, Packing *packing) {
     const i32 is_stored = p->panel_stride != 0, is_few = p->rows <= FEW_ROWS;
     const i32 is_swept = is_few && p->right.column_stride == 1 && !is_stored;
     const i32 is_deep = is_stored && !is_few && p->left.column_stride == 1;
-    const i32 most = is_swept ? SWEPT_DEPTH : is_deep ? STORED_DEPTH : DEPTH;
-    const i32 slice = even_slice(p->depth, most);
+    const i32 slice = is_swept ? SWEPT_DEPTH(p->rows)
+                               : even_slice(p->depth, is_deep ? STORED_DEPTH : DEPTH);
+    // Such rows compete for a few sets of the cache.
+    const i32 is_crowded = p->left.row_stride * REAL_BYTES % 2048 == 0 && p->columns > 2 * PANEL;
     const real **idle = packing->lines, **lines = idle + DEPTH;
     for (i32 k = 0; !is_stored && k < MINIMUM(slice, p->depth); k++) idle[k] = packing->right;
     for (i32 k = 0; k < p->depth; k += slice) {
@@ -73,8 +76,7 @@ static void by_panels(const Product *p, Packing *packing) {
         part.left = from(p->left, 0, k);
         part.left_rows = p->left_rows;
         if (k + slice >= p->depth) part.stored = p->stored, part.loaded = p->loaded;
-        const i32 is_reread = p->columns > 2 * PANEL && !p->is_left_packed && !p->left_rows;
-        if (!is_swept && ((is_reread && !is_stored) || p->left.column_stride != 1)) {
+        if (!is_swept && ((is_crowded && !is_stored && !p->left_rows) || p->left.column_stride != 1)) {
             pack(packing->left, slice + LINE, part.left, p->rows, part.depth);
             part.left = (Matrix){packing->left, slice + LINE, 1};
         }

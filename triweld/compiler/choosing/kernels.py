@@ -22,6 +22,7 @@ from triweld.fusion.rewrites.library_calls import with_library_gemms
 from triweld.fusion.schedule.config import KernelConfig
 from triweld.fusion.schedule.program import Schedule
 from triweld.graph.eager.evaluate import concrete
+from triweld.graph.ops.panels import is_in_panels
 from triweld.graph.ops.views import view_base
 from triweld.graph.passes.assembly import Assembly
 from triweld.graph.program import Program
@@ -118,7 +119,10 @@ class KernelRegion(Region):
         if isinstance(nest := schedule.nest, AttentionNest):
             is_whole = nest.softmax is not None and len(schedule.body.outputs) == 1
             return is_whole and self.options.attention == self.options.gemm == "auto"
-        return nest.kind == "matmul" and self.options.gemm != "triton"
+        # The library would have to unpack panels, which only its narrow products may make up for.
+        rights = (node.operands[1] for node in nest.gemms)
+        is_packed = any(is_in_panels(y) and y.dtype.itemsize >= 4 for y in rights)
+        return nest.kind == "matmul" and self.options.gemm != "triton" and not is_packed
 
     def _by_option_or_estimate(self) -> tuple[bool, str]:
         """Whether the library takes it, and why."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import torch
 
@@ -16,7 +17,9 @@ from triweld.graph.ops.parts import loaded_base
 from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.passes.folding import known_values
 from triweld.graph.program import Program
-from triweld.graph.symbolic.expressions import ceil_divide
+from triweld.graph.symbolic.expressions import at_most
+
+LINE = 64  # bytes, of which a panel's row has a whole number
 
 
 @graph_pass(level=2, built_in=True)
@@ -34,8 +37,8 @@ def pack_weights(program: Program, context: PassContext) -> Program:
         y = transposed(y, is_transposed)
         group, columns = max(4 // y.dtype.itemsize, 1), y.shape[-1]
         word = group * y.dtype.itemsize
-        lines = ceil_divide(settings.model.guess(columns) * word, 64)
-        width = min(cpu.panel_bytes, 64 * lines) // word
+        lines = math.ceil(settings.model.guess(columns) * word / LINE)
+        width = min(cpu.panel_bytes, LINE * lines) // word
         return from_panels(materialize(to_panels(y, width=width, group=group)), columns=columns)
 
     def visit(node: Node, original: Node) -> Value | None:
@@ -57,4 +60,4 @@ def _fits_panels(gemm: Node, cpu: CpuTarget) -> bool:
     depth, columns = transposed(y, gemm.attrs["transpose_y"]).shape[-2:]
     is_native = y.dtype in (torch.float32, torch.float64) or cpu.multiplies_in_words(y.dtype)
     is_whole = depth * y.dtype.itemsize % 4 == 0 and gemm.attrs["packing"] == (1, 1)
-    return is_native and is_whole and 0 < y.type.numel <= stored and int(columns) >= cpu.lanes
+    return is_native and is_whole and 0 < y.type.numel <= stored and at_most(cpu.lanes, columns)

@@ -12,6 +12,7 @@ from triweld.graph.ops.creation import constant, fill_constant, iota, number_in,
 from triweld.graph.ops.group import body_of
 from triweld.graph.ops.lookup import take
 from triweld.graph.ops.memory import Copy, alias, materialize
+from triweld.graph.ops.panels import to_panels
 from triweld.graph.ops.parts import Padded
 from triweld.graph.ops.patches import Window
 from triweld.graph.ops.pointwise import Pointwise, fmod, quotient, select
@@ -117,7 +118,7 @@ def _is_light(node: Node) -> bool:
 
 def _expansions(program: Program, fixed: set[Value]) -> set[Value]:
     """The steps to each value that is much larger than its sources, as a dequantised weight is."""
-    light = [node for node in program if _is_light(node) and node.result in fixed]
+    light = [x for x in program if _is_light(x) and x.op is not to_panels and x.result in fixed]
     sources: dict[Value, set[Value]] = {}
     found: set[Value] = set()
     for node in light:
