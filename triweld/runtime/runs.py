@@ -65,7 +65,10 @@ def in_runs(plan: Plan) -> Iterator[Step | list[KernelCall]]:
             yield from (x for x in between if not isinstance(x, Free))
             dropped += freed
         else:
-            yield from [run, Free(tuple(dropped))] * bool(run) + between
+            if run:
+                yield run
+                yield Free(tuple(dropped))
+            yield from between
             run, dropped, early, late = [], [], 0, 0
         between.clear()
         if isinstance(step, KernelCall):

@@ -61,8 +61,8 @@ class _Planner:
         }
         steps = list(allocation.plan_allocations(self.program, module.strides, donors))
         placed = plan_arena(steps, module.strides, known.model.guess, known.target.pools_buffers)
-        arena, offsets = (None, {}) if placed is None else self._arena(placed)
-        planned = tuple(self._steps(steps, offsets))
+        arena, places = (None, {}) if placed is None else self._arena(placed)
+        planned = tuple(self._steps(steps, places))
         buffers = {name: self._buffer(value) for value, name in self.names.items()}
         outputs = self._listed(self.program.outputs)
         offsets = self._sizes({size for launch in module.launches for size in launch.limited})
