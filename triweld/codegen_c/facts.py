@@ -45,6 +45,28 @@ class Facts(dict[Node, Fact]):
             if node.type:
                 self[node] = self._derive(node)
 
+    def repeated_offsets(self, offset: Node) -> tuple[Node, int, int] | None:
+        """`index`, `every` and `step`, if a row of offsets rises as `index // every * step` does.
+
+        The channels that a convolution's narrow groups read do.
+        """
+        node, step = offset, 1
+        while node.kind in ("addi", "subi", "muli") and self[node].interval:
+            varying = [k for k, x in enumerate(node.operands) if self[x].varies]
+            if varying != [0] and (varying != [1] or node.kind == "subi"):
+                return None
+            if node.kind == "muli":
+                low, high = self[node.operands[1 - varying[0]]].interval or (0, 1)
+                step *= low if low == high else 0
+            node = node.operands[varying[0]]
+        if node.kind != "divsi":
+            return None
+        index, divisor = (self[x] for x in node.operands)
+        every, most = divisor.interval or (0, 1)
+        counts_up = index.is_linear and index.steps[-1] == 1 and (index.interval or (-1,))[0] >= 0
+        fits = counts_up and 0 < step <= every == most
+        return (node.operands[0], every, step) if fits else None
+
     def _derive(self, node: Node) -> Fact:
         varies = self._varies(node)
         steps = self._steps(node)

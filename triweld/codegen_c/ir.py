@@ -18,13 +18,14 @@ Beside the elementwise kinds, which keep MLIR's names, there are these:
     dot                         left, right, start      the type that it multiplies in
     for                         lower, upper, step      its induction variable
     induction                   lower, upper
-    carried                                             (a loop's variable, and later its result)
+    carried                                             (the variable of a loop or an `if`)
     assign                      value                   the carried node
     if, else                    condition
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -34,6 +35,7 @@ from triweld.support.errors import TriweldError
 # For each axis of a tile, the axis of its reader that walks it. None stays at the first element.
 Axes = tuple[int | None, ...]
 T = TypeVar("T", bound=Any)
+WIDEST_VECTOR = 16  # lanes
 WRITES = ("store", "atomic_add")
 ARITHMETIC_SCANS = {"addf": "+", "addi": "+", "mulf": "*", "muli": "*"}
 
@@ -104,6 +106,11 @@ def through_views(node: Node) -> tuple[Node, Axes]:
     while node.kind == "view":
         node, axes = node.operands[0], seen_through(node.attribute, axes, None)
     return node, axes
+
+
+def is_one_vector(shape: tuple[int, ...]) -> bool:
+    """Whether a tile is a single row that the widest vector holds."""
+    return bool(shape) and 1 < math.prod(shape) == shape[-1] <= WIDEST_VECTOR
 
 
 def bits(type: str) -> int:

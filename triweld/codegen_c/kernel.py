@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from triweld.codegen_c.bounds import Bounds
 from triweld.codegen_c.facts import Facts, Interval
-from triweld.codegen_c.ir import Function, Node, bits, seen_through, through_views
+from triweld.codegen_c.ir import WIDEST_VECTOR, Function, Node, bits, seen_through, through_views
 from triweld.codegen_c.lanes import ORIGIN, ZERO, Coordinate, Lanes, Term, counter_name
 from triweld.codegen_c.layout import Layout
 from triweld.codegen_c.nest import block, extent, nest_code
@@ -66,7 +66,9 @@ def _declarations(function: Function, layout: Layout) -> list[str]:
     for node, tile in layout.tiles.items():
         kind = register(node.type)
         start = f"({kind} *)(scratch + {tile.start})"
-        lines.append(f"{kind} *{tile.name} = {start};  // {list(node.shape)}")
+        place = f"*{tile.name} = {start}"
+        place = f"{tile.name}[{2 * WIDEST_VECTOR}]" if node in layout.registers else place
+        lines.append(f"{kind} {place};  // {list(node.shape)}")
     return lines
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from triweld.codegen_c.bounds import Bound
 from triweld.codegen_c.facts import LINEAR
-from triweld.codegen_c.ir import Node, seen_through
+from triweld.codegen_c.ir import Node, is_one_vector, seen_through
 from triweld.codegen_c.layout import Layout
 from triweld.codegen_c.routines import MOST_INLINED, is_costly
 from triweld.codegen_c.storage import MOST_INDIRECT
@@ -53,6 +53,7 @@ class Lanes:
         self.run_level, self.vector_level = outer_loops + 1, outer_loops + 2
         self.lines: list[list[str]] = [[] for _ in range(outer_loops + 3)]
         self.has_runs, self._costly_ops = False, 0
+        self.is_in_registers = False
         self._terms: dict[tuple[Node, Point], Term] = {}
         self._named: dict[tuple[str, str], str] = {}
 
@@ -107,8 +108,10 @@ class Lanes:
             return self.define(kind, code, level)
         if mask.step == 0 and offset.step == 0:
             code = f"widen_{type}({pointer}[{offset.code}] - (raw_{type}){{0}})"
+            level = self.vector_level if self.is_in_registers else level  # each waits for its use
         elif mask.step == 0 and offset.step == 1:
             code, level = f"load_{type}({first_lane(pointer, offset)}, count)", self.vector_level
+            code = f"pinned({code})" if self.is_in_registers and kind == "f32" else code
         elif mask.step == 0 and offset.step == 2:
             address = f"{pointer} + ({offset.code}) + 2 * (at - start)"
             code, level = f"load_alternate_{type}({address}, count)", self.vector_level
@@ -135,6 +138,11 @@ class Lanes:
             return []
         if node.kind == "view":
             return [(node.operands[0], seen_through(node.attribute, point, ORIGIN))]
+        if repeats := self._repeats(node, point):  # only the first lane's offset is needed
+            first = Coordinate(Term("at", self.vector_level))
+            first_point = tuple(first if x.term.step else x for x in point)
+            offset, *rest = node.operands
+            return [(offset, first_point), (repeats[0], first_point), *((x, point) for x in rest)]
         skipped = {"induction": 2, "gather": 1}.get(node.kind, 0)
         return [(x, point) for x in node.operands[skipped:]]
 
@@ -157,6 +165,8 @@ class Lanes:
                 return Term(counter_name(node))
             case "range":
                 return self._linear("addi", "i32", point[0].term, Term(str(node.attribute)))
+            case "load" if repeats := self._repeats(node, point):
+                return self._read_repeated(node, *repeats[1:], *given)
             case "load" if self._may_read_zeros(node, *given):
                 return self._read_or_zeros(node, *given[:2])
             case "load":
@@ -164,6 +174,22 @@ class Lanes:
             case "gather":
                 return self._read_tile(node, self.layout.tiles[node.operands[0]].name, given[0])
         return self._shortcut(node, given) or self._elementwise(node, given)
+
+    def _repeats(self, load: Node, point: Point) -> tuple[Node, int, int] | None:
+        """The load's `repeated_offsets`, if it is one vector whose lanes share a mask."""
+        if load.kind != "load" or not is_one_vector(load.shape) or point[-1].term.step != 1:
+            return None
+        is_even = self.storage.is_even(load.operands[1], len(point) - 1, point[-1].bounds)
+        return self.facts.repeated_offsets(load.operands[0]) if is_even else None
+
+    def _read_repeated(self, load: Node, every: int, step: int, *given: Term) -> Term:
+        offset, index, mask, other = given
+        code = f"argument{load.attribute} + {offset.code}, {index.code}, {every}, {step}, count"
+        code = f"load_repeated_{load.type}({code})"
+        if mask != TRUE:
+            holds = mask.code if mask.step == 0 else f"{mask.code}[0]"
+            code = f"{holds} ? {code} : {self.vector(other, load.type).code}"
+        return self.define(f"{register(load.type)}v", code, self.vector_level, None)
 
     def _may_read_zeros(self, load: Node, offset: Term, mask: Term, other: Term) -> bool:
         """Whether a short run is masked as a whole, as a tap of a window is."""
@@ -177,6 +203,9 @@ class Lanes:
         return self.read(first.code, load.type, Term("0", first.level, 1), TRUE, ZERO)
 
     def _read_tile(self, node: Node, name: str, offset: Term) -> Term:
+        if node in self.layout.registers and offset.step == 1:  # it has room for a whole vector
+            code = f"load_f32({first_lane(name, offset)}, LANES)"
+            return self.define("f32v", code, self.vector_level, None)
         zero = self.vector(ZERO, node.type) if node.is_float else ZERO
         return self.read(name, register(node.type), offset, TRUE, zero)
 
@@ -191,6 +220,11 @@ class Lanes:
             code = f"{self.layout.routines.name_of(node)}({', '.join(x.code for x in vectors)})"
         else:
             code = expression(node, [x.code for x in vectors], as_vectors=True)
+        code = (
+            f"pinned({code})"
+            if self.is_in_registers and (node.kind, kind) == ("fma", "f32")
+            else code
+        )
         level = max(x.level for x in vectors)
         if level < self.vector_level and not node.is_float:
             return self.define(kind, f"({code})[0]", level)

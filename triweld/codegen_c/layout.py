@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from triweld.codegen_c.ir import WRITES, Axes, Node, walk
+from triweld.codegen_c.ir import WRITES, Axes, Node, is_one_vector, walk
 from triweld.codegen_c.prefetch import plan_prefetches
 from triweld.codegen_c.routines import Routines
 from triweld.codegen_c.steps import Step, destination, reads_of
@@ -36,6 +36,10 @@ class Layout:
         self._inner_axis = dict.fromkeys(map(storage.owner, by_rows), 1)
         everything = list(walk(steps))
         nests = [step for step in everything if step.roots]
+        # Variables of one vector are locals of the C function, so that they stay in registers.
+        variables = (x for x in storage.stored if x.kind in ("carried", "copy") and x.type == "f32")
+        has_dot = any(step.node.kind == "dot" for step in everything)
+        self.registers = {x for x in variables if is_one_vector(x.shape) and not has_dot}
         # Nests that touch the tensors choose first, and the tiles follow them.
         for nest in sorted(nests, key=lambda nest: not any(self._scattered(nest))):
             self._choose_axis(nest)
@@ -48,6 +52,11 @@ class Layout:
         for node in storage.facts:  # in the kernel's order, so that its text is always the same
             if node in touched and node in storage.stored:
                 self._place(node)
+
+    def is_in_registers(self, nest: Step) -> bool:
+        """Whether a nest is one vector, with a variable among its tiles."""
+        tiles = (tile for tile, _ in self._tiles_of(nest))
+        return is_one_vector(nest.shape) and not self.registers.isdisjoint(tiles)
 
     def _choose_axis(self, nest: Step) -> None:
         scattered = self._scattered(nest)
@@ -62,6 +71,8 @@ class Layout:
             )
 
         choices = scanned or range(len(nest.shape))[::-1]
+        if self.is_in_registers(nest):
+            choices = choices[:1]
         chosen = self.vector_axis[nest] = min(choices, key=cost, default=0)
         for tile, axes in self._tiles_of(nest):
             if chosen in axes:

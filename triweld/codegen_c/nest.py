@@ -62,6 +62,7 @@ class _Nest:
         self.axis = layout.vector_axis[step]
         self.outer = [axis for axis in range(len(step.shape)) if axis != self.axis]
         self.lanes = Lanes(layout, namer, len(self.outer), step.filled)
+        self.lanes.is_in_registers = layout.is_in_registers(step)
         terms = {axis: Term(f"i{axis}", level) for level, axis in enumerate(self.outer, 1)}
         terms[self.axis] = Term("start", self.lanes.run_level, 1)
         self.point: Point = tuple(Coordinate(terms[k], x) for k, x in enumerate(step.extents))
@@ -77,6 +78,8 @@ class _Nest:
     def code(self) -> list[str]:
         step, levels, scalars = self.step, self.lanes.lines, Lanes(self.layout, self.namer)
         counts = [extent(scalars, *pair) for pair in zip(step.shape, step.extents)] or ["1"]
+        for node in self._products_in_order() if self.lanes.is_in_registers else ():
+            self.lanes.value(node, self.point)
         for root in step.roots:
             self._emit(root)
         for prefetch in self.layout.prefetches[step]:
@@ -85,7 +88,11 @@ class _Nest:
         is_unrolled = self.takes_turns and len(body) <= MOST_UNROLLED and not self.lanes.has_runs
         macro = "FOUR_VECTORS_AT_ONCE" if is_unrolled else "EACH_VECTOR"
         macro = "OVERLAPPING_VECTORS" if self.lanes.has_runs and self._may_repeat() else macro
-        lines = [*levels[-2], f"{macro}(", *indented(body), ")"]
+        head = f"{macro}("
+        if self.lanes.is_in_registers:  # past a run's end, a variable's lanes still count
+            body = [f"const i32 kept = {'count' if self.lanes.has_runs else 'LANES'};", *body]
+            head = head if self.lanes.has_runs else f"ONE_VECTOR({step.shape[-1]},"
+        lines = [*levels[-2], head, *indented(body), ")"]
         if self.after_stretch:
             flush = block("if (end >= due)", [*self.after_stretch, f"due = end + {STRETCH_ALONG};"])
             self.before_row.append(f"i32 due = {STRETCH_ALONG};")
@@ -103,6 +110,16 @@ class _Nest:
         guard = " && ".join(f"{count} > 0" for count in counts if not count.isdigit())
         lines = block(f"if ({guard})", [*levels[0], *lines]) if guard else [*levels[0], *lines]
         return block("", [*scalars.lines[0], *self.before_nest, *lines, *self.after_nest])
+
+    def _products_in_order(self) -> list[Node]:
+        """The roots' chains of `tl.fma` as the source interleaves them, to spare registers."""
+        found, pending = [], [x.operands[0] for x in self.step.roots if x.kind == "copy"]
+        stored = self.layout.storage.stored
+        while pending:
+            if (node := pending.pop()).kind in ("fma", "select") and node not in stored:
+                found.append(node)
+                pending.append(node.operands[2])
+        return sorted(found, key=self.layout.storage.facts.positions.__getitem__)
 
     def _may_repeat(self) -> bool:
         """Whether it only copies from tensors to tiles."""
@@ -144,7 +161,10 @@ class _Nest:
 
     def _write_tile(self, tile: Node, point: Point, value: str) -> None:
         name, offset = self.lanes.tile_offset(tile, point)
-        self._write(name, register(tile.type), offset, TRUE, value)
+        if tile in self.layout.registers and self.lanes.is_in_registers:
+            self.writes.append(f"store_f32({first_lane(name, offset)}, {value}, kept);")
+        else:
+            self._write(name, register(tile.type), offset, TRUE, value)
 
     def _write(
         self, pointer: str, type: str, offset: Term, mask: Term, value: str, adds: bool = False

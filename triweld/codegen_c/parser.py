@@ -273,24 +273,34 @@ class _Parser:
         self.values |= {counter: induction, **dict(zip(names, carried))}
         outer = self.body, self.loops
         self.body, self.loops = loop.body, self.loops | {induction}
-        # All are read before any is assigned. A copy that proves needless is never written.
-        copies = [self._add("copy", x.type, x.shape, [x]) for x in self._block()[0]]
-        for variable, copy in zip(carried, copies, strict=True):
-            self._add("assign", copy.type, copy.shape, [copy], variable)
+        self._assign(carried, self._block()[0])
         self.body, self.loops = outer
         self.values |= {f"{statement.name}#{k}": x for k, x in enumerate(carried)}
         return carried[0] if carried else None
 
-    def _branch(self, statement: _Statement) -> None:
-        if statement.name:
-            raise unsupported("an `if` that gives a value")
-        outer = self.body
+    def _branch(self, statement: _Statement) -> Node | None:
+        outer, start, results = self.body, len(self.body), list[Node]()
         for kind in ("if", "else"):
             self.body = self._add(kind, "", (), statement.operands).body
-            _, last_line = self._block()
+            yielded, last_line = self._block()
+            if not all(isinstance(x, Node) for x in yielded):
+                raise unsupported("an `if` that gives a pointer")
+            results = results or [
+                Node("carried", x.type, x.shape, loops=self.loops) for x in yielded
+            ]
+            self._assign(results, yielded)
             self.body = outer
             if "else" not in last_line:
                 break
+        outer[start:start] = results
+        self.values |= {f"{statement.name}#{k}": x for k, x in enumerate(results)}
+        return results[0] if results else None
+
+    def _assign(self, variables: list[Node], values: list[Node]) -> None:
+        """All are read before any is assigned. A copy that proves needless is never written."""
+        copies = [self._add("copy", x.type, x.shape, [x]) for x in values]
+        for variable, copy in zip(variables, copies, strict=True):
+            self._add("assign", copy.type, copy.shape, [copy], variable)
 
 
 def _single_op(region: Region) -> str | None:

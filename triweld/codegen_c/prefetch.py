@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from triweld.codegen_c.facts import Fact
-from triweld.codegen_c.ir import Node, bits, walk
+from triweld.codegen_c.ir import Node, bits, is_one_vector, walk
 from triweld.codegen_c.steps import Step, inputs_of, tensor_accesses
 from triweld.codegen_c.storage import Storage
 
@@ -69,7 +69,7 @@ def _passes(body: list[Step]) -> Iterator[list[Step]]:
     """The nests over each matrix of lanes."""
     alike = defaultdict(list)
     for step in body:
-        if step.roots and len(step.shape) == 2:
+        if step.roots and len(step.shape) == 2 and not is_one_vector(step.shape):
             alike[step.shape, step.extents].append(step)
     yield from alike.values()
 

@@ -105,16 +105,16 @@ class Storage:
         (offset, mask, other), (rows, columns) = left.operands, left.shape
         is_contiguous = self.facts[offset].steps[1] == 1 and 1 not in self.facts[offset].bends
         fits = FEW_ROWS < rows <= MOST_INDIRECT and columns <= MOST_INDIRECT
-        return fits and is_contiguous and other.is_constant(0) and self._is_even(mask, 1, depth)
+        return fits and is_contiguous and other.is_constant(0) and self.is_even(mask, 1, depth)
 
-    def _is_even(self, mask: Node, axis: int, within: frozenset[Bound]) -> bool:
+    def is_even(self, mask: Node, axis: int, within: frozenset[Bound]) -> bool:
         """Whether a mask is the same all along an axis, within those bounds."""
         if axis not in self.facts[mask].varies:
             return True
         if mask.kind == "view":
-            return self._is_even(mask.operands[0], mask.attribute.index(axis), within)
+            return self.is_even(mask.operands[0], mask.attribute.index(axis), within)
         if mask.kind == "andi":
-            return all(self._is_even(x, axis, within) for x in mask.operands)
+            return all(self.is_even(x, axis, within) for x in mask.operands)
         return mask in self.bounds.pure_masks and self.bounds.of_mask[mask][axis] <= within
 
     def _is_direct(self, store: Node, function: Function) -> bool:

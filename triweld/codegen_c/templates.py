@@ -112,6 +112,9 @@ def _unwrapped(node: Node, operands: Sequence[str], v: str) -> str:
     last = node.operands[-1]
     if kind in ("divsi", "remsi") and last.kind == "constant" and last.attribute > 0:
         return f"{operands[0]} {'/' if kind == 'divsi' else '%'} {last.attribute}"  # it multiplies
+    is_limit = last.kind == "constant" and source == "f32" and abs(last.attribute) > 0
+    if kind == "minimumf" and is_limit:
+        return f"at_most({operands[0]}, {literal(last.attribute, given)})"
     if kind in _NAMED and not v:
         return f"{_NAMED[kind].upper()}({', '.join(operands)})"
     if kind in _NAMED:

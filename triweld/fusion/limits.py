@@ -19,6 +19,7 @@ MOST_TRACED_OPS = 192  # back from a reduction, to find how its data lies in mem
 MOST_OPERAND_OPS = 64  # that a kernel computes one operand of a GEMM with
 MOST_OPERAND_SOURCES = 6  # the tensors and gathers among them
 MOST_WRITTEN_OUT_TAPS = 32  # in each step of a direct convolution that loops over its window
+MOST_STRIP_SUMS = 16  # that such a kernel keeps in a CPU's registers. Each has its own epilogue.
 MOST_STRIP_PRODUCTS = 72  # in each step of its weight's gradient, so that one kernel holds them
 MOST_MASK_INSTRUCTIONS = 16  # of a mask that attention computes from positions in memory
 MOST_CLASSIFIED_KEYS = 1 << 20  # whose blocks attention sorts into kinds, in one vector

@@ -1,5 +1,7 @@
 """Each kind of kernel, at ragged sizes. `python -m tests.runtime.cpu.programs` runs them all."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 
@@ -40,13 +42,20 @@ def products_of_bytes(x):
     return torch._int_mm(codes, codes.T), torch._int_mm(codes.T[:3], codes)
 
 
+def convolutions(x):
+    image, weights = x[:72].reshape(1, 72, 7, 19), x.flatten() / 4
+    forms = (72, 1, 5, 5), (72, 4, 3, 3), (48, 24, 3, 2)
+    filters = (weights[: math.prod(shape)].view(shape) for shape in forms)
+    return [F.conv2d(image, w, padding=1, groups=72 // w.size(1)) for w in filters]
+
+
 def attention(x):
     heads = x[None, None, :, :24]
     return F.scaled_dot_product_attention(heads, heads / 2, heads, is_causal=True)
 
 
 PROGRAMS = [every_dtype, functions, rows_and_columns, views, lookups, products, attention]
-PROGRAMS += [products_of_bytes]
+PROGRAMS += [products_of_bytes, convolutions]
 
 
 def check(function, **options):

@@ -42,7 +42,9 @@ typedef double f64;
 // Picks lanes from two vectors. `indices` is the integer vector type of the same shape.
 #ifdef __clang__
 #define SHUFFLE(indices, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define PERMUTE __builtin_shufflevector  // of one vector, by a vector of places
 #else
+#define PERMUTE __builtin_shuffle
 #define SHUFFLE(indices, a, b, ...) __builtin_shuffle(a, b, (indices){__VA_ARGS__})
 #endif
 

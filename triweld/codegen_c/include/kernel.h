@@ -17,6 +17,16 @@
         const i64 at = MINIMUM(next, end - LANES), count = LANES;                         \
         __VA_ARGS__                                                                       \
     }
+// For a row of `size` elements from zero on. If one vector holds it, `at` is a constant.
+#define ONE_VECTOR(size, ...)                      \
+    for (i64 at = 0; at < size; at += LANES)       \
+        if (at + LANES <= end) {                   \
+            const i32 count = LANES;               \
+            __VA_ARGS__                            \
+        } else if (at < end) {                     \
+            const i32 count = end - at;            \
+            __VA_ARGS__                            \
+        }
 #define VECTOR_LOOP(unrolled, ...)                 \
     {                                              \
         i64 at = start;                            \

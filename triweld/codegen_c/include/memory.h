@@ -99,9 +99,29 @@ INLINE raw_f16 narrow_f16(f32v x) {
 #endif
 INLINE f32v round_f16(f32v x) { return widen_f16(narrow_f16(x)); }
 
+// The type whose lanes a gather fills. gcc puts floats together in registers, and i32 in memory.
+#define FILLED(T, as) typedef as filled_##T;
+FILLED(i8, i8) FILLED(i16, i16) FILLED(i32, f32) FILLED(i64, i64)
+FILLED(f16, f16) FILLED(bf16, bf16) FILLED(f32, f32) FILLED(f64, f64)
+
+// `wanted` and `element` are expressions in `lane`.
+#define GATHER(T, wanted, element)                                                \
+    ({                                                                            \
+        VECTOR_OF(filled_##T) gathered_ = {0};                                    \
+        if (count == LANES) {                                                     \
+            _Pragma("GCC unroll 16") for (i32 lane = 0; lane < LANES; lane++)     \
+                if (wanted) gathered_[lane] = *(filled_##T *)&element;            \
+        } else {                                                                  \
+            for (i32 lane = 0; lane < count; lane++)                              \
+                if (wanted) gathered_[lane] = *(filled_##T *)&element;            \
+        }                                                                         \
+        widen_##T((raw_##T)gathered_);                                            \
+    })
+
 // Every second element, from two vectors that overlap by one so that none is read past the last.
 #define ALTERNATE(lane, unused) (2 * lane + (2 * lane >= LANES))
 
+// `load_repeated` takes elements `step` apart, and moves on where `every` divides `index + lane`.
 #define ACCESSES(T, R)                                                                    \
     typedef VECTOR_OF(T) __attribute__((aligned(1), may_alias)) unaligned_##T;            \
     typedef union { bytes registers[2]; raw_##T raw; } pieces_##T;                        \
@@ -118,6 +138,13 @@ INLINE f32v round_f16(f32v x) { return widen_f16(narrow_f16(x)); }
         if (span > LANES) high = load_##T(from + LANES - 1, span - LANES + 1);            \
         return SHUFFLE(R##_mask, low, high, EACH_LANE(ALTERNATE, 0));                     \
     }                                                                                     \
+    INLINE R##v load_repeated_##T(const T *from, i64 index, const i32 every, const i32 step, \
+                                  i32 count) {                                            \
+        i32 phase = index % every, span = (phase + count - 1) / every * step + 1;         \
+        if (span > LANES) return GATHER(T, 1, from[(phase + lane) / every * step]);       \
+        R##_mask places = CONVERT((IOTA + phase) / every * step & LANES - 1, R##_mask);   \
+        return PERMUTE(load_##T(from, span), places);                                     \
+    }                                                                                     \
     INLINE void store_##T(T *to, R##v value, i32 count) {                                 \
         if (count == LANES) return (void)(*(unaligned_##T *)to = narrow_##T(value));      \
         i32 size = count * sizeof(T), rest = size - VECTOR_BYTES;                         \
@@ -128,6 +155,15 @@ INLINE f32v round_f16(f32v x) { return widen_f16(narrow_f16(x)); }
 ACCESSES(i8, i32) ACCESSES(i16, i32) ACCESSES(i32, i32) ACCESSES(i64, i64)
 ACCESSES(f16, f32) ACCESSES(bf16, f32) ACCESSES(f32, f32) ACCESSES(f64, f64)
 
+// Has a vector in a register at this point. gcc would load it again for each use, or put off a
+// chain of products until it has loaded all their operands.
+INLINE f32v pinned(f32v x) {
+#if LANES > 4
+    __asm__ volatile("" : "+v"(x));
+#endif
+    return x;
+}
+
 #define SUMS(T, R, round)                                              \
     INLINE void add_##T(T *to, R##v value, i32 count) {                \
         store_##T(to, round(load_##T(to, count) + value), count);      \
@@ -136,24 +172,7 @@ ACCESSES(f16, f32) ACCESSES(bf16, f32) ACCESSES(f32, f32) ACCESSES(f64, f64)
 SUMS(i32, i32, ) SUMS(i64, i64, ) SUMS(f32, f32, ) SUMS(f64, f64, )
 SUMS(f16, f32, round_f16) SUMS(bf16, f32, round_bf16)
 
-// The type whose lanes a gather fills. gcc puts floats together in registers, and i32 in memory.
-#define FILLED(T, as) typedef as filled_##T;
-FILLED(i8, i8) FILLED(i16, i16) FILLED(i32, f32) FILLED(i64, i64)
-FILLED(f16, f16) FILLED(bf16, bf16) FILLED(f32, f32) FILLED(f64, f64)
-
-// In these, `wanted` and `element` are expressions in `lane`.
-#define GATHER(T, wanted, element)                                                \
-    ({                                                                            \
-        VECTOR_OF(filled_##T) gathered_ = {0};                                    \
-        if (count == LANES) {                                                     \
-            _Pragma("GCC unroll 16") for (i32 lane = 0; lane < LANES; lane++)     \
-                if (wanted) gathered_[lane] = *(filled_##T *)&element;            \
-        } else {                                                                  \
-            for (i32 lane = 0; lane < count; lane++)                              \
-                if (wanted) gathered_[lane] = *(filled_##T *)&element;            \
-        }                                                                         \
-        widen_##T((raw_##T)gathered_);                                            \
-    })
+// `wanted` and `element` are as in a gather.
 #define SCATTER(T, wanted, element, value)                                        \
     ({                                                                            \
         raw_##T scattered_ = narrow_##T(value);                                   \

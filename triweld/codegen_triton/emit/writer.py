@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from triweld.codegen_triton.emit.terms import Term, triton_type
+from triweld.codegen_triton.emit.terms import Term, constant, triton_type
 from triweld.fusion.schedule.program import Schedule
 from triweld.graph.nodes import Value
 from triweld.graph.symbolic.expressions import (
@@ -70,6 +70,7 @@ class Scope:
     variables: frozenset[str] = frozenset()
     whole: str = ""  # the loops whose blocks need no masks in here
     lines: list[str] = field(default_factory=list)
+    holds: Sequence[Size] = ()  # the conditions that are known in here
 
 
 class Writer:
@@ -182,6 +183,17 @@ class Writer:
             self.write(f"g = tl.cast(step, {triton_type(self.index_dtype)})", COUNTER)
             yield
 
+    @contextlib.contextmanager
+    def branch(self, conditions: Sequence[Size]) -> Iterator[None]:
+        """Within `steps`, skip the rest of a step unless these conditions on scalars hold."""
+        if not conditions:
+            yield
+            return
+        test = self.all_of(list(map(self.condition, conditions)))
+        with self.scope(f"if {test.code}", COUNTER) as scope:
+            scope.holds = conditions
+            yield
+
     def loop(self, loop: str, step: Step, edges: str = "") -> None:
         """Write `step` for each block of a loop.
 
@@ -256,6 +268,8 @@ class Writer:
 
     def condition(self, size: Size) -> Term:
         """`size >= 0`, as `index < bound` or `index >= bound`: Triton vectorises under no other."""
+        if any(size in scope.holds for scope in self._scopes):
+            return constant(True, torch.bool)
         fixed = substitute(size, dict.fromkeys(variables_of([size]), 0))
         is_upper = at_most(size, fixed)
         sides = (fixed - size, fixed + 1) if is_upper else (size - fixed, -fixed)
@@ -272,7 +286,7 @@ class Writer:
 
     def mask_for(self, loops: frozenset[str], guards: Sequence[Term] = ()) -> Term | None:
         """The lanes in use, for something that varies over `loops`. None if all are."""
-        masks = [*self.loop_masks(loops | loops_of(guards)), *guards]
+        masks = [*self.loop_masks(loops | loops_of(guards)), *(x for x in guards if not x.number)]
         return self.all_of(masks) if masks else None
 
     def all_of(self, masks: Sequence[Term]) -> Term:

@@ -14,13 +14,19 @@ from triweld.codegen_triton.kernels.grouped_gemm import emit_grouped_gemm
 from triweld.codegen_triton.kernels.pointwise import emit_pointwise
 from triweld.codegen_triton.kernels.reduction import emit_reduction
 from triweld.codegen_triton.kernels.tiled import emit_tiled
-from triweld.codegen_triton.kernels.window_sum import emit_window_sum
+from triweld.codegen_triton.kernels.window_sum import emit_strips, emit_window_sum
 from triweld.fusion.attention.legality import AttentionNest
 from triweld.fusion.loops.gemm import GemmNest, GroupedGemmNest
 from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.loops.pointwise import PointwiseNest, ScatterNest
 from triweld.fusion.loops.reduction import ReductionNest
-from triweld.fusion.loops.tiled import PixelNest, TileReductionNest, TransposeNest, WindowSumNest
+from triweld.fusion.loops.tiled import (
+    PixelNest,
+    StripNest,
+    TileReductionNest,
+    TransposeNest,
+    WindowSumNest,
+)
 from triweld.fusion.memory.layout import overwritten
 from triweld.fusion.schedule.program import Schedule
 from triweld.graph.nodes import Node, Origin, Value
@@ -34,6 +40,7 @@ EMITTERS: dict[type[LoopNest], Callable[[Writer, Any], None]] = {
     TileReductionNest: emit_tiled,
     PixelNest: emit_tiled,
     WindowSumNest: emit_window_sum,
+    StripNest: emit_strips,
     ReductionNest: emit_reduction,
     GemmNest: emit_gemm,
     GroupedGemmNest: emit_grouped_gemm,

@@ -9,6 +9,7 @@ import torch
 from triweld.fusion.convolution.direct import is_direct
 from triweld.fusion.convolution.layouts import images_of
 from triweld.fusion.convolution.padding import with_padded_channels
+from triweld.fusion.convolution.strips import strip_lanes
 from triweld.fusion.offers import Offer
 from triweld.fusion.schedule.config import SMALLEST_DOT_AXIS
 from triweld.fusion.settings import FusionSettings
@@ -33,7 +34,9 @@ from triweld.support.formatting import in_seconds
 Estimate = tuple[bool, str]  # whether it takes the kernel, and why
 
 
-def takes_the_kernel(node: Node, program: Program, settings: FusionSettings) -> bool:
+def takes_the_kernel(
+    node: Node, program: Program, settings: FusionSettings, has_known_weights: bool
+) -> bool:
     """By torch's precision, then by the user's option, then by measurement, then by estimate."""
     model, may_round = settings.model, settings.flags.tf32_convolutions
     target, is_open = model.target, False
@@ -45,6 +48,9 @@ def takes_the_kernel(node: Node, program: Program, settings: FusionSettings) -> 
         reason = f'convolution="{settings.convolution}" asks for it'
     elif isinstance(target, GpuTarget):
         (is_kernel, reason), is_open = _on_a_gpu(node, model, target, may_round), True
+    elif strip_lanes(node, settings, has_known_weights):
+        # Timed alone, it would be charged for laying out weights that are known.
+        is_kernel, reason, is_open = True, "the library is no faster", not has_known_weights
     else:
         assert isinstance(target, CpuTarget)
         (is_kernel, reason), is_open = _on_a_cpu(node, model, target), True
@@ -118,15 +124,11 @@ def _on_a_cpu(node: Node, model: TimeModel, cpu: CpuTarget) -> Estimate:
         return True, "it is too small for the library"
     if cpu.library_speedup(dtype, model.tf32) > SPLIT_MARGIN:
         return False, "the library's GEMM is faster for this dtype"
-    if geometry.groups > 1 and min(filters, channels) < cpu.narrowest_group:
-        taps = model.guess(product(geometry.window))
-        if (
-            is_direct(geometry, cpu)
-            and filters == channels == 1
-            and taps <= cpu.most_depthwise_taps
-        ):
-            return True, "the library is no faster"
-        return False, "the library is faster for narrow groups and wide depthwise windows"
+    if geometry.groups > 1 and min(filters, channels) < cpu.narrowest_group // 2:
+        is_depthwise = is_direct(geometry, cpu) and filters == channels == 1
+        if not (is_depthwise and model.guess(product(geometry.window)) <= cpu.most_depthwise_taps):
+            return False, "the library is faster for narrow groups and wide depthwise windows"
+        return True, "the library is no faster"
     if (channels if node.op is convolution_input_grad else filters) < cpu.lanes:
         return False, "the library is faster for a result with so few channels"
     return True, "the library is no faster"

@@ -22,9 +22,9 @@ from triweld.graph.ops.patches import Axis, by_pixels, covering_windows, patches
 from triweld.graph.ops.pointwise import multiply_add, select, widen
 from triweld.graph.ops.reductions import reduce_sum
 from triweld.graph.ops.views import concat, expanded, narrow, reshaped, transpose
-from triweld.graph.ops.window_sum import window_sum
+from triweld.graph.ops.window_sum import strip_sum, window_sum
 from triweld.graph.symbolic.expressions import Size, ceil_divide, product
-from triweld.graph.symbolic.indexing import Shape
+from triweld.graph.symbolic.indexing import Shape, dense_strides
 
 TERMS_IN_A_ROW, MOST_SUMS = 9, 4
 
@@ -53,7 +53,7 @@ def summed_over_the_window(gemm: ImplicitGemm, is_inside: Value) -> Value:
     return by_pixels(gemm.arranged(sum(sums[1:], sums[0])))
 
 
-def looped_over_the_window(node: Node) -> Value:
+def looped_over_the_window(node: Node, lanes: int = 0) -> Value:
     """The output or the input's gradient, with the weights stored channels last."""
     geometry, (x, w) = geometry_of(node), node.operands[:2]
     groups, (batch, channels, *plane) = geometry.groups, node.result.shape
@@ -72,15 +72,22 @@ def looped_over_the_window(node: Node) -> Value:
         weights = weights_by_phase(w, shape=(*phases, *taps, *w.shape[:2]), **attrs)
         by_groups = product(phases), product(taps), groups, read, made
         weights = moved(weights, by_groups, (0, 3, 1, 2, 4))
-    down, across = _written_out(taps, MOST_WRITTEN_OUT_TAPS)
+    down, across = _written_out(taps[::-1] if lanes else taps, MOST_WRITTEN_OUT_TAPS)
+    # The order in which a kernel walks the channels that it reads, and those two kinds of taps.
+    window, order = ((across, down), (1, 0, 2)) if lanes else ((down, across), (0, 2, 1))
     shape = batch, channels, *plane, read * across, down
-    sizes = batch, groups, 1, read, product(plane), down, across
-    windows = moved(windows, sizes, (0, 1, 2, 4, 3, 6, 5))
-    windows = reshaped(expanded(windows, (batch, groups, made, *windows.shape[3:])), shape)
-    weights = moved(weights, (product(phases), read, down, across, channels), (0, 1, 3, 2, 4))
-    return window_sum(
-        windows, expanded(_for_each_pixel(materialize(weights), phases, shape), shape)
+    windows = moved(
+        windows, (batch, groups, 1, read, product(plane), *window), (0, 1, 2, 4, 3, 5, 6)
     )
+    windows = transpose(windows, order=(0, 1, 2, 3, *(4 + k for k in order)))
+    windows = reshaped(expanded(windows, (batch, groups, made, *windows.shape[3:])), shape)
+    # The weights of one vector, or else of one wide group, lie together.
+    block = channels if not lanes or made < lanes else made if made % lanes else lanes
+    sizes = product(phases), read, *window, channels // block, block
+    weights = moved(weights, sizes, (0, *(1 + k for k in order), 4, 5))
+    weights = materialize(weights, strides=dense_strides(weights.shape, (4, 0, 1, 2, 3, 5)))
+    summed = strip_sum if lanes else window_sum
+    return summed(windows, expanded(_for_each_pixel(weights, phases, shape), shape))
 
 
 def _written_out(taps: Shape, most: int) -> tuple[Size, Size]:

@@ -11,6 +11,7 @@ from triweld.fusion.convolution.direct import (
 from triweld.fusion.convolution.implicit_gemm import ImplicitGemm, as_a_gemm, outside_the_padding
 from triweld.fusion.convolution.layouts import ChannelsLast, images_of, is_computed
 from triweld.fusion.convolution.padding import with_padded_channels, without_the_padding
+from triweld.fusion.convolution.strips import strip_lanes
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.convolution import convolution, convolution_weight_grad, geometry_of
@@ -26,10 +27,17 @@ from triweld.graph.types import widened
 _BY_TAPS = (0, 2, 1, 3)  # with the groups of each tap side by side
 
 
-def as_kernel_ops(node: Node, channels_last: ChannelsLast) -> Value:
+def as_kernel_ops(node: Node, channels_last: ChannelsLast, has_known_weights: bool) -> Value:
     """The convolution's result from such ops. The bias is added before the one rounding."""
-    is_empty = any(0 in x.shape for x in node.operands)
-    total = filled_like(node.result, 0) if is_empty else _sum_of_products(node, channels_last)
+    if any(0 in x.shape for x in node.operands):
+        total = filled_like(node.result, 0)
+    elif lanes := strip_lanes(node, channels_last.settings, has_known_weights):
+        x, *others = node.operands
+        if geometry_of(node).groups > 1:  # otherwise it is loaded one element at a time
+            x = channels_last.copied(x)
+        total = looped_over_the_window(node.with_operands([x, *others]), lanes)
+    else:
+        total = _sum_of_products(node, channels_last)
     for bias in node.operands[2:]:
         total = widen(total) + along(widen(bias), 1, total.rank)
     return converted(total, node.result.dtype)

@@ -19,12 +19,15 @@ from triweld.graph.program import Program
 def lower_convolutions(program: Program, context: PassContext) -> Program:
     """Make each convolution an implicit GEMM, a direct sum, or a library call in a good layout."""
     primitive, settings = decompose(program), FusionSettings.of(context)
-    convolutions = (node for node in primitive if isinstance(node.op, Convolution))
-    is_a_kernel = {node: takes_the_kernel(node, primitive, settings) for node in convolutions}
-    if not is_a_kernel:
+    convolutions = [node for node in primitive if isinstance(node.op, Convolution)]
+    if not convolutions:
         return program
-    readers = {node: primitive.users(node.result) for node in is_a_kernel}
     known = settings.known_in(primitive)
+    is_a_kernel = {
+        node: takes_the_kernel(node, primitive, settings, node.operands[1] in known)
+        for node in convolutions
+    }
+    readers = {node: primitive.users(node.result) for node in is_a_kernel}
     channels_last, target = ChannelsLast(settings), settings.model.target
     images = {
         x
@@ -34,11 +37,10 @@ def lower_convolutions(program: Program, context: PassContext) -> Program:
     } - set(primitive.outputs)
 
     def lowered(node: Node, original: Node) -> Value:
+        has_known_weights = original.operands[1] in known
         if is_a_kernel[original]:
-            return as_kernel_ops(node, channels_last)
-        result = as_library_call(
-            node, readers[original], channels_last, original.operands[1] in known
-        )
+            return as_kernel_ops(node, channels_last, has_known_weights)
+        result = as_library_call(node, readers[original], channels_last, has_known_weights)
         return materialize(result) if original.result in primitive.outputs else result
 
     def visit(node: Node, original: Node) -> list[Value] | None:

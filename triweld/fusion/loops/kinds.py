@@ -11,7 +11,7 @@ from triweld.fusion.loops.gemm import GemmNest, GroupedGemmNest
 from triweld.fusion.loops.nest import LoopNest, NotOneKernel
 from triweld.fusion.loops.pointwise import PointwiseNest, ScatterNest
 from triweld.fusion.loops.reduction import ReductionNest
-from triweld.fusion.loops.tiled import PixelNest, WindowSumNest
+from triweld.fusion.loops.tiled import PixelNest, StripNest, WindowSumNest
 from triweld.graph.nodes import Node, Op, Value
 from triweld.graph.ops.grouped_matmul import grouped_matmul
 from triweld.graph.ops.lookup import put
@@ -19,7 +19,7 @@ from triweld.graph.ops.matmul import matmul
 from triweld.graph.ops.memory import write
 from triweld.graph.ops.patches import by_pixels
 from triweld.graph.ops.reductions import ReduceOrScan
-from triweld.graph.ops.window_sum import window_sum
+from triweld.graph.ops.window_sum import strip_sum, window_sum
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import divisions_in
 
@@ -28,6 +28,7 @@ _NESTS: dict[Op, type[LoopNest]] = {
     grouped_matmul: GroupedGemmNest,
     by_pixels: PixelNest,
     window_sum: WindowSumNest,
+    strip_sum: StripNest,
     put: ScatterNest,
 }
 

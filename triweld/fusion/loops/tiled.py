@@ -102,6 +102,7 @@ class WindowSumNest(PixelNest):
 
     streamed_operands = 2
     part_axes = ()  # a tile's pixels are not consecutive
+    axis: ClassVar[int] = 2  # of the result, along which the taps and the strips lie
     anchor: Node
 
     @classmethod
@@ -113,8 +114,8 @@ class WindowSumNest(PixelNest):
 
     @property
     def rows(self) -> Size:
-        """The height of one image."""
-        return self.anchor.result.shape[2]
+        """The length of one image along `axis`."""
+        return self.anchor.result.shape[self.axis]
 
     @property
     def taps(self) -> int:
@@ -128,3 +129,9 @@ class WindowSumNest(PixelNest):
             return super().reads(node, index_map)
         at = *index_map.at, self.counter("g"), counter("tap", self.taps)
         return [(x, IndexMap(at)) for x in node.operands]
+
+
+class StripNest(WindowSumNest):
+    """The same on a CPU, whose caches fetch neighbours in memory best."""
+
+    axis = -1

@@ -20,7 +20,7 @@ from triweld.graph.ops.patches import Window, by_pixels, is_windowed
 from triweld.graph.ops.pointwise import Pointwise
 from triweld.graph.ops.reductions import Reduce, Scan
 from triweld.graph.ops.views import Patchwork, View, is_plain_view, look_through_views
-from triweld.graph.ops.window_sum import window_sum
+from triweld.graph.ops.window_sum import strip_sum, window_sum
 from triweld.graph.program import Program
 from triweld.graph.symbolic.indexing import (
     Shape,
@@ -51,7 +51,7 @@ def image_layouts(program: Program, settings: FusionSettings) -> dict[Value, Sha
     for given in program.inputs:
         note_if_an_image(given)
     for node in program:
-        if node.op in (by_pixels, window_sum):
+        if node.op in (by_pixels, window_sum, strip_sum):
             found[node.result] = channels_last_strides(node.result.shape)
             steps[node.result] = tuple(map(model.guess, found[node.result]))
         elif isinstance(node.op, Window) or (

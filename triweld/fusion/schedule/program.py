@@ -16,7 +16,7 @@ from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.loops.pointwise import PointwiseNest, ScatterNest
 from triweld.fusion.loops.reduction import ReductionNest
 from triweld.fusion.loops.spec import nest_of
-from triweld.fusion.loops.tiled import PixelNest, TileReductionNest, WindowSumNest
+from triweld.fusion.loops.tiled import PixelNest, StripNest, TileReductionNest, WindowSumNest
 from triweld.fusion.memory.layout import overwritten, strides_of
 from triweld.fusion.schedule.attention import AttentionScheduler
 from triweld.fusion.schedule.config import KernelConfig
@@ -27,7 +27,7 @@ from triweld.fusion.schedule.pointwise import PixelScheduler, PointwiseScheduler
 from triweld.fusion.schedule.reduction import ReductionScheduler
 from triweld.fusion.schedule.scheduler import Scheduler
 from triweld.fusion.schedule.specialisation import Specialisation
-from triweld.fusion.schedule.window_sum import WindowSumScheduler
+from triweld.fusion.schedule.window_sum import StripScheduler, WindowSumScheduler
 from triweld.fusion.targets.target import ALIGNMENT
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.group import spec_of
@@ -41,6 +41,7 @@ SCHEDULERS: dict[type[LoopNest], type[Scheduler[Any]]] = {
     TileReductionNest: PointwiseScheduler,
     PixelNest: PixelScheduler,
     WindowSumNest: WindowSumScheduler,
+    StripNest: StripScheduler,
     ReductionNest: ReductionScheduler,
     GemmNest: GemmScheduler,
     GroupedGemmNest: GroupedGemmScheduler,

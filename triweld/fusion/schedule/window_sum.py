@@ -8,7 +8,11 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
+import torch
+
+from triweld.fusion.limits import MOST_STRIP_SUMS
 from triweld.fusion.loops.tiled import WindowSumNest
 from triweld.fusion.schedule.config import KernelConfig
 from triweld.fusion.schedule.scheduler import Scheduler
@@ -17,8 +21,16 @@ from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.ops.parts import look_through_padding
-from triweld.graph.symbolic.expressions import Size, ceil_divide, product, variable
-from triweld.graph.symbolic.indexing import counters, next_power_of_two
+from triweld.graph.symbolic.expressions import (
+    Size,
+    ceil_divide,
+    divisors_of,
+    exact_quotient,
+    product,
+    variable,
+    variables_of,
+)
+from triweld.graph.symbolic.indexing import Index, Shape, counters, next_power_of_two, replaced
 
 
 class WindowSumScheduler(Scheduler[WindowSumNest]):
@@ -81,6 +93,10 @@ class WindowSumScheduler(Scheduler[WindowSumNest]):
         return ceil_divide(self._lengths(loop)[0], self._step(loop, config))
 
     @property
+    def _tallest(self) -> int:
+        return min(self.specialisation.smallest(self.nest.rows), GpuTarget.tallest_strip)
+
+    @property
     def _vector(self) -> int:
         """How many channels one access takes."""
         most = ALIGNMENT // self.nest.anchor.operands[0].dtype.itemsize
@@ -102,14 +118,92 @@ class WindowSumScheduler(Scheduler[WindowSumNest]):
     @functools.cached_property
     def _loads(self) -> list[int]:
         """How many distinct elements one step reads, for each height of a strip from 1 on."""
-        nest, known = self.nest, self.specialisation
-        tallest = max(min(known.smallest(nest.rows), GpuTarget.tallest_strip), 1)
+        nest, tallest = self.nest, max(self._tallest, 1)
         shape, top = nest.anchor.result.shape, variable("top", nest.rows - tallest + 1)
-        image, channel, _, *others = counters(shape)
-        seen, counts = set(), []
+        seen, counts, step = set(), [], nest.counter("g")
         for row in range(tallest):
             for tap in range(nest.taps):
-                at = image, channel, top + row, *others, nest.counter("g"), tap
+                at = *replaced(counters(shape), nest.axis % len(shape), top + row), step, tap
                 seen |= {look_through_padding(x, at) for x in nest.anchor.operands}
             counts.append(len(seen))
         return counts
+
+
+class StripScheduler(WindowSumScheduler):
+    """A CPU sums one strip in its registers, for one vector of channels or a few."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        cpu = self.model.target
+        assert isinstance(cpu, CpuTarget)
+        self.cpu, self.lanes = cpu, cpu.lanes
+        self.uses_int64 = True  # C adds a constant to such an index as part of the load
+        nest, channels = self.nest, self.nest.extents["n"]
+        reads = nest.reads(nest.anchor, nest.index_map_of(nest.anchor))
+        image, weights = (look_through_padding(x, read.at) for x, read in reads)
+        self._is_dense = "n" not in variables_of(image.at)
+        self.group_width = self._width_of(image.at) or channels
+        # Then all pixels pass by a few vectors' weights, which stay in the cache.
+        share = cpu.cache_bytes // cpu.multiprocessors // 2
+        self.keeps_weights = self.model.bytes(weights.value) > share
+
+    @functools.cached_property
+    def tile(self) -> tuple[int, int]:
+        """The pixels and the vectors that take the fewest cycles, of those that fit."""
+        rows, taps, cpu = self.specialisation.likely(self.nest.rows), self.nest.taps, self.cpu
+        is_wide = self._is_dense or self.group_width != self.nest.extents["n"]
+        whole = [
+            k for k in (2, 3, 4) if is_wide and exact_quotient(self.group_width, k * self.lanes)
+        ]
+        tiles = [
+            (height, vectors)
+            for vectors in (1, *whole)
+            for height in range(1, len(self._loads) + 1)
+            if height * vectors <= max(cpu.registers - taps * vectors - 1, cpu.products_in_flight)
+            and height * vectors <= MOST_STRIP_SUMS
+        ]
+        return min(tiles, key=lambda x: math.ceil(rows / x[0]) * self._cycles(*x) / x[1])
+
+    @property
+    def strip_height(self) -> int:  # type: ignore[override]
+        return self.tile[0]
+
+    def visits(self, height: int) -> Shape:
+        """The images, groups and sets of vectors, and then the rows and the strips of each."""
+        batch, channels, *rows, length = self.nest.anchor.result.shape
+        sets = ceil_divide(self.group_width, self.lanes * self.tile[1])
+        return batch, channels // self.group_width, sets, *rows, ceil_divide(length, height)
+
+    def programs(self, config: KernelConfig) -> Size:
+        return self.cpu.multiprocessors * self.cpu.balancing_programs
+
+    def work(self, config: KernelConfig, model: TimeModel) -> Work:
+        steps = model.guess(product(self.visits(self.strip_height)) * self.nest.extents["g"])
+        flops = steps * self._cycles(*self.tile) * 4 * self.lanes
+        return Scheduler.work(self, config, model)._replace(flops=flops, dtype=torch.float32)
+
+    def masked_loops(self, config: KernelConfig) -> frozenset[str]:
+        overlaps = self.strips * self.strip_height != self.nest.rows
+        is_ragged = exact_quotient(self.group_width, self.lanes) is None
+        return frozenset("m" * overlaps + "n" * is_ragged)
+
+    def enlarged(self, config: KernelConfig, masked: frozenset[str]) -> KernelConfig:
+        return config
+
+    def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]:
+        return [KernelConfig({"m": 1, "n": self.lanes})]
+
+    @property
+    def _tallest(self) -> int:
+        return min(self.specialisation.likely(self.nest.rows), MOST_STRIP_SUMS)
+
+    def _width_of(self, at: Index) -> int | None:
+        """How many channels share a quotient in that index, unless a vector holds several such."""
+        found = (n for n in divisors_of(at, "n") if isinstance(n, int) and self.lanes // 2 % n)
+        return min(found, default=None)
+
+    def _cycles(self, height: int, vectors: int) -> float:
+        """Those of one step. A cycle has two products, and loads hold them up a little."""
+        products = max(height * vectors, self.cpu.products_in_flight) * self.nest.taps
+        loads = self._loads[height - 1] + (vectors - 1) * self.nest.taps
+        return max(products, loads) / 2 + loads / 8 + 1

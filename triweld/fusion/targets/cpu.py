@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import platform
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -55,8 +56,11 @@ class CpuTarget(Target):
     gemm_tile_rows: ClassVar[tuple[int, ...]] = (32, 64, 128, 256, 512)
     gemm_tile_columns: ClassVar[tuple[int, ...]] = (64, 128, 256, 512, 1024, 2048)
     converted_depth: ClassVar[int] = 256  # of operand tiles that are computed or widened first
-    narrowest_group: ClassVar[int] = 32  # in channels, of a convolution that is worth a GEMM
-    most_depthwise_taps: ClassVar[int] = 25  # more, and their weights crowd L1
+    products_in_flight: ClassVar[int] = 8  # two start in each cycle, and take four
+    narrowest_group: ClassVar[int] = 64  # in channels, of a convolution that is worth a GEMM
+    shortest_strip: ClassVar[int] = 4  # in pixels, that beats that GEMM
+    pixels_to_lay_out: ClassVar[int] = 768  # that repay a copy of the weights for such strips
+    most_depthwise_taps: ClassVar[int] = 25  # that are written out, where strips will not do
     few_gemm_rows: ClassVar[int] = 128  # with no more, such a tile is narrow and deep instead
     converted_elements: ClassVar[int] = 1 << 18  # and has so many
     # The vector instructions that it takes to load and pack one element of each operand.
@@ -87,6 +91,11 @@ class CpuTarget(Target):
     def panel_bytes(self) -> int:
         """The width of the GEMM's block of registers."""
         return 256 if self.vector_bytes == 64 else 64
+
+    @property
+    def registers(self) -> int:
+        """How many vectors a core holds."""
+        return 32 if self.vector_bytes == 64 or platform.machine() == "aarch64" else 16
 
     def multiplies_in_words(self, dtype: torch.dtype) -> bool:
         return {torch.bfloat16: self.has_bf16_dot, torch.int8: self.has_int8_dot}.get(dtype, False)

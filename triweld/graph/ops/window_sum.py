@@ -24,3 +24,5 @@ def _reference(windows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
 # Both operands are `[N, K, *pixels, steps, taps]`, and their products are summed over the last two
 # axes. A kernel loops over the steps. It writes out the taps, which lie along the image's rows.
 window_sum = Op("window_sum", infer=_infer, reference=_reference)
+# The same for a CPU's registers. Its taps lie along the image's last axis.
+strip_sum = Op("strip_sum", infer=_infer, reference=_reference)

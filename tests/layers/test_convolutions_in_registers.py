@@ -1,0 +1,113 @@
+"""A CPU's convolutions that sum strips of pixels in its registers."""
+
+import dataclasses
+import re
+import shutil
+import subprocess
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import triweld as tw
+from tests.helpers import DEVICE, assert_round_trips, assert_same, compiled, sample
+from tests.layers.test_infinite_weights import tap_by_tap
+from triweld.fusion.targets.cpu import this_cpu
+from triweld.runtime.cpu.building import FLAGS
+from triweld.runtime.cpu.lowering import INCLUDE, lowered
+from triweld.runtime.cpu.processor import Processor
+
+pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="these kernels are a CPU's")
+
+FORMS = {
+    "depthwise": (F.conv2d, (2, 20, 5, 19), (20, 1, 5, 5), {"padding": 2, "groups": 20}),
+    "strided": (F.conv2d, (1, 8, 7, 37), (8, 1, 3, 3), {"padding": 1, "stride": 2, "groups": 8}),
+    "multiplied": (F.conv2d, (1, 9, 6, 9), (18, 1, 2, 3), {"dilation": 2, "groups": 9}),
+    "groups of 4": (F.conv2d, (2, 20, 4, 6), (20, 4, 3, 3), {"padding": 1, "groups": 5}),
+    "groups of 24": (F.conv2d, (1, 48, 4, 8), (48, 24, 3, 3), {"stride": 2, "groups": 2}),
+    "stem": (F.conv2d, (1, 3, 56, 60), (32, 3, 3, 7), {"padding": (1, 3), "stride": 2}),
+    "one long axis": (F.conv1d, (2, 8, 50), (8, 1, 35), {"padding": 3, "groups": 8}),
+    "three axes": (F.conv3d, (1, 4, 3, 4, 5), (4, 1, 3, 3, 3), {"padding": 1, "groups": 4}),
+}
+
+
+def slow_cpu(vector_bytes=64):
+    """On it, toy images are worth laying out weights for."""
+    return dataclasses.replace(this_cpu(), scalar_rate=1e3, vector_bytes=vector_bytes)
+
+
+def in_strips(report):
+    return ["for visit in" in kernel.source for kernel in report.kernels]
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("vector_bytes", [64, 32])
+@pytest.mark.sampled(6)
+def test_each_form_with_its_inputs_gradient(vector_bytes, name, native):
+    convolve, x_shape, w_shape, keywords = FORMS[name]
+    x, w, target = sample(*x_shape, grad=True), sample(*w_shape) / 8, slow_cpu(vector_bytes)
+
+    def layer(x, w):
+        return convolve(x, w, **keywords).tanh()
+
+    assert any(in_strips(tw.explain(layer, x, w, target=target)))
+    results = compiled(layer, target=target, tuning=False)(x, w), layer(x, w)
+    upstream = torch.randn_like(results[1])
+    assert_same(*([y, *torch.autograd.grad(y, x, upstream)] for y in results))
+
+
+@pytest.mark.parametrize(("width", "groups"), [(19, 16), (2, 16), (19, 4)])
+def test_an_infinite_weight_never_meets_the_padding(width, groups, native):
+    x, w = sample(1, 16, 3, width), sample(16, 16 // groups, 5, 5)
+    w[1, 0, 0, 0], w[-1, -1, 2, -1] = torch.inf, -torch.inf
+    run = compiled(F.conv2d, target=slow_cpu(), convolution="triton")
+    assert_same(run(x, w, None, 1, 2, 1, groups), tap_by_tap(x, w, groups, 1, 2))
+
+
+def test_overlapping_strips_update_an_input_once(engine):
+    def update(total, x, w):
+        total += F.conv2d(x, w, padding=1, groups=16)
+
+    x = sample(1, 16, 2, 17).contiguous(memory_format=torch.channels_last)
+    totals, w = [x.clone(), x.clone()], sample(16, 1, 3, 3)
+    compiled(update, target=slow_cpu(), convolution="triton")(totals[0], x, w)
+    update(totals[1], x, w)
+    assert_same(*totals)
+
+
+def known_layer(x_shape, w_shape, **attrs):
+    b = tw.NetBuilder()
+    x, w = b.create_input("float32", x_shape), b.create_input("float32", w_shape, const=True)
+    return b.build(b.relu(b.conv2d(x, w, **attrs)))
+
+
+def test_one_kernel_takes_rows_that_are_shorter_than_its_strips(native):
+    program, w = known_layer(("n", 5, "h", "w"), (32, 5, 3, 3), paddings=1), sample(32, 5, 3, 3)
+    run = tw.compile(program, specialise=False)
+    for sizes in ((2, 5, 3, 21), (1, 5, 4, 2), (0, 5, 2, 9), (1, 5, 1, 1), (1, 5, 2, 40)):
+        x = sample(*sizes)
+        assert_same(run(x, w), tw.evaluate(program, x, w))
+
+
+def test_known_weights_are_laid_out_once_and_channels_first_is_read_as_it_lies():
+    program = known_layer((1, 3, 9, 9), (32, 3, 3, 3), strides=2)
+    report = tw.explain(program, target="cpu")
+    assert in_strips(report) == [True]
+    assert_round_trips(report.programs[-1])
+
+
+@pytest.mark.parametrize("groups", [1, 64])
+def test_gcc_keeps_the_sums_in_registers(groups, native, monkeypatch):
+    if not shutil.which("x86_64-linux-gnu-gcc"):
+        pytest.skip("gcc for x86 is not installed")
+    plans, load = [], Processor.load
+    monkeypatch.setattr(Processor, "load", lambda self, x: plans.append(x) or load(self, x))
+    shapes = (1, 64, 4, 28), (64, 64 // groups, 3, 3)
+    program = known_layer(*shapes, paddings=1, groups=groups)
+    tw.compile(program, target=slow_cpu(), tuning=False)(*(sample(*shape) for shape in shapes))
+    kernel = next(x for plan in plans for x in plan.kernels if "for visit in" in x.function)
+    command = ["x86_64-linux-gnu-gcc", *FLAGS, "-march=skylake-avx512", "-I", INCLUDE, "-S"]
+    code = subprocess.check_output(
+        [*command, "-o", "-", "-xc", "-"], input=lowered(kernel).source, text=True
+    )
+    assert "vfmadd" in code and not re.search(r"vfmadd.*\(%rsp", code)
