@@ -105,6 +105,25 @@ def test_a_cuda_graph_reads_the_work_on_the_current_weights(gpu, setups):
     assert gpu.replays
 
 
+def test_work_that_a_users_cuda_graph_reads_outlives_a_change(setups):
+    model, x = Scaled(), sample(4, 16)
+    (run := compiled(model, freezing=True))(x)
+    with mock.patch.object(setup, "is_only_recorded", return_value=True):
+        run(x)
+    model.gain.neg_()
+    assert_same(run(x), model(x))
+    assert [kept() is not None for kept in setups] == [True, True]
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda w: w + torch.rand_like(w), lambda w: torch.poisson(w.exp())]
+)
+def test_draws_from_weights_are_new_in_each_call(setups, draw):
+    model = Scaled()
+    run = compiled(lambda: draw(model.weight), freezing=True, fallback="allow")
+    assert not torch.equal(run(), run())
+
+
 def test_without_freezing_any_change_is_seen(setups):
     model, x = Scaled(), sample(4, 16)
     (run := compiled(model))(x)
