@@ -254,7 +254,7 @@ def test_a_library_gets_its_weights_with_channels_last_once(setups):
 
 
 def test_ways_are_timed_without_their_work_on_weights(setups, any_region_counts, empty_cache):
-    model, x = nn.Conv2d(16, 16, 3, device=DEVICE), sample(1, 16, 12, 12)
+    model, x = nn.Conv2d(16, 16, 3, device=DEVICE).double(), sample(1, 16, 12, 12).double()
     assert_same(compiled(model, freezing=True)(x), model(x))
     assert 1 < len(setups) <= 3  # for each of the two ways at most, and then for the plan
 
