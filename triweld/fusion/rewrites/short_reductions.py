@@ -1,6 +1,6 @@
-"""On a GPU, a reduction of a few elements that lie apart is written out as pointwise ops.
+"""A reduction of a few elements that lie apart is written out as pointwise ops.
 
-As a reduction, pooling would be padded to a power of two and combined through shared memory.
+As a reduction, pooling would be combined through a GPU's shared memory, or a CPU's scratch.
 Written out, each thread has whole results, and its neighbours in the graph can fuse with it.
 """
 
@@ -31,6 +31,8 @@ def unroll_reductions(program: Program, context: PassContext) -> Program:
     lengths = range(2, settings.model.target.longest_unrolled_reduction + 1)
     reductions = (node for node in program if isinstance(node.op, Reduce))
     short = [node for node in reductions if reduction_extents(node)[1] in lengths]
+    if not settings.model.target.unrolls_shared_operands:
+        short = [node for node in short if program.users(node.operands[0]) == [node]]
     if not (short and settings.fuse):
         return program
     strides = {**settings.strides, **image_layouts(program, settings)}

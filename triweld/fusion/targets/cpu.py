@@ -31,6 +31,8 @@ class CpuTarget(Target):
     units, blas = "threads", "BLAS"
     sums_variances_in_fp64 = pools_buffers = True
     most_direct_terms = 64  # the sum is written out
+    longest_unrolled_reduction = 9
+    unrolls_shared_operands = False
     longest_window_run = 256
     smallest_donated_bytes = 256 << 10  # asking who holds a tensor takes a while
     fewest_tiled_rows = 16

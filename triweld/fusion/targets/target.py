@@ -52,6 +52,7 @@ class Target(ABC):
     sums_variances_in_fp64: ClassVar[bool] = False  # as eager does there
     pools_buffers: ClassVar[bool] = False  # torch's allocator would not keep them between calls
     longest_unrolled_reduction: ClassVar[int] = 0  # that is written out, if it lies apart
+    unrolls_shared_operands: ClassVar[bool] = True  # also where others read it, as in a softmax
     fewest_unrolled_results: ClassVar[int] = 128  # of such a one, for each multiprocessor
     most_direct_terms: ClassVar[float] = math.inf  # in the sum of a direct convolution
     most_written_out_terms: ClassVar[int] = 9  # of a small one that could also loop, in strips
