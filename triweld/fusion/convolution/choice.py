@@ -124,7 +124,7 @@ def _on_a_cpu(node: Node, model: TimeModel, cpu: CpuTarget) -> Estimate:
         return True, "it is too small for the library"
     if cpu.library_speedup(dtype, model.tf32) > SPLIT_MARGIN:
         return False, "the library's GEMM is faster for this dtype"
-    if geometry.groups > 1 and min(filters, channels) < cpu.narrowest_group // 2:
+    if geometry.groups > 1 and min(filters, channels) < cpu.narrowest_group:
         is_depthwise = is_direct(geometry, cpu) and filters == channels == 1
         if not (is_depthwise and model.guess(product(geometry.window)) <= cpu.most_depthwise_taps):
             return False, "the library is faster for narrow groups and wide depthwise windows"

@@ -1,7 +1,8 @@
 """Direct convolution, for groups too narrow to fill a GEMM's tile, as in a depthwise one.
 
 A short sum over a window is written out, in the kernel that `by_pixels` opens. A long one is a
-`window_sum`. The weight's gradient is a reduction over the pixels.
+`window_sum`, or a CPU's `strip_sum`, which also takes wide groups. The weight's gradient is a
+reduction over the pixels.
 """
 
 from __future__ import annotations
@@ -54,7 +55,7 @@ def summed_over_the_window(gemm: ImplicitGemm, is_inside: Value) -> Value:
 
 
 def looped_over_the_window(node: Node, lanes: int = 0) -> Value:
-    """The output or the input's gradient, with the weights stored channels last."""
+    """The output or the input's gradient. With `lanes`, it is for a CPU's vectors of so many."""
     geometry, (x, w) = geometry_of(node), node.operands[:2]
     groups, (batch, channels, *plane) = geometry.groups, node.result.shape
     attrs, axes = {"window": geometry.window, **geometry.sliding}, len(plane)

@@ -36,7 +36,7 @@ def strip_lanes(node: Node, settings: FusionSettings, has_known_weights: bool) -
         return 0
     # A strided convolution's input gradient has phases, which a strip must begin in step with.
     phases = (1,) if node.op is convolution else geometry.strides
-    if geometry.groups > 1 and min(made, read) < cpu.narrowest_group:
+    if geometry.groups > 1 and min(made, read) < 2 * cpu.narrowest_group:  # no GEMM fills up
         return cpu.lanes * (plane[-1] % phases[-1] == 0)
     # With one tap, a GEMM copies nothing, and its epilogue can begin a batch norm's statistics.
     pixels = model.guess(batch * product(plane)) * (product(geometry.window) != 1)

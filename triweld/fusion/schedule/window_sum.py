@@ -1,7 +1,7 @@
 """Scheduling a direct convolution that loops over its window.
 
-A program takes *strips*: pixels that lie below each other. Their windows overlap, so each loaded
-element and each weight serves several of them.
+A program takes *strips*: pixels that lie below each other on a GPU, and beside each other on a CPU.
+Their windows overlap, so each loaded element and each weight serves several of them.
 """
 
 from __future__ import annotations
@@ -179,8 +179,12 @@ class StripScheduler(WindowSumScheduler):
 
     def work(self, config: KernelConfig, model: TimeModel) -> Work:
         steps = model.guess(product(self.visits(self.strip_height)) * self.nest.extents["g"])
-        flops = steps * self._cycles(*self.tile) * 4 * self.lanes
-        return Scheduler.work(self, config, model)._replace(flops=flops, dtype=torch.float32)
+        flops = 2 * model.guess(self.nest.anchor.operands[0].type.numel)
+        idle = max(steps * self._cycles(*self.tile) * self.lanes - flops / 4, 0)
+        work = Scheduler.work(self, config, model)
+        return work._replace(
+            flops=flops, dtype=torch.float32, instructions=work.instructions + idle
+        )
 
     def masked_loops(self, config: KernelConfig) -> frozenset[str]:
         overlaps = self.strips * self.strip_height != self.nest.rows

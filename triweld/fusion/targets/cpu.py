@@ -59,7 +59,7 @@ class CpuTarget(Target):
     gemm_tile_columns: ClassVar[tuple[int, ...]] = (64, 128, 256, 512, 1024, 2048)
     converted_depth: ClassVar[int] = 256  # of operand tiles that are computed or widened first
     products_in_flight: ClassVar[int] = 8  # two start in each cycle, and take four
-    narrowest_group: ClassVar[int] = 64  # in channels, of a convolution that is worth a GEMM
+    narrowest_group: ClassVar[int] = 32  # in channels, of a convolution that is worth a GEMM
     shortest_strip: ClassVar[int] = 4  # in pixels, that beats that GEMM
     pixels_to_lay_out: ClassVar[int] = 768  # that repay a copy of the weights for such strips
     most_depthwise_taps: ClassVar[int] = 25  # that are written out, where strips will not do
