@@ -111,3 +111,17 @@ def test_gcc_keeps_the_sums_in_registers(groups, native, monkeypatch):
         [*command, "-o", "-", "-xc", "-"], input=lowered(kernel).source, text=True
     )
     assert "vfmadd" in code and not re.search(r"vfmadd.*\(%rsp", code)
+
+
+def test_pooling_is_written_out_and_a_short_softmax_is_not(native):
+    def pool(x):
+        return F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 1, 1)
+
+    def kinds(function):
+        target = dataclasses.replace(this_cpu(), multiprocessors=1)
+        return {kernel.kind for kernel in tw.explain(function, x, target=target).kernels}
+
+    x = sample(4, 20, 9, 9).contiguous(memory_format=torch.channels_last)
+    x[0, 0, 4, 4] = torch.nan
+    assert "reduction" not in kinds(pool) and "reduction" in kinds(lambda x: x.softmax(0))
+    assert_same(compiled(pool)(x), pool(x))

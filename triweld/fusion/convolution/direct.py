@@ -83,7 +83,7 @@ def looped_over_the_window(node: Node, lanes: int = 0) -> Value:
     windows = transpose(windows, order=(0, 1, 2, 3, *(4 + k for k in order)))
     windows = reshaped(expanded(windows, (batch, groups, made, *windows.shape[3:])), shape)
     # The weights of one vector, or else of one wide group, lie together.
-    block = channels if not lanes or made < lanes else made if made % lanes else lanes
+    block = channels if not lanes or made in range(lanes) else made if made % lanes else lanes
     sizes = product(phases), read, *window, channels // block, block
     weights = moved(weights, sizes, (0, *(1 + k for k in order), 4, 5))
     weights = materialize(weights, strides=dense_strides(weights.shape, (4, 0, 1, 2, 3, 5)))
