@@ -14,8 +14,7 @@ from tests.helpers import DEVICE, assert_round_trips, assert_same, compiled, sam
 from tests.layers.test_infinite_weights import tap_by_tap
 from triweld.fusion.targets.cpu import this_cpu
 from triweld.runtime.cpu.building import FLAGS
-from triweld.runtime.cpu.lowering import INCLUDE, lowered
-from triweld.runtime.cpu.processor import Processor
+from triweld.runtime.cpu.lowering import INCLUDE
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="these kernels are a CPU's")
 
@@ -97,19 +96,24 @@ def test_known_weights_are_laid_out_once_and_channels_first_is_read_as_it_lies()
 
 
 @pytest.mark.parametrize("groups", [1, 64])
-def test_gcc_keeps_the_sums_in_registers(groups, native, monkeypatch):
-    if not shutil.which("x86_64-linux-gnu-gcc"):
+def test_gcc_keeps_the_sums_in_registers(groups):
+    if not shutil.which(compiler := "x86_64-linux-gnu-gcc"):
         pytest.skip("gcc for x86 is not installed")
-    plans, load = [], Processor.load
-    monkeypatch.setattr(Processor, "load", lambda self, x: plans.append(x) or load(self, x))
-    shapes = (1, 64, 4, 28), (64, 64 // groups, 3, 3)
-    program = known_layer(*shapes, paddings=1, groups=groups)
-    tw.compile(program, target=slow_cpu(), tuning=False)(*(sample(*shape) for shape in shapes))
-    kernel = next(x for plan in plans for x in plan.kernels if "for visit in" in x.function)
-    command = ["x86_64-linux-gnu-gcc", *FLAGS, "-march=skylake-avx512", "-I", INCLUDE, "-S"]
-    code = subprocess.check_output(
-        [*command, "-o", "-", "-xc", "-"], input=lowered(kernel).source, text=True
-    )
+    program = known_layer((1, 64, 4, 28), (64, 64 // groups, 3, 3), paddings=1, groups=groups)
+    source = tw.explain(program, target=slow_cpu()).steps[-1].c_source
+    command = [
+        compiler,
+        *FLAGS,
+        "-march=skylake-avx512",
+        "-I",
+        INCLUDE,
+        "-S",
+        "-o",
+        "-",
+        "-xc",
+        "-",
+    ]
+    code = subprocess.check_output(command, input=source, text=True)
     assert "vfmadd" in code and not re.search(r"vfmadd.*\(%rsp", code)
 
 

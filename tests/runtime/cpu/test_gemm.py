@@ -170,9 +170,10 @@ def test_a_known_weight_is_read_from_panels(m, n, k, dtype):
 
 @pytest.mark.parametrize("engine", ["native", "interpreter"])
 def test_known_filters_are_read_from_panels_on_every_engine(engine):
-    x, w = torch.randn(2, 64, 9, 9), torch.randn(150, 32, 3, 3)
+    """The rows are too short for strips, so it is a GEMM."""
+    x, w = torch.randn(2, 128, 27, 3), torch.randn(150, 64, 3, 3)
     program = tw.parse("""
-        def layer(x: f32[2, 64, 9, 9], w: const[f32[150, 32, 3, 3]]):
+        def layer(x: f32[2, 128, 27, 3], w: const[f32[150, 64, 3, 3]]):
             return relu(conv2d(x, w, paddings=(1, 1), groups=2))
     """)
     options = {"convolution": "triton", "target": "cpu"}

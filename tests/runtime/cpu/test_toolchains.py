@@ -122,7 +122,9 @@ def sanitized(*arguments):
     require("gcc")
     library = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     others = subprocess.check_output(["gcc", "-print-file-name=libstdc++.so.6"], text=True).strip()
-    settings = {"CC": "gcc -fsanitize=address -O1", "ASAN_OPTIONS": "detect_leaks=0"}
+    # The sanitizer aborts if it has to free a thread's signal stack that another library has set.
+    options = "detect_leaks=0:use_sigaltstack=0"
+    settings = {"CC": "gcc -fsanitize=address -O1", "ASAN_OPTIONS": options}
     environment = os.environ | settings | {"LD_PRELOAD": f"{library} {others}"}
     root = Path(__file__).parents[3]
     command = [sys.executable, *arguments]
