@@ -82,7 +82,7 @@ def test_threads_lose_no_update_in_an_exported_module(tmp_path):
         torch.ones(99, 99) @ torch.ones(99, 99)
         return [x * 2, arguments[1] + 1]
 
-    vars(module["_program"]).update(_function=lambda *_: run, _usable=lambda device: x.device)
+    vars(module["_program"]).update(_plan_on=lambda *_: (run, None), _usable=lambda _: x.device)
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(forward, [x] * 200))
     assert module["parameters"]["total"] == 200

@@ -251,7 +251,7 @@ def test_an_exported_module_rounds_only_while_tf32_is_allowed(op, tmp_path):
     module = exported_to(tmp_path, program, gemm="triton", convolution="triton")
     inputs = [sample(*x.shape) for x in program.inputs]
     exact = (torch.mm if op == "matmul" else F.conv2d)(*(x.double() for x in inputs))
-    module._program._function = chosen = mock.Mock(wraps=module._program._function)
+    module._program._plan_on = chosen = mock.Mock(wraps=module._program._plan_on)
     module.forward(*inputs)
     allow_tf32(op == "convolution", False)
     assert not is_rounded(module.forward(*inputs), exact)

@@ -43,5 +43,5 @@ def breaking_the_graph(function: Callable[P, R]) -> Callable[P, R]:
     reason = "tw.as_module makes a program that torch.compile can take whole"
     vars(untraced).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
     skip = _FrameAction.SKIP
-    set_code_exec_strategy(untraced.__code__, _FrameExecStrategy(skip, skip))
+    set_code_exec_strategy(cast(FunctionType, untraced).__code__, _FrameExecStrategy(skip, skip))
     return untraced
