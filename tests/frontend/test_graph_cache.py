@@ -239,6 +239,7 @@ from tests.frontend.test_graph_cache import *
 from triweld.runtime.cpu import toolchain
 backend.aot_autograd = tw.PassManager.run = toolchain.build_library = None
 torch.set_num_threads(2)
+torch.set_float32_matmul_precision("highest")
 for name in ("cached", "saved"):
     os.environ["TRIWELD_CACHE_DIR"] = f"{folder}/{name}"
     toolchain._LOADED.clear()
@@ -251,6 +252,7 @@ for name in ("cached", "saved"):
 
 @pytest.mark.usefixtures("any_region_counts")
 def test_artifacts_and_saved_functions_compile_nothing_in_another_process(tmp_path):
+    torch.set_float32_matmul_precision("highest")  # the key tells this from a flag never set
     inputs = sample(4, 6, grad=True), sample(6, 5, grad=True)
     with mock.patch.dict("triweld.runtime.cpu.toolchain._LOADED", clear=True):
         want = with_gradients(compiled(long_step), *inputs)
