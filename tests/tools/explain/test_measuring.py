@@ -1,6 +1,7 @@
 """`tw.explain(..., measure=True)`. No test here depends on how long anything takes."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch._dynamo.variables.optimizer import OptimizerVariable
 
 import triweld as tw
 from tests.helpers import DEVICE, sample
+from triweld.tools import tracing
 from triweld.tools.explain import measuring
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -40,6 +42,13 @@ def test_kernels_library_calls_and_eager_ops_are_all_timed():
     )
     assert_measured(report)
     assert {"pointwise", "library", "fallback"} <= {step.kind for step in report.steps}
+
+
+def test_a_timed_call_does_not_pay_for_the_tools_own_patches(monkeypatch):
+    patching = mock.Mock(wraps=tracing.compiling_everything_at_once)
+    monkeypatch.setattr(tracing, "compiling_everything_at_once", patching)
+    tw.explain(lambda x: x.sin() + 1, sample(8), measure=True)
+    assert patching.call_count == 1
 
 
 def test_a_training_step_leaves_the_model_the_inputs_and_the_generator_alone():
