@@ -21,7 +21,10 @@ def test_takes_torchs_modes(mode):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"options": {"falback": "error"}}, r"unknown option 'falback'; known: .*fallback, freezing"),
+        (
+            {"options": {"falback": "error"}},
+            r"unknown option 'falback'; known: .*fallback, fr",
+        ),
         ({"options": {"fallback": "never"}}, r"'never'; known: allow, error"),
         ({"mode": "fastest"}, r"'fastest'; known: .*max-autotune"),
         ({"options": {"target": "sm_9"}}, r"unknown target 'sm_9'; known: .*sm_90"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,21 +53,10 @@ def compile_afresh(
     dynamic: bool = False,
     note: Callable[[EagerOp], None] | None = None,
 ) -> Callable[..., Any]:
-    """A function that compiles as a tool needs it. `note` is told of each op left in eager."""
-    watch = note and EagerWork(note)
-    compiled = with_new_code(function, watch.beside(backend) if watch else backend, dynamic)
+    """`torch.compile` under a new code object, which leaves Dynamo's cache for `function` alone.
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with compiling_for_a_tool(), watch or contextlib.nullcontext():
-            return compiled(*args, **kwargs)
-
-    return call
-
-
-def with_new_code(
-    function: Callable[..., Any], backend: Callable[..., Any], dynamic: bool
-) -> Callable[..., Any]:
-    """`torch.compile` under a new code object, which leaves Dynamo's cache for `function` alone."""
+    `note` is told of each op that Dynamo leaves in eager.
+    """
     if not callable(function):
         raise TriweldError(
             f"expected a Program, a function or a module, not {type(function).__name__}"
@@ -79,19 +68,21 @@ def with_new_code(
     fresh = types.FunctionType(
         entry.__code__.replace(), entry.__globals__, closure=entry.__closure__
     )
-    return torch.compile(fresh, backend=backend, dynamic=dynamic)
+    watch = note and EagerWork(note)
+    compiled = torch.compile(
+        fresh, backend=watch.beside(backend) if watch else backend, dynamic=dynamic
+    )
 
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with compiling_everything_at_once(), watch or contextlib.nullcontext():
+            try:
+                return compiled(*args, **kwargs)
+            except RuntimeError as error:
+                if isinstance(inner := backend_error_in(error), TriweldError):
+                    raise inner from None
+                raise
 
-@contextlib.contextmanager
-def compiling_for_a_tool() -> Iterator[None]:
-    """Compile everything at once, and raise Triweld's own errors. Entering takes milliseconds."""
-    with compiling_everything_at_once():
-        try:
-            yield
-        except RuntimeError as error:
-            if isinstance(inner := backend_error_in(error), TriweldError):
-                raise inner from None
-            raise
+    return call
 
 
 def trace(

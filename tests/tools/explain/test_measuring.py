@@ -10,7 +10,7 @@ from torch._dynamo.variables.optimizer import OptimizerVariable
 
 import triweld as tw
 from tests.helpers import DEVICE, sample
-from triweld.tools import tracing
+from triweld.support.compat import of_torch
 from triweld.tools.explain import measuring
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -45,10 +45,11 @@ def test_kernels_library_calls_and_eager_ops_are_all_timed():
 
 
 def test_a_timed_call_does_not_pay_for_the_tools_own_patches(monkeypatch):
-    patching = mock.Mock(wraps=tracing.compiling_everything_at_once)
-    monkeypatch.setattr(tracing, "compiling_everything_at_once", patching)
+    monkeypatch.setattr(of_torch, "_meta_gradients", patches := mock.MagicMock())
     tw.explain(lambda x: x.sin() + 1, sample(8), measure=True)
-    assert patching.call_count == 1
+    assert patches.call_count == 2  # for the first call, and around all the timed ones
+    tw.SubGraphChecker(lambda x: x.sin() + 1, sample(8)).check_speed()
+    assert patches.call_count == 3
 
 
 def test_a_training_step_leaves_the_model_the_inputs_and_the_generator_alone():

@@ -76,7 +76,7 @@ __all__ = [
 scaled_mm = torch._scaled_mm
 TRACE_LOG = "torch.__trace"
 _HALF = "partitioner_tag"
-_PATCHING = threading.RLock()
+_PATCHING, _COMPILING = threading.RLock(), threading.local()
 
 
 def register_backend(name: str, backend: Callable[..., Any]) -> None:
@@ -328,13 +328,20 @@ def example_value(number: Any, otherwise: int) -> Any:
 
 @contextlib.contextmanager
 def compiling_everything_at_once() -> Iterator[None]:
-    """Compile a backward with its forward, and never give up on a frame for its recompiles."""
+    """Compile a backward with its forward, and never give up on a frame for its recompiles.
+
+    Entering takes milliseconds, unless this thread is inside already. So a timer enters first.
+    """
+    if getattr(_COMPILING, "everything", False):
+        yield
+        return
     limits = {"recompile_limit": 1 << 30, "accumulated_recompile_limit": 1 << 30}
     eager_backward = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
     # torch refuses FlexAttention on meta tensors, and its gradients on a CPU.
     on_any_device = mock.patch.object(flex_attention, "_validate_device", lambda *tensors: None)
     no_limits = torch._dynamo.config.patch(limits)
-    with _PATCHING, no_limits, eager_backward, on_any_device, _meta_gradients():
+    inside = mock.patch.object(_COMPILING, "everything", True, create=True)
+    with _PATCHING, no_limits, eager_backward, on_any_device, _meta_gradients(), inside:
         yield
 
 

@@ -12,6 +12,7 @@ import torch
 
 from triweld.graph.nodes import Node
 from triweld.graph.types import is_integer
+from triweld.support.compat.of_torch import compiling_everything_at_once
 from triweld.support.errors import TriweldError, blaming_the_caller
 from triweld.tools.check.comparison import Tolerance
 from triweld.tools.check.sides import Run, Subject, sides_of
@@ -95,7 +96,8 @@ class SubGraphChecker:
         if not is_integer(repeats) or repeats < 1:
             raise TriweldError(f"repeats is a positive integer, not {repeats!r}")
         runs = self._sides.eager(), self._sides.compiled()
-        speed = Speed(*(_median_seconds(run, repeats) for run in runs))
+        with compiling_everything_at_once():
+            speed = Speed(*(_median_seconds(run, repeats) for run in runs))
         if cause := self._sides.left_to_eager():
             raise TriweldError(cause)
         return speed

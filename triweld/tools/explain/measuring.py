@@ -22,7 +22,7 @@ from triweld.frontend.sdpa.choice import CHOICES
 from triweld.fusion.targets.cpu import CpuTarget
 from triweld.graph.eager.interface import evaluate
 from triweld.runtime.clock import timing_launches
-from triweld.support.compat.of_torch import noting_graph_breaks
+from triweld.support.compat.of_torch import compiling_everything_at_once, noting_graph_breaks
 from triweld.support.errors import TriweldError
 from triweld.support.tensors import as_device, per_tensor
 from triweld.tools.arguments import fastest_device
@@ -30,7 +30,7 @@ from triweld.tools.check.state import leaves_of, leaves_only_where, own_copy, sa
 from triweld.tools.eager_work import EagerWork
 from triweld.tools.explain.records import Launches
 from triweld.tools.explain.restoring import Restorer
-from triweld.tools.tracing import Trace, compiling_for_a_tool, refuse_eager_work, with_new_code
+from triweld.tools.tracing import Trace, compile_afresh, refuse_eager_work
 
 FEWEST_ROUNDS, MOST_ROUNDS, SECONDS_IN_ALL = 5, 100, 1.0
 Run = Callable[..., Any]
@@ -124,16 +124,16 @@ def time_function(
     def fresh() -> Any:
         return leaves_only_where((args, kwargs), own_copy((args, kwargs)))
 
-    compiled = with_new_code(function, watch.beside(backend), dynamic)
+    compiled = compile_afresh(function, watch.beside(backend), dynamic)
     plain, watched = (functools.partial(step, compiled, x) for x in (_AS_IT_IS, watch))
     with same_random_numbers(), torch.set_grad_enabled(train), restorer.restoring():
         step(function, restorer, *fresh())
-        with compiling_for_a_tool():
-            with noting_graph_breaks(found.note_break):
-                watched(*fresh())
-            first = found._replace(steps=list(found.steps))
-            refuse_eager_work(first.steps, pipeline.options)
-            eager = functools.partial(step, function, _AS_IT_IS)
+        with noting_graph_breaks(found.note_break):
+            watched(*fresh())
+        first = found._replace(steps=list(found.steps))
+        refuse_eager_work(first.steps, pipeline.options)
+        eager = functools.partial(step, function, _AS_IT_IS)
+        with compiling_everything_at_once():
             return first, _timed(plain, watched, eager, fresh, device)
 
 
