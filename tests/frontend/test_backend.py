@@ -23,7 +23,7 @@ def test_takes_torchs_modes(mode):
     [
         (
             {"options": {"falback": "error"}},
-            r"unknown option 'falback'; known: .*fallback, fr",
+            r"unknown option 'falback'; known: .*fallback, freezing",
         ),
         ({"options": {"fallback": "never"}}, r"'never'; known: allow, error"),
         ({"mode": "fastest"}, r"'fastest'; known: .*max-autotune"),
