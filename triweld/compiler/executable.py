@@ -103,9 +103,9 @@ class Executable(Planner):
         key = context, *map(_facts_of, tensors)
         if (found := self._calls.get(key)) is None:
             if len(self._calls) >= MOST_REMEMBERED_CALLS:
-                self._calls, self._last = {}, {}
+                self._forget_calls()
             gpu = engines.gpu_of(device)
-            with gpu.as_current() if gpu else contextlib.nullcontext():
+            with _as_current(gpu):
                 loaded, sizes = self._prepare(arguments, sizes, device)
             if objection := loaded.guards.objection(arguments, sizes, device):
                 raise TriweldError(objection)
@@ -121,6 +121,9 @@ class Executable(Planner):
             found = self._calls[key] = found._replace(guard=guard)
         return found
 
+    def _forget_calls(self) -> None:
+        self._calls, self._last = {}, {}
+
     def prepare(self, ranges: Mapping[str, range], device: torch.device) -> None:
         """Compile now a plan for each size class within these ranges, for dense inputs."""
         engine, gpu = engines.engine_for(device, self.options), engines.gpu_of(device)
@@ -130,9 +133,9 @@ class Executable(Planner):
             sizes = {name: allowed[-1] for name, allowed in declared.items()}
             strides = [concrete(dense_strides(x.shape), sizes) for x in self.source.inputs]
             layout, sizes = self._layouts.of(strides, sizes)
-            with gpu.as_current() if gpu else contextlib.nullcontext():
+            with _as_current(gpu):
                 self._general.insert(0, (engine, self._load(engine, layout, sizes, declared)))
-        self._calls, self._last = {}, {}
+        self._forget_calls()
 
     def anticipate(self, device: torch.device) -> None:
         """Compile now what a first call would, if it has the sizes and strides of the hints."""
@@ -141,7 +144,7 @@ class Executable(Planner):
             x: torch.empty_strided(concrete(x.shape, sizes), strides, dtype=x.dtype, device="meta")
             for x, strides in self.hints.strides.items()
         }
-        with gpu.as_current() if (gpu := engines.gpu_of(device)) else contextlib.nullcontext():
+        with _as_current(engines.gpu_of(device)):
             self._prepare(list(map(stand_ins.get, self.source.inputs)), sizes, device)
 
     def _prepare(
@@ -181,7 +184,7 @@ class Executable(Planner):
         self._variants[key] = found  # the one that was wanted last comes last
         if len(self._variants) > MOST_VARIANTS:
             self._variants.pop(next(iter(self._variants)), None)
-            self._calls, self._last = {}, {}  # some of them hold it
+            self._forget_calls()  # some of them hold it
         return found, sizes
 
     def _load(
@@ -199,6 +202,10 @@ class Executable(Planner):
         return _Loaded(
             dataclasses.replace(plan, kernels=(), steps=(), binaries={}), function, setup
         )
+
+
+def _as_current(gpu: Gpu | None) -> contextlib.AbstractContextManager[Any]:
+    return gpu.as_current() if gpu else contextlib.nullcontext()
 
 
 def _of_a_cpu() -> Hashable:
