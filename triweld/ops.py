@@ -12,6 +12,7 @@ import pkgutil
 from triweld.graph import gradient_ops as _gradient_ops  # noqa: F401  (it defines some)
 from triweld.graph import nodes as _nodes
 from triweld.graph import ops as _definitions
+from triweld.graph import products as _products  # noqa: F401
 from triweld.graph import recurrence as _recurrence  # noqa: F401
 from triweld.graph import scans as _scans  # noqa: F401
 

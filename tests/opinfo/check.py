@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 
 import triweld as tw
 from tests.opinfo.comparison import Run, wrong_layout, wrong_result
-from tests.opinfo.exceptions import RANDOM, UNDEFINED, WITH_STABLE_TIES
+from tests.opinfo.exceptions import RANDOM, UNDEFINED, WITH_STABLE_TIES, WRITTEN_OUT
 from tests.opinfo.samples import GRADIENTS, MODES, entries, shuffled_samples, tensors_in
 from triweld.compiler import Pipeline
 from triweld.frontend.backend import backend
@@ -109,17 +109,21 @@ class Case:
 
     @functools.cached_property
     def exact(self):
+        return self.in_fp64(self.check.function)
+
+    def in_fp64(self, function):
         try:
             call = self.sample.fresh(widen=MODES[self.check.verdict.mode])
-            return self.check.run(self.check.function, [call])[0].parts()
+            return self.check.run(function, [call])[0].parts()
         except Exception:
             return {}  # eager has no fp64 version, so only its own result counts
 
     def wrong_result(self, run):
         problem = wrong_result(run, self.eager, lambda: self.exact, self.has_values)
-        if problem and (stable := WITH_STABLE_TIES.get(self.check.verdict.name)):
-            function = lambda calls: [stable(*calls[0][0], **calls[0][1])]  # noqa: E731
-            return wrong_result(run, self.check.run(function, [self.sample.fresh()])[0], dict)
+        if problem and (other := (WITH_STABLE_TIES | WRITTEN_OUT).get(self.check.verdict.name)):
+            function = lambda calls: [other(*calls[0][0], **calls[0][1])]  # noqa: E731
+            exact = self.in_fp64(function) if other in WRITTEN_OUT.values() else {}
+            return wrong_result(run, self.check.run(function, [self.sample.fresh()])[0], exact.copy)
         return problem
 
 

@@ -59,3 +59,19 @@ WITH_STABLE_TIES = {
     "sort": _sorted,
     "argsort": lambda *args, **kwargs: _sorted(*args, **kwargs).indices,
 }
+
+
+def _reflected(a, tau, other, left=True, transpose=False):
+    identity = q = torch.eye(a.shape[-2], dtype=a.dtype, device=a.device)
+    for k in range(tau.shape[-1]):
+        v = a.tril(-1)[..., k, None] + identity[:, k, None]
+        q = q - tau[..., k, None, None] * (q @ v) * v.mH
+    q = q.mH if transpose else q
+    return q @ other if left else other @ q
+
+
+# Eager's gradients of these are NaN if a reflector is singular. They are held to eager, or to this.
+WRITTEN_OUT = {
+    "ormqr": _reflected,
+    "linalg.householder_product": lambda a, tau: _reflected(a, tau, torch.eye(*a.shape[-2:]).to(a)),
+}

@@ -137,10 +137,10 @@ def scan_gradients(
     count, jacobian = len(xs), _Jacobian(read_text(combine))
     ys = scanned(xs, combine, axis)
     ys[result] = y
-    ahead = jacobian.at([*ys, *(_shifted(x, axis, forward=False) for x in xs)])
+    ahead = jacobian.at([*ys, *(shifted(x, axis, forward=False) for x in xs)])
     steps = {(given, made): slope for (made, given), slope in ahead.items() if given < count}
     adjoints = _adjoints(dy, result, steps, axis, jacobian.times)
-    here = jacobian.at([*(_shifted(each, axis, forward=True) for each in ys), *xs])
+    here = jacobian.at([*(shifted(each, axis, forward=True) for each in ys), *xs])
     found: list[Value | None] = []
     for k in range(count):
         terms = [
@@ -215,7 +215,7 @@ def _adjoints(
     return {i: flip(total, axes=axis) for i, total in zip(rows, totals[len(entries) :])}
 
 
-def _shifted(x: Value, axis: int, forward: bool) -> Value:
+def shifted(x: Value, axis: int, forward: bool) -> Value:
     """`x` moved by one element along `axis`. The one at the open end keeps its own value."""
     one, rest = smaller(1, x.shape[axis]), larger(x.shape[axis] - 1, 0)
     moved = narrow(x, axis=axis, start=0 if forward else one, length=rest)

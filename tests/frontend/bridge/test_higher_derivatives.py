@@ -1,6 +1,7 @@
 """Derivatives of gradients, through modules, compiled programs and captured ops."""
 
 import copy
+import itertools
 import weakref
 
 import pytest
@@ -28,9 +29,7 @@ OPS = [
     (KINKS, "F.prelu(x, x[9:10])"),
     (KINKS, "F.huber_loss(x, 0 * x, reduction='none')"),
     (CHANCES, "F.binary_cross_entropy(x, CHANCES.flip(0))"),
-    (TIES, "x.cumprod(1)"),
     (TIES, "x.norm(dim=1)"),
-    (TIES, "x.logcumsumexp(1)"),
     (TIES, "torch.linalg.det(x + 3 * torch.eye(4))"),
     (TIES, "F.layer_norm(x, (4,), x[3], x[1])"),
     (TIES, "F.group_norm(x[None], 2, x[3], x[1])"),
@@ -85,6 +84,65 @@ def test_what_a_norm_saves_is_no_constant(function):
 
     assert gradcheck(slope, x.requires_grad_(), fast_mode=True)
     assert gradgradcheck(slope, x, fast_mode=True)
+
+
+def running_products(x):
+    return torch.stack(list(itertools.accumulate(x.unbind(-1), torch.mul)), -1)
+
+
+def reflections(x):
+    """The product of the reflectors in the first rows of `x`, whose last row has their scales."""
+    q = identity = torch.eye(4, dtype=x.dtype)
+    for v, tau in zip((x[:4].tril(-1) + identity).T, x[-1]):
+        q = q - tau * torch.outer(q @ v, v)
+    return q
+
+
+ZEROS = torch.tensor([[0, 0, 0, 0, 1], [0.3, 0, -1.2, 0.7, 2], [0, 2, 0, 0.5, 3], [0, 0, 0, 2, 3]])
+LARGE = (torch.arange(20.0).view(5, 4) * 7).sin() * 9
+# With the highest order to try, and a formula that autograd differentiates rightly in fp64.
+PLAINLY = [
+    (ZEROS, "x.prod(1)", 4, "running_products(x)[:, -1]"),
+    (ZEROS[1:3, 1:4], "x.prod()", 4, "running_products(x.flatten())[-1]"),
+    (torch.tensor([0, 1e30, 0, 1e30]), "x.prod()", 1, "running_products(x)[-1]"),
+    (ZEROS, "x.cumprod(1)", 3, "running_products(x)"),
+    (ZEROS[1], "torch.linalg.vander(x, N=4)", 3, "torch.stack([x**k for k in range(4)], 1)"),
+    (ZEROS, "x.logcumsumexp(1)", 3, "x.exp().cumsum(1).log()"),
+    (ZEROS, "F.logsigmoid(x) ** 2", 3, "x.sigmoid().log() ** 2"),
+    (ZEROS + 1, "x.digamma()", 3, "x.digamma()"),
+    (LARGE, "torch.linalg.householder_product(x[:4], x[4])", 2, "reflections(x)"),
+    (LARGE, "torch.ormqr(x[:4], x[4], x[1:], transpose=True)", 2, "reflections(x).T @ x[1:]"),
+    (LARGE, "torch.ormqr(x[:4], x[4], x[3:], left=False)", 2, "x[3:] @ reflections(x)"),
+]
+
+
+@pytest.mark.parametrize(("x", "text", "order", "plainly"), PLAINLY, ids=[x[1] for x in PLAINLY])
+def test_derivatives_are_right_where_the_usual_formula_is_not_smooth(x, text, order, plainly):
+    program = tw.capture(eval(f"lambda x: {text}"), x)
+    want = derivatives(eval(f"lambda x: {plainly}"), x.double(), order)
+    assert_close(
+        derivatives(lambda x: tw.evaluate(program, x), x, order), [y.float() for y in want]
+    )
+
+
+def test_a_compiled_products_second_derivative_is_right_at_zeros():
+    b = tw.NetBuilder()
+    x = b.create_input("float32", ("n", "m"))
+    y = b.cumprod(x, 1) + b.reduce_prod(x, 1, keepdim=True)
+    run = tw.compile(b.build(b.grad(b.grad(y, x), x)), tuning=False)
+    y = running_products(x := ZEROS.to(DEVICE, copy=True).requires_grad_())
+    y = y + y[:, -1:]
+    for _ in range(2):
+        (y,) = grad(y.sum(), x, create_graph=True)
+    assert_close(run(x.detach()), y)
+
+
+def test_a_scattered_product_has_no_second_derivative():
+    """torch's first one masks zeros, so differentiating it would be wrong at two of them."""
+    program = tw.capture(lambda x: x.scatter_reduce(1, PLACES, x, "prod"), x := TIES.clone())
+    (slope,) = grad(tw.evaluate(program, x.requires_grad_()).sum(), x, create_graph=True)
+    with pytest.raises(tw.TriweldError, match="backward of scatter_reduce_backward"):
+        slope.sum().backward()
 
 
 class Cube(torch.autograd.Function):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -138,7 +139,7 @@ def logcumsumexp(out: TensorType, x: Value, dim: int) -> Value:
     def combine(a: Values, b: Values) -> Values:
         rises = (b[0] > a[0]) | is_nan(b[0])
         peak, rest, lower, lower_rest = (select(rises, *z) for z in zip([*b, *a], [*a, *b]))
-        return peak, rest + (1 + lower_rest) * exp(lower - select(is_inf(peak), 0.0, peak))
+        return peak, rest + (1 + lower_rest) * exp(select(is_inf(peak), -math.inf, lower - peak))
 
     x = converted(x, out.dtype)
     peak, rest = _scan(combine, dim, x, filled_like(x, 0))

@@ -80,14 +80,16 @@ def _zeta(s: int, x: Value) -> Value:
 
 def _polygamma(x: Value, n: int = 0) -> Value:
     """A negative `x` is reflected, by the sum of `(x + k) ** -(n + 1)` over all integers."""
-    offset, sign, in_cotangent = x - p.nearest(x), (-1) ** (n + 1), Polynomial([0, math.pi])
+    below = select(x < 0, x, -0.5)  # a pole in the unused branch would make a gradient NaN
+    offset, sign = below - p.nearest(below), (-1) ** (n + 1)
+    in_cotangent = Polynomial([0, math.pi])
     for k in range(1, n + 1):
         in_cotangent = in_cotangent.deriv() * Polynomial([1, 0, 1]) * (math.pi / k)
     cotangent = p.sin(math.pi * (0.5 - abs(offset))) / p.sin(math.pi * offset)
     periodic = _polynomial(cotangent, list(map(float, in_cotangent.coef)))
     periodic = select(equal(x, p.floor(x)), math.inf if n else math.nan, periodic)
     if n == 1:  # as in eager, where rounding leaves the negative poles finite
-        periodic = (math.pi / p.sin(math.pi * x)) ** 2
+        periodic = (math.pi / p.sin(math.pi * below)) ** 2
     direct = _zeta(n + 1, select(x < 0, 1 - x, x))
     zeta = select(x < 0, periodic - sign * direct, direct)
     at_zero = math.inf if n else 1 / x

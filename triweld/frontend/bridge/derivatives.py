@@ -25,20 +25,44 @@ from triweld.support.compat.of_tracing import is_under_vmap
 _SAME_GRADIENT = frozenset(
     """
     add addmm baddbmm bmm cat clone conv1d conv2d conv3d conv_transpose1d conv_transpose2d
-    conv_transpose3d convolution copy cos div dropout einsum exp feature_dropout gelu
-    gru index_put linear lstm rnn_relu rnn_tanh
-    log_softmax masked_fill matmul mean mm mul neg rsub scaled_dot_product_attention sigmoid silu
-    sin softmax stack sub sum tanh where
+    conv_transpose3d convolution copy cos cumprod div dropout einsum exp feature_dropout gelu gru
+    index_put linalg_vander linear log_softmax logcumsumexp lstm masked_fill matmul mean mm mul neg
+    prod rnn_relu rnn_tanh rsub scaled_dot_product_attention sigmoid silu sin softmax stack sub sum
+    tanh vander where
     """.split()
 )
 # Ops whose second derivative is traced too. Differentiating the decomposed backward would be wrong
 # at kinks or in saturation for the first line, and would meet an op with no rule for the rest.
 _TRACED_TWICE = re.compile(
-    r"(binary_cross_entropy|[cs]?elu|cumprod|huber_loss|log_sigmoid|prelu|softplus)_?"
-    r"|bilinear|cholesky.*|digamma|grid_sampler.*|lgamma|linalg_(?!.*norm).*|logcumsumexp"
-    r"|matrix_exp|max_pool.*"
+    r"(binary_cross_entropy|[cs]?elu|huber_loss|prelu|softplus)_?"
+    r"|bilinear|cholesky.*|digamma|grid_sampler.*|lgamma|linalg_(?!.*norm).*|matrix_exp"
+    r"|max_pool.*|ormqr"
 )
 STATISTICS = ("running_mean", "running_var")
+
+
+def _reflected(
+    a: Tensor, tau: Tensor, other: Tensor, left: bool = True, transpose: bool = False
+) -> Tensor:
+    """`ormqr`, with the product of the reflectors as `I - V T Vᴴ`."""
+    v = a[..., : tau.shape[-1]]
+    v = v.tril(-1) + _identity_like(v)
+    overlaps = tau[..., None] * (v.mH @ v)
+    t = torch.linalg.solve_triangular(overlaps, tau.diag_embed(), upper=True, unitriangular=True)
+    t = t.mH if transpose else t
+    return other - (v @ (t @ (v.mH @ other)) if left else other @ v @ t @ v.mH)
+
+
+def _identity_like(x: Tensor) -> Tensor:
+    return torch.eye(x.shape[-2], x.shape[-1], dtype=x.dtype, device=x.device)
+
+
+# What is differentiated in place of an op. torch's derivatives of these two invert each reflector,
+# which loses every digit unless it is nearly orthogonal.
+_STABLE: dict[str, Callable[..., Tensor]] = {
+    "linalg_householder_product": lambda a, tau: _reflected(a, tau, _identity_like(a)),
+    "ormqr": _reflected,
+}
 
 
 def root_of(x: Tensor) -> Tensor:
@@ -104,6 +128,7 @@ def _differentiated(
     tracked_args, tracked_kwargs = tree_map(lambda x: leaves.get(id(x), x), (args, kwargs))
     with torch.enable_grad():
         results = function(*tracked_args, **tracked_kwargs)
+        ends = _STABLE[name](*tracked_args, **tracked_kwargs) if name in _STABLE else results
     bases = (root_of(y) for y in tree_leaves(results) if is_float(y))
     if {id(y) for y in bases} & {id(x) for x in leaves.values()}:  # a view that has not said so
         return function(*args, **kwargs)
@@ -111,7 +136,8 @@ def _differentiated(
 
     def backward(y: Tensor, given: list[Tensor]) -> list[Tensor | None]:
         found = _gradients(y, list(leaves.values()), given)
-        if _TRACED_TWICE.fullmatch(name):
+        # The backward of a scatter's or a segment's product masks zeros, so it has no derivative.
+        if _TRACED_TWICE.fullmatch(name) or any(x == "prod" for x in args if isinstance(x, str)):
             found = [
                 None if dx is None else with_its_backward(dx, y, x, given[0])
                 for dx, x in zip(found, leaves.values())
@@ -130,16 +156,16 @@ def _differentiated(
         except Exception as error:  # the first derivative is still good
             return markers.refusing([dx], sources, markers.failure_of(label, None, error))[0]
 
-    def marked(y: Any) -> Any:
+    def marked(y: Any, end: Any) -> Any:
         """Each result has its own backward, so that one that is unused adds nothing."""
         if not is_float(y):
             return y.detach() if isinstance(y, Tensor) and y.requires_grad else y
         if not y.requires_grad:
             return markers.stop_gradient(y)
         sources = [*floats[:count], *barred]
-        return markers.with_backward(name, [y], sources, functools.partial(backward, y))[0]
+        return markers.with_backward(name, [y], sources, functools.partial(backward, end))[0]
 
-    return tree_map(marked, results)
+    return tree_map(marked, results, ends)
 
 
 def _gradients(y: Tensor, leaves: list[Tensor], given: list[Tensor]) -> list[Tensor | None]:

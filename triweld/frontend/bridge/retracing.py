@@ -18,6 +18,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from triweld.frontend.aten.decompositions import decompositions
 from triweld.frontend.aten.interpolation import UPSAMPLINGS
 from triweld.frontend.aten.recurrent import KINDS, recurrent_layers
+from triweld.frontend.aten.rewrites import rounding_once
 from triweld.frontend.aten.table import aten
 from triweld.frontend.bridge import markers
 from triweld.frontend.bridge.derivatives import (
@@ -51,6 +52,8 @@ _REPLACED: dict[Any, Callable[..., Any]] = {
     **UPSAMPLINGS,
     **{getattr(aten, x).input: functools.partial(recurrent_layers, x) for x in KINDS.values()},
 }
+# torch's decomposition has `abs` in it, whose derivative at 0 would spoil the higher ones.
+_SMOOTH = {aten.log_sigmoid_backward.default: rounding_once(lambda dy, x, _: dy * (-x).sigmoid())}
 
 
 class Retraced(NamedTuple):
@@ -75,7 +78,7 @@ def retraced(module: GraphModule, switches: bool) -> Retraced:
         return [*outputs, *tensors]
 
     fakes = [x for x in examples if isinstance(x, Tensor)]
-    return Retraced(*functionalized(run, fakes, decompositions()))
+    return Retraced(*functionalized(run, fakes, decompositions() | _SMOOTH))
 
 
 class _State:

@@ -18,8 +18,6 @@ from triweld.graph.ops.pointwise import (
     maximum,
     minimum,
     multiply,
-    not_equal,
-    select,
     widen,
 )
 from triweld.graph.ops.views import along, expanded, flip, reshaped
@@ -130,39 +128,19 @@ def _extremum_gradient(dy: Value, y: Value, x: Value, axes: Axes) -> Value:
     return widen(dy) / reduce_sum(hits, axes=axes, keepdim=True) * hits
 
 
-def _product_gradient(dy: Value, y: Value, x: Value, axes: Axes) -> Value:
-    """`dy` times the product of the other elements. Zeros stay out of the division."""
-    x = widen(x)
-    is_zero = equal(x, 0)
-    safe, zeros = select(is_zero, 1.0, x), select(is_zero, x, 0.0)
-    others = reduce_prod(safe, axes=axes, keepdim=True) / safe
-    other_zeros = reduce_sum(is_zero, axes=axes, keepdim=True) - converted(is_zero, torch.int64)
-    only_other_zero = reduce_sum(zeros, axes=axes, keepdim=True) - zeros
-    factor = select(equal(other_zeros, 0), 1.0, select(equal(other_zeros, 1), only_other_zero, 0.0))
-    return widen(dy) * others * factor
-
-
-def _sum_from_the_end(x: Value, axis: int) -> Value:
+def sum_from_the_end(x: Value, axis: int) -> Value:
     return flip(cumsum(flip(x, axes=axis), axis=axis), axes=axis)
 
 
-def _cumprod_gradient(dy: Value, y: Value, x: Value, *, axis: int) -> Value:
-    x, dy = widen(x), widen(dy)
-    zeros_so_far = cumsum(equal(x, 0), axis=axis)
-    is_first_zero = equal(x, 0) & equal(zeros_so_far, 1)
-    before = _sum_from_the_end(dy * cumprod(x, axis=axis), axis) / select(not_equal(x, 0), x, 1.0)
-    at_zero = _sum_from_the_end(dy * cumprod(select(is_first_zero, 1.0, x), axis=axis), axis)
-    return select(equal(zeros_so_far, 0), before, select(is_first_zero, at_zero, 0.0))
-
-
 reduce_sum = Reduce("reduce_sum", add, torch.sum, lambda dy, y, x, axes: expanded(dy, x.shape))
-reduce_prod = Reduce("reduce_prod", multiply, torch.prod, _product_gradient)
 reduce_max = Reduce("reduce_max", maximum, torch.amax, _extremum_gradient, needs_elements=True)
 reduce_min = Reduce("reduce_min", minimum, torch.amin, _extremum_gradient, needs_elements=True)
 # The maximum, or the lowest value of no elements: a softmax over an empty axis is no error.
 reduce_peak = Reduce("reduce_peak", maximum, _max_or_lowest, _extremum_gradient)
-cumsum = Cumulative("cumsum", add, lambda dy, y, x, *, axis: _sum_from_the_end(dy, axis))
-cumprod = Cumulative("cumprod", multiply, _cumprod_gradient)
+cumsum = Cumulative("cumsum", add, lambda dy, y, x, *, axis: sum_from_the_end(dy, axis))
+# These two get their gradients from `graph.products`, which needs scans over tuples for them.
+reduce_prod = Reduce("reduce_prod", multiply, torch.prod, None)
+cumprod = Cumulative("cumprod", multiply, None)
 
 
 def sum_to(x: Value, shape: Shape) -> Value:
