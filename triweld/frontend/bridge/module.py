@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from triweld.compiler import CompiledProgram, Options
 from triweld.frontend.bridge.layer import Layer
-from triweld.frontend.bridge.operators import register, run_program
+from triweld.frontend.bridge.operators import call, register
 from triweld.graph.eager.arguments import input_spec
 from triweld.graph.eager.interface import Interface
 from triweld.graph.ops.custom_gradients import weight
@@ -81,9 +81,7 @@ class ProgramModule(nn.Module):
         trained = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
         is_cast = device.type != "meta" and torch.is_autocast_enabled(device.type)
         autocast = torch.get_autocast_dtype(device.type) if is_cast else None
-        results = run_program(
-            self._key, tensors, trained, self._marker.dtype, self.training, autocast
-        )
+        results = call(self._key, tensors, trained, self._marker.dtype, self.training, autocast)
         for name, new in zip(updated, results[self._outputs :]):
             self._update(name, new.detach())
         return results[0] if self._is_single else tuple(results[: self._outputs])

@@ -1,6 +1,7 @@
 """A layer's forward and backward as torch operators, which any compiler of torch's can call.
 
-An operator takes only tensors and plain values, so a layer goes by a key.
+An operator takes only tensors and plain values, so a layer goes by a key. Plain eager calls skip
+the operators, which take longer than a small layer.
 """
 
 from __future__ import annotations
@@ -19,10 +20,11 @@ from triweld.fusion.memory.layout import strides_of
 from triweld.graph.eager.evaluate import concrete
 from triweld.graph.nodes import Value
 from triweld.support.calling.arguments import check_all_known
-from triweld.support.compat.of_eager import is_awaited, version_of
+from triweld.support.compat.of_eager import is_awaited, is_intercepted, version_of
 from triweld.support.errors import TriweldError
 
 _LAYERS: weakref.WeakValueDictionary[str, Layer] = weakref.WeakValueDictionary()
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 def register(layer: Layer) -> str:
@@ -105,7 +107,7 @@ class _Watched:
 def _remember(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
     key, tensors, *_ = inputs
     ctx.key, ctx.number = key, _number_of(*inputs)
-    ctx.compiled = compiled = _compiled(*inputs)  # which keeps the layer until the backward has run
+    ctx.compiled = compiled = _layer(key).compiled[ctx.number]  # which keeps the layer alive
     ctx.sizes = compiled.sizes_in(tensors)
     ctx.devices = [x.device for x in tensors]
     ctx.saved = compiled.halves.saved + compiled.unsaved * compiled.layer.saves_inputs
@@ -121,7 +123,7 @@ def _remember(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, upstream: list[Tensor | None]) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, upstream: Sequence[Tensor | None]) -> tuple[Any, ...]:
     compiled, found = ctx.compiled, {}
     given = {
         k: dy for k, at in enumerate(compiled.differentiable) if (dy := upstream[at]) is not None
@@ -134,7 +136,10 @@ def _differentiate(ctx: Any, upstream: list[Tensor | None]) -> tuple[Any, ...]:
     elif reached:
         sizes = [ctx.sizes[x] for x in compiled.symbols]
         tensors = [*ctx.saved_tensors[: len(compiled.halves.saved)], *given.values()]
-        results = run_backward(ctx.key, ctx.number, list(given), tensors, sizes)
+        if _is_plain(tensors):
+            results = compiled.backward(list(given), tensors, ctx.sizes)
+        else:
+            results = run_backward(ctx.key, ctx.number, list(given), tensors, sizes)
         found = {k: dx.to(ctx.devices[k]) for k, dx in zip(reached, results)}
     return None, [found.get(k) for k in range(len(ctx.devices))], None, None, None, None
 
@@ -154,6 +159,37 @@ def _inputs_of(ctx: Any) -> list[Tensor]:
 
 
 run_program.register_autograd(_differentiate, setup_context=_remember)
+
+
+class _Program(torch.autograd.Function):
+    """`run_program` without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, key: str, usage: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = _compiled(key, tensors, *usage).forward(tensors)
+        _remember(ctx, (key, tensors, *usage), results)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
+        return None, None, *_differentiate(ctx, upstream)[1]
+
+
+def call(key: str, tensors: list[Tensor], trained: list[bool], *state: Any) -> Sequence[Tensor]:
+    """A layer's results, by its operator if anything may have to see that."""
+    if not _is_plain(tensors):
+        return run_program(key, tensors, trained, *state)  # type: ignore[no-any-return]
+    if any(trained):
+        return _Program.apply(key, (trained, *state), *tensors)  # type: ignore[no-any-return]
+    return _compiled(key, tensors, trained, *state).forward(tensors)
+
+
+def _is_plain(tensors: Sequence[Tensor]) -> bool:
+    """Whether these hold their data, and nothing traces or transforms the ops on them."""
+    if torch.compiler.is_compiling() or is_intercepted():
+        return False
+    are_real = all(type(x) in _PLAIN and not x.is_meta for x in tensors)
+    return are_real and not torch.overrides.has_torch_function(tensors)
 
 
 def _empty(values: Sequence[Value], sizes: Mapping[str, Any], device: torch.device) -> list[Tensor]:

@@ -131,6 +131,13 @@ def wraps_its_data(x: torch.Tensor) -> bool:
     return torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
 
 
+def is_intercepted() -> bool:
+    """Whether a mode, a tracer or a transform sees this thread's ops on their way to a kernel."""
+    keys = torch._C._dispatch_tls_local_include_set()
+    # These add a key to BackendSelect, and to ADInplaceOrView outside the inference mode.
+    return keys.raw_repr().bit_count() != 2 - torch.is_inference_mode_enabled()
+
+
 def tracer_at_work(values: Sequence[Any]) -> str | None:
     """What records or transforms this thread's ops on these values, and would miss a kernel."""
     of: Any = torch._C
@@ -139,11 +146,9 @@ def tracer_at_work(values: Sequence[Any]) -> str | None:
         duals = (forward_ad.unpack_dual(x) for x in values if isinstance(x, torch.Tensor))
         if any(dual.tangent is not None for dual in duals):
             return "forward-mode differentiation"
-    keys = of._dispatch_tls_local_include_set()
-    # These add a key to BackendSelect, and to ADInplaceOrView outside the inference mode.
-    if keys.raw_repr().bit_count() == 2 - torch.is_inference_mode_enabled():
+    if not is_intercepted():
         return None
-    names = repr(keys)  # torch gives Python no other handle on some of them
+    names = repr(of._dispatch_tls_local_include_set())  # Python has no other handle on some keys
     if "FuncTorch" in names or "VmapMode" in names or "Functionalize" in names:
         return "vmap or another transform of torch.func"
     if "Tracer" in names:
