@@ -163,6 +163,22 @@ INLINE void by_rows(const i32 rows, Product p) {
     for (; k < p.depth; k++) add_rows(rows, 1, p, k);
 }
 
+// One row times a whole stored panel. That is read in order, and prefetching it only takes time.
+static void row_by_panel(const Product *p, const real *right, real *result) {
+    enum { TURNS = 8 / VECTORS };  // sets of sums, so that no product waits for the one before
+    vector sums[TURNS][VECTORS] = {0};
+    for (i32 k = 0; k < p->depth; k += TURNS)
+        UNROLLED for (i32 t = 0; t < TURNS; t++, right += PANEL)
+            UNROLLED for (i32 v = 0; v < VECTORS; v++)
+                sums[t][v] = add_product(sums[t][v], splat(*at(p->left, 0, k + t)),
+                                         VECTOR_AT(right + v * WIDTH));
+    UNROLLED for (i32 v = 0; v < VECTORS; v++) {
+        UNROLLED for (i32 t = 1; t < TURNS; t++) sums[0][v] += sums[t][v];
+        if (p->adds) sums[0][v] += VECTOR_AT(result + v * WIDTH);
+        VECTOR_AT(result + v * WIDTH) = sums[0][v];
+    }
+}
+
 // ---- Few rows, and both operands contiguous along the depth: each element is one long dot product
 
 #define DOT_ROWS (VECTORS == 4 ? 4 : 3)
@@ -269,6 +285,14 @@ EXPORTED void multiply(const Product *given, char *scratch) {
                              p.columns % WIDTH == 0 && p.columns == p.right.row_stride;
     if (is_one_panel && p.columns <= PANEL && !p.panel_stride) p.panel_stride = p.columns;
     if (p.left_rows && p.depth) return by_panels(&p, packing);
+    const i32 has_whole_panels = p.panel_stride && p.right.row_stride == PANEL && p.right_held == WIDE;
+    if (p.rows == 1 && has_whole_panels && p.result.column_stride == 1 && p.depth % 4 == 0) {
+        for (; p.columns >= PANEL; p.columns -= PANEL, p.result = from(p.result, 0, PANEL)) {
+            row_by_panel(&p, p.right.start, p.result.start);
+            p.right.start = (real *)p.right.start + p.panel_stride;
+        }
+        if (!p.columns) return;
+    }
     const i32 fewest = MINIMUM(p.rows, p.columns);
     const i32 suits_dots = p.left.column_stride == 1 && fewest <= MOST_DOTTED_ROWS &&
                            p.depth >= WIDTH + 7 * fewest && !p.panel_stride;
