@@ -169,6 +169,7 @@ def made_up():
     by_name = {row.name: row.trials for row in found}
     by_name["row_sums"]["triweld"] = trial(0.58)
     by_name["families0"]["inductor"] = trial(2.01)
+    by_name["lstm0"]["eager"] = trial(2.01)
     for name in names["narrow"]:
         by_name[name]["inductor"] = trial(3.1)
     return Results(found, machine={"name": "made up", "versions": "none"}, on_cpu=True), by_name
@@ -183,6 +184,7 @@ SPEED = "workloads: speed of triweld over inductor"
         ("resnet18", {"seconds": {"wall": timed(9)}}, ["missed resnet18"]),
         ("images0", {"seconds": {"wall": timed(1.3)}}, ["missed images"]),
         ("families0", {"seconds": {"wall": timed(1.9)}}, ["missed families"] * 2),
+        ("lstm0", {"seconds": {"wall": timed(1.1)}}, ["missed lstm"]),
         ("softmax", {"seconds": {"wall": timed(1.1)}}, [f"missed {SPEED}"]),
         ("softmax", {"seconds": {"wall": timed(1.5)}}, [f"missed {SPEED}"] * 2),
         ("minilm", {"seconds": {}, "skipped": "why"}, [f"unmeasured {SPEED}"] * 2),

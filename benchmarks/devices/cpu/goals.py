@@ -48,6 +48,8 @@ def goals(results: Results) -> list[Goal]:
         Goal("resnet18: speed of triweld over inductor", resnet, over_inductor, 1.25),
         speed("families", INDUCTOR, 2, on_average=True),
         speed("families", INDUCTOR, 1.1),
+        speed("lstm", EAGER, 2, on_average=True),
+        speed("lstm", EAGER, 1),
         speed("images", INDUCTOR, 1),
         speed("narrow", INDUCTOR, 3),
         Goal("narrow, one token: speed of triweld over eager in fp32", one_token, over_fp32, 2),

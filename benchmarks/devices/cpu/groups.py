@@ -14,6 +14,7 @@ from benchmarks.harness.contenders import EAGER, INDUCTOR, TRIWELD, Contender
 from benchmarks.harness.device import Group
 from benchmarks.workloads.generation import TOKENS, Generator
 from benchmarks.workloads.gpu import Workload
+from benchmarks.workloads.recurrent import captured
 
 
 def _bare_product(workload: Workload) -> Callable[..., Tensor]:
@@ -52,6 +53,7 @@ REFERENCE = EAGER._replace(is_checked=False)
 EAGER_FP32 = Contender("eager-fp32", respell=_in_fp32, is_checked=False)
 TORCH_MM = Contender("torch.mm", is_checked=False)
 TRIWELD_PRODUCT = Contender("triweld", respell=_bare_product)
+TRIWELD_CAPTURED = Contender("triweld", respell=captured)
 TRIWELD_INT8 = Contender(
     "triweld-int8", respell=partial(Generator, backend=tw.backend, in_int8=True)
 )
@@ -76,6 +78,7 @@ GROUPS = {
     "dynamic": Group("Workloads with dynamic shapes", _THREE, check_two_lengths, is_dynamic=True),
     "structured": Group("Experts, a recurrence, wide logits and a block mask", _THREE, check),
     "families": Group("Other families of model", _THREE, check),
+    "lstm": Group("Captured LSTMs", (REFERENCE, TRIWELD_CAPTURED), check),
     "images": Group("Image models", _THREE, check),
     "narrow": Group("Linear layers with narrow weights, for 1 and 16 tokens", _NARROW, check),
     "generate": Group(f"Generating {TOKENS} tokens", (*_GENERATORS, TRIWELD_INT8), check_tokens),

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.harness.roofline import Gemm
 from benchmarks.harness.rows import MEMORY_BOUND, SKINNY_ROWS, TALL, WIDE, Row, bare_gemm
-from benchmarks.workloads import cpu, cpu_models, families, gpu, pretrained
+from benchmarks.workloads import cpu, cpu_models, families, gpu, pretrained, recurrent
 from benchmarks.workloads.gpu import Resize, Workload
 
 LAYOUTS = ("nn", "nt", "tn", "tt")
@@ -58,6 +58,7 @@ def all_rows() -> list[Row]:
         *(Row(f"dynamic_{name}", "dynamic", partial(cpu.build, name)) for name in _DYNAMIC),
         *(Row(name, "structured", partial(cpu.build, name)) for name in gpu.STRUCTURED),
         *(Row(name, "families", build) for name, build in families.FAMILIES.items()),
+        *(Row(name, "lstm", build, False) for name, build in recurrent.LSTMS.items()),
         *(_whole_model(x, "images", pretrained.untrained) for x in pretrained.UNTRAINED),
         *(
             Row(f"int{bits}_linear_{tokens}", "narrow", partial(cpu.narrow_layer, bits, tokens))

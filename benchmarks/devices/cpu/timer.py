@@ -32,7 +32,7 @@ from triweld.runtime.cpu import buffers
 LEAST_ROUNDS = 6
 SAMPLING_SECONDS = {"workloads": 3.0, "gemm": 0.6, "memory": 1.5, "bf16": 1.5, "dynamic": 1.5}
 SAMPLING_SECONDS |= {"structured": 3.0, "images": 8.0, "narrow": 3.0, "generate": 0.0}
-SAMPLING_SECONDS |= {"families": 3.0, "models": 10.0, "untuned": 3.0}
+SAMPLING_SECONDS |= {"families": 3.0, "lstm": 1.0, "models": 10.0, "untuned": 3.0}
 THREAD_PASSES = 3  # thread counts alternate in stretches, since idle threads take time to wake
 PROBING_VARIABLE = "TRIWELD_BENCH_PROBES_THE_CPU"  # read by `harness.preload`
 
