@@ -88,6 +88,18 @@ def test_a_saved_program_takes_any_sizes_and_values(native, tmp_path):
         assert_same(run(x), tree_leaves(model(x)), **CLOSE)
 
 
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_a_wide_layer_divides_its_units_among_threads(native, is_checked):
+    model = nn.LSTM(5, 200)
+    program = tw.capture(model, torch.randn(4, 2, 5), sizes=VARYING)
+    assert "for step in range(length + 1):" in tw.explain(program, target="cpu").source
+    module = tw.as_module(program, target="cpu", gpu_tiles=is_checked, **OPTIONS)
+    with tw.checked(is_checked):
+        for shape in [(2, 3)] if is_checked else [(40, 1), (1, 9), (3, 70), (2, 131)]:
+            x = torch.randn(*shape, 5, requires_grad=True)
+            assert_same(with_gradients(module, x), with_gradients(model, x), **CLOSE)
+
+
 def test_the_length_changes_no_op_and_a_step_has_two_recurrences():
     short, long = (tw.capture(nn.LSTM(8, 128), torch.empty(n, 32, 8)) for n in (3, 5000))
     assert len(short) == len(long)

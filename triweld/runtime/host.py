@@ -30,7 +30,7 @@ from triweld.support.formatting import printable
 # The names that a plan may not give to a buffer, a size or a kernel.
 RESERVED = """
     TensorDescriptor arena arena_start arguments complex constants device empty float
-    functions given int is_unshared launch libdevice max min object over run sizes stream
+    functions given int is_unshared launch libdevice max min object over range run sizes step stream
     struct temporary tl torch torch_calls triton without_arena
 """.split()
 
@@ -112,11 +112,15 @@ class TritonHost(_Host):
                 )
                 yield from [f"{step.buffer} = {step.reused or new}", *self._deletion([step.reused])]
             elif isinstance(step, KernelCall):
-                yield self._launch(step)
+                yield from self._launch(step)
             else:
                 yield from self._statements(step)
 
-    def _launch(self, launch: KernelCall) -> str:
+    def _launch(self, launch: KernelCall) -> list[str]:
+        if launch.is_repeated:
+            *integers, steps = launch.integers
+            (line,) = self._launch(launch._replace(integers=(*integers, "step"), is_repeated=False))
+            return [f"for step in range({steps}):", f"    {line}"]
         kernel = self.plan.kernels[launch.kernel]
         names = [*launch.tensors, *(each.buffer for each in launch.descriptors)]
         tensors = list(map(self._viewed, names, (x.type for x in kernel.parameters)))
@@ -129,7 +133,7 @@ class TritonHost(_Host):
             *map(str, launch.integers),
             *(f"{name}={value}" for name, value in {**kernel.blocks, **kernel.options}.items()),
         ]
-        return f"{kernel.name}[({launch.programs},)]({', '.join(arguments)})"
+        return [f"{kernel.name}[({launch.programs},)]({', '.join(arguments)})"]
 
     def _viewed(self, name: str, type: str) -> str:
         """A kernel may take as bytes what its target has no type for."""

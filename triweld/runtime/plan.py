@@ -118,7 +118,10 @@ class Descriptor(NamedTuple):
 
 
 class KernelCall(NamedTuple):
-    """A launch of the kernel at that position. A literal among its `tensors` is a number."""
+    """A launch of the kernel at that position. A literal among its `tensors` is a number.
+
+    If it `is_repeated`, its last integer counts steps. It is launched with each step in that place.
+    """
 
     kernel: int
     programs: Size
@@ -127,6 +130,7 @@ class KernelCall(NamedTuple):
     integers: tuple[Size, ...]
     estimated_seconds: float
     choice: str  # which config it has, and why
+    is_repeated: bool = False
 
 
 class TorchCall(NamedTuple):

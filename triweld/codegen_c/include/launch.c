@@ -12,9 +12,10 @@
 #define OUT_OF_MEMORY -1
 #define MOST_SPINS 1000  // and four times as many yields, before a waiting thread sleeps
 
-// An entry in the table of runtime/runs.py. The first word is the count of programs.
+// An entry in the table of runtime/runs.py. The first word is the count of programs. If the launch
+// is repeated, the last is its count of steps, in place of which the kernel is given each step.
 typedef struct {
-    i64 count, is_serial;
+    i64 count, is_repeated, is_serial;
     char fixed[offsetof(Call, threads)];
     struct { i64 slot, constant; } words[];
 } Launch;
@@ -29,7 +30,7 @@ typedef struct {
     i32 (*thread_number)(void);
     i64 most_words;
     i64 failure;     // a launch's number in the high half, and what its program gave in the low
-    Counter *taken;  // for each share: a launch's number, and how many of its programs have begun
+    Counter *taken;  // for each share: a step's number, and how many of its programs have begun
     Counter done;    // programs, of all the launches
 } Run;
 
@@ -66,7 +67,7 @@ INLINE i64 threads_for(const Launch *launch, const i64 *frame) {
     return MINIMUM(word(launch, frame, 0), most);
 }
 
-// Takes the next of a share's programs in that launch. Gives its place in the share, or -1.
+// Takes the next of a share's programs in that step. Gives its place in the share, or -1.
 static i64 take(Counter *share, i64 number, i64 programs) {
     i64 seen = __atomic_load_n(&share->value, __ATOMIC_RELAXED), first = number << 32, next;
     do {
@@ -88,34 +89,45 @@ static i32 await(Run *run, i64 programs) {
     return 0;
 }
 
-// A thread has the same share of each kernel's programs, and so mostly reads what it wrote itself.
-// Then it helps with the others' shares.
+// A thread has the same share of each step's programs, and so mostly reads what it wrote itself.
+// Then it helps with the others' shares, unless all programs up to `end` are done.
+static i32 take_part(Run *run, const Call *call, char *scratch, i64 own, i64 threads, i64 number,
+                     i64 end) {
+    for (i64 k = own; k < own + threads; k++) {
+        i64 share = k % threads, start = call->programs * share / threads, done = 0, place;
+        i64 size = call->programs * (share + 1) / threads - start;
+        for (i32 failure; (place = take(&run->taken[share], number, size)) >= 0; done++)
+            if ((failure = call->kernel(call, start + place, scratch))) return failure;
+        if (done && __atomic_add_fetch(&run->done.value, done, __ATOMIC_RELEASE) == end) break;
+    }
+    return 0;
+}
+
 static void work(void *shared) {
     Run *run = shared;
-    i64 own = run->thread_number ? run->thread_number() : 0, number = 0, earlier = 0;
+    i64 own = run->thread_number ? run->thread_number() : 0, number = 0;
+    i64 all_steps = 0, all_programs = 0;  // of the launches so far
     Call *call = __builtin_alloca(sizeof(Call) + run->most_words * sizeof(i64));
     for (const Launch *launch = run->first; launch->count; launch = after(launch), number++) {
         i64 programs = word(launch, run->frame, 0), threads = threads_for(launch, run->frame);
-        i64 before = earlier, done = 0, place;
-        earlier += MAXIMUM(programs, 0);
+        i64 steps = launch->is_repeated ? word(launch, run->frame, launch->count - 1) : 1;
+        i64 first_step = all_steps, end = all_programs;
+        all_steps += steps, all_programs += steps * MAXIMUM(programs, 0);
         if (own >= threads) continue;
         memcpy(call, launch->fixed, sizeof launch->fixed);
         call->threads = launch->is_serial ? 1 : run->frame[1], call->programs = programs;
         for (i64 k = 1; k < launch->count; k++) call->arguments[k - 1] = word(launch, run->frame, k);
         char *scratch = scratch_for(call);
         i32 failure = scratch ? 0 : OUT_OF_MEMORY;
-        if (!await(run, before)) return;
-        for (i64 k = own; k < own + threads; k++) {
-            i64 share = k % threads, start = programs * share / threads;
-            i64 size = programs * (share + 1) / threads - start;
-            for (; !failure && (place = take(&run->taken[share], number, size)) >= 0; done++)
-                failure = call->kernel(call, start + place, scratch);
+        for (i64 step = 0; step < steps && !failure; step++) {
+            if (launch->is_repeated) call->arguments[launch->count - 2] = step;
+            if (!await(run, end)) return;
+            failure = take_part(run, call, scratch, own, threads, first_step + step, end += programs);
         }
         if (failure) {
             __atomic_store_n(&run->failure, number << 32 | (u32)failure, __ATOMIC_RELAXED);
             return;
         }
-        if (done) __atomic_fetch_add(&run->done.value, done, __ATOMIC_RELEASE);
     }
 }
 

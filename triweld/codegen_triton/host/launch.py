@@ -131,4 +131,7 @@ class Launch:
             is_narrow = size in self.limited or max(-low - 1, high) <= LARGEST_INT32
             found.append(Parameter("i32" if is_narrow else "i64", known.divisor(size), (low, high)))
         found += [Parameter("i64")] * len(kernel.streams)
-        return found + [Parameter("i32")] * self.is_dependent
+        found += [Parameter("i32")] * self.is_dependent
+        if kernel.steps is not None:
+            found.append(Parameter("i64", bounds=(0, known.largest(kernel.steps))))
+        return found

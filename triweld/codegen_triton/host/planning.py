@@ -135,6 +135,7 @@ class _Planner:
             starts_next = [
                 int(isinstance(following, Launch) and following.may_start_beside(launch))
             ]
+        steps = [] if kernel.steps is None else [kernel.steps]
         return plan.KernelCall(
             kernel=self.kernels.setdefault(repr(launch.source), entry)[0],
             programs=self._sizes([kernel.programs])[0],
@@ -145,9 +146,10 @@ class _Planner:
                 )
                 for tensor, shape, strides, block in kernel.descriptors
             ),
-            integers=self._sizes([*kernel.sizes, *kernel.streams, *starts_next]),
+            integers=self._sizes([*kernel.sizes, *kernel.streams, *starts_next, *steps]),
             estimated_seconds=launch.seconds,
             choice=self.module.choices.get(launch.node, ""),
+            is_repeated=bool(steps),
         )
 
     def _torch_call(self, node: Node) -> plan.TorchCall:

@@ -83,7 +83,7 @@ class KernelCode:
 class Kernel:
     """A Triton function, and what it is launched with.
 
-    Its arguments are `tensors`, `descriptors`, `sizes`, `streams` and `blocks`, in that order.
+    Its arguments are `tensors`, `descriptors`, `sizes`, `streams`, any step, and `blocks`.
     The tensors are the inputs and then the new outputs. Streams are those of random numbers.
     """
 
@@ -96,13 +96,14 @@ class Kernel:
     programs: Size
     descriptors: tuple[Descriptor, ...] = ()
     streams: tuple[int, ...] = ()
+    steps: Size | None = None  # if it is launched for each of so many
 
 
-def pointer_names(body: Program) -> dict[Value, str]:
+def pointer_names(body: Program, stem: str = "out") -> dict[Value, str]:
     """Each tensor's parameter. An output that overwrites an input shares that input's."""
     fresh = [value for value in body.outputs if overwritten(value) is None]
     names: dict[Value, str] = {value: f"in{k}" for k, value in enumerate(body.inputs)}
-    names |= {value: f"out{k}" for k, value in enumerate(fresh)}
+    names |= {value: f"{stem}{k}" for k, value in enumerate(fresh)}
     return names | {v: names[old] for v in body.outputs if (old := overwritten(v)) is not None}
 
 
@@ -111,12 +112,15 @@ def passed_tensors(pointers: Mapping[Value, str]) -> dict[Value, str]:
 
 
 def generate_kernel(schedule: Schedule, program_id: str = PROGRAM_ID) -> Kernel:
-    writer = Writer(schedule, program_id, pointer_names(schedule.body))
-    tensors, config, nest = passed_tensors(writer.pointers), schedule.config, schedule.nest
+    config, nest = schedule.config, schedule.nest
+    # The checked mode expects one launch to fill each tensor whose name starts with `out`.
+    pointers = pointer_names(schedule.body, "inout" if config.stepwise else "out")
+    writer, tensors = Writer(schedule, program_id, pointers), passed_tensors(pointers)
     EMITTERS[type(nest)](writer, nest)
     blocks = {block_name(loop): block for loop, block in config.blocks.items()}
     parameters = (*tensors.values(), *writer.descriptors.values(), *writer.sizes.values())
-    parameters += (*writer.streams.values(), *(f"{name}: tl.constexpr" for name in blocks))
+    parameters += (*writer.streams.values(), *["step"] * config.stepwise)
+    parameters += tuple(f"{name}: tl.constexpr" for name in blocks)
     options = {
         "num_warps": config.warps,
         "num_stages": config.stages,
@@ -140,6 +144,7 @@ def generate_kernel(schedule: Schedule, program_id: str = PROGRAM_ID) -> Kernel:
         programs=schedule.programs,
         descriptors=tuple(writer.descriptors),
         streams=tuple(writer.streams),
+        steps=nest.extents["g"] + 1 if config.stepwise else None,
     )
 
 

@@ -50,15 +50,32 @@ def emit_recurrence(writer: Writer, nest: RecurrenceNest) -> None:
         rows = {y: new if y in states else t for y in node.results}
         store(rows, [emitter.value(y, ()) for y in cell.outputs])
 
-    batch, first = writer.end(nest.extents["m"]), dict.fromkeys(states, length * int(reverse))
-    writer.write(f"share = ({batch} - 1) // tl.num_programs(0) + 1")
-    writer.write(f"first = {writer.program_id} * share")
-    writer.write(f"last = tl.minimum(first + share, {batch})")
+    def start() -> None:
+        store(dict.fromkeys(states, length * int(reverse)), loaded(operands[: len(states)]))
+
+    if not writer.schedule.config.stepwise:
+        _share_rows(writer, writer.program_id, "tl.num_programs(0)")
+        writer.loop("n", start)
+        with writer.steps(writer.end(length)):
+            writer.write("tl.debug_barrier()", COUNTER)
+            writer.loop("n", step)
+        return
+    writer.write(f"blocks = {writer.count_blocks('n')}")
+    _share_rows(writer, f"{writer.program_id} // blocks", "(tl.num_programs(0) // blocks)")
+    writer.start_variable("n", f"{writer.program_id} % blocks * N_BLOCK")
+    writer.write(f"g = tl.cast(step - 1, {triton_type(writer.index_dtype)})")
+    for header, body in ("if step == 0", start), ("if step > 0", step):
+        with writer.scope(header, TILE | COUNTER):
+            body()
+
+
+def _share_rows(writer: Writer, share: str, shares: str) -> None:
+    """Start `m` at one of so many equal shares of the batch."""
+    batch = writer.end(writer.extents["m"])
+    writer.write(f"height = ({batch} - 1) // {shares} + 1")
+    writer.write(f"first = {share} * height")
+    writer.write(f"last = tl.minimum(first + height, {batch})")
     writer.start_variable("m", "first", end="last")
-    writer.loop("n", lambda: store(first, loaded(operands[: len(states)])))
-    with writer.steps(writer.end(length)):
-        writer.write("tl.debug_barrier()", COUNTER)
-        writer.loop("n", step)
 
 
 def _products(reader: Emitter, nest: RecurrenceNest, row: Size) -> list[Term]:

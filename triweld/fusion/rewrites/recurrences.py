@@ -31,7 +31,11 @@ def group_recurrences(program: Program, context: PassContext) -> Program:
         (weight, *operands), units, cpu = node.operands, node.attrs["units"], model.target
         depth, columns = weight.shape
         gates = transpose(reshaped(weight, (depth, columns // units, units)), order=(1, 0, 2))
-        gates = in_panels(gates, cpu, model) if isinstance(cpu, CpuTarget) else materialize(gates)
+        if isinstance(cpu, CpuTarget):  # all the gates of some units then lie together
+            stacked = in_panels(reshaped(gates, (columns // units * depth, units)), cpu, model)
+            gates = reshaped(stacked, gates.shape)
+        else:
+            gates = materialize(gates)
         weight = reshaped(transpose(gates, order=(1, 0, 2)), weight.shape)
         return node.with_operands([weight, *operands]).results
 

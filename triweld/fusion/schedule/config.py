@@ -24,6 +24,7 @@ class KernelConfig:
     peeled: bool = False  # the main loop is written twice, once without masks for whole blocks
     most_registers: int | None = None  # of a thread. A GEMM's lets two programs run at once.
     unrolled: int = 1  # the steps of the main loop whose loads are fetched together
+    stepwise: bool = False  # a recurrence is launched for each step, and so divides its units
     may_spill: bool = field(default=False, compare=False)
 
     @property
@@ -36,6 +37,7 @@ class KernelConfig:
         flags = {"TMA": self.tma, "persistent": self.persistent, "subtiled": self.subtiled}
         if "k" in self.blocks:
             flags |= {"peeled": self.peeled, "two at once": bool(self.most_registers)}
+            flags |= {"stepwise": self.stepwise}
         sizes = "x".join(map(str, self.blocks.values()))
         on_a_gpu = [f"{self.warps} warps", f"{self.stages} stages"] if self.warps else []
         return ", ".join([sizes, *on_a_gpu, *(name for name in flags if flags[name])])

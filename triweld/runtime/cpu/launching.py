@@ -33,7 +33,7 @@ def launchers_of(
     heads = [_head(binary, shared) for binary in binaries]
 
     def launcher_of(run: Run) -> Callable[..., None]:
-        table = run.table(lambda launch: heads[launch.kernel])
+        table = run.table(lambda launch: [launch.is_repeated, *heads[launch.kernel]])
         pack = struct.Struct(f"8x{len(run.frame)}q").pack
 
         def launcher(*frame: int) -> None:
