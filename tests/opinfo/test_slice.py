@@ -51,7 +51,7 @@ def test_convolutions_are_kernels_with_right_gradients(name, native):
     [
         ("cos", "kernels"),
         ("multinomial", "library"),
-        ("linalg.det", "fallback"),
+        ("linalg.svd", "fallback"),
         ("nonzero", "eager"),
     ],
 )

@@ -42,6 +42,69 @@ def test_special_functions_agree_with_eager(engine):
         assert_same(got[k][is_normal], want[k][is_normal], rtol=2e-6, atol=0)
 
 
+def test_bessel_functions_are_close_to_fp64(native):
+    def function(x):
+        kinds = "bessel_j", "bessel_y", "modified_bessel_k", "scaled_modified_bessel_k"
+        return [getattr(special, f"{kind}{n}")(x) for kind in kinds for n in (0, 1)]
+
+    x = hard_numbers()
+    got, want = compiled(function)(x), [y.float() for y in function(x.double())]
+    assert_same(got[:4], want[:4], rtol=1e-6, atol=1e-6)
+    assert_same(got[4:], want[4:], rtol=1e-6, atol=1e-38)
+
+
+def test_ldexp_and_nextafter_are_exact(native):
+    def function(x, goals, exponents):
+        return x.nextafter(goals), x.expand(-1, 6).ldexp(exponents)
+
+    x = hard_numbers()[:, None]
+    goals = torch.tensor([0.0, -0.0, 1, math.inf, -math.inf, math.nan], device=DEVICE)
+    args = x, goals, torch.tensor([-(2**30), -260, -127, 0, 200, 2**30], device=DEVICE)
+    for got, want in zip(compiled(function)(*args), function(*args)):
+        assert_same(got, want, rtol=0, atol=0)
+        assert_same(got.signbit() & (got == 0), want.signbit() & (want == 0))
+
+
+@pytest.mark.parametrize(("mode", "size"), [("bilinear", (13, 30)), ("bicubic", (19, 11))])
+@pytest.mark.sampled(1)
+def test_antialiasing_spreads_an_infinity_no_further_than_eager(mode, size, native):
+    def function(x):
+        return F.interpolate(x, size, mode=mode, antialias=True)
+
+    x = sample(2, 3, 19, 17)
+    x[0, 0, 9, 8], x[1, 1, 0, 16] = math.inf, math.nan
+    assert_same(compiled(function)(x), function(x))
+
+
+def test_masks_place_rows_and_are_searched(native):
+    def function(x, row):
+        y, mask = x.clone(), x[..., 0] > 0
+        y[mask] = row
+        y[:, mask[0]] = row * x[:, :1]
+        return y, mask.nonzero_static(size=3), mask.nonzero_static(size=40, fill_value=9)
+
+    args = sample(4, 9, 5), sample(5)
+    assert_same(compiled(function)(*args), function(*args))
+
+
+def test_distances_of_points_pass_a_nan_on(native):
+    def function(x):
+        return F.pdist(x), F.pdist(x, 0), torch.cdist(x, x, 0)
+
+    x = sample(37, 3).round()
+    x[5, 1] = math.nan
+    assert_same(compiled(function)(x), function(x))
+
+
+def test_rrelu_trains_with_the_slopes_that_it_drew(native):
+    x = sample(1000, grad=True)
+    y = compiled(lambda x: F.rrelu(x, 0.1, 0.3, training=True))(x)
+    (slopes,) = torch.autograd.grad(y.sum(), x)
+    assert_same(y, x * slopes)
+    assert (slopes[x > 0] == 1).all()
+    assert 0.1 <= slopes[x < 0].min() < 0.11 and 0.29 < slopes[x < 0].max() <= 0.3
+
+
 def test_trigamma_frexp_and_angle_agree_with_eager(native):
     def function(x):
         return *x.frexp(), x.angle(), x.clamp(min=-12).polygamma(1)

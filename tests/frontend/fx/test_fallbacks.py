@@ -64,7 +64,7 @@ def loop(x):
 def special(x):
     return (
         torch.special.airy_ai(x + 1)
-        * torch.linalg.inv(x[:, :4] + 9 * torch.eye(4, device=x.device)).sum()
+        * torch.linalg.pinv(x[:, :4] + 9 * torch.eye(4, device=x.device)).sum()
     )
 
 
@@ -76,7 +76,7 @@ CASES = {
     spectrum: "asinh",
     branch: "cond",
     loop: "while_loop",
-    special: "inv",
+    special: "pinv",
 }
 
 

@@ -13,6 +13,7 @@ with needing(torch):  # the table names private operators too
         experts,
         indexing,
         layers,
+        matrices,
         pooling,
         randomness,
         recurrent,

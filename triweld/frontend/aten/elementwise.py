@@ -135,6 +135,28 @@ def frexp(outs: Types, x: Value) -> list[Value]:
     return [p.bitcast(bits - (exponent << 52)), exponent]
 
 
+@lowers(aten.ldexp.Tensor)
+def ldexp(out: TensorType, x: Value, exponent: Value) -> Value:
+    """An integer exponent scales a float exactly, even where its power of two would overflow."""
+    x, exponent = broadcastable(x, out.shape), broadcastable(exponent, out.shape)
+    if exponent.dtype == out.dtype:
+        return x * p.exp2(exponent)
+    if exponent.dtype.is_floating_point or x.dtype != out.dtype or x.dtype == torch.float64:
+        raise Decline
+    biased = a.clip(p.converted(exponent, torch.int64), -512, 512) + 1023
+    return p.converted(p.converted(x, torch.float64) * p.bitcast(biased << 52), torch.float32)
+
+
+@lowers(aten.nextafter.default)
+def nextafter(out: TensorType, x: Value, goal: Value) -> Value:
+    if out.dtype not in (torch.float32, torch.float64):
+        raise Decline
+    x, goal = (p.converted(broadcastable(y, out.shape), out.dtype) for y in (x, goal))
+    bits = p.bitcast(p.select(p.equal(x, 0), p.copysign(x, goal), x))
+    stepped = p.bitcast(p.select(p.equal(goal > x, bits >= 0), bits + 1, bits - 1))
+    return p.select((x < goal) | (x > goal), stepped, p.select(a.is_nan(x), x, goal))
+
+
 @lowers(aten.round.decimals)
 def round_decimals(out: TensorType, x: Value, decimals: int) -> Value:
     x, scale = p.widen(x), 10.0 ** abs(decimals)

@@ -6,22 +6,33 @@ from typing import Any
 
 import torch
 
+from triweld.frontend.aten.creation import filled
 from triweld.frontend.aten.scatters import reduce_at
 from triweld.frontend.aten.table import Decline, aten, broadcastable, lowers, wide
 from triweld.frontend.aten.views import reshape
 from triweld.graph.nodes import Value, as_value, promoted_dtype
 from triweld.graph.ops import shaping
-from triweld.graph.ops.creation import fill_constant, filled_like
+from triweld.graph.ops.creation import fill_constant, filled_like, iota
 from triweld.graph.ops.lookup import put, put_add, take
-from triweld.graph.ops.pointwise import converted, equal, maximum, minimum, select, widen
+from triweld.graph.ops.pointwise import (
+    converted,
+    equal,
+    fmod,
+    maximum,
+    minimum,
+    quotient,
+    select,
+    widen,
+)
 from triweld.graph.ops.reductions import cumsum, positions, reduce_sum
 from triweld.graph.ops.statistics import reduce_any
-from triweld.graph.ops.views import expanded, narrow, reshaped, with_an_axis
+from triweld.graph.ops.views import concat, expanded, narrow, reshaped, with_an_axis
 from triweld.graph.symbolic.expressions import Size, at_most, product
 from triweld.graph.types import TensorType
 
 _MASKS = (torch.bool, torch.uint8)
 _MOST_COMPARISONS = 1024  # for each element of `isin`; beyond that, sorting is faster
+_MOST_SEARCHES = 1024  # in `nonzero_static`; beyond that, torch's one pass is faster
 
 
 @lowers(aten.embedding.default)
@@ -64,12 +75,16 @@ def index_put(
 ) -> Value:
     new = converted(new, x.dtype)
     *skipped, last = indices
-    is_one_fill = new.type.numel == 1 and all(i is None for i in skipped)
-    if is_one_fill and last is not None and last.dtype in _MASKS:
-        trailing = (1,) * (x.rank - len(skipped) - last.rank)
-        mask = reshaped(converted(last, torch.bool), last.shape + trailing)
-        new = reshaped(new, ())
-        return select(broadcastable(mask, x.shape), x + new if accumulate else new, x)
+    if last is not None and last.dtype in _MASKS and all(i is None for i in skipped):
+        axis, after = len(skipped), x.rank - len(skipped) - last.rank
+        sizes = ((1,) * (x.rank + 1) + new.shape)[-(axis + 1 + after) :]
+        shape = sizes[:axis] + (1,) * last.rank + sizes[axis + 1 :]
+        fits = all(n in (1, size) for n, size in zip(shape, x.shape))
+        if not fits or product(shape) != new.type.numel:  # it differs among the mask's places
+            raise Decline
+        mask = reshaped(converted(last, torch.bool), last.shape + (1,) * after)
+        mask, new = broadcastable(mask, x.shape), reshaped(new, shape)
+        return select(mask, x + new if accumulate else new, x)
     places, shape = _positions(x, indices)
     new = expanded(
         broadcastable(reshaped(new, new.shape[max(new.rank - len(shape), 0) :]), shape), shape
@@ -217,3 +232,17 @@ def searchsorted(out: TensorType, rows: Value, x: Any, sorter: Any = None, **opt
         is_left = (pivot > x if is_right else pivot >= x) | equal(low, high)
         low, high = select(is_left, low, middle + 1), select(is_left, middle, high)
     return low
+
+
+@lowers(aten.nonzero_static.default)
+def nonzero_static(out: TensorType, x: Value, size: Size, fill_value: int = -1) -> Value:
+    """Each place is found by a search in the running count of nonzero elements."""
+    if 0 in (out.numel, length := x.type.numel):
+        return filled(out, fill_value)
+    if not at_most(size, _MOST_SEARCHES):
+        raise Decline
+    counts = cumsum(reshaped(converted(x, torch.bool), (length,)), axis=0)
+    ranks = reshaped(iota(size=size), (size, 1))
+    found = searchsorted(ranks.type, counts, ranks, right=True)
+    places = (fmod(quotient(found, product(x.shape[k + 1 :])), n) for k, n in enumerate(x.shape))
+    return select(found < length, concat(*places, axis=1), fill_value)

@@ -1,13 +1,14 @@
-"""The linear modes of `interpolate`, as weighted sums.
+"""The linear and the antialiased modes of `interpolate`, as weighted sums.
 
-torch traces them as `a + (b - a) * t`, which is NaN beside an infinity. It does so before any table
-of decompositions is consulted, so the calls themselves are replaced.
+torch traces the linear ones as `a + (b - a) * t`, which is NaN beside an infinity. It does so
+before any table of decompositions is consulted, so the calls themselves are replaced.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,9 @@ from torch import Tensor
 
 from triweld.frontend.aten.table import aten
 from triweld.graph.types import widened
+from triweld.support.compat.of_torch import suggest_memory_format
 
+_MOST_TAPS = 32  # along one axis, to bound the code
 _LINEAR_MODES = "linear", "bilinear", "trilinear"
 _LINEAR_OPS = (
     aten.upsample_linear1d.vec,
@@ -80,3 +83,49 @@ def _taps(
     left = place.long().clamp(max=size - 1)
     weight = (place - left).clamp(0, 1)
     return [(left, 1 - weight), ((left + is_resampled).clamp(max=size - 1), weight)]
+
+
+def antialiased(
+    radius: int, x: Tensor, lengths: Sequence[Any], align_corners: bool, *factors: float | None
+) -> Any:
+    """Bilinear (of `radius` 1) or bicubic (2) resampling, with a filter as wide as the step."""
+    is_fixed = all(isinstance(n, int) for n in (*x.shape[2:], *lengths))
+    if not (is_fixed and x.is_floating_point()) or x.numel() == 0:
+        return NotImplemented
+    steps = {
+        axis: (size - 1) / (length - 1 or math.inf) if align_corners else 1 / (f or length / size)
+        for axis, size, length, f in zip((2, 3), x.shape[2:], lengths, (*factors, None, None))
+        if size != length or not x.is_cpu
+    }
+    if 2 * radius * max(steps.values(), default=0) >= _MOST_TAPS:
+        return NotImplemented
+    y = x.to(widened(x.dtype))
+    for axis, step in steps.items():
+        y = _filtered(y, axis, lengths[axis - 2], step, radius)
+    return y.to(x.dtype).clone(memory_format=suggest_memory_format(x))
+
+
+def _filtered(x: Tensor, axis: int, length: int, step: float, radius: int) -> Tensor:
+    """`x` resampled along one axis. The taps are written out, so the kernel is pointwise."""
+    width, trailing = max(step, 1), [1] * (x.ndim - 1 - axis)
+    centres = (torch.arange(length, device=x.device).to(x.dtype).view(-1, *trailing) + 0.5) * step
+    start, end = (
+        (centres + side * radius * width + 0.5).long().clamp(0, x.shape[axis]) for side in (-1, 1)
+    )
+    taps = torch.arange(int(2 * radius * width) + 1, device=x.device).view(-1, 1, *trailing)
+    is_inside = (places := start + taps) < end
+    weights = _filter(radius, ((places - centres + 0.5) / width).abs()).where(is_inside, 0)
+    weights = weights / (total := weights.sum(0)).where(total != 0, 1)
+    terms = (
+        (x.index_select(axis, at.flatten()) * weight).where(counts, 0)
+        for at, weight, counts in zip(places.minimum(end - 1), weights, is_inside)
+    )
+    return functools.reduce(torch.add, terms)
+
+
+def _filter(radius: int, t: Tensor) -> Tensor:
+    """A triangle, or Keys's cubic with a = -0.5, at distances from the centre."""
+    if radius == 1:
+        return (1 - t).clamp(min=0)
+    outer = (((t - 5) * t + 8) * t - 4) * -0.5
+    return torch.where(t < 1, (1.5 * t - 2.5) * t * t + 1, torch.where(t < 2, outer, 0))

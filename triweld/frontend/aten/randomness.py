@@ -139,6 +139,7 @@ class RandomDecompositions:
             ),
             aten.multinomial.default: self._multinomial,
             aten.native_dropout.default: self._dropout,
+            aten.rrelu_with_noise_functional.default: self._rrelu,
             aten.bernoulli.default: self._bernoulli,
             aten.bernoulli.p: self._bernoulli,
             aten.bernoulli.Tensor: self._bernoulli,
@@ -226,6 +227,23 @@ class RandomDecompositions:
         chosen = winners((shares.sum(-1) * _checked(peaks.squeeze(-1))).unsqueeze(-2))
         index = chosen.unsqueeze(-1).expand(*chosen.shape, _BLOCK)
         return chosen * _BLOCK + winners(_relative(blocks.gather(-2, index))[0])
+
+    def _rrelu(
+        self,
+        x: torch.Tensor,
+        noise: torch.Tensor,
+        lower: float = 1 / 8,
+        upper: float = 1 / 3,
+        training: bool = False,
+        generator: Any = None,
+    ) -> Any:
+        if generator is not None or not (_is_drawable(x.dtype) and lower <= upper):
+            return NotImplemented
+        if not training:
+            return F.leaky_relu(x, (lower + upper) / 2).contiguous(), noise.clone()
+        slopes = self._draw(uniform, x, widened(x.dtype)) * (upper - lower) + lower
+        slopes = torch.where(x <= 0, slopes.to(x.dtype), 1)
+        return (x * slopes).contiguous(), aten.copy(noise, slopes)
 
     def _dropout(
         self, x: torch.Tensor, p: float, train: bool | None

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from triweld.frontend.aten.grid_sample import grid_sample
+from triweld.frontend.aten.interpolation import antialiased
 from triweld.frontend.aten.reductions import norm_statistics
 from triweld.frontend.aten.table import Decomposition, aten
 from triweld.graph.symbolic.indexing import other_axes
@@ -31,10 +32,13 @@ REWRITES: dict[Any, Decomposition] = {
     aten.grid_sampler_3d.default: lambda x, grid, mode, *rest: (
         grid_sample(x, grid, mode, *rest) if mode < 2 else NotImplemented  # eager has no tricubic
     ),
+    aten._upsample_bilinear2d_aa.default: functools.partial(antialiased, 1),
+    aten._upsample_bicubic2d_aa.default: functools.partial(antialiased, 2),
     aten.cudnn_grid_sampler.default: lambda x, grid: grid_sample(x, grid, 0, 0, True),
 }
 _NONE, _MEAN = 0, 1  # a loss's `reduction`
 _LARGEST_PRODUCT = 2**24  # elements, of two of the operands of `bilinear`
+_MOST_COORDINATES = 7
 _SUMS = (aten.add.Tensor, aten.sub.Tensor)
 _WHOLE_QUOTIENTS = (aten.floor_divide.default, aten.div.Tensor_mode)
 
@@ -249,7 +253,33 @@ def distances(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Any:
     differences = x.unsqueeze(-2) - y.unsqueeze(-3)
     if differences.numel() == 0:  # some norms refuse an empty tensor
         return x.new_zeros(differences.shape[:-1])
+    if p == 0:  # unlike the norm, it passes a NaN on
+        return differences.abs().ceil().clamp(max=1).sum(-1).contiguous()
     return torch.linalg.vector_norm(differences, p, dim=-1).contiguous()
+
+
+@_rewrites(aten._pdist_forward.default)
+def pairwise_distances(x: Tensor, p: float = 2) -> Any:
+    """`pdist` of points in a few dimensions. With more, torch's own fills its vectors, and wins."""
+    is_narrow = statically_known_true(x.shape[1] <= _MOST_COORDINATES)
+    if not is_narrow or x.numel() == 0 or x.dtype in HALF_FLOATS:
+        return NotImplemented
+    n, j = x.shape[0], torch.arange(x.shape[0], device=x.device)
+    i = j[:, None]
+    # The pairs that are left out all write 0 into a spare element in front.
+    places = torch.where(i < j, (i * (2 * n - i - 3) >> 1) + j, 0)
+    upper = torch.where(i < j, distances(x, x, p, None), 0)
+    return x.new_zeros(n * (n - 1) // 2 + 1).index_put([places], upper)[1:].clone()
+
+
+def _of_the_transpose(op: Any, a: Tensor) -> Any:
+    """Eager factors the transpose of a contiguous matrix, and its backward counts on that."""
+    is_transposed = a.is_contiguous() and not (a.is_complex() or a.mT.is_contiguous())
+    return op(a.mT) if is_transposed else NotImplemented
+
+
+for _op in (aten._linalg_det.default, aten._linalg_slogdet.default):
+    REWRITES[_op] = functools.partial(_of_the_transpose, _op)
 
 
 @_rewrites(aten._trilinear.default)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 
 import torch
+from numpy import euler_gamma
 from numpy.polynomial import Polynomial
 
 from triweld.frontend.aten.table import Decline, aten, lowers, wide
@@ -30,6 +31,23 @@ _ERFCX = """2.5 0.63241905 -0.061178766 -0.049509212 0.0788225 -0.051509686 0.01
 _NDTRI = """6 1.2221452 0.23356335 -0.029291505 -0.12965088 0.19198576 0.0009870407 -0.16859123
     -0.035478555 0.22044331 0.04798287 -0.19706856 -0.06619841 0.13912204 0.039098643 -0.06048822
     -0.01032899 0.015032412"""
+# For orders 0 and 1, and x = t + 1: Hankel's P(x) and x Q(x), and K(x) exp(x) x^0.5.
+_HANKEL_P = (
+    """2 0.99315506 0.016332567 -0.012344211 0.0031601745 -0.0004493934 0.000205382 -6.6299865e-05
+    6.778576e-06""",
+    """1.5 1.0163449 -0.035119865 0.020638088 -0.0016595279 0.00012306141 -0.00026509198
+    -7.008599e-05 -3.960971e-06 1.2427135e-05""",
+)
+_HANKEL_Q = (
+    """2.5 -0.12003852 -0.012094001 0.009358564 -0.002257983 6.0559276e-05 -7.1195514e-05
+    4.0004856e-05 1.5986436e-06""",
+    """2 0.36575195 0.020763835 -0.013236648 0.001339996 0.00016844447 0.00021818509 -8.7015803e-07
+    -8.9727354e-07""",
+)
+_SCALED_K = (
+    "1.5 1.2009519 0.05352518 -0.002072218 0.0008582576 1.063731e-06 4.201667e-05 7.810655e-06",
+    "1.5 1.4233007 -0.186935 0.020845892 -0.004319054 0.00057598297 -0.00016547773 1.11869895e-05",
+)
 _BERNOULLI = 1 / 12, -1 / 720, 1 / 30240, -1 / 1209600  # B(2k) / (2k)!
 _HIGHEST_POLYGAMMA = 8  # rounding errors grow with the order
 
@@ -52,6 +70,40 @@ def _i0e(x: Value) -> Value:
 def _i1e(x: Value) -> Value:
     shifted = abs(x) + 1.5
     return select(is_inf(x), 0.0, x / shifted * _fit(abs(x), _I1E) / p.sqrt(shifted))
+
+
+def _bessel_series(x: Value, n: int, sign: int) -> tuple[Value, Value]:
+    """For `x` up to 1: J and Y π/2 if `sign` is -1, and otherwise I and ±K. `n` is 0 or 1."""
+    terms = [1 / (math.factorial(k) * math.factorial(k + n)) for k in range(6)]
+    harmonic = [sum(1 / j for j in range(1, k + 1)) for k in range(7)]
+    weighted = [c * (harmonic[k] + harmonic[k + n]) / 2 for k, c in enumerate(terms)]
+    first, rest = (_polynomial(x * x * (sign / 4), c) * (x / 2) ** n for c in (terms, weighted))
+    second = (p.log(x) + (euler_gamma - math.log(2))) * first - rest
+    return first, select(equal(x, 0), sign * math.inf, second + sign / x) if n else second
+
+
+def _bessel_far(x: Value, n: int, is_y: bool) -> Value:
+    """Hankel's form of J or Y. The phase is turned after the sine, which keeps its precision."""
+    cosine, sine = p.sin(x) + p.cos(x), p.sin(x) - p.cos(x)
+    for _ in range(n + is_y):
+        cosine, sine = sine, -cosine
+    wave = _fit(x - 1, _HANKEL_P[n]) * cosine - _fit(x - 1, _HANKEL_Q[n]) / x * sine
+    return wave * p.rsqrt(x) * math.pi**-0.5
+
+
+def _bessel_j(n: int, x: Value) -> Value:
+    y = select(abs(x) > 1, _bessel_far(abs(x), n, False), _bessel_series(abs(x), n, -1)[0])
+    return select(x < 0, -y, y) if n else y
+
+
+def _bessel_y(n: int, x: Value) -> Value:
+    return select(x > 1, _bessel_far(x, n, True), _bessel_series(x, n, -1)[1] * (2 / math.pi))
+
+
+def _bessel_k(n: int, x: Value, scaled: bool = False) -> Value:
+    far, near = _fit(x - 1, _SCALED_K[n]) * p.rsqrt(x), _bessel_series(x, n, 1)[1] * (2 * n - 1)
+    far, near = (far, near * p.exp(x)) if scaled else (far * p.exp(-x), near)
+    return select(x > 1, far, near)
 
 
 def _erfcx(x: Value) -> Value:
@@ -123,5 +175,12 @@ _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
         is_inf(x), 0.0, select(equal(x, 0), 1.0, p.sin(x) / x)
     ),
 }
+for _n in (0, 1):
+    _FUNCTIONS |= {
+        f"special_bessel_j{_n}": functools.partial(_bessel_j, _n),
+        f"special_bessel_y{_n}": functools.partial(_bessel_y, _n),
+        f"special_modified_bessel_k{_n}": functools.partial(_bessel_k, _n),
+        f"special_scaled_modified_bessel_k{_n}": functools.partial(_bessel_k, _n, scaled=True),
+    }
 for _names, _function in _FUNCTIONS.items():
     lowers(*(getattr(aten, x) for x in _names.split()))(functools.partial(_in_fp32, _function))
