@@ -100,6 +100,16 @@ def test_a_wide_layer_divides_its_units_among_threads(native, is_checked):
             assert_same(with_gradients(module, x), with_gradients(model, x), **CLOSE)
 
 
+def test_the_directions_of_a_small_batch_share_a_launch(native):
+    model, x = nn.GRU(5, 7, bidirectional=True), torch.randn(6, 1, 5)
+    program = tw.capture(model, torch.randn(4, 2, 5), sizes=VARYING)
+    assert not recurrences(tw.explain(program, x, target="cpu"))
+    assert len(recurrences(tw.explain(program, torch.randn(6, 2, 5), target="cpu"))) == 2
+    run = tw.compile(program, **OPTIONS)
+    for given in x, torch.randn(2, 67, 5):
+        assert_same(run(given), model(given), **CLOSE)
+
+
 def test_the_length_changes_no_op_and_a_step_has_two_recurrences():
     short, long = (tw.capture(nn.LSTM(8, 128), torch.empty(n, 32, 8)) for n in (3, 5000))
     assert len(short) == len(long)

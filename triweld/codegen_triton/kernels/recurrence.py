@@ -53,15 +53,16 @@ def emit_recurrence(writer: Writer, nest: RecurrenceNest) -> None:
     def start() -> None:
         store(dict.fromkeys(states, length * int(reverse)), loaded(operands[: len(states)]))
 
+    programs = f"({writer.index(writer.schedule.programs).code})"
     if not writer.schedule.config.stepwise:
-        _share_rows(writer, writer.program_id, "tl.num_programs(0)")
+        _share_rows(writer, writer.program_id, programs)
         writer.loop("n", start)
         with writer.steps(writer.end(length)):
             writer.write("tl.debug_barrier()", COUNTER)
             writer.loop("n", step)
         return
     writer.write(f"blocks = {writer.count_blocks('n')}")
-    _share_rows(writer, f"{writer.program_id} // blocks", "(tl.num_programs(0) // blocks)")
+    _share_rows(writer, f"{writer.program_id} // blocks", f"({programs} // blocks)")
     writer.start_variable("n", f"{writer.program_id} % blocks * N_BLOCK")
     writer.write(f"g = tl.cast(step - 1, {triton_type(writer.index_dtype)})")
     for header, body in ("if step == 0", start), ("if step > 0", step):

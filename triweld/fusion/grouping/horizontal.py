@@ -9,13 +9,16 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from typing import cast
 
 from triweld.fusion.grouping.specify import specify_kernels
 from triweld.fusion.limits import MOST_KERNELS_IN_A_LAUNCH, MOST_TRACKED, TINY_KERNELS_FOR_ONE
 from triweld.fusion.loops.nest import NotOneKernel
-from triweld.fusion.loops.spec import make_kernel
+from triweld.fusion.loops.recurrence import RecurrenceNest
+from triweld.fusion.loops.spec import make_kernel, nest_of
 from triweld.fusion.memory.layout import overwritten
 from triweld.fusion.settings import FusionSettings
+from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.target import Target
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Node, Value
@@ -135,6 +138,10 @@ def _sweeps_over_inputs(program: Program, model: TimeModel) -> set[Node]:
 
 def _may_join(node: Node, model: TimeModel) -> bool:
     spec, target, tensors = spec_of(node), model.target, (*node.operands, *node.results)
+    if spec and spec.kind == "recurrence" and isinstance(target, CpuTarget):
+        nest = cast(RecurrenceNest, nest_of(node))  # its other direction can take the idle threads
+        rows = model.guess(nest.extents["m"])
+        return 0 < 2 * rows <= target.multiprocessors and not nest.has_a_large_weight
     if spec is None or spec.kind not in _SMALL_KINDS:
         return False
     puts = [x for x in node.attrs["body"] if x.op is put]

@@ -14,8 +14,12 @@ from triweld.graph.ops.creation import fill_constant
 from triweld.graph.ops.views import is_plain_view, look_through_views
 from triweld.graph.program import Program
 from triweld.graph.recurrence import member_counts, recurrence
-from triweld.graph.symbolic.expressions import Size
+from triweld.graph.symbolic.expressions import Size, at_most
 from triweld.graph.symbolic.indexing import Axes, Index
+
+LARGEST_UNDIVIDED = (
+    512 << 10
+)  # bytes of weight. For less, threads would mostly wait for each other.
 
 
 class RecurrenceNest(LoopNest):
@@ -38,6 +42,12 @@ class RecurrenceNest(LoopNest):
     @property
     def grid(self) -> frozenset[str]:
         return frozenset("m")
+
+    @property
+    def has_a_large_weight(self) -> bool:
+        """Whether a CPU's threads gain by dividing the units."""
+        weight = self.anchor.operands[0]
+        return not at_most(weight.type.numel * weight.dtype.itemsize, LARGEST_UNDIVIDED)
 
     def members(self, x: Value, *leading: Size) -> list[Index]:
         """The index of each member of a tensor."""

@@ -17,7 +17,6 @@ from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.symbolic.expressions import Size, ceil_divide, larger, smaller
 
-LARGEST_UNDIVIDED = 512 << 10  # bytes of weight; half of less is read before threads have met
 FEW_ROWS, MANY_ROWS = 4, 32  # of a thread. Fewer than the first take no less time.
 
 
@@ -56,7 +55,7 @@ class RecurrenceScheduler(Scheduler[RecurrenceNest]):
 
     def _cpu_configs(self, cpu: CpuTarget) -> list[KernelConfig]:
         whole, threads = [self._config(64, n, 1024) for n in (256, 64, 1024)], cpu.multiprocessors
-        if threads == 1 or self.model.bytes(self.nest.anchor.operands[0]) <= LARGEST_UNDIVIDED:
+        if threads == 1 or not self.nest.has_a_large_weight:
             return whole
         n = next((n for n in (256, 128) if self.extents["n"] % (n * threads) == 0), 64)
         return [dataclasses.replace(self._config(64, n, 1024), stepwise=True), *whole]
