@@ -94,7 +94,8 @@ static void by_panels(const Product *p, Packing *packing) {
     const i32 is_stored = p->panel_stride != 0, is_few = p->rows <= FEW_ROWS;
     const i32 is_narrow = REAL_BITS == 32 && p->right_held != WIDE;
     const i32 is_swept = is_few && p->right.column_stride == 1 && !is_stored;
-    const i32 is_deep = is_stored && !is_few && !is_narrow && p->left.column_stride == 1;
+    const i32 needs_l1 = is_few && p->rows > ROWS;  // for a second or third block of rows
+    const i32 is_deep = is_stored && !needs_l1 && !is_narrow && p->left.column_stride == 1;
     const i32 slice = is_swept ? SWEPT_DEPTH : even_slice(p->depth, is_deep ? STORED_DEPTH : DEPTH);
     // Such rows compete for a few sets of the cache.
     const i32 is_crowded = p->left.row_stride * REAL_BYTES % 2048 == 0 && p->columns > 2 * PANEL;
