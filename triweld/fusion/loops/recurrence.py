@@ -1,6 +1,7 @@
 """The loops of a recurrence: a program takes some rows `m` of the batch through all steps `g`.
 
-In each step it computes blocks `n` of the units, from products over `k`.
+In each step it computes blocks `n` of the units, from products over `k`. In a stepwise launch a
+program takes only one block of one step.
 """
 
 from __future__ import annotations
@@ -17,9 +18,7 @@ from triweld.graph.recurrence import member_counts, recurrence
 from triweld.graph.symbolic.expressions import Size, at_most
 from triweld.graph.symbolic.indexing import Axes, Index
 
-LARGEST_UNDIVIDED = (
-    512 << 10
-)  # bytes of weight. For less, threads would mostly wait for each other.
+LARGEST_UNDIVIDED = 512 << 10  # bytes of weight; with less, threads would mostly wait
 
 
 class RecurrenceNest(LoopNest):

@@ -17,7 +17,8 @@ from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.symbolic.expressions import Size, ceil_divide, larger, smaller
 
-FEW_ROWS, MANY_ROWS = 4, 32  # of a thread. Fewer than the first take no less time.
+FEW_ROWS = 4  # fewer take as long, since they wait for the weight
+MANY_ROWS = 32  # for each thread; reading others' states then costs more than the whole weight
 
 
 class RecurrenceScheduler(Scheduler[RecurrenceNest]):
@@ -26,7 +27,7 @@ class RecurrenceScheduler(Scheduler[RecurrenceNest]):
         target, rows, shares = self.model.target, self.nest.extents["m"], super().programs(config)
         threads = target.multiprocessors if isinstance(target, CpuTarget) else 1
         blocks, most = self._parts(config), rows
-        if config.stepwise:  # with many rows, reading another thread's states costs more
+        if config.stepwise:
             shares = larger(shares, smaller(rows // (MANY_ROWS * threads), 1) * threads)
             most = larger(rows // FEW_ROWS, 1)
         even = threads // math.gcd(threads, blocks)
