@@ -182,12 +182,15 @@ class _Nest:
         access, loop, locality, distance = prefetch
         offset = access.operands[0]
         steps, point = self.layout.storage.facts[offset].steps, self.point
-        if steps[self.axis] != 1:  # a transposed tile's lines lie along the other axis
+        step = steps[0] if distance and len(steps) == 1 else 1
+        if steps[self.axis] != step:  # a transposed tile's lines lie along the other axis
             if 1 not in steps or len(set(self.step.shape)) > 1:
                 return
             point = tuple(Coordinate(x.term) for x in reversed(point))
         lanes = self.lanes if distance else self.lanes.one_turn_later(loop)
-        address = first_lane(f"argument{access.attribute}", lanes.value(offset, point))
+        if (first := lanes.value(offset, point)).step is None:
+            return
+        address = first_lane(f"argument{access.attribute}", first, step)
         address = f"(char *)({address}) + {distance}" if distance else address
         self.writes.append(f"__builtin_prefetch({address}, 0, {locality});")
 

@@ -16,12 +16,20 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from triweld.codegen_c.facts import Fact
-from triweld.codegen_c.ir import Node, bits, is_one_vector, through_views, walk
+from triweld.codegen_c.ir import (
+    LONGEST_SHUFFLED_STEP,
+    Node,
+    bits,
+    is_one_vector,
+    through_views,
+    walk,
+)
 from triweld.codegen_c.steps import Step, inputs_of, tensor_accesses
 from triweld.codegen_c.storage import Storage
 
 FIRST_CACHE_SHARE, SECOND_CACHE_SHARE = 32 << 10, 256 << 10  # bytes that the next tiles may take
 STREAM_DISTANCE = 8 << 10  # a reduction of a larger tile only looks ahead, past the end of a page
+LINE_BYTES = 64
 
 
 class Prefetch(NamedTuple):
@@ -41,6 +49,8 @@ def plan_prefetches(steps: list[Step], storage: Storage) -> dict[Step, list[Pref
             nests = (x for x in everything if x.roots and x.shape == load.shape)
             for nest in itertools.islice((x for x in nests if x.node.loops == load.loops), 1):
                 planned[nest].append(Prefetch(load, None, 2, STREAM_DISTANCE))
+    for nest in (x for x in everything if any(root.kind == "interleave" for root in x.roots)):
+        planned[nest] += _ahead_of_groups(nest, storage)
     bodies = [(None, steps), *((x.node, x.body) for x in everything if x.node.kind == "for")]
     for loop, body in bodies:
         for passes in _passes(body):
@@ -105,6 +115,16 @@ def _ahead_in_each_run(nest: Step, loop: Node, storage: Storage) -> list[Prefetc
         for x, offset in offsets
         if loop.attribute in offset.loops and _is_foreseeable(offset)
     ]
+
+
+def _ahead_of_groups(nest: Step, storage: Storage) -> Iterator[Prefetch]:
+    """Prefetches for a flat loop over short groups, whose shuffles leave few loads in flight."""
+    found = {x for root in nest.roots for x, _ in tensor_accesses(root, storage)}
+    for access in {x.attribute: x for x in storage.facts if x in found}.values():
+        match storage.facts[access.operands[0]].steps:
+            case [int(step)] if 1 < step <= LONGEST_SHUFFLED_STEP:
+                for k in range(step):
+                    yield Prefetch(access, None, 3, STREAM_DISTANCE + k * LINE_BYTES)
 
 
 def _is_foreseeable(offset: Fact) -> bool:

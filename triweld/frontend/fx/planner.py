@@ -44,7 +44,7 @@ class Planner(Scope):
         elif node.op == "get_attr":
             self._add_step(Attribute(node, self.module))
         elif node.op == "output":
-            self._finish_subgraph()
+            self._finish_subgraph(is_last=True)
             self._provide(node.all_input_nodes)
         elif fx.is_checked_by_tracing(node) or self.runs_on_demand(node):
             return
@@ -105,11 +105,12 @@ class Planner(Scope):
         self.steps.append(step)
         self._available.update(step.results)
 
-    def _finish_subgraph(self) -> None:
+    def _finish_subgraph(self, is_last: bool = False) -> None:
         importer = self._importer
         if importer.made or importer.writes:
             tensors = (node for node in importer.made if isinstance(example(node), torch.Tensor))
             results = list(filter(self._is_read_later, tensors))
+            results = list(map(_as_it_is_read, results)) if is_last else results
             subgraph = Subgraph(importer, self.name, results, self.pipeline)
             self._provide(subgraph.operands)
             self._add_step(subgraph)
@@ -125,6 +126,12 @@ class Planner(Scope):
             elif user not in self.imported and not _reads_only_metadata(user):
                 return True
         return False
+
+
+def _as_it_is_read(node: Node) -> Node:
+    """A result, or its pairs if only they are read, which spares each call two conversions."""
+    user, *others = node.users
+    return user if user.target is aten.view_as_real.default and not others else node
 
 
 def _reads_only_metadata(node: Node) -> bool:

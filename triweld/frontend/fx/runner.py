@@ -19,7 +19,7 @@ from triweld.runtime.loader import execute
 from triweld.support.algorithms import dead_after
 from triweld.support.compat.of_aot import PartOfAnEntry, refuser_of_a_double_backward
 from triweld.support.compat.of_eager import with_its_data
-from triweld.support.compat.of_operators import without_modes
+from triweld.support.compat.of_operators import count_of_modes, without_modes
 from triweld.support.errors import TriweldError
 
 EXPOSED = "triweld_exposed"  # in the meta of an input that no kernel may overwrite
@@ -43,7 +43,7 @@ class GraphRunner(PartOfAnEntry):
         self._run = execute(self._source, dict(self._names))["run"]
 
     def __call__(self, arguments: Any) -> list[Any]:
-        if not self._is_complex:
+        if not (self._is_complex and count_of_modes()):
             return self._run(arguments)
         # torch watches a first call through a mode, under which `pinv` and others lose conjugates.
         with without_modes():

@@ -17,12 +17,15 @@ with needing(torch):
     from torch.utils._python_dispatch import _disable_current_modes
     from torch.utils._pytree import tree_leaves, tree_map_only
 
-    having(torch, "_C._dispatch_has_kernel ops.aten.add.Tensor._schema")
+    having(
+        torch, "_C._dispatch_has_kernel _C._len_torch_dispatch_stack ops.aten.add.Tensor._schema"
+    )
 
 __all__ = ["HigherOrderOperator", "OpOverload", "tree_leaves", "tree_map_only"]
 P = ParamSpec("P")
 R = TypeVar("R")
 without_modes = _disable_current_modes  # hides ops from the user's dispatch modes
+count_of_modes = torch._C._len_torch_dispatch_stack
 
 
 def schema_of(operator: Any) -> torch.FunctionSchema:
