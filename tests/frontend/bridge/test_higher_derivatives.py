@@ -3,6 +3,7 @@
 import copy
 import itertools
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ import triweld as tw
 from benchmarks.workloads import burgers
 from tests.helpers import DEVICE, sample
 from triweld.compiler import CompiledProgram
+from triweld.frontend.bridge import layer
 from triweld.graph.ops.matmul import is_gemm
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -202,7 +204,7 @@ def test_a_gradient_penalty_trains_through_a_module_among_other_layers():
     assert_close(penalised(model, x), penalised(eager, x))
 
 
-def test_a_physics_informed_step_repeats_only_the_forward_and_skips_unwanted_gemms(monkeypatch):
+def test_a_physics_informed_step_repeats_no_gemm_and_skips_unwanted_ones(monkeypatch):
     model, x = burgers.network(5, depth=3).to(DEVICE), sample(7, 2)
     program, want, gemms = tw.capture(model, x), burgers.by_autograd(model)(x), []
     original = CompiledProgram.__call__
@@ -214,8 +216,37 @@ def test_a_physics_informed_step_repeats_only_the_forward_and_skips_unwanted_gem
 
     monkeypatch.setattr(CompiledProgram, "__call__", counting)
     assert_close(burgers.by_autograd(tw.as_module(program, tuning=False))(x), want)
-    assert gemms == [4, 4, 8, 8]  # for each of two hidden layers: 2, 2, and twice as many back
+    assert gemms == [2, 4, 8, 4, 4]  # for each of two hidden layers: 1, 2, and back 4, 2 and 2
     assert_close(tw.evaluate(burgers.loss_program(program, with_gradients=True), x), want)
+
+
+class Offset(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(2, 3), nn.Linear(3, 3)
+
+    def forward(self, x, offset):
+        return self.second((self.first(x) + offset).tanh()).sin()
+
+
+def test_what_the_forward_saved_serves_each_backward_that_follows(monkeypatch):
+    """Only a second derivative needs the shifted offset, which nothing else keeps alive."""
+    monkeypatch.setattr(layer, "CompiledProgram", lambda program, _: partial(tw.evaluate, program))
+    model, x, offset = Offset().to(DEVICE), sample(6, 2, grad=True), sample(6, 3, grad=True)
+    module = tw.as_module(tw.capture(model, x, offset), tuning=False)
+
+    def results(run, weights):
+        leaves = [x, offset, *weights]
+        y = run(x, shifted := offset * 2)
+        (slope,) = grad(y.sum(), x, create_graph=True)
+        del shifted
+        penalty = grad(slope.square().sum(), leaves[:-1], retain_graph=True)
+        (curvature,) = grad(slope.square().sum(), x, create_graph=True)
+        return penalty, grad((curvature * slope).sum() + y.sum(), leaves)
+
+    want = results(model, model.parameters())
+    for run in (module, partial(checkpoint, module, use_reentrant=False)):
+        assert_close(results(run, module.parameters()), want)
 
 
 def _weights(gemm):

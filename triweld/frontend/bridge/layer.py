@@ -14,11 +14,11 @@ from triweld.compiler import CompiledProgram, Options, Pipeline
 from triweld.compiler.executable import Executable
 from triweld.frontend.bridge.modes import in_inference_mode, switched
 from triweld.frontend.bridge.precision import retyped, with_narrow_products
-from triweld.frontend.training.halves import Traced, split, without_upstream
+from triweld.frontend.training.halves import Traced, contents_of, split, without_upstream
 from triweld.fusion.targets.time_model import TimeModel
 from triweld.graph.autodiff import gradients_or_none
 from triweld.graph.eager.arguments import input_spec, size_conditions, size_name
-from triweld.graph.eager.backward import Recomputation
+from triweld.graph.eager.backward import Recomputation, worth_saving
 from triweld.graph.eager.interface import Interface
 from triweld.graph.nodes import Input, Node, Value
 from triweld.graph.ops.composite import decomposed
@@ -137,7 +137,7 @@ class CompiledLayer:
         buffers = map(materialize, [*function.outputs, *found.values()])
         joint = function.replace(inputs=[*self.inputs, *self._upstream], outputs=buffers)
         self._reached = list(found)
-        joint = pipeline.simplify(cse(dce(decomposed(self._narrowed(joint)))))
+        joint = self._simplified(joint)
         hints = {name: example_value(n, 1) for name, n in self.sizes_in(tensors).items()}
         model = TimeModel(pipeline.target_for(usage.device), hints, Flags.now().tf32)
         self.halves = split(joint, len(self.inputs), self.results, pipeline, model, Traced())
@@ -179,14 +179,27 @@ class CompiledLayer:
         return self._run(program, list(map(as_argument, specs, tensors)), sizes)
 
     @functools.cached_property
+    def reused(self) -> dict[int, Value]:
+        """The costly values of the function that the forward saves, by its outputs' positions."""
+        wanted, outputs = worth_saving(self._function), self.halves.forward.outputs
+        ends = self._simplified(self._function.replace(outputs=wanted)).outputs
+        both = cse(Program("both", self.inputs, [*map(contents_of, outputs), *ends])).outputs
+        places = {x: k for k, x in enumerate(both[self.results : len(outputs)], self.results)}
+        return {places[x]: y for x, y in zip(both[len(outputs) :], wanted) if x in places}
+
+    @functools.cached_property
     def differentiable_backward(self) -> Recomputation:
-        """The backward for `create_graph`. It starts from the inputs, which have histories."""
+        """The backward for `create_graph`. It takes the inputs and then the `reused` values."""
         # The products of a second derivative do not say which of the forward's they come from.
         is_exact = any(node.op is full_precision for node in self._function)
         return Recomputation(
-            self._function,
+            self._function.replace(outputs=[*self._function.outputs, *self.reused.values()]),
             lambda x: CompiledProgram(x if is_exact else self._narrowed(x), self.layer.pipeline),
+            len(self.reused),
         )
+
+    def _simplified(self, program: Program) -> Program:
+        return self.layer.pipeline.simplify(cse(dce(decomposed(self._narrowed(program)))))
 
     def _narrowed(self, program: Program) -> Program:
         """The program with its products in autocast's dtype, or in the module's 16-bit one."""

@@ -91,7 +91,7 @@ class _Watched:
     """A tensor that is not saved, so that its owner may still change it, or free it if not held."""
 
     def __init__(self, x: Tensor, is_held: bool) -> None:
-        self._held, self._reference = x if is_held else None, weakref.ref(x)
+        self.held, self._reference = x if is_held else None, weakref.ref(x)
         self._version = None if x.is_inference() else version_of(x)
 
     def unchanged(self, name: str) -> Tensor:
@@ -117,9 +117,8 @@ def _remember(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
         k: _Watched(tensors[k], is_held=k >= inputs or not tensors[k].ndim)
         for k in compiled.unsaved
     }
-    ctx.mark_non_differentiable(
-        *(y for k, y in enumerate(output) if k not in compiled.differentiable)
-    )
+    visible = enumerate(output[: compiled.results])  # a second derivative may reach the others
+    ctx.mark_non_differentiable(*(y for k, y in visible if k not in compiled.differentiable))
     ctx.set_materialize_grads(False)
 
 
@@ -129,10 +128,14 @@ def _differentiate(ctx: Any, upstream: Sequence[Tensor | None]) -> tuple[Any, ..
         k: dy for k, at in enumerate(compiled.differentiable) if (dy := upstream[at]) is not None
     }
     reached = compiled.backward_from(list(given)).reached
-    if reached and torch.is_grad_enabled():
-        wanted = [k in reached and is_awaited(x) for k, (x, _) in enumerate(ctx.next_functions)]
+    is_second = any(dy is not None for dy in upstream[compiled.results :])
+    if is_second or (reached and torch.is_grad_enabled()):
+        edges = enumerate(ctx.next_functions)
+        wanted = [(is_second or k in reached) and is_awaited(x) for k, (x, _) in edges]
         seeds = {compiled.differentiable[k]: dy for k, dy in given.items()}
-        found = dict(enumerate(compiled.differentiable_backward(_inputs_of(ctx), seeds, wanted)))
+        reused = enumerate((upstream[k] for k in compiled.reused), compiled.results)
+        seeds |= {k: dy for k, dy in reused if dy is not None}
+        found = dict(enumerate(compiled.differentiable_backward(_operands_of(ctx), seeds, wanted)))
     elif reached:
         sizes = [ctx.sizes[x] for x in compiled.symbols]
         tensors = [*ctx.saved_tensors[: len(compiled.halves.saved)], *given.values()]
@@ -144,18 +147,20 @@ def _differentiate(ctx: Any, upstream: Sequence[Tensor | None]) -> tuple[Any, ..
     return None, [found.get(k) for k in range(len(ctx.devices))], None, None, None, None
 
 
-def _inputs_of(ctx: Any) -> list[Tensor]:
-    """The forward's inputs. Those that no gradient reads are zeros, which take no memory."""
+def _operands_of(ctx: Any) -> list[Tensor]:
+    """The forward's inputs and reused values. Inputs that no gradient reads are expanded zeros."""
     known, inputs = dict(zip(ctx.saved, ctx.saved_tensors)), []
     for k, (x, device) in enumerate(zip(ctx.compiled.inputs, ctx.devices)):
         if k in known:
             inputs.append(known[k])
         elif k in ctx.watched:
             inputs.append(ctx.watched[k].unchanged(x.name))
+            if ctx.compiled.reused:  # the gradients of those will come back here
+                ctx.watched[k].held = inputs[-1]
         else:
             zero = torch.zeros((), dtype=x.dtype, device=device)
             inputs.append(zero.expand(concrete(x.shape, ctx.sizes)))
-    return inputs
+    return [*inputs, *(known[len(inputs) + k] for k in ctx.compiled.reused)]
 
 
 run_program.register_autograd(_differentiate, setup_context=_remember)

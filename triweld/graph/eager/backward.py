@@ -1,8 +1,8 @@
 """The backward of a call whose arguments require gradients, to any order.
 
-The first derivative computes the forward again. Under `create_graph` a derivative also gives the
-values that its own backward would need a GEMM for. Those are results like any other, so the
-gradient of each comes back to the program that made it, and no later order computes them again.
+The first derivative recomputes what the forward has not saved. Under `create_graph` a derivative
+also gives the values that its own backward would need a GEMM for. Those are results like any other,
+so the gradient of each comes back to the program that made it, and no later order repeats them.
 """
 
 from __future__ import annotations
@@ -10,20 +10,29 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from triweld.graph.autodiff import gradients, gradients_or_none
 from triweld.graph.nodes import Input, Value
+from triweld.graph.ops.arithmetic import identity
 from triweld.graph.ops.convolution import is_a_product
 from triweld.graph.ops.custom_gradients import differentiated_operands
 from triweld.graph.ops.views import view_base
-from triweld.graph.program import Program, collect, computed_from, inputs_read_by, producers
-from triweld.support.calling.as_an_op import Run, needing_gradients, no_gradient
+from triweld.graph.program import Program, collect, computed_from, inline, inputs_read_by, producers
+from triweld.support.calling.as_an_op import Backward, Run, needing_gradients, no_gradient
 from triweld.support.errors import TriweldError
 
 Function = Callable[..., Any]
+
+
+class _Derivative(NamedTuple):
+    """It gives gradients, and then so many `saved` values if autograd records its `backward`."""
+
+    function: Function
+    backward: Backward | None = None
+    saved: int = 0
 
 
 def gradient_sources(program: Program) -> dict[Value, int]:
@@ -58,7 +67,7 @@ class Recomputation:
         self._program, self._prepare, self._saved, self._dense = program, prepare, saved, dense
         sources = gradient_sources(program)
         self._sources = [sources.get(y, 0) for y in program.outputs]
-        self._derivatives: dict[tuple[Any, ...], tuple[Function, Recomputation | None]] = {}
+        self._derivatives: dict[tuple[Any, ...], _Derivative] = {}
 
     def __call__(
         self, given: Sequence[Any], upstream: Mapping[int, torch.Tensor], wanted: Sequence[bool]
@@ -78,27 +87,47 @@ class Recomputation:
         key = tuple(upstream), leaves, bool(needing_gradients(arguments))
         if key not in self._derivatives:
             self._derivatives[key] = self._derivative(*key)
-        function, backward = self._derivatives[key]
+        function, backward, saved = self._derivatives[key]
         with torch.no_grad():
             results = function(*arguments)
         if backward is None:
             return results
-        name, saved = self._program.name, backward._saved
-        return Run.apply(name, dict(enumerate(results)), backward, saved, *arguments)
+        return Run.apply(self._program.name, dict(enumerate(results)), backward, saved, *arguments)
 
     def _derivative(
         self, ends: Sequence[int], leaves: Sequence[int], is_recorded: bool
-    ) -> tuple[Function, Recomputation | None]:
-        """The function that gives some gradients, and its backward if autograd records it."""
+    ) -> _Derivative:
         program = self._differentiated(ends, leaves)
         if not is_recorded:
-            return self._prepare(program), None
-        saved, read = _worth_saving(program), inputs_read_by(program)
-        is_first = self._dense is None  # later ones pass their gradients on to this one
-        inputs = program.inputs[: len(self._program.inputs)] if is_first else ()
-        dense = {k for k, x in enumerate(inputs) if x in read}
+            return _Derivative(self._prepare(program))
+        saved = worth_saving(program)
         program = program.replace(outputs=[*program.outputs, *saved])
-        return self._prepare(program), Recomputation(program, self._prepare, len(saved), dense)
+        if self._dense is None:
+            return self._first_derivative(program, len(saved))
+        backward = Recomputation(program, self._prepare, len(saved), ())
+        return _Derivative(self._prepare(program), backward, len(saved))
+
+    def _first_derivative(self, program: Program, saved: int) -> _Derivative:
+        """It also passes on what the forward has saved, as if it had computed that again.
+
+        A recorded backward goes through that computation, which spares a program at each order. The
+        last one stops short of it, and leaves the rest to the forward's, which mostly runs anyway.
+        """
+        held = slice(len(self._program.inputs), len(self._program.inputs) + self._saved)
+        given: list[Value] = list(program.inputs)
+        short = program.replace(outputs=[*program.outputs, *map(identity, given[held])])
+        results = inline(self._program, given[: held.start])
+        given[held] = results[len(results) - self._saved :]
+        whole = Program(program.name, program.inputs, [*inline(program, given), *given[held]])
+        read, saved = inputs_read_by(whole), saved + self._saved
+        dense = {k for k, x in enumerate(program.inputs[: held.start]) if x in read}
+        last, recorded = (Recomputation(x, self._prepare, saved, dense) for x in (short, whole))
+        run = self._prepare(program)
+        return _Derivative(
+            lambda *arguments: [*run(*arguments), *arguments[held]],
+            lambda *call: (recorded if torch.is_grad_enabled() else last)(*call),
+            saved,
+        )
 
     def _differentiated(self, ends: Sequence[int], leaves: Sequence[int]) -> Program:
         program = self._program
@@ -120,7 +149,7 @@ class Recomputation:
         return backward
 
 
-def _worth_saving(program: Program) -> list[Value]:
+def worth_saving(program: Program) -> list[Value]:
     """The first values after each GEMM or convolution that the program's backward reads."""
     ends = [y for y in program.outputs if y.dtype.is_floating_point]
     leaves = [x for x in program.inputs if x.dtype.is_floating_point]
