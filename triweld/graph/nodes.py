@@ -22,7 +22,7 @@ from triweld.graph.operators import Operators
 from triweld.graph.symbolic.expressions import Expr, Size
 from triweld.graph.symbolic.indexing import Index, Shape
 from triweld.graph.types import QUARTER_FLOATS, TensorType, as_axes, as_axis, as_dtype, as_shape
-from triweld.support.errors import DTypeError, SourceLine, TriweldError, unknown
+from triweld.support.errors import AS_PAIRS, DTypeError, SourceLine, TriweldError, unknown
 from triweld.support.tensors import bytes_of
 
 Number = bool | int | float | Expr
@@ -100,7 +100,8 @@ def as_number(number: Any) -> Number:
         return int(number)
     if isinstance(number, numbers.Real):
         return float(number)
-    raise DTypeError(f"expected a real number, not {type(number).__name__} {reprlib.repr(number)}")
+    message = f"expected a real number, not {type(number).__name__} {reprlib.repr(number)}"
+    raise DTypeError(message, hint=AS_PAIRS if isinstance(number, numbers.Complex) else None)
 
 
 def as_value(operand: Any) -> Value:

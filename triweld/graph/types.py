@@ -12,7 +12,7 @@ import torch
 from triweld.graph import limits
 from triweld.graph.symbolic.expressions import Expr, Size, product, symbol
 from triweld.graph.symbolic.indexing import Axes, Shape
-from triweld.support.errors import DTypeError, ShapeError
+from triweld.support.errors import AS_PAIRS, DTypeError, ShapeError
 
 DTYPE_NAMES = {
     torch.bool: "bool",
@@ -84,7 +84,8 @@ def as_dtype(spec: Any) -> torch.dtype:
     name = np.dtype(spec).name if is_type else str(spec).removeprefix("torch.")
     if name not in _SPELLINGS:
         known = ", ".join(str(dtype).removeprefix("torch.") for dtype in DTYPE_NAMES)
-        raise DTypeError(f"{spec!r} is not a supported dtype; use one of {known}")
+        hint = AS_PAIRS if "complex" in name else None
+        raise DTypeError(f"{spec!r} is not a supported dtype; use one of {known}", hint=hint)
     return _SPELLINGS[name]
 
 

@@ -16,6 +16,10 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 P = ParamSpec("P")
 R = TypeVar("R")
 PACKAGE_FOLDER = f"{Path(__file__).parent.parent}{os.sep}"
+AS_PAIRS = (
+    "a program holds complex numbers as the pairs of torch.view_as_real; to compute with them, "
+    "capture a function that goes from torch.view_as_complex to torch.view_as_real"
+)
 
 
 class SourceLine(NamedTuple):

@@ -156,6 +156,23 @@ def test_a_captured_layer_is_saved_and_trains_on_pairs(tmp_path):
     assert_same([got, *found], [want, dx, torch.view_as_real(dw)], **CLOSE)
 
 
+def test_each_refusal_of_a_complex_number_names_the_way():
+    b, z = tw.NetBuilder(), complex_sample(3)
+    x = b.create_input("float32", (3, 2))
+    for refused in (
+        lambda: b.create_input("complex64", (3,)),
+        lambda: b.parameter(z),
+        lambda: x * 1j,
+        lambda: tw.evaluate(b.build(-x), z),
+        lambda: tw.capture(lambda z: z.abs(), z),
+    ):
+        with pytest.raises(tw.TriweldError, match="view_as_real"):
+            refused()
+    square = tw.capture(lambda x: torch.view_as_real(torch.view_as_complex(x) ** 2), sample(3, 2))
+    pairs = tw.evaluate(b.build(b.call(square, x)), torch.view_as_real(z))
+    assert_same(torch.view_as_complex(pairs), z * z)
+
+
 def test_a_program_takes_and_gives_reals():
     with pytest.raises(tw.TriweldError, match="the input 'z' is complex"):
         tw.capture(lambda z: z.abs(), complex_sample(3))

@@ -34,7 +34,7 @@ from triweld.graph.passes.cleanup import cse, dce
 from triweld.graph.passes.simplification import remove_identity
 from triweld.graph.program import Program, inputs_read_by, producers
 from triweld.support.compat.of_torch import OpOverload, makes_new_sizes, schema_of
-from triweld.support.errors import TriweldError
+from triweld.support.errors import AS_PAIRS, TriweldError
 from triweld.support.torch_calls import as_pairs
 
 _ARITHMETIC: dict[str, Callable[..., Value]] = {
@@ -248,8 +248,7 @@ def own_copy(x: torch.Tensor) -> torch.Tensor:
 
 def require_real(x: torch.Tensor, what: str) -> None:
     if x.is_complex():
-        hint = "capture a function with the complex ops inside it; torch.view_as_real gives pairs"
-        raise TriweldError(f"{what} is complex, and a program takes and gives reals", hint=hint)
+        raise TriweldError(f"{what} is complex, and a program takes and gives reals", hint=AS_PAIRS)
 
 
 def _ends_a_backward(node: Any, upstream: Node) -> bool:

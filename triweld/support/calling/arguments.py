@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from triweld.support.calling.specs import InputSpec, SizeConditions, SizeSpec, names_in, value_of
-from triweld.support.errors import DTypeError, ShapeError, TriweldError, unknown
+from triweld.support.errors import AS_PAIRS, DTypeError, ShapeError, TriweldError, unknown
 
 INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -149,7 +149,8 @@ def _wrong_kind(spec: InputSpec, kind: object) -> DTypeError:
 
 def _wrong_dtype(spec: InputSpec, dtype: object) -> DTypeError:
     message = f"{spec.label} is {spec.type}, but was given {dtype}"
-    return DTypeError(message, hint=f"convert it to {spec.dtype}")
+    hint = AS_PAIRS if "complex" in str(dtype) else f"convert it to {spec.dtype}"
+    return DTypeError(message, hint=hint)
 
 
 def _wrong_shape(spec: InputSpec, x: torch.Tensor, sizes: Mapping[str, int]) -> ShapeError:
