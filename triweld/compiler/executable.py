@@ -84,18 +84,27 @@ class Executable(Planner):
         """Run, and empty `arguments`. `kept` holds the work on the constant inputs among them."""
         call = self._last.get(key := tuple(sizes.items()) if sizes else ())
         if call is None or call.guard is None or not call.guard(arguments, device):
-            call = self._last[key] = self._look_up(arguments, sizes, device)
+            call = self._last[key] = self._look_up(arguments, sizes, device, call)
         if call.gpu is not None and not call.gpu.is_current():
             with call.gpu.as_current():
                 return self(arguments, sizes, device, kept)
         if call.setup is not None:
-            arguments += call.setup.results(arguments, call.sizes, device, kept)
+            results = call.setup.results(arguments, call.sizes, device, kept, not call.guard)
+            if not results:  # the constants are new, and the guard has not checked them
+                call = self._last[key] = self._look_up(arguments, sizes, device)
+            if not results and call.setup is not None:
+                results = call.setup.results(arguments, call.sizes, device, kept)
+            arguments += results
         return call.run(arguments, call.sizes, device)
 
     def _look_up(
-        self, arguments: list[Any], sizes: Mapping[str, int], device: torch.device
+        self,
+        arguments: list[Any],
+        sizes: Mapping[str, int],
+        device: torch.device,
+        refused: _Call | None = None,
     ) -> _Call:
-        """The call of this kind, which has passed its plan's guards."""
+        """The call of this kind, which has passed its plan's guards. One may have `refused` it."""
         on_a_cpu = device.type == "cpu" and (is_checked(), torch.get_num_threads())
         # A CUDA graph holds the libraries' settings too, and each kind of call has its own graphs.
         context = device, numeric_settings(), on_a_cpu, *sizes.items()
@@ -113,11 +122,12 @@ class Executable(Planner):
             if any(x.numel() and not x.data_ptr() for x in tensors):
                 run = functools.partial(_with_their_data, run)
             found = self._calls[key] = _Call(run, loaded.guards, loaded.setup, sizes, gpu)
-        elif found.guard is None or found is self._last.get(tuple(sizes.items())):
+        elif found.guard is None or found is refused:
             # A guard also tells apart what needs no other plan, such as the inference mode.
             is_native = on_a_cpu and found.guards.target == "cpu"
             settings = _of_a_cpu if is_native else _of_any_chip if on_a_cpu else numeric_settings
-            guard = guard_of(found.guards, arguments, device, settings)
+            unchecked = found.setup.own_inputs if found.setup else ()
+            guard = guard_of(found.guards, arguments, device, settings, unchecked)
             found = self._calls[key] = found._replace(guard=guard)
         return found
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 
 import torch
 
 from triweld.support.compat.of_eager import holders_of, is_for_this_process_alone
+from triweld.support.tensors import span_of
 
 _NO_OTHER_HOLDERS = holders_of(torch.empty(1, device="cpu"))
 
@@ -20,11 +20,10 @@ def is_unshared(x: torch.Tensor) -> bool:
     """
     if type(x) is not torch.Tensor or holders_of(x) != _NO_OTHER_HOLDERS:
         return False
-    storage, strides = x.untyped_storage(), x.stride()
-    if hasattr(storage, "is_exposed"):
+    if hasattr(storage := x.untyped_storage(), "is_exposed"):
         return False
-    span = sum(map(operator.mul, x.shape, strides)) - sum(strides) + 1
-    return storage.nbytes() == span * x.itemsize and is_for_this_process_alone(storage)
+    is_whole = storage.nbytes() == span_of(x.shape, x.stride()) * x.itemsize
+    return is_whole and is_for_this_process_alone(storage)
 
 
 def expose(x: torch.Tensor) -> None:

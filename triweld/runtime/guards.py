@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,11 @@ Guard = Callable[[Sequence[Any], torch.device], bool]
 
 
 def guard_of(
-    plan: Plan, arguments: Sequence[Any], device: torch.device, settings: Callable[[], object]
+    plan: Plan,
+    arguments: Sequence[Any],
+    device: torch.device,
+    settings: Callable[[], object],
+    unchecked: Collection[int],
 ) -> Guard:
     """Whether another call with these sizes has such tensors, and meets the same `settings`.
 
@@ -25,7 +29,7 @@ def guard_of(
     first: dict[int, int] = {}
     tests = []
     for k, (buffer, x) in enumerate(zip(map(plan.buffers.__getitem__, plan.inputs), arguments)):
-        if buffer.is_number:
+        if buffer.is_number or k in unchecked:
             continue
         if first.setdefault(id(x), k) != k:
             tests.append(f"x{k} is x{first[id(x)]}")

@@ -8,11 +8,11 @@ word of the frame plus a constant.
 from __future__ import annotations
 
 import array
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from triweld.runtime.plan import SLACK_BYTES, Allocate, Free, KernelCall, Plan, Step, TorchCall
+from triweld.support.tensors import span_of
 
 
 class Run(NamedTuple):
@@ -82,7 +82,6 @@ def _bytes_of_buffers(plan: Plan) -> dict[str, int]:
     largest, found = {name: x.high for name, x in plan.sizes.items()}, {}
     for name, x in plan.buffers.items():
         shape, strides = plan.evaluate(x.shape, largest), plan.evaluate(x.strides, largest)
-        span = sum(map(operator.mul, shape, strides)) - sum(strides) + 1
-        found[name] = 0 if x.is_number else max(span, 1) * x.dtype.itemsize
+        found[name] = 0 if x.is_number else max(span_of(shape, strides), 1) * x.dtype.itemsize
     placed = (x.buffer for x in plan.steps if isinstance(x, Allocate) and x.offset is not None)
     return found | dict.fromkeys(placed, 0)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from triweld.runtime.plan import Plan
+from triweld.runtime.plan import Plan, Rename
 from triweld.runtime.streams import Kept, is_only_recorded
 from triweld.support.compat.of_eager import numeric_settings, version_of
 
@@ -24,10 +24,10 @@ class Setup:
         setup = plan.setup
         assert setup is not None
         self._key, self._positions, self._loaded = setup.key, plan.constant_inputs, loaded
-        read = {x for launch in setup.launches for x in launch.tensors}
-        read |= {x.buffer for launch in setup.launches for x in launch.descriptors}
-        read |= {x for call in setup.torch_calls for x in call.operands}
+        read, read_by_each_call = _read_by(setup), _read_by(plan)
         self._read = [k for k, name in zip(self._positions, setup.inputs) if name in read]
+        # While it has results for these inputs, a call need not check them.
+        self.own_inputs = {k for k in self._positions if plan.inputs[k] not in read_by_each_call}
         self._sizes = list(setup.sizes)
         code = setup.key, *(x.digest for x in setup.kernels), *setup.functions
         self._by_weights = _OF_EQUAL_SETUPS.setdefault(code, _WorkByWeights())
@@ -38,17 +38,31 @@ class Setup:
         sizes: Mapping[str, int],
         device: torch.device,
         work: Work | None = None,
+        may_run: bool = True,
     ) -> list[torch.Tensor]:
-        """`work` is the caller's for these constants. Without it they are frozen weights."""
+        """The setup's results, or an empty list if it would have to run and may not.
+
+        `work` is the caller's for these constants. Without it they are frozen weights.
+        """
         if work is None:
             work = self._by_weights.find([*map(arguments.__getitem__, self._read)], device)
         key = self._key, device, numeric_settings(), *map(sizes.__getitem__, self._sizes)
         constants = map(arguments.__getitem__, self._positions)
         if (kept := work.get(key)) is None:
+            if not may_run:
+                return []
             kept = Kept(self._loaded()([*constants], sizes, device), device)
             if not is_only_recorded(device):
                 work[key] = kept
         return kept.on_the_current_stream(constants)
+
+
+def _read_by(plan: Plan) -> set[str]:
+    """The buffers that a plan's steps use, or that it returns."""
+    read = {x for launch in plan.launches for x in launch.tensors}
+    read |= {x.buffer for launch in plan.launches for x in launch.descriptors}
+    read |= {x for call in plan.torch_calls for x in call.operands}
+    return read | {*plan.outputs, *(x.earlier for x in plan.steps if isinstance(x, Rename))}
 
 
 def share_with_a_module(x: torch.Tensor) -> torch.Tensor:

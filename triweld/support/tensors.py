@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from triweld.support.errors import TriweldError, first_line
@@ -16,7 +16,7 @@ from triweld.support.errors import TriweldError, first_line
 
 def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements of storage lie from a tensor's first element to its last."""
-    return 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, strides))
+    return 0 if 0 in shape else sum(map(operator.mul, shape, strides)) - sum(strides) + 1
 
 
 def distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -24,7 +24,7 @@ def distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> int:
     return math.prod(size for size, stride in zip(shape, strides) if stride or not size)
 
 
-def bytes_of(x: torch.Tensor) -> np.ndarray:
+def bytes_of(x: torch.Tensor) -> memoryview:
     """A CPU tensor's storage from its first element to its last, for as long as the tensor lives.
 
     `Tensor.numpy` would leave the tensor unable to be resized.
@@ -32,7 +32,7 @@ def bytes_of(x: torch.Tensor) -> np.ndarray:
     size = span_of(x.shape, x.stride()) * x.itemsize
     window: Any = (ctypes.c_ubyte * size).from_address(x.data_ptr())
     window.owner = x
-    return np.frombuffer(window, np.uint8)
+    return memoryview(window)
 
 
 def copied(value: Any) -> Any:

@@ -34,7 +34,7 @@ def fingerprint(program: Program) -> str:
     stored: dict[str, torch.Tensor] = {}
     digest = hashlib.sha256(ascii(format_program(program, stored)).encode())
     for tensor in stored.values():
-        digest.update(bytes_of(tensor).data)
+        digest.update(bytes_of(tensor))
     return digest.hexdigest()
 
 

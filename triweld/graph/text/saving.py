@@ -154,7 +154,7 @@ def checksum_of(
         json.dumps([text, parameters, types]).encode(), version if version > 2 else 0
     )
     for tensor in map(tensors.__getitem__, keys):
-        checksum = zlib.crc32(bytes_of(tensor.contiguous()).data, checksum)
+        checksum = zlib.crc32(bytes_of(tensor.contiguous()), checksum)
     return checksum
 
 

@@ -8,18 +8,20 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import math
 import mmap
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from triweld.runtime.plan import LARGEST_RECYCLED
+from triweld.runtime.plan import LARGEST_RECYCLED, Buffer
 from triweld.support.compat.of_eager import empty_on_the_cpu
+from triweld.support.tensors import span_of
 
-HUGE_PAGE = 2 << 20
+LINE, HUGE_PAGE = 64, 2 << 20
 SMALLEST_POOLED = 64 << 10  # bytes; malloc keeps smaller blocks by itself
 MOST_IDLE_BYTES = 256 << 20
 
@@ -63,11 +65,22 @@ def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> t
     return tensor
 
 
+def side_by_side(wanted: Sequence[Buffer]) -> list[torch.Tensor]:
+    """Tensors in one block, so that small ones have huge pages too. Each has its own storage."""
+    layouts: list[Any] = [(x.shape, x.strides) for x in wanted]
+    sizes = [span_of(*layout) * x.dtype.itemsize for x, layout in zip(wanted, layouts)]
+    starts = [0, *itertools.accumulate(math.ceil(size / LINE) * LINE for size in sizes)]
+    block = empty((starts[-1],), (1,), torch.uint8).untyped_storage()
+    return [
+        empty((0,), (1,), x.dtype).set_(block[start : start + size], 0, *layout)
+        for x, layout, start, size in zip(wanted, layouts, starts, sizes)
+    ]
+
+
 def temporary(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
 ) -> Temporary | torch.Tensor:
-    size = (sum(map(operator.mul, shape, strides)) - sum(strides) + 1) * dtype.itemsize
-    if size < SMALLEST_POOLED or 0 in shape:
+    if (size := span_of(shape, strides) * dtype.itemsize) < SMALLEST_POOLED:
         return empty_on_the_cpu(shape, strides, dtype)
     fitting = [x for x in list(_idle.values())[::-1] if size <= x.size <= 2 * size]
     for block in sorted(fitting, key=_size_of):  # the warmest of the smallest

@@ -21,7 +21,7 @@ from triweld.runtime.cpu.launching import GEMM_LIBRARIES, LAUNCH_LIBRARY, launch
 from triweld.runtime.cpu.threads import thread_count
 from triweld.runtime.cpu.toolchain import Toolchain
 from triweld.runtime.loader import DirectFunction, direct_function
-from triweld.runtime.plan import KernelSource, Plan
+from triweld.runtime.plan import Allocate, KernelSource, Plan
 
 TIMING_SECONDS, TIMING_ATTEMPTS, MOST_WAITING = 0.004, 3, 0.05
 _SHARED: set[ctypes.CDLL] = set()  # kernels hold only their addresses, so these stay loaded
@@ -87,13 +87,26 @@ class Processor:
         compiled = compiled_side_by_side(jobs)
         launcher = launchers_of(plan, [compiled[key] for key in keys], shared)
         names = {"empty": buffers.empty, "temporary": buffers.temporary}
-        return direct_function(plan, self.device, thread_count, launcher, **names)
+        run = direct_function(plan, self.device, thread_count, launcher, **names)
+        return _into_one_block(plan, run) if plan.key and not plan.sizes else run
 
     def shared_library(
         self, source: str, flags: Sequence[str], binaries: dict[str, Any] | None = None
     ) -> ctypes.CDLL:
         _SHARED.add(library := self.toolchain.library(source, flags, binaries))
         return library
+
+
+def _into_one_block(setup: Plan, run: DirectFunction) -> DirectFunction:
+    """A setup whose kernels store their results side by side, since each later call reads them."""
+    allocated = {x.buffer for x in setup.steps if isinstance(x, Allocate)}
+    names = [x for x in dict.fromkeys(setup.outputs) if x in allocated]
+
+    def into_one_block(arguments: list[Any], sizes: Any, device: torch.device) -> Any:
+        given = dict(zip(names, buffers.side_by_side([setup.buffers[x] for x in names])))
+        return run(arguments, sizes, device, given=list(map(given.get, setup.outputs)))
+
+    return into_one_block
 
 
 def _seconds_waited() -> float:

@@ -27,7 +27,7 @@ class Argument:
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         self.name, self.tensor = name, tensor
         self.length = span_of(tensor.shape, tensor.stride())
-        self.bytes = bytes_of(tensor)
+        self.bytes = np.frombuffer(bytes_of(tensor), np.uint8)
         self.is_new = bool(_NEW_OUTPUT.match(name))
 
     def shaped(self, run: np.ndarray) -> np.ndarray:
