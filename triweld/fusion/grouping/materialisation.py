@@ -25,6 +25,7 @@ from triweld.fusion.loops.kinds import is_fusible, streamed_operands
 from triweld.fusion.loops.nest import IndexMap
 from triweld.fusion.loops.operands import fused_operands
 from triweld.fusion.loops.pointwise import PointwiseNest
+from triweld.fusion.loops.reduction import ReductionNest
 from triweld.fusion.loops.tiled import StripNest
 from triweld.fusion.memory.layout import after_reading, strides_of
 from triweld.fusion.settings import FusionSettings
@@ -39,9 +40,10 @@ from triweld.graph.ops.parts import is_padded, loaded_base
 from triweld.graph.ops.pointwise import Pointwise, cast
 from triweld.graph.ops.views import concat, is_plain_view
 from triweld.graph.program import Program
-from triweld.graph.symbolic.expressions import atoms_of
+from triweld.graph.symbolic.expressions import atoms_of, variables_of
 from triweld.graph.types import widened
 
+MOST_TAPS_IN_A_ROW = 4
 _WHOLE_TENSOR = IndexMap(())  # for a reader that takes a buffer, and no single element
 
 
@@ -134,6 +136,8 @@ class _Sweep:
         is_computed_once = use.index_map.loops is not None and not more
         if not is_computed_once or use.is_full or self._crowds_an_epilogue(node, use):
             return None
+        if self._slides_along_a_row(node, use):
+            return None
         return use if self.fuse or not any(map(computes, first.nodes)) else None
 
     def _reason_to_store(self, node: Node, readers: list[Use], owner: Use | None) -> str | None:
@@ -152,6 +156,8 @@ class _Sweep:
             return "it is read at too many indices to recompute"
         if any(self._crowds_an_epilogue(node, use) for use in readers):
             return "its loads would not fit into the registers of a GEMM's epilogue"
+        if any(self._slides_along_a_row(node, use) for use in readers):
+            return "inside a row of several axes, each tap of its window would take divisions"
         if owner and _is_pooled(value, owner) and not loads_anything <= self.in_memory.keys():
             return "it is computed for a sum anyway, and is stored in place of its operands"
         if isinstance(self.model.target, CpuTarget) and any(_is_shuffled(node, x) for x in readers):
@@ -186,6 +192,14 @@ class _Sweep:
     def _crowds_an_epilogue(self, node: Node, use: Use) -> bool:
         in_one = isinstance(use.cluster.nest, GemmNest) and use.index_map.loops is not None
         return in_one and _is_arithmetic(node) and self.recomputation.loads_many_tiles(node.result)
+
+    def _slides_along_a_row(self, node: Node, use: Use) -> bool:
+        """Whether it is pooling for a CPU's reduction over whole images, as in a group norm."""
+        is_a_cpu, nest = isinstance(self.model.target, CpuTarget), use.cluster.nest
+        if not (is_a_cpu and isinstance(nest, ReductionNest) and _is_arithmetic(node)):
+            return False
+        axes = sum("r" in variables_of([i]) for i in use.index_map.at)
+        return axes > 1 and self.recomputation.taps_of(node.result) > MOST_TAPS_IN_A_ROW
 
     def _as_a_reader(self, use: Use) -> Reader:
         nest = use.cluster.nest

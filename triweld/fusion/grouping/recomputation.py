@@ -90,11 +90,14 @@ class Recomputation:
         )
         return model.seconds(storing) <= model.seconds(recomputing)
 
+    def taps_of(self, value: Value) -> int:
+        """How many slices of its own size it loads, as the taps of a window are."""
+        return sum(x.type.numel == value.type.numel for x in self.recipes[value].slices)
+
     def loads_many_tiles(self, value: Value) -> bool:
         """Whether it loads too many tiles to fit beside a GPU's accumulator, as pooling does."""
-        model, slices = self.model, self.recipes[value].slices
-        tiles = sum(x.type.numel == value.type.numel for x in slices)
-        if tiles <= model.target.loaded_tiles:
+        model = self.model
+        if (tiles := self.taps_of(value)) <= model.target.loaded_tiles:
             return False
         loading = Work(bytes=tiles * model.bytes(value), launches=0)
         return model.seconds(loading) > model.target.launch_seconds
