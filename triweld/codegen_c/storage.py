@@ -14,7 +14,7 @@ WORTH_STORING = 6  # instructions for each vector; fewer are done again more che
 SHORTEST_LINE = 16  # elements; a narrower tile gains nothing from being transposed
 FEW_ROWS, MOST_INDIRECT = 16, 512  # as in gemm.c and kernel.h
 _WORK = {"view": 0, "constant": 0, "libdevice": 12, "divf": 8, "precise_divf": 8, "exp2": 10}
-_WORK |= {"precise_sqrt": 8, "mulhiui": 4}
+_WORK |= {"precise_sqrt": 8, "mulhiui": 4, "maximumf": 2}
 
 Reads = frozenset[tuple[Node, Axes]]
 

@@ -115,6 +115,8 @@ def _unwrapped(node: Node, operands: Sequence[str], v: str) -> str:
     is_limit = last.kind == "constant" and source == "f32" and abs(last.attribute) > 0
     if kind == "minimumf" and is_limit:
         return f"at_most({operands[0]}, {literal(last.attribute, given)})"
+    if kind == "maximumf" and source == "f32" and last.kind != "constant":
+        return f"larger({', '.join(operands)})"
     if kind in _NAMED and not v:
         return f"{_NAMED[kind].upper()}({', '.join(operands)})"
     if kind in _NAMED:

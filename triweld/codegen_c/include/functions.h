@@ -44,6 +44,16 @@ INLINE f32v at_most(f32v x, f32 limit) {
 #endif
 }
 
+// As `maximum_f32`, in fewer instructions where `b` is not a constant.
+INLINE f32v larger(f32v a, f32v b) {
+#if LANES > 4  // it gives `b` if either is a NaN
+    __asm__("vmaxps %2, %1, %0" : "=v"(b) : "v"(a), "v"(b));
+    return (f32v)((i32v)b | is_nan_f32(a));
+#else
+    return maximum_f32(a, b);
+#endif
+}
+
 // `x * 2^n`, for `rounded = n + ROUNDER`. It rounds once, also to a subnormal.
 INLINE f32v scaled(f32v x, f32v rounded) {
 #if LANES == 16
@@ -73,14 +83,26 @@ INLINE f32v exp_f32(f32v x) {
     return (f32v)((i32v)scaled(rest + 1, rounded) & counts);
 }
 
+// |r| <= 1/2
+INLINE f32v reduced_exp2(f32v r) {
+    return POLYNOMIAL(r, 1, 0.693147182f, 0.240226477f, 0.0555035956f, 0.00961849932f,
+                      0.00133909704f, 0.000153293106f);
+}
+
 INLINE f32v exp2_f32(f32v x) {
+#if LANES == 16  // these instructions take infinities as they are
+    f32v r;
+    __UINT16_TYPE__ counts;
+    __asm__("vcmpnltps %2, %1, %0" : "=k"(counts) : "v"(x), "v"(splat_f32(-150)));
+    __asm__("vreduceps $8, %1, %0" : "=v"(r) : "v"(x));
+    __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(x) : "v"(reduced_exp2(r)), "v"(x - r), "Yk"(counts));
+    return x;
+#else
     i32v counts = ~(x < -150.0f);
     x = at_most((f32v)((i32v)x & counts), 129);
-    f32v rounded = x + ROUNDER, r = x - (rounded - ROUNDER);
-    // |r| <= 1/2
-    f32v power = POLYNOMIAL(r, 1, 0.693147182f, 0.240226477f, 0.0555035956f, 0.00961849932f,
-                            0.00133909704f, 0.000153293106f);
-    return (f32v)((i32v)scaled(power, rounded) & counts);
+    f32v rounded = x + ROUNDER;
+    return (f32v)((i32v)scaled(reduced_exp2(x - (rounded - ROUNDER)), rounded) & counts);
+#endif
 }
 
 INLINE f32v expm1_f32(f32v x) {

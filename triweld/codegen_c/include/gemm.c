@@ -7,6 +7,7 @@
 
 #define FEW_ROWS 16
 #define SWEPT_DEPTH 16  // rows of an unpacked operand that are read side by side
+#define NEAR_COLUMNS 1088  // bytes
 #define MOST_DOTTED_ROWS 24
 #define MOST_TURNED_DEPTH 4096
 
@@ -99,6 +100,9 @@ static void by_panels(const Product *p, Packing *packing) {
     const i32 slice = is_swept ? SWEPT_DEPTH : even_slice(p->depth, is_deep ? STORED_DEPTH : DEPTH);
     // Such rows compete for a few sets of the cache.
     const i32 is_crowded = p->left.row_stride * REAL_BYTES % 2048 == 0 && p->columns > 2 * PANEL;
+    // One panel reads each element once, and so a copy gains only where the columns lie far apart.
+    const i32 is_near = p->columns <= PANEL && p->left.column_stride * REAL_BYTES <= NEAR_COLUMNS;
+    const i32 is_turned = p->left.column_stride != 1 && !is_near;
     const real **idle = packing->lines, **lines = idle + DEPTH;
     for (i32 k = 0; !is_stored && k < MINIMUM(slice, p->depth); k++) idle[k] = packing->right;
     for (i32 k = 0; k < p->depth; k += slice) {
@@ -106,7 +110,7 @@ static void by_panels(const Product *p, Packing *packing) {
         part.left = from(p->left, 0, k);
         part.left_rows = p->left_rows, part.right_held = p->right_held;
         if (k + slice >= p->depth) part.stored = p->stored, part.loaded = p->loaded;
-        if (!is_swept && ((is_crowded && !is_stored && !p->left_rows) || p->left.column_stride != 1)) {
+        if (!is_swept && ((is_crowded && !is_stored && !p->left_rows) || is_turned)) {
             pack(packing->left, slice + LINE, part.left, p->rows, part.depth);
             part.left = (Matrix){packing->left, slice + LINE, 1};
         }

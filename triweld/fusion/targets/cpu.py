@@ -35,6 +35,7 @@ class CpuTarget(Target):
     longest_unrolled_reduction = 9
     unrolls_shared_operands = False
     longest_window_run = 256
+    longest_unsplit_reduction = 1 << 15
     smallest_donated_bytes = 256 << 10  # asking who holds a tensor takes a while
     fewest_tiled_rows = 16
     shuffled_periods = (2, 3, 4)
