@@ -32,6 +32,7 @@ SIMPLIFY = (
     "fold_transposes",
     "fold_constants",  # any earlier, it would hide that a fill and its transpose are one operand
     "cse",
+    "prune_rows",
     "accumulate_products",
 )
 

@@ -121,6 +121,7 @@ static void work(void *shared) {
         i32 failure = scratch ? 0 : OUT_OF_MEMORY;
         for (i64 step = 0; step < steps && !failure; step++) {
             if (launch->is_repeated) call->arguments[launch->count - 2] = step;
+            __builtin_prefetch(&run->taken[own], 1);  // a thread that came to help has it now
             if (!await(run, end)) return;
             failure = take_part(run, call, scratch, own, threads, first_step + step, end += programs);
         }

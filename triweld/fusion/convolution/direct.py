@@ -74,6 +74,9 @@ def looped_over_the_window(node: Node, lanes: int = 0) -> Value:
         by_groups = product(phases), product(taps), groups, read, made
         weights = moved(weights, by_groups, (0, 3, 1, 2, 4))
     down, across = _written_out(taps[::-1] if lanes else taps, MOST_WRITTEN_OUT_TAPS)
+    if lanes and groups == 1 and node.op is convolution and geometry.strides[-1] >= down > 4:
+        down = math.gcd(down, 2)  # no pixels share a load, so registers go to more filters instead
+        across = product(taps) // down
     # The order in which a kernel walks the channels that it reads, and those two kinds of taps.
     window, order = ((across, down), (1, 0, 2)) if lanes else ((down, across), (0, 2, 1))
     shape = batch, channels, *plane, read * across, down

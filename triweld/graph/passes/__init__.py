@@ -1,5 +1,5 @@
 """The pass manager, and the passes that need no target. Importing this registers them."""
 
-from triweld.graph.passes import accumulation, cleanup, folding, simplification, transposes
+from triweld.graph.passes import accumulation, cleanup, folding, pruning, simplification, transposes
 
-__all__ = ["accumulation", "cleanup", "folding", "simplification", "transposes"]
+__all__ = ["accumulation", "cleanup", "folding", "pruning", "simplification", "transposes"]
