@@ -27,9 +27,13 @@ class Storage:
         for node in nodes:
             for operand in dict.fromkeys(node.operands):
                 self.users[operand].append(node)
-        written = {node.attribute for node in nodes if node.kind in WRITES}
+        writes = {(node.attribute, node.loops) for node in nodes if node.kind in WRITES}
         self.stored = {node for node in nodes if node.kind in ALWAYS_STORED}
-        self.stored |= {x for x in nodes if x.kind == "load" and x.attribute in written}
+        self.stored |= {  # only a write within a load's own loop can come before its last use
+            x
+            for x in nodes
+            if x.kind == "load" and any(k == x.attribute and at >= x.loops for k, at in writes)
+        }
         self.indirect: set[Node] = set()  # GEMMs that find each left row by a table of offsets
         self.panels: dict[Node, Panels] = {}  # GEMMs whose right operand is stored so
         for node in nodes:

@@ -63,7 +63,7 @@ def in_classes(allowed: range) -> list[range]:
 def _nests_of(grouped: Program) -> Iterator[LoopNest]:
     for node in grouped:
         if spec := spec_of(node):
-            yield from _nests_of(node.attrs["body"]) if spec.kind == "bundle" else [nest_of(node)]
+            yield from _nests_of(node.attrs["body"]) if spec.has_parts else [nest_of(node)]
 
 
 def _held_whole(nest: LoopNest) -> list[Size]:

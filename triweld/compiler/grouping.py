@@ -41,6 +41,7 @@ GROUP = (
     "split_scatters",
     "cluster",
     "sum_while_concatenating",
+    "chain_convolutions",
     "bundle_small_kernels",
     "bundle_gemms",
     "absorb_neighbours",

@@ -26,7 +26,7 @@ from triweld.graph.ops.pointwise import Pointwise, add, cast, fmod, multiply, qu
 from triweld.graph.ops.views import View, look_through_views
 from triweld.graph.ranges import largest_element, position_in
 from triweld.graph.symbolic.expressions import Expr, Size, at_most, variables_of
-from triweld.graph.symbolic.indexing import Index, broadcast_index, flatten, offset_of
+from triweld.graph.symbolic.indexing import Index, broadcast_index, flatten
 from triweld.graph.types import DTYPE_NAMES, HALF_FLOATS, QUARTER_FLOATS, widened
 from triweld.runtime.plan import LARGEST_INT32_INDEX
 
@@ -248,7 +248,7 @@ class Emitter:
 
     def _load(self, value: Value, at: Index, guards: Guards) -> Term:
         writer = self.writer
-        offset = offset_of(at, writer.schedule.strides[value])
+        offset = writer.schedule.scheduler.offset_to_load(value, at)
         if not guards and (tile := load_tile(writer, value, offset)):
             return tile
         mask = writer.mask_for(writer.index(offset).loops, guards)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from triweld.codegen_triton.emit.helpers import HELPERS
 from triweld.codegen_triton.host.launch import Launch
+from triweld.codegen_triton.kernels.chain import generate_chain
 from triweld.codegen_triton.kernels.dependent_launch import as_a_dependent
 from triweld.codegen_triton.kernels.horizontal import generate_horizontal_fusion
 from triweld.codegen_triton.kernels.kernel import KernelCode, generate_kernel, origins
@@ -37,6 +38,7 @@ class Module:
     strides: Mapping[Value, Shape]
     misaligned: Collection[Value]
     specialisation: Specialisation
+    scratch: Mapping[Node, Value]
     choices: Mapping[Node, str] = field(default_factory=dict)
     remarks: Remarks = field(default_factory=dict)
     setup: Module | None = None
@@ -62,7 +64,9 @@ def generate_module(scheduled: ScheduledProgram) -> Module:
         if (body := body_of(node)) is None:
             steps += [] if node.op is write else [node]  # a kernel has stored that in place
         elif schedules := scheduled.schedules.get(node):
-            if node.attrs["spec"].kind == "bundle":
+            if node in scheduled.scratch:
+                kernel = generate_chain(body, schedules, scheduled.scratch[node])
+            elif node.attrs["spec"].kind == "bundle":
                 kernel = generate_horizontal_fusion(body, schedules)
             else:
                 kernel = generate_kernel(schedules[0])
@@ -73,9 +77,9 @@ def generate_module(scheduled: ScheduledProgram) -> Module:
                 defined[kernel.code] = name, _comments(origins(nodes)) + kernel.code.function(name)
             name, text = defined[kernel.code]
             outer = dict(zip((*body.inputs, *body.outputs), (*node.operands, *node.results)))
-            tensors = tuple(outer[value] for value in kernel.tensors)
+            tensors = tuple(outer.get(value, value) for value in kernel.tensors)
             steps.append(Launch(node, kernel, name, text, tensors, strides, misaligned))
-    return Module(program, steps, strides, misaligned, scheduled.specialisation)
+    return Module(program, steps, strides, misaligned, scheduled.specialisation, scheduled.scratch)
 
 
 def _stem(nodes: Sequence[Node]) -> str:

@@ -50,6 +50,7 @@ class _Planner:
         self.namer = host_namer(launch.name for launch in module.launches)
         self.names: dict[Value, str] = {x: self.namer.like(x.name) for x in self.program.inputs}
         self.names |= {x: self.namer.numbered("t") for node in self.program for x in node.results}
+        self.names |= {x: self.namer.numbered("rings") for x in module.scratch.values()}
         self.variables: dict[str, str] = {}  # for the named sizes
         self.kernels: dict[str, tuple[int, plan.KernelSource]] = {}
         self.constants: list[torch.Tensor] = []
@@ -61,7 +62,7 @@ class _Planner:
         donors, is_pooled = dict[Value, list[Value]](), known.target.pools_buffers
         for launch in module.launches:
             donors |= overwritable_operands(launch.node, launch.kernel.schedules)
-        steps = list(allocation.plan_allocations(self.program, module.strides, donors, is_pooled))
+        steps = list(allocation.plan_allocations(self.program, module.strides, donors, is_pooled, module.scratch))
         placed = plan_arena(steps, module.strides, known.model.guess, is_pooled)
         arena, places = (None, {}) if placed is None else self._arena(placed)
         planned = tuple(self._steps(steps, places))

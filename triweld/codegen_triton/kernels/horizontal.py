@@ -45,7 +45,7 @@ def generate_horizontal_fusion(body: Program, schedules: Sequence[Schedule]) -> 
         inner = node.attrs["body"]
         outer = dict(zip((*inner.inputs, *inner.outputs), (*node.operands, *node.results)))
         part = generate_kernel(schedule, "program")
-        function, source = _as_device_function(part.code)
+        function, source = as_device_function(part.code)
         arguments = [pointers[outer[value]] for value in part.tensors]
         for each in (each._replace(tensor=outer[each.tensor]) for each in part.descriptors):
             name = f"{pointers[each.tensor]}_desc{len(descriptors)}"
@@ -115,7 +115,7 @@ def _one_call(alike: Sequence[_Call], program: str) -> list[str]:
     return [*lines, f"{function}({', '.join(['own', *passed])})"]
 
 
-def _as_device_function(code: KernelCode) -> tuple[str, str]:
+def as_device_function(code: KernelCode) -> tuple[str, str]:
     """Named by its text, so that equal parts are defined once in a module."""
     function = KernelCode(("program", *code.parameters), code.lines, ())
     name = f"part_{hashlib.sha256(function.function('').encode()).hexdigest()[:10]}"

@@ -18,7 +18,7 @@ from triweld.fusion.loops.tiled import StripNest, WindowSumNest
 from triweld.fusion.schedule.window_sum import StripScheduler, WindowSumScheduler
 from triweld.graph.nodes import Read, Value
 from triweld.graph.ops.parts import is_padded, look_through_padding
-from triweld.graph.symbolic.expressions import Size, product, variable
+from triweld.graph.symbolic.expressions import Size, exact_quotient, product, variable
 from triweld.graph.symbolic.indexing import Index, flatten, offset_of, replaced, unflatten
 
 _STRIPS = frozenset("m")
@@ -73,8 +73,12 @@ def _visit_strips(writer: Writer, scheduler: StripScheduler, height: int, guard:
     """
     nest, (*outer, strips) = scheduler.nest, scheduler.visits(height)
     visits = *outer, 1 if nest.reduction_reads else strips
-    count = writer.end(product(visits)) + guard
-    ends = (f"({writer.program_id} + {k}) * {count} // {writer.schedule.programs}" for k in (0, 1))
+    count, programs = product(visits), writer.schedule.programs
+    if (each := exact_quotient(count, programs)) is not None and not guard:
+        share = writer.end(each)
+    else:
+        share = f"{writer.end(count)}{guard} // {programs}"
+    ends = (f"({writer.program_id} + {k}) * {share}" for k in (0, 1))
     with writer.scope(f"for visit in range({', '.join(ends)})"):
         visit = _computed(writer, "tl.cast(visit, tl.int64)", product(visits))
         if scheduler.goes_by_channels:

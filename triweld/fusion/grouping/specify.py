@@ -30,7 +30,8 @@ def _specified(node: Node) -> tuple[Value, ...] | None:
     body = specify_kernels(dce(decompose(node.attrs["body"])))
     operands, reasons = list(node.operands), node.attrs["reasons"]
     if any(map(spec_of, body)):
-        return make_kernel(body, operands, "bundle", reasons).results
+        reads_another = any(x.node is not None for part in body for x in part.operands)
+        return make_kernel(body, operands, "chain" if reads_another else "bundle", reasons).results
     nest, misfit = anchored_nest(body)
     if misfit is not None and nest.gemms:
         with contextlib.suppress(NotOneKernel):  # then the misfit is the more telling error

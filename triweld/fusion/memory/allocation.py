@@ -40,6 +40,7 @@ def plan_allocations(
     strides: Mapping[Value, Shape],
     overwritable: Mapping[Value, Sequence[Value]],
     is_pooled: bool,
+    scratch: Mapping[Node, Value] = {},
 ) -> Iterator[Step]:
     """The nodes in order, with what happens to memory between them.
 
@@ -73,12 +74,14 @@ def plan_allocations(
             allocations.append(Allocate(value, reused, is_temporary, donor))
         yield from [Free(dead)] if dead else []
         yield from allocations
+        yield from [Allocate(scratch[node], None, True)] if node in scratch else []
         yield from map(Rename._make, renames.items())
         yield node
         reusable.update(fresh)
         reusable.difference_update(each.donor for each in allocations)  # its buffer may live on
         reusable.difference_update(node.operands if body_of(node) is None else renames.values())
         dead = [value for value in dying if not isinstance(value, Literal)]
+        dead += [scratch[node]] if node in scratch else []
     yield from [Free(dead)] if dead else []
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from triweld.fusion.attention.legality import AttentionNest
+from triweld.fusion.loops.chain import Link, links_of
 from triweld.fusion.loops.gemm import GemmNest, GroupedGemmNest
 from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.loops.pointwise import PointwiseNest, ScatterNest
@@ -20,6 +21,7 @@ from triweld.fusion.loops.spec import nest_of
 from triweld.fusion.loops.tiled import PixelNest, StripNest, TileReductionNest, WindowSumNest
 from triweld.fusion.memory.layout import overwritten, strides_of
 from triweld.fusion.schedule.attention import AttentionScheduler
+from triweld.fusion.schedule.chain import RowScheduler, rings_for
 from triweld.fusion.schedule.config import KernelConfig
 from triweld.fusion.schedule.gemm import GemmScheduler
 from triweld.fusion.schedule.gemm_bundles import configs_in_one_launch
@@ -82,16 +84,25 @@ class ScheduledProgram:
     # For each group that has any work to do. A horizontal fusion has one for each of its kernels.
     schedules: Mapping[Node, Sequence[Schedule]]
     specialisation: Specialisation
+    scratch: Mapping[Node, Value]  # the buffer that only a chain's own launch uses
 
 
 def scheduler_for(
-    kernel: Node, strides: Mapping[Value, Shape], specialisation: Specialisation, is_aligned: bool
+    kernel: Node,
+    strides: Mapping[Value, Shape],
+    specialisation: Specialisation,
+    is_aligned: bool,
+    links: Sequence[Link] = (),
 ) -> Scheduler[Any]:
-    """`strides` has those of the kernel's operands."""
+    """`strides` has those of the kernel's operands. With `links`, it is a part of that chain."""
     body, nest = kernel.attrs["body"], nest_of(kernel)
     given = {x: strides.get(value, ()) for x, value in zip(body.inputs, kernel.operands)}
     own = {value: strides_of(value, given) for value in (*body.inputs, *body.outputs)}
-    return SCHEDULERS[type(nest)](body, nest, own, specialisation, is_aligned)
+    if not links:
+        return SCHEDULERS[type(nest)](body, nest, own, specialisation, is_aligned)
+    inner = dict(zip((*kernel.operands, *kernel.results), (*body.inputs, *body.outputs)))
+    rings = {inner[x.image]: x.span for x in links if x.image in inner}
+    return RowScheduler(rings, body, nest, own, specialisation, is_aligned)
 
 
 def schedule_program(
@@ -103,15 +114,19 @@ def schedule_program(
 ) -> ScheduledProgram:
     """`chosen` overrides the time model, for the kernels with those bodies."""
     strides: dict[Value, Shape] = dict(zip(program.inputs, input_strides, strict=True))
-    misaligned, schedules = set(misaligned_inputs), {}
+    misaligned, schedules, scratch = set(misaligned_inputs), {}, {}
 
     def schedule(node: Node, is_aligned: bool) -> list[Schedule]:
         body = node.attrs["body"]
-        if node.attrs["spec"].kind != "bundle":
+        if not node.attrs["spec"].has_parts:
             scheduler = scheduler_for(node, strides, specialisation, is_aligned)
             return [Schedule(scheduler, (chosen or {}).get(body))]
         given = {x: strides.get(value, ()) for x, value in zip(body.inputs, node.operands)}
-        parts = [scheduler_for(part, given, specialisation, is_aligned) for part in body]
+        if links := links_of(body) if node.attrs["spec"].kind == "chain" else ():
+            scratch[node] = rings_for(links, specialisation.model)
+            strides[scratch[node]] = strides_of(scratch[node])
+            given |= {x.image: strides_of(x.image) for x in links}
+        parts = [scheduler_for(part, given, specialisation, is_aligned, links) for part in body]
         return list(map(Schedule, parts, configs_in_one_launch(parts)))
 
     def is_shifted(view: Node) -> bool:
@@ -127,4 +142,4 @@ def schedule_program(
             found = schedule(node, misaligned.isdisjoint(node.operands))
             if any(each.programs != 0 for each in found):
                 schedules[node] = found
-    return ScheduledProgram(program, strides, misaligned, schedules, specialisation)
+    return ScheduledProgram(program, strides, misaligned, schedules, specialisation, scratch)

@@ -21,7 +21,7 @@ from triweld.fusion.targets.time_model import TimeModel, Work
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
 from triweld.graph.symbolic.expressions import Expr, Size, ceil_divide, product, upper_bound
-from triweld.graph.symbolic.indexing import Shape, next_power_of_two, offset_of
+from triweld.graph.symbolic.indexing import Index, Shape, next_power_of_two, offset_of
 from triweld.runtime.plan import LARGEST_INT32_INDEX
 
 Nest = TypeVar("Nest", bound=LoopNest)
@@ -96,6 +96,9 @@ class Scheduler(ABC, Generic[Nest]):
             warps=config.warps,
             resident=model.target.resident_programs(config.warps),
         )
+
+    def offset_to_load(self, x: Value, at: Index) -> Size:
+        return offset_of(at, self.strides[x])
 
     def masked_loops(self, config: KernelConfig) -> frozenset[str]:
         """The loops whose last block may be ragged."""

@@ -166,11 +166,15 @@ class StripScheduler(WindowSumScheduler):
         # Then all pixels pass by a few vectors' weights, which stay in the cache.
         share = cpu.cache_bytes // cpu.multiprocessors // 2
         self.keeps_weights = self.model.bytes(weights.value) > share
-        # Threads that shared out so few rows would read most of each other's.
-        rows = self.model.guess(product(image.value.shape[:1] + image.value.shape[2:-1]))
-        is_short = not self._is_dense and rows < cpu.multiprocessors * (nest.taps + 1)
-        self.goes_by_channels = self.keeps_weights or (is_short and image.value.rank > 3)
         self._image, self._weights = image.value, weights.value
+
+    @property
+    def goes_by_channels(self) -> bool:
+        """Whether threads share out the channels. With few rows, each would read the others'."""
+        shape, threads = self._image.shape, self.cpu.multiprocessors
+        rows = self.model.guess(product(shape[:1] + shape[2:-1]))
+        is_short = not self._is_dense and rows < threads * (self.nest.taps + 1)
+        return self.keeps_weights or (is_short and len(shape) > 3)
 
     @functools.cached_property
     def tile(self) -> tuple[int, int]:

@@ -22,6 +22,11 @@ class KernelSpec:
     anchors: tuple[int, ...]  # by their positions in the body
     lines: tuple[str, ...] = field(default=(), compare=False)  # of the user's source
 
+    @property
+    def has_parts(self) -> bool:
+        """Whether its body holds other kernels, which share its launch."""
+        return self.kind in ("bundle", "chain")
+
     def __str__(self) -> str:
         loops = ", ".join(f"{name}={extent}" for name, extent in self.loops)
         return f"{self.kind}({loops}) with the anchors at {list(self.anchors)}"

@@ -135,7 +135,9 @@ def _bytes_moved(launch: Launch, model: TimeModel) -> int:
                 read |= Counter({outer[value]: size})
             else:
                 written += size
-    return read.total() + written
+    passed_on = (x for node in body.nodes[:-1] for x in node.results if x not in body.outputs)
+    is_a_chain = launch.node.attrs["spec"].kind == "chain"
+    return read.total() + written - sum(2 * model.bytes(x) for x in passed_on if is_a_chain)
 
 
 def _describe_kernel(launch: Launch, reasons: tuple[str, ...], model: TimeModel) -> KernelReport:

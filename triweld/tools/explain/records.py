@@ -56,7 +56,7 @@ class LaunchReport:
 
 @dataclass(frozen=True)
 class KernelReport(LaunchReport):
-    """Its kind is "pointwise", "reduction", "matmul", "attention", "scatter" or "bundle"."""
+    """Its kind is such as "pointwise", "reduction", "matmul", "attention" or "bundle"."""
 
     source: str = field(repr=False)
     programs: int

@@ -28,6 +28,7 @@ KIND_COLOURS = {
     "attention": COLOURS["purple"],
     "scatter": COLOURS["pink"],
     "bundle": COLOURS["cyan"],
+    "chain": COLOURS["cyan"],
     "fallback": COLOURS["red"],
 }
 
