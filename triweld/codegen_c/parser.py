@@ -21,6 +21,7 @@ from triweld.codegen_c.ir import (
     Region,
     bits,
     limits,
+    through_views,
     unsupported,
 )
 
@@ -169,13 +170,18 @@ class _Parser:
 
     def _advance(self, statement: _Statement) -> _Pointer:
         pointer, offset = statement.operands
-        start = pointer.offset
-        while start.kind == "view":
-            start = start.operands[0]
-        if not start.is_constant(0):
-            wide = [self._add("extsi", "i64", x.shape, [x]) for x in (pointer.offset, offset)]
-            offset = self._add("addi", "i64", offset.shape, wide)
-        return _Pointer(pointer.position, offset)
+        if through_views(pointer.offset)[0].is_constant(0):
+            return _Pointer(pointer.position, offset)
+        # A constant is added last, where it becomes a part of the instruction that loads.
+        is_shifted = (offset.kind, offset.type) == ("addi", "i64")
+        is_shifted = is_shifted and through_views(offset.operands[1])[0].kind == "constant"
+        total, *terms = (
+            x if x.type == "i64" else self._add("extsi", "i64", x.shape, [x])
+            for x in (pointer.offset, *(offset.operands if is_shifted else [offset]))
+        )
+        for term in terms:
+            total = self._add("addi", "i64", offset.shape, [total, term])
+        return _Pointer(pointer.position, total)
 
     def _load(self, statement: _Statement) -> Node:
         (position, offset), *rest = statement.operands

@@ -3,7 +3,14 @@
 # ruff: noqa: F401
 from triweld.fusion.attention import fusing
 from triweld.fusion.convolution import lowering
-from triweld.fusion.grouping import chains, cluster, gemm_bundles, horizontal, neighbours, summed_concats
+from triweld.fusion.grouping import (
+    chains,
+    cluster,
+    gemm_bundles,
+    horizontal,
+    neighbours,
+    summed_concats,
+)
 from triweld.fusion.memory import in_place
 from triweld.fusion.rewrites import (
     attention_layouts,

@@ -62,7 +62,11 @@ class _Planner:
         donors, is_pooled = dict[Value, list[Value]](), known.target.pools_buffers
         for launch in module.launches:
             donors |= overwritable_operands(launch.node, launch.kernel.schedules)
-        steps = list(allocation.plan_allocations(self.program, module.strides, donors, is_pooled, module.scratch))
+        steps = list(
+            allocation.plan_allocations(
+                self.program, module.strides, donors, is_pooled, module.scratch
+            )
+        )
         placed = plan_arena(steps, module.strides, known.model.guess, is_pooled)
         arena, places = (None, {}) if placed is None else self._arena(placed)
         planned = tuple(self._steps(steps, places))

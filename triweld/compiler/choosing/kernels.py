@@ -180,9 +180,7 @@ def _varied(configs: list[KernelConfig]) -> list[KernelConfig]:
 def _even_groups(single: SingleLaunch, sizes: Mapping[str, int]) -> dict[int, torch.Tensor]:
     """The ends of a grouped GEMM, by the input's position. Random ones would be an error."""
     kernel = single.program.nodes[0]
-    if kernel.attrs["spec"].has_parts or not isinstance(
-        nest := nest_of(kernel), GroupedGemmNest
-    ):
+    if kernel.attrs["spec"].has_parts or not isinstance(nest := nest_of(kernel), GroupedGemmNest):
         return {}
     ends = kernel.operands[kernel.attrs["body"].inputs.index(view_base(nest.ends))]
     length, count = concrete((nest.extents[nest.grouped_loop], ends.type.numel), sizes)

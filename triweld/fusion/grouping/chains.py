@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from itertools import pairwise
 
 from triweld.fusion.grouping.specify import specify_kernels
@@ -17,7 +16,7 @@ from triweld.graph.passes.base import PassContext, graph_pass
 from triweld.graph.program import Program, extract
 
 MOST_KERNELS = 3  # each adds to the rows that a program computes again at its start
-CACHES_OF_AN_IMAGE = float(os.environ.get("CA", 2))  # a smaller one is read again from L2 or L3 soon enough
+CACHES_OF_AN_IMAGE = 0.4  # a smaller one is read again from L2 or L3 soon enough
 
 
 @graph_pass(level=2, built_in=True)
@@ -38,12 +37,17 @@ def chain_convolutions(program: Program, context: PassContext) -> Program:
         writer = links[reader].image.node
         assert writer is not None
         joined = chains[writer] + chains[reader]
-        if len(joined) <= MOST_KERNELS and _held_bytes(joined, links, settings) <= cpu.cache_bytes // cpu.multiprocessors // 2:
+        if (
+            len(joined) <= MOST_KERNELS
+            and _held_bytes(joined, links, settings) <= cpu.cache_bytes // cpu.multiprocessors // 2
+        ):
             chains |= dict.fromkeys(joined, joined)
     assembly = Assembly()
     for node in (x for x in program if x is chains[x][-1]):
         members = chains[node]
-        chain = make_kernel(*extract("chain", members, node.results), "chain") if members[1:] else node
+        chain = (
+            make_kernel(*extract("chain", members, node.results), "chain") if members[1:] else node
+        )
         assembly.add(chain, node.results)
     return program if len(assembly.nodes) == len(program) else assembly.program(program)
 

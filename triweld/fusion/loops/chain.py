@@ -46,7 +46,9 @@ def link_between(writer: Node, reader: Node) -> Link | None:
     image, (stored,), body = writer.result, writer.attrs["body"].outputs, reader.attrs["body"]
     is_in_place = first.index_maps.get(stored) == first.index_maps[first.anchor.result]
     is_plain = is_in_place and image.type == first.anchor.result.type
-    is_plain = is_plain and same_layout(image.shape, strides_of(image), channels_last_strides(image.shape))
+    is_plain = is_plain and same_layout(
+        image.shape, strides_of(image), channels_last_strides(image.shape)
+    )
     if not is_plain or reader.operands.count(image) != 1:
         return None
     windows, *others = body.users(body.inputs[reader.operands.index(image)]) or [second.anchor]
@@ -62,7 +64,9 @@ def links_of(body: Program) -> list[Link]:
     found = [link_between(writer, reader) for writer, reader in pairwise(body)]
     links = [x for x in found if x and x.image not in body.outputs and not body.users(x.image)[1:]]
     if not links or len(links) < len(found):
-        raise NotOneKernel("each convolution of a chain has to be the only reader of the one before")
+        raise NotOneKernel(
+            "each convolution of a chain has to be the only reader of the one before"
+        )
     return links
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from triweld.graph.symbolic.indexing import Index
 from triweld.graph.types import TensorType
 
 LINE = 16  # elements
-ROWS_FOR_EACH_REPEAT = int(os.environ.get("RR", 24))  # a program's rows, for each that its neighbour computes as well
+ROWS_FOR_EACH_REPEAT = 12  # a program's rows, for each that its neighbour computes as well
 
 
 class RowScheduler(StripScheduler):
