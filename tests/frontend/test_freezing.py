@@ -60,6 +60,24 @@ CHANGES = [
 ]
 
 
+def test_a_new_weight_with_other_strides_gets_its_own_plan(setups):
+    builder = tw.NetBuilder()
+    x, w = (
+        builder.create_input("float32", (4, 16)),
+        builder.create_input("float32", (16, 16), const=True),
+    )
+    run, x = tw.compile(builder.build(builder.matmul(x, builder.exp(w)))), sample(4, 16)
+    for w in (sample(16, 16), sample(16, 16).T, sample(16, 32)[:, ::2], sample(16, 16)):
+        for _ in range(3):  # the later calls pass a guard that leaves the weight out
+            assert_same(run(x, w), x @ w.exp())
+    model = Scaled()
+    run = compiled(model, freezing=True)
+    for weight in (model.weight.data, sample(16, 32).T, sample(32, 32)[:, ::2]):
+        model.weight.data = weight
+        for _ in range(3):
+            assert_same(run(x), model(x))
+
+
 def test_work_on_weights_is_done_once_for_each_change(setups):
     model, x = Scaled(), sample(4, 16)
     run = compiled(model, freezing=True)

@@ -9,58 +9,35 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from triweld.codegen_triton.emit.writer import indented
-from triweld.codegen_triton.kernels.horizontal import as_device_function
-from triweld.codegen_triton.kernels.kernel import (
-    PROGRAM_ID,
-    Kernel,
-    KernelCode,
-    generate_kernel,
-    pointer_names,
-)
-from triweld.fusion.loops.chain import Link, links_of
+from triweld.codegen_triton.kernels.kernel import PROGRAM_ID, Kernel, pointer_names
+from triweld.codegen_triton.kernels.parts import Parts
+from triweld.fusion.memory.rings import Link, links_of
 from triweld.fusion.schedule.chain import ring_starts
 from triweld.fusion.schedule.program import Schedule
 from triweld.graph.nodes import Value
 from triweld.graph.program import Program
-from triweld.graph.symbolic.expressions import Expr, Size
 
 
 def generate_chain(body: Program, schedules: Sequence[Schedule], rings: Value) -> Kernel:
     """`rings` has a row for each program."""
-    links, pointers, programs = links_of(body), pointer_names(body), rings.shape[0]
-    helpers, calls = list[str](), list[str]()
-    sizes: dict[Expr, str] = {}
-    streams: dict[int, str] = {}
-
-    def passed(size: Size) -> str:
-        return str(size) if isinstance(size, int) else sizes.setdefault(size, f"size{len(sizes)}")
-
+    links, pointers, parts = links_of(body), pointer_names(body), Parts()
     rings_of = {x.image: f"own + {start}" for x, start in zip(links, ring_starts(links))}
+    lines: list[str] = []
     for k, (node, schedule) in enumerate(zip(body, schedules, strict=True)):
-        inner, names = schedule.body, pointers | rings_of
-        for link in links[k : k + 1]:  # the pointer is moved so that the row lands in its slot
-            names[link.image] += f" + (row{k} % {link.span} - row{k}) * {link.row_length}"
-        outer = dict(zip((*inner.inputs, *inner.outputs), (*node.operands, *node.results)))
-        part = generate_kernel(schedule, "program")
-        function, source = as_device_function(part.code)
-        arguments = [f"row{k}", *(names[outer[x]] for x in part.tensors), *map(passed, part.sizes)]
-        arguments += [streams.setdefault(x, f"stream{len(streams)}") for x in part.streams]
-        calls.append(f"{function}({', '.join([*arguments, *map(str, part.blocks.values())])})")
-        helpers += [*part.code.helpers, source]
-    lines = [calls[0]]
-    for k, link in enumerate(links):
-        lines = [*_over_rows(k, _new_rows(k, link), lines), calls[k + 1]]
-    last, rows = len(links), passed(schedules[-1].programs)
-    span = [f"begin{last}, is_new{last} = program * {rows} // {programs}, True"]
-    span += [f"end{last} = (program + 1) * {rows} // {programs}"]
-    start = [f"program = {PROGRAM_ID}.to(tl.int64)", f"own = rings + program * {rings.shape[1]}"]
-    parameters = (*pointers.values(), "rings", *sizes.values(), *streams.values())
-    lines = [*start, *_over_rows(last, span, lines)]
-    code = KernelCode(parameters, tuple(lines), tuple(dict.fromkeys(helpers)))
-    tensors = (*pointers, rings)
-    return Kernel(
-        tuple(schedules), code, tensors, (*sizes,), {}, part.options, programs, (), (*streams,)
-    )
+        addresses = pointers | rings_of
+        if k < len(links):  # its result is moved so that the row lands in its slot
+            image, span = links[k].image, links[k].span
+            addresses[image] += f" + (row{k} % {span} - row{k}) * {links[k].row_length}"
+        before = _over_rows(k - 1, _new_rows(k - 1, links[k - 1]), lines) if k else []
+        lines = [*before, parts.add(node, schedule, addresses).code(f"row{k}")]
+    last, rows, (programs, length) = len(links), parts.passed(schedules[-1].programs), rings.shape
+    share = [
+        f"program = {PROGRAM_ID}.to(tl.int64)",
+        f"own, is_new{last} = rings + program * {length}, True",
+        f"begin{last} = program * {rows} // {programs}",
+        f"end{last} = (program + 1) * {rows} // {programs}",
+    ]
+    return parts.kernel(pointers | {rings: "rings"}, _over_rows(last, share, lines), programs)
 
 
 def _over_rows(k: int, span: list[str], body: list[str]) -> list[str]:
@@ -70,7 +47,10 @@ def _over_rows(k: int, span: list[str], body: list[str]) -> list[str]:
 
 
 def _new_rows(k: int, link: Link) -> list[str]:
-    """The span of rows that the next convolution's current row needs, and its ring lacks."""
+    """The span of rows that the next convolution's current row needs, and its ring lacks.
+
+    The ring holds nothing of use at the start of a program or of an image.
+    """
     reader, height = f"row{k + 1}", link.image.shape[2]
     return [
         f"is_new{k} = ({reader} == begin{k + 1}) & is_new{k + 1} | ({reader} % {link.height} == 0)",

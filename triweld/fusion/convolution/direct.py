@@ -24,10 +24,11 @@ from triweld.graph.ops.pointwise import multiply_add, select, widen
 from triweld.graph.ops.reductions import reduce_sum
 from triweld.graph.ops.views import concat, expanded, narrow, reshaped, transpose
 from triweld.graph.ops.window_sum import strip_sum, window_sum
-from triweld.graph.symbolic.expressions import Size, ceil_divide, product
+from triweld.graph.symbolic.expressions import Size, at_most, ceil_divide, product
 from triweld.graph.symbolic.indexing import Shape, dense_strides
 
 TERMS_IN_A_ROW, MOST_SUMS = 9, 4
+FEWEST_TAPS_OF_A_PATCH = 5  # along a row. The weights of fewer leave enough registers.
 
 
 def is_direct(geometry: Geometry, target: Target) -> bool:
@@ -74,8 +75,9 @@ def looped_over_the_window(node: Node, lanes: int = 0) -> Value:
         by_groups = product(phases), product(taps), groups, read, made
         weights = moved(weights, by_groups, (0, 3, 1, 2, 4))
     down, across = _written_out(taps[::-1] if lanes else taps, MOST_WRITTEN_OUT_TAPS)
-    if lanes and groups == 1 and node.op is convolution and geometry.strides[-1] >= down > 4:
-        down = math.gcd(down, 2)  # no pixels share a load, so registers go to more filters instead
+    is_dense = lanes and groups == 1 and node.op is convolution
+    if is_dense and at_most(FEWEST_TAPS_OF_A_PATCH, down) and at_most(down, geometry.strides[-1]):
+        down = 2 - down % 2  # no pixels share a load, so the registers go to more filters instead
         across = product(taps) // down
     # The order in which a kernel walks the channels that it reads, and those two kinds of taps.
     window, order = ((across, down), (1, 0, 2)) if lanes else ((down, across), (0, 2, 1))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from triweld.fusion.loops.chain import Link
+from triweld.fusion.memory.rings import Link
 from triweld.fusion.schedule.config import KernelConfig
 from triweld.fusion.schedule.window_sum import Stream, StripScheduler
 from triweld.fusion.targets.time_model import TimeModel, Work

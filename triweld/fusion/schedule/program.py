@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from triweld.fusion.attention.legality import AttentionNest
-from triweld.fusion.loops.chain import Link, links_of
 from triweld.fusion.loops.gemm import GemmNest, GroupedGemmNest
 from triweld.fusion.loops.nest import LoopNest
 from triweld.fusion.loops.pointwise import PointwiseNest, ScatterNest
@@ -20,6 +19,7 @@ from triweld.fusion.loops.reduction import ReductionNest
 from triweld.fusion.loops.spec import nest_of
 from triweld.fusion.loops.tiled import PixelNest, StripNest, TileReductionNest, WindowSumNest
 from triweld.fusion.memory.layout import overwritten, strides_of
+from triweld.fusion.memory.rings import Link, links_of
 from triweld.fusion.schedule.attention import AttentionScheduler
 from triweld.fusion.schedule.chain import RowScheduler, rings_for
 from triweld.fusion.schedule.config import KernelConfig

@@ -21,11 +21,11 @@ from triweld.graph.symbolic.indexing import Shape, other_axes, replaced
 
 
 class _Rows(NamedTuple):
-    """A slice of the middle part of an axis that is taken as `[outer, count, inner]`."""
+    """A slice of the middle part of an axis that is taken as `[outer, extent, inner]`."""
 
     axis: int
     outer: Size
-    count: Size
+    extent: Size
     inner: Size
     start: Size
     length: int
@@ -36,7 +36,7 @@ class _Rows(NamedTuple):
     def of(self, x: Value) -> Value:
         outer, inner = ([n] * (n != 1) for n in (self.outer, self.inner))
         before, after = (*x.shape[: self.axis], *outer), (*inner, *x.shape[self.axis + 1 :])
-        split = reshaped(x, (*before, self.count, *after))
+        split = reshaped(x, (*before, self.extent, *after))
         rows = narrow(split, axis=len(before), start=self.start, length=self.length)
         return reshaped(rows, self.shape_in(x.shape))
 
@@ -100,9 +100,9 @@ def _rows_taken_by(node: Node) -> _Rows | None:
     if node.op is not narrow or node.attrs["step"] != 1 or 0 in node.result.shape:
         return None
     axis, start, length = (node.attrs[name] for name in ("axis", "start", "length"))
-    count = node.operands[0].shape[axis]
-    is_few = length == 1 if not isinstance(count, int) else length in range(count // 2 + 1)
-    return _Rows(axis, 1, count, 1, start, length) if is_few else None
+    extent = node.operands[0].shape[axis]
+    is_few = length == 1 if not isinstance(extent, int) else length in range(extent // 2 + 1)
+    return _Rows(axis, 1, extent, 1, start, length) if is_few else None
 
 
 def _needs_of(node: Node, rows: _Rows) -> _Needs:

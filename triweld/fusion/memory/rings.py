@@ -33,23 +33,21 @@ class Link(NamedTuple):
 
     @property
     def row_length(self) -> int:
-        _, channels, _, width = self.image.shape
-        assert isinstance(length := channels * width, int)
+        length = self.image.shape[1] * self.image.shape[3]
+        assert isinstance(length, int)
         return length
 
 
 def link_between(writer: Node, reader: Node) -> Link | None:
-    """The link, if `reader` takes the one result of `writer` only as the image that it convolves."""
+    """The link, if `reader` takes the one result of `writer` only as the image to convolve."""
     first, second = _strips_of(writer), _strips_of(reader)
     if not (first and second and len(writer.results) == 1):
         return None
     image, (stored,), body = writer.result, writer.attrs["body"].outputs, reader.attrs["body"]
-    is_in_place = first.index_maps.get(stored) == first.index_maps[first.anchor.result]
-    is_plain = is_in_place and image.type == first.anchor.result.type
-    is_plain = is_plain and same_layout(
-        image.shape, strides_of(image), channels_last_strides(image.shape)
-    )
-    if not is_plain or reader.operands.count(image) != 1:
+    own, dense = first.anchor.result, channels_last_strides(image.shape)
+    if image.type != own.type or first.index_maps.get(stored) != first.index_maps[own]:
+        return None
+    if reader.operands.count(image) != 1 or not same_layout(own.shape, strides_of(image), dense):
         return None
     windows, *others = body.users(body.inputs[reader.operands.index(image)]) or [second.anchor]
     if others or windows.op is not patches:
@@ -57,10 +55,12 @@ def link_between(writer: Node, reader: Node) -> Link | None:
     axis = Axis(*(windows.attrs[x][0] for x in ("window", "strides", "paddings", "dilations")))
     sizes = second.anchor.result.shape[2], axis.stride, axis.padding, axis.span
     known = [n for n in sizes if isinstance(n, int)]
-    return Link(image, *known) if len(known) == len(sizes) and known[1] <= known[3] else None
+    link = Link(image, *known) if len(known) == len(sizes) else None
+    return link if link and link.stride <= link.span else None  # or else it would skip rows
 
 
 def links_of(body: Program) -> list[Link]:
+    """Those between the kernels of a chain."""
     found = [link_between(writer, reader) for writer, reader in pairwise(body)]
     links = [x for x in found if x and x.image not in body.outputs and not body.users(x.image)[1:]]
     if not links or len(links) < len(found):
