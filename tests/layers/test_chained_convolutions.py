@@ -94,7 +94,10 @@ def test_an_image_that_is_read_again_stays_whole(options, native):
     def skipping(x):
         return F.conv2d(first(x), second.weight, stride=(4, 1), groups=16)
 
-    for layers in (residual, returned, skipping):
+    def in_place(x):
+        x.add_(second(first(x))[:, :8])
+
+    for layers in (residual, returned, skipping, in_place):
         assert not chains_in(tw.explain(layers, image(2, 8, 9, 9), **options))
 
 

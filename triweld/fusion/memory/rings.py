@@ -72,7 +72,8 @@ def links_of(body: Program) -> list[Link]:
 
 def _strips_of(kernel: Node) -> StripNest | None:
     """Its nest, if that sums strips of new fp32 images whose size is known."""
-    if (spec := spec_of(kernel)) is None or spec.has_parts or any(map(overwritten, kernel.results)):
+    is_new = all(overwritten(x) is None for x in kernel.results)
+    if (spec := spec_of(kernel)) is None or spec.has_parts or not is_new:
         return None
     if not isinstance(nest := nest_of(kernel), StripNest):
         return None
