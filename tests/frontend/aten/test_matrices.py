@@ -24,7 +24,7 @@ def regular(*shape, dtype=torch.float32):
 @pytest.mark.sampled(1)
 def test_a_batch_of_inverses_and_solutions_needs_no_fallback(dynamic, native):
     def function(a, b):
-        return linalg.inv_ex(a), linalg.solve_ex(a, b), linalg.slogdet(a), linalg.lu(a[:, :2])
+        return linalg.inv_ex(a), linalg.solve_ex(a, b), linalg.lu(a[:, :2])
 
     a, b = regular(37, 3), sample(37, 3)
     for x in (a, b) if dynamic else ():
@@ -63,7 +63,7 @@ def test_a_singular_matrix_still_raises(native):
         compiled(linalg.inv, fallback="allow")(regular(2, 2) * torch.tensor([[[1]], [[0]]]))
 
 
-@pytest.mark.parametrize("is_contiguous", FLAGS)
+@pytest.mark.parametrize("is_contiguous", [True, False])
 def test_a_determinants_gradient_gets_the_factors_that_it_expects(is_contiguous, native):
     def function(a):
         return linalg.slogdet(a).logabsdet

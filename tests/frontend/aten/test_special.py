@@ -65,7 +65,7 @@ def test_ldexp_and_nextafter_are_exact(native):
         assert_same(got.signbit() & (got == 0), want.signbit() & (want == 0))
 
 
-@pytest.mark.parametrize(("mode", "size"), [("bilinear", (13, 30)), ("bicubic", (19, 11))])
+@pytest.mark.parametrize(("mode", "size"), [("bilinear", (19, 13)), ("bicubic", (12, 30))])
 @pytest.mark.sampled(1)
 def test_antialiasing_spreads_an_infinity_no_further_than_eager(mode, size, native):
     def function(x):
@@ -76,12 +76,14 @@ def test_antialiasing_spreads_an_infinity_no_further_than_eager(mode, size, nati
     assert_same(compiled(function)(x), function(x))
 
 
-def test_masks_place_rows_and_are_searched(native):
+@pytest.mark.parametrize("size", [3, 40])
+@pytest.mark.sampled(0)
+def test_masks_place_rows_and_are_searched(size, native):
     def function(x, row):
         y, mask = x.clone(), x[..., 0] > 0
         y[mask] = row
         y[:, mask[0]] = row * x[:, :1]
-        return y, mask.nonzero_static(size=3), mask.nonzero_static(size=40, fill_value=9)
+        return y, mask.nonzero_static(size=size, fill_value=9)
 
     args = sample(4, 9, 5), sample(5)
     assert_same(compiled(function)(*args), function(*args))

@@ -114,7 +114,7 @@ def _filtered(x: Tensor, axis: int, length: int, step: float, radius: int) -> Te
     )
     taps = torch.arange(int(2 * radius * width) + 1, device=x.device).view(-1, 1, *trailing)
     is_inside = (places := start + taps) < end
-    weights = _filter(radius, ((places - centres + 0.5) / width).abs()).where(is_inside, 0)
+    weights = _filter(radius, (places - centres + 0.5).abs() * (1 / width)).where(is_inside, 0)
     weights = weights / (total := weights.sum(0)).where(total != 0, 1)
     terms = (
         (x.index_select(axis, at.flatten()) * weight).where(counts, 0)

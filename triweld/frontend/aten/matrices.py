@@ -19,10 +19,11 @@ from triweld.graph.nodes import Value, as_value
 from triweld.graph.ops.arithmetic import sign
 from triweld.graph.ops.creation import fill_constant, iota
 from triweld.graph.ops.lookup import take
-from triweld.graph.ops.memory import materialize
+from triweld.graph.ops.memory import alias, materialize
 from triweld.graph.ops.pointwise import converted, equal, log, select, sqrt, subtract
-from triweld.graph.ops.views import along, expanded, narrow, reshaped, transpose
+from triweld.graph.ops.views import concat, expanded, narrow, reshaped, transpose
 from triweld.graph.symbolic.expressions import product
+from triweld.graph.symbolic.indexing import dense_strides
 from triweld.graph.types import TensorType
 
 Vector = list[Value]  # each element has the shape of the batch
@@ -53,12 +54,7 @@ def _entries(a: Value, out: TensorType | None = None) -> Matrix:
         raise Decline
     a = broadcastable(a, (*out.shape[:-2], m, n))
     a = transpose(a, order=(a.rank - 1, a.rank - 2, *range(a.rank - 2)))
-    return [_split(column, m) for column in _split(_batch_last(a, 2), n)]
-
-
-def _batch_last(x: Value, rank: int) -> Value:
-    """`x` in a buffer, if a batch follows its first `rank` axes. Vectors then run along that."""
-    return x if product(x.shape[rank:]) == 1 else materialize(x)
+    return [_split(column, m) for column in _split(a, n)]
 
 
 def _transposed(a: Matrix, wanted: bool = True) -> Matrix:
@@ -70,12 +66,17 @@ def _joined(out: TensorType, entries: Sequence[Any], rank: int) -> Value:
     if out.numel == 0:
         return filled(out, 0)
     batch = out.shape[: len(out.shape) - rank]
-    y, *others = (expanded(converted(broadcastable(x, batch), out.dtype), batch) for x in entries)
-    if others:  # a concat would compute what its parts share once for each
-        places = along(converted(iota(size=len(entries)), torch.int32), 0, len(batch) + 1)
-        for place, x in enumerate(others, 1):
-            y = select(equal(places, place), x, y)
-        y = transpose(_batch_last(y, 1), order=(*range(1, y.rank), 0))
+    parts = [expanded(converted(broadcastable(x, batch), out.dtype), batch) for x in entries]
+    if len(parts) > 1 and product(batch) != 1:
+        # One kernel stores the entries, since a concat would compute what they share once for each.
+        # They stay apart in memory, so that all vectors run along the batch.
+        whole = materialize(concat(*(reshaped(materialize(x), (1, *batch)) for x in parts), axis=0))
+        steps = dense_strides((*out.shape[len(batch) :], *batch))
+        strides, given = steps[rank:] + steps[:rank], dense_strides(whole.shape)
+        return alias(whole, shape=out.shape, strides=strides, offset=0, of=given)
+    y, places = parts[0], iota(size=len(parts))
+    for place, x in enumerate(parts[1:], 1):
+        y = select(equal(places, place), x, y)
     return reshaped(y, out.shape)
 
 
