@@ -52,6 +52,9 @@ These differences are known on other inputs:
 ## Entries that are not all kernels
 
 All other entries run as kernels alone, in each mode that eager supports on this device.
+The samples are small. torch still factors and solves matrices from 6 by 6 on or with symbolic
+sides, and does the check that raises for a singular one. It also runs `pdist` from 8 coordinates
+on, `nonzero_static` for over 1,024 places, and antialiasing with symbolic sizes or over 32 taps.
 
 {partial}
 """
