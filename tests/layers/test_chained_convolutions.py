@@ -85,6 +85,8 @@ def test_one_chain_takes_any_batch_and_may_end_in_a_mean(options, native):
 def test_an_image_that_is_read_again_stays_whole(options, native):
     first, second = nn.Conv2d(8, 16, 1), nn.Conv2d(16, 16, 3, padding=1, groups=16)
 
+    total = image(2, 16, 9, 9)
+
     def residual(x):
         return (y := first(x)) + second(y)
 
@@ -95,7 +97,7 @@ def test_an_image_that_is_read_again_stays_whole(options, native):
         return F.conv2d(first(x), second.weight, stride=(4, 1), groups=16)
 
     def in_place(x):
-        x.add_(second(first(x))[:, :8])
+        total.add_(second(first(x)))
 
     for layers in (residual, returned, skipping, in_place):
         assert not chains_in(tw.explain(layers, image(2, 8, 9, 9), **options))
