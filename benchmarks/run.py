@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--list", help="print the rows, with their arithmetic and bytes")
     flag("--plans", help="print the plans for an H100, and time nothing")
     flag("--cpu", help="time the CPU, also on a machine with a GPU")
-    flag("--times-only", help="time the CPU's steps alone: no compile times, and no peak memory")
+    flag("--times-only", help="time the CPU's steps alone: no compile times or workloads' peaks")
     add("--only", action="append", choices=names, help="a contender; may be repeated")
     flag("--cuda-graphs", help="every contender of a workload runs in a CUDA graph")
     flag("--thorough", help="on a GPU, also time max-autotune and Inductor's warm starts")

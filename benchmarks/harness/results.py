@@ -60,8 +60,10 @@ class RowResults:
         )
         return None if cold is None or tracing is None else max(cold - tracing, SHORTEST_COMPILE)
 
-    def peak_over_inductors(self) -> float | None:
-        peaks = (self.get(each, "peak_bytes") for each in (TRIWELD, INDUCTOR))
+    def peak_over_inductors(
+        self, ours: Contender = TRIWELD, theirs: Contender = INDUCTOR
+    ) -> float | None:
+        peaks = (self.get(each, "peak_bytes") for each in (ours, theirs))
         return ratio(*(None if peak is None else max(peak, LEAST_PEAK_BYTES) for peak in peaks))
 
     def compile_time_over_inductors(self) -> float | None:

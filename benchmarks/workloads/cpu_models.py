@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -10,7 +9,7 @@ from benchmarks.workloads import whole_models as models
 from benchmarks.workloads.gpu import Resize, Workload
 from benchmarks.workloads.pretrained import Unavailable
 
-_NEO_LAYERS: dict[str, Any] = {"num_layers": 2, "attention_types": [[["global", "local"], 1]]}
+_BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
 _MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
 _SMALL_LLAMA = {
     "hidden_size": 576,
@@ -60,23 +59,18 @@ def _reader(architecture: str, batch: int, **config: int) -> Workload:
     return models.inference(model, call, models.tokens(batch, 64))
 
 
-def _decoder(architecture: str, width: int, hidden: int, heads: int, **others: int) -> Callable:
-    sizes = {"hidden_size": width, "intermediate_size": hidden, "num_attention_heads": heads}
-    return partial(_reader, architecture, num_hidden_layers=3, vocab_size=32000, **sizes, **others)
-
-
 # Tune no rule on these: they show what a user's own model may expect. Each takes a batch size.
 _UNTUNED: dict[str, Callable[[int], Workload]] = {
-    "mnasnet": partial(classifier, "mnasnet_100"),
-    "repvgg": partial(classifier, "repvgg_a0"),
-    "poolformer": partial(classifier, "poolformer_s12"),
-    "deit_tiny": partial(classifier, "deit_tiny_patch16_224"),
-    "resmlp": partial(classifier, "resmlp_12_224"),
-    "distilbert": partial(_reader, "DistilBertModel", n_layers=3),
-    "mpnet": partial(_reader, "MPNetModel", num_hidden_layers=3),
-    "gpt_neo": partial(_reader, "GPTNeoModel", hidden_size=768, num_heads=12, **_NEO_LAYERS),
-    "pythia": _decoder("GPTNeoXForCausalLM", 512, 2048, 8),
-    "qwen2": _decoder("Qwen2ForCausalLM", 896, 4864, 14, num_key_value_heads=2),
+    "fbnet": partial(classifier, "fbnetc_100"),
+    "rexnet": partial(classifier, "rexnet_100"),
+    "dla34": partial(classifier, "dla34"),
+    "pvt": partial(classifier, "pvt_v2_b0"),
+    "pit": partial(classifier, "pit_ti_224"),
+    "electra": partial(_reader, "ElectraModel"),
+    "distilroberta": partial(_reader, "RobertaModel", num_hidden_layers=6),
+    "albert": partial(_reader, "AlbertModel", **_BASE),
+    "opt": partial(_reader, "OPTForCausalLM"),
+    "phi": partial(_reader, "PhiForCausalLM", num_hidden_layers=6, **_BASE),
 }
 UNTUNED = {f"{name}_{n}": partial(make, n) for n in (1, 16) for name, make in _UNTUNED.items()}
 

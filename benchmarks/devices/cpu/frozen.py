@@ -23,6 +23,13 @@ def triweld(workload: Workload) -> Function | None:
     return torch.compile(workload.function, backend=tw.backend, dynamic=False, options=_OPTIONS)
 
 
+def program(workload: Workload) -> Function | None:
+    """The model captured once, as for ONNX Runtime. Its calls pass none of Dynamo's guards."""
+    if workload.train:
+        return None
+    return tw.compile(tw.capture(workload.function, *workload.inputs), **_OPTIONS)
+
+
 def inductor(workload: Workload) -> Function | None:
     """Dynamo has to see the setting as it traces. It marks the weights, so it gets a copy."""
     if workload.train:

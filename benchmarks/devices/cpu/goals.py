@@ -7,6 +7,8 @@ from benchmarks.devices.cpu.groups import (
     CLONE,
     COPY,
     EAGER_FP32,
+    FROZEN_INDUCTOR,
+    FROZEN_PROGRAM,
     FROZEN_TRIWELD,
     GROUPS,
     SERVED,
@@ -68,7 +70,9 @@ def columns(results: Results) -> dict[str, list[Column]]:
     shares = (Column(f"of {x.name}", partial(_share_of_copy, copy=x), ".0%") for x in (CLONE, COPY))
     served = [
         Column("frozen, over the best", _over_the_best_peer),
+        Column("as a program", partial(_over_the_best_peer, ours=FROZEN_PROGRAM)),
         Column("of the peak", _share_of_the_peak, ".0%"),
+        Column("peak memory", _peak_over_frozen_inductors),
     ]
     return {
         **dict.fromkeys(SERVED, served),
@@ -85,14 +89,21 @@ def columns(results: Results) -> dict[str, list[Column]]:
 def _goals_of_serving(results: Results, group: str) -> list[Goal]:
     name = f"{group}: speed of triweld over the best peer"
     goal = partial(Goal, name, results.of(group), _over_the_best_peer, ours=FROZEN_TRIWELD)
-    return [goal(1.25, on_average=True), goal(0.95)]
+    served = [row for row in results.of(group) if not row.get(FROZEN_TRIWELD, "skipped")]
+    name = f"{group}: peak memory of triweld over inductor, both frozen"
+    memory = Goal(name, served, _peak_over_frozen_inductors, 1, at_most=True, ours=FROZEN_TRIWELD)
+    return [goal(1.25, on_average=True), goal(0.95), memory]
 
 
-def _over_the_best_peer(row: RowResults) -> float | None:
+def _peak_over_frozen_inductors(row: RowResults) -> float | None:
+    return row.peak_over_inductors(FROZEN_TRIWELD, FROZEN_INDUCTOR)
+
+
+def _over_the_best_peer(row: RowResults, ours: Contender = FROZEN_TRIWELD) -> float | None:
     """Frozen Triweld's speed, if every peer has run. A training step is not frozen."""
-    if row.get(FROZEN_TRIWELD, "skipped"):
-        return row.speedup(TRIWELD, INDUCTOR)
-    speeds = [row.speedup(FROZEN_TRIWELD, x) for x in GROUPS[row.group].contenders if not x.is_ours]
+    if row.get(ours, "skipped"):
+        return row.speedup(TRIWELD, INDUCTOR) if ours is FROZEN_TRIWELD else None
+    speeds = [row.speedup(ours, x) for x in GROUPS[row.group].contenders if not x.is_ours]
     return None if None in speeds else min(speeds)
 
 

@@ -60,14 +60,15 @@ TRIWELD_INT8 = Contender(
 FROZEN_INDUCTOR = Contender("inductor-frozen", respell=frozen.inductor)
 ONNX_RUNTIME = Contender("onnxruntime", respell=frozen.onnx_runtime)
 FROZEN_TRIWELD = Contender("triweld-frozen", respell=frozen.triweld)
+FROZEN_PROGRAM = Contender("triweld-program", respell=frozen.program)
 CLONE = Contender("clone", respell=_cloning, is_checked=False, is_yardstick=True)
 COPY = Contender("copy_", respell=_copying, is_checked=False, is_yardstick=True)
 
 _THREE = (REFERENCE, INDUCTOR, TRIWELD)
 _GENERATORS = [Contender(x.name, respell=partial(Generator, backend=x.backend)) for x in _THREE]
 _NARROW = (EAGER_FP32, INDUCTOR, TRIWELD)
-_FROZEN = (FROZEN_INDUCTOR, ONNX_RUNTIME, FROZEN_TRIWELD)
-_SERVING = (INDUCTOR, FROZEN_INDUCTOR, ONNX_RUNTIME, TRIWELD, FROZEN_TRIWELD)
+_FROZEN = (FROZEN_INDUCTOR, ONNX_RUNTIME, FROZEN_TRIWELD, FROZEN_PROGRAM)
+_SERVING = (INDUCTOR, FROZEN_INDUCTOR, ONNX_RUNTIME, TRIWELD, FROZEN_TRIWELD, FROZEN_PROGRAM)
 
 SERVED = "models", "untuned"  # their peers have thread pools of their own
 GROUPS = {

@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 
 from benchmarks.devices.cpu import arithmetic, peak
-from benchmarks.devices.cpu.groups import SERVED
+from benchmarks.devices.cpu.groups import FROZEN_INDUCTOR, FROZEN_TRIWELD, SERVED
 from benchmarks.devices.cpu.rounds import alternate, in_stretches
 from benchmarks.harness.contenders import INDUCTOR
 from benchmarks.harness.device import Runs, Timer, versions
@@ -32,7 +32,7 @@ from triweld.runtime.cpu import buffers
 LEAST_ROUNDS = 6
 SAMPLING_SECONDS = {"workloads": 3.0, "gemm": 0.6, "memory": 1.5, "bf16": 1.5, "dynamic": 1.5}
 SAMPLING_SECONDS |= {"structured": 3.0, "images": 8.0, "narrow": 3.0, "generate": 0.0}
-SAMPLING_SECONDS |= {"families": 3.0, "lstm": 1.0, "models": 10.0, "untuned": 3.0}
+SAMPLING_SECONDS |= {"families": 3.0, "lstm": 1.0, "models": 10.0, "untuned": 4.0}
 THREAD_PASSES = 3  # thread counts alternate in stretches, since idle threads take time to wake
 PROBING_VARIABLE = "TRIWELD_BENCH_PROBES_THE_CPU"  # read by `harness.preload`
 
@@ -81,12 +81,7 @@ class CpuTimer(Timer):
         counts["kernels_compiled"] = sum("-shared" in each for each in commands)
 
     def peak_meter(self, step: Step) -> Callable[[Run], int]:
-        def peak_bytes(run: Run) -> int:
-            run()
-            buffers.release()  # so that Triweld's pool fills again, and counts
-            return peak.peak_bytes(run)
-
-        return peak_bytes
+        return _peak_bytes
 
     def time(
         self, row: Row, workload: Workload, prepare: Callable[[], Runs], turns: Turns
@@ -104,6 +99,15 @@ class CpuTimer(Timer):
         if row.group in SERVED:
             at_the_peak = arithmetic.flops_of(workload) / arithmetic.peak_flop_rate()
             yield {x: {"share_of_peak": at_the_peak / statistics.median(taken[x])} for x in runs}
+            peak.unmap_freed_blocks()  # ONNX Runtime keeps its memory, and so would show none
+            frozen = runs.keys() & {FROZEN_INDUCTOR.name, FROZEN_TRIWELD.name}
+            yield {x: {"peak_bytes": _peak_bytes(runs[x])} for x in sorted(frozen)}
+
+
+def _peak_bytes(run: Run) -> int:
+    run()
+    buffers.release()  # so that Triweld's pool fills again, and counts
+    return peak.peak_bytes(run)
 
 
 def precompile_the_header() -> None:

@@ -89,9 +89,11 @@ def test_masks_place_rows_and_are_searched(size, native):
     assert_same(compiled(function)(*args), function(*args))
 
 
-def test_distances_of_points_pass_a_nan_on(native):
+def test_distances_of_points_treat_a_nan_as_eager_does(native):
     def function(x):
-        return F.pdist(x), F.pdist(x, 0), torch.cdist(x, x, 0)
+        return F.pdist(x), *(
+            y for p in (0, math.inf) for y in (F.pdist(x, p), torch.cdist(x, x, p))
+        )
 
     x = sample(37, 3).round()
     x[5, 1] = math.nan

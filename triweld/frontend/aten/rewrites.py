@@ -251,8 +251,14 @@ def embedding_renorm(table: Tensor, ids: Tensor, most: float, order: float) -> T
 @rounding_once
 def distances(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Any:
     differences = x.unsqueeze(-2) - y.unsqueeze(-3)
+    if p == math.inf:  # unlike the norm and `pdist`, it passes a NaN by
+        differences = torch.where(differences.isnan(), 0, differences)
+    return _lengths(differences, p)
+
+
+def _lengths(differences: Tensor, p: float) -> Tensor:
     if differences.numel() == 0:  # some norms refuse an empty tensor
-        return x.new_zeros(differences.shape[:-1])
+        return differences.new_zeros(differences.shape[:-1])
     if p == 0:  # unlike the norm, it passes a NaN on
         return differences.abs().ceil().clamp(max=1).sum(-1).contiguous()
     return torch.linalg.vector_norm(differences, p, dim=-1).contiguous()
@@ -268,7 +274,7 @@ def pairwise_distances(x: Tensor, p: float = 2) -> Any:
     i = j[:, None]
     # The pairs that are left out all write 0 into a spare element in front.
     places = torch.where(i < j, (i * (2 * n - i - 3) >> 1) + j, 0)
-    upper = torch.where(i < j, distances(x, x, p, None), 0)
+    upper = torch.where(i < j, _lengths(x[:, None] - x, p), 0)
     return x.new_zeros(n * (n - 1) // 2 + 1).index_put([places], upper)[1:].clone()
 
 
