@@ -157,6 +157,7 @@ def made_up():
     figures |= {"torch.mm": (0.96,), "clone": (0.86,), "copy_": (0.5,)}
     figures |= {"eager-fp32": (2.01,), "triweld-int8": (0.66,)}
     figures |= {"triweld-frozen": (0.5,), "inductor-frozen": (0.7,), "onnxruntime": (0.63,)}
+    figures |= {"triweld-program": (0.4,)}
     names = {"workloads": ("softmax", "minilm", "resnet18"), "memory": ("add", "row_sums")}
     names |= {"narrow": ("int8_1", "int8_16")}
     found = [
@@ -214,10 +215,15 @@ def test_each_goal_is_met_missed_or_unmeasured_by_its_own_rows(name, change, exp
 @pytest.mark.parametrize(
     ("contenders", "change", "verdicts"),
     [
-        (["onnxruntime"], {"seconds": {"wall": timed(0.6)}}, ["missed", "met"]),
-        (["inductor-frozen"], {"seconds": {"wall": timed(0.4)}}, ["missed", "missed"]),
-        (["onnxruntime"], {"seconds": {}, "skipped": "why"}, ["unmeasured"] * 2),
-        (["onnxruntime", "triweld-frozen"], {"seconds": {}, "skipped": "why"}, ["met"] * 2),
+        (["onnxruntime"], {"seconds": {"wall": timed(0.6)}}, ["missed", "met", "met"]),
+        (["inductor-frozen"], {"seconds": {"wall": timed(0.4)}}, ["missed", "missed", "met"]),
+        (["triweld-frozen"], {"peak_bytes": 101e6}, ["met", "met", "missed"]),
+        (["onnxruntime"], {"seconds": {}, "skipped": "why"}, ["unmeasured"] * 2 + ["met"]),
+        (
+            ["onnxruntime", "triweld-frozen"],
+            {"seconds": {}, "skipped": "why"},
+            ["met", "met", "unmeasured"],
+        ),
     ],
 )
 def test_whole_models_are_held_to_the_best_peer(contenders, change, verdicts):

@@ -102,9 +102,11 @@ def _into_one_block(setup: Plan, run: DirectFunction) -> DirectFunction:
     allocated = {x.buffer for x in setup.steps if isinstance(x, Allocate)}
     names = [x for x in dict.fromkeys(setup.outputs) if x in allocated]
 
-    def into_one_block(arguments: list[Any], sizes: Any, device: torch.device) -> Any:
-        given = dict(zip(names, buffers.side_by_side([setup.buffers[x] for x in names])))
-        return run(arguments, sizes, device, given=list(map(given.get, setup.outputs)))
+    def into_one_block(
+        arguments: Any, sizes: Any, device: Any, stream: Any = None, given: Any = ()
+    ) -> Any:
+        placed = dict(zip(names, buffers.side_by_side([setup.buffers[x] for x in names])))
+        return run(arguments, sizes, device, stream, given or [*map(placed.get, setup.outputs)])
 
     return into_one_block
 
