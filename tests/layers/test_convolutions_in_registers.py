@@ -191,3 +191,21 @@ def test_pooling_is_written_out_and_a_short_softmax_is_not(native):
     x[0, 0, 4, 4] = torch.nan
     assert "reduction" not in kinds(pool) and "reduction" in kinds(lambda x: x.softmax(0))
     assert_same(compiled(pool)(x), pool(x))
+
+
+def test_pooling_has_its_own_kernel_ahead_of_a_norm_over_whole_images(native):
+    def mixed(x):
+        return F.group_norm(F.avg_pool2d(x, 3, 1, 1) - x, 1)
+
+    x = sample(1, 64, 7, 7).contiguous(memory_format=torch.channels_last)
+    kernels = tw.explain(mixed, x, target="cpu").kernels
+    assert [x.kind for x in kernels if "avg_pool2d" in x.ops] == ["pointwise"]
+    assert_same(compiled(mixed)(x), mixed(x))
+
+
+@pytest.mark.parametrize("side", [6, 7])
+def test_patches_that_do_not_overlap(side, native):
+    program = known_layer((2, 3, 2 * side, 5 * side), (48, 3, side, side), strides=side)
+    x, w = sample(2, 3, 2 * side, 5 * side), sample(48, 3, side, side) / 8
+    assert in_strips(tw.explain(program, target="cpu"))[-1]
+    assert_same(tw.compile(program)(x, w), tw.evaluate(program, x, w))

@@ -144,3 +144,13 @@ def test_values_of_a_bias_gradient_that_is_summed_in_parts(windows):
     assert min(x.programs for x in planned(sdpa, *leaves, train=True, target=chip)) > 1
     run = compiled(sdpa, target=chip, attention="kernel")
     assert_same(with_gradients(run, inputs), with_gradients(sdpa, inputs))
+
+
+def test_a_cpu_gathers_no_permuted_bias(native):
+    inputs = *(sample(4, 4, 96, 16) for _ in "qkv"), sample(96, 96, 4)
+    with torch.no_grad():
+        (plan,) = tw.explain(permuted, *inputs, attention="kernel", target="cpu").plans
+        (launch,) = (x for x in plan.launches if "softmax" in plan.kernels[x.kernel].name)
+        (bias,) = (x for x in map(plan.buffers.get, launch.tensors) if x.shape[-2:] == (96, 96))
+        assert 1 in bias.strides[-2:]
+        assert_same(compiled(permuted, attention="kernel")(*inputs), permuted(*inputs))

@@ -2,7 +2,7 @@
 
 - A bias that is contiguous along neither queries nor keys, as a permuted table of relative
   positions is, would be loaded an element at a time, and not through the pipeline.
-- So would a bias, a K or a V whose rows do not start on 16 bytes. It gets a padded stride.
+- On a GPU, so would a bias, a K or a V whose rows do not start on 16 bytes. Its rows are padded.
 - So would an operand in tf32 that is not contiguous along the keys that its GEMM contracts.
 - So would a bias of attention in planes that is not contiguous along the keys.
 
@@ -25,6 +25,7 @@ from triweld.fusion.memory.order import likely_steps
 from triweld.fusion.memory.padded_rows import padded_strides
 from triweld.fusion.memory.places import viewed
 from triweld.fusion.settings import FusionSettings
+from triweld.fusion.targets.cpu import CpuTarget
 from triweld.fusion.targets.gpu import GpuTarget
 from triweld.fusion.targets.target import ALIGNMENT
 from triweld.fusion.targets.time_model import SPLIT_MARGIN, Work
@@ -38,14 +39,13 @@ from triweld.graph.program import Program, extract
 from triweld.graph.symbolic.expressions import variables_of
 from triweld.graph.symbolic.indexing import Index
 
+CYCLES_OF_A_GATHERED_LANE = 3  # on a CPU, in both passes over a block of scores
+
 
 @graph_pass(level=2, built_in=True)
 def lay_out_attention(program: Program, context: PassContext) -> Program:
     """Pad or transpose the biases, keys and values that an attention kernel would load slowly."""
-    settings = FusionSettings.of(context)
-    if not isinstance(gpu := settings.model.target, GpuTarget):
-        return program
-    return program.rebuild(_Layouts(settings, gpu).with_copies)
+    return program.rebuild(_Layouts(FusionSettings.of(context)).with_copies)
 
 
 class _Source(NamedTuple):
@@ -57,8 +57,8 @@ class _Source(NamedTuple):
 
 
 class _Layouts:
-    def __init__(self, settings: FusionSettings, gpu: GpuTarget) -> None:
-        self.settings, self.model, self.gpu = settings, settings.model, gpu
+    def __init__(self, settings: FusionSettings) -> None:
+        self.settings, self.model, self.target = settings, settings.model, settings.model.target
         self.copies: dict[Hashable, Value] = {}  # which the kernels of all layers share
 
     def with_copies(self, kernel: Node) -> Sequence[Value] | None:
@@ -99,7 +99,11 @@ class _Layouts:
             return None
         keys, across = (source.at.index(nest.counter(loop)) for loop in ("j", loops[0]))
         steps = likely_steps(x, self.settings.strides, model)
-        is_tf32 = is_summed and x.dtype.itemsize == 4 and model.tf32 and self.gpu.has_tma
+        is_a_gathered_bias = loops == ["m"] and min(steps[keys], steps[across]) > 1
+        if not (self.target.aligns_rows or is_a_gathered_bias):
+            return None
+        has_tma = isinstance(self.target, GpuTarget) and self.target.has_tma
+        is_tf32 = is_summed and x.dtype.itemsize == 4 and model.tf32 and has_tma
         if is_tf32 or (loops == ["m"] and nest.takes_planes(model)):
             inner = keys
         elif 1 in (steps[keys], steps[across]):
@@ -120,11 +124,14 @@ class _Layouts:
         return self.copies.get(key)
 
     def _gain(self, nest: AttentionNest) -> float:
-        """The seconds that slow loads would add. Without tensor cores they are hidden."""
+        """The seconds that slow loads would add. A GPU without tensor cores hides them."""
         model, dtype = self.model, nest.widest_dot_dtype
+        if isinstance(self.target, CpuTarget):
+            loads = model.guess(nest.score_count) * self.target.lanes * CYCLES_OF_A_GATHERED_LANE
+            return model.seconds(Work(instructions=loads, launches=0))
         if nest.takes_planes(model):
             return sum(model.seconds(in_planes(gemm, model)) for gemm in nest.gemms) / 2
-        if not self.gpu.uses_tensor_cores(dtype, model.tf32):
+        if not self.target.uses_tensor_cores(dtype, model.tf32):
             return 0
         each_score = sum(map(model.instructions, nest.score_ops))
         loop = Work(
@@ -133,7 +140,7 @@ class _Layouts:
             instructions=model.guess(nest.score_count) * each_score,
             launches=0,
         )
-        return model.seconds(loop) * (self.gpu.slow_operand_penalty - 1)
+        return model.seconds(loop) * (GpuTarget.slow_operand_penalty - 1)
 
 
 def _without_repeats(x: Value, at: Index) -> _Source:
