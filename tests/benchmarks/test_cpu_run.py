@@ -249,3 +249,11 @@ def test_the_chart_names_every_workload_that_was_timed(tmp_path):
     chart.draw(made_up()[0], CPU, tmp_path / "chart.svg")
     drawn = (tmp_path / "chart.svg").read_text("utf-8")
     assert all(f"<!-- {text} -->" in drawn for text in ("softmax", "resnet18", "1.26", "0.63"))
+
+
+def test_the_peak_of_tensors_counts_those_that_live_together():
+    def step():
+        for _ in range(3):
+            torch.ones(1000) + torch.ones(1000)
+
+    assert peak.peak_of_tensors(step) == 3 * 4000

@@ -209,3 +209,19 @@ def test_patches_that_do_not_overlap(side, native):
     x, w = sample(2, 3, 2 * side, 5 * side), sample(48, 3, side, side) / 8
     assert in_strips(tw.explain(program, target="cpu"))[-1]
     assert_same(tw.compile(program)(x, w), tw.evaluate(program, x, w))
+
+
+def test_a_residual_is_overwritten_where_it_is_read_though_strips_overlap(native):
+    def block(x, w, v):
+        shortcut = F.conv2d(x, w, padding=1).relu()
+        total = (F.conv2d(x, v, padding=1) + shortcut).tanh()
+        return total - total.flip(0)
+
+    x = sample(2, 8, 40, 37).contiguous(memory_format=torch.channels_last)
+    inputs, options = (
+        (x, sample(64, 8, 3, 3) / 8, sample(64, 8, 3, 3) / 8),
+        {"target": slow_cpu(), "tuning": False},
+    )
+    (plan,) = tw.explain(block, *inputs, **options).plans
+    assert any(getattr(step, "donor", None) for step in plan.steps)
+    assert_same(compiled(block, **options)(*inputs), block(*inputs))

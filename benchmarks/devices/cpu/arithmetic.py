@@ -32,7 +32,10 @@ __attribute__((visibility("default"))) int multiply_add(int steps) {
 def flops_of(workload: Workload) -> int:
     """Of the GEMMs and convolutions of one step. Attention counts its masked scores too."""
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        Step(workload, shares=True)()
+        if workload.train:
+            Step(workload, shares=True)()
+        else:  # under `no_grad`, the counter fails at a module that is given a view of a weight
+            torch.enable_grad()(workload.function)(*workload.inputs)
     return counter.get_total_flops()
 
 

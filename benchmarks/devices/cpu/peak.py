@@ -1,11 +1,14 @@
-"""Peak memory by the resident size, which sees every allocator. It needs Linux and glibc."""
+"""Peak memory. The resident size sees every allocator, and needs Linux and glibc."""
 
 import ctypes
 import gc
+import itertools
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import torch
 
 STEPS = 3
 _M_MMAP_THRESHOLD, _LARGE_BLOCK = -3, 16 << 10
@@ -34,6 +37,18 @@ def peak_bytes(run: Callable[[], object]) -> int:
 
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(measure).result()
+
+
+def peak_of_tensors(run: Callable[[], object]) -> int:
+    """The most that a step takes from torch's allocator, which leaves out the threads' scratch.
+
+    It is for a process that has done other work, whose free memory would hide a rise in its size.
+    """
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = (x for x in profile.kineto_results.events() if x.name() == "[memory]")
+    changes = (x.nbytes() for x in sorted(events, key=lambda x: x.start_ns()))
+    return max(itertools.accumulate(changes), default=0)
 
 
 def _status_bytes(field: str) -> int:

@@ -81,7 +81,12 @@ class CpuTimer(Timer):
         counts["kernels_compiled"] = sum("-shared" in each for each in commands)
 
     def peak_meter(self, step: Step) -> Callable[[Run], int]:
-        return _peak_bytes
+        def peak_bytes(run: Run) -> int:
+            run()
+            buffers.release()  # so that Triweld's pool fills again, and counts
+            return peak.peak_bytes(run)
+
+        return peak_bytes
 
     def time(
         self, row: Row, workload: Workload, prepare: Callable[[], Runs], turns: Turns
@@ -99,15 +104,9 @@ class CpuTimer(Timer):
         if row.group in SERVED:
             at_the_peak = arithmetic.flops_of(workload) / arithmetic.peak_flop_rate()
             yield {x: {"share_of_peak": at_the_peak / statistics.median(taken[x])} for x in runs}
-            peak.unmap_freed_blocks()  # ONNX Runtime keeps its memory, and so would show none
-            frozen = runs.keys() & {FROZEN_INDUCTOR.name, FROZEN_TRIWELD.name}
-            yield {x: {"peak_bytes": _peak_bytes(runs[x])} for x in sorted(frozen)}
-
-
-def _peak_bytes(run: Run) -> int:
-    run()
-    buffers.release()  # so that Triweld's pool fills again, and counts
-    return peak.peak_bytes(run)
+            for name in runs.keys() & {FROZEN_INDUCTOR.name, FROZEN_TRIWELD.name}:
+                buffers.release()
+                yield {name: {"peak_bytes": peak.peak_of_tensors(runs[name])}}
 
 
 def precompile_the_header() -> None:

@@ -9,6 +9,7 @@ import torch
 from triweld.fusion.loops.gemm import GemmNest
 from triweld.fusion.loops.pointwise import InterleavedNest, PointwiseNest
 from triweld.fusion.loops.reduction import ReductionNest
+from triweld.fusion.loops.tiled import StripNest
 from triweld.fusion.schedule.program import Schedule
 from triweld.graph.nodes import Node, Value
 from triweld.graph.ops.lookup import take
@@ -28,6 +29,7 @@ def overwritable_operands(kernel: Node, schedules: Sequence[Schedule]) -> dict[V
         PointwiseNest,
         InterleavedNest,
         ReductionNest,
+        StripNest,
         *[GemmNest] * model.target.has_tensor_cores,
     )
     if others or type(nest) not in kinds or nest.part_size:
