@@ -8,28 +8,18 @@ import pytest
 from triweld.fusion.memory import arena
 
 
-@pytest.mark.parametrize("most_centres", [0, arena.MOST_CENTRES])
 @pytest.mark.parametrize("most_runs", [1, arena.MOST_RUNS])
-def test_tensors_that_live_together_never_share_an_address(most_runs, most_centres, monkeypatch):
+def test_tensors_that_live_together_never_share_an_address(most_runs, monkeypatch):
     monkeypatch.setattr(arena, "MOST_RUNS", most_runs)
     rng = random.Random(0)
     spans = {k: range(*sorted(rng.sample(range(101), 2))) for k in range(150)}
     sizes = {k: 64 * rng.choice([0, 1, 1, 2, 7]) for k in spans}
-    size, at = arena._first_fit(spans, sizes, 100, most_centres)
+    size, at = arena._first_fit(spans, sizes, 100)
     assert min(at.values()) == 0
     assert size == max(at[k] + sizes[k] for k in spans)
     for a, b in itertools.combinations(filter(sizes.get, spans), 2):
         if set(spans[a]) & set(spans[b]):
             assert at[a] + sizes[a] <= at[b] or at[b] + sizes[b] <= at[a]
-
-
-def test_a_smaller_tensor_takes_the_middle_of_a_dead_one():
-    spans = {"large": range(2), "beside": range(1, 3), "later": range(2, 4)}
-    sizes = {"large": 4096, "beside": 2048, "later": 1024}
-    assert arena._first_fit(spans, sizes, 4, 2) == (
-        6144,
-        {"large": 0, "beside": 4096, "later": 1536},
-    )
 
 
 def test_saved_activations_are_packed_tightly_in_about_linear_work(monkeypatch):

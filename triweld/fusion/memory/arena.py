@@ -19,7 +19,6 @@ FEWEST_TENSORS = 4
 MOST_WASTE = 1.05  # of the peak, since the buffer is held for the whole call
 MOST_POOLED_WASTE = 1.3  # a pool would keep an idle block of each size instead
 LARGEST_UNPOOLED = 2 << 20  # bytes; it adds to a backward's peak, which may come at its start
-MOST_CENTRES = 8  # that a tensor tries
 MOST_RUNS = 512  # in one list of taken addresses, so that placing n tensors takes n log n steps
 
 
@@ -64,7 +63,7 @@ def plan_arena(
                 owners[value] = value if donor is None else owners[donor]
     placed = {owners[x]: range(*span) for x, span in spans.items() if x in owners}
     is_fixed = all(isinstance(exact[x], int) for x in placed)
-    size, offsets = _first_fit(placed, sizes, len(plan), MOST_CENTRES * (is_pooled and is_fixed))
+    size, offsets = _first_fit(placed, sizes, len(plan))
     others = {x: span for x, span in spans.items() if x not in owners}
     allowed = (MOST_POOLED_WASTE if is_pooled else MOST_WASTE) * _peak(spans, sizes)
     excess = size + _peak(others, sizes) - allowed
@@ -89,33 +88,17 @@ def _ending_at(step: Step) -> list[Value]:
 
 
 def _first_fit(
-    spans: Mapping[Value, range], sizes: Mapping[Value, int], end: int, most_centres: int = 0
+    spans: Mapping[Value, range], sizes: Mapping[Value, int], end: int
 ) -> tuple[int, dict[Value, int]]:
-    """The arena's size, and each offset. A tensor shares the centre of a larger one if it can.
-
-    A CPU's first threads write the lower half of each tensor, and so they reuse lines that their
-    own caches hold. Taking a line from another core's costs more than most kernels' arithmetic.
-    """
-    taken, offsets, centres = _Occupancy(end), {}, list[int]()
+    taken, offsets = _Occupancy(end), {}
     for value in sorted(spans, key=lambda x: -sizes[x]):
-        size, runs = sizes[value], sorted(taken.during(spans[value]))
-        half = size // (2 * GRAIN) * GRAIN
-        centred = (x - half for x in centres[:most_centres])
-        offset = next((x for x in centred if _first_gap(runs, x, size) == x), None)
-        if offset is None:
-            offset = _first_gap(runs, 0, size)
-            centres.append(offset + half)
+        offset = 0
+        for start, stop in sorted(taken.during(spans[value])):
+            if offset + sizes[value] > start:
+                offset = max(offset, stop)
         offsets[value] = offset
-        taken.add(spans[value], offset, offset + size)
+        taken.add(spans[value], offset, offset + sizes[value])
     return max((offsets[x] + sizes[x] for x in spans), default=0), offsets
-
-
-def _first_gap(runs: Sequence[tuple[int, int]], offset: int, size: int) -> int:
-    """The lowest place from `offset` on where `size` bytes fit among the sorted `runs`."""
-    for start, stop in runs:
-        if offset + size > start:
-            offset = max(offset, stop)
-    return offset
 
 
 class _Occupancy:
