@@ -144,3 +144,17 @@ def test_a_donors_buffer_is_not_given_away_a_second_time():
 
     x = torch.randn(SIDE, SIDE)
     assert_same(compiled(function, fuse=False)(x), function(x))
+
+
+@pytest.mark.parametrize("is_multiplied", [False, True])
+@pytest.mark.parametrize("depth", [24, 1100])
+def test_a_gemm_overwrites_its_residual_unless_it_multiplies_that(depth, is_multiplied, answers):
+    def function(x, w, h, v):
+        residual = torch.fft.irfft(x)  # a library's result
+        return residual + (residual @ w if is_multiplied else h @ v)
+
+    x = torch.randn(SIDE + 1, SIDE // 2 + 1, dtype=torch.complex64)
+    shapes = (SIDE, SIDE), (SIDE + 1, depth), (depth, SIDE)
+    inputs = x, *(torch.randn(shape) / 8 for shape in shapes)
+    assert_same(compiled(function, gemm="triton")(*inputs), function(*inputs))
+    assert answers == [True] * (not is_multiplied)

@@ -25,13 +25,7 @@ def overwritable_operands(kernel: Node, schedules: Sequence[Schedule]) -> dict[V
     """
     schedule, *others = schedules
     body, nest, model = schedule.body, schedule.nest, schedule.specialisation.model
-    kinds = (
-        PointwiseNest,
-        InterleavedNest,
-        ReductionNest,
-        StripNest,
-        *[GemmNest] * model.target.has_tensor_cores,
-    )
+    kinds = PointwiseNest, InterleavedNest, ReductionNest, StripNest, GemmNest
     if others or type(nest) not in kinds or nest.part_size:
         return {}
     # The check of a gather's index may come after the store.
