@@ -234,6 +234,7 @@ def _cpu_configs(problem: GemmProblem, cpu: CpuTarget) -> Iterator[KernelConfig]
         )
     if problem.dtype == torch.int8:
         converted_depth = min(converted_depth, EXACT_INT8_DEPTH)
+    converted_depth = max(converted_depth, problem.least_depth)
     for m, n in itertools.product(sorted(heights), sorted(widths)):
         if min(m, extents["m"]) * min(n, extents["n"]) <= most:
             deepest = converted_depth if problem.are_converted else LARGEST_TILE // max(m, n)
