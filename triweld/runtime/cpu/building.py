@@ -48,13 +48,20 @@ def build_library(
     headers: Mapping[str, str],
 ) -> str:
     """A shared library, in base 64. `headers` has the text of each file that it may include."""
-    wide = ["-mprefer-vector-width=512"] * ("__AVX512F__" in macros)
     with tempfile.TemporaryDirectory(prefix="triweld-") as folder:
         for name, text in headers.items():
             Path(folder, name).write_text(text, "utf-8")
         paths = ["-I", folder, "-o", str(file := Path(folder, "built.so")), "-xc", "-", "-lm"]
-        _run_compiler([*command, *FLAGS, *wide, *flags, *paths], source)
+        _run_compiler([*command, *FLAGS, *_flags_for_the_chip(macros), *flags, *paths], source)
         return base64.b64encode(file.read_bytes()).decode()
+
+
+def _flags_for_the_chip(macros: str) -> list[str]:
+    if "__AVX512F__" in macros:
+        return ["-mprefer-vector-width=512"]
+    # Allocating its 16 registers loop by loop, gcc keeps an epilogue's constants in them and puts
+    # an accumulator of the inner loop on the stack, which halves a convolution's speed.
+    return ["-fira-region=one"] * ("__x86_64__" in macros and "__clang__" not in macros)
 
 
 def _run_compiler(command: list[str], source: str) -> str:
