@@ -192,3 +192,21 @@ def test_a_buffer_that_is_read_between_its_scatters_is_not_copied_for_each():
     at, rows = torch.arange(12, device=DEVICE)[:, None], sample(12, 16)
     assert_same(compiled(fill)(at, rows), fill(at, rows))
     assert tw.explain(fill, at, rows).bytes < 4 * fill(at, rows).nbytes
+
+
+def a_row_of_nothing(cache, at):
+    cache[12:].view(1, 0)[:1] = 1.0
+    return cache.sum(0)
+
+
+def no_rows_by_index(cache, at):
+    cache[12:].view(0, 1)[at] = 2.0
+    return cache.sum(0)
+
+
+@pytest.mark.parametrize("width", [0, 4096])
+@pytest.mark.parametrize("update", [a_row_of_nothing, no_rows_by_index])
+def test_a_write_through_an_empty_view_that_begins_past_the_end(update, width):
+    cache, at = sample(12, width), torch.arange(0, device=DEVICE)
+    twin = cache.clone()
+    assert_same((compiled(update)(cache, at), cache), (update(twin, at), twin))

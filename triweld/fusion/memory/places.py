@@ -121,6 +121,8 @@ def scattered(x: Value, place: Value, scatter: Node) -> Value:
 
 def _counted(position: Size, size: Size, at: Index, shape: Shape) -> Value | None:
     """An index tensor for a position that is fixed, or that rises evenly with one of `at`."""
+    if 0 in shape or size == 0:
+        return None  # an empty view may begin outside the tensor
     start = substitute(position, dict.fromkeys(variables_of([position]), 0))
     if position == start:
         return reshaped(narrow(iota(size=size), axis=0, start=start, length=1), ())
