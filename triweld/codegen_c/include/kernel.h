@@ -18,14 +18,15 @@
         __VA_ARGS__                                                                       \
     }
 // For a row of `size` elements from zero on. If one vector holds it, `at` is a constant.
-#define ONE_VECTOR(size, ...)                      \
-    for (i64 at = 0; at < size; at += LANES)       \
-        if (at + LANES <= end) {                   \
-            const i32 count = LANES;               \
-            __VA_ARGS__                            \
-        } else if (at < end) {                     \
-            const i32 count = end - at;            \
-            __VA_ARGS__                            \
+// On AVX2 a single vector has one body, whole or ragged: given two, gcc runs out of registers.
+#define ONE_VECTOR(size, ...)                                     \
+    for (i64 at = 0; at < size; at += LANES)                      \
+        if ((LANES != 8 || size > LANES) && at + LANES <= end) {  \
+            const i32 count = LANES;                              \
+            __VA_ARGS__                                           \
+        } else if (at < end) {                                    \
+            const i32 count = MINIMUM(end - at, LANES);           \
+            __VA_ARGS__                                           \
         }
 #define VECTOR_LOOP(unrolled, ...)                 \
     {                                              \
